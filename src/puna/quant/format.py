@@ -1,0 +1,179 @@
+"""How a weight format is described, and the NumPy reading of a description.
+
+A description is a function of one block and the number of a group in it. It uses only integer operators and the
+methods of `Block`, so it runs on NumPy arrays, where it is the reference decoder, and on kernel values, where it is
+the unpack stage of every matrix product.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Word = Any  # 32 unsigned bits for each of many rows: a NumPy array or a kernel value
+Real = Any  # a float32 for each of many rows
+Table = Callable[[], NDArray[np.uint32]]
+
+ONES = 0x01010101  # times a byte, it repeats that byte across a word
+
+
+class Group(NamedTuple):
+    """Consecutive weights that share a scale: weight = scale * (code - zero) - offset.
+
+    Each word holds four codes, a byte each, the first lowest. In a float format the codes are the weights.
+    """
+
+    codes: Sequence[Word]
+    scale: Real = None
+    offset: Real = None
+
+
+class Field(NamedTuple):
+    """`count` unsigned integers of `unit` bytes. `arrange` moves the bits of each, which a back end does at load."""
+
+    unit: int
+    count: int = 1
+    arrange: Callable[[Word], Word] | None = None
+
+
+class Block(Protocol):
+    """One block of many rows."""
+
+    def __getattr__(self, field: str) -> Sequence[Word]: ...
+
+    def half(self, word: Word) -> Real:
+        """The float16 in the low 16 bits."""
+
+    def single(self, word: Word) -> Real:
+        """The float32 with these bits."""
+
+    def real(self, word: Word) -> Real:
+        """The value of a small integer."""
+
+    def translate(self, table: Sequence[int], word: Word) -> Word:
+        """Each byte, which is under 16, replaced by its entry of 16."""
+
+    def look_up(self, table: Table, index: Word) -> Word:
+        """An entry of a table of words."""
+
+
+Describe = Callable[[Block, int], Group]
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    name: str
+    id: int  # in GGUF files
+    block: int  # weights in a block
+    group: int  # weights that share a scale
+    top: int  # the largest code, or 0 in a float format
+    zero: int  # the code that stands for zero
+    offsets: bool  # whether groups have an offset; if so, `zero` is 0
+    fields: dict[str, Field]  # in the order they are stored
+    describe: Describe
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def size(self) -> int:
+        """Bytes in a block."""
+        return sum(field.unit * field.count for field in self.fields.values())
+
+    @property
+    def quantized(self) -> bool:
+        return self.top > 0
+
+    def locate(self, name: str) -> int:
+        """Where a field starts in a block, in bytes."""
+        earlier = list(self.fields.values())[: list(self.fields).index(name)]
+        return sum(field.unit * field.count for field in earlier)
+
+    def decode(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """The weights in an array whose last axis holds whole blocks."""
+        block = ArrayBlock(self, data.reshape(-1, self.size))
+        with np.errstate(invalid="ignore", over="ignore"):
+            groups = [self._weights(self.describe(block, g)) for g in range(self.block // self.group)]
+        return np.concatenate(groups, axis=1).reshape(*data.shape[:-1], -1)
+
+    def _weights(self, group: Group) -> NDArray[np.float32]:
+        codes = np.stack(group.codes, axis=1)
+        if not self.quantized:
+            return codes
+        weights: NDArray[np.float32] = (codes.view(np.uint8).astype(np.float32) - self.zero) * group.scale[:, None]
+        return weights - group.offset[:, None] if self.offsets else weights
+
+
+class ArrayBlock:
+    """Blocks as they lie in a file, one to a row of `data`."""
+
+    def __init__(self, format: Format, data: NDArray[np.uint8]) -> None:
+        self._words = {}
+        for name, (unit, count, arrange) in format.fields.items():
+            start = format.locate(name)
+            words = np.ascontiguousarray(data[:, start : start + unit * count]).view(f"<u{unit}").T.astype(np.uint32)
+            self._words[name] = list(arrange(words) if arrange else words)
+
+    def __getattr__(self, field: str) -> Sequence[Word]:
+        return self._words[field]
+
+    def half(self, word: Word) -> Real:
+        return word.astype(np.uint16).view(np.float16).astype(np.float32)
+
+    def single(self, word: Word) -> Real:
+        return word.view(np.float32)
+
+    def real(self, word: Word) -> Real:
+        return word.astype(np.float32)
+
+    def translate(self, table: Sequence[int], word: Word) -> Word:
+        return np.array(table, np.uint8)[np.ascontiguousarray(word).view(np.uint8)].view(np.uint32)
+
+    def look_up(self, table: Table, index: Word) -> Word:
+        return table()[index]
+
+
+FORMATS: dict[str, Format] = {}
+BY_ID: dict[int, Format] = {}
+
+
+def weight_format(
+    id: int, block: int, *, group: int = 32, top: int = 0, zero: int = 0, offsets: bool = False, **fields: Field
+) -> Callable[[Describe], Format]:
+    """Register the format that the decorated function describes, under the function's name."""
+
+    def register(describe: Describe) -> Format:
+        format = Format(describe.__name__.upper(), id, block, min(group, block), top, zero, offsets, fields, describe)
+        FORMATS[format.name] = BY_ID[id] = format
+        return format
+
+    return register
+
+
+def bits(word: Word, start: int, count: int) -> Word:
+    """A bit field of a word."""
+    return word >> start & (1 << count) - 1
+
+
+def each(word: Word, start: int, count: int, to: int = 0) -> Word:
+    """The same bit field of each of a word's four bytes, moved to bit `to`."""
+    moved = word >> start - to if start >= to else word << to - start
+    return moved & ONES * ((1 << count) - 1 << to)
+
+
+def byte(word: Word, index: int) -> Word:
+    return bits(word, 8 * index, 8)
+
+
+def deal(width: int) -> Callable[[Word], Word]:
+    """Deal a word's bit fields to its four bytes in turn, so that `each` finds four consecutive ones."""
+
+    def arrange(word: Word) -> Word:
+        dealt = word & 0
+        for i in range(32 // width):
+            dealt = dealt | bits(word, i * width, width) << i % 4 * 8 + i // 4 * width
+        return dealt
+
+    return arrange
