@@ -1,0 +1,35 @@
+"""BERT encoders, for embedding and reranking."""
+
+from puna.models import hugging_face
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts
+
+
+@converts("bert", "BertModel", "BertForMaskedLM", "BertForPreTraining")
+def convert(model: Checkpoint) -> None:
+    _convert_encoder(model)
+    model.drop(r"^(pooler|cls\.predictions|cls\.seq_relationship)\.")  # Heads that only pre-training uses.
+    hugging_face.describe_pooling(model)
+
+
+@converts("bert", "BertForSequenceClassification")
+def convert_reranker(model: Checkpoint) -> None:
+    _convert_encoder(model)
+    model.rename(r"^pooler\.dense\.", "cls.")
+    model.rename(r"^classifier\.", "cls.output.")
+    hugging_face.describe_classifier(model)
+
+
+def _convert_encoder(model: Checkpoint) -> None:
+    config = model.config
+    config.require(hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
+    hugging_face.describe_transformer(model)
+    model.metadata |= {
+        "attention.causal": False,
+        "attention.layer_norm_epsilon": config.real("layer_norm_eps", 1e-12),
+        "tokenizer.ggml.token_type_count": config.count("type_vocab_size", 2),
+    }
+    model.rename(r"^bert\.", "")
+    model.rename(r"\.gamma$", ".weight")
+    model.rename(r"\.beta$", ".bias")
+    model.drop(r"^embeddings\.position_ids$")

@@ -1,0 +1,109 @@
+"""A Hugging Face checkpoint on its way to GGUF: its settings, and lazy tensors that a family rewrites."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.errors import ModelFileError
+from puna.models.settings import Settings
+
+Array = NDArray[Any]
+Change = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A shape now and the values later, so that a file's header can be written before any weight is read."""
+
+    shape: tuple[int, ...]
+    load: Callable[[], Array]
+
+
+@dataclass
+class Checkpoint:
+    """What a family's converter works on.
+
+    It fills `metadata` with GGUF keys, less the architecture's prefix, and rewrites `tensors` until the gguf
+    package's name map knows every name. Patterns are regular expressions, searched for in tensor names.
+    """
+
+    folder: Path
+    config: Settings
+    tensors: dict[str, Tensor]
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def matching(self, pattern: str) -> list[str]:
+        return list(filter(re.compile(pattern).search, self.tensors))
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise ModelFileError(f"{self.folder} lacks the tensor {name}")
+        return self.tensors[name]
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        if name in self.tensors:
+            raise ModelFileError(f"{self.folder} holds the tensor {name} twice")
+        self.tensors[name] = tensor
+
+    def drop(self, pattern: str) -> None:
+        for name in self.matching(pattern):
+            del self.tensors[name]
+
+    def rename(self, pattern: str, replacement: str) -> None:
+        for name in self.matching(pattern):
+            self.add(re.sub(pattern, replacement, name), self.tensors.pop(name))
+
+    def compute(self, pattern: str, change: Change) -> None:
+        """Change values, in float32, and keep the shape."""
+        for name in self.matching(pattern):
+            tensor = self.tensors[name]
+            self.tensors[name] = Tensor(tensor.shape, partial(_computed, tensor, change))
+
+    def rearrange(self, pattern: str, move: Change) -> None:
+        """Reshape, slice or reorder values. `move` must do no arithmetic."""
+        self.split(pattern, {r"\g<0>": move})
+
+    def split(self, pattern: str, parts: dict[str, Change]) -> None:
+        """Replace a tensor by parts of it. Each key replaces the pattern in the name."""
+        for name in self.matching(pattern):
+            whole = self.tensors.pop(name)
+            for replacement, move in parts.items():
+                part = Tensor(self._shape_after(name, whole, move), partial(_moved, whole, move))
+                self.add(re.sub(pattern, replacement, name), part)
+
+    def stack_experts(self, count: int) -> None:
+        """Join `experts.0.NAME`, `experts.1.NAME` and so on into one tensor, `experts.NAME`."""
+        pattern = r"\.experts\.(\d+)\."
+        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name in self.matching(pattern):
+            groups[re.sub(pattern, ".experts.", name)][re.findall(pattern, name)[0]] = self.tensors.pop(name)
+        for name, group in groups.items():
+            experts = [group[str(i)] for i in range(len(group)) if str(i) in group]
+            if not len(experts) == len(group) == count or len({expert.shape for expert in experts}) > 1:
+                raise ModelFileError(f"{self.folder} does not hold {count} experts of one shape for {name}")
+            self.add(name, Tensor((count, *experts[0].shape), partial(_stacked, experts)))
+
+    def _shape_after(self, name: str, tensor: Tensor, move: Change) -> tuple[int, ...]:
+        try:
+            return move(np.empty(tensor.shape, dtype=[])).shape  # Items of no size make this free.
+        except (ValueError, IndexError) as error:
+            raise ModelFileError(f"{name} has the shape {tensor.shape}, against {self.config.path}") from error
+
+
+def _computed(tensor: Tensor, change: Change) -> Array:
+    return change(tensor.load().astype(np.float32, copy=False))
+
+
+def _moved(tensor: Tensor, move: Change) -> Array:
+    return move(tensor.load())
+
+
+def _stacked(tensors: list[Tensor]) -> Array:
+    return np.stack([tensor.load() for tensor in tensors])

@@ -1,0 +1,37 @@
+"""Gemma 2: soft caps, norms on both sides of each block, and a window on every other layer."""
+
+import math
+
+from puna.models import hugging_face
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts
+
+
+def query_scalar(layers: int, width: int, heads: int, head_width: int) -> int:
+    """Attention divides by the root of this. GGUF does not state it; only the 27B model, of 46 layers, differs."""
+    return width // heads if layers == 46 else head_width
+
+
+@converts("gemma2", "Gemma2ForCausalLM")
+def convert(model: Checkpoint) -> None:
+    config = model.config
+    config.assume(tie_word_embeddings=True, head_dim=256, attn_logit_softcapping=50, final_logit_softcapping=30)
+    hugging_face.describe_decoder(model)
+    layers = model.metadata["block_count"]
+    config.require(
+        hidden_activation="gelu_pytorch_tanh",
+        tie_word_embeddings=True,
+        use_bidirectional_attention=False,
+        layer_types=["full_attention" if i % 2 else "sliding_attention" for i in range(layers)],
+    )
+    model.metadata |= {
+        "attn_logit_softcapping": config.real("attn_logit_softcapping"),
+        "final_logit_softcapping": config.real("final_logit_softcapping"),
+        "attention.sliding_window": config.count("sliding_window", 4096),
+    }
+    model.drop(r"^lm_head\.")
+    model.compute(r"norm\.weight$", lambda gain: gain + 1)
+
+    implied = query_scalar(layers, *map(config.count, ("hidden_size", "num_attention_heads", "head_dim")))
+    if (ratio := implied / config.real("query_pre_attn_scalar", 256)) != 1:
+        model.compute(r"\.q_proj\.", lambda query: query * math.sqrt(ratio))

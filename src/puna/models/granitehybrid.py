@@ -1,0 +1,48 @@
+"""Granite 4: Mamba2 layers beside attention, with or without experts."""
+
+from puna.models import hugging_face
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts
+from puna.models.settings import Whole
+
+
+@converts("granitehybrid", "GraniteMoeHybridForCausalLM")
+def convert(model: Checkpoint) -> None:
+    config = model.config
+    config.require(hidden_act="silu", mamba_proj_bias=False)
+    hugging_face.describe_decoder(model)
+    hugging_face.interleave_rope(model)
+    hugging_face.convert_recurrence(model)
+
+    groups = config.count("mamba_n_groups", 1)
+    kv_heads = model.metadata["attention.head_count_kv"]
+    kinds = config.get("layer_types", list[str], ["mamba"] * model.metadata["block_count"])
+    model.metadata |= {
+        "attention.head_count_kv": [kv_heads if kind in ("attention", "full_attention") else 0 for kind in kinds],
+        "attention.scale": config.real("attention_multiplier", 1),
+        "embedding_scale": config.real("embedding_multiplier", 1),
+        "residual_scale": config.real("residual_multiplier", 1),
+        "logit_scale": config.real("logits_scaling", 1),
+        "expert_shared_feed_forward_length": config.count("shared_intermediate_size"),
+        # In this architecture the key says whether there is any rope.
+        "rope.scaling.finetuned": config.get("position_embedding_type", str, "nope") == "rope",
+        "ssm.conv_kernel": config.count("mamba_d_conv"),
+        "ssm.state_size": config.count("mamba_d_state"),
+        "ssm.group_count": groups,
+        "ssm.inner_size": config.count("mamba_expand") * config.count("hidden_size"),
+        "ssm.time_step_rank": config.count("mamba_n_heads"),
+    }
+    model.rearrange(r"\.mamba\.(A_log|D)$", lambda per_head: per_head.reshape(-1, 1))
+    model.rearrange(r"\.mamba\.norm\.weight$", lambda gain: gain.reshape(groups, -1))
+
+    if experts := config.get("num_local_experts", Whole):
+        model.rename(r"_moe\.input_linear\.weight$", "_moe.experts.gate_up_proj")
+        model.rename(r"_moe\.router\.weight$", "_moe.router.layer.weight")
+        hugging_face.gather_experts(model, experts)
+        mlp = "mlp.shared_expert"
+    else:
+        model.metadata |= {"expert_count": 0, "expert_used_count": 0}
+        model.metadata["feed_forward_length"] = config.count("shared_intermediate_size")
+        mlp = "mlp"
+    model.split(r"shared_mlp\.input_linear", hugging_face.gate_and_up(f"{mlp}.gate_proj", f"{mlp}.up_proj"))
+    model.rename(r"shared_mlp\.output_linear", f"{mlp}.down_proj")

@@ -1,0 +1,171 @@
+"""Steps of conversion that several families share."""
+
+import math
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from puna.errors import ModelFileError, UnsupportedError
+from puna.models.checkpoint import Array, Change, Checkpoint, Tensor
+from puna.models.settings import Settings, read_json
+
+_POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
+_RANK_POOLING = 4
+
+
+def layer_count(model: Checkpoint, key: str = "num_hidden_layers") -> int:
+    """A depth that is safe to loop over."""
+    layers = model.config.count(key)
+    if layers > len(model.tensors):
+        raise ModelFileError(f"{model.config.path} states {layers} layers, but there are {len(model.tensors)} tensors")
+    return layers
+
+
+def describe_transformer(model: Checkpoint) -> None:
+    """State the sizes that nearly every family has."""
+    config = model.config
+    model.metadata |= {
+        "block_count": layer_count(model),
+        "context_length": config.count("max_position_embeddings"),
+        "embedding_length": config.count("hidden_size"),
+        "feed_forward_length": config.count("intermediate_size"),
+        "attention.head_count": config.count("num_attention_heads"),
+    }
+
+
+def describe_decoder(model: Checkpoint) -> None:
+    """State the sizes and rotary positions of a decoder with grouped-query attention and RMS norms."""
+    config = model.config
+    describe_transformer(model)
+    heads = config.count("num_attention_heads")
+    head_width = config.count("head_dim", config.count("hidden_size") // heads)
+    model.metadata |= {
+        "vocab_size": config.count("vocab_size"),
+        "attention.head_count_kv": config.count("num_key_value_heads", heads),
+        "attention.key_length": head_width,
+        "attention.value_length": head_width,
+        "attention.layer_norm_rms_epsilon": config.real("rms_norm_eps", 1e-6),
+    }
+    _describe_rope(model, head_width)
+    model.drop(r"\.rotary_emb\.inv_freq$")  # Old checkpoints keep this table, which follows from the settings.
+    if not config.get("tie_word_embeddings", bool, False):
+        model.tensor("lm_head.weight")  # A GGUF file without a head would pass for a tied one.
+
+
+def _describe_rope(model: Checkpoint, head_width: int) -> None:
+    config = model.config
+    # transformers 5 gathers under rope_parameters what earlier versions kept in rope_scaling and at the top.
+    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    rope.assume(**config.values)
+    base = rope.real("rope_theta", 10000)
+    width = int(head_width * rope.real("partial_rotary_factor", 1))
+    model.metadata |= {"rope.freq_base": base, "rope.dimension_count": width}
+    match rope.get("rope_type", str, rope.get("type", str, "default")):
+        case "default":
+            pass
+        case "linear":
+            model.metadata |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope.real("factor")}
+        case "yarn":
+            model.metadata |= {f"rope.scaling.{key}": value for key, value in _yarn(rope).items()}
+        case "llama3":
+            model.add("rope_freqs.weight", Tensor((width // 2,), partial(_llama3_divisors, rope, base, width)))
+        case other:
+            raise UnsupportedError(f"{config.path} asks for {other!r} rope scaling; puna has linear, llama3 and yarn")
+
+
+def _yarn(rope: Settings) -> dict[str, Any]:
+    rope.require(truncate=True)
+    context = rope.count("max_position_embeddings")
+    original = rope.count("original_max_position_embeddings", context)
+    factor = rope.real("factor", context / original)
+    keys = {"type": "yarn", "factor": factor, "original_context_length": original}
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        growth = 0.1 * math.log(max(factor, 1))
+        keys["yarn_attn_factor"] = (1 + growth * rope.real("mscale")) / (1 + growth * rope.real("mscale_all_dim"))
+    optional = {
+        "attn_factor": "yarn_attn_factor",
+        "attention_factor": "yarn_attn_factor",
+        "extrapolation_factor": "yarn_ext_factor",
+        "beta_fast": "yarn_beta_fast",
+        "beta_slow": "yarn_beta_slow",
+    }
+    return keys | {key: rope.real(theirs) for theirs, key in optional.items() if theirs in rope}
+
+
+def _llama3_divisors(rope: Settings, base: float, width: int) -> Array:
+    """What each frequency is divided by: 1 for fast ones, the full factor for slow ones, a blend between."""
+    low, high = rope.real("low_freq_factor"), rope.real("high_freq_factor")
+    frequencies = base ** (-2 * np.arange(width // 2) / width)
+    turns = rope.count("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    kept = np.interp(turns, [low, high], [0, 1])
+    return np.asarray(1 / (kept + (1 - kept) / rope.real("factor")), np.float32)
+
+
+def interleave_rope(model: Checkpoint) -> None:
+    """Reorder query and key rows so that rope turns neighbours, where transformers turns a head's two halves."""
+    head_width = model.metadata["attention.key_length"]
+
+    def interleave(rows: Array) -> Array:
+        return rows.reshape(-1, 2, head_width // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+    model.rearrange(r"\.[qk]_proj\.(weight|bias)$", interleave)
+
+
+def gate_and_up(gate: str, up: str) -> dict[str, Change]:
+    """The parts of a fused projection that holds the gate's rows and then the up projection's, for `split`."""
+    return {gate: lambda rows: np.split(rows, 2, axis=-2)[0], up: lambda rows: np.split(rows, 2, axis=-2)[1]}
+
+
+def gather_experts(model: Checkpoint, count: int) -> None:
+    """Give each layer one tensor per expert projection, whether its experts were saved apart or fused."""
+    model.metadata |= {"expert_count": count, "expert_used_count": model.config.count("num_experts_per_tok")}
+    model.stack_experts(count)
+    model.split(
+        r"\w+\.experts\.gate_up_proj$", gate_and_up("mlp.experts.gate_proj.weight", "mlp.experts.up_proj.weight")
+    )
+    model.rename(r"\w+\.experts\.down_proj$", "mlp.experts.down_proj.weight")
+
+
+def convert_recurrence(model: Checkpoint) -> None:
+    """Rewrite the decay, step bias and convolution that Mamba layers and delta nets have in common."""
+    model.compute(r"\.A_log$", lambda log: -np.exp(log))
+    model.rename(r"\.dt_bias$", ".dt_proj.bias")
+    model.rearrange(r"\.conv1d\.weight$", lambda taps: taps.squeeze(1))
+
+
+class _Module(msgspec.Struct):
+    type: str
+    path: str
+
+
+def describe_pooling(model: Checkpoint) -> None:
+    """State how a sentence-transformers model makes one vector of a text. Other folders do not say."""
+    listing = model.folder / "modules.json"
+    for module in read_json(listing, list[_Module]) if listing.exists() else []:
+        kind = module.type.rpartition(".")[2]
+        if kind == "Pooling":
+            if not module.path.replace("_", "").isalnum():
+                raise ModelFileError(f"{listing} puts its pooling in {module.path!r}, which is not a plain folder name")
+            model.metadata["pooling_type"] = _pooling_type(Settings.read(model.folder / module.path / "config.json"))
+        elif kind not in ("Transformer", "Normalize"):
+            raise UnsupportedError(f"{listing} lists a {kind!r} module, which GGUF cannot hold for this family")
+
+
+def _pooling_type(pooling: Settings) -> int:
+    flagged = [key.removeprefix("pooling_mode_") for key, on in pooling.values.items() if "_mode_" in key and on]
+    stated = pooling.get("pooling_mode", str | list[str], flagged)
+    mode = stated if isinstance(stated, str) else " and ".join(stated)
+    if mode not in _POOLING_TYPES:
+        raise UnsupportedError(f"{pooling.path} asks for {mode!r} pooling; GGUF has mean, cls and lasttoken")
+    return _POOLING_TYPES[mode]
+
+
+def describe_classifier(model: Checkpoint) -> None:
+    """Mark a model as one that scores texts, and name its outputs."""
+    labels = model.config.get("id2label", dict[str, str], {"0": "LABEL_0", "1": "LABEL_1"})
+    model.metadata |= {
+        "pooling_type": _RANK_POOLING,
+        "classifier.output_labels": [labels.get(str(i), f"LABEL_{i}") for i in range(len(labels))],
+    }

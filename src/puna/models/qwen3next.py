@@ -1,0 +1,50 @@
+"""Qwen3-Next: gated delta nets with gated attention every few layers, and experts."""
+
+import numpy as np
+
+from puna.models import hugging_face
+from puna.models.checkpoint import Array, Checkpoint
+from puna.models.registry import converts
+
+
+@converts("qwen3next", "Qwen3NextForCausalLM")
+def convert(model: Checkpoint) -> None:
+    config = model.config
+    config.assume(head_dim=256, partial_rotary_factor=0.25)
+    model.drop(r"^mtp\.")  # A head for drafting, which transformers does not load either.
+    hugging_face.describe_decoder(model)
+    hugging_face.gather_experts(model, config.count("num_experts"))
+    hugging_face.convert_recurrence(model)
+    model.compute(r"(?<!linear_attn\.)norm\.weight$", lambda gain: gain + 1)
+
+    kinds = config.get("layer_types", list[str], [])
+    usual = kinds.index("full_attention") + 1 if "full_attention" in kinds else 4
+    interval = config.count("full_attention_interval", usual)
+    layers = range(1, model.metadata["block_count"] + 1)
+    config.require(layer_types=["linear_attention" if i % interval else "full_attention" for i in layers])
+    config.require(hidden_act="silu", norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
+
+    key_heads, key_width = config.count("linear_num_key_heads"), config.count("linear_key_head_dim")
+    value_heads = config.count("linear_num_value_heads")
+    inner = value_heads * config.count("linear_value_head_dim")
+    model.metadata |= {
+        "full_attention_interval": interval,
+        "expert_feed_forward_length": config.count("moe_intermediate_size"),
+        "expert_shared_feed_forward_length": config.count("shared_expert_intermediate_size"),
+        "ssm.conv_kernel": config.count("linear_conv_kernel_dim"),
+        "ssm.state_size": key_width,
+        "ssm.group_count": key_heads,
+        "ssm.time_step_rank": value_heads,
+        "ssm.inner_size": inner,
+    }
+
+    def qkvz(rows: Array) -> list[Array]:
+        """Gather the query, key, value and gate rows, which transformers keeps together for each key head."""
+        heads = rows.reshape(key_heads, -1, rows.shape[1])
+        parts = np.split(heads, np.cumsum([key_width, key_width, inner // key_heads]), axis=1)
+        return [part.reshape(-1, rows.shape[1]) for part in parts]
+
+    model.split(
+        r"^model\.layers\.(\d+)\.linear_attn\.in_proj_qkvz",
+        {r"blk.\1.attn_qkv": lambda rows: np.concat(qkvz(rows)[:3]), r"blk.\1.attn_gate": lambda rows: qkvz(rows)[3]},
+    )

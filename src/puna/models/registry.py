@@ -1,0 +1,46 @@
+"""Finds the family files, which register themselves when imported."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import NamedTuple
+
+from puna import models
+from puna.errors import UnsupportedError
+from puna.models.checkpoint import Checkpoint
+
+Rewrite = Callable[[Checkpoint], None]
+
+
+class Converter(NamedTuple):
+    """How one Hugging Face model class becomes a GGUF architecture."""
+
+    architecture: str
+    rewrite: Rewrite
+
+
+_converters: dict[str, Converter] = {}
+
+
+def converts(architecture: str, *classes: str) -> Callable[[Rewrite], Rewrite]:
+    """Register a function that rewrites checkpoints of these Hugging Face classes as a GGUF architecture."""
+
+    def register(rewrite: Rewrite) -> Rewrite:
+        _converters.update(dict.fromkeys(classes, Converter(architecture, rewrite)))
+        return rewrite
+
+    return register
+
+
+def import_families() -> None:
+    """Import every file of this package, so that a new family needs no edit elsewhere."""
+    for module in pkgutil.iter_modules(models.__path__):
+        importlib.import_module(f"{models.__name__}.{module.name}")
+
+
+def converter(model_class: str) -> Converter:
+    """The converter of a class named under `architectures` in a config.json."""
+    import_families()
+    if model_class not in _converters:
+        raise UnsupportedError(f"cannot convert {model_class!r} models; puna converts {', '.join(sorted(_converters))}")
+    return _converters[model_class]

@@ -1,0 +1,94 @@
+"""Turns a Hugging Face folder into a GGUF file, one tensor at a time."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from puna.errors import ModelFileError, ModelNotFoundError, RequestError, UnsupportedError
+from puna.models.checkpoint import Checkpoint, Tensor
+from puna.models.settings import Real, Settings, Whole
+from puna.tools.folder import find_converter, read_weights, sources
+from puna.tools.vocabulary import describe_vocabulary
+from puna.tools.writer import Progress, weight_type, write
+
+_ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+_SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+
+
+def convert(
+    folder: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    type: str | None = None,
+    progress: Progress | None = None,
+    *,
+    name: str | None = None,
+) -> None:
+    """Write the model in `folder` to `out`, with weights of `type` (by default, the precision they are stored in).
+
+    `progress` is called with the bytes of weights written and their total. `name` defaults to the folder's.
+    """
+    folder, out = Path(folder), Path(out)
+    asked = None if type is None else weight_type(type)
+    _check_paths(folder, out)
+    config = Settings.read(folder / "config.json")
+    architecture, rewrite = find_converter(config)
+    tensors, stored = read_weights(folder)
+    model = Checkpoint(folder, config, tensors)
+    rewrite(model)
+    model.tensors = _with_gguf_names(model, architecture)
+
+    generation = Settings.read(folder / "generation_config.json", optional=True)
+    metadata = {
+        "general.type": "model",
+        "general.name": name or folder.resolve().name,
+        **_sampling_defaults(generation),
+        **{key if key.startswith("tokenizer.") else f"{architecture}.{key}": v for key, v in model.metadata.items()},
+        **describe_vocabulary(config, generation, size=_vocabulary_size(model)),
+    }
+    write(out, architecture, metadata, model.tensors, weight_type(stored) if asked is None else asked, progress)
+
+
+def _check_paths(folder: Path, out: Path) -> None:
+    if not folder.is_dir():
+        raise ModelNotFoundError(f"{folder} is not a folder; give the one that holds config.json")
+    if out.is_dir():
+        raise RequestError(f"{out} is a folder; name the GGUF file to write")
+    if out.exists() and any(out.samefile(source) for source in sources(folder)):
+        raise RequestError(f"{out} is one of the model's own files; choose another output")
+
+
+def _with_gguf_names(model: Checkpoint, architecture: str) -> dict[str, Tensor]:
+    """The tensors under their GGUF names, layer by layer."""
+    layers = max(model.metadata["block_count"], model.metadata.get("decoder_block_count", 0))
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], layers)
+    renamed: dict[str, Tensor] = {}
+    for theirs, tensor in model.tensors.items():
+        ours = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
+        if ours is None:
+            raise UnsupportedError(f"the tensor {theirs!r} has no place in a {architecture} model of {layers} layers")
+        if ours in renamed:
+            raise ModelFileError(f"{model.folder} holds two tensors that are both {ours}")
+        renamed[ours] = tensor
+    order = sorted(renamed, key=lambda name: ([int(layer) for layer in re.findall(r"blk\.(\d+)", name)], name))
+    return {name: renamed[name] for name in order}
+
+
+def _vocabulary_size(model: Checkpoint) -> int:
+    size, shape = model.config.count("vocab_size"), model.tensor("token_embd.weight").shape
+    if shape != (size, model.metadata["embedding_length"]):
+        raise ModelFileError(f"the token embeddings have the shape {shape}, against {model.config.path}")
+    return size
+
+
+def _sampling_defaults(generation: Settings) -> dict[str, Any]:
+    defaults = {ours: generation.get(theirs, Real) for theirs, ours in _SAMPLING_KEYS.items() if theirs in generation}
+    if "top_k" in generation:
+        # Some models write -1 for no limit, as vLLM does.
+        defaults["top_k"] = np.int32(0 if generation.values["top_k"] == -1 else generation.get("top_k", Whole))
+    if not generation.get("do_sample", bool, True):
+        defaults["temp"] = 0.0
+    return {f"general.sampling.{key}": value for key, value in defaults.items()}

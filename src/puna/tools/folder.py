@@ -1,0 +1,92 @@
+"""The files of a Hugging Face model folder, and its weights as lazy tensors."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from puna.errors import ModelFileError, UnsupportedError
+from puna.models.checkpoint import Array, Tensor
+from puna.models.registry import Converter, converter
+from puna.models.settings import Settings
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_DESCRIPTION = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules)\.json"
+    r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|\d+_\w+/config\.json|" + re.escape(INDEX)
+)
+_SHARD = re.compile(r"\w[\w.-]*\.safetensors")
+
+
+def descriptions(names: Iterable[str]) -> list[str]:
+    """Those of a folder's or repository's files, weights aside, that conversion reads."""
+    return sorted(filter(_DESCRIPTION.fullmatch, names))
+
+
+def shards(folder: Path) -> list[str]:
+    """The names of the weight files, which need not be there yet."""
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    names = sorted(set(Settings.read(folder / INDEX).get("weight_map", dict[str, str]).values()))
+    for name in names:
+        if not _SHARD.fullmatch(name):
+            raise ModelFileError(f"{folder / INDEX} lists {name!r}, which is not a safetensors file in that folder")
+    return names
+
+
+def sources(folder: Path) -> list[Path]:
+    """Every file of a folder that conversion reads."""
+    present = (path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern))
+    return [folder / name for name in descriptions(present) + shards(folder) if (folder / name).exists()]
+
+
+def find_converter(config: Settings) -> Converter:
+    """The converter for the model that a config.json describes."""
+    if "quantization_config" in config:
+        raise UnsupportedError(f"{config.path} describes quantized weights; use the original model or a GGUF file")
+    classes = config.get("architectures", list[str])
+    return converter(classes[0] if classes else "")
+
+
+def read_weights(folder: Path) -> tuple[dict[str, Tensor], str]:
+    """The folder's tensors by name, and the precision in which most of their values are stored."""
+    tensors: dict[str, Tensor] = {}
+    values: Counter[str] = Counter()
+    for path in (folder / shard for shard in shards(folder)):
+        file = _open(path)
+        for name in file.offset_keys():
+            if name in tensors:
+                raise ModelFileError(f"{folder} holds the tensor {name!r} twice")
+            header = file.get_slice(name)
+            shape = tuple(header.get_shape())
+            if not 0 < len(shape) <= 4 or 0 in shape:
+                raise ModelFileError(f"{path} gives the tensor {name!r} the unusable shape {shape}")
+            tensors[name] = Tensor(shape, partial(_load, file, name))
+            values[header.get_dtype()] += math.prod(shape)
+    return tensors, max(("F32", "F16", "BF16"), key=values.__getitem__)
+
+
+def _open(path: Path) -> Any:
+    import ml_dtypes  # noqa: F401  (It gives NumPy the bfloat16 that safetensors asks for by name.)
+    from safetensors import SafetensorError, safe_open
+
+    if not path.is_file():
+        raise ModelFileError(f"{path} is missing; puna converts weights in the safetensors format only")
+    try:
+        # Reading, unlike mapping, leaves nothing of a tensor in memory once it is written.
+        return safe_open(path, "numpy", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise ModelFileError(f"cannot read {path} ({error}); download it again") from error
+
+
+def _load(file: Any, name: str) -> Array:
+    stored = file.get_slice(name).get_dtype()
+    if stored not in ("F32", "F16", "BF16"):
+        raise UnsupportedError(f"the tensor {name!r} is stored as {stored}; puna converts F32, F16 and BF16")
+    values: Array = file.get_tensor(name)
+    return values

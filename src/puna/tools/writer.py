@@ -1,0 +1,120 @@
+"""Writes a GGUF file from lazy tensors, encoding each as it goes."""
+
+import math
+import re
+import struct
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gguf
+import ml_dtypes
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType
+
+from puna.errors import ModelFileError, UnsupportedError
+from puna.files import replacing
+from puna.models.checkpoint import Array, Tensor
+
+Progress = Callable[[int, int], None]
+
+_FILE_TYPES = {
+    Type.F32: gguf.LlamaFileType.ALL_F32,
+    Type.F16: gguf.LlamaFileType.MOSTLY_F16,
+    Type.BF16: gguf.LlamaFileType.MOSTLY_BF16,
+    Type.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
+    Type.Q4_0: gguf.LlamaFileType.MOSTLY_Q4_0,
+    Type.Q4_1: gguf.LlamaFileType.MOSTLY_Q4_1,
+    Type.Q5_0: gguf.LlamaFileType.MOSTLY_Q5_0,
+    Type.Q5_1: gguf.LlamaFileType.MOSTLY_Q5_1,
+}
+_FLOATS: dict[Type, Any] = {Type.F32: np.float32, Type.F16: np.float16, Type.BF16: ml_dtypes.bfloat16}
+_VALUE_TYPES = {
+    bool: GGUFValueType.BOOL,
+    int: GGUFValueType.UINT32,
+    np.int32: GGUFValueType.INT32,
+    float: GGUFValueType.FLOAT32,
+    str: GGUFValueType.STRING,
+    list: GGUFValueType.ARRAY,
+    bytes: GGUFValueType.ARRAY,
+}
+# Small matrices that llama.cpp keeps in F32, and some of whose operations need it.
+_ALWAYS_F32 = re.compile(r"(_norm|ffn_gate_inp|ffn_gate_inp_shexp|position_embd|token_types|ssm_conv1d)\.weight$")
+# Values encoded at a time: a multiple of every block, and few enough for the temporaries to stay in cache.
+_CHUNK = 1 << 17
+
+
+def weight_type(name: str) -> Type:
+    """The type of this name, in any letter case, if conversion can write it."""
+    types = {type.name.lower(): type for type in _FILE_TYPES}
+    if name.lower() not in types:
+        raise UnsupportedError(f"cannot convert to {name!r}; choose one of {', '.join(types)}")
+    return types[name.lower()]
+
+
+def write(
+    out: Path,
+    architecture: str,
+    metadata: dict[str, Any],
+    tensors: dict[str, Tensor],
+    type: Type,
+    progress: Progress | None,
+) -> None:
+    """Write the file whole or not at all. Matrices get `type` where they can take it."""
+    types = {name: _tensor_type(name, tensor.shape, type) for name, tensor in tensors.items()}
+    sizes = {name: _size(math.prod(tensor.shape), types[name]) for name, tensor in tensors.items()}
+    with replacing(out) as path, closing(gguf.GGUFWriter(path, architecture)) as writer, ThreadPoolExecutor() as pool:
+        writer.add_file_type(_FILE_TYPES[type])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for name, tensor in tensors.items():
+            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), sizes[name], raw_dtype=types[name])
+        _write_header(writer, metadata)
+        done, total = 0, sum(sizes.values())
+        for name, tensor in tensors.items():
+            writer.write_tensor_data(_encode(name, tensor.load().reshape(-1), types[name], pool))
+            done += sizes[name]
+            if progress:
+                progress(done, total)
+
+
+def _write_header(writer: gguf.GGUFWriter, metadata: dict[str, Any]) -> None:
+    for key, value in metadata.items():
+        writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+    writer.write_header_to_file()
+    try:
+        writer.write_kv_data_to_file()
+    except (ValueError, OverflowError, struct.error) as error:
+        raise ModelFileError(f"the model's settings or vocabulary do not fit in GGUF: {error}") from error
+    writer.write_ti_data_to_file()
+
+
+def _tensor_type(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
+    if len(shape) < 2 or not name.endswith(".weight") or _ALWAYS_F32.search(name):
+        return Type.F32
+    block, _ = gguf.GGML_QUANT_SIZES[wanted]
+    return Type.F16 if shape[-1] % block else wanted
+
+
+def _size(values: int, type: Type) -> int:
+    block, block_bytes = gguf.GGML_QUANT_SIZES[type]
+    return values // block * block_bytes
+
+
+def _encode(name: str, values: Array, type: Type, pool: Executor) -> Array:
+    if type in _FLOATS and values.dtype == _FLOATS[type]:
+        return values.view(np.uint8)
+    encoded = np.empty(_size(values.size, type), np.uint8)
+    largest = np.finfo(np.float32 if type in (Type.F32, Type.BF16) else np.float16).max  # Blocks have F16 scales.
+
+    def encode_chunk(start: int) -> None:
+        chunk = values[start : start + _CHUNK].astype(np.float32, copy=False)
+        if not np.abs(chunk).max() <= largest:
+            raise ModelFileError(f"{name} has values that are not finite or too large for {type.name}")
+        data = chunk.astype(_FLOATS[type], copy=False) if type in _FLOATS else gguf.quantize(chunk, type)
+        encoded[_size(start, type) :][: data.nbytes] = data.view(np.uint8)
+
+    list(pool.map(encode_chunk, range(0, values.size, _CHUNK)))
+    return encoded

@@ -1,0 +1,58 @@
+"""llama.cpp as an oracle. Each function skips the test when conda-forge's build is not on PATH."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+_POOLINGS = {None: -1, "none": 0, "mean": 1, "cls": 2, "last": 3, "rank": 4}
+
+
+def logits(path, tokens, decoder_tokens=None):
+    """A row for every token; for an encoder-decoder, for every one of the decoder's."""
+    return _run(path, tokens=tokens, decoder_tokens=decoder_tokens)
+
+
+def embedding(path, tokens, pooling=None):
+    """One vector, not normalized, or with no pooling a row a token. By default the file says how to pool."""
+    return _run(path, tokens=tokens, pooling=_POOLINGS[pooling])
+
+
+def scores(path, tokens):
+    """A reranker's outputs. llama.cpp gives every token the first token type, also in a pair of texts."""
+    return embedding(path, tokens, "rank")
+
+
+def tokenize(path, text):
+    """The ids of a text, with no special tokens added."""
+    command = [_program("llama-tokenize"), "--model", path, "--stdin", "--ids", "--no-escape", "--no-bos"]
+    return json.loads(_output(command, text))
+
+
+def quantize(source, out, type, pure=False):
+    """Quantize by llama.cpp's recipe of this name, or with `pure` give every matrix the one type."""
+    _output([_program("llama-quantize"), *(["--pure"] if pure else []), source, out, type, "2"])
+    return out
+
+
+def _program(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not on PATH")
+
+
+def _run(path, **job):
+    # No program of llama.cpp's takes token ids and gives all logits, so this calls the library beside them.
+    prefix = Path(_program("llama-quantize")).resolve().parents[1]
+    if not (prefix / "include" / "llama.h").exists():
+        pytest.skip(f"{prefix} lacks llama.cpp's library and header")
+    command = [sys.executable, Path(__file__).with_name("libllama.py"), prefix, path]
+    return np.array(json.loads(_output(command, json.dumps(job, default=lambda ids: ids.tolist()))), np.float32)
+
+
+def _output(command, text=""):
+    result = subprocess.run(command, input=text.encode(), capture_output=True)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")[-3000:]
+    return result.stdout
