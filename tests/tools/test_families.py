@@ -73,7 +73,7 @@ def test_every_tensor_of_a_tiny_model_matters(name):
         if tensor.endswith("self.key.bias"):  # Without rope it shifts all of a query's scores alike.
             continue
         original = parameter.data
-        parameter.data = original + torch.randn_like(original) * original.norm() / original.numel() ** 0.5 / 2
+        parameter.data = original + 0.1 * torch.randn_like(original).sign()
         disturbed = model.reference(model.tokens, model.decoder_tokens)
         parameter.data = original
         assert relative_error(disturbed, tiny(name).expected) > 1e-3, tensor
