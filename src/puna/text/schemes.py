@@ -1,0 +1,184 @@
+"""Each kind of GGUF vocabulary as a description for the tokenizers library.
+
+A description encodes plain text only. It never gives a control token or a marker, however the text is spelled.
+"""
+
+import base64
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from puna.errors import ModelFileError, UnsupportedError
+from puna.gguf import Metadata
+from puna.text.charsmap import check_charsmap
+from puna.text.pretokenizers import PRETOKENIZERS, Pretokenizer
+from puna.text.vocabulary import PREFIX, Kind, Vocabulary, damaged
+
+SPACE = "▁"
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    vocabulary: Vocabulary
+    description: Json
+    add_bos: bool
+    add_eos: bool
+    byte_level: bool = False  # a token has one character for each byte, rather than text with SPACE for a space
+    leading_space: bool = False  # the first token of a text decodes with a space that the text did not have
+    prepend_space: bool = False  # and the description leaves adding that space to its caller
+    segment_types: int = 1
+
+
+def read_scheme(metadata: Metadata) -> Scheme:
+    name = metadata.text(PREFIX + "model")
+    if name not in _SCHEMES:
+        raise UnsupportedError(f"the model's tokenizer is of the kind {name[:80]!r}; puna has {', '.join(_SCHEMES)}")
+    return _SCHEMES[name](metadata)
+
+
+def _gpt2(metadata: Metadata) -> Scheme:
+    name = metadata.text(PREFIX + "pre", "")
+    if not name:
+        raise ModelFileError(f"the model does not name its pre-tokenizer ({PREFIX}pre); convert it again")
+    if name not in PRETOKENIZERS:
+        raise UnsupportedError(f"the model's pre-tokenizer, {name[:80]!r}, is unknown; a newer puna may have it")
+    return _bpe(metadata, PRETOKENIZERS[name])
+
+
+def _gemma4(metadata: Metadata) -> Scheme:
+    return _bpe(metadata, PRETOKENIZERS["gemma4"])
+
+
+def _bpe(metadata: Metadata, words: Pretokenizer) -> Scheme:
+    vocabulary = Vocabulary(metadata, {})
+    steps = [_split({"Regex": pattern}, "Isolated") for pattern in words.linear_patterns()]
+    if words.byte_level:
+        steps.append({"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False})
+    ids = _plain_ids(vocabulary)
+    merges = metadata.texts(PREFIX + "merges")
+    if _can_spell(merges, vocabulary.ids.keys() - ids.keys()):
+        merges = [merge for merge in merges if all(text in ids for text in (*merge.split(" "), merge.replace(" ", "")))]
+    model = {"vocab": ids, "merges": merges, "ignore_merges": words.whole_words, "byte_fallback": not words.byte_level}
+    description = _description("BPE", model, [] if words.byte_level else [_ESCAPE_SPACES], steps)
+    return Scheme(vocabulary, description, *_ends(metadata, words.add_bos, False), byte_level=words.byte_level)
+
+
+def _can_spell(merges: list[str], texts: set[str]) -> bool:
+    """Whether a merge makes or uses one of these texts. It is rare, and finding out is quicker than filtering."""
+    halves = {f"{text[:cut]} {text[cut:]}" for text in texts for cut in range(1, len(text))}
+    return not halves.isdisjoint(merges) or any(len(text) == 1 for text in texts)
+
+
+def _sentencepiece(metadata: Metadata) -> Scheme:
+    vocabulary = Vocabulary(metadata, {"unknown": 0, "bos": 1, "eos": 2})
+    ids = _plain_ids(vocabulary)
+    # SentencePiece joins any two neighbours that make a token, the best-scoring first: a BPE with all such merges.
+    ranked = np.argsort(-vocabulary.scores, kind="stable").tolist()
+    merges = [
+        (text[:cut], text[cut:])
+        for text in map(vocabulary.tokens.__getitem__, ranked)
+        if text in ids
+        for cut in range(1, len(text))
+        if text[:cut] in ids and text[cut:] in ids
+    ]
+    model = {"merges": merges, "byte_fallback": True, "fuse_unk": True} | _with_unknown(ids, vocabulary)
+    space = metadata.flag(PREFIX + "add_space_prefix", True)
+    description = _description("BPE", model, [_ESCAPE_SPACES], [])
+    return Scheme(vocabulary, description, *_ends(metadata, True, False), leading_space=space, prepend_space=space)
+
+
+def _wordpiece(metadata: Metadata) -> Scheme:
+    vocabulary = Vocabulary(metadata, {"unknown": 100, "bos": 101, "seperator": 102})  # sic
+    roles = vocabulary.roles
+    roles |= {new: roles[old] for new, old in (("bos", "cls"), ("eos", "seperator")) if old in roles}
+    # GGUF marks the start of a word where WordPiece marks its continuation.
+    ids = {text[1:] if text[:1] == SPACE else "##" + text: token for text, token in _plain_ids(vocabulary).items()}
+    model = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100} | _with_unknown(ids, vocabulary)
+    lowercase = metadata.flag(PREFIX + "normalizer.lowercase", True)
+    normalizer = {
+        "type": "BertNormalizer",
+        "clean_text": True,
+        "handle_chinese_chars": True,
+        "strip_accents": metadata.flag(PREFIX + "normalizer.strip_accents", lowercase),
+        "lowercase": lowercase,
+    }
+    description = _description("WordPiece", model, [normalizer], [{"type": "BertPreTokenizer"}])
+    return Scheme(vocabulary, description, add_bos=True, add_eos=True, leading_space=True, segment_types=2)
+
+
+def _unigram(metadata: Metadata) -> Scheme:
+    vocabulary = Vocabulary(metadata, {"eos": 1, "unknown": 2})
+    normalizers: list[Json] = []
+    charsmap = metadata.integers(PREFIX + "precompiled_charsmap", None, low=-128, high=255)
+    if charsmap is not None and charsmap.size:
+        data = charsmap.astype(np.uint8).tobytes()
+        check_charsmap(data)
+        normalizers.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(data).decode()})
+    if metadata.flag(PREFIX + "remove_extra_whitespaces", False):
+        normalizers += [_replace({"Regex": " {2,}"}, " "), _replace({"Regex": r"\A | \z"}, "")]
+    space = metadata.flag(PREFIX + "add_space_prefix", False)
+    if space:
+        normalizers.append({"type": "Prepend", "prepend": SPACE})
+    # Ids are positions here, so a token is put out of reach by a name with a space, which no escaped text has.
+    normal = vocabulary.of_kind(Kind.NORMAL)
+    texts = [text if normal.get(text) == token else f" {token}" for token, text in enumerate(vocabulary.tokens)]
+    model = {"vocab": list(zip(texts, vocabulary.scores.tolist())), "unk_id": _unknown(vocabulary)}
+    words = _split({"String": SPACE}, "MergedWithNext")
+    description = _description("Unigram", model, [*normalizers, _ESCAPE_SPACES], [words])
+    return Scheme(vocabulary, description, *_ends(metadata, False, True), leading_space=space)
+
+
+def _plain_ids(vocabulary: Vocabulary) -> dict[str, int]:
+    ids = vocabulary.ids.copy()
+    for text in ("", *vocabulary.controls, *vocabulary.markers):
+        ids.pop(text, None)
+    return ids
+
+
+def _unknown(vocabulary: Vocabulary) -> int:
+    if "unknown" not in vocabulary.roles:
+        raise damaged("it has no token for unknown text")
+    return vocabulary.roles["unknown"]
+
+
+def _with_unknown(ids: dict[str, int], vocabulary: Vocabulary) -> Json:
+    """A model's vocabulary and unknown token. The latter's name has a space, so that no word can spell it."""
+    token = _unknown(vocabulary)
+    name = next((text for text, other in ids.items() if other == token), " unknown")
+    return {"vocab": ids | {name: token}, "unk_token": name}
+
+
+def _ends(metadata: Metadata, add_bos: bool, add_eos: bool) -> tuple[bool, bool]:
+    return metadata.flag(PREFIX + "add_bos_token", add_bos), metadata.flag(PREFIX + "add_eos_token", add_eos)
+
+
+def _description(kind: str, model: Json, normalizers: list[Json], pretokenizers: list[Json]) -> Json:
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pretokenizers} if pretokenizers else None,
+        "model": {"type": kind, **model},
+    }
+
+
+def _split(pattern: Json, behavior: str) -> Json:
+    return {"type": "Split", "pattern": pattern, "behavior": behavior, "invert": False}
+
+
+def _replace(pattern: Json, content: str) -> Json:
+    return {"type": "Replace", "pattern": pattern, "content": content}
+
+
+_ESCAPE_SPACES = _replace({"String": " "}, SPACE)
+_SCHEMES: dict[str, Callable[[Metadata], Scheme]] = {
+    "gpt2": _gpt2,
+    "gemma4": _gemma4,
+    "llama": _sentencepiece,
+    "bert": _wordpiece,
+    "t5": _unigram,
+}

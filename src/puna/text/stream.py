@@ -1,0 +1,81 @@
+"""Turns tokens into text as they arrive, up to a stop string."""
+
+import codecs
+from collections.abc import Iterable
+
+from puna.errors import RequestError
+from puna.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """The texts that `push` and `finish` return add up to the decoded tokens, cut before the first stop string.
+
+    `continues` says that the tokens follow text, so that the first one's leading space is real. At the start of a
+    reply, SentencePiece's is not. `special` shows control tokens.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Iterable[str] = (), *, continues: bool = False, special: bool = False
+    ) -> None:
+        self.stop: str | None = None  # the stop string that was found
+        self._tokenizer = tokenizer
+        self._special = special
+        self._drop_space = tokenizer.leading_space and not continues
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        stops = [stops] if isinstance(stops, str) else list(stops)
+        if not all(isinstance(stop, str) and stop for stop in stops):
+            raise RequestError("each stop string must be text that is not empty")
+        # Of those that end on the same character, the longest starts first.
+        self._matchers = [_Matcher(stop) for stop in sorted(set(stops), key=len, reverse=True)]
+        self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
+
+    def push(self, token: int) -> str:
+        """Take a token, and return the text that is now certain."""
+        piece = self._tokenizer.piece(token, special=self._special)
+        if piece and self._drop_space:
+            piece, self._drop_space = piece.removeprefix(b" "), False
+        return self._release(self._decoder.decode(piece))
+
+    def finish(self) -> str:
+        """The text that was held back. An unfinished character becomes U+FFFD."""
+        text = self._release(self._decoder.decode(b"", final=True))
+        held, self._held = self._held, ""
+        return text + held
+
+    def _release(self, new: str) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + new
+        for end, character in enumerate(new, len(self._held) + 1):
+            for matcher in self._matchers:
+                if matcher.advance(character):
+                    self.stop, self._held = matcher.stop, ""
+                    return text[: end - len(matcher.stop)]
+        certain = len(text) - max((matcher.matched for matcher in self._matchers), default=0)
+        self._held = text[certain:]
+        return text[:certain]
+
+
+class _Matcher:
+    """Knuth-Morris-Pratt search for one string. Its table grows only as far as the text has matched."""
+
+    def __init__(self, stop: str) -> None:
+        self.stop = stop
+        self.matched = 0
+        self._fallback = [0, 0]  # by length matched, the longest shorter match
+
+    def advance(self, character: str) -> bool:
+        """Take the next character, and say whether it completes the string."""
+        self.matched = self._step(self.matched, character)
+        if self.matched == len(self._fallback):
+            self._fallback.append(self._step(self._fallback[-1], character))
+        return self.matched == len(self.stop)
+
+    def _step(self, matched: int, character: str) -> int:
+        while matched and self.stop[matched] != character:
+            matched = self._fallback[matched]
+        return matched + (self.stop[matched] == character)

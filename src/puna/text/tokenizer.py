@@ -1,0 +1,139 @@
+"""A model's tokenizer, built from its GGUF metadata."""
+
+import os
+import re
+import reprlib
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from puna.errors import RequestError
+from puna.gguf import Metadata, read_metadata
+from puna.text.encoder import Encoder
+from puna.text.schemes import SPACE, read_scheme
+from puna.text.specials import SpecialFinder
+from puna.text.vocabulary import PREFIX, Kind
+
+Part = str | int  # plain text, or the id of a special token
+
+# Byte-level vocabularies write a printable Latin-1 byte as itself, and number the others from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
+    chr(0x100 + number): bytes([byte]) for number, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Turns text into token ids and back. Threads can share one."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._scheme = scheme = read_scheme(metadata)
+        self._encoder = Encoder(scheme.description)
+        scheme.description.clear()  # it is large, and the library has its own copy
+        self.vocabulary = vocabulary = scheme.vocabulary
+        self.size = len(vocabulary.tokens)
+        self.bos = vocabulary.roles.get("bos")
+        self.eos = vocabulary.roles.get("eos")
+        self.add_bos = scheme.add_bos and self.bos is not None
+        self.add_eos = scheme.add_eos and self.eos is not None
+        self.end_tokens = vocabulary.end_tokens
+        self.leading_space = scheme.leading_space
+        self._opening = [vocabulary.roles["bos"]] if self.add_bos else []
+        self._closing = [vocabulary.roles["eos"]] if self.add_eos else []
+        separator = vocabulary.roles.get("seperator")  # sic
+        separates = scheme.segment_types == 1 and metadata.flag(PREFIX + "add_sep_token", True)
+        self._separator = [separator] if separates and separator is not None else []
+        self._segment_types = metadata.integer(PREFIX + "token_type_count", scheme.segment_types, low=0)
+        # GGUF has no field for tokens that swallow the white space after them, as most of Phi-3's special ones do.
+        self._swallowing: set[int] = set()
+        if re.search("phi-?3", metadata.text("general.name", "").lower()):
+            specials = vocabulary.controls | vocabulary.markers | vocabulary.phrases
+            self._swallowing = {specials[text] for text in specials.keys() - {"<unk>", "<s>", "<|endoftext|>"}}
+
+    def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
+        """The ids of a text.
+
+        `add_special` adds the opening and closing tokens that the model expects. `parse_special` lets the text spell
+        control tokens.
+        """
+        return self.tokenize_many([text], add_special=add_special, parse_special=parse_special)[0]
+
+    def tokenize_many(
+        self, texts: Iterable[str], *, add_special: bool = False, parse_special: bool = False
+    ) -> list[list[int]]:
+        """The ids of each text, as `tokenize` gives them."""
+        finder = self._all_specials if parse_special else self._user_defined
+        rows = self._encode([list(self._swallow(finder.split(_checked(text)))) for text in texts], double_space=True)
+        return [self._opening + row + self._closing for row in rows] if add_special else rows
+
+    def tokenize_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """The ids of two texts as a cross-encoder reads them, and the segment type of each id."""
+        head, tail = self.tokenize_many([first, second])
+        head, tail = self._opening + head + self._closing, self._separator + tail + self._closing
+        return head + tail, [0] * len(head) + [int(self._segment_types > 1)] * len(tail)
+
+    def tokenize_parts(self, parts: Iterable[Part]) -> list[int]:
+        """The ids of a prompt whose control tokens and markers are given as ids. Its texts can spell neither."""
+        split = [piece for part in parts for piece in (self._phrases.split(part) if isinstance(part, str) else [part])]
+        # Chat templates often write the space that SentencePiece would add, and then mean only one.
+        return self._encode([list(self._swallow(split))], double_space=False)[0]
+
+    def detokenize(self, ids: Iterable[int], *, special: bool = False) -> str:
+        """The text of some ids, with control tokens if `special`. Bytes that are not UTF-8 become U+FFFD."""
+        data = b"".join([self.piece(token, special=special) for token in ids])
+        return (data.removeprefix(b" ") if self.leading_space else data).decode(errors="replace")
+
+    def piece(self, token: int, *, special: bool = True) -> bytes:
+        """The bytes of one token, which may be part of a character. A control token has none unless `special`."""
+        if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < self.size:
+            raise RequestError(f"{reprlib.repr(token)} is not a token id; this model's are 0 to {self.size - 1}")
+        text, kind = self.vocabulary.tokens[token], self.vocabulary.kinds.item(token)
+        if kind in (Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED):
+            return text.encode() if special else b""
+        if kind == Kind.USER_DEFINED and self._scheme.byte_level:
+            return text.encode()
+        if kind == Kind.BYTE and (byte := _BYTE_TOKEN.fullmatch(text)):
+            return bytes.fromhex(byte[1])
+        if self._scheme.byte_level:
+            return b"".join([_BYTE_OF.get(character) or character.encode() for character in text])
+        return text.replace(SPACE, " ").encode()
+
+    def _swallow(self, parts: Iterable[Part]) -> Iterator[Part]:
+        previous: Part = ""
+        for part in parts:
+            kept = part.lstrip() if isinstance(part, str) and previous in self._swallowing else part
+            if kept != "":
+                yield kept
+            previous = part
+
+    def _encode(self, rows: list[list[Part]], *, double_space: bool) -> list[list[int]]:
+        texts = [part for row in rows for part in row if isinstance(part, str)]
+        if self._scheme.prepend_space:
+            texts = [" " + (text if double_space else text.removeprefix(" ")) for text in texts]
+        encoded = iter(self._encoder.encode(texts))
+        return [[id_ for part in row for id_ in (next(encoded) if isinstance(part, str) else [part])] for row in rows]
+
+    @cached_property
+    def _phrases(self) -> SpecialFinder:
+        return SpecialFinder(self.vocabulary.phrases)
+
+    @cached_property
+    def _user_defined(self) -> SpecialFinder:
+        return SpecialFinder(self.vocabulary.phrases | self.vocabulary.markers)
+
+    @cached_property
+    def _all_specials(self) -> SpecialFinder:
+        return SpecialFinder(self.vocabulary.phrases | self.vocabulary.markers | self.vocabulary.controls)
+
+
+def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
+    """The tokenizer of a GGUF file. No weights are read."""
+    return Tokenizer(read_metadata(path))
+
+
+def _checked(text: object) -> str:
+    if not isinstance(text, str):
+        raise RequestError(f"only text can be tokenized, not {type(text).__name__}")
+    return text

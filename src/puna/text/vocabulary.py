@@ -1,0 +1,115 @@
+"""The tokens of a model and the part that each plays."""
+
+import re
+from enum import IntEnum
+
+import numpy as np
+
+from puna.errors import ModelFileError
+from puna.gguf import Metadata
+
+PREFIX = "tokenizer.ggml."
+MAX_TOKEN_LENGTH = 4096
+
+TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+# Some converters give the tokens that separate turns the user-defined type.
+_CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>|<start_of_turn>")
+# Gemma's vocabulary has these as user-defined tokens, yet they are ordinary text.
+_HTML = re.compile(
+    r"</?(a|b|i|s|u|h[1-6]|t[dhr]|t(able|head|body|foot)|caption|blockquote|strong|em|sub|sup|code|html|body|img"
+    r"|span|ul|li|div|iframe|footer)>"
+)
+# Files name one closing token, but models stop on several. These end a reply in whatever vocabulary has them.
+_END_TEXTS = frozenset(
+    {
+        *("</s>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<turn|>", "<|tool_response>"),
+        *("<|end|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>"),
+        *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+        *("<end_of_turn>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
+    }
+)
+# So do the padding and the file separators of code models, known by these texts unless the file gives their ids.
+_END_ROLES = {
+    "eos": (),
+    "eot": (),
+    "eom": (),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+
+
+class Kind(IntEnum):
+    """GGUF's token types."""
+
+    UNDEFINED = 0
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class Vocabulary:
+    """Token texts as the file spells them.
+
+    Special tokens are found whole, before text is cut into words. They are of three sorts, each a map from text to id:
+    `controls` give a prompt its structure, `markers` such as <think> give a reply its structure, and `phrases`, such as
+    a run of spaces, are ordinary text.
+    """
+
+    def __init__(self, metadata: Metadata, default_roles: dict[str, int]) -> None:
+        self.tokens = metadata.texts(PREFIX + "tokens")
+        size = len(self.tokens)
+        if not 0 < max(map(len, self.tokens), default=0) <= MAX_TOKEN_LENGTH:
+            raise damaged(f"it is empty or has a token of more than {MAX_TOKEN_LENGTH} characters")
+        self.ids = dict(zip(self.tokens, range(size)))
+        self.kinds = metadata.integers(PREFIX + "token_type", np.full(size, Kind.NORMAL), low=0, high=max(Kind))
+        self.scores = metadata.numbers(PREFIX + "scores", np.zeros(size))
+        if not size == len(self.kinds) == len(self.scores):
+            raise damaged(f"it has {size} tokens, {len(self.kinds)} token types and {len(self.scores)} scores")
+        self.roles = {role: token for role, token in default_roles.items() if token < size} | _roles(metadata, size)
+        self.end_tokens = self._end_tokens()
+        self.kinds[[self.ids[text] for text in _END_TEXTS if self.ids.get(text) in self.end_tokens]] = Kind.CONTROL
+
+        self.controls = self.of_kind(Kind.CONTROL) | self.of_kind(Kind.UNKNOWN)
+        self.markers: dict[str, int] = {}
+        self.phrases: dict[str, int] = {}
+        for text, token in self.of_kind(Kind.USER_DEFINED).items():
+            if _CONTROL_SHAPE.fullmatch(text) or token in self.end_tokens or token == self.roles.get("bos"):
+                self.controls[text] = token
+            elif TAG.fullmatch(text) and not _HTML.fullmatch(text):
+                self.markers[text] = token
+            else:
+                self.phrases[text] = token
+
+    def of_kind(self, kind: Kind) -> dict[str, int]:
+        tokens = self.tokens
+        return {tokens[token]: token for token in np.flatnonzero(self.kinds == kind).tolist() if tokens[token]}
+
+    def _end_tokens(self) -> frozenset[int]:
+        texts = {text for text in _END_TEXTS if text in self.ids}
+        if texts >= {"<|return|>", "<|call|>"} or texts >= {"<|flush|>", "<|calls|>"}:
+            texts.discard("<|end|>")  # here it closes one of a reply's several messages
+        if "<|tool_response>" in texts:
+            texts.discard("</s>")  # here it is HTML
+        for role, candidates in _END_ROLES.items():
+            if role not in self.roles:
+                texts.update(text for text in candidates if text in self.ids)
+        return frozenset({self.ids[text] for text in texts} | {self.roles[r] for r in _END_ROLES if r in self.roles})
+
+
+def _roles(metadata: Metadata, size: int) -> dict[str, int]:
+    """The ids that the file gives to "bos", "eos" and the like, each checked against the vocabulary."""
+    metadata.integers(PREFIX + "suppress_tokens", None, low=0, high=size - 1)
+    roles = {}
+    for key in metadata:
+        # Older converters wrote -1, signed or not, for a token that the model does not have.
+        if key.startswith(PREFIX) and key.endswith("_token_id") and metadata.integer(key) not in (-1, 2**32 - 1):
+            roles[key.removeprefix(PREFIX).removesuffix("_token_id")] = metadata.integer(key, low=0, high=size - 1)
+    return roles
+
+
+def damaged(cause: str) -> ModelFileError:
+    return ModelFileError(f"the model's vocabulary is damaged: {cause}; download or convert the model again")
