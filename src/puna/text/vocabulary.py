@@ -14,6 +14,7 @@ MAX_TOKEN_LENGTH = 4096
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 # Some converters give the tokens that separate turns the user-defined type.
 _CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>|<start_of_turn>")
+_MARKER_SHAPE = re.compile(TAG.pattern + "|｜.+｜")
 # Gemma's vocabulary has these as user-defined tokens, yet they are ordinary text.
 _HTML = re.compile(
     r"</?(a|b|i|s|u|h[1-6]|t[dhr]|t(able|head|body|foot)|caption|blockquote|strong|em|sub|sup|code|html|body|img"
@@ -79,7 +80,7 @@ class Vocabulary:
         for text, token in self.of_kind(Kind.USER_DEFINED).items():
             if _CONTROL_SHAPE.fullmatch(text) or token in self.end_tokens or token == self.roles.get("bos"):
                 self.controls[text] = token
-            elif TAG.fullmatch(text) and not _HTML.fullmatch(text):
+            elif _MARKER_SHAPE.fullmatch(text) and not _HTML.fullmatch(text):
                 self.markers[text] = token
             else:
                 self.phrases[text] = token

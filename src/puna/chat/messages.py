@@ -1,0 +1,87 @@
+"""Checks what a caller gives to a chat template, and copies it as plain JSON data."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from puna.errors import RequestError
+
+Json = dict[str, Any]
+
+# Some templates build a control token from the role, so it cannot be free text.
+ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+MAX_DEPTH = 100
+
+
+def checked_messages(messages: object, *, join_parts: bool) -> list[Json]:
+    """`join_parts` is for templates that take a message's content only as one text."""
+    copied = _plain(messages, "messages")
+    if not isinstance(copied, list) or not copied:
+        raise RequestError("messages must be a list of at least one message")
+    return [_message(message, f"messages[{index}]", join_parts) for index, message in enumerate(copied)]
+
+
+def checked_tools(tools: object) -> list[Json] | None:
+    copied = _plain(tools, "tools")
+    if copied is not None and not _is_objects(copied):
+        raise RequestError("tools must be a list of JSON objects")
+    return copied or None
+
+
+def checked_variables(variables: object, reserved: set[str]) -> Json:
+    copied = _plain({} if variables is None else variables, "the template's variables")
+    if not isinstance(copied, dict):
+        raise RequestError("the template's variables must be a mapping from names to values")
+    if taken := sorted(copied.keys() & reserved):
+        raise RequestError(f"the template's variable {taken[0]} is set by puna; leave it out")
+    return copied
+
+
+def _message(given: object, where: str, join_parts: bool) -> Json:
+    if not isinstance(given, dict):
+        raise RequestError(f"{where} must be an object with a role and content")
+    # Templates expect a key to be absent where clients send null.
+    message = {key: value for key, value in given.items() if value is not None}
+    if (role := message.get("role")) not in ROLES:
+        raise RequestError(f"{where} has the role {reprlib.repr(role)}; use one of {', '.join(ROLES)}")
+    for key in ("name", "tool_call_id", *REASONING_KEYS):
+        if not isinstance(message.get(key, ""), str):
+            raise RequestError(f"{where}.{key} must be text")
+    if not _is_objects(message.get("tool_calls", [])):
+        raise RequestError(f"{where}.tool_calls must be a list of objects")
+    # Templates know reasoning by either of two names.
+    if reasoning := next((message[key] for key in REASONING_KEYS if key in message), None):
+        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    if "content" in message or role != "assistant" or not (message.get("tool_calls") or reasoning):
+        message["content"] = _content(message.get("content"), f"{where}.content", join_parts)
+    return message
+
+
+def _content(content: Any, where: str, join_parts: bool) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
+    if not _is_objects(content):
+        raise RequestError(f"{where} must be text or a list of parts")
+    for index, part in enumerate(content):
+        if part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise RequestError(f'{where}[{index}] must be a text part, like {{"type": "text", "text": "Hello"}}')
+    return "\n".join(part["text"] for part in content) if join_parts else list(content)
+
+
+def _is_objects(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _plain(value: object, where: str, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise RequestError(f"there are more than {MAX_DEPTH} levels of nesting in {where}")
+    if isinstance(value, str):
+        return str.__str__(value)  # an enumeration's value, not its name
+    if value is None or isinstance(value, float) or (isinstance(value, int) and value.bit_length() <= 1024):
+        return value
+    if isinstance(value, list | tuple):
+        return [_plain(item, where, depth + 1) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {_plain(key, where): _plain(item, where, depth + 1) for key, item in value.items()}
+    raise RequestError(f"a value of type {type(value).__name__} in {where} cannot be written as JSON")

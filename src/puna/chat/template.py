@@ -1,0 +1,121 @@
+"""A model's own chat template."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from puna.chat.messages import Json, checked_messages, checked_tools, checked_variables
+from puna.chat.sandbox import Sandbox
+from puna.chat.shield import Disguise, Shield
+from puna.errors import ModelFileError, RequestError
+from puna.text import Tokenizer
+
+MAX_SOURCE = 1 << 20
+MAX_REQUEST = 1 << 24  # characters, as JSON; about four million tokens
+
+_TOKEN_VARIABLES = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "pad_token": "padding",
+    "sep_token": "seperator",
+    "mask_token": "mask",
+}
+_RESERVED = {"messages", "tools", "add_generation_prompt", *_TOKEN_VARIABLES}
+_READS_PARTS = re.compile(r"""\.text\b|["']text["']""")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A rendered conversation. Give the model `tokens`: `text` does not show which special tokens are only text.
+
+    `marks` are ascending counts of tokens that later prompts are likely to share: up to the first message after the
+    system prompt, and up to the generation prompt.
+    """
+
+    text: str
+    tokens: list[int]
+    marks: tuple[int, ...] = ()
+
+
+class ChatTemplate:
+    """Renders conversations as transformers does, in a child process. Threads can share one."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        if len(source) > MAX_SOURCE:
+            raise ModelFileError(f"the chat template has more than {MAX_SOURCE} characters; give the model another")
+        self.source = source.removeprefix("\ufeff")
+        self._sandbox = Sandbox(self.source)
+        self._tokenizer = tokenizer
+        vocabulary = tokenizer.vocabulary
+        self._shield = Shield(self.source, vocabulary)
+        self._join_parts = not _READS_PARTS.search(source)
+        self._token_texts = {
+            name: vocabulary.tokens[vocabulary.roles[role]]
+            for name, role in _TOKEN_VARIABLES.items()
+            if role in vocabulary.roles
+        }
+
+    def prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        marks: bool = False,
+    ) -> Prompt:
+        """Render and tokenize a conversation. Finding its `marks` takes up to two more renderings."""
+        conversation = checked_messages(messages, join_parts=self._join_parts)
+        definitions, options = checked_tools(tools), checked_variables(variables, _RESERVED)
+        request = json.dumps([conversation, definitions, options], ensure_ascii=False)
+        if len(request) > MAX_REQUEST:
+            raise RequestError(f"the conversation has more than {MAX_REQUEST} characters; shorten it")
+
+        disguise = Disguise(self._shield, request)
+        hidden = [disguise.message(message) for message in conversation]
+        shared = {"documents": None, "tools": disguise.value(definitions), **self._token_texts}
+        shared |= {name: disguise.option(value) for name, value in options.items()}
+
+        def render(turns: list[Json], opens_reply: bool) -> Prompt:
+            job = shared | {"messages": turns, "add_generation_prompt": opens_reply}
+            rendered = self._sandbox.render(job, disguise.stand_ins, len(request))
+            tokens = self._tokenizer.tokenize_parts(disguise.parts(rendered))
+            return Prompt(disguise.reveal(rendered), self._opened(tokens, rendered))
+
+        prompt = render(hidden, add_generation_prompt)
+        if not marks:
+            return prompt
+        counts = set()
+        for turns in _relatives(hidden, bool(definitions)):
+            with suppress(RequestError):  # a mark only saves time, and the template may refuse this variation
+                counts.add(_shared_length(prompt.tokens, render(turns, False).tokens))
+        return Prompt(prompt.text, prompt.tokens, tuple(sorted(counts - {0})))
+
+    def close(self) -> None:
+        """End the child process."""
+        self._sandbox.close()
+
+    def _opened(self, tokens: list[int], text: str) -> list[int]:
+        """The tokens with exactly one opening token, if the model expects it or the template wrote it."""
+        bos = self._tokenizer.bos
+        if tokens[:2] == [bos, bos]:
+            return tokens[1:]
+        if bos is not None and self._tokenizer.add_bos and not text.lstrip().startswith(self._token_texts["bos_token"]):
+            return [bos, *tokens]
+        return tokens
+
+
+def _relatives(messages: list[Json], has_tools: bool) -> list[list[Json]]:
+    """Conversations whose prompts part from this one's at its marks."""
+    system = next((i for i, turn in enumerate(messages) if turn["role"] not in ("system", "developer")), len(messages))
+    # Many templates write the system prompt only along with a user's message.
+    other = [*messages[:system], {"role": "user", "content": "\ufffd"}]
+    return [other, messages] if system or has_tools else [messages]
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second)))
