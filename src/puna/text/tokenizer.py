@@ -48,7 +48,7 @@ class Tokenizer:
         self._segment_types = metadata.integer(PREFIX + "token_type_count", scheme.segment_types, low=0)
         # GGUF has no field for tokens that swallow the white space after them, as most of Phi-3's special ones do.
         self._swallowing: set[int] = set()
-        if re.search("phi-?3", metadata.text("general.name", "").lower()):
+        if re.search("phi[- ]?3", metadata.text("general.name", "").lower()):
             specials = vocabulary.controls | vocabulary.markers | vocabulary.phrases
             self._swallowing = {specials[text] for text in specials.keys() - {"<unk>", "<s>", "<|endoftext|>"}}
 

@@ -71,7 +71,8 @@ class Vocabulary:
         if not size == len(self.kinds) == len(self.scores):
             raise damaged(f"it has {size} tokens, {len(self.kinds)} token types and {len(self.scores)} scores")
         self.roles = {role: token for role, token in default_roles.items() if token < size} | _roles(metadata, size)
-        self.end_tokens = self._end_tokens()
+        listed = metadata.integers(PREFIX + "eos_token_ids", None, low=0, high=size - 1)  # Ollama's key
+        self.end_tokens = self._end_tokens().union(() if listed is None else listed.tolist())
         self.kinds[[self.ids[text] for text in _END_TEXTS if self.ids.get(text) in self.end_tokens]] = Kind.CONTROL
 
         self.controls = self.of_kind(Kind.CONTROL) | self.of_kind(Kind.UNKNOWN)
