@@ -1,3 +1,45 @@
 """A local language-model engine."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from puna.errors import (
+    ContextError,
+    ModelFileError,
+    ModelNotFoundError,
+    PunaError,
+    RequestError,
+    ResourceError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from puna.api import Logprob, Model, Piece, Plan, Reply, Tokenizer, Usage, fit, load, load_tokenizer
+
 __version__ = "0.1.0"
+__all__ = [
+    "ContextError",
+    "Logprob",
+    "Model",
+    "ModelFileError",
+    "ModelNotFoundError",
+    "Piece",
+    "Plan",
+    "PunaError",
+    "Reply",
+    "RequestError",
+    "ResourceError",
+    "Tokenizer",
+    "UnsupportedError",
+    "Usage",
+    "fit",
+    "load",
+    "load_tokenizer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The engine is imported on first use, so that the command line starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'puna' has no attribute {name!r}")
+    return getattr(import_module("puna.api"), name)

@@ -1,8 +1,23 @@
 """BERT encoders, for embedding and reranking."""
 
+from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts
+from puna.models.registry import converts, family
+from puna.nn import Batch, Config, Value, Weights
+
+
+@family("bert")
+def bert(w: Weights, c: Config, batch: Batch) -> Value:
+    batch = batch.bidirectional()
+    x = nn.embed(w.token_embd, batch) + nn.embed_positions(w.position_embd, batch)
+    if w.token_types:
+        x += nn.embed_segments(w.token_types, batch)
+    x = nn.layer_norm(w.token_embd_norm, x)
+    for layer in w.layers:
+        x = nn.layer_norm(layer.attn_output_norm, x + nn.self_attention(layer, x, batch))
+        x = nn.layer_norm(layer.layer_output_norm, x + nn.mlp(layer, x, nn.exact_gelu))
+    return nn.encoder_head(w, x, batch)
 
 
 @converts("bert", "BertModel", "BertForMaskedLM", "BertForPreTraining")

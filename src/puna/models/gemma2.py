@@ -2,9 +2,25 @@
 
 import math
 
+from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts
+from puna.models.registry import converts, family
+from puna.nn import Batch, Config, Value, Weights
+
+
+@family("gemma2")
+def gemma2(w: Weights, c: Config, batch: Batch) -> Value:
+    x, rope = nn.embed(w.token_embd, batch) * math.sqrt(c.width), nn.rope(w, batch)
+    scale = query_scalar(len(w.layers), c.width, c.heads, c.key_width) ** -0.5
+    softcap = c.positive("attn_logit_softcapping", 50)
+    for i, layer in enumerate(w.layers):
+        window = c.count("attention.sliding_window", 4096) if i % 2 == 0 else None
+        normed = nn.rms_norm(layer.attn_norm, x)
+        attended = nn.self_attention(layer, normed, batch, rope, scale=scale, window=window, softcap=softcap)
+        x += nn.rms_norm(layer.post_attention_norm, attended)
+        x += nn.rms_norm(layer.post_ffw_norm, nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu))
+    return nn.softcap(nn.head(w, x, batch), c.positive("final_logit_softcapping", 30))
 
 
 def query_scalar(layers: int, width: int, heads: int, head_width: int) -> int:

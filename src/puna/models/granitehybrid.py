@@ -1,9 +1,26 @@
 """Granite 4: Mamba2 layers beside attention, with or without experts."""
 
+from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts
+from puna.models.registry import converts, family
 from puna.models.settings import Whole
+from puna.nn import Batch, Config, Value, Weights
+
+
+@family("granitehybrid")
+def granitehybrid(w: Weights, c: Config, batch: Batch) -> Value:
+    x, residual = nn.embed(w.token_embd, batch) * c.positive("embedding_scale", 1), c.positive("residual_scale", 1)
+    rope = nn.rope(w, batch, neighbours=True) if c.flag("rope.scaling.finetuned", True) else None
+    for layer in w.layers:
+        normed = nn.rms_norm(layer.attn_norm, x)
+        if layer.config.kv_heads:
+            x += nn.self_attention(layer, normed, batch, rope, scale=c.positive("attention.scale", None)) * residual
+        else:
+            x += nn.mamba2(layer, normed, batch) * residual
+        normed = nn.rms_norm(layer.ffn_norm, x)
+        x += (nn.experts(layer, normed, nn.silu) if c.experts else nn.gated_mlp(layer, normed, nn.silu)) * residual
+    return nn.head(w, x, batch) / c.positive("logit_scale", 1)
 
 
 @converts("granitehybrid", "GraniteMoeHybridForCausalLM")

@@ -2,9 +2,35 @@
 
 import numpy as np
 
+from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Array, Checkpoint
-from puna.models.registry import converts
+from puna.models.registry import converts, family
+from puna.nn import Batch, Config, Value, Weights
+
+
+@family("qwen3next")
+def qwen3next(w: Weights, c: Config, batch: Batch) -> Value:
+    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    for i, layer in enumerate(w.layers, 1):
+        normed = nn.rms_norm(layer.attn_norm, x)
+        if i % c.count("full_attention_interval", 4):
+            x += _delta_net(layer, normed, batch)
+        else:
+            x += nn.self_attention(layer, normed, batch, rope, gated=True)
+        x += nn.experts(layer, nn.rms_norm(layer.post_attention_norm, x), nn.silu)
+    return nn.head(w, x, batch)
+
+
+def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:
+    s = nn.StateSizes.of(layer.config)
+    if layer.ssm_in:  # early files keep the four projections together, by key head
+        *parts, gate = nn.linear(layer.ssm_in, x, 2 * (s.keys + s.inner)).split(*s.qkv, s.inner, groups=s.groups)
+        qkv = nn.side_by_side(parts)
+    else:
+        qkv, gate = nn.linear(layer.attn_qkv, x, sum(s.qkv)), nn.linear(layer.attn_gate, x, s.inner)
+    strengths, rates = nn.linear(layer.ssm_ba, x, 2 * s.heads).split(s.heads, s.heads, groups=s.groups)
+    return nn.gated_delta_net(layer, qkv, gate, strengths, rates, batch)
 
 
 @converts("qwen3next", "Qwen3NextForCausalLM")

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from puna import models
 from puna.errors import UnsupportedError
 from puna.models.checkpoint import Checkpoint
+from puna.nn import Batch, Config, Value, Weights
 
+Forward = Callable[[Weights, Config, Batch], Value]
 Rewrite = Callable[[Checkpoint], None]
 
 
@@ -19,7 +21,18 @@ class Converter(NamedTuple):
     rewrite: Rewrite
 
 
+_families: dict[str, Forward] = {}
 _converters: dict[str, Converter] = {}
+
+
+def family(architecture: str) -> Callable[[Forward], Forward]:
+    """Register the forward function of a GGUF architecture."""
+
+    def register(forward: Forward) -> Forward:
+        _families[architecture] = forward
+        return forward
+
+    return register
 
 
 def converts(architecture: str, *classes: str) -> Callable[[Rewrite], Rewrite]:
@@ -36,6 +49,13 @@ def import_families() -> None:
     """Import every file of this package, so that a new family needs no edit elsewhere."""
     for module in pkgutil.iter_modules(models.__path__):
         importlib.import_module(f"{models.__name__}.{module.name}")
+
+
+def forward(architecture: str) -> Forward:
+    import_families()
+    if architecture not in _families:
+        raise UnsupportedError(f"unknown architecture {architecture[:80]!r}; puna runs {', '.join(sorted(_families))}")
+    return _families[architecture]
 
 
 def converter(model_class: str) -> Converter:

@@ -2,10 +2,62 @@
 
 import math
 
+import numpy as np
+from numpy.typing import NDArray
+
+from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts
+from puna.models.registry import converts, family
 from puna.models.settings import Whole
+from puna.nn import Batch, Config, Value, Weights
+
+_REACH = 128  # the distance from which all share the last bucket; GGUF does not state it
+
+
+@family("t5encoder")
+def t5encoder(w: Weights, c: Config, batch: Batch) -> Value:
+    return nn.encoder_head(w, _encode(w, batch.bidirectional()), batch)
+
+
+@family("t5")
+def t5(w: Weights, c: Config, batch: Batch) -> Value:
+    memory, x = _encode(w, batch.source()), nn.embed(w.token_embd, batch)
+    layers = w.dec.stack(c.count("decoder_block_count", len(w.layers)))
+    bias = _relative_bias(layers[0], causal=True)
+    for layer in layers:
+        x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, scale=1, bias=bias, output="attn_o")
+        x += nn.cross_attention(layer, nn.rms_norm(layer.cross_attn_norm, x), memory, batch, scale=1)
+        x += _feed_forward(layer, x)
+        layer.cross_attn_rel_b.discard()  # early checkpoints hold it, but it was never used
+    return nn.logits(w, nn.rms_norm(w.dec.output_norm, x) * (1 if w.output else c.width**-0.5))
+
+
+def _encode(w: Weights, batch: Batch) -> Value:
+    x, layers = nn.embed(w.token_embd, batch), w.enc.layers
+    bias = _relative_bias(layers[0], causal=False)
+    for layer in layers:
+        x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, scale=1, bias=bias, output="attn_o")
+        x += _feed_forward(layer, x)
+    return nn.rms_norm(w.enc.output_norm, x)
+
+
+def _feed_forward(layer: Weights, x: Value) -> Value:
+    x = nn.rms_norm(layer.ffn_norm, x)
+    return nn.gated_mlp(layer, x, nn.gelu) if layer.ffn_gate else nn.mlp(layer, x, nn.relu)
+
+
+def _relative_bias(layer: Weights, causal: bool) -> NDArray[np.float32]:
+    """Near distances have a bucket each, and far ones share buckets that widen geometrically."""
+    count = layer.config.count("attention.relative_buckets_count", low=4, high=_REACH)
+    ahead = np.arange(-_REACH, _REACH + 1)
+    each_way, distance = (count, np.maximum(-ahead, 0)) if causal else (count // 2, abs(ahead))
+    near = each_way // 2
+    share = np.log(np.maximum(distance, 1) / near, dtype=np.float32) / math.log(_REACH / near)
+    buckets = np.where(
+        distance < near, distance, np.minimum(near + (share * (each_way - near)).astype(int), each_way - 1)
+    )
+    return layer.attn_rel_b.array(count, layer.config.heads)[buckets + (0 if causal else each_way) * (ahead > 0)].T
 
 
 @converts("t5encoder", "T5EncoderModel")

@@ -1,0 +1,194 @@
+"""A loaded model."""
+
+import os
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, Literal, Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.api.prompts import Input, Messages, Prompts
+from puna.api.replies import Reply, async_events, events, gather
+from puna.engine.budget import Plan
+from puna.engine.engine import Engine
+from puna.engine.messages import Encode, Generate, Piece, Request, Restore, Rows, Save, Score, Text, Usage
+from puna.engine.options import checked, parse_options
+from puna.errors import RequestError
+from puna.nn import Task
+
+Pieces = Generator[Piece, None, None]
+AsyncPieces = AsyncGenerator[Piece, None]
+Floats = NDArray[np.float32]
+Pooling = Literal["mean", "cls", "last"]
+
+
+class Model:
+    """Threads and asyncio tasks may share it; their calls run together, and none changes another's result.
+
+    Methods that begin with `a` are the asyncio forms. `options` are those of docs/python.md.
+    """
+
+    def __init__(self, engine: Engine, prompts: Prompts, plan: Plan, defaults: Mapping[str, Any]) -> None:
+        self._engine, self._prompts, self._defaults = engine, prompts, defaults
+        self.plan, self.context, self.tokenizer = plan, plan.context, prompts.tokenizer
+        self._close = weakref.finalize(self, _close, engine, prompts)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free the memory. Calls that are still running end with an error."""
+        self._close()
+
+    def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
+        return self.tokenizer.tokenize(text, add_special=add_special, parse_special=parse_special)
+
+    def detokenize(self, ids: Iterable[int], *, special: bool = False) -> str:
+        return self.tokenizer.detokenize(ids, special=special)
+
+    def generate(self, prompt: Input, **options: Any) -> Reply:
+        """Continue a text, or some token ids, with no template."""
+        return gather(self.stream(prompt, **options))
+
+    def stream(self, prompt: Input, **options: Any) -> Pieces:
+        """`generate`, piece by piece. Leaving the loop stops the work."""
+        return self._events(self._completion(prompt, options))
+
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[False] = False, **options: Any) -> Reply: ...
+
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[True], **options: Any) -> Pieces: ...
+
+    def chat(self, messages: Messages, *, stream: bool = False, **options: Any) -> Reply | Pieces:
+        """Answer a conversation, or one user message, through the model's chat template."""
+        pieces = self._events(self._answer(messages, options))
+        return pieces if stream else gather(pieces)
+
+    @overload
+    def embed(
+        self, texts: str | Sequence[str], *, pooling: Pooling | None = None, normalize: bool = True
+    ) -> Floats: ...
+
+    @overload
+    def embed(
+        self, texts: str | Sequence[str], *, pooling: Literal["none"], normalize: bool = True
+    ) -> list[Floats]: ...
+
+    def embed(self, texts: str | Sequence[str], *, pooling: str | None = None, normalize: bool = True) -> Any:
+        """A row for each text, of length 1 if `normalize`. The pooling "none" gives each text a row for each token."""
+        return _embeddings(self._events(self._embedding(texts, pooling)), pooling, normalize)
+
+    def rerank(self, query: str, documents: Sequence[str]) -> Floats:
+        """A score for each document, higher for a better answer. A classifier gives a row of scores for each."""
+        return _scores(self._events(self._ranking(query, documents)))
+
+    def logits(self, tokens: Input, *, source: Input | None = None) -> Floats:
+        """The logits after each token. An encoder-decoder model reads `source` with its encoder."""
+        text = self._prompts.scored(tokens, source)
+        logits = np.empty((len(text.tokens), self.tokenizer.size), np.float32)
+        for rows in self._events(Score(text)):
+            logits[rows.index : rows.index + len(rows.values)] = rows.values
+        return logits
+
+    def save_state(self, path: str | os.PathLike[str], conversation: Input | Messages) -> Usage:
+        """Write the state after a text, some token ids or a list of messages, reading what is not cached."""
+        is_chat = isinstance(conversation, Sequence) and any(isinstance(turn, Mapping) for turn in conversation[:1])
+        make: Callable[[Any], Text] = self._prompts.history if is_chat else self._prompts.completion
+        self._engine.fingerprint()  # here, since it takes a while and would stall the engine
+        (usage,) = self._events(Save(make(conversation), os.path.abspath(path)))
+        return usage  # type: ignore[no-any-return]
+
+    def load_state(self, path: str | os.PathLike[str]) -> Usage:
+        """Restore a saved state into the cache, so that a prompt which begins the same way is not read again."""
+        self._engine.fingerprint()
+        (usage,) = self._events(Restore(os.path.abspath(path)))
+        return usage  # type: ignore[no-any-return]
+
+    async def agenerate(self, prompt: Input, **options: Any) -> Reply:
+        return gather(await _collect(self.astream(prompt, **options)))
+
+    def astream(self, prompt: Input, **options: Any) -> AsyncPieces:
+        return self._async_events(lambda: self._completion(prompt, options))
+
+    async def achat(self, messages: Messages, **options: Any) -> Reply:
+        return gather(await _collect(self.achat_stream(messages, **options)))
+
+    def achat_stream(self, messages: Messages, **options: Any) -> AsyncPieces:
+        return self._async_events(lambda: self._answer(messages, options))
+
+    async def aembed(self, texts: str | Sequence[str], *, pooling: str | None = None, normalize: bool = True) -> Any:
+        rows = await _collect(self._async_events(lambda: self._embedding(texts, pooling)))
+        return _embeddings(rows, pooling, normalize)
+
+    async def arerank(self, query: str, documents: Sequence[str]) -> Floats:
+        return _scores(await _collect(self._async_events(lambda: self._ranking(query, documents))))
+
+    def _events(self, request: Request) -> Generator[Any, None, None]:
+        return events(self._engine, request, self)
+
+    async def _async_events(self, make: Callable[[], Request]) -> AsyncGenerator[Any, None]:
+        import asyncio
+
+        request = await asyncio.to_thread(make)  # templates and long texts would block the loop
+        async with aclosing(async_events(self._engine, request, self)) as stream:
+            async for event in stream:
+                yield event
+
+    def _completion(self, prompt: Input, options: Mapping[str, Any]) -> Generate:
+        parsed, text = parse_options(options, self._defaults, self.tokenizer.size), self._prompts.completion(prompt)
+        return Generate(text, parsed, continues=not text.source and bool(self.tokenizer.detokenize(text.tokens[-2:])))
+
+    def _answer(self, messages: Messages, options: Mapping[str, Any]) -> Generate:
+        parsed = parse_options(options, self._defaults, self.tokenizer.size)
+        return Generate(self._prompts.conversation(messages), parsed, continues=False)
+
+    def _embedding(self, texts: str | Sequence[str], pooling: str | None) -> Encode:
+        self._prompts.require(Task.EMBED)
+        if pooling not in (None, "mean", "cls", "last", "none"):
+            raise RequestError(f"the pooling {pooling!r} is unknown; use mean, cls, last or none")
+        listed = checked([texts] if isinstance(texts, str) else texts, list[str], "texts")
+        rows = self.tokenizer.tokenize_many(listed, add_special=True)
+        return Encode(
+            [self._prompts.fitting(ids, f"text {i}") for i, ids in enumerate(rows)], pooling or self._prompts.pooling
+        )
+
+    def _ranking(self, query: str, documents: Sequence[str]) -> Encode:
+        self._prompts.require(Task.RERANK)
+        pairs = [self.tokenizer.tokenize_pair(query, text) for text in checked(documents, list[str], "documents")]
+        texts = [self._prompts.fitting(ids, f"document {i}, with the query,") for i, (ids, _) in enumerate(pairs)]
+        return Encode(texts, self._prompts.pooling, [segments for _, segments in pairs])
+
+
+def _close(engine: Engine, prompts: Prompts) -> None:
+    engine.close()
+    prompts.close()
+
+
+async def _collect(stream: AsyncGenerator[Any, None]) -> list[Any]:
+    async with aclosing(stream):
+        return [event async for event in stream]
+
+
+def _in_order(results: Iterable[Rows]) -> list[Floats]:
+    return [rows.values for rows in sorted(results, key=lambda rows: rows.index)]
+
+
+def _embeddings(results: Iterable[Rows], pooling: str | None, normalize: bool) -> Any:
+    def unit(x: Floats) -> Floats:
+        return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12) if normalize else x
+
+    rows = _in_order(results)
+    return (
+        [unit(x) for x in rows] if pooling == "none" else unit(np.stack(rows) if rows else np.zeros((0, 0), np.float32))
+    )
+
+
+def _scores(results: Iterable[Rows]) -> Floats:
+    scores = np.array(_in_order(results), np.float32)
+    return scores[:, 0] if scores.shape[1:] == (1,) else scores

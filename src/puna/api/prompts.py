@@ -1,0 +1,96 @@
+"""From what a caller gives to checked tokens that fit the model."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from puna.engine.messages import Text
+from puna.engine.options import check_ids, checked
+from puna.errors import ContextError, ModelFileError, RequestError
+from puna.models.trace import Traced
+from puna.nn import Task
+from puna.state.tree import shared_length
+from puna.text import Tokenizer
+
+if TYPE_CHECKING:
+    from puna.chat import ChatTemplate
+
+Input = str | Sequence[int]
+Messages = str | Sequence[Mapping[str, Any]]
+
+
+class Prompts:
+    def __init__(self, model: Traced, tokenizer: Tokenizer, context: int, chat_template: str | None) -> None:
+        config = model.config
+        self.tokenizer, self.context, self.task, self.pooling = tokenizer, context, model.task, model.pooling
+        self._source = chat_template or config.metadata.text("tokenizer.chat_template", None)
+        self._template: ChatTemplate | None = None
+        self._lock = threading.Lock()
+        self._wants_marks = not model.layout.cuts_anywhere
+        self._start: int | None = None  # the token that an encoder-decoder model's decoder begins with
+        if model.encoder and model.decoder:
+            self._start = config.count("decoder_start_token_id", tokenizer.bos or 0, low=0, high=tokenizer.size - 1)
+
+    def require(self, task: Task) -> None:
+        if self.task is not task:
+            raise RequestError(f"this needs a model that {task.value}, but this one {self.task.value}")
+
+    def ids(self, given: Input, what: str = "the prompt") -> list[int]:
+        """Text gets the model's opening and closing tokens, and may spell its control tokens. Ids get nothing."""
+        if isinstance(given, str):
+            return self.fitting(self.tokenizer.tokenize(given, add_special=True, parse_special=True), what)
+        ids = checked(given, list[int], "token ids")
+        check_ids(ids, self.tokenizer.size, what)
+        return self.fitting(ids, what)
+
+    def fitting(self, ids: list[int], what: str) -> list[int]:
+        if len(ids) > self.context:
+            raise ContextError(f"{what} has {len(ids)} tokens, but the context holds {self.context}; shorten it")
+        if not ids:
+            raise RequestError(f"{what} is empty")
+        return ids
+
+    def completion(self, prompt: Input) -> Text:
+        self.require(Task.GENERATE)
+        empty = isinstance(prompt, str) and not prompt and self.tokenizer.bos is not None and self._start is None
+        return self._text(self.ids([self.tokenizer.bos or 0] if empty else prompt))
+
+    def scored(self, tokens: Input, source: Input | None) -> Text:
+        self.require(Task.GENERATE)
+        if (source is None) != (self._start is None):
+            raise RequestError("`source` is what an encoder-decoder model's encoder reads; only such a model needs it")
+        return Text(self.ids(tokens), [] if source is None else self.ids(source, "the source"))
+
+    def conversation(self, messages: Messages, opens_reply: bool = True) -> Text:
+        self.require(Task.GENERATE)
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        prompt = self.template().prompt(turns, add_generation_prompt=opens_reply, marks=self._wants_marks)
+        return self._text(self.fitting(prompt.tokens, "the conversation"), prompt.marks)
+
+    def history(self, messages: Messages) -> Text:
+        """The tokens that a conversation shares with any that goes on from it."""
+        turns = [*checked(messages, list[dict[str, Any]], "messages")]
+        if turns[-1].get("role") != "assistant":
+            return self.conversation(turns, opens_reply=False)
+        # Templates may write the last reply differently once another turn follows it.
+        one, other = (self.conversation([*turns, {"role": "user", "content": text}]) for text in "a1")
+        return self._text(one.tokens[: shared_length(np.array(one.tokens), np.array(other.tokens))])
+
+    def template(self) -> "ChatTemplate":
+        """Its process starts when it is first wanted."""
+        from puna.chat import ChatTemplate
+
+        if self._source is None:
+            raise ModelFileError("the model has no chat template; give it one, or use `generate` to continue a text")
+        with self._lock:
+            self._template = self._template or ChatTemplate(self._source, self.tokenizer)
+            return self._template
+
+    def close(self) -> None:
+        if self._template:
+            self._template.close()
+
+    def _text(self, ids: list[int], marks: tuple[int, ...] = ()) -> Text:
+        return Text(ids, marks=marks) if self._start is None else Text([self._start], ids)

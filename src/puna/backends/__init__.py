@@ -1,0 +1,26 @@
+"""Back ends run graphs. None of them knows which model a graph came from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.graph.build import Graph
+from puna.graph.step import Step
+
+
+class Memory(NamedTuple):
+    """Where sequences keep their state."""
+
+    pages: Sequence[NDArray[np.uint8]]  # [page, byte] for each cache
+    slots: NDArray[np.float32]  # [slot, number]
+
+
+class Program(Protocol):
+    def run(self) -> NDArray[np.float32]:
+        """Do the step as it now stands. The graph's result has a row for each output, and lasts until the next run."""
+
+
+class Backend(Protocol):
+    def compile(self, graph: Graph, step: Step, memory: Memory) -> Program: ...

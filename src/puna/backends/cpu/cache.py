@@ -1,0 +1,102 @@
+"""Write keys and values to their pages, and read them back as float32 vectors."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from puna.backends.cpu.calls import Buffer, Matrix, kernel
+from puna.backends.cpu.lowering import Lowering, lower
+from puna.backends.cpu.target import Target
+from puna.graph import ops
+from puna.graph.layout import KV_GROUP, PAGE, Head
+from puna.kernels.form import F32, I8, I32, U8, U16
+from puna.kernels.language import local, loop, maximum, minimum, reduce, select, vectors
+from puna.kernels.maths import nearest
+from puna.kernels.values import Index, Pointer, Records, Value
+
+_LARGEST_HALF = float(np.finfo(np.float16).max)
+_HALF_GROUP = KV_GROUP // 2
+
+
+class Paged:
+    """One head of one page, inside a kernel."""
+
+    def __init__(self, target: Target, head: Head, start: Pointer) -> None:
+        self.target, self.head, self.start = target, head, start
+
+    def _place(self, name: str, token: Index, line: Index) -> Pointer:
+        plane = self.head.planes[name]
+        first = (self.start + plane.offset).cast(U16 if plane.dtype is np.float16 else U8)
+        return first + token + line * PAGE if plane.tokens_last else first + token * plane.lines + line
+
+    def _put(self, name: str, token: Value, line: Index, x: Value) -> None:
+        place = self._place(name, token, line)
+        if self.head.planes[name].tokens_last:
+            spilled = local(place.element, x.type.lanes)
+            spilled[0] = x
+            for i in range(x.type.lanes):
+                place[i * PAGE] = spilled[i]
+        else:
+            place[0] = x
+
+    def write(self, name: str, token: Value, numbers: Pointer, width: int) -> None:
+        bits = self.head.bits
+        for at, lanes in vectors(width, self.target.lanes if bits == 16 else KV_GROUP):
+            # What is stored is always finite, so that a weight of zero cancels it.
+            x = minimum(maximum(numbers.load(at, lanes), -_LARGEST_HALF), _LARGEST_HALF)
+            if bits == 16:
+                self._put(name, token, at, self.target.narrow_half(x))
+                continue
+            high, low, half = reduce(maximum, x), reduce(minimum, x), 2 ** (bits - 1)
+            stored = self.target.narrow_half(select(high >= -low, high, low) / -half)
+            scale = self.target.widen_half(stored)
+            codes = nearest(minimum(maximum(x * select(scale != 0, 1 / scale, 0), -half), half - 1))
+            if bits == 4:
+                codes = codes.pick(range(_HALF_GROUP)) + 8 | codes.pick(range(_HALF_GROUP, KV_GROUP)) + 8 << 4
+            self._put(name, token, at * bits // 8, codes.to(U8))
+            self._put(f"{name} scales", token, at // KV_GROUP, stored)
+
+    def _halves(self, name: str, token: Index, line: Index, lanes: int) -> Value:
+        return self.target.widen_half(self._place(name, token, line).load(0, lanes))
+
+    def _codes(self, name: str, token: Index, line: Value, lanes: int) -> Value:
+        if self.head.bits == 8:
+            return self._place(name, token, line).cast(I8).load(0, lanes).to(I32).to(F32)
+        both = self._place(name, token, (line >> 1 & -_HALF_GROUP) + (line & _HALF_GROUP - 1)).load(0, lanes).to(I32)
+        return ((both >> (line.to(I32) & _HALF_GROUP) // 4 & 15) - 8).to(F32)
+
+    def keys(self, tokens: list[Index], lanes: int) -> Iterator[tuple[Value, list[Value]]]:
+        """A loop over the lines of the keys, with a vector for the tokens from each of `tokens` on."""
+        if self.head.bits == 16:
+            for line in loop(self.head.key_width):
+                yield line, [self._halves("keys", token, line, lanes) for token in tokens]
+            return
+        for first in loop(0, self.head.key_width, KV_GROUP):
+            scales = [self._halves("keys scales", token, first // KV_GROUP, lanes) for token in tokens]
+            for line in loop(first, first + KV_GROUP):
+                yield line, [self._codes("keys", token, line, lanes) * scale for token, scale in zip(tokens, scales)]
+
+    def values(self, token: Value, line: Value, lanes: int) -> Value:
+        if self.head.bits == 16:
+            return self._halves("values", token, line, lanes)
+        return self._codes("values", token, line, lanes) * self._halves("values scales", token, line // KV_GROUP, 1)
+
+
+@kernel
+def _store(
+    target: Target, row: Value, written: Matrix, keys: Matrix, values: Matrix, tokens: Records, tables: Matrix,
+    pages: Matrix, offset: Value, heads: Value, *, head: Head,
+) -> None:  # fmt: skip
+    index = tokens[row].index.to(offset.type)
+    region = pages[tables[tokens[row].run][index // PAGE]] + offset
+    for h in loop(heads):
+        paged = Paged(target, head, region + h * head.size)
+        paged.write("keys", index % PAGE, keys[row] + h * head.key_width, head.key_width)
+        paged.write("values", index % PAGE, values[row] + h * head.value_width, head.value_width)
+
+
+@lower.register
+def _lower_store(op: ops.Store, to: Lowering, keys: Buffer, values: Buffer) -> Buffer:
+    region = op.region
+    cache = to.step.pages[region.cache], to.memory.pages[region.cache], region.offset, region.heads
+    return to.each_row(_store, keys, values, to.step.tokens, *cache, head=region.head)

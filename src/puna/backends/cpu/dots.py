@@ -1,0 +1,137 @@
+"""Integer dot products, the one place where instruction sets really differ.
+
+A vector of weights holds four codes of one row in each 32-bit lane. A step multiplies it by the same four codes of a
+token's activations and adds the products into the lane. Every method gives the exact sum, so all agree to the bit.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from puna.kernels.form import I8, I16, I32, I64, Type
+from puna.kernels.language import intrinsic, join, pin, select, zeros
+from puna.kernels.values import Pointer, Value, constant
+
+Cell = tuple[int, int]  # a vector of rows, and a token
+Step = Callable[[Value, Value, Value], Value]  # (sum, weights, activations) to the new sum
+
+
+@dataclass(frozen=True)
+class Operands:
+    """One group of a register tile."""
+
+    lanes: int
+    steps: int
+    top: int  # the largest unsigned code
+    weights: Callable[[int], list[Value]]  # the vectors of a step
+    activations: Sequence[Pointer]  # each token's words
+
+    def sweep(self, steps: Iterable[int], step: Step, sums: dict[Cell, Value]) -> dict[Cell, Value]:
+        for i in steps:
+            vectors = [pin(vector) for vector in self.weights(i)]
+            for t, words in enumerate(self.activations):
+                x = words[i].repeat(self.lanes)
+                x = pin(x) if len(vectors) > 1 else x
+                for r, vector in enumerate(vectors):
+                    sums[r, t] = pin(step(sums[r, t], vector, x))
+        return sums
+
+
+class Dot(Protocol):
+    def signed(self, top: int) -> bool:
+        """Whether it takes weights less their zero point. If not, the sums start at a correction for it."""
+
+    def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]: ...
+
+
+@dataclass(frozen=True)
+class Stepwise:
+    """One instruction, or a few, does a whole step."""
+
+    step: Step
+    takes_signed: bool
+
+    def signed(self, top: int) -> bool:
+        return self.takes_signed
+
+    def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]:
+        return operands.sweep(range(operands.steps), self.step, sums)
+
+
+def _instruction(name: str, result: Type, *operands: Value) -> Value:
+    return Value(intrinsic(name, result * (operands[0].type.size // result.size), *operands))
+
+
+def vnni(total: Value, w: Value, x: Value) -> Value:
+    return _instruction(f"x86.avx512.vpdpbusd.{8 * w.type.size}", I32, total, w.view(I8), x.view(I8))
+
+
+def sdot(total: Value, w: Value, x: Value) -> Value:
+    return _instruction("aarch64.neon.sdot.v4i32.v16i8", I32, total, w.view(I8), x.view(I8))
+
+
+def portable(total: Value, w: Value, x: Value) -> Value:
+    w, x = w.view(I16), x.view(I16)
+    pairs = ((w << 8 >> 8) * (x << 8 >> 8) + (w >> 8) * (x >> 8)).view(I32)  # 2 * 128 * 127 fits
+    return total + (pairs << 16 >> 16) + (pairs >> 16)
+
+
+class Paired:
+    """x86 without VNNI multiplies into sums of pairs in 16 bits, which are widened just before they could overflow."""
+
+    def signed(self, top: int) -> bool:
+        return self._safe_steps(top) == 0
+
+    def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]:
+        safe = self._safe_steps(operands.top)
+        if safe <= 1:
+            multiply = self._pairs if safe else self._signed_pairs
+            return operands.sweep(range(operands.steps), lambda s, w, x: s + self._widen(multiply(w, x)), sums)
+        for first in range(0, operands.steps, safe):
+            steps = range(first, min(first + safe, operands.steps))
+            short = dict.fromkeys(sums, zeros(I16 * (2 * operands.lanes)))
+            short = operands.sweep(steps, lambda s, w, x: s + self._pairs(w, x), short)
+            sums = {cell: total + self._widen(short[cell]) for cell, total in sums.items()}
+        return sums
+
+    def _safe_steps(self, top: int) -> int:
+        return (2**15 - 1) // (2 * top * 127)
+
+    def _pairs(self, w: Value, x: Value) -> Value:
+        name = {32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}[w.type.size]
+        return _instruction(name, I16, w.view(I8), x.view(I8))
+
+    def _signed_pairs(self, w: Value, x: Value) -> Value:
+        """Moves the weights' signs to the activations, since only one operand may be signed."""
+        w, x = w.view(I8), x.view(I8)
+        moved = _instruction("x86.avx2.psign.b", I8, x, w) if w.type.size == 32 else select(w < 0, -x, x)
+        return self._pairs(select(w < 0, -w, w), moved)
+
+    def _widen(self, pairs: Value) -> Value:
+        name = {32: "x86.avx2.pmadd.wd", 64: "x86.avx512.pmaddw.d.512"}[pairs.type.size]
+        return _instruction(name, I32, pairs, constant(pairs.type, 1))
+
+
+class MatrixMultiply:
+    """Arm's smmla does two steps of two rows for two tokens at once."""
+
+    def signed(self, top: int) -> bool:
+        return True
+
+    def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]:
+        tokens = len(operands.activations)
+        if tokens == 1:
+            return operands.sweep(range(operands.steps), sdot, sums)
+        corners: dict[tuple[int, int, int], Value] = {}
+        for i in range(0, operands.steps, 2):
+            both = [join(a, b) for a, b in zip(operands.weights(i), operands.weights(i + 1))]
+            for t in range(0, tokens, 2):
+                x = join(*((operands.activations[min(u, tokens - 1)] + i).cast(I64)[0] for u in (t, t + 1))).view(I8)
+                for r, half in ((r, half) for r in range(len(both)) for half in (0, 2)):
+                    rows = both[r].pick([half, half + 4, half + 1, half + 5]).view(I8)
+                    before = corners.get((r, t, half), zeros(I32 * 4))
+                    corners[r, t, half] = _instruction("aarch64.neon.smmla.v4i32.v16i8", I32, before, rows, x)
+        return {
+            (r, t): total + join(corners[r, t & ~1, 0], corners[r, t & ~1, 2]).pick(range(t % 2, 8, 2))
+            for (r, t), total in sums.items()
+        }

@@ -1,0 +1,51 @@
+"""What the modules that turn operations into kernel calls share."""
+
+from collections.abc import Callable, Hashable
+from functools import singledispatch
+from typing import Any, TypeVar
+
+from puna.backends import Memory
+from puna.backends.cpu.calls import Buffer, Call, Count, buffer
+from puna.backends.cpu.program import Schedule
+from puna.backends.cpu.weights import WeightStore
+from puna.graph.step import Step
+from puna.graph.value import Op, Rows, Value
+
+T = TypeVar("T")
+
+
+class Lowering:
+    """One graph on its way to a schedule. `value` is the one whose turn it is."""
+
+    value: Value
+
+    def __init__(self, weights: WeightStore, step: Step, memory: Memory) -> None:
+        self.weights, self.target, self.step, self.memory = weights, weights.library.target, step, memory
+        self.schedule = Schedule()
+        self._made: dict[Hashable, Any] = {}
+
+    @property
+    def count(self) -> Count:
+        """How many rows the value has in a step."""
+        return self.step.output_count if self.value.rows is Rows.OUTPUTS else self.step.token_count
+
+    def rows(self, width: int | None = None, dtype: Any = "f4") -> Buffer:
+        return buffer(self.step.capacity, self.value.width if width is None else width, dtype)
+
+    def each_row(self, kernel: Callable[..., Call], *arguments: Any, **fixed: Any) -> Buffer:
+        """Make the value with a kernel that takes a row number, its result, and then these arguments."""
+        result = self.rows()
+        self.schedule.each_row(self.count, kernel(result, *arguments, **fixed))
+        return result
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Work that several operations share."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]  # type: ignore[no-any-return]
+
+
+@singledispatch
+def lower(op: Op, to: Lowering, *inputs: Any) -> Any:
+    """Schedule an operation, and return the buffer or array that will hold its result."""
+    raise NotImplementedError(type(op).__name__)

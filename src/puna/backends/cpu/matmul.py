@@ -1,0 +1,223 @@
+"""Matrix products, plain and by expert, and the reading of single rows of a weight."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from puna.backends.cpu import tiles
+from puna.backends.cpu.calls import Buffer, Count, Matrix, buffer, kernel
+from puna.backends.cpu.lowering import Lowering, lower
+from puna.backends.cpu.packing import Activations, PackedBlock, Source, quantize, tile_of
+from puna.backends.cpu.program import ONCE
+from puna.backends.cpu.target import Target
+from puna.backends.cpu.weights import Weight
+from puna.graph import ops
+from puna.kernels.form import ADDRESS, F32, I32, I64, U8
+from puna.kernels.language import call, local, loop, minimum, select, when
+from puna.kernels.values import Pointer, Records, Value, Var
+from puna.quant import Format
+
+_GRAIN = 8  # a tile has up to 2**8 tokens, whose activations stay in the cache from one stripe to the next
+_PANEL_PASSES = 3  # from this many full passes over a stripe, unpacking it first pays
+_AHEAD = 4096  # bytes between the weights being read and those being prefetched
+
+# The tokens that chose one expert are `count` entries of the order, from `first` on.
+_SHARE = np.dtype([("expert", "i8"), ("first", "i8"), ("count", "i8")])
+
+Places = Callable[[Value], tuple[Pointer, Pointer]]  # the activations and the results of a tile's nth token
+
+
+class _Stripe:
+    """One stripe of a weight inside a kernel. `arguments` makes what the constructor takes."""
+
+    @staticmethod
+    def arguments(to: Lowering, weight: Weight) -> list[Any]:
+        target, format = to.target, weight.tensor.format
+        counts = range(1, tile_of(target, format.quantized).tokens + 1)
+        tile = tiles.packed_tile if format.quantized else tiles.float_tile
+        addresses = [to.weights.library.address(tile(format=format, tokens=count)) for count in counts]
+        panel: list[Any] = [None] * 4
+        if format.quantized:
+            shape, groups = tiles.Product.for_format(target, format), weight.tensor.shape[-1] // format.group
+            scratch = buffer(0, groups * shape.panel_words * weight.height)
+            panel = [scratch, tiles.unpack_panel(format=format), tiles.panel_tile(shape=shape), groups]
+        sizes = [weight.rows, weight.blocks, weight.stripe_bytes, weight.blocks * tiles.prefetches(target, format)]
+        stored = [buffer(0, weight.stripe_bytes, "u1"), *weight.source] if weight.stripes is None else [weight.stripes]
+        return [np.array(addresses), *panel, *sizes, *stored]
+
+    def __init__(self, target: Target, arguments: list[Any]) -> None:
+        self.tiles, self.panel, self.unpack, self.panel_tile, self.groups = arguments[:5]
+        self.rows, self.blocks, self.size, self.prefetches, self.stored, *self.source = arguments[5:]
+        vectors, self.most = tile_of(target, quantized=self.panel is not None)
+        self.height = vectors * target.lanes
+        self.count = (self.rows + self.height - 1) // self.height
+        self.xs, self.outs = local(ADDRESS, self.most), local(ADDRESS, self.most)
+        self.spare = local(F32, self.most * self.height)
+
+    def multiply(self, number: Value, tokens: Value, places: Places) -> None:
+        weights, column = self.stored[number], number % self.count * self.height
+        if self.source:
+            Source(*self.source).pack_into(weights, number, self.height)
+        done = Var(0)
+        if self.panel is not None:
+            with when(tokens >= _PANEL_PASSES * self.most):
+                passes = tokens // self.most
+                call(self.unpack, self.panel[0], weights, self.blocks)
+                for p in loop(passes):
+                    ahead = self._next_stripe(weights, p, passes, self.groups)
+                    self._pass(self.panel_tile, self.panel[0], p * self.most, self.most, places, column, *ahead)
+                done.set(passes * self.most)
+        rest = tokens - done
+        passes = (rest + self.most - 1) // self.most
+        for p in loop(passes):
+            first, end = rest * p // passes, rest * (p + 1) // passes
+            ahead, step = self._next_stripe(weights, p, passes, self.prefetches)
+            ahead = Pointer(select(passes == 1, (weights + _AHEAD).address, ahead.address).op, U8)
+            tile = self.tiles.follow(end - first - 1, U8).address
+            self._pass(tile, weights, done + first, end - first, places, column, ahead, step)
+
+    def _next_stripe(self, weights: Pointer, p: Value, passes: Value, prefetches: Value) -> tuple[Pointer, Value]:
+        """Each pass over a stripe prefetches its share of the next, so that memory is never idle."""
+        total = passes * prefetches
+        return weights + self.size + self.size * p // passes, (self.size + total - 1) // total
+
+    def _pass(
+        self, tile: Value, weights: Pointer, first: Value, count: Value | int, places: Places, column: Value,
+        ahead: Pointer, step: Value,
+    ) -> None:  # fmt: skip
+        columns = self.rows - column
+        for t in loop(count):
+            x, out = places(first + t)
+            self.xs[t] = x.address
+            self.outs[t] = select(columns < self.height, (self.spare + t * self.height).address, (out + column).address)
+        call(tile, weights, self.blocks, self.xs, self.outs, ahead, step)
+        with when(columns < self.height):
+            for t in loop(count):
+                out = places(first + t)[1] + column
+                for c in loop(columns):
+                    out[c] = self.spare[t * self.height + c]
+
+
+@kernel
+def _multiply(target: Target, tile: Value, out: Matrix, x: Matrix, count: Pointer, weight: list[Any]) -> None:
+    stripe = _Stripe(target, weight)
+    first = tile // stripe.count << _GRAIN
+    stripe.multiply(
+        tile % stripe.count, minimum(1 << _GRAIN, count[0] - first), lambda t: (x[first + t], out[first + t])
+    )
+
+
+@kernel
+def _multiply_experts(
+    target: Target, tile: Value, out: Matrix, x: Matrix, part_bytes: Value, shares: Matrix, order: Matrix,
+    weight: list[Any],
+) -> None:  # fmt: skip
+    stripe = _Stripe(target, weight)
+    share = shares.records()[tile // stripe.count]
+
+    def places(t: Value) -> tuple[Pointer, Pointer]:
+        row, choice = (order[0][2 * (share.first + t) + i].to(I64) for i in range(2))
+        return x[row].cast(U8) + choice * part_bytes, out[row] + choice * stripe.rows
+
+    stripe.multiply(share.expert * stripe.count + tile % stripe.count, share.count, places)
+
+
+@kernel
+def _sort_by_expert(
+    target: Target, tile: Value, shares: Matrix, order: Matrix, active: Pointer, scratch: Matrix, choices: Matrix,
+    count: Pointer, experts: Value, chosen: Value,
+) -> None:  # fmt: skip
+    """The order lists (row, choice) pairs. Only experts that were chosen get a share."""
+    places, listed, first = scratch[0], Var(0), Var(0)
+    for expert in loop(experts):
+        places[expert] = 0
+    for row in loop(count[0]):
+        for choice in loop(chosen):
+            places[choices[row][choice].to(I64)] += 1
+    for expert in loop(experts):
+        size = places[expert]
+        with when(size > 0):
+            share = shares.records()[listed]
+            share.expert, share.first, share.count, places[expert] = expert, first, size, first
+            listed += 1
+            first += size
+    active[0] = listed
+    for row in loop(count[0]):
+        for choice in loop(chosen):
+            place = places + choices[row][choice].to(I64)
+            order[0][2 * place[0]], order[0][2 * place[0] + 1] = row.to(I32), choice.to(I32)
+            place[0] += 1
+
+
+def _activations(to: Lowering, x: Buffer, format: Format, depth: int) -> tuple[Buffer, int]:
+    """x as a format's tiles read it, and the bytes that `depth` of its columns take."""
+    if not format.quantized:
+        return x, 4 * depth
+    layout, blocks = Activations.for_format(to.target, format), to.value.inputs[0].width // format.block
+
+    def quantized() -> Buffer:
+        result = to.rows(blocks * layout.size, "u1")
+        to.schedule.each_row(to.count, quantize(result, x, blocks, layout=layout))
+        return result
+
+    return to.once((to.value.inputs[0], layout), quantized), depth // format.block * layout.size
+
+
+@lower.register
+def _matmul(op: ops.MatMul, to: Lowering, x: Buffer) -> Buffer:
+    weight, result = to.weights[op.weight], to.rows()
+    x, _ = _activations(to, x, op.weight.format, op.weight.shape[-1])
+    to.schedule.spread(
+        to.count, _multiply(result, x, to.count, _Stripe.arguments(to, weight)), weight.stripe_count, _GRAIN
+    )
+    return result
+
+
+@lower.register
+def _expert_matmul(op: ops.ExpertMatMul, to: Lowering, x: Buffer, choices: Buffer) -> Buffer:
+    weight, result, depth = to.weights[op.weight], to.rows(), op.weight.shape[-1]
+    chosen = to.value.inputs[1].width
+
+    def sort() -> tuple[Buffer, Buffer, Count]:
+        shares, order = buffer(1, weight.experts, _SHARE), buffer(1, 2 * chosen * to.step.capacity, "i4")
+        active, scratch = np.zeros(1, np.int64), buffer(0, weight.experts, "i8")
+        to.schedule.spread(
+            ONCE, _sort_by_expert(shares, order, active, scratch, choices, to.count, weight.experts, chosen)
+        )
+        return shares, order, active
+
+    shares, order, active = to.once(to.value.inputs[1], sort)
+    x, part_bytes = _activations(to, x, op.weight.format, depth)
+    part_bytes *= to.value.inputs[0].width > depth
+    multiply = _multiply_experts(result, x, part_bytes, shares, order, _Stripe.arguments(to, weight))
+    to.schedule.spread(active, multiply, weight.stripe_count)
+    return result
+
+
+@kernel
+def _embed(
+    target: Target, row: Value, out: Matrix, tokens: Records, stripes: Matrix, rows: Value, blocks: Value,
+    *, field: str, format: Format, height: int,
+) -> None:  # fmt: skip
+    entry = minimum(getattr(tokens[row], field).to(I64), rows - 1)
+    for b in loop(blocks):
+        block = PackedBlock(
+            target, format, stripes[entry // height] + b * (format.size * height), height, entry % height, 1
+        )
+        for g in range(format.block // format.group):
+            group, place = format.describe(block, g), out[row] + (b * format.block + g * format.group)
+            for i, word in enumerate(group.codes):
+                if format.quantized:
+                    word = (word.view(U8).to(I32) - format.zero).to(F32) * group.scale
+                place[4 * i] = word - group.offset if format.offsets else word
+
+
+@lower.register
+def _lower_embed(op: ops.Embed, to: Lowering) -> Buffer:
+    weight = to.weights[op.table]
+    stripes, height = (weight.stripes, weight.height)
+    if stripes is None:
+        stripes, height = op.table.data.reshape(weight.rows, -1), 1
+    arguments = to.step.tokens, stripes, weight.rows, weight.blocks
+    return to.each_row(_embed, *arguments, field=op.field, format=op.table.format, height=height)

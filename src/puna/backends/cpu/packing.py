@@ -1,0 +1,168 @@
+"""The layouts of a matrix product's operands.
+
+Weights are repacked, without loss or growth, into stripes. A stripe holds the rows of one register tile with every
+field interleaved, so that a vector load gives the same word of many rows, a row in each lane, and nothing is ever
+summed across lanes. Activations are quantized to 8 bits, each token by itself, in blocks as long as the weights'.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from puna.backends.cpu.calls import Matrix, kernel, routine
+from puna.backends.cpu.target import Target, Tile
+from puna.kernels.form import F32, I8, I32, U8, U32, Type
+from puna.kernels.language import call, gather, loop, maximum, minimum, reduce, select, table, total
+from puna.kernels.maths import nearest
+from puna.kernels.values import Index, Pointer, Value
+from puna.quant.format import Field, Format, Table
+
+
+def tile_of(target: Target, quantized: bool) -> Tile:
+    return target.integer_tile if quantized else target.float_tile
+
+
+def stripe_rows(target: Target, format: Format) -> int:
+    return tile_of(target, format.quantized).vectors * target.lanes
+
+
+def _unit(field: Field) -> Type:
+    return Type("uint", 8 * field.unit)
+
+
+@routine(U8, U8, None, None)
+def pack_stripe(target: Target, stripe: Pointer, rows: Pointer, count: Value, blocks: Value, *, format: Format) -> None:
+    """Where there are fewer rows than a stripe holds, the last is repeated."""
+    height, together = stripe_rows(target, format), max(1, 64 // format.size)
+    for first in loop(0, blocks, together):  # about a cache line of each row at a time
+        for row in loop(height):
+            for block in loop(first, minimum(first + together, blocks)) if together > 1 else [first]:
+                source = rows + (minimum(row, count - 1) * blocks + block) * format.size
+                for name, field in format.fields.items():
+                    words = (source + format.locate(name)).cast(_unit(field))
+                    places = (stripe + (block * format.size + format.locate(name)) * height).cast(_unit(field)) + row
+                    for i in range(field.count):
+                        places[i * height] = words[i]
+    for block in loop(blocks):
+        for name, field in format.fields.items():
+            places = (stripe + (block * format.size + format.locate(name)) * height).cast(_unit(field))
+            for at in loop(0, field.count * height, target.lanes) if field.arrange else ():
+                assert field.arrange
+                places[at] = field.arrange(places.load(at, target.lanes))
+
+
+class Source(NamedTuple):
+    """A weight as it lies in its file, inside a kernel."""
+
+    pack: Value
+    data: Pointer
+    rows: Value  # of one expert
+    blocks: Value
+    row_bytes: Value
+
+    def pack_into(self, stripe: Pointer, number: Value, height: Index) -> None:
+        stripes = (self.rows + height - 1) // height
+        expert, first = number // stripes, number % stripes * height
+        start = self.data + (expert * self.rows + first) * self.row_bytes
+        call(self.pack, stripe, start, minimum(height, self.rows - first), self.blocks)
+
+
+@kernel
+def pack(target: Target, stripe: Value, stripes: Matrix, source: Sequence[Value], height: Value) -> None:
+    Source(*source).pack_into(stripes[stripe], stripe, height)  # type: ignore[arg-type]
+
+
+class _Words:
+    """One field of a block. Small fields are loaded once; the codes are loaded anew to spare registers."""
+
+    def __init__(self, start: Pointer, field: Field, height: int, lanes: int, arranged: bool) -> None:
+        self._start, self._field, self._height, self._lanes, self._arranged = start, field, height, lanes, arranged
+        self._kept: dict[int, Value] = {}
+
+    def __getitem__(self, index: int) -> Value:
+        word = self._kept.get(index)
+        if word is None:
+            word = self._start.load(index * self._height, self._lanes).to(U32)
+            word = self._field.arrange(word) if self._field.arrange and not self._arranged else word
+        if self._field.count <= 4:
+            self._kept[index] = word
+        return word
+
+
+class PackedBlock:
+    """One block of `lanes` rows from `row` on, for a format's description to read. A height of 1 is the file's layout."""
+
+    def __init__(self, target: Target, format: Format, block: Pointer, height: int, row: Index, lanes: int) -> None:
+        self._target = target
+        self._fields = {
+            name: _Words(
+                (block + format.locate(name) * height).cast(_unit(field)) + row, field, height, lanes, height > 1
+            )
+            for name, field in format.fields.items()
+        }
+
+    def __getattr__(self, field: str) -> Sequence[Value]:
+        return self._fields[field]  # type: ignore[return-value]
+
+    def half(self, word: Value) -> Value:
+        return self._target.widen_half(word)
+
+    def single(self, word: Value) -> Value:
+        return word.view(F32)
+
+    def real(self, word: Value) -> Value:
+        return word.view(I32).to(F32)
+
+    def translate(self, table: Sequence[int], word: Value) -> Value:
+        return self._target.translate(table, word)
+
+    def look_up(self, entries: Table, index: Value) -> Value:
+        return gather(table(entries()), index.view(I32))
+
+
+class Activations(NamedTuple):
+    """A block of quantized activations: the codes, a word for each group, and a float32 scale.
+
+    The word is what a group's sum contributes: as a float to be multiplied by the weights' offset, or as an integer
+    that corrects for the weights' zero point.
+    """
+
+    block: int
+    group: int
+    offsets: bool
+    zero: int
+
+    @classmethod
+    def for_format(cls, target: Target, format: Format) -> "Activations":
+        return cls(format.block, format.group, format.offsets, 0 if target.dot.signed(format.top) else format.zero)
+
+    @property
+    def groups(self) -> int:
+        return self.block // self.group
+
+    @property
+    def size(self) -> int:
+        return self.block + 4 * self.groups + 4
+
+    def words(self, block: Pointer) -> Pointer:
+        return (block + self.block).cast(F32 if self.offsets else I32)
+
+    def scale(self, block: Pointer) -> Pointer:
+        return (block + self.size - 4).cast(F32)
+
+
+@kernel
+def quantize(target: Target, row: Value, out: Matrix, x: Matrix, blocks: Value, *, layout: Activations) -> None:
+    for b in loop(blocks):
+        numbers, block = x[row] + b * layout.block, out[row] + b * layout.size
+        # As integers, magnitudes order the same way, and a NaN is the largest, so it is not lost.
+        peak, *others = (abs(numbers.load(i, target.lanes)).view(I32) for i in range(0, layout.block, target.lanes))
+        for other in others:
+            peak = maximum(peak, other)
+        largest = reduce(maximum, peak).view(F32)
+        layout.scale(block)[0] = largest * (1 / 127)
+        inverse = select(largest > 1e-30, 127 / largest, 0.0)
+        for g in loop(layout.groups):
+            codes = nearest(numbers.load(g * layout.group, layout.group) * inverse)
+            block.cast(I8)[g * layout.group] = codes.to(I8)
+            if layout.offsets or layout.zero:
+                layout.words(block)[g] = (-total(codes)).to(F32) if layout.offsets else total(codes) * -layout.zero

@@ -1,0 +1,130 @@
+"""Schedule kernel calls into phases, place their buffers, and write the command table."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.backends.cpu.calls import Buffer, Call, Count, Library, Storage
+from puna.backends.cpu.workers import JOB, PHASE, Workers
+from puna.graph.plan import Life, plan
+from puna.system import Reserved
+
+ONCE: Count = np.ones(1, np.int64)
+_LINE = 64
+
+
+@dataclass(eq=False)
+class Job:
+    phase: int
+    count: Count
+    grain: int
+    times: int
+    calls: list[Call] = field(default_factory=list)
+
+
+class Schedule:
+    """Puts each call in the earliest phase that its inputs allow."""
+
+    def __init__(self) -> None:
+        self.jobs: list[Job] = []
+        self.users: dict[Storage, list[Job]] = defaultdict(list)  # the writer is first
+        self._chains: dict[tuple[int, int], Job] = {}
+
+    def each_row(self, count: Count, call: Call) -> None:
+        """A call for each row, which needs no other row of what such calls write.
+
+        One thread runs them back to back on a row, with no barrier between them and the row still in its cache.
+        """
+        writers = self._writers(call)
+        phase = max((job.phase + (job is not self._chains.get((job.phase, id(count)))) for job in writers), default=0)
+        if (phase, id(count)) not in self._chains:
+            self.jobs.append(Job(phase, count, 0, 1))
+            self._chains[phase, id(count)] = self.jobs[-1]
+        self._add(self._chains[phase, id(count)], call)
+
+    def spread(self, count: Count, call: Call, times: int = 1, grain: int = 0) -> None:
+        """A call for each of ceil(count / 2**grain) * times tiles."""
+        self.jobs.append(Job(max((job.phase + 1 for job in self._writers(call)), default=0), count, grain, times))
+        self._add(self.jobs[-1], call)
+
+    def is_private(self, storage: Storage) -> bool:
+        """Whether each row is used by one thread alone, and only briefly."""
+        users = self.users[storage]
+        return not storage.rows or (
+            len(set(users)) == 1 and users[0] is self._chains.get((users[0].phase, id(users[0].count)))
+        )
+
+    def _writers(self, call: Call) -> list[Job]:
+        return [self.users[storage][0] for storage in call.storages if storage in self.users]
+
+    def _add(self, job: Job, call: Call) -> None:
+        job.calls.append(call)
+        for storage in call.storages:
+            self.users[storage].append(job)
+
+
+def _stride(row_bytes: int) -> int:
+    """An odd number of cache lines, so that the same column of many rows does not crowd one cache set."""
+    return (-(-row_bytes // _LINE) | 1) * _LINE
+
+
+class Arena:
+    """The place of every buffer: the shared ones first, then a part for each thread."""
+
+    def __init__(self, schedule: Schedule, threads: int, result: Storage | None) -> None:
+        shared, private = {}, {}
+        for storage, users in schedule.users.items():
+            last = len(schedule.jobs) if storage is result else max(job.phase for job in users)
+            if storage is not result and schedule.is_private(storage):
+                private[storage] = Life(_stride(storage.row_bytes), users[0].phase, last)
+            else:
+                shared[storage] = Life(_stride(storage.row_bytes) * storage.rows, users[0].phase, last)
+        self._shared, self._shared_size = plan(shared)
+        self._private, self._private_size = plan(private)
+        self.size = self._shared_size + threads * self._private_size
+
+    def place(self, address: int) -> None:
+        for storage, offset in self._shared.items():
+            storage.address, storage.row_stride = address + offset, _stride(storage.row_bytes)
+        for storage, offset in self._private.items():
+            storage.address, storage.thread_stride = address + self._shared_size + offset, self._private_size
+
+
+class CpuProgram:
+    def __init__(
+        self, schedule: Schedule, library: Library, workers: Workers, result: Buffer | None = None, width: int = 0
+    ) -> None:
+        self._workers, self._schedule = workers, schedule  # the schedule keeps every argument alive
+        arena = Arena(schedule, workers.threads, result.storage if result else None)
+        self._arena = Reserved(arena.size).bytes
+        arena.place(self._arena.ctypes.data)
+        self._write_table(sorted(schedule.jobs, key=lambda job: job.phase), library)
+        self._result: NDArray[np.float32] = np.zeros((0, 0), np.float32)
+        if result:
+            place, offset = result.storage, result.storage.address + result.offset - self._arena.ctypes.data
+            self._result = np.ndarray((place.rows, width), np.float32, self._arena, offset, (place.row_stride, 4))
+
+    def _write_table(self, jobs: list[Job], library: Library) -> None:
+        calls = [call for job in jobs for call in job.calls]
+        slots = [call.slots(library) for call in calls]
+        self._slots = np.array([slot for some in slots for slot in some], np.int64)
+        self._calls = np.empty((len(calls), 2), np.int64)
+        self._calls[:, 0] = [library.address(call.routine) for call in calls]
+        self._calls[:, 1] = _starts(self._slots, [len(some) for some in slots])
+        starts = _starts(self._calls, [len(job.calls) for job in jobs])
+        rows = [(j.count.ctypes.data, j.grain, j.times, start, len(j.calls)) for j, start in zip(jobs, starts)]
+        self._jobs = np.array(rows, JOB)
+        sizes = np.bincount([job.phase for job in jobs]).tolist()
+        self._phases = np.array(list(zip(_starts(self._jobs, sizes), sizes)), PHASE)
+        self._table = self._phases.ctypes.data, len(self._phases)
+
+    def run(self) -> NDArray[np.float32]:
+        self._workers.run(*self._table)
+        return self._result
+
+
+def _starts(array: NDArray[np.generic], lengths: list[int]) -> list[int]:
+    """The address of each of some consecutive parts of an array."""
+    return [array.ctypes.data + int(start) * array.strides[0] for start in np.cumsum([0, *lengths[:-1]])]

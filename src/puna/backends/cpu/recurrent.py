@@ -1,0 +1,134 @@
+"""Recurrent layers. Runs of every length go token by token, so the bits do not depend on how a sequence is cut."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from puna.backends.cpu.calls import Buffer, Matrix, buffer, kernel
+from puna.backends.cpu.lowering import Lowering, lower
+from puna.backends.cpu.target import Target
+from puna.graph import ops
+from puna.graph.step import NONE
+from puna.kernels.form import F32, I64
+from puna.kernels.language import fma, loop, maximum, select, when, zeros
+from puna.kernels.values import Pointer, Record, Records, Value, Var
+
+_CHANNELS = 256  # of a convolution, in one tile
+
+
+def _pieces(target: Target, width: int) -> tuple[int, int]:
+    """A width that fits a few registers and divides `width`, and how many times it does."""
+    piece = next(
+        n for n in range(4 * target.lanes, 0, -1) if width % n == 0 and (n < target.lanes or n % target.lanes == 0)
+    )
+    return piece, width // piece
+
+
+def _saved(slots: Matrix, slot: Value, offset: Value) -> Pointer:
+    """Where a slot's part starts. For NONE it is some address that is safe to read."""
+    return slots[maximum(slot, 0)] + offset
+
+
+def _rows(run: Record) -> Iterator[Value]:
+    return loop(run.first.to(I64), (run.first + run.length).to(I64))
+
+
+@kernel
+def _convolve(
+    target: Target, tile: Value, out: Matrix, x: Matrix, taps: Matrix, tokens: Records, runs: Records, slots: Matrix,
+    offset: Value, *, length: int, width: int,
+) -> None:  # fmt: skip
+    lanes, pieces = _pieces(target, width)
+    together = _CHANNELS // lanes
+    tiles = -(-pieces // together)
+    run = runs[tile // tiles]
+    for piece in loop(tile % tiles * together, (tile % tiles + 1) * together):
+        with when(piece < pieces):
+            at = piece * lanes
+            before = _saved(slots, run.slot, offset + at)
+            earlier = [Var(select(run.slot == NONE, 0.0, before.load(i * width, lanes))) for i in range(length - 1)]
+            for row in _rows(run):
+                window, result = [*(old.get() for old in earlier), x[row].load(at, lanes)], zeros(F32 * lanes)
+                for i, value in enumerate(window):
+                    result = fma(value, taps[i].load(at, lanes), result)
+                out[row][at] = result
+                for old, value in zip(earlier, window[1:]):
+                    old.set(value)
+                with when(tokens[row].save != NONE):
+                    for i, old in enumerate(earlier):
+                        _saved(slots, tokens[row].save, offset + at)[i * width] = old
+
+
+def _state(to: Lowering, offset: int) -> tuple[Any, ...]:
+    return to.step.tokens, to.step.runs, to.memory.slots, offset
+
+
+@lower.register
+def _lower_convolve(op: ops.Convolve, to: Lowering, x: Buffer) -> Buffer:
+    result, (length, width) = to.rows(), op.taps.shape
+    lanes, pieces = _pieces(to.target, width)
+    convolve = _convolve(result, x, op.taps, *_state(to, op.slot_offset), length=length, width=width)
+    to.schedule.spread(to.step.run_count, convolve, -(-pieces // (_CHANNELS // lanes)))
+    return result
+
+
+@kernel
+def _recur(
+    target: Target, tile: Value, out: Matrix, scratch: Matrix, inputs: list[Matrix], tokens: Records, runs: Records,
+    slots: Matrix, offset: Value, heads: Value, sharing: Value, *, key_width: int, value_width: int, delta: bool,
+) -> None:  # fmt: skip
+    """One head of one run. The state moves from slot to slot, through scratch where a token does not save it."""
+    queries, keys, values, decays, strengths = inputs
+    run, head, size = runs[tile // heads], tile % heads, key_width * value_width
+    lanes, _ = _pieces(target, value_width)
+    with when(run.slot == NONE):
+        for at in loop(0, size, lanes):
+            scratch[0][at] = zeros(F32 * lanes)
+
+    def place(slot: Value) -> Value:
+        return select(slot == NONE, scratch[0].address, _saved(slots, slot, offset + head * size).address)
+
+    state = Var(place(run.slot))
+    for row in _rows(run):
+        old, new = Pointer(state.op, F32), Pointer(place(tokens[row].save).op, F32)
+        query, key = (x[row] + head // sharing * key_width for x in (queries, keys))
+        decay, strength = decays[row][head], strengths[row][head]
+        for at in loop(0, value_width, lanes):
+            news = values[row].load(head * value_width + at, lanes)
+            if delta:
+                recalled = _SplitSum(lanes)
+                for i, half in recalled.terms(key_width):
+                    half.set(fma(old.load(i * value_width + at, lanes), key[i], half))
+                news = news - recalled.total() * decay
+            news, result = news * strength, _SplitSum(lanes)
+            for i, half in result.terms(key_width):
+                new[i * value_width + at] = line = fma(news, key[i], old.load(i * value_width + at, lanes) * decay)
+                half.set(fma(line, query[i], half))
+            out[row][head * value_width + at] = result.total()
+        state.set(new.address)
+
+
+class _SplitSum:
+    """A sum kept as its even and its odd terms, so that additions do not wait for one another."""
+
+    def __init__(self, lanes: int) -> None:
+        self.halves = [Var(zeros(F32 * lanes)) for _ in range(2)]
+
+    def terms(self, count: int) -> Iterator[tuple[Value | int, Var]]:
+        for i in loop(0, count - 1, 2):
+            yield i, self.halves[0]
+            yield i + 1, self.halves[1]
+        if count % 2:
+            yield count - 1, self.halves[0]
+
+    def total(self) -> Value:
+        return self.halves[0] + self.halves[1]
+
+
+@lower.register
+def _lower_recur(op: ops.Recur, to: Lowering, *inputs: Buffer) -> Buffer:
+    result, heads = to.rows(), to.value.inputs[3].width
+    value_width, sharing = to.value.width // heads, heads * op.key_width // to.value.inputs[0].width
+    arguments = result, buffer(0, op.key_width * value_width), list(inputs), *_state(to, op.slot_offset), heads, sharing
+    recur = _recur(*arguments, key_width=op.key_width, value_width=value_width, delta=op.delta)
+    to.schedule.spread(to.step.run_count, recur, heads)
+    return result

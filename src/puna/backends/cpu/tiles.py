@@ -1,0 +1,189 @@
+"""The register tiles of a matrix product: one stripe of weights times a few tokens.
+
+Every path adds a row's products in the same order, whatever the number of tokens, so all give the same bits.
+"""
+
+from collections.abc import Callable
+from itertools import product
+from typing import NamedTuple
+
+from puna.backends.cpu.calls import routine
+from puna.backends.cpu.dots import Cell, Operands
+from puna.backends.cpu.packing import Activations, PackedBlock, stripe_rows
+from puna.backends.cpu.target import Target
+from puna.kernels.form import ADDRESS, F32, I8, I32, U8, U32, Deferred
+from puna.kernels.language import fma, loop, prefetch, zeros
+from puna.kernels.values import Index, Pointer, Value, Var
+from puna.quant.format import Format, Group
+
+# (weights, blocks, each token's activations, each token's results, where to prefetch, bytes between prefetches)
+tile_routine = routine(U8, None, ADDRESS, ADDRESS, U8, None)
+
+
+def prefetches(target: Target, format: Format) -> int:
+    """How many a tile issues for each block."""
+    return -(-format.size * stripe_rows(target, format) // 64)
+
+
+class _Accumulator:
+    """The sums of a register tile, and the prefetching that goes on beside them."""
+
+    def __init__(self, target: Target, vectors: int, tokens: int, inputs: Pointer, ahead: Pointer, step: Value) -> None:
+        self.target, self.ahead, self.step, self.fetched = target, ahead, step, Var(0)
+        self.cells = list(product(range(vectors), range(tokens)))
+        self.inputs = [inputs.follow(t, U8) for t in range(tokens)]
+        self.totals = self.fresh()
+
+    def fresh(self) -> dict[Cell, Var]:
+        return {cell: Var(zeros(F32 * self.target.lanes)) for cell in self.cells}
+
+    def prefetch(self, count: int) -> None:
+        for _ in range(count):
+            prefetch(self.ahead + self.fetched)
+            self.fetched += self.step
+
+    def store(self, outputs: Pointer) -> None:
+        for (r, t), total in self.totals.items():
+            outputs.follow(t, F32)[r * self.target.lanes] = total
+
+
+@tile_routine
+def float_tile(
+    target: Target, stripe: Pointer, depth: Value, xs: Pointer, outs: Pointer, ahead: Pointer, step: Value,
+    *, format: Format, tokens: int,
+) -> None:  # fmt: skip
+    height, vectors = stripe_rows(target, format), target.float_tile.vectors
+    tile = _Accumulator(target, vectors, tokens, xs, ahead, step)
+    for k in loop(depth):
+        tile.prefetch(prefetches(target, format))
+        at = stripe + k * (format.size * height)
+        blocks = [PackedBlock(target, format, at, height, r * target.lanes, target.lanes) for r in range(vectors)]
+        weights = [format.describe(block, 0).codes[0] for block in blocks]
+        for t, inputs in enumerate(tile.inputs):
+            x = inputs.cast(F32)[k].repeat(target.lanes)
+            for r, vector in enumerate(weights):
+                tile.totals[r, t].set(fma(vector, x, tile.totals[r, t]))
+    tile.store(outs)
+
+
+class Product(NamedTuple):
+    """All that an integer tile needs to know of a format once its weights are unpacked."""
+
+    activations: Activations
+    top: int
+
+    @classmethod
+    def for_format(cls, target: Target, format: Format) -> "Product":
+        return cls(Activations.for_format(target, format), format.top)
+
+    @property
+    def steps(self) -> int:
+        return self.activations.group // 4
+
+    @property
+    def panel_words(self) -> int:
+        """A panel is a stripe unpacked. Each group of each row has its codes, its scale and any offset."""
+        return self.steps + 1 + self.activations.offsets
+
+
+# For a group, the function that gives one word of it for each vector: its codes, then its scale, then its offset.
+Words = Callable[[int], list[Value]]
+
+
+def _unpacker(target: Target, format: Format, at: Pointer) -> Callable[[int], Words]:
+    height, deferred = stripe_rows(target, format), Deferred()
+    blocks = [PackedBlock(target, format, at, height, row, target.lanes) for row in range(0, height, target.lanes)]
+
+    def words_of(group: Group) -> list[Value]:
+        zero = format.zero if target.dot.signed(format.top) else 0
+        codes = [(word.view(I8) - zero).view(U32) for word in group.codes]
+        return [*codes, *(x.view(U32) for x in (group.scale, group.offset) if x is not None)]
+
+    def unpack(g: int) -> Words:
+        with deferred.tracing():
+            groups = [words_of(format.describe(block, g)) for block in blocks]
+
+        def word(i: int) -> list[Value]:
+            for group in groups:
+                deferred.need(group[i].op)
+            return [group[i] for group in groups]
+
+        return word
+
+    return unpack
+
+
+def _add_group(
+    tile: _Accumulator, shape: Product, words: Words, blocks: list[Pointer], g: Index, sums: dict[Cell, Var]
+) -> None:
+    layout, lanes = shape.activations, tile.target.lanes
+    starts = [layout.words(block)[g].repeat(lanes) if layout.zero else zeros(I32 * lanes) for block in blocks]
+    operands = Operands(lanes, shape.steps, shape.top, words, [block.cast(U32) + g * shape.steps for block in blocks])
+    dots = tile.target.dot.add(operands, {(r, t): starts[t] for r, t in tile.cells})
+    scales = words(shape.steps)
+    for r, t in tile.cells:
+        sums[r, t].set(fma(dots[r, t].to(F32), scales[r].view(F32), sums[r, t]))
+    if layout.offsets:
+        offsets, weights = words(shape.steps + 1), [layout.words(block)[g] for block in blocks]
+        for r, t in tile.cells:
+            sums[r, t].set(fma(offsets[r].view(F32), weights[t], sums[r, t]))
+
+
+def _add_block(tile: _Accumulator, layout: Activations, blocks: list[Pointer], sums: dict[Cell, Var]) -> None:
+    scales = [layout.scale(block)[0] for block in blocks]
+    for r, t in tile.cells:
+        tile.totals[r, t].set(fma(sums[r, t], scales[t], tile.totals[r, t]))
+
+
+@tile_routine
+def packed_tile(
+    target: Target, stripe: Pointer, count: Value, xs: Pointer, outs: Pointer, ahead: Pointer, step: Value,
+    *, format: Format, tokens: int,
+) -> None:  # fmt: skip
+    """Unpacks the weights in registers as they stream by."""
+    shape, lines = Product.for_format(target, format), prefetches(target, format)
+    layout = shape.activations
+    tile = _Accumulator(target, target.integer_tile.vectors, tokens, xs, ahead, step)
+    for b in loop(count):
+        unpack = _unpacker(target, format, stripe + b * (format.size * stripe_rows(target, format)))
+        blocks, sums = [inputs + b * layout.size for inputs in tile.inputs], tile.fresh()
+        for g in range(layout.groups):
+            tile.prefetch((g + 1) * lines // layout.groups - g * lines // layout.groups)
+            _add_group(tile, shape, unpack(g), blocks, g, sums)
+        _add_block(tile, layout, blocks, sums)
+    tile.store(outs)
+
+
+@routine(U32, U8, None)
+def unpack_panel(target: Target, panel: Pointer, stripe: Pointer, count: Value, *, format: Format) -> None:
+    shape, height = Product.for_format(target, format), stripe_rows(target, format)
+    groups = shape.activations.groups
+    for b in loop(count):
+        unpack = _unpacker(target, format, stripe + b * (format.size * height))
+        for g in range(groups):
+            words, place = unpack(g), panel + (b * groups + g) * (shape.panel_words * height)
+            for i in range(shape.panel_words):
+                for r, vector in enumerate(words(i)):
+                    place[i * height + r * target.lanes] = vector
+
+
+@tile_routine
+def panel_tile(
+    target: Target, panel: Pointer, count: Value, xs: Pointer, outs: Pointer, ahead: Pointer, step: Value,
+    *, shape: Product,
+) -> None:  # fmt: skip
+    """For many tokens, the weights are unpacked once, into the cache. This prefetches once for each group."""
+    layout, (vectors, tokens) = shape.activations, target.integer_tile
+    tile, height = _Accumulator(target, vectors, tokens, xs, ahead, step), vectors * target.lanes
+    for b in loop(count):
+        blocks, sums = [inputs + b * layout.size for inputs in tile.inputs], tile.fresh()
+        for g in loop(layout.groups) if layout.groups > 1 else [0]:
+            place = panel.cast(U32) + (b * layout.groups + g) * (shape.panel_words * height)
+
+            def words(i: int, place: Pointer = place) -> list[Value]:
+                return [place.load(i * height + r * target.lanes, target.lanes) for r in range(vectors)]
+
+            tile.prefetch(1)
+            _add_group(tile, shape, words, blocks, g, sums)
+        _add_block(tile, layout, blocks, sums)
+    tile.store(outs)

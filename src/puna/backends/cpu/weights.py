@@ -1,0 +1,91 @@
+"""A model's matrices, repacked into memory or left in their file."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.backends.cpu.calls import Library
+from puna.backends.cpu.packing import pack, pack_stripe, stripe_rows
+from puna.backends.cpu.program import ONCE, CpuProgram, Schedule
+from puna.backends.cpu.workers import Workers
+from puna.gguf import Tensor
+from puna.system import Reserved
+
+_GROUP_BYTES = 64 << 20  # repacked between two releases of the file's pages
+
+
+@dataclass
+class Weight:
+    tensor: Tensor
+    height: int  # of a stripe
+    stripes: NDArray[np.uint8] | None = None  # None while it stays in the file
+
+    @property
+    def experts(self) -> int:
+        return math.prod(self.tensor.shape[:-2])
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.tensor.shape[-2:-1])
+
+    @property
+    def blocks(self) -> int:
+        return self.tensor.shape[-1] // self.tensor.format.block
+
+    @property
+    def stripe_count(self) -> int:
+        """Of one expert."""
+        return -(-self.rows // self.height)
+
+    @property
+    def stripe_bytes(self) -> int:
+        return self.height * self.blocks * self.tensor.format.size
+
+    @property
+    def size(self) -> int:
+        return self.experts * self.stripe_count * self.stripe_bytes
+
+    @property
+    def source(self) -> list[Any]:
+        """The arguments that become a `packing.Source`."""
+        format = self.tensor.format
+        return [pack_stripe(format=format), self.tensor.data, self.rows, self.blocks, self.blocks * format.size]
+
+
+class WeightStore:
+    """With `mapped`, weights stay in their file, and each stripe is repacked whenever it is used."""
+
+    def __init__(self, library: Library, workers: Workers, mapped: bool) -> None:
+        self.library, self._workers, self._mapped = library, workers, mapped
+        self._weights: dict[Tensor, Weight] = {}
+
+    def __getitem__(self, tensor: Tensor) -> Weight:
+        if tensor not in self._weights:
+            self._weights[tensor] = Weight(tensor, stripe_rows(self.library.target, tensor.format))
+        return self._weights[tensor]
+
+    def load(self, tensors: list[Tensor]) -> None:
+        waiting = [self[tensor] for tensor in dict.fromkeys(tensors) if self[tensor].stripes is None]
+        if self._mapped or not waiting:
+            return
+        starts = np.cumsum([0] + [-(-weight.size // 64) * 64 for weight in waiting])
+        memory, group = Reserved(int(starts[-1])).bytes, []
+        for weight, start in zip(waiting, starts):
+            weight.stripes = memory[start : start + weight.size].reshape(-1, weight.stripe_bytes)
+            group.append(weight)
+            if sum(member.size for member in group) >= _GROUP_BYTES or weight is waiting[-1]:
+                self._repack(group)
+                group = []
+
+    def _repack(self, weights: list[Weight]) -> None:
+        schedule = Schedule()
+        for weight in weights:
+            schedule.spread(
+                ONCE, pack(weight.stripes, weight.source, weight.height), weight.experts * weight.stripe_count
+            )
+        CpuProgram(schedule, self.library, self._workers).run()
+        for weight in weights:
+            weight.tensor.drop_pages()

@@ -1,0 +1,1 @@
+"""Runs many requests on one model: scheduling, sampling, drafting and the memory budget."""

@@ -1,0 +1,82 @@
+"""The memory plan, made before anything is loaded."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from puna.errors import RequestError, ResourceError
+from puna.graph.build import Graph
+from puna.graph.plan import Life, plan
+from puna.graph.step import MAX_RUNS
+from puna.graph.value import Rows
+from puna.models.trace import Traced
+from puna.state.store import bytes_for
+
+STEP_TOKENS = 512
+_RUNTIME = 96 << 20  # the tokenizer, the kernels and the template's process
+_SAFE_SHARE = 0.9  # of the available memory
+_USEFUL_CONTEXT = 2048  # weights stay in their file rather than leave less than this
+
+
+def capacity(model: Traced, context: int) -> int:
+    """The most tokens in a step. An encoder must have its whole text in one."""
+    return max(STEP_TOKENS, context) if model.encoder else STEP_TOKENS
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are in bytes."""
+
+    available: int
+    weights: int
+    scratch: int
+    cache: int  # for one sequence of `context` tokens
+    cache_budget: int  # for all sequences
+    context: int
+    wanted_context: int
+    mapped: bool  # the weights do not fit, and are read from their file as they are needed
+
+
+def _scratch(graph: Graph, tokens: int, outputs: int) -> int:
+    last = {x: i for i, value in enumerate(graph.values) for x in (value, *value.inputs)}
+    rows = {Rows.CONSTANT: 0, Rows.OUTPUTS: outputs}
+    lives = {
+        value: Life(4 * value.width * rows.get(value.rows, tokens), i, last[value])
+        for i, value in enumerate(graph.values)
+    }
+    return plan(lives)[1]
+
+
+def plan_memory(models: list[Traced], context: int | None, available: int) -> Plan:
+    """For a model and any draft model, which have the same context and share the cache budget."""
+    trained = models[0].config.context
+    if context is not None and context > trained:
+        raise RequestError(f"a context of {context} tokens was asked for, but the model was trained on {trained}")
+    wanted = context or trained
+    weights = sum({t.data.ctypes.data: t.data.size for m in models for g in m.graphs for t in g.tensors}.values())
+
+    def scratch(tokens: int) -> int:
+        sizes = [
+            (g, capacity(m, tokens), MAX_RUNS if g is m.decoder else capacity(m, tokens))
+            for m in models
+            for g in m.graphs
+        ]
+        return sum(_scratch(*size) for size in sizes)
+
+    def cache(tokens: int) -> int:
+        return sum(bytes_for(model.layout, tokens, STEP_TOKENS) for model in models)
+
+    def need(tokens: int) -> int:
+        return scratch(tokens) + cache(tokens)
+
+    room, least = int(available * _SAFE_SHARE) - _RUNTIME, min(wanted, _USEFUL_CONTEXT)
+    full = need(wanted)
+    mapped = weights + full > room and weights + need(least) > room
+    room -= max(0, min(weights, (room - need(least)) // 2)) if mapped else weights  # the system caches what it can
+    fitted = wanted if full <= room else bisect_right(range(1, wanted), room, key=need)
+    if not fitted:
+        raise ResourceError(
+            f"the model needs at least {(need(1) + _RUNTIME) >> 20} MiB besides its weights, "
+            f"but only {available >> 20} MiB are available; close other programs or use a smaller model"
+        )
+    used = scratch(fitted) if fitted < wanted else full - cache(wanted)
+    return Plan(available, weights, used, cache(fitted), room - used, fitted, wanted, mapped)

@@ -1,0 +1,196 @@
+"""Speculation: choose the drafts that are worth checking. A draft can change the speed, but never the output."""
+
+import math
+import time
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from puna.engine.jobs import Generation, Job
+from puna.engine.runner import Run, Runner
+from puna.engine.sampler import DraftSampler
+from puna.graph.step import NONE
+from puna.state.store import Sequence
+
+_LONGEST_DRAFT = 23
+_KNOTS = (1, 2, 4, 8, 16, 32, 64, 128, 1024)
+
+
+class CostCurve:
+    """The seconds that a step takes for its number of rows, learnt from the steps that have run.
+
+    Its logarithm is a level, which follows the depth and the machine's load, plus a shape that is linear between knots.
+    """
+
+    def __init__(self) -> None:
+        self._level: float | None = None
+        self._shape = [math.log(0.88 + 0.12 * rows) for rows in _KNOTS]
+
+    @property
+    def known(self) -> bool:
+        return self._level is not None
+
+    def __call__(self, rows: int) -> float:
+        knot, share = self._place(rows)
+        return math.exp((self._level or 0) + self._shape[knot] * (1 - share) + self._shape[knot + 1] * share)
+
+    def observe(self, rows: int, seconds: float) -> None:
+        error, (knot, share) = math.log(max(seconds, 1e-9) / self(rows)), self._place(rows)
+        if self._level is None:
+            self._level = error
+            return
+        error = max(-0.4, min(0.4, error))  # one stalled step must not teach much
+        self._level += 0.2 * error
+        self._shape[knot] += 0.3 * error * (1 - share)
+        self._shape[knot + 1] += 0.3 * error * share
+
+    def _place(self, rows: int) -> tuple[int, float]:
+        knot = min(bisect_right(_KNOTS, rows), len(_KNOTS) - 1) - 1
+        return knot, math.log(rows / _KNOTS[knot]) / math.log(_KNOTS[knot + 1] / _KNOTS[knot])
+
+
+@dataclass
+class _Shadow:
+    """A job as the draft model sees it."""
+
+    sequence: Sequence
+    sampler: DraftSampler
+    tokens: list[int]
+    rate: float = 0.6  # of drafted tokens that are kept
+
+
+class ModelDrafter:
+    """Drafts with a small model that has the same vocabulary."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._cost, self._size = runner, CostCurve(), runner.model.config.vocabulary
+        self._shadows: dict[Job, _Shadow] = {}
+
+    def rate(self, job: Generation) -> float:
+        return self._shadow(job).rate
+
+    def cost(self, jobs: int) -> float:
+        return self._cost(jobs) if self._cost.known else 0
+
+    def draft(self, jobs: list[Generation], length: int) -> dict[Job, list[int]]:
+        """Drafts for those of the jobs that it has caught up with."""
+        store = self._runner.store
+        drafts: dict[Job, list[int]] = {job: [token] for job, token in self._catch_up(jobs).items()}
+        forks = {job: store.fork(self._shadows[job].sequence, len(job.tokens)) for job in drafts}
+        for i in range(1, length):
+            runs = {}
+            for job, fork in forks.items():
+                end, shadow = len(job.tokens) + i, self._shadows[job]
+                if len(drafts[job]) == i and end <= self._runner.context and store.reserve(fork, end):
+                    runs[job] = Run(fork, [], end - 1, end - 1, range(end - 1, end), drafts[job][-1:], shadow.sampler)
+            for job, token in self._run(runs).items():
+                drafts[job].append(token)
+        for fork in forks.values():
+            store.release(fork)
+        return drafts
+
+    def learn(self, job: Job, offered: int, kept: int) -> None:
+        shadow = self._shadows[job]
+        for right in [True] * kept + [False] * (kept < offered):
+            shadow.rate += 0.06 * (right - shadow.rate)
+        shadow.rate += 0.002 * (offered == 0) * (1 - shadow.rate)  # a job that gave up on drafts tries again in time
+
+    def release(self, job: Job) -> None:
+        if shadow := self._shadows.pop(job, None):
+            if job.uses_cache:
+                self._runner.store.remember(shadow.sequence, [], shadow.tokens[: shadow.sequence.length])
+            self._runner.store.release(shadow.sequence)
+
+    def _shadow(self, job: Generation) -> _Shadow:
+        if job not in self._shadows:
+            tokens = [min(token, self._size - 1) for token in job.tokens]  # padding can make the vocabularies differ
+            self._shadows[job] = _Shadow(self._runner.store.match([], tokens[:-1]), DraftSampler(job.sampler), tokens)
+        return self._shadows[job]
+
+    def _catch_up(self, jobs: list[Generation]) -> dict[Job, int]:
+        """Read a step's worth of what is new. Returns the next token of each job that has been read to its end."""
+        runs: dict[Job, Run] = {}
+        room = self._runner.step_tokens
+        for job in jobs:
+            shadow = self._shadow(job)
+            shadow.tokens += [min(token, self._size - 1) for token in job.tokens[len(shadow.tokens) :]]
+            start = shadow.sequence.length
+            end = min(len(shadow.tokens), start + room)
+            if start < end and self._runner.store.reserve(shadow.sequence, end):
+                outputs = range(len(shadow.tokens) - 1, end)
+                runs[job], room = (
+                    Run(shadow.sequence, shadow.tokens, start, end, outputs, [], shadow.sampler),
+                    room - end + start,
+                )
+        return self._run(runs)
+
+    def _run(self, runs: dict[Job, Run]) -> dict[Job, int]:
+        if not runs:
+            return {}
+        start = time.perf_counter()
+        self._runner.decode(list(runs.values()))
+        if self._runner.step.token_count[0] == len(runs):
+            self._cost.observe(len(runs), time.perf_counter() - start)
+        for run in runs.values():
+            self._runner.store.commit(run.sequence, run.end + len(run.draft))
+        picks = {
+            job: int(self._runner.step.picks[run.first_output]["token"]) for job, run in runs.items() if run.outputs
+        }
+        return {job: token for job, token in picks.items() if token != NONE}
+
+
+class Speculator:
+    def __init__(self, runner: Runner, drafter: ModelDrafter | None) -> None:
+        self.cost, self._drafter = CostCurve(), drafter
+        self._room, self._size = runner.step_tokens, runner.model.config.vocabulary
+        self._offered: dict[
+            Generation, tuple[int, int]
+        ] = {}  # the draft model's last draft length, and the job's count then
+
+    def propose(self, jobs: list[Generation]) -> None:
+        """Give drafts to the jobs of a step that only decodes."""
+        open_ = [job for job in jobs if job.sampler.allows_drafts and _room_of(job)]
+        guesses = {job: job.lookup.guess(_room_of(job)) for job in open_}
+        if self._drafter:
+            guesses |= self._from_model(self._drafter, guesses, len(jobs))
+        offers = sorted(((chance, job) for job, some in guesses.items() for _, chance in some), key=lambda x: -x[0])
+        # Take as many of the likeliest as give the most tokens a second.
+        expected, taken, best = float(len(jobs)), 0, len(jobs) / self.cost(len(jobs))
+        for count, (chance, _) in enumerate(offers[: self._room - len(jobs)], 1):
+            expected += chance
+            if (speed := expected / self.cost(len(jobs) + count)) > best:
+                taken, best = count, speed
+        for _, job in offers[:taken]:
+            job.draft.append(guesses[job][len(job.draft)][0])
+        self._offered = {job: (len(job.draft), job.drafted) for job in self._offered}
+
+    def release(self, job: Job) -> None:
+        self._offered = {other: offer for other, offer in self._offered.items() if other is not job}
+        if self._drafter:
+            self._drafter.release(job)
+
+    def _from_model(
+        self, drafter: ModelDrafter, guesses: dict[Generation, list[tuple[int, float]]], rows: int
+    ) -> dict[Generation, list[tuple[int, float]]]:
+        for job, (offered, before) in self._offered.items():
+            drafter.learn(job, offered, job.drafted - before)
+        jobs = [job for job, some in guesses.items() if not some or some[0][1] < drafter.rate(job)]
+        rates = {job: drafter.rate(job) for job in jobs}
+        self._offered = dict.fromkeys(jobs, (0, 0))
+
+        def speed(length: int) -> float:
+            expected = rows + sum(rate**i for rate in rates.values() for i in range(1, length + 1))
+            return expected / (self.cost(rows + length * len(jobs)) + length * drafter.cost(len(jobs)))
+
+        length = max(range(8), key=speed) if jobs else 0
+        drafts = drafter.draft(jobs, length) if length else {}
+        return {
+            job: [
+                (min(token, self._size - 1), rates[job] ** i) for i, token in enumerate(drafts[job][: _room_of(job)], 1)
+            ]
+            for job in jobs
+            if job in drafts
+        }
+
+
+def _room_of(job: Generation) -> int:
+    return min(_LONGEST_DRAFT, job.limit - len(job.tokens) - 1)

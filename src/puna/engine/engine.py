@@ -1,0 +1,84 @@
+"""The thread that owns all of a model's mutable state."""
+
+import os
+import queue
+import secrets
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from puna.engine.jobs import Encoding, Generation, Job, Saving, Scoring, Ticket
+from puna.engine.messages import Encode, Event, Generate, Request, Restore, Save, Score, Usage
+from puna.engine.scheduler import Scheduler
+from puna.errors import RequestError
+from puna.state import saved
+from puna.text import Tokenizer
+
+
+class Engine:
+    """Any thread may submit. Events are emitted from the engine's thread, and must be taken without blocking."""
+
+    def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, fingerprint: Callable[[], str]) -> None:
+        self._scheduler, self._tokenizer, self.fingerprint = scheduler, tokenizer, fingerprint
+        self._inbox: queue.SimpleQueue[tuple[Request, Ticket] | None] = queue.SimpleQueue()
+        self._lock, self._closed, self._process = threading.Lock(), False, os.getpid()
+        self._thread = threading.Thread(target=self._serve, name="puna engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request, emit: Callable[[Event], None]) -> Ticket:
+        if os.getpid() != self._process:
+            raise RequestError("a model cannot be used after a fork; load it in the process that uses it")
+        ticket = Ticket(emit)
+        with self._lock:
+            if self._closed:
+                raise RequestError("the model is closed; load it again")
+            self._inbox.put((request, ticket))
+        return ticket
+
+    def close(self) -> None:
+        """Requests that have not finished end with an error."""
+        with self._lock:
+            self._closed = True
+            self._inbox.put(None)
+        if os.getpid() == self._process and threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        while self._receive():
+            try:
+                self._scheduler.step()
+            except Exception as error:  # a fault in puna; its callers must not wait for ever
+                self._scheduler.fail_all(error)
+        self._scheduler.fail_all(RequestError("the model was closed before this request finished"))
+        del self._scheduler, self.fingerprint  # they hold the weights, the cache and the file
+
+    def _receive(self) -> bool:
+        """Take in all requests, waiting for one if there is nothing to do. False once closed."""
+        while self._scheduler.idle or not self._inbox.empty():
+            if (message := self._inbox.get()) is None:
+                return False
+            request, ticket = message
+            try:
+                self._scheduler.add(ticket, self._jobs(request, ticket))
+            except Exception as error:
+                ticket.emit(error)
+        return True
+
+    def _jobs(self, request: Request, ticket: Ticket) -> list[Job]:
+        runner = self._scheduler.runner
+        match request:
+            case Generate(options=options):
+                seed = secrets.randbits(64) if options.seed is None else options.seed
+                return [Generation(ticket, request, seed, i, self._tokenizer, runner.context) for i in range(options.n)]
+            case Score(text):
+                return [Scoring(ticket, text)]
+            case Encode(texts, pooling, segments):
+                return [
+                    Encoding(ticket, i, text, segments[i] if segments else None, pooling)
+                    for i, text in enumerate(texts)
+                ]
+            case Save(text, path):
+                return [Saving(ticket, text, path, self.fingerprint())]
+            case Restore(path):
+                ticket.emit(Usage(saved.restore(Path(path), runner.store, runner.context, self.fingerprint())))
+                return []

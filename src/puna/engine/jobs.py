@@ -1,0 +1,189 @@
+"""The units of work that the scheduler sees. A request has a job for each of its choices or texts."""
+
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.engine.lookup import Lookup
+from puna.engine.messages import Event, FinishReason, Generate, Logprob, Piece, Rows, Text, Usage
+from puna.engine.runner import Run, Runner
+from puna.engine.sampler import Sampler
+from puna.errors import RequestError
+from puna.graph.step import NONE
+from puna.state import saved
+from puna.state.store import Sequence
+from puna.text import TextStream, Tokenizer
+
+_SNAPSHOT_INTERVAL = 4096  # tokens between the states kept of a long prompt, where states cannot be cut
+_NEAR_END = 16
+
+
+class Ticket:
+    """One request. Any thread may set `cancelled`."""
+
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self.emit = emit
+        self.cancelled = False
+        self.waiting: deque[Job] = deque()
+        self.unfinished = 0
+
+
+class Job:
+    """Reads some tokens. If it loses its state to others, it reads them again, and nothing else changes."""
+
+    sequence: Sequence  # while it runs
+    uses_cache = True
+    has_results = False  # whether it must run its last token itself
+
+    def __init__(self, ticket: Ticket, text: Text) -> None:
+        self.ticket, self.tokens, self.source = ticket, list(text.tokens), text.source
+        self.marks = {*text.marks, *range(_SNAPSHOT_INTERVAL, len(self.tokens), _SNAPSHOT_INTERVAL)}
+        self.cached: int | None = None
+        self.follows: tuple[Job, int] | None = None  # it waits for that job to read that many tokens
+        self.finished = False
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.sequence.length
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens whose state may come from the cache."""
+        return self.tokens[: len(self.tokens) - self.has_results]
+
+    def source_run(self) -> Run:
+        return Run(self.sequence, self.source, 0, len(self.source))
+
+    def take_source(self, results: NDArray[np.float32]) -> None:
+        pass
+
+    def run(self, count: int) -> Run:
+        return Run(self.sequence, self.tokens, self.sequence.length, self.sequence.length + count)
+
+    def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
+        """Use a step's results. Returns the length to commit."""
+        return run.end
+
+    def settle(self, runner: Runner) -> None:
+        """Called when it is admitted, and after each commit."""
+
+
+class Encoding(Job):
+    uses_cache = False
+
+    def __init__(self, ticket: Ticket, index: int, tokens: list[int], segments: list[int] | None, pooling: str) -> None:
+        super().__init__(ticket, Text([], tokens))
+        self._index, self._segments, self._pooling = index, segments, pooling
+
+    def source_run(self) -> Run:
+        every = range(len(self.source))
+        outputs = {"cls": every[:1], "last": every[-1:]}.get(self._pooling, every)
+        return Run(self.sequence, self.source, 0, len(every), outputs, segments=self._segments)
+
+    def take_source(self, results: NDArray[np.float32]) -> None:
+        self.ticket.emit(Rows(self._index, results.copy() if self._pooling == "none" else results.mean(0)))
+        self.finished = True
+
+
+class Scoring(Job):
+    uses_cache = False
+    _reported = 0
+
+    def run(self, count: int) -> Run:
+        run = super().run(count)
+        run.outputs = range(max(run.start, self._reported), run.end)
+        return run
+
+    def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
+        if run.outputs:
+            self.ticket.emit(Rows(run.outputs.start, results.copy()))
+            self._reported = run.end
+        self.finished = run.end == len(self.tokens)
+        return run.end
+
+
+class Saving(Job):
+    def __init__(self, ticket: Ticket, text: Text, path: str, model: str) -> None:
+        super().__init__(ticket, text)
+        self._path, self._model = Path(path), model
+
+    def settle(self, runner: Runner) -> None:
+        if not self.unread:
+            saved.save(self._path, runner.store, self.sequence, self.source, self.tokens, self._model)
+            self.ticket.emit(Usage(len(self.source or self.tokens), cached_tokens=self.cached or 0))
+            self.finished = True
+
+
+class Generation(Job):
+    has_results = True
+
+    def __init__(
+        self, ticket: Ticket, request: Generate, seed: int, choice: int, tokenizer: Tokenizer, context: int
+    ) -> None:
+        super().__init__(ticket, request.prompt)
+        options, length = request.options, len(self.tokens)
+        self.uses_cache, self.prompt_length = options.cache, length
+        if not any(mark >= length - _NEAR_END for mark in self.marks):
+            self.marks.add(length - 1)  # so that the same prompt can be answered again
+        # The last token of a reply needs no place in the context.
+        self.limit = context + 1 if options.max_tokens is None else min(context + 1, length + options.max_tokens)
+        self.sampler = Sampler(options, seed, choice, self.tokens, tokenizer)
+        self.lookup = Lookup(self.tokens)
+        self.draft: list[int] = []
+        self.drafted = 0
+        self._choice, self._logprobs, self._ends = choice, options.logprobs, tokenizer.end_tokens
+        self._stream = TextStream(tokenizer, options.stop, continues=request.continues)
+
+    def run(self, count: int) -> Run:
+        run = super().run(count)
+        if run.end == len(self.tokens):
+            run.draft, run.sampler, self.draft = self.draft, self.sampler, []  # a draft is offered once
+            run.outputs = range(run.end - 1, run.end + len(run.draft))
+        return run
+
+    def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
+        if not run.outputs:
+            return run.end
+        text, tokens, logprobs, reason = "", [], [], None
+        for row, guess in enumerate([*run.draft, NONE], run.first_output):
+            token, logprob, surprise = runner.step.picks[row].item()
+            if token == NONE:
+                raise RequestError(
+                    "no token can be picked: either the options forbid all, or the model's weights are damaged"
+                )
+            self.tokens.append(token)
+            tokens.append(token)
+            self.sampler.observe(surprise)
+            if self._logprobs is not None:
+                logprobs.append(Logprob(token, logprob, _top(runner, row, self._logprobs)))
+            text += "" if token in self._ends else self._stream.push(token)
+            reason = "stop" if token in self._ends or self._stream.stopped else self._length_reason()
+            if reason or token != guess:
+                break
+            self.drafted += 1
+        self._emit(text, tokens, logprobs, reason)
+        return len(self.tokens) - 1
+
+    def settle(self, runner: Runner) -> None:
+        if not self.finished and (reason := self._length_reason()):
+            self._emit("", [], [], reason)
+
+    def _length_reason(self) -> FinishReason | None:
+        return "length" if len(self.tokens) >= self.limit else None
+
+    def _emit(self, text: str, tokens: list[int], logprobs: list[Logprob], reason: FinishReason | None) -> None:
+        usage = None
+        if reason:
+            text, self.finished = text + self._stream.finish(), True
+            prompt = len(self.source) or self.prompt_length
+            usage = Usage(prompt, len(self.tokens) - self.prompt_length, self.cached or 0, self.drafted)
+        self.ticket.emit(Piece(text, tokens, logprobs, self._choice, reason, usage))
+
+
+def _top(runner: Runner, row: int, count: int) -> dict[int, float]:
+    count = min(count, runner.model.config.vocabulary)
+    pairs = zip(runner.step.top_ids[row, :count].tolist(), runner.step.top_logprobs[row, :count].tolist())
+    return dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0])))

@@ -1,0 +1,101 @@
+"""What goes to the engine and what comes back. All of it is plain data, already checked."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.engine.options import Options
+
+
+@dataclass(frozen=True)
+class Text:
+    """Tokens for the model, and for an encoder-decoder model the `source` that its encoder reads.
+
+    `marks` are lengths at which later prompts are likely to part from this one.
+    """
+
+    tokens: list[int]
+    source: list[int] = field(default_factory=list)
+    marks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Generate:
+    prompt: Text
+    options: Options
+    continues: bool  # whether the reply goes on from the prompt's text, rather than starting a message
+
+
+@dataclass(frozen=True)
+class Score:
+    """Asks for the logits after every token."""
+
+    text: Text
+
+
+@dataclass(frozen=True)
+class Encode:
+    texts: list[list[int]]
+    pooling: str
+    segments: list[list[int]] | None = None
+
+
+@dataclass(frozen=True)
+class Save:
+    text: Text
+    path: str
+
+
+@dataclass(frozen=True)
+class Restore:
+    path: str
+
+
+Request = Generate | Score | Encode | Save | Restore
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """The model's own log-probability of a token, and of the likeliest ones in its place, best first."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """`cached_tokens` of the prompt were not read again, and `drafted_tokens` of the reply were guessed ahead."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some more of one choice. Its last piece has a finish reason and the usage."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprob]
+    choice: int = 0
+    finish_reason: FinishReason | None = None
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Results for one of a request's texts."""
+
+    index: int
+    values: NDArray[np.float32]
+
+
+Event = Piece | Rows | Usage | Exception | None  # None, or an exception, is the last

@@ -1,0 +1,102 @@
+"""The options of a generation: their names, limits and defaults."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from puna.errors import ModelFileError, RequestError
+from puna.gguf import Metadata
+from puna.graph.step import MAX_TOP
+
+T = TypeVar("T")
+
+_MOST = 2**31 - 1
+Count = Annotated[int, Meta(ge=0, le=_MOST)]
+Span = Annotated[int, Meta(ge=-1, le=_MOST)]  # -1 is everything
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Amount = Annotated[float, Meta(ge=0, le=1e6)]
+Penalty = Annotated[float, Meta(ge=-1e6, le=1e6)]
+Texts = Annotated[list[Annotated[str, Meta(min_length=1, max_length=4096)]], Meta(max_length=256)]
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """docs/python.md describes each. These defaults are llama.cpp's, and apply where the model states none."""
+
+    max_tokens: Count | None = None
+    stop: Texts = msgspec.field(default_factory=list)
+    ignore_eos: bool = False
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    seed: int | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP)] | None = None
+    logit_bias: dict[int, Annotated[float, Meta(le=1e6)]] = msgspec.field(default_factory=dict)
+    cache: bool = True
+
+    temperature: Amount = 0.8
+    top_k: Count = 40
+    top_p: Fraction = 0.95
+    min_p: Fraction = 0.05
+    typical_p: Fraction = 1
+    top_n_sigma: Amount = 0
+    xtc_probability: Fraction = 0
+    xtc_threshold: Fraction = 0.1
+    mirostat: Literal[0, 1, 2] = 0
+    mirostat_tau: Amount = 5
+    mirostat_eta: Amount = 0.1
+
+    repeat_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1
+    repeat_last_n: Span = 64
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    dry_multiplier: Amount = 0
+    dry_base: Annotated[float, Meta(ge=1, le=1e6)] = 1.75
+    dry_allowed_length: Count = 2
+    dry_last_n: Span = -1
+    dry_breakers: Texts = msgspec.field(default_factory=lambda: ["\n", ":", '"', "*"])
+
+
+_STATED_AS = {"temperature": "temp", "repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}
+
+
+def stated_defaults(metadata: Metadata) -> dict[str, Any]:
+    keys = {name: f"general.sampling.{_STATED_AS.get(name, name)}" for name in Options.__struct_fields__}
+    stated = {name: metadata[key] for name, key in keys.items() if key in metadata}
+    if "top_k" in stated:
+        stated["top_k"] = max(0, metadata.integer(keys["top_k"]))  # some write -1 for no limit
+    try:
+        checked(stated, Options, "option")
+    except RequestError as error:
+        raise ModelFileError(f"the model's sampling defaults are damaged: {error}") from error
+    return stated
+
+
+def parse_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> Options:
+    """None asks for the default."""
+    values = {**defaults, **{name: value for name, value in given.items() if value is not None}}
+    if isinstance(values.get("stop"), str):
+        values["stop"] = [values["stop"]]
+    options = checked(values, Options, "option")
+    check_ids(list(options.logit_bias), vocabulary, "logit_bias")
+    return options
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be used here")
+
+
+def checked(value: object, type: type[T], what: str) -> T:
+    """An argument as a type that msgspec knows. NumPy's numbers and arrays are welcome."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(value, enc_hook=_plain, builtin_types=[bytes]), type)
+    except (msgspec.ValidationError, TypeError, RecursionError) as error:
+        raise RequestError(f"invalid {what}: {error}".replace("`$.", "`")) from error
+
+
+def check_ids(ids: list[int], vocabulary: int, what: str) -> None:
+    if ids and not (min(ids) >= 0 and max(ids) < vocabulary):
+        wrong = next(token for token in ids if not 0 <= token < vocabulary)
+        raise RequestError(f"{what} has the token id {wrong}; this model's are 0 to {vocabulary - 1}")

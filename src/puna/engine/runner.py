@@ -1,0 +1,76 @@
+"""Writes runs of tokens into the step descriptor, and runs a model's programs on it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.backends import Backend, Memory
+from puna.engine.budget import STEP_TOKENS, capacity
+from puna.engine.sampler import DraftSampler, Sampler
+from puna.graph.step import NONE, Step
+from puna.models.trace import Traced
+from puna.state.store import Sequence, Store
+
+
+@dataclass
+class Run:
+    """The tokens from `start` to `end`, then a draft. Results are wanted for the indices in `outputs`."""
+
+    sequence: Sequence
+    tokens: list[int]
+    start: int
+    end: int
+    outputs: range = range(0)
+    draft: list[int] = field(default_factory=list)
+    sampler: Sampler | DraftSampler | None = None
+    segments: list[int] | None = None
+    first_output: int = 0  # its first row among the step's results, once it has run
+
+
+class Runner:
+    def __init__(self, model: Traced, backend: Backend, context: int, budget: int) -> None:
+        self.model, self.context = model, context
+        self.store = Store(model.layout, budget)
+        self.step = Step(
+            model.layout, capacity(model, context), context, model.config.vocabulary if model.decoder else 0
+        )
+        self.step_tokens = min(STEP_TOKENS, self.step.capacity)
+        memory = Memory([pool.memory for pool in self.store.pools], self.store.slots.memory.view(np.float32))
+        self._encoder, self._decoder = (
+            backend.compile(graph, self.step, memory) if graph else None for graph in (model.encoder, model.decoder)
+        )
+
+    def encode(self, runs: list[Run]) -> NDArray[np.float32]:
+        assert self._encoder
+        self._write(runs)
+        return self._encoder.run()
+
+    def decode(self, runs: list[Run]) -> NDArray[np.float32]:
+        assert self._decoder
+        self._write(runs)
+        return self._decoder.run()
+
+    def _write(self, runs: list[Run]) -> None:
+        step = self.step
+        tokens: list[tuple[int, ...]] = []
+        outputs: list[tuple[int, ...]] = []
+        for r, run in enumerate(runs):
+            sequence, first, slots = run.sequence, len(tokens), run.sequence.slots
+            tokens += [
+                (token, i, i, run.segments[i] if run.segments else 0, r, slots.get(i + 1, NONE))
+                for i, token in enumerate(run.tokens[run.start : run.end] + run.draft, run.start)
+            ]
+            step.runs[r] = first, len(tokens) - first, sequence.source_length, sequence.start_slot
+            for table, pages in zip(step.pages, sequence.pages):
+                table[r, : len(pages)] = pages
+            run.first_output, sampler = len(outputs), run.sampler
+            outputs += [(first + i - run.start, i + 1, sampler.random(i) if sampler else 0) for i in run.outputs]
+            if sampler and run.outputs:
+                sampler.write(step, r, run.tokens, run.draft)
+            else:
+                step.sampling[r]["sample"] = 0
+        step.tokens[: len(tokens)] = tokens
+        if outputs:
+            step.outputs[: len(outputs)] = outputs
+        step.token_count[0], step.run_count[0], step.output_count[0] = len(tokens), len(runs), len(outputs)

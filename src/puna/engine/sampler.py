@@ -1,0 +1,89 @@
+"""One choice's sampling settings, as the step descriptor wants them. The sampling itself is an operation."""
+
+import hashlib
+import math
+import re
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.engine.options import Options
+from puna.graph.step import NONE, SAMPLING, Step
+from puna.text import Tokenizer
+
+_NO_CUTS = {"top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 1, "top_n_sigma": 0, "xtc_probability": 0}
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+@lru_cache(maxsize=2)
+def _breakers(tokenizer: Tokenizer, texts: tuple[str, ...]) -> NDArray[np.uint8]:
+    """Whether each token holds any of some texts."""
+    holds = re.compile(b"|".join(re.escape(text.encode(errors="replace")) for text in texts) or b"(?!)").search
+    return np.array([bool(holds(tokenizer.piece(token))) for token in range(tokenizer.size)], np.uint8)
+
+
+class Sampler:
+    """Random numbers depend on the seed, the choice and the token's index alone."""
+
+    def __init__(self, options: Options, seed: int, choice: int, prompt: list[int], tokenizer: Tokenizer) -> None:
+        self._options = options
+        self._key = int.from_bytes(hashlib.blake2b(f"{seed:x} {choice}".encode(), digest_size=8).digest())
+        biases = options.logit_bias | dict.fromkeys(tokenizer.end_tokens if options.ignore_eos else (), -math.inf)
+        self._bias_ids, self._bias_values = (
+            np.array(list(biases), np.int32),
+            np.array(list(biases.values()), np.float32),
+        )
+        self._breakers = _breakers(tokenizer, tuple(options.dry_breakers)) if options.dry_multiplier else None
+
+        fields = {name: getattr(options, name, 0) for name in SAMPLING.names or ()}
+        fields |= {name: 2**31 - 1 for name in ("repeat_last_n", "dry_last_n") if fields[name] < 0}
+        fields |= {"sample": 1, "biases": len(biases), "reply_start": len(prompt)}
+        fields |= {"surprise_limit": 2 * options.mirostat_tau, **(_NO_CUTS if options.mirostat else {})}
+        fields["top_logprobs"] = NONE if options.logprobs is None else min(options.logprobs, tokenizer.size)
+        fields["temperature"] *= options.temperature > 1e-6
+        self.settings = np.array(tuple(fields.values()), SAMPLING)
+
+        penalties = (
+            options.repeat_penalty != 1,
+            options.presence_penalty,
+            options.frequency_penalty,
+            options.dry_multiplier,
+        )
+        self._history = np.array(prompt, np.int32) if any(penalties) else None
+
+    @property
+    def allows_drafts(self) -> bool:
+        """Mirostat's settings depend on the token before, so it takes one at a time."""
+        return not self._options.mirostat
+
+    def random(self, index: int) -> int:
+        return (self._key + index * _GOLDEN) % 2**64
+
+    def write(self, step: Step, run: int, tokens: list[int], draft: list[int]) -> None:
+        step.sampling[run] = self.settings
+        if biases := len(self._bias_ids):
+            step.bias_ids[run, :biases], step.bias_values[run, :biases] = self._bias_ids, self._bias_values
+        if self._breakers is not None:
+            step.breakers[run] = self._breakers
+        if self._history is not None:
+            self._history = np.concatenate([self._history, np.array(tokens[len(self._history) :], np.int32)])
+            step.history[run, : len(tokens)] = self._history
+            step.history[run, len(tokens) : len(tokens) + len(draft)] = draft
+
+    def observe(self, surprise: float) -> None:
+        if self._options.mirostat:
+            self.settings["surprise_limit"] -= self._options.mirostat_eta * (surprise - self._options.mirostat_tau)
+
+
+class DraftSampler:
+    """Shares a sampler's cuts and random numbers, so that a model like the main one tends to draw the same token."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.random, self._settings = sampler.random, sampler.settings.copy()
+        for name in ("biases", "masked", "presence_penalty", "frequency_penalty", "dry_multiplier"):
+            self._settings[name] = 0
+        self._settings["repeat_penalty"], self._settings["top_logprobs"] = 1, NONE
+
+    def write(self, step: Step, run: int, tokens: list[int], draft: list[int]) -> None:
+        step.sampling[run] = self._settings

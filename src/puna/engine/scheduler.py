@@ -1,0 +1,208 @@
+"""Continuous batching: admit jobs, fill a step (decodes first, then prompt chunks), reserve, run, commit and emit."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from puna.engine.budget import STEP_TOKENS
+from puna.engine.drafting import Speculator
+from puna.engine.jobs import Generation, Job, Ticket
+from puna.engine.runner import Run, Runner
+from puna.errors import PunaError
+from puna.graph.step import MAX_RUNS
+from puna.state.store import bytes_for, prefix_key
+from puna.state.tree import shared_length
+
+_BUSY_STEP_TOKENS = 128  # while others are decoding, so that a long prompt delays their tokens only a little
+_WORTH_WAITING = 16  # shared tokens for which a job waits until another has read them
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, speculator: Speculator | None) -> None:
+        self.runner, self.store, self._speculator = runner, runner.store, speculator
+        self.waiting: deque[Ticket] = deque()
+        self.running: list[Job] = []  # the oldest is first
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and not self.running
+
+    def add(self, ticket: Ticket, jobs: list[Job]) -> None:
+        ticket.waiting, ticket.unfinished = deque(jobs), len(jobs)
+        if jobs:
+            self.waiting.append(ticket)
+        else:
+            ticket.emit(None)
+
+    def step(self) -> None:
+        for job in [job for job in self.running if job.ticket.cancelled]:
+            self._retire(job)
+        self._admit()
+        if unencoded := [job for job in self.running if len(job.source) > job.sequence.source_length]:
+            self._encode(unencoded)
+        elif self.running:
+            self._decode()
+
+    def fail_all(self, error: Exception) -> None:
+        for ticket in {*self.waiting, *(job.ticket for job in self.running)}:
+            self._fail(ticket, error)
+        self.waiting.clear()
+
+    def _fail(self, ticket: Ticket, error: Exception) -> None:
+        for job in [job for job in self.running if job.ticket is ticket]:
+            self._release(job)
+        ticket.cancelled = True
+        ticket.emit(error)
+
+    def _need(self, job: Job) -> int:
+        return bytes_for(self.store.layout, max(len(job.tokens), len(job.source)), STEP_TOKENS)
+
+    def _admit(self) -> None:
+        """Requests take turns, so that one with many texts does not hold up the rest."""
+        promised, skipped = sum(map(self._need, self.running)) if self.waiting else 0, 0
+        while skipped < len(self.waiting) and len(self.running) < MAX_RUNS:
+            ticket = self.waiting[0]
+            if not ticket.cancelled:
+                job = ticket.waiting[0]
+                if self.running and promised + self._need(job) > self.store.budget:
+                    return
+                if self._start(job):
+                    promised += self._need(job)
+                else:
+                    skipped += 1
+            self.waiting.popleft()
+            if ticket.waiting and not ticket.cancelled:
+                self.waiting.append(ticket)
+
+    def _start(self, job: Job) -> bool:
+        if job.follows and job.follows[0] in self.running and job.follows[0].sequence.length < job.follows[1]:
+            return False
+        job.sequence = self.store.match(job.source, job.reusable) if job.uses_cache else self.store.empty()
+        job.follows = self._leader(job) if job.uses_cache else None
+        if job.follows:
+            self.store.release(job.sequence)
+            return False
+        if job.cached is None:
+            job.cached = job.sequence.source_length if job.source else job.sequence.length
+        self.running.append(job.ticket.waiting.popleft())
+        self._settle(job)
+        return True
+
+    def _leader(self, job: Job) -> tuple[Job, int] | None:
+        """A running job that is about to read much of this one's prompt, and how much."""
+        key = prefix_key(job.source, job.reusable)
+        for other in self.running:
+            if other.uses_cache and other.unread > 1:
+                shared = shared_length(key, prefix_key(other.source, other.tokens)) - 1 - len(job.source)
+                gain = shared - job.sequence.length
+                if shared > other.sequence.length and gain >= (1 if other.ticket is job.ticket else _WORTH_WAITING):
+                    other.marks.add(shared)
+                    return other, shared
+        return None
+
+    def _encode(self, jobs: list[Job]) -> None:
+        runs: dict[Job, Run] = {}
+        room = self.runner.step_tokens
+        for job in jobs:
+            if runs and len(job.source) > room:
+                break
+            if self._make_room(job, lambda: self.store.reserve_source(job.sequence, len(job.source))):  # noqa: B023
+                runs[job], room = job.source_run(), room - len(job.source)
+        results = self.runner.encode(list(runs.values())) if runs else None
+        for job, run in runs.items():
+            assert results is not None
+            job.take_source(results[run.first_output : run.first_output + len(run.outputs)])
+            self.store.commit(job.sequence, 0)
+            if job in self.running:
+                self._settle(job)
+
+    def _decode(self) -> None:
+        counts = self._share_out()
+        decoding = [job for job in counts if isinstance(job, Generation) and job.unread == 1]
+        if self._speculator and len(decoding) == len(counts):
+            self._speculator.propose(decoding)
+        runs = {job: run for job in list(self.running) if job in counts and (run := self._reserve(job, counts[job]))}
+        if not runs:
+            return
+        start = time.perf_counter()
+        results = self.runner.decode(list(runs.values()))
+        if self._speculator and len(decoding) == len(counts):
+            self._speculator.cost.observe(int(self.runner.step.token_count[0]), time.perf_counter() - start)
+        for job, run in runs.items():
+            if job not in self.running:  # another of its request has failed
+                continue
+            try:
+                length = job.take(run, results[run.first_output : run.first_output + len(run.outputs)], self.runner)
+            except PunaError as error:
+                self._fail(job.ticket, error)
+                continue
+            for mark in self._marks(job, run):
+                self.store.remember(job.sequence, job.source, job.tokens[:mark])
+            self.store.commit(job.sequence, length)
+            self._settle(job)
+
+    def _share_out(self) -> dict[Job, int]:
+        """How many tokens each job reads. The oldest prompt always gets some, and then the shortest go first."""
+        counts = {job: 1 for job in self.running if job.unread == 1}
+        prompts = [job for job in self.running if job.unread > 1]
+        if prompts:
+            room = min(self.runner.step_tokens - len(counts), _BUSY_STEP_TOKENS if counts else STEP_TOKENS)
+            counts[prompts[0]] = min(prompts[0].unread, max(1, room // 4))
+            room -= counts[prompts[0]]
+            for job in sorted(prompts, key=lambda job: job.unread):
+                if more := min(room, job.unread - counts.get(job, 0)):
+                    counts[job], room = counts.get(job, 0) + more, room - more
+        return counts
+
+    def _marks(self, job: Job, run: Run) -> list[int]:
+        """The lengths within a run at which the state is worth remembering."""
+        if not job.uses_cache:
+            return []
+        marks = sorted(mark for mark in job.marks if run.start < mark <= run.end)
+        return [run.end] if self.store.layout.cuts_anywhere and (marks or run.end - run.start > 1) else marks
+
+    def _reserve(self, job: Job, count: int) -> Run | None:
+        if job not in self.running:
+            return None
+        run = job.run(count)
+        end = run.end + len(run.draft)
+        if self.store.reserve(job.sequence, end, [*self._marks(job, run), *range(run.end, end)]):
+            return run
+        job.marks = {mark for mark in job.marks if mark > run.end}  # neither snapshots nor drafts are needed
+        run = job.run(count)
+        return run if self._make_room(job, lambda: self.store.reserve(job.sequence, run.end)) else None
+
+    def _make_room(self, job: Job, reserve: Callable[[], bool]) -> bool:
+        """Send the youngest jobs back to wait, this one included if need be, until a reservation succeeds."""
+        while job in self.running and not reserve():
+            assert len(self.running) > 1, "the memory plan leaves room for any one sequence"
+            youngest = self.running[-1]
+            self._release(youngest)
+            youngest.ticket.waiting.appendleft(youngest)
+            if youngest.ticket in self.waiting:
+                self.waiting.remove(youngest.ticket)
+            self.waiting.appendleft(youngest.ticket)
+        return job in self.running
+
+    def _settle(self, job: Job) -> None:
+        try:
+            if len(job.source) == job.sequence.source_length:
+                job.settle(self.runner)
+        except PunaError as error:
+            self._fail(job.ticket, error)
+        if job.finished:
+            self._retire(job)
+            job.ticket.unfinished -= 1
+            if not job.ticket.unfinished:
+                job.ticket.emit(None)
+
+    def _retire(self, job: Job) -> None:
+        if job.uses_cache and job.sequence.length:
+            self.store.remember(job.sequence, job.source, job.tokens[: job.sequence.length])
+        self._release(job)
+
+    def _release(self, job: Job) -> None:
+        self.running.remove(job)
+        self.store.release(job.sequence)
+        if self._speculator:
+            self._speculator.release(job)

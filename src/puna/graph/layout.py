@@ -1,0 +1,127 @@
+"""The state that a model declares, and how it lies in memory. All back ends and saved files share this layout."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.errors import UnsupportedError
+
+PAGE = 64  # tokens
+KV_GROUP = 32  # numbers that share a scale in a quantized cache
+KV_BITS = {"f16": 16, "q8_0": 8, "q4_0": 4}
+
+# Whose keys a cache holds: the sequence's own, those of its source, or those of one layer during one step.
+Holds = Literal["tokens", "source", "step"]
+
+
+class Plane(NamedTuple):
+    """`lines` numbers for each token of a page."""
+
+    offset: int
+    dtype: type[np.generic]
+    lines: int
+    tokens_last: bool  # keys are stored transposed, so that one vector load spans many tokens
+
+    @property
+    def size(self) -> int:
+        return np.dtype(self.dtype).itemsize * self.lines * PAGE
+
+
+@dataclass(frozen=True)
+class Head:
+    """One head's keys and values in a page.
+
+    Quantized codes are 8-bit signed, or 4-bit and 8 too high with numbers i and i + 16 of a group in one byte.
+    """
+
+    key_width: int
+    value_width: int
+    bits: int
+
+    @property
+    def planes(self) -> dict[str, Plane]:
+        planes: dict[str, Plane] = {}
+        for name, width in (("keys", self.key_width), ("values", self.value_width)):
+            parts: list[tuple[str, type[np.generic], int]] = [(name, np.float16, width)]
+            if self.bits < 16:
+                parts = [(name, np.uint8, width * self.bits // 8), (f"{name} scales", np.float16, width // KV_GROUP)]
+            for part, dtype, lines in parts:
+                planes[part] = Plane(sum(plane.size for plane in planes.values()), dtype, lines, name == "keys")
+        return planes
+
+    @property
+    def size(self) -> int:
+        return sum(plane.size for plane in self.planes.values())
+
+
+@dataclass(frozen=True)
+class Region:
+    """One layer's part of each page of a cache."""
+
+    cache: int
+    offset: int
+    heads: int
+    head: Head
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.heads * self.head.size
+
+    def view(self, page: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+        """Each plane of a page as a writable [token, head, line] array."""
+        heads = page[self.offset : self.end].reshape(self.heads, -1)
+        views = {}
+        for name, plane in self.head.planes.items():
+            flat = heads[:, plane.offset : plane.offset + plane.size].view(plane.dtype)
+            if plane.tokens_last:
+                views[name] = flat.reshape(self.heads, plane.lines, PAGE).transpose(2, 0, 1)
+            else:
+                views[name] = flat.reshape(self.heads, PAGE, plane.lines).transpose(1, 0, 2)
+        return views
+
+
+@dataclass
+class Cache:
+    """Layers whose keys and values are kept and dropped together."""
+
+    holds: Holds
+    window: int | None
+    regions: list[Region] = field(default_factory=list)
+    page_bytes: int = 0
+
+
+@dataclass
+class Layout:
+    """Paged caches, and one slot of float32 for all recurrent layers."""
+
+    kv_type: str = "f16"
+    caches: list[Cache] = field(default_factory=list)
+    slot_floats: int = 0
+
+    @property
+    def cuts_anywhere(self) -> bool:
+        """Whether the state after any prefix of a sequence can be had from the state after all of it."""
+        return not self.slot_floats and not any(cache.window for cache in self.caches)
+
+    def add_region(self, holds: Holds, window: int | None, heads: int, key_width: int, value_width: int) -> Region:
+        bits = 16 if holds == "step" else KV_BITS[self.kv_type]
+        if bits < 16 and (key_width % KV_GROUP or value_width % KV_GROUP):
+            raise UnsupportedError(f"kv_type {self.kv_type} needs heads a multiple of {KV_GROUP} wide; use f16")
+        kind = (holds, window if holds == "tokens" else None)
+        if kind not in (kinds := [(cache.holds, cache.window) for cache in self.caches]):
+            kinds.append(kind)
+            self.caches.append(Cache(*kind))
+        cache = self.caches[index := kinds.index(kind)]
+        region = Region(index, 0 if holds == "step" else cache.page_bytes, heads, Head(key_width, value_width, bits))
+        cache.regions.append(region)
+        cache.page_bytes = max(cache.page_bytes, region.end)
+        return region
+
+    def add_to_slot(self, floats: int) -> int:
+        """Returns where the new part starts."""
+        start = self.slot_floats
+        self.slot_floats += math.ceil(floats / 16) * 16  # whole cache lines
+        return start

@@ -1,0 +1,145 @@
+"""The coarse operations. `backends.reference` gives the exact meaning of each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.gguf import Tensor
+from puna.graph.layout import Region
+from puna.graph.value import Op
+
+
+class Joint(Op):
+    """An operation whose rows depend on one another, or on the tokens that they belong to."""
+
+    independent = False
+
+
+@dataclass(frozen=True, eq=False)
+class Embed(Joint):
+    """The row of a table that a field of each token names, or the last row if there are too few."""
+
+    table: Tensor
+    field: Literal["id", "position", "segment"]
+
+
+@dataclass(frozen=True, eq=False)
+class MatMul(Op):
+    """x times the transpose of a weight."""
+
+    weight: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertMatMul(Op):
+    """Inputs (x, choices). The products with each chosen expert's weight, side by side.
+
+    x is as wide as the weight, or has one such part for each choice.
+    """
+
+    weight: Tensor
+
+
+@dataclass(frozen=True)
+class Norm(Op):
+    """Each group of columns over its root mean square, after taking away its mean if `centred`."""
+
+    group: int
+    epsilon: float
+    centred: bool = False
+
+
+class Join(Op):
+    """The inputs side by side."""
+
+
+class Softmax(Op):
+    pass
+
+
+class TopK(Op):
+    """The numbers of the largest columns, largest first, and the earliest among equals."""
+
+
+class Take(Op):
+    """Inputs (x, column numbers)."""
+
+
+class Mix(Op):
+    """Inputs (parts side by side, a weight for each). Their weighted sum, added in order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Angles(Joint):
+    """The cosines, then the sines, of each token's position times each frequency, all times `magnitude`."""
+
+    frequencies: NDArray[np.float32]
+    magnitude: float
+
+
+@dataclass(frozen=True)
+class Rotate(Op):
+    """Inputs (x, angles). Turns pairs of the first columns of each head: neighbours, or one from each half."""
+
+    head_width: int
+    neighbours: bool
+
+
+@dataclass(frozen=True)
+class Store(Joint):
+    """Inputs (keys, values). Writes them to the cache; the result has no columns and only orders its readers."""
+
+    region: Region
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which keys a query sees. A window counts the query's own token."""
+
+    keys: Literal["earlier", "all", "source"] = "earlier"
+    window: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Joint):
+    """Inputs (queries, the store of their keys). Consecutive query heads share a key head.
+
+    `relative_bias` is [head, 2 * reach + 1], by key index less query index, and its ends extend for ever.
+    """
+
+    region: Region
+    scale: float
+    visibility: Visibility
+    softcap: float | None = None
+    relative_bias: NDArray[np.float32] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve(Joint):
+    """A causal filter along each column, with `taps` [tap, column], oldest first. The slot keeps the last inputs."""
+
+    taps: NDArray[np.float32]
+    slot_offset: int
+
+
+@dataclass(frozen=True)
+class Recur(Joint):
+    """Inputs (queries, keys, values, decays, strengths), the last two with a column for each head.
+
+    Each head keeps a matrix S [key, value] in the slot. A token does S *= decay, then S += key x strength * value,
+    and yields query @ S. With `delta`, value is first reduced by key @ S. Consecutive heads share a query and key.
+    """
+
+    key_width: int
+    delta: bool
+    slot_offset: int
+
+
+class Select(Joint):
+    """The rows of the tokens whose results were asked for."""
+
+
+class Sample(Joint):
+    """Picks a token from each row of logits, by the step's sampling settings, and writes it to the step."""

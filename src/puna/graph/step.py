@@ -1,0 +1,81 @@
+"""The batch descriptor: everything that changes from one step to the next, in arrays that never move.
+
+A step is a flat list of tokens. Consecutive tokens of one sequence form a run, so reading a prompt, decoding and
+checking a draft differ only in run length.
+"""
+
+import math
+
+import numpy as np
+
+from puna.graph.layout import PAGE, Layout
+
+MAX_RUNS = 64
+MAX_TOP = 128  # the most alternatives whose log-probabilities a token can report
+DRY_LONGEST = 64  # a longer repetition is penalized as one of this length
+MIROSTAT_SAMPLE = 100  # the likeliest tokens, from which the first Mirostat estimates the distribution
+NONE = -1
+
+
+def _record(**fields: str) -> np.dtype[np.void]:
+    return np.dtype(list(fields.items()), align=True)
+
+
+# `index` is the place in the sequence and the cache, and `position` is what rotary and learned embeddings see.
+# The recurrent state after a token is written to slot `save`, unless that is NONE.
+TOKEN = _record(id="i4", index="i4", position="i4", segment="i4", run="i4", save="i4")
+# The run's tokens start at row `first`. Its recurrent state is read from `slot`, or is zero if that is NONE.
+RUN = _record(first="i4", length="i4", source_length="i4", slot="i4")
+# The sampler knows the first `seen` tokens of its run's history, and `random` keys its random numbers.
+OUTPUT = _record(token="i4", seen="i4", random="u8")
+# One for each run. Where `sample` is 0 its outputs are left alone. `reply_start` is where the prompt ended.
+SAMPLING = _record(
+    sample="i4",
+    biases="i4",
+    masked="i4",
+    top_logprobs="i4",
+    reply_start="i4",
+    temperature="f4",
+    top_k="i4",
+    top_p="f4",
+    min_p="f4",
+    typical_p="f4",
+    top_n_sigma="f4",
+    xtc_probability="f4",
+    xtc_threshold="f4",
+    mirostat="i4",
+    surprise_limit="f4",
+    repeat_penalty="f4",
+    repeat_last_n="i4",
+    presence_penalty="f4",
+    frequency_penalty="f4",
+    dry_multiplier="f4",
+    dry_base="f4",
+    dry_allowed_length="i4",
+    dry_last_n="i4",
+)
+# `token` is NONE if nothing could be picked. `logprob` is the model's own; `surprise`, in bits, is among the kept.
+PICK = _record(token="i4", logprob="f4", surprise="f4")
+
+
+class Step:
+    """Its arrays are sized for the worst case, but cost memory only where they are touched."""
+
+    def __init__(self, layout: Layout, capacity: int, context: int, vocabulary: int) -> None:
+        self.capacity, self.context = capacity, context
+        self.token_count, self.run_count, self.output_count = (np.zeros(1, np.int64) for _ in range(3))
+        self.tokens = np.zeros(capacity, TOKEN)
+        self.runs = np.zeros(MAX_RUNS, RUN)
+        self.outputs = np.zeros(capacity, OUTPUT)
+        self.pages = [np.zeros((MAX_RUNS, math.ceil(context / PAGE)), np.int32) for _ in layout.caches]
+
+        self.sampling = np.zeros(MAX_RUNS, SAMPLING)
+        self.history = np.zeros((MAX_RUNS, context + 1), np.int32)
+        self.bias_ids = np.zeros((MAX_RUNS, vocabulary), np.int32)
+        self.bias_values = np.zeros((MAX_RUNS, vocabulary), np.float32)
+        self.breakers = np.zeros((MAX_RUNS, vocabulary), np.uint8)  # tokens that end a repetition for DRY
+        self.masks = np.zeros((capacity, math.ceil(vocabulary / 32)), np.uint32)  # a bit for each allowed token
+
+        self.picks = np.zeros(capacity, PICK)
+        self.top_ids = np.zeros((capacity, MAX_TOP), np.int32)  # in no order
+        self.top_logprobs = np.zeros((capacity, MAX_TOP), np.float32)

@@ -1,0 +1,72 @@
+"""Compiled kernels on disk. The process will execute them, so the folder is private and each file has a checksum."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from puna.errors import ResourceError
+from puna.files import home, replacing
+
+log = logging.getLogger("puna")
+
+_SOURCES = ("kernels", "backends", "graph", "quant")  # every package that can change what a kernel does
+_DIGEST = hashlib.sha256().digest_size
+
+
+@cache
+def _source_digest() -> bytes:
+    digest = hashlib.sha256()
+    for package in _SOURCES:
+        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.digest()
+
+
+class ObjectCache:
+    """The objects of one version of puna for one compiler and processor, which `toolchain` names."""
+
+    def __init__(self, toolchain: str) -> None:
+        self._salt = _source_digest() + toolchain.encode()
+        self.folder: Path | None = home() / "kernels" / hashlib.sha256(self._salt).hexdigest()[:16]
+        try:
+            _make_private(self.folder)
+        except OSError as error:
+            self._give_up(error)
+
+    def fetch(self, key: str, build: Callable[[], bytes]) -> bytes:
+        """The stored object for a key, built and stored first if it is missing or damaged."""
+        if self.folder is None:
+            return build()
+        path = self.folder / hashlib.sha256(key.encode()).hexdigest()[:32]
+        try:
+            stored = path.read_bytes()
+        except OSError:
+            stored = b""
+        if stored[:_DIGEST] == self._checksum(key, stored[_DIGEST:]):
+            return stored[_DIGEST:]
+        code = build()
+        try:
+            with replacing(path) as partial:
+                partial.write_bytes(self._checksum(key, code) + code)
+        except ResourceError as error:
+            self._give_up(error)
+        return code
+
+    def _checksum(self, key: str, code: bytes) -> bytes:
+        return hashlib.sha256(self._salt + key.encode() + code).digest()
+
+    def _give_up(self, error: Exception) -> None:
+        log.warning("kernels will be compiled on every start (%s); set PUNA_HOME to a folder of your own", error)
+        self.folder = None
+
+
+def _make_private(folder: Path) -> None:
+    folder.parent.parent.mkdir(parents=True, exist_ok=True)
+    for path in (folder.parent, folder):
+        path.mkdir(mode=0o700, exist_ok=True)
+        status = path.stat()
+        if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+            raise PermissionError(f"other users can write to {path}")

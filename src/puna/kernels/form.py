@@ -1,0 +1,95 @@
+"""The neutral form of a kernel: typed operations in nested blocks, with nothing particular to LLVM or a processor."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Type:
+    kind: Literal["float", "int", "uint", "bool", "pointer"]
+    bits: int
+    lanes: int = 1
+
+    def __repr__(self) -> str:
+        return f"{self.kind}{self.bits}" + (f"x{self.lanes}" if self.lanes > 1 else "")
+
+    def __mul__(self, lanes: int) -> "Type":
+        """The vector of this many of the same element."""
+        return replace(self, lanes=lanes)
+
+    @property
+    def size(self) -> int:
+        return self.bits // 8 * self.lanes
+
+
+BOOL, ADDRESS = Type("bool", 1), Type("pointer", 64)
+I8, I16, I32, I64 = (Type("int", bits) for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (Type("uint", bits) for bits in (8, 16, 32, 64))
+F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One operation, which also stands for its result. `if` and `loop` have a body; `break` leaves the nearest loop."""
+
+    name: str
+    type: Type | None
+    operands: tuple["Op", ...] = ()
+    detail: Any = None
+    body: list["Op"] | None = None
+
+
+@dataclass
+class Function:
+    parameters: list[Op]
+    body: list[Op] = field(default_factory=list)
+
+
+_block: ContextVar[list[Op]] = ContextVar("block")
+
+
+def emit(name: str, type: Type | None, *operands: Op, detail: Any = None) -> Op:
+    """Append an operation to the block being traced."""
+    op = Op(name, type, operands, detail)
+    _block.get().append(op)
+    return op
+
+
+@contextmanager
+def inside(body: list[Op]) -> Iterator[None]:
+    token = _block.set(body)
+    try:
+        yield
+    finally:
+        _block.reset(token)
+
+
+def nested(name: str, *operands: Op) -> list[Op]:
+    """Append an operation that has a body, and return the body."""
+    op = emit(name, None, *operands)
+    op.body = []
+    return op.body
+
+
+class Deferred:
+    """Operations without side effects, traced early but emitted only when needed, so that few values are live."""
+
+    def __init__(self) -> None:
+        self._waiting: set[Op] = set()
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        body: list[Op] = []
+        with inside(body):
+            yield
+        self._waiting.update(body)
+
+    def need(self, op: Op) -> None:
+        if op in self._waiting:
+            self._waiting.remove(op)
+            for operand in op.operands:
+                self.need(operand)
+            _block.get().append(op)

@@ -1,0 +1,48 @@
+"""Run a family's forward function once, on symbolic values."""
+
+from dataclasses import dataclass
+
+from puna.gguf import Metadata
+from puna.graph.build import Graph, build, source_stores
+from puna.graph.layout import Layout
+from puna.graph.ops import Sample
+from puna.graph.value import derive, require
+from puna.models.registry import forward
+from puna.nn import Batch, Config, Task, Weights
+from puna.nn.batch import Outcome, pooling
+from puna.nn.weights import Source
+
+
+@dataclass(frozen=True)
+class Traced:
+    config: Config
+    task: Task
+    causal: bool
+    layout: Layout
+    decoder: Graph | None  # runs a few tokens at a time, and samples
+    encoder: Graph | None  # runs whole texts
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [graph for graph in (self.encoder, self.decoder) if graph]
+
+    @property
+    def pooling(self) -> str:
+        """How a text's row comes from those of its tokens."""
+        if self.task is Task.RERANK:
+            return "last" if self.causal else "cls"
+        stated = pooling(self.config)
+        return "mean" if stated in ("none", "rank") else stated
+
+
+def trace(metadata: Metadata, source: Source, kv_type: str = "f16") -> Traced:
+    config = Config(metadata, metadata.text("general.architecture"))
+    function, causal = forward(config.architecture), config.flag("attention.causal", True)
+    batch = Batch(Layout(kv_type), Outcome(), causal, "tokens" if causal and pooling(config) == "none" else "step")
+    result = function(Weights(source, config), config, batch)
+    source.finish()
+    if batch.outcome.task is not Task.GENERATE:
+        return Traced(config, batch.outcome.task, causal, batch.layout, None, build(result))
+    require(batch.holds == "tokens", "it generates text, yet its attention is not causal")
+    decoder, stores = build(result, [derive(Sample(), result, width=0)]), source_stores(result)
+    return Traced(config, Task.GENERATE, causal, batch.layout, decoder, build(None, stores) if stores else None)

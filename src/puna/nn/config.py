@@ -1,0 +1,81 @@
+"""A model's settings, each checked as it is read."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from puna.gguf import Metadata
+from puna.graph.value import require
+
+Default = TypeVar("Default")
+
+MOST = 1 << 24  # of anything that a setting counts
+
+
+@dataclass(frozen=True)
+class Config:
+    """Keys are given without the architecture's prefix. In a layer's config, a list gives that layer's entry."""
+
+    metadata: Metadata
+    architecture: str
+    layer: int = 0
+
+    def key(self, name: str) -> str:
+        return f"{self.architecture}.{name}"
+
+    def count(self, name: str, default: int | None = None, *, low: int = 1, high: int = MOST) -> int:
+        key = self.key(name)
+        if isinstance(self.metadata.get(key), np.ndarray):
+            entries = self.metadata.integers(key, low=0, high=high)
+            require(self.layer < len(entries) and entries[self.layer] >= low, f"{key} has no use in layer {self.layer}")
+            return int(entries[self.layer])
+        if default is None:
+            return self.metadata.integer(key, low=low, high=high)
+        return self.metadata.integer(key, default, low=low, high=high)
+
+    def positive(self, name: str, default: Default) -> float | Default:
+        """As in llama.cpp, zero means that the setting is not used."""
+        return self.metadata.number(self.key(name), None, low=0, high=1e30) or default
+
+    def flag(self, name: str, default: bool) -> bool:
+        return self.metadata.flag(self.key(name), default)
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.metadata.texts("tokenizer.ggml.tokens"))
+
+    @property
+    def context(self) -> int:
+        return self.count("context_length")
+
+    @property
+    def width(self) -> int:
+        return self.count("embedding_length")
+
+    @property
+    def ffn_width(self) -> int:
+        return self.count("feed_forward_length")
+
+    @property
+    def heads(self) -> int:
+        return self.count("attention.head_count")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.count("attention.head_count_kv", self.heads, low=0)
+
+    @property
+    def key_width(self) -> int:
+        return self.count("attention.key_length", self.width // self.heads)
+
+    @property
+    def value_width(self) -> int:
+        return self.count("attention.value_length", self.width // self.heads)
+
+    @property
+    def experts(self) -> int:
+        return self.count("expert_count", 0, low=0)
+
+    def epsilon(self, name: str) -> float:
+        return self.metadata.number(self.key(f"attention.{name}"), low=0, high=1)

@@ -1,0 +1,55 @@
+"""Where a model begins and ends: embeddings and heads."""
+
+from typing import Literal
+
+from puna.graph.ops import Embed, MatMul, Select
+from puna.graph.value import Rows, Value, apply, derive
+from puna.nn.batch import Batch, Task, pooling
+from puna.nn.layers import linear, rms_norm
+from puna.nn.weights import Weights
+
+
+def _look_up(w: Weights, batch: Batch, entries: int, field: Literal["id", "position", "segment"]) -> Value:
+    return Value(Embed(w.matrix(entries, w.config.width), field), (), w.config.width, batch.rows)
+
+
+def embed(w: Weights, batch: Batch) -> Value:
+    return _look_up(w, batch, w.config.vocabulary, "id")
+
+
+def embed_positions(w: Weights, batch: Batch) -> Value:
+    return _look_up(w, batch, w.config.context, "position")
+
+
+def embed_segments(w: Weights, batch: Batch) -> Value:
+    return _look_up(w, batch, w.config.metadata.integer("tokenizer.ggml.token_type_count", low=1), "segment")
+
+
+def _wanted(x: Value) -> Value:
+    return Value(Select(), (x,), x.width, Rows.OUTPUTS)
+
+
+def logits(w: Weights, x: Value) -> Value:
+    """A file without a head of its own uses the embeddings."""
+    vocabulary = w.config.vocabulary
+    if w.output:
+        return linear(w.output, _wanted(x), vocabulary)
+    return derive(MatMul(w.token_embd.matrix(vocabulary, x.width)), _wanted(x), width=vocabulary)
+
+
+def head(w: Weights, x: Value, batch: Batch) -> Value:
+    """A decoder's last norm and its logits, or its embeddings if the file says how to pool them."""
+    x = rms_norm(w.output_norm, x)
+    if pooling(w.config) == "none":
+        return logits(w, x)
+    w.output.discard()
+    return encoder_head(w, x, batch)
+
+
+def encoder_head(w: Weights, x: Value, batch: Batch) -> Value:
+    """The states of the tokens, which the caller pools, or their scores if the file has a classifier."""
+    x, batch.outcome.task = _wanted(x), Task.RERANK if w.cls or w.cls.output else Task.EMBED
+    labels = len(w.config.metadata.texts(w.config.key("classifier.output_labels"), None) or "1")
+    if w.cls:
+        x = apply("tanh", linear(w.cls, x, x.width))
+    return linear(w.cls.output, x, labels) if w.cls.output else x

@@ -1,0 +1,89 @@
+"""Strict binding of a file's tensors. Asking for one states its name and shape, and none may be left unasked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.errors import ModelFileError, UnsupportedError
+from puna.gguf import Tensor
+from puna.graph.value import Value, constant, require
+from puna.nn.config import Config
+
+
+@dataclass
+class Source:
+    tensors: Mapping[str, Tensor]
+    claimed: set[str] = field(default_factory=set)
+
+    def has(self, name: str) -> bool:
+        return name in self.tensors
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Axes of length 1 do not count, since files differ in whether they write them."""
+        if name not in self.tensors:
+            raise ModelFileError(f"the model lacks the tensor {name}; download or convert it again")
+        tensor = self.tensors[name]
+        if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1] or shape[-1] % tensor.format.block:
+            raise ModelFileError(
+                f"the tensor {name} has the shape {tensor.shape}, but the model's settings need {shape}"
+            )
+        self.claimed.add(name)
+        return tensor if tensor.shape == shape else replace(tensor, shape=shape)
+
+    def discard(self, prefix: str) -> None:
+        self.claimed.update(name for name in self.tensors if name.startswith(prefix))
+
+    def finish(self) -> None:
+        if unclaimed := [name for name in self.tensors if name not in self.claimed]:
+            raise UnsupportedError(
+                f"puna has no use for the tensor {unclaimed[0]!r} (and {len(unclaimed) - 1} more), "
+                "so it does not know this variant of the architecture"
+            )
+
+
+class Weights:
+    """The tensors under a prefix. `w.attn_q` is those under `attn_q.`, and is true if there is an `attn_q.weight`."""
+
+    def __init__(self, source: Source, config: Config, prefix: str = "") -> None:
+        self._source, self.config, self._prefix = source, config, prefix
+
+    def __getattr__(self, name: str) -> "Weights":
+        return self[name]
+
+    def __getitem__(self, name: str) -> "Weights":
+        return Weights(self._source, self.config, f"{self._prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self._source.has(self._prefix + name)
+
+    def __bool__(self) -> bool:
+        return "weight" in self
+
+    @property
+    def layers(self) -> list["Weights"]:
+        """The main stack. Layers after it predict further tokens, for drafting, and take no part in the results."""
+        stack = self.stack(self.config.count("block_count"))
+        main = len(stack) - self.config.count("nextn_predict_layers", 0, low=0, high=len(stack) - 1)
+        for layer in stack[main:]:
+            layer.discard()
+        return stack[:main]
+
+    def stack(self, count: int) -> list["Weights"]:
+        require(count <= 4096, f"{count} layers")
+        return [Weights(self._source, replace(self.config, layer=i), f"{self._prefix}blk.{i}.") for i in range(count)]
+
+    def matrix(self, *shape: int) -> Tensor:
+        return self._source.take(f"{self._prefix}weight", shape)
+
+    def array(self, *shape: int, name: str = "weight") -> NDArray[np.float32]:
+        tensor = self._source.take(self._prefix + name, shape)
+        return tensor.format.decode(tensor.data).reshape(shape)
+
+    def vector(self, *shape: int, name: str = "weight") -> Value:
+        return constant(self.array(*shape, name=name))
+
+    def discard(self) -> None:
+        """Say that these tensors, if there are any, are known to have no effect."""
+        self._source.discard(self._prefix)

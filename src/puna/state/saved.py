@@ -1,0 +1,122 @@
+"""A sequence's state as a file.
+
+Version 1 is a safetensors file. It holds the source and the tokens, each cache's pages from the first that is still
+in its window, and the recurrent slot. Its metadata names the format and the model, and has a SHA-256 of the arrays.
+"""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.errors import ModelFileError, RequestError, ResourceError
+from puna.files import replacing
+from puna.graph.layout import PAGE
+from puna.graph.step import NONE
+from puna.state.store import Sequence, Store
+
+FORMAT, VERSION = "puna state", "1"
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def _checksum(arrays: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())
+        digest.update(arrays[name])
+    return digest.hexdigest()
+
+
+def _pieces(store: Store, sequence: Sequence) -> Arrays:
+    """Views of the state. Pages are numbered back from the last."""
+    pieces = {"slot": [store.slots.memory[slot] for slot in sequence.slots.values()]}
+    for c, (pool, table) in enumerate(zip(store.pools, sequence.pages)):
+        pieces[f"cache {c}"] = [pool.memory[page] for page in table if page != NONE]
+    return {f"{name}, {len(some) - i}": piece for name, some in pieces.items() for i, piece in enumerate(some)}
+
+
+def save(path: Path, store: Store, sequence: Sequence, source: list[int], tokens: list[int], model: str) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    arrays: Arrays = {
+        "source": np.array(source, np.int64),
+        "tokens": np.array(tokens, np.int64),
+        **_pieces(store, sequence),
+    }
+    for c, cache in enumerate(store.layout.caches):
+        # The rest of the last page may hold someone else's conversation.
+        if sequence.pages[c] and (used := len(source if cache.holds == "source" else tokens) % PAGE):
+            last = arrays[f"cache {c}, 1"] = arrays[f"cache {c}, 1"].copy()
+            for region in cache.regions:
+                for plane in region.view(last).values():
+                    plane[used:] = 0
+    header = {"format": FORMAT, "version": VERSION, "model": model, "kv_type": store.layout.kv_type}
+    with replacing(path) as partial:
+        try:
+            save_file(arrays, partial, header | {"sha256": _checksum(arrays)})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def _read(path: Path, kv_type: str, model: str) -> Arrays:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+            if (header.get("format"), header.get("version")) != (FORMAT, VERSION):
+                raise ModelFileError(f"{path} is not a state that this version of puna can read")
+            if header.get("model") != model:
+                raise RequestError(f"{path} was saved from another model; load that model to restore it")
+            if header.get("kv_type") != kv_type:
+                raise RequestError(f"{path} was saved with kv_type {header.get('kv_type')!r}; load the model with that")
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError, TypeError, AttributeError) as error:  # the last two for types that NumPy lacks
+        raise ModelFileError(f"cannot read the saved state {path}: {error}") from error
+    if header.get("sha256") != _checksum(arrays):
+        raise ModelFileError(f"the saved state {path} is damaged: its checksum does not match")
+    return arrays
+
+
+def restore(path: Path, store: Store, context: int, model: str) -> int:
+    """Put a saved state in the prefix tree, and return its length."""
+    arrays = _read(path, store.layout.kv_type, model)
+    damaged = ModelFileError(f"the saved state {path} does not have the arrays that this model needs")
+    texts = [arrays.pop(name, np.zeros(())) for name in ("source", "tokens")]
+    if any(text.ndim != 1 or text.dtype != np.int64 for text in texts):
+        raise damaged
+    if max(map(len, texts)) > context:
+        raise RequestError(f"{path} holds {max(map(len, texts))} tokens, but the context holds {context}")
+    source, tokens = (text.tolist() for text in texts)
+    if bool(source) != any(cache.holds == "source" for cache in store.layout.caches):
+        raise damaged
+    sequence = store.empty()
+    try:
+        if not _make_room(store, sequence, len(source), len(tokens)):
+            raise ResourceError(f"there is no room in the cache for {path} just now; try again when fewer requests run")
+        pieces = _pieces(store, sequence)
+        if {n: (a.shape, a.dtype) for n, a in arrays.items()} != {n: (a.shape, a.dtype) for n, a in pieces.items()}:
+            raise damaged
+        for name, piece in pieces.items():
+            piece[:] = arrays[name]
+        store.remember(sequence, source, tokens)
+    finally:
+        store.release(sequence)
+    return len(tokens)
+
+
+def _make_room(store: Store, sequence: Sequence, source_length: int, length: int) -> bool:
+    """A page at a time, so that windows are dropped on the way."""
+    if not store.reserve_source(sequence, source_length):
+        return False
+    store.commit(sequence, 0)
+    while sequence.length < length:
+        end = min(sequence.length + PAGE, length)
+        if not store.reserve(sequence, end):
+            return False
+        store.commit(sequence, end)
+    return True

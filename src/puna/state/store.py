@@ -1,0 +1,203 @@
+"""The state of every sequence, behind five verbs: match, fork, reserve, commit and release.
+
+A step writes provisionally, and `commit` says how much of it to keep, which is how a rejected draft is undone.
+Pages can be cut at any token. A recurrent state cannot, so `reserve` is told at which lengths one will be wanted.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from puna.graph.layout import PAGE, Cache, Layout
+from puna.graph.step import NONE
+from puna.state.pool import Pool
+from puna.state.tree import Key, PrefixTree
+
+_PREFIX_SHARE, _PREFIX_MOST = 4, 4 << 30  # idle prefixes may hold a quarter of the budget, up to 4 GiB
+
+
+@dataclass(eq=False)
+class Sequence:
+    pages: list[list[int]]  # for each cache; NONE where a page has left the window
+    length: int = 0
+    source_length: int = 0
+    slots: dict[int, int] = field(default_factory=dict)  # by the length whose recurrent state each holds
+    start_slot: int = NONE  # what the reserved step reads
+
+
+def prefix_key(source: list[int], tokens: list[int]) -> Key:
+    """All that a state depends on. The length comes first, so that no source is a prefix of another."""
+    return np.array([len(source), *source, *tokens], np.int64)
+
+
+def _pages(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+def _first_page(cache: Cache, length: int) -> int:
+    """The first that a sequence keeps. One token more than the window lets it step back by one."""
+    return max(0, length - cache.window) // PAGE if cache.window else 0
+
+
+def bytes_for(layout: Layout, tokens: int, step: int) -> int:
+    """The most that one sequence needs, when it reads up to `step` tokens at a time."""
+    pages = (_pages(min(tokens, cache.window + step + PAGE) if cache.window else tokens) for cache in layout.caches)
+    return sum(count * cache.page_bytes for count, cache in zip(pages, layout.caches)) + 4 * layout.slot_floats
+
+
+class Store:
+    def __init__(self, layout: Layout, budget: int) -> None:
+        self.layout, self.budget = layout, budget
+        self.pools = [Pool(cache.page_bytes, budget) for cache in layout.caches]
+        self.slots = Pool(4 * layout.slot_floats, budget if layout.slot_floats else 0)
+        self.tree: PrefixTree[Sequence] = PrefixTree()
+        self._live: set[Sequence] = set()
+        # The length up to which each page is spoken for. Only a sequence of just that length may write on in it.
+        self._filled: list[dict[int, int]] = [{} for _ in layout.caches]
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(pool.used_bytes for pool in (*self.pools, self.slots))
+
+    def empty(self) -> Sequence:
+        sequence = Sequence([[] for _ in self.pools])
+        self._live.add(sequence)
+        return sequence
+
+    def match(self, source: list[int], tokens: list[int]) -> Sequence:
+        """A new sequence that holds the longest remembered prefix of some tokens."""
+        best, longest, header = None, -1, 1 + len(source)
+        for node, shared in self.tree.near(prefix_key(source, tokens)):
+            if shared >= header and (length := self._usable(self.tree.values[node], shared - header)) > longest:
+                best, longest = node, length
+            if longest == shared - header and node.depth > shared:
+                break
+        if best is None:
+            return self.empty()
+        self.tree.values.move_to_end(best)
+        return self.fork(self.tree.values[best], longest)
+
+    def fork(self, sequence: Sequence, length: int) -> Sequence:
+        """A new sequence that shares the first `length` tokens of another, committed or reserved."""
+        new = self.empty()
+        new.length, new.source_length = length, sequence.source_length
+        for cache, pool, table, own in zip(self.layout.caches, self.pools, sequence.pages, new.pages):
+            kept = table if cache.holds == "source" else table[: _pages(length)]
+            first = _first_page(cache, length)
+            own += [NONE if page == NONE or i < first else pool.share(page) for i, page in enumerate(kept)]
+        if length in sequence.slots:
+            new.slots[length] = self.slots.share(sequence.slots[length])
+        return new
+
+    def reserve(self, sequence: Sequence, end: int, stops: Iterable[int] = ()) -> bool:
+        """Make room to extend a sequence to `end`, and to fork or commit it at any of `stops`. False if there is none."""
+        stops = sorted({*stops, end}) if self.layout.slot_floats else []
+        while self._needed(sequence, end, len(stops)) > self.budget - self.used_bytes:
+            if not self._evict():
+                return False
+        for c, cache in enumerate(self.layout.caches):
+            if cache.holds == "tokens":
+                self._extend(c, sequence, end)
+        sequence.start_slot = sequence.slots.get(sequence.length, NONE)
+        if self._owns_slot(sequence):  # its first new state can overwrite its old one
+            sequence.slots = {stops.pop(0): sequence.start_slot}
+        sequence.slots |= {stop: self.slots.take() for stop in stops}
+        return True
+
+    def reserve_source(self, sequence: Sequence, length: int) -> bool:
+        """Make room for an encoder to read a whole text."""
+        caches = [c for c, cache in enumerate(self.layout.caches) if cache.holds != "tokens"]
+        while _pages(length) * sum(self.pools[c].piece_bytes for c in caches) > self.budget - self.used_bytes:
+            if not self._evict():
+                return False
+        for c in caches:
+            sequence.pages[c] = [self.pools[c].take() for _ in range(_pages(length))]
+        sequence.source_length = length
+        return True
+
+    def commit(self, sequence: Sequence, length: int) -> None:
+        """Keep what was written up to `length`, and give back all else."""
+        sequence.length = length
+        for cache, pool, table, filled in zip(self.layout.caches, self.pools, sequence.pages, self._filled):
+            while len(table) > {"tokens": _pages(length), "source": len(table), "step": 0}[cache.holds]:
+                pool.drop(table.pop())
+            if table and cache.holds == "tokens":
+                filled[table[-1]] = length
+            for i in range(_first_page(cache, length) - 1, -1, -1):
+                if table[i] == NONE:
+                    break
+                pool.drop(table[i])
+                table[i] = NONE
+        for stop in sequence.slots.keys() - {length}:
+            self.slots.drop(sequence.slots.pop(stop))
+
+    def release(self, sequence: Sequence) -> None:
+        self._live.discard(sequence)
+        for pool, pieces in zip((*self.pools, self.slots), (*sequence.pages, sequence.slots.values())):
+            for piece in pieces:
+                if piece != NONE:
+                    pool.drop(piece)
+        sequence.pages, sequence.slots = [], {}
+
+    def remember(self, sequence: Sequence, source: list[int], tokens: list[int]) -> None:
+        """Let later sequences match the state after `tokens`, with which this one begins."""
+        key, snapshot = prefix_key(source, tokens), self.fork(sequence, len(tokens))
+        self._live.remove(snapshot)
+        for node, shared in list(self.tree.near(key)):
+            earlier = self.tree.values[node]
+            if node.depth == shared and self._usable(snapshot, earlier.length) == earlier.length:
+                self.release(self.tree.pop(node))
+        self.tree.values[self.tree.node_for(key)] = snapshot
+        limit = min(self.budget // _PREFIX_SHARE, _PREFIX_MOST)
+        if self.used_bytes > limit:
+            limit += self._bytes_of([*self._live, snapshot])
+            while self.used_bytes > limit:
+                self._evict()
+
+    def _usable(self, sequence: Sequence, limit: int) -> int:
+        """The greatest length up to a limit at which a sequence can be forked."""
+        length = min(limit, sequence.length)
+        if self.layout.slot_floats and length not in sequence.slots:
+            return 0
+        for cache, table in zip(self.layout.caches, sequence.pages):
+            if cache.window and (first := max(0, length - cache.window + 1)) < length and table[first // PAGE] == NONE:
+                return 0
+        return length
+
+    def _evict(self) -> bool:
+        oldest = next(iter(self.tree.values), None)
+        if oldest:
+            self.release(self.tree.pop(oldest))
+        return oldest is not None
+
+    def _bytes_of(self, sequences: list[Sequence]) -> int:
+        pages = [
+            {page for sequence in sequences for page in sequence.pages[c]} - {NONE} for c in range(len(self.pools))
+        ]
+        slots = {slot for sequence in sequences for slot in sequence.slots.values()}
+        return sum(len(pieces) * pool.piece_bytes for pieces, pool in zip((*pages, slots), (*self.pools, self.slots)))
+
+    def _owns_slot(self, sequence: Sequence) -> bool:
+        return sequence.length in sequence.slots and self.slots.holders[sequence.slots[sequence.length]] == 1
+
+    def _must_copy(self, c: int, sequence: Sequence) -> bool:
+        last = sequence.pages[c][-1] if sequence.length % PAGE else NONE
+        return last != NONE and self.pools[c].holders[last] > 1 and self._filled[c][last] != sequence.length
+
+    def _needed(self, sequence: Sequence, end: int, slots: int) -> int:
+        needed = (slots - self._owns_slot(sequence)) * self.slots.piece_bytes
+        for c, cache in enumerate(self.layout.caches):
+            if cache.holds == "tokens":
+                needed += (_pages(end) - len(sequence.pages[c]) + self._must_copy(c, sequence)) * cache.page_bytes
+        return needed
+
+    def _extend(self, c: int, sequence: Sequence, end: int) -> None:
+        pool, table = self.pools[c], sequence.pages[c]
+        if self._must_copy(c, sequence):
+            shared, table[-1] = table[-1], pool.take()
+            pool.memory[table[-1]] = pool.memory[shared]
+            pool.drop(shared)
+        table += [pool.take() for _ in range(_pages(end) - len(table))]
+        for page in table[sequence.length // PAGE :]:
+            self._filled[c][page] = end
