@@ -71,7 +71,7 @@ class Reserved:
     def __init__(self, size: int, huge: bool = True) -> None:
         options = {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE} if hasattr(mmap, "MAP_PRIVATE") else {}
         try:
-            self._map = mmap.mmap(-1, size + HUGE_PAGE, **options)  # type: ignore[arg-type]
+            self._map = mmap.mmap(-1, size + HUGE_PAGE, **options)
         except (OSError, OverflowError) as error:
             raise ResourceError(f"cannot reserve {size >> 20} MiB of memory: {error}") from error
         if huge and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -48,9 +48,16 @@ def load(
     Jinja source to use instead of the model's. `progress` is called with bytes done and their total while converting.
     """
     prepared = _prepare(
-        name, draft, progress, threads=threads, context=context, memory=memory, device=device, speculate=speculate,
+        name,
+        draft,
+        progress,
+        threads=threads,
+        context=context,
+        memory=memory,
+        device=device,
+        speculate=speculate,
         kv_type=kv_type,
-    )  # fmt: skip
+    )
     metadata = prepared.file.metadata
     defaults = stated_defaults(metadata)
     with ThreadPoolExecutor(1) as pool:  # the weights are repacked by native threads while the tokenizer is built

@@ -102,13 +102,13 @@ class Model:
         make: Callable[[Any], Text] = self._prompts.history if is_chat else self._prompts.completion
         self._engine.fingerprint()  # here, since it takes a while and would stall the engine
         (usage,) = self._events(Save(make(conversation), os.path.abspath(path)))
-        return usage  # type: ignore[no-any-return]
+        return usage
 
     def load_state(self, path: str | os.PathLike[str]) -> Usage:
         """Restore a saved state into the cache, so that a prompt which begins the same way is not read again."""
         self._engine.fingerprint()
         (usage,) = self._events(Restore(os.path.abspath(path)))
-        return usage  # type: ignore[no-any-return]
+        return usage
 
     async def agenerate(self, prompt: Input, **options: Any) -> Reply:
         return gather(await _collect(self.astream(prompt, **options)))

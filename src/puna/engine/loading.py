@@ -107,6 +107,6 @@ def _fingerprint(file: ModelFile, model: Traced) -> str:
     )
     for name, tensor in sorted(file.tensors.items()):
         digest.update(f"{name} {tensor.format}".encode())
-        digest.update(tensor.data)
+        digest.update(tensor.data.data)
         tensor.drop_pages()
     return digest.hexdigest()

@@ -49,7 +49,7 @@ def head(w: Weights, x: Value, batch: Batch) -> Value:
 def encoder_head(w: Weights, x: Value, batch: Batch) -> Value:
     """The states of the tokens, which the caller pools, or their scores if the file has a classifier."""
     x, batch.outcome.task = _wanted(x), Task.RERANK if w.cls or w.cls.output else Task.EMBED
-    labels = len(w.config.metadata.texts(w.config.key("classifier.output_labels"), None) or "1")
+    labels = len(w.config.metadata.texts(w.config.key("classifier.output_labels"), ["score"]))
     if w.cls:
         x = apply("tanh", linear(w.cls, x, x.width))
     return linear(w.cls.output, x, labels) if w.cls.output else x

@@ -31,10 +31,10 @@ class Group(NamedTuple):
 
 
 class Field(NamedTuple):
-    """`count` unsigned integers of `unit` bytes. `arrange` moves the bits of each, which a back end does at load."""
+    """`length` unsigned integers of `unit` bytes. `arrange` moves the bits of each, which a back end does at load."""
 
     unit: int
-    count: int = 1
+    length: int = 1
     arrange: Callable[[Word], Word] | None = None
 
 
@@ -80,7 +80,7 @@ class Format:
     @property
     def size(self) -> int:
         """Bytes in a block."""
-        return sum(field.unit * field.count for field in self.fields.values())
+        return sum(field.unit * field.length for field in self.fields.values())
 
     @property
     def quantized(self) -> bool:
@@ -89,7 +89,7 @@ class Format:
     def locate(self, name: str) -> int:
         """Where a field starts in a block, in bytes."""
         earlier = list(self.fields.values())[: list(self.fields).index(name)]
-        return sum(field.unit * field.count for field in earlier)
+        return sum(field.unit * field.length for field in earlier)
 
     def decode(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
         """The weights in an array whose last axis holds whole blocks."""

@@ -91,7 +91,7 @@ class Store:
         return new
 
     def reserve(self, sequence: Sequence, end: int, stops: Iterable[int] = ()) -> bool:
-        """Make room to extend a sequence to `end`, and to fork or commit it at any of `stops`. False if there is none."""
+        """Make room, if there is any, to extend a sequence to `end` and to fork or commit it at any of `stops`."""
         stops = sorted({*stops, end}) if self.layout.slot_floats else []
         while self._needed(sequence, end, len(stops)) > self.budget - self.used_bytes:
             if not self._evict():

@@ -49,9 +49,18 @@ _SIGHT = np.dtype([(name, "i8") for name in ("first", "end", "partial", "partial
 
 @kernel
 def _plan(
-    target: Target, tile: Value, items: Matrix, sights: Matrix, item_count: Pointer, tokens: Records, runs: Records,
-    run_count: Pointer, together: Value, *, visibility: ops.Visibility,
-) -> None:  # fmt: skip
+    target: Target,
+    tile: Value,
+    items: Matrix,
+    sights: Matrix,
+    item_count: Pointer,
+    tokens: Records,
+    runs: Records,
+    run_count: Pointer,
+    together: Value,
+    *,
+    visibility: ops.Visibility,
+) -> None:
     listed, used, spare, seen = Var(0), Var(0), Var(_SPARE_PARTIALS), sights.records()
     for r in loop(run_count[0]):
         first, length = runs[r].first.to(I64), runs[r].length.to(I64)
@@ -185,10 +194,24 @@ def _each_count(count: Value, most: int) -> Iterator[int]:
 
 @kernel
 def _attend(
-    target: Target, tile: Value, partials: Matrix, scratch: Matrix, queries: Matrix, stored: Matrix | None,
-    items: Matrix, sights: Matrix, tokens: Records, tables: Matrix, pages: Matrix, offset: Value, heads: Value,
-    bias: Matrix | None, reach: Value, *, shape: Shape,
-) -> None:  # fmt: skip
+    target: Target,
+    tile: Value,
+    partials: Matrix,
+    scratch: Matrix,
+    queries: Matrix,
+    stored: Matrix | None,
+    items: Matrix,
+    sights: Matrix,
+    tokens: Records,
+    tables: Matrix,
+    pages: Matrix,
+    offset: Value,
+    heads: Value,
+    bias: Matrix | None,
+    reach: Value,
+    *,
+    shape: Shape,
+) -> None:
     head, item, key_head, seen = shape.head, items.records()[tile // heads], tile % heads, sights.records()
     table, most, floats = tables[tokens[item.row].run], target.float_tile.tokens, _partial_floats(head)
     scores, fresh = scratch[0], scratch[0] + most * _BLOCK

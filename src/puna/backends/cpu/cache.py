@@ -84,9 +84,19 @@ class Paged:
 
 @kernel
 def _store(
-    target: Target, row: Value, written: Matrix, keys: Matrix, values: Matrix, tokens: Records, tables: Matrix,
-    pages: Matrix, offset: Value, heads: Value, *, head: Head,
-) -> None:  # fmt: skip
+    target: Target,
+    row: Value,
+    written: Matrix,
+    keys: Matrix,
+    values: Matrix,
+    tokens: Records,
+    tables: Matrix,
+    pages: Matrix,
+    offset: Value,
+    heads: Value,
+    *,
+    head: Head,
+) -> None:
     index = tokens[row].index.to(offset.type)
     region = pages[tables[tokens[row].run][index // PAGE]] + offset
     for h in loop(heads):

@@ -42,7 +42,7 @@ class Lowering:
         """Work that several operations share."""
         if key not in self._made:
             self._made[key] = make()
-        return self._made[key]  # type: ignore[no-any-return]
+        return self._made[key]
 
 
 @singledispatch

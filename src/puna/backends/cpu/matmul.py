@@ -65,8 +65,8 @@ class _Stripe:
                 passes = tokens // self.most
                 call(self.unpack, self.panel[0], weights, self.blocks)
                 for p in loop(passes):
-                    ahead = self._next_stripe(weights, p, passes, self.groups)
-                    self._pass(self.panel_tile, self.panel[0], p * self.most, self.most, places, column, *ahead)
+                    ahead, step = self._next_stripe(weights, p, passes, self.groups)
+                    self._pass(self.panel_tile, self.panel[0], p * self.most, self.most, places, column, ahead, step)
                 done.set(passes * self.most)
         rest = tokens - done
         passes = (rest + self.most - 1) // self.most
@@ -83,9 +83,16 @@ class _Stripe:
         return weights + self.size + self.size * p // passes, (self.size + total - 1) // total
 
     def _pass(
-        self, tile: Value, weights: Pointer, first: Value, count: Value | int, places: Places, column: Value,
-        ahead: Pointer, step: Value,
-    ) -> None:  # fmt: skip
+        self,
+        tile: Value,
+        weights: Pointer,
+        first: Value,
+        count: Value | int,
+        places: Places,
+        column: Value,
+        ahead: Pointer,
+        step: Value,
+    ) -> None:
         columns = self.rows - column
         for t in loop(count):
             x, out = places(first + t)
@@ -110,9 +117,15 @@ def _multiply(target: Target, tile: Value, out: Matrix, x: Matrix, count: Pointe
 
 @kernel
 def _multiply_experts(
-    target: Target, tile: Value, out: Matrix, x: Matrix, part_bytes: Value, shares: Matrix, order: Matrix,
+    target: Target,
+    tile: Value,
+    out: Matrix,
+    x: Matrix,
+    part_bytes: Value,
+    shares: Matrix,
+    order: Matrix,
     weight: list[Any],
-) -> None:  # fmt: skip
+) -> None:
     stripe = _Stripe(target, weight)
     share = shares.records()[tile // stripe.count]
 
@@ -125,9 +138,17 @@ def _multiply_experts(
 
 @kernel
 def _sort_by_expert(
-    target: Target, tile: Value, shares: Matrix, order: Matrix, active: Pointer, scratch: Matrix, choices: Matrix,
-    count: Pointer, experts: Value, chosen: Value,
-) -> None:  # fmt: skip
+    target: Target,
+    tile: Value,
+    shares: Matrix,
+    order: Matrix,
+    active: Pointer,
+    scratch: Matrix,
+    choices: Matrix,
+    count: Pointer,
+    experts: Value,
+    chosen: Value,
+) -> None:
     """The order lists (row, choice) pairs. Only experts that were chosen get a share."""
     places, listed, first = scratch[0], Var(0), Var(0)
     for expert in loop(experts):
@@ -197,9 +218,18 @@ def _expert_matmul(op: ops.ExpertMatMul, to: Lowering, x: Buffer, choices: Buffe
 
 @kernel
 def _embed(
-    target: Target, row: Value, out: Matrix, tokens: Records, stripes: Matrix, rows: Value, blocks: Value,
-    *, field: str, format: Format, height: int,
-) -> None:  # fmt: skip
+    target: Target,
+    row: Value,
+    out: Matrix,
+    tokens: Records,
+    stripes: Matrix,
+    rows: Value,
+    blocks: Value,
+    *,
+    field: str,
+    format: Format,
+    height: int,
+) -> None:
     entry = minimum(getattr(tokens[row], field).to(I64), rows - 1)
     for b in loop(blocks):
         block = PackedBlock(

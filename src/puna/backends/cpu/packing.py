@@ -40,12 +40,12 @@ def pack_stripe(target: Target, stripe: Pointer, rows: Pointer, count: Value, bl
                 for name, field in format.fields.items():
                     words = (source + format.locate(name)).cast(_unit(field))
                     places = (stripe + (block * format.size + format.locate(name)) * height).cast(_unit(field)) + row
-                    for i in range(field.count):
+                    for i in range(field.length):
                         places[i * height] = words[i]
     for block in loop(blocks):
         for name, field in format.fields.items():
             places = (stripe + (block * format.size + format.locate(name)) * height).cast(_unit(field))
-            for at in loop(0, field.count * height, target.lanes) if field.arrange else ():
+            for at in loop(0, field.length * height, target.lanes) if field.arrange else ():
                 assert field.arrange
                 places[at] = field.arrange(places.load(at, target.lanes))
 
@@ -83,13 +83,13 @@ class _Words:
         if word is None:
             word = self._start.load(index * self._height, self._lanes).to(U32)
             word = self._field.arrange(word) if self._field.arrange and not self._arranged else word
-        if self._field.count <= 4:
+        if self._field.length <= 4:
             self._kept[index] = word
         return word
 
 
 class PackedBlock:
-    """One block of `lanes` rows from `row` on, for a format's description to read. A height of 1 is the file's layout."""
+    """One block of `lanes` rows from `row` on, for a description to read. A height of 1 is the file's layout."""
 
     def __init__(self, target: Target, format: Format, block: Pointer, height: int, row: Index, lanes: int) -> None:
         self._target = target
@@ -147,7 +147,7 @@ class Activations(NamedTuple):
         return (block + self.block).cast(F32 if self.offsets else I32)
 
     def scale(self, block: Pointer) -> Pointer:
-        return (block + self.size - 4).cast(F32)
+        return (block + (self.size - 4)).cast(F32)
 
 
 @kernel

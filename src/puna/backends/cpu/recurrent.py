@@ -34,9 +34,19 @@ def _rows(run: Record) -> Iterator[Value]:
 
 @kernel
 def _convolve(
-    target: Target, tile: Value, out: Matrix, x: Matrix, taps: Matrix, tokens: Records, runs: Records, slots: Matrix,
-    offset: Value, *, length: int, width: int,
-) -> None:  # fmt: skip
+    target: Target,
+    tile: Value,
+    out: Matrix,
+    x: Matrix,
+    taps: Matrix,
+    tokens: Records,
+    runs: Records,
+    slots: Matrix,
+    offset: Value,
+    *,
+    length: int,
+    width: int,
+) -> None:
     lanes, pieces = _pieces(target, width)
     together = _CHANNELS // lanes
     tiles = -(-pieces // together)
@@ -73,9 +83,22 @@ def _lower_convolve(op: ops.Convolve, to: Lowering, x: Buffer) -> Buffer:
 
 @kernel
 def _recur(
-    target: Target, tile: Value, out: Matrix, scratch: Matrix, inputs: list[Matrix], tokens: Records, runs: Records,
-    slots: Matrix, offset: Value, heads: Value, sharing: Value, *, key_width: int, value_width: int, delta: bool,
-) -> None:  # fmt: skip
+    target: Target,
+    tile: Value,
+    out: Matrix,
+    scratch: Matrix,
+    inputs: list[Matrix],
+    tokens: Records,
+    runs: Records,
+    slots: Matrix,
+    offset: Value,
+    heads: Value,
+    sharing: Value,
+    *,
+    key_width: int,
+    value_width: int,
+    delta: bool,
+) -> None:
     """One head of one run. The state moves from slot to slot, through scratch where a token does not save it."""
     queries, keys, values, decays, strengths = inputs
     run, head, size = runs[tile // heads], tile % heads, key_width * value_width

@@ -106,7 +106,7 @@ def _norm(target: Target, row: Value, out: Matrix, x: Matrix, width: Value, *, o
         group, result = x[row] + start, out[row] + start
         mean = _sum(target, op.group, group.load) / op.group if op.centred else 0.0
 
-        def square(at: Any, lanes: int, group: Pointer = group, mean: Any = mean) -> Value:
+        def square(at: Any, lanes: int) -> Value:
             deviation = group.load(at, lanes) - mean
             return deviation * deviation
 

@@ -116,8 +116,14 @@ class _Candidates:
             self.keep_from(self.level(goal))
 
 
-def _penalize(logits: Pointer, marks: Pointer, history: Pointer, span: tuple[Value, Value], mark: Callable[[Value], Value],
-              change: Callable[[Value, Value], Value]) -> None:  # fmt: skip
+def _penalize(
+    logits: Pointer,
+    marks: Pointer,
+    history: Pointer,
+    span: tuple[Value, Value],
+    mark: Callable[[Value], Value],
+    change: Callable[[Value, Value], Value],
+) -> None:
     """Mark each token in a span of the history, then change the logit of each that has a mark, once."""
     for place in loop(*span):
         marks[history[place]] = 0
@@ -232,10 +238,22 @@ def _report_top(left: _Candidates, count: Value, shift: Value, ids: Pointer, log
 
 @kernel
 def _sample(
-    target: Target, row: Value, done: Matrix, x: Matrix, scratch: Matrix, outputs: Records, tokens: Records,
-    sampling: Records, by_run: list[Matrix], masks: Matrix, picks: Records, top_ids: Matrix, top_logprobs: Matrix,
-    vocabulary: Value, padded: Value,
-) -> None:  # fmt: skip
+    target: Target,
+    row: Value,
+    done: Matrix,
+    x: Matrix,
+    scratch: Matrix,
+    outputs: Records,
+    tokens: Records,
+    sampling: Records,
+    by_run: list[Matrix],
+    masks: Matrix,
+    picks: Records,
+    top_ids: Matrix,
+    top_logprobs: Matrix,
+    vocabulary: Value,
+    padded: Value,
+) -> None:
     run, pick = tokens[outputs[row].token].run, picks[row]
     settings, raw, (history, bias_ids, bias_values, breakers) = sampling[run], x[row], (rows[run] for rows in by_run)
     return_if(settings.sample == 0)
@@ -267,7 +285,7 @@ def _sample(
         count.set(_zipf_count(left, vocabulary.to(F32), settings))
     left.keep_best(every, count.get(), _sigma_floor(every, settings.top_n_sigma))
     return_if(left.count == 0)
-    place, pick.surprise = Var(zeros(I32)), 0
+    place, pick.surprise = Var(zeros(I32)), zeros(F32)
     with when(~greedy):
         drawn, pick.surprise = _draw(left, weights, settings, outputs[row].random)
         place.set(drawn)

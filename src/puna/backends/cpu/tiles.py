@@ -49,9 +49,17 @@ class _Accumulator:
 
 @tile_routine
 def float_tile(
-    target: Target, stripe: Pointer, depth: Value, xs: Pointer, outs: Pointer, ahead: Pointer, step: Value,
-    *, format: Format, tokens: int,
-) -> None:  # fmt: skip
+    target: Target,
+    stripe: Pointer,
+    depth: Value,
+    xs: Pointer,
+    outs: Pointer,
+    ahead: Pointer,
+    step: Value,
+    *,
+    format: Format,
+    tokens: int,
+) -> None:
     height, vectors = stripe_rows(target, format), target.float_tile.vectors
     tile = _Accumulator(target, vectors, tokens, xs, ahead, step)
     for k in loop(depth):
@@ -137,9 +145,17 @@ def _add_block(tile: _Accumulator, layout: Activations, blocks: list[Pointer], s
 
 @tile_routine
 def packed_tile(
-    target: Target, stripe: Pointer, count: Value, xs: Pointer, outs: Pointer, ahead: Pointer, step: Value,
-    *, format: Format, tokens: int,
-) -> None:  # fmt: skip
+    target: Target,
+    stripe: Pointer,
+    count: Value,
+    xs: Pointer,
+    outs: Pointer,
+    ahead: Pointer,
+    step: Value,
+    *,
+    format: Format,
+    tokens: int,
+) -> None:
     """Unpacks the weights in registers as they stream by."""
     shape, lines = Product.for_format(target, format), prefetches(target, format)
     layout = shape.activations
@@ -169,9 +185,16 @@ def unpack_panel(target: Target, panel: Pointer, stripe: Pointer, count: Value, 
 
 @tile_routine
 def panel_tile(
-    target: Target, panel: Pointer, count: Value, xs: Pointer, outs: Pointer, ahead: Pointer, step: Value,
-    *, shape: Product,
-) -> None:  # fmt: skip
+    target: Target,
+    panel: Pointer,
+    count: Value,
+    xs: Pointer,
+    outs: Pointer,
+    ahead: Pointer,
+    step: Value,
+    *,
+    shape: Product,
+) -> None:
     """For many tokens, the weights are unpacked once, into the cache. This prefetches once for each group."""
     layout, (vectors, tokens) = shape.activations, target.integer_tile
     tile, height = _Accumulator(target, vectors, tokens, xs, ahead, step), vectors * target.lanes
@@ -180,7 +203,7 @@ def panel_tile(
         for g in loop(layout.groups) if layout.groups > 1 else [0]:
             place = panel.cast(U32) + (b * layout.groups + g) * (shape.panel_words * height)
 
-            def words(i: int, place: Pointer = place) -> list[Value]:
+            def words(i: int) -> list[Value]:
                 return [place.load(i * height + r * target.lanes, target.lanes) for r in range(vectors)]
 
             tile.prefetch(1)

@@ -133,7 +133,10 @@ def _follow(target: Target, shared: Pointer, thread: Value) -> None:
 
 def _nap() -> tuple[int, int]:
     """The address of a system function that gives the core away for a moment, and its argument."""
-    function, length = (ctypes.windll.kernel32.Sleep, 0) if sys.platform == "win32" else (ctypes.CDLL(None).usleep, 20)
+    if sys.platform == "win32":
+        function, length = ctypes.windll.kernel32.Sleep, 0
+    else:
+        function, length = ctypes.CDLL(None).usleep, 20
     return ctypes.cast(function, ctypes.c_void_p).value or 0, length
 
 

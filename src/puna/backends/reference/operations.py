@@ -68,7 +68,7 @@ class Scene:
 
 def softmax(x: Array) -> Array:
     powers: Array = np.exp(x - x.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)  # type: ignore[no-any-return]
+    return powers / powers.sum(-1, keepdims=True)
 
 
 def _decode(tensor: Tensor, rows: Any = slice(None)) -> Array:
