@@ -66,7 +66,8 @@ def _plan(
         first, length = runs[r].first.to(I64), runs[r].length.to(I64)
         for row in loop(first, first + length):
             index = tokens[row].index.to(I64)
-            end = {"earlier": index + 1, "all": length, "source": runs[r].source_length.to(I64)}[visibility.keys]
+            ends = {"earlier": index + 1, "all": index + first + length - row, "source": runs[r].source_length.to(I64)}
+            end = ends[visibility.keys]
             seen[row].first = maximum(0, index - visibility.window + 1) if visibility.window else 0
             seen[row].end = minimum(end, index + visibility.window) if visibility.window else end
         for row in loop(first, first + length, together):

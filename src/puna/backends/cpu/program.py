@@ -96,15 +96,15 @@ class CpuProgram:
     def __init__(
         self, schedule: Schedule, library: Library, workers: Workers, result: Buffer | None = None, width: int = 0
     ) -> None:
-        self._workers, self._schedule = workers, schedule  # the schedule keeps every argument alive
+        self._workers, self.schedule = workers, schedule  # the schedule keeps every argument alive
         arena = Arena(schedule, workers.threads, result.storage if result else None)
-        self._arena = Reserved(arena.size).bytes
-        arena.place(self._arena.ctypes.data)
+        self.memory = Reserved(arena.size).bytes
+        arena.place(self.memory.ctypes.data)
         self._write_table(sorted(schedule.jobs, key=lambda job: job.phase), library)
         self._result: NDArray[np.float32] = np.zeros((0, 0), np.float32)
         if result:
-            place, offset = result.storage, result.storage.address + result.offset - self._arena.ctypes.data
-            self._result = np.ndarray((place.rows, width), np.float32, self._arena, offset, (place.row_stride, 4))
+            place, offset = result.storage, result.storage.address + result.offset - self.memory.ctypes.data
+            self._result = np.ndarray((place.rows, width), np.float32, self.memory, offset, (place.row_stride, 4))
 
     def _write_table(self, jobs: list[Job], library: Library) -> None:
         calls = [call for job in jobs for call in job.calls]

@@ -108,8 +108,8 @@ class _Candidates:
         for at in loop(0, _PEAKS, _LANES):
             hands.logits[at] = every.logits.load(at, _LANES)
         for start in loop(_PEAKS, every.count, _PEAKS):
-            for at in range(0, _PEAKS, _LANES):
-                hands.logits[at] = maximum(every.logits.load(start + at, _LANES), hands.logits.load(at, _LANES))
+            for i in range(0, _PEAKS, _LANES):
+                hands.logits[i] = maximum(every.logits.load(start + i, _LANES), hands.logits.load(i, _LANES))
         goal = select(count > 0, count.to(F32), math.inf)
         self.keep_from(maximum(hands.level(goal), floor), every=every)
         with when((count > 0) & (self.count > count.to(I64))):

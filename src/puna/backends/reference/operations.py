@@ -200,7 +200,8 @@ def _store(op: ops.Store, scene: Scene, keys: Array, values: Array) -> Array:
 
 def _visible(visibility: ops.Visibility, scene: Scene, token: Any) -> Array:
     run = scene.step.runs[token["run"]]
-    ends = {"earlier": token["index"] + 1, "all": run["length"], "source": run["source_length"]}
+    last = scene.tokens[scene.rows_of(run)[-1]]
+    ends = {"earlier": token["index"] + 1, "all": last["index"] + 1, "source": run["source_length"]}
     indices = np.arange(ends[visibility.keys])
     return indices[abs(indices - token["index"]) < (visibility.window or math.inf)]
 

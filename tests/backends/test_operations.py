@@ -1,0 +1,74 @@
+from functools import cache
+
+import numpy as np
+import pytest
+
+from puna.backends.cases import CASES, Trial
+from puna.backends.cpu import CpuBackend
+from puna.backends.cpu.target import supported
+from puna.backends.reference import ReferenceBackend
+from puna.graph import ops
+from puna.graph.value import Op
+from support import relative_error
+
+# Long runs, short ones that cross a page and an attention block, and every size of register tile.
+STEPS = [
+    [range(250), range(1), range(20)],
+    [range(250, 263), range(1, 3), range(20, 21)],
+    *([range(0), range(n * (n - 1) // 2 + 3, n * (n + 1) // 2 + 3)] for n in range(1, 8)),
+    [range(263, 530), range(31, 66)],
+    [range(530, 531), range(66, 67), range(21, 22)],
+]
+TARGETS = {target.name: target for target in supported()}
+BEST = next(iter(TARGETS))
+# Formats differ only in how they unpack, so the lesser targets skip their other uses.
+PAIRS = [
+    (case, name)
+    for case in CASES
+    for name in TARGETS
+    if name == BEST or case.operation not in ("Embed", "ExpertMatMul") or case.variant in ("F16", "IQ4_NL")
+]
+
+
+@cache
+def expected(case):
+    trial = Trial(case, ReferenceBackend())
+    return [trial.run(spans) for spans in STEPS]
+
+
+@pytest.mark.parametrize(("case", "target"), PAIRS, ids=str)
+def test_matches_the_reference_and_writes_nowhere_else(case, target):
+    trial = Trial(case, CpuBackend(TARGETS[target], threads=2))
+    arena = trial.program.memory
+    for spans, wanted in zip(STEPS, expected(case)):
+        arena[:] = 255  # not a number, so that reading what was never written shows too
+        assert relative_error(trial.run(spans), wanted) <= case.tolerance
+        assert (arena[~writable(trial, rows=len(wanted))] == 255).all()
+
+
+def writable(trial, rows):
+    arena, allowed = trial.program.memory, np.zeros(len(trial.program.memory), bool)
+    for storage in trial.program.schedule.users:
+        stride = storage.row_stride or storage.thread_stride
+        count = 2 if storage.thread_stride else rows if storage.rows == trial.step.capacity else storage.rows
+        start = storage.address - arena.ctypes.data
+        np.lib.stride_tricks.as_strided(allowed[start:], (count, storage.row_bytes), (stride, 1))[:] = True
+    return allowed
+
+
+CAUSAL = [c for c in CASES if not any(word in c.variant for word in ("bidirectional", "source", "relative"))]
+
+
+@pytest.mark.parametrize("case", [case for case in CAUSAL if case.operation not in ("Embed", "Select")], ids=str)
+def test_bits_do_not_depend_on_threads_chunks_neighbours_or_mapping(case):
+    whole = Trial(case, CpuBackend(TARGETS[BEST], threads=1)).run([range(300)])
+    trial = Trial(case, CpuBackend(TARGETS[BEST], threads=3, mapped=True))
+    cuts = [0, 1, 3, 6, 10, 15, 21, 28, 50, 250, 255, 256, 257, 270, 300]
+    pieces = [trial.run([range(a, b), range(i, i + 1)])[: b - a] for i, (a, b) in enumerate(zip(cuts, cuts[1:]))]
+    np.testing.assert_array_equal(np.concatenate(pieces), whole)
+
+
+def test_every_operation_has_a_case():
+    kinds = {*Op.__subclasses__(), *ops.Joint.__subclasses__()} - {ops.Joint}
+    used = {type(value.op) for case in CASES for value in Trial(case, ReferenceBackend()).graph.values}
+    assert kinds - used == {ops.Sample}  # which has tests of its own
