@@ -1,0 +1,132 @@
+"""Does one job with llama.cpp's C interface: `peer_worker.py JOB < arguments.json > result.json`.
+
+It runs in llama-cpp-python's environment, where puna is not installed.
+"""
+
+import ctypes
+import json
+import sys
+import time
+
+import llama_cpp as llama
+import numpy as np
+
+BATCH = 2048  # llama.cpp's default; it computes 512 tokens at a time
+
+
+class Peer:
+    def __init__(self, path, threads, flash, length, streams=1, **settings):
+        model_settings = llama.llama_model_default_params()
+        model_settings.n_gpu_layers = 0
+        self.model = llama.llama_model_load_from_file(path.encode(), model_settings) or sys.exit(f"cannot load {path}")
+        self.vocabulary = llama.llama_model_get_vocab(self.model)
+        self.size = llama.llama_vocab_n_tokens(self.vocabulary)
+
+        options = llama.llama_context_default_params()
+        options.n_ctx, options.n_seq_max, options.n_batch = streams * length, streams, BATCH
+        options.n_threads = options.n_threads_batch = threads
+        options.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        for name, value in settings.items():
+            setattr(options, name, value)
+        self.context = llama.llama_init_from_model(self.model, options) or sys.exit("cannot make a context")
+        self._batch, self._sampler = llama.llama_batch_init(BATCH, 0, 1), llama.llama_sampler_init_greedy()
+
+    def tokenize(self, text):
+        ids = (llama.llama_token * (len(text) + 8))()
+        return ids[: llama.llama_tokenize(self.vocabulary, text, len(text), ids, len(ids), True, True)]
+
+    def render(self, messages):
+        turns = [llama.llama_chat_message(turn["role"].encode(), turn["content"].encode()) for turn in messages]
+        array, text = (llama.llama_chat_message * len(turns))(*turns), ctypes.create_string_buffer(1 << 16)
+        template = llama.llama_model_chat_template(self.model, None)
+        length = llama.llama_chat_apply_template(template, array, len(turns), True, text, len(text))
+        return text[:length] if length > 0 else sys.exit("llama.cpp does not know this chat template")
+
+    def run(self, streams, position=0, all_outputs=False):
+        """Read some tokens of each stream. Yields the batch index of each output, while that output is there."""
+        rows = [
+            (token, position + i, stream, all_outputs or i == len(ids) - 1)
+            for stream, ids in enumerate(streams)
+            for i, token in enumerate(ids)
+        ]
+        batch = self._batch
+        for first in range(0, len(rows), BATCH):
+            part = rows[first : first + BATCH]
+            for i, row in enumerate(part):
+                batch.token[i], batch.pos[i], batch.seq_id[i][0], batch.logits[i] = row
+                batch.n_seq_id[i] = 1
+            batch.n_tokens = len(part)
+            if llama.llama_decode(self.context, batch):
+                sys.exit("llama_decode failed")
+            yield from (i for i in range(len(part)) if batch.logits[i])
+
+    def next_tokens(self, streams, position=0):
+        return [[llama.llama_sampler_sample(self._sampler, self.context, i)] for i in self.run(streams, position)]
+
+    def complete(self, prompts, tokens):
+        """Decode some tokens after the first, and return when the first and the last came."""
+        llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
+        latest, first = self.next_tokens(prompts), time.perf_counter()
+        for i in range(tokens):
+            latest = self.next_tokens(latest, len(prompts[0]) + i)
+        return first, time.perf_counter()
+
+
+def generate(path, threads, flash, prompt, tokens, streams):
+    peer = Peer(path, threads, flash, prompt + tokens + 1, streams)
+    prompts = np.random.default_rng().integers(peer.size, size=(streams, prompt)).tolist()
+    peer.complete([ids[:32] for ids in prompts], 4)
+    start = time.perf_counter()
+    first, last = peer.complete(prompts, tokens)
+    return {"prefill": streams * prompt / (first - start), "decode": streams * tokens / (last - first)}
+
+
+def embed(path, threads, flash, texts, together):
+    peer = Peer(path, threads, flash, 256, together, embeddings=True, kv_unified=True)
+    width = llama.llama_model_n_embd(peer.model)
+
+    def embed_all(texts):
+        rows, vectors = [peer.tokenize(text.encode()) for text in texts], []
+        for first in range(0, len(rows), together):
+            streams = rows[first : first + together]
+            list(peer.run(streams, all_outputs=True))
+            vectors += [llama.llama_get_embeddings_seq(peer.context, i)[:width] for i in range(len(streams))]
+        return sum(map(len, rows))
+
+    embed_all(texts[:8])
+    start = time.perf_counter()
+    return {"rate": embed_all(texts) / (time.perf_counter() - start)}
+
+
+def chat(path, threads, flash, messages, tokens):
+    words = sum(len(turn["content"].split()) for turn in messages)
+    peer = Peer(path, threads, flash, 2 * words + tokens + 64)
+    peer.complete([peer.tokenize(peer.render(messages))], tokens - 1)
+    return {"finished": time.time()}
+
+
+def logits(path, threads, flash, ids, out, float32_cache=False):
+    cache = {"type_k": llama.GGML_TYPE_F32, "type_v": llama.GGML_TYPE_F32} if float32_cache else {}
+    peer = Peer(path, threads, flash, len(ids), **cache)
+    with open(out, "wb") as file:
+        for i in peer.run([ids], all_outputs=True):
+            np.ctypeslib.as_array(llama.llama_get_logits_ith(peer.context, i), [peer.size]).tofile(file)
+    return {}
+
+
+def quantize(source, out, type):
+    options = llama.llama_model_quantize_default_params()
+    options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{type.upper()}")
+    if llama.llama_model_quantize(source.encode(), out.encode(), ctypes.byref(options)):
+        sys.exit(f"cannot quantize {source}")
+    return {}
+
+
+def version():
+    return {"version": llama.__version__}
+
+
+if __name__ == "__main__":
+    llama.llama_backend_init()
+    jobs = {job.__name__: job for job in (generate, embed, chat, logits, quantize, version)}
+    json.dump(jobs[sys.argv[1]](**json.load(sys.stdin)), sys.stdout)

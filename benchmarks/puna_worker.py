@@ -1,0 +1,50 @@
+"""Does one job with puna's public interface: `puna_worker.py JOB < arguments.json > result.json`."""
+
+import json
+import sys
+import time
+
+import puna
+
+
+def generate(path, threads, prompt, tokens, streams):
+    from puna.tools.timing import time_generation
+
+    model = puna.load(path, threads=threads, speculate=False)
+    time_generation(model, min(prompt, 32), 4, streams=streams)
+    return time_generation(model, prompt, tokens, streams=streams)._asdict()
+
+
+def embed(path, threads, texts):
+    model = puna.load(path, threads=threads)
+    model.embed(texts[:8])
+    start = time.perf_counter()
+    model.embed(texts)
+    seconds = time.perf_counter() - start
+    return {"rate": sum(len(model.tokenize(text, add_special=True)) for text in texts) / seconds}
+
+
+def chat(path, threads, messages, tokens):
+    model = puna.load(path, threads=threads, speculate=False)
+    usage = model.chat(messages, max_tokens=tokens, ignore_eos=True, temperature=0).usage
+    return {"finished": time.time(), "length": usage.prompt_tokens + usage.completion_tokens}
+
+
+def logits(path, threads, ids, out):
+    puna.load(path, threads=threads).logits(ids).tofile(out)
+    return {}
+
+
+def answer(path, threads, request, tokens, speculate):
+    from puna.tools.timing import rates
+
+    model = puna.load(path, threads=threads, speculate=speculate)
+    model.chat("Hello.", max_tokens=4)
+    start = time.perf_counter()
+    pieces = model.chat(request, stream=True, max_tokens=tokens, temperature=0)
+    return rates(start, [[(time.perf_counter(), piece) for piece in pieces]])._asdict()
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (generate, embed, chat, logits, answer)}
+    json.dump(jobs[sys.argv[1]](**json.load(sys.stdin)), sys.stdout)
