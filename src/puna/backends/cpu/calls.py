@@ -120,6 +120,10 @@ def _kind(argument: Any) -> Any:
     return None if argument is None else "routine" if isinstance(argument, Routine) else "integer"
 
 
+def _flatten(argument: Any) -> list[Any]:
+    return [leaf for item in argument for leaf in _flatten(item)] if isinstance(argument, list) else [argument]
+
+
 def _receive(argument: Any, slots: Iterator[Pointer], thread: Value) -> Any:
     """An argument as a kernel sees it. `Call.slots` stores what this reads."""
     if isinstance(argument, list):
@@ -175,7 +179,6 @@ def kernel(function: Callable[..., None]) -> Callable[..., Call]:
 
             return trace(body, [ADDRESS, I64, I64])
 
-        flat = [item for argument in arguments for item in (argument if isinstance(argument, list) else [argument])]
-        return Call(Routine(_key(function, _kind(list(arguments)), fixed), traced), flat)
+        return Call(Routine(_key(function, _kind(list(arguments)), fixed), traced), _flatten(list(arguments)))
 
     return bind

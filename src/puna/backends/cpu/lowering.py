@@ -1,11 +1,14 @@
 """What the modules that turn operations into kernel calls share."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import singledispatch
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from puna.backends import Memory
-from puna.backends.cpu.calls import Buffer, Call, Count, buffer
+from puna.backends.cpu.calls import Buffer, Call, Count, Routine, buffer
 from puna.backends.cpu.program import Schedule
 from puna.backends.cpu.weights import WeightStore
 from puna.graph.step import Step
@@ -37,6 +40,9 @@ class Lowering:
         result = self.rows()
         self.schedule.each_row(self.count, kernel(result, *arguments, **fixed))
         return result
+
+    def addresses(self, routines: Iterable[Routine]) -> NDArray[np.int64]:
+        return np.array([self.weights.library.address(routine) for routine in routines], np.int64)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Work that several operations share."""

@@ -1,12 +1,14 @@
 """Matrix products, plain and by expert, and the reading of single rows of a weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from puna.backends.cpu import tiles
-from puna.backends.cpu.calls import Buffer, Count, Matrix, buffer, kernel
+from puna.backends.cpu.calls import Buffer, Count, Matrix, Routine, buffer, kernel
 from puna.backends.cpu.lowering import Lowering, lower
 from puna.backends.cpu.packing import Activations, PackedBlock, Source, quantize, tile_of
 from puna.backends.cpu.program import ONCE
@@ -19,13 +21,17 @@ from puna.kernels.values import Pointer, Records, Value, Var
 from puna.quant import Format
 
 _GRAIN = 8  # a tile has up to 2**8 tokens, whose activations stay in the cache from one stripe to the next
-_PANEL_PASSES = 3  # from this many full passes over a stripe, unpacking it first pays
-_AHEAD = 4096  # bytes between the weights being read and those being prefetched
+_AHEAD = 8192  # bytes between the end of the block being read and the weights being prefetched
 
 # The tokens that chose one expert are `count` entries of the order, from `first` on.
 _SHARE = np.dtype([("expert", "i8"), ("first", "i8"), ("count", "i8")])
 
 Places = Callable[[Value], tuple[Pointer, Pointer]]  # the activations and the results of a tile's nth token
+
+
+def _panel_passes(format: Format) -> int:
+    """From how many passes over a stripe it pays to unpack it first."""
+    return 16 if format.block == format.group else 3
 
 
 class _Stripe:
@@ -34,76 +40,67 @@ class _Stripe:
     @staticmethod
     def arguments(to: Lowering, weight: Weight) -> list[Any]:
         target, format = to.target, weight.tensor.format
-        counts = range(1, tile_of(target, format.quantized).tokens + 1)
+
+        def table(tile: Callable[..., Routine], **fixed: Any) -> NDArray[np.int64]:
+            counts = range(1, tile_of(target, format.quantized).tokens + 1)
+            return to.once((tile, *fixed.values()), lambda: to.addresses(tile(**fixed, tokens=n) for n in counts))
+
+        # Each way to multiply has a tile for each number of tokens, and a count of the prefetches in one pass.
         tile = tiles.packed_tile if format.quantized else tiles.float_tile
-        addresses = [to.weights.library.address(tile(format=format, tokens=count)) for count in counts]
-        panel: list[Any] = [None] * 4
+        direct = [table(tile, format=format), weight.blocks * tiles.prefetches(target, format)]
+        panel = None
         if format.quantized:
             shape, groups = tiles.Product.for_format(target, format), weight.tensor.shape[-1] // format.group
+            unpacked = [table(tiles.panel_tile, shape=shape), groups * shape.prefetches]
             scratch = buffer(0, groups * shape.panel_words * weight.height)
-            panel = [scratch, tiles.unpack_panel(format=format), tiles.panel_tile(shape=shape), groups]
-        sizes = [weight.rows, weight.blocks, weight.stripe_bytes, weight.blocks * tiles.prefetches(target, format)]
-        stored = [buffer(0, weight.stripe_bytes, "u1"), *weight.source] if weight.stripes is None else [weight.stripes]
-        return [np.array(addresses), *panel, *sizes, *stored]
+            panel = [scratch, tiles.unpack_panel(format=format), _panel_passes(format), unpacked]
+        stored = (
+            [buffer(0, weight.stripe_bytes, "u1"), weight.source] if weight.stripes is None else [weight.stripes, None]
+        )
+        return [weight.rows, weight.blocks, weight.stripe_bytes, direct, panel, *stored]
 
     def __init__(self, target: Target, arguments: list[Any]) -> None:
-        self.tiles, self.panel, self.unpack, self.panel_tile, self.groups = arguments[:5]
-        self.rows, self.blocks, self.size, self.prefetches, self.stored, *self.source = arguments[5:]
+        self.rows, self.blocks, self.size, self.direct, self.panel, self.stored, self.source = arguments
         vectors, self.most = tile_of(target, quantized=self.panel is not None)
         self.height = vectors * target.lanes
         self.count = (self.rows + self.height - 1) // self.height
-        self.xs, self.outs = local(ADDRESS, self.most), local(ADDRESS, self.most)
-        self.spare = local(F32, self.most * self.height)
 
     def multiply(self, number: Value, tokens: Value, places: Places) -> None:
-        weights, column = self.stored[number], number % self.count * self.height
+        stripe, passes = self.stored[number], (tokens + self.most - 1) // self.most
         if self.source:
-            Source(*self.source).pack_into(weights, number, self.height)
-        done = Var(0)
-        if self.panel is not None:
-            with when(tokens >= _PANEL_PASSES * self.most):
-                passes = tokens // self.most
-                call(self.unpack, self.panel[0], weights, self.blocks)
-                for p in loop(passes):
-                    ahead, step = self._next_stripe(weights, p, passes, self.groups)
-                    self._pass(self.panel_tile, self.panel[0], p * self.most, self.most, places, column, ahead, step)
-                done.set(passes * self.most)
-        rest = tokens - done
-        passes = (rest + self.most - 1) // self.most
+            Source(*self.source).pack_into(stripe, number, self.height)
+        weights, routines, prefetches = Var(stripe.address), Var(self.direct[0].address), Var(self.direct[1])
+        if self.panel:
+            scratch, unpack, least, unpacked = self.panel
+            with when(passes >= least):
+                call(unpack, scratch[0], stripe, self.blocks)
+                weights.set(scratch[0].address)
+                routines.set(unpacked[0].address)
+                prefetches.set(unpacked[1])
+        # One pass prefetches just ahead of itself. Several share out the next stripe, so that memory is never idle.
+        ahead = stripe + select(passes == 1, self.size // self.blocks + _AHEAD, self.size)
+        step = minimum(64, (self.size + passes * prefetches - 1) // (passes * prefetches))
         for p in loop(passes):
-            first, end = rest * p // passes, rest * (p + 1) // passes
-            ahead, step = self._next_stripe(weights, p, passes, self.prefetches)
-            ahead = Pointer(select(passes == 1, (weights + _AHEAD).address, ahead.address).op, U8)
-            tile = self.tiles.follow(end - first - 1, U8).address
-            self._pass(tile, weights, done + first, end - first, places, column, ahead, step)
+            first, end = tokens * p // passes, tokens * (p + 1) // passes
+            tile = Pointer(routines.op, U8).follow(end - first - 1, U8).address
+            with self._operands(first, end - first, number % self.count * self.height, places) as (xs, outs):
+                call(tile, weights, self.blocks, xs, outs, ahead + self.size * p // passes, step)
 
-    def _next_stripe(self, weights: Pointer, p: Value, passes: Value, prefetches: Value) -> tuple[Pointer, Value]:
-        """Each pass over a stripe prefetches its share of the next, so that memory is never idle."""
-        total = passes * prefetches
-        return weights + self.size + self.size * p // passes, (self.size + total - 1) // total
-
-    def _pass(
-        self,
-        tile: Value,
-        weights: Pointer,
-        first: Value,
-        count: Value | int,
-        places: Places,
-        column: Value,
-        ahead: Pointer,
-        step: Value,
-    ) -> None:
+    @contextmanager
+    def _operands(self, first: Value, count: Value, column: Value, places: Places) -> Iterator[tuple[Pointer, Pointer]]:
+        """Where a pass reads and writes. A tile stores whole stripes, so the results of a partial one are copied."""
+        xs, outs, spare = local(ADDRESS, self.most), local(ADDRESS, self.most), local(F32, self.most * self.height)
         columns = self.rows - column
         for t in loop(count):
             x, out = places(first + t)
-            self.xs[t] = x.address
-            self.outs[t] = select(columns < self.height, (self.spare + t * self.height).address, (out + column).address)
-        call(tile, weights, self.blocks, self.xs, self.outs, ahead, step)
+            xs[t] = x.address
+            outs[t] = select(columns < self.height, (spare + t * self.height).address, (out + column).address)
+        yield xs, outs
         with when(columns < self.height):
             for t in loop(count):
                 out = places(first + t)[1] + column
                 for c in loop(columns):
-                    out[c] = self.spare[t * self.height + c]
+                    out[c] = spare[t * self.height + c]
 
 
 @kernel

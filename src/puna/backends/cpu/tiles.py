@@ -12,7 +12,7 @@ from puna.backends.cpu.dots import Cell, Operands
 from puna.backends.cpu.packing import Activations, PackedBlock, stripe_rows
 from puna.backends.cpu.target import Target
 from puna.kernels.form import ADDRESS, F32, I8, I32, U8, U32, Deferred
-from puna.kernels.language import fma, loop, prefetch, zeros
+from puna.kernels.language import fma, loop, pin, prefetch, zeros
 from puna.kernels.values import Index, Pointer, Value, Var
 from puna.quant.format import Format, Group
 
@@ -89,6 +89,11 @@ class Product(NamedTuple):
         return self.activations.group // 4
 
     @property
+    def prefetches(self) -> int:
+        """How many a panel's tile issues for each group: enough for a few passes to cover the next stripe."""
+        return self.steps // 4
+
+    @property
     def panel_words(self) -> int:
         """A panel is a stripe unpacked. Each group of each row has its codes, its scale and any offset."""
         return self.steps + 1 + self.activations.offsets
@@ -128,13 +133,15 @@ def _add_group(
     starts = [layout.words(block)[g].repeat(lanes) if layout.zero else zeros(I32 * lanes) for block in blocks]
     operands = Operands(lanes, shape.steps, shape.top, words, [block.cast(U32) + g * shape.steps for block in blocks])
     dots = tile.target.dot.add(operands, {(r, t): starts[t] for r, t in tile.cells})
-    scales = words(shape.steps)
+    scales = [pin(word.view(F32)) for word in words(shape.steps)]
     for r, t in tile.cells:
-        sums[r, t].set(fma(dots[r, t].to(F32), scales[r].view(F32), sums[r, t]))
+        sums[r, t].set(pin(fma(dots[r, t].to(F32), scales[r], sums[r, t])))
     if layout.offsets:
-        offsets, weights = words(shape.steps + 1), [layout.words(block)[g] for block in blocks]
-        for r, t in tile.cells:
-            sums[r, t].set(fma(offsets[r].view(F32), weights[t], sums[r, t]))
+        offsets = [pin(word.view(F32)) for word in words(shape.steps + 1)]
+        for t, block in enumerate(blocks):
+            weight = layout.words(block)[g]
+            for r, offset in enumerate(offsets):
+                sums[r, t].set(pin(fma(offset, weight, sums[r, t])))
 
 
 def _add_block(tile: _Accumulator, layout: Activations, blocks: list[Pointer], sums: dict[Cell, Var]) -> None:
@@ -164,8 +171,15 @@ def packed_tile(
         unpack = _unpacker(target, format, stripe + b * (format.size * stripe_rows(target, format)))
         blocks, sums = [inputs + b * layout.size for inputs in tile.inputs], tile.fresh()
         for g in range(layout.groups):
-            tile.prefetch((g + 1) * lines // layout.groups - g * lines // layout.groups)
-            _add_group(tile, shape, unpack(g), blocks, g, sums)
+            words = unpack(g)
+
+            def fetching(i: int) -> list[Value]:
+                if i < shape.steps:  # evenly, since a burst would fill the queue of misses
+                    done, steps = g * shape.steps + i, layout.block // 4
+                    tile.prefetch((done + 1) * lines // steps - done * lines // steps)
+                return words(i)
+
+            _add_group(tile, shape, fetching, blocks, g, sums)
         _add_block(tile, layout, blocks, sums)
     tile.store(outs)
 
@@ -194,9 +208,10 @@ def panel_tile(
     step: Value,
     *,
     shape: Product,
+    tokens: int,
 ) -> None:
-    """For many tokens, the weights are unpacked once, into the cache. This prefetches once for each group."""
-    layout, (vectors, tokens) = shape.activations, target.integer_tile
+    """For many tokens, the weights are unpacked once, into the cache."""
+    layout, vectors = shape.activations, target.integer_tile.vectors
     tile, height = _Accumulator(target, vectors, tokens, xs, ahead, step), vectors * target.lanes
     for b in loop(count):
         blocks, sums = [inputs + b * layout.size for inputs in tile.inputs], tile.fresh()
@@ -206,7 +221,7 @@ def panel_tile(
             def words(i: int) -> list[Value]:
                 return [place.load(i * height + r * target.lanes, target.lanes) for r in range(vectors)]
 
-            tile.prefetch(1)
+            tile.prefetch(shape.prefetches)
             _add_group(tile, shape, words, blocks, g, sums)
         _add_block(tile, layout, blocks, sums)
     tile.store(outs)
