@@ -1,11 +1,15 @@
-"""Names the machine in reports."""
+"""What reports say about this machine."""
 
+import os
 import platform
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from puna.kernels.native import host
+from puna.backends.cpu.target import choose, supported
+from puna.files import home
+from puna.kernels.native import LLVM_VERSION, host
 
 
 def processor_name() -> str:
@@ -15,3 +19,31 @@ def processor_name() -> str:
         if stated := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             brand = stated[1]
     return f"{brand} ({host().name})"
+
+
+def software() -> str:
+    return f"Python {platform.python_version()}, LLVM {LLVM_VERSION}, {platform.system()}"
+
+
+def targets() -> str:
+    return f"{choose().name} (PUNA_CPU may name {', '.join(target.name for target in supported())})"
+
+
+def folders() -> dict[str, str]:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return {"Home": _described(home()), "Downloads": _described(Path(HF_HUB_CACHE))}
+
+
+def check_kernels() -> None:
+    """Raises a PunaError if the chosen target's kernels disagree with the reference."""
+    from puna.backends.cpu.check import verify
+
+    verify(choose())
+
+
+def _described(folder: Path) -> str:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return f"{folder} (cannot be written)"
+    return f"{folder} ({shutil.disk_usage(nearest).free / (1 << 30):,.1f} GiB free)"

@@ -1,0 +1,64 @@
+"""The `puna` command. Each module of `commands` is a verb, and defines a function of its own name."""
+
+import logging
+import os
+import pkgutil
+import signal
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+import puna
+from puna.cli import commands
+from puna.cli.terminal import Notes, one_line
+
+_CLOSED = "the output was closed"
+
+
+class _Failure(click.ClickException):
+    def __init__(self, message: object, status: int = 1) -> None:
+        super().__init__(one_line(message))
+        self.exit_code = status  # type: ignore[misc]
+
+
+class _Verbs(click.Group):
+    """Imports only the verb that is asked for, and turns every expected failure into one line."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [module.name for module in pkgutil.iter_modules(commands.__path__)]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        return getattr(import_module(f"{commands.__name__}.{cmd_name}"), cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if sys.stdout is None:
+            raise _Failure(_CLOSED, 141)
+        try:
+            return super().invoke(ctx)
+        except puna.PunaError as error:
+            raise _Failure(error) from error
+        except KeyboardInterrupt as error:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # another one need not wait for the tidying up
+            raise _Failure("interrupted", 130) from error
+        except MemoryError as error:
+            raise _Failure("out of memory; close other programs or use a smaller model") from error
+        except OSError as error:
+            # Python flushes the output once more at exit, which would fail again if that is what failed.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if isinstance(error, BrokenPipeError):
+                raise _Failure(_CLOSED, 141) from error
+            raise _Failure(error) from error
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(puna.__version__, message="puna %(version)s")
+def main() -> None:
+    """Run language models on this machine.
+
+    A MODEL is a GGUF file, a Hugging Face folder, or a Hugging Face name: owner/repo[:tag].
+    """
+    logging.getLogger("puna").addHandler(Notes(logging.WARNING))

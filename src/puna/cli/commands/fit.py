@@ -1,0 +1,31 @@
+import inspect
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+import puna
+from puna.cli.flags import WithFlags, given, setting_flags
+from puna.cli.terminal import converting, size, write_fields, write_json
+
+
+@click.command(cls=WithFlags, flags=lambda: setting_flags(lambda name: name in inspect.signature(puna.fit).parameters))
+@click.argument("name", metavar="MODEL")
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, with sizes in bytes.")
+def fit(name: str, as_json: bool, **values: Any) -> None:
+    """Show the memory that a model needs, without loading it."""
+    with converting() as progress:
+        plan = puna.fit(name, progress=progress, **given(values))
+    if as_json:
+        write_json(asdict(plan))
+        return
+    shrunk = f", cut from {plan.wanted_context} to fit" if plan.context < plan.wanted_context else ""
+    write_fields(
+        {
+            "Available": size(plan.available),
+            "Weights": size(plan.weights) + (", too much to hold: read from the file, slowly" if plan.mapped else ""),
+            "Scratch": size(plan.scratch),
+            "Cache": f"{size(plan.cache)} for a full context; it grows with use, to at most {size(plan.cache_budget)}",
+            "Context": f"{plan.context} tokens{shrunk}",
+        }
+    )

@@ -1,0 +1,78 @@
+import time
+from collections.abc import Generator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from puna.cli.flags import WithFlags, given, load, option_flags, setting_flags
+from puna.cli.replies import Printer
+from puna.cli.terminal import interactive, note, read_text, write, write_json
+
+if TYPE_CHECKING:
+    from puna import Piece, Reply
+
+
+@click.command(cls=WithFlags, flags=lambda: setting_flags() + option_flags())
+@click.argument("name", metavar="MODEL")
+@click.argument("words", metavar="[PROMPT]", nargs=-1)
+@click.option("--system", help="A system prompt.")
+@click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
+@click.option("--json", "as_json", is_flag=True, help="Print each choice whole, as a line of JSON.")
+@click.option("--verbose", "-v", is_flag=True, help="Report token counts and timings.")
+def run(
+    name: str, words: tuple[str, ...], system: str | None, raw: bool, as_json: bool, verbose: bool, **values: Any
+) -> None:
+    """Answer a prompt, or chat.
+
+    Piped input comes after PROMPT. With neither, a chat begins. The defaults in brackets apply where the model states
+    none.
+    """
+    options, chatting = given(values, option_flags()), not words and interactive()
+    whole = as_json or options.get("n", 1) > 1
+    if raw and (system is not None or values["chat_template"]):
+        raise click.UsageError("--raw uses no template, so it takes neither --system nor --chat-template")
+    if "logprobs" in options and not as_json:
+        raise click.UsageError("--logprobs are shown only with --json")
+    if chatting and whole:
+        raise click.UsageError("--json and --n need a PROMPT or piped input")
+
+    start = time.perf_counter()
+    with load(name, values) as model:
+        if verbose:
+            note(f"Loaded in {time.perf_counter() - start:.2f} s, with a context of {model.context} tokens")
+        opening = [] if system is None else [{"role": "system", "content": system}]
+
+        def ask(turns: list[dict[str, str]]) -> Generator["Piece", None, None]:
+            if raw:
+                return model.stream(turns[-1]["content"], **options)
+            return model.chat([*opening, *turns], stream=True, **options)
+
+        if chatting:
+            from puna.cli.conversation import converse
+
+            converse(model, ask, verbose)
+            return
+        prompt = _prompt(words)  # only now, so that whatever feeds the pipe has worked while the model loaded
+        turns, printer = [{"role": "user", "content": prompt}], Printer(model, verbose)
+        if not whole:
+            printer.stream(ask(turns))
+            return
+        reply = model.generate(prompt, **options) if raw else model.chat([*opening, *turns], **options)
+        for number, choice in enumerate(reply.choices, 1):
+            _show(choice, number, as_json)
+            printer.report(choice)
+
+
+def _prompt(words: tuple[str, ...]) -> str:
+    prompt = "\n\n".join(filter(None, [" ".join(words), "" if interactive() else read_text()]))
+    if not prompt and not words:
+        raise click.ClickException("there is no prompt; give one as an argument or pipe it in")
+    return prompt
+
+
+def _show(choice: "Reply", number: int, as_json: bool) -> None:
+    if as_json:
+        write_json({name: value for name, value in asdict(choice).items() if name != "choices"})
+    else:
+        write(f"[{number}] {choice.text}\n")

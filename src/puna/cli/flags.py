@@ -1,0 +1,141 @@
+"""Flags for load settings and generation options, made from the structs that define them."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import puna
+from puna.cli.terminal import converting, read_text
+
+if TYPE_CHECKING:
+    from msgspec.inspect import Field, Type
+
+FILE = click.Path(exists=True, dir_okay=False)
+
+
+class WithFlags(click.Command):
+    """A command with more flags, which are made only when it is used: their structs are slow to import."""
+
+    def __init__(self, *arguments: Any, flags: Callable[[], list[click.Option]], **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._make = flags
+
+    @cached_property
+    def _flags(self) -> list[click.Option]:
+        return self._make()
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        return [*super().get_params(ctx), *self._flags]
+
+
+def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[click.Option]:
+    """The keywords of `puna.load`."""
+    from puna.engine.loading import Settings
+
+    memory = click.Option(["--memory"], type=_bytes, metavar="SIZE", help="The most to use, such as 6G or 500M.")
+    flags = [
+        *(memory if flag.name == memory.name else flag for flag in _struct_flags(Settings)),
+        click.Option(["--draft"], metavar="MODEL", help="A small model of the same vocabulary, to guess ahead."),
+        click.Option(["--chat-template"], type=FILE, help="A Jinja template to use instead of the model's."),
+    ]
+    return [flag for flag in flags if wanted(str(flag.name))]
+
+
+def option_flags() -> list[click.Option]:
+    """The options of a generation."""
+    from puna.engine.options import Options
+
+    return _struct_flags(Options)
+
+
+def given(values: Mapping[str, Any], flags: list[click.Option] | None = None) -> dict[str, Any]:
+    """The values that were set, of all flags or of some. The rest are left to the model and to puna."""
+    names = values if flags is None else [str(flag.name) for flag in flags]
+    return {name: values[name] for name in names if values.get(name) not in (None, (), {})}
+
+
+def load(name: str, values: Mapping[str, Any]) -> "puna.Model":
+    settings = given(values, setting_flags())
+    if "chat_template" in settings:
+        settings["chat_template"] = read_text(settings["chat_template"])
+    with converting() as progress:
+        return puna.load(name, progress=progress, **settings)
+
+
+def _struct_flags(struct: type) -> list[click.Option]:
+    from msgspec import inspect
+
+    described = inspect.type_info(struct)
+    assert isinstance(described, inspect.StructType)
+    return [_flag(field) for field in described.fields]
+
+
+def _flag(field: "Field") -> click.Option:
+    from msgspec import NODEFAULT, inspect
+
+    name, (kind, description) = field.name.replace("_", "-"), _unwrapped(field.type)
+    default = field.default if field.default_factory is NODEFAULT else field.default_factory()
+    names, keywords = [f"--{name}"], dict[str, Any](default=None)
+    match kind:
+        case inspect.BoolType():
+            names, default = [f"--{name}/--no-{name}"], "on" if default else "off"
+        case inspect.ListType(item_type=item):
+            keywords |= {"type": _parser(item), "multiple": True}
+        case inspect.DictType(key_type=inspect.IntType() as key, value_type=value):
+            keywords |= {"multiple": True, "metavar": "KEY=VALUE", "callback": _pairs(_parser(key), _parser(value))}
+        case _:
+            keywords["type"] = _parser(kind)
+    shown = default if isinstance(default, str) else json.dumps(default)
+    notes = [
+        description,
+        "Repeatable." if "multiple" in keywords else "",
+        "" if default in (None, [], {}) else f"[{shown}]",
+    ]
+    return click.Option(names, help=" ".join(filter(None, notes)), **keywords)
+
+
+def _unwrapped(kind: "Type") -> tuple["Type", str]:
+    """A type without its "or None" and its annotations, and the description among those."""
+    from msgspec import inspect
+
+    match kind:
+        case inspect.UnionType(types=types):
+            return _unwrapped(next(member for member in types if not isinstance(member, inspect.NoneType)))
+        case inspect.Metadata(type=inner, extra_json_schema=schema):
+            return _unwrapped(inner)[0], (schema or {}).get("description", "")
+    return kind, ""
+
+
+def _parser(kind: "Type") -> Any:
+    """Whatever is not a number or text is given as JSON. Limits are left for the API to check."""
+    from msgspec import inspect
+
+    match _unwrapped(kind)[0]:
+        case inspect.IntType():
+            return click.INT
+        case inspect.FloatType():
+            return click.FLOAT
+        case inspect.LiteralType(values=values):
+            return click.Choice(values, case_sensitive=False)
+        case inspect.StrType():
+            return click.STRING
+    return json.loads
+
+
+def _pairs(key: Any, value: Any) -> Callable[..., dict[Any, Any]]:
+    def parse(ctx: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> dict[Any, Any]:
+        if not all("=" in text for text in texts):
+            raise click.BadParameter("write it as KEY=VALUE")
+        return {key(left, flag, ctx): value(right, flag, ctx) for left, _, right in (t.partition("=") for t in texts)}
+
+    return parse
+
+
+def _bytes(text: str) -> int:
+    if not (parts := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])I?)?B?", text.upper())):
+        raise ValueError(f"{text!r} is not a size such as 6G or 500M")
+    return int(float(parts[1]) * 1024 ** " KMGT".index(parts[2] or " "))

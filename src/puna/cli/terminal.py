@@ -1,0 +1,92 @@
+"""Reading and writing text. Results go to standard output, and everything else to standard error."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import click
+
+from puna.errors import RequestError
+
+MAX_INPUT = 1 << 26  # characters
+
+# Control characters but tab, line feed and carriage return, and the marks that reorder what a terminal shows.
+_UNSAFE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def harmless(text: str) -> str:
+    """Whatever could drive a terminal, spelled out as an escape such as \\x1b."""
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(message: object) -> str:
+    return harmless(" ".join(str(message).split()))
+
+
+def write(text: str) -> None:
+    """Text that came from a model. Pipes are guarded too, since many end at a terminal."""
+    text = harmless(text.replace("\r", "\\r") if sys.stdout.isatty() else text)
+    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
+    sys.stdout.buffer.flush()
+
+
+def write_json(value: object) -> None:
+    click.echo(json.dumps(value))
+
+
+def write_fields(fields: Mapping[str, object]) -> None:
+    for name, value in fields.items():
+        click.echo(f"{name:<14}{one_line(value)}")
+
+
+def note(message: object) -> None:
+    click.secho(one_line(message), err=True, dim=True)
+
+
+class Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"{record.levelname.capitalize()}: {record.getMessage()}")
+
+
+def size(count: int) -> str:
+    return f"{count / (1 << 20):,.0f} MiB"
+
+
+def interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def read_text(path: str = "-") -> str:
+    """A UTF-8 file or standard input, without a byte-order mark and with plain line feeds."""
+    name = "the input" if path == "-" else path
+    if path == "-" and sys.stdin is None:
+        return ""
+    with open(sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
+        try:
+            text = file.read(MAX_INPUT + 1)
+        except UnicodeDecodeError as error:
+            raise RequestError(f"{name} is not UTF-8 text; save it as UTF-8") from error
+    if len(text) > MAX_INPUT:
+        raise RequestError(f"{name} has more than {MAX_INPUT:,} characters; shorten it")
+    return text
+
+
+@contextmanager
+def converting() -> Iterator[Callable[[int, int], None]]:
+    """A progress callback whose bar appears only if it is called."""
+    with ExitStack() as stack:
+        bar = None
+
+        def advance(done: int, total: int) -> None:
+            nonlocal bar
+            if bar is None:
+                bar = stack.enter_context(click.progressbar(length=total, label="Converting", file=sys.stderr))
+            bar.update(done - bar.pos)
+            if done == total:
+                stack.close()
+                bar = None
+
+        yield advance

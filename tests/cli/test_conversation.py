@@ -1,0 +1,86 @@
+import re
+
+import pexpect
+import pytest
+from support.command import COMMAND
+from support.tiny import VARIANTS, build
+
+from puna.files import home
+
+ALT_ENTER, UP, READY = "\x1b\r", "\x1b[A", "\x1b[?2004h"  # the prompt switches bracketed paste on
+
+
+class Chat:
+    def __init__(self, *arguments):
+        words = [*COMMAND[1:], "run", *map(str, arguments), "--verbose", "--temperature", "0"]
+        self.terminal = pexpect.spawn(COMMAND[0], words, encoding="utf-8", dimensions=(50, 200), timeout=60)
+        self.terminal.delaybeforesend = None
+        self.wait()
+
+    def wait(self):
+        self.terminal.expect_exact(READY)
+        return self.terminal.before
+
+    def say(self, keys):
+        self.terminal.send(keys + "\r")
+        return self.wait()
+
+    def tokens_of(self, keys):
+        return int(re.search(r"Prompt: (\d+) tokens", self.say(keys))[1])
+
+    def leave(self, keys):
+        self.terminal.send(keys)
+        self.terminal.expect(pexpect.EOF)
+        self.terminal.close()
+        assert self.terminal.exitstatus == 0
+
+
+@pytest.fixture
+def start(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
+    chats = []
+    yield lambda *arguments: chats.append(Chat(*arguments)) or chats[-1]
+    for chat in chats:
+        chat.terminal.close(force=True)
+
+
+def test_turns_lines_and_history(start, path, model):
+    alone = model.chat("blue\nsky", max_tokens=1).usage.prompt_tokens
+    chat = start(path, "--max-tokens", 3)
+    assert chat.tokens_of(f"blue{ALT_ENTER}sky") == alone
+    assert chat.tokens_of("more") > alone
+    assert "not a command" in chat.say("/fly")
+    chat.say("/clear")
+    assert chat.tokens_of('"""\rblue\rsky\r"""') == alone
+    chat.leave("\x04")
+
+    chat = start(path, "--max-tokens", 3)
+    chat.terminal.expect_exact(">>>")
+    chat.terminal.send(UP)
+    chat.terminal.expect_exact("sky")
+    assert chat.tokens_of("") == alone
+    chat.leave("/bye\r")
+    assert (home() / "history").stat().st_mode & 0o077 == 0
+
+
+def test_a_conversation_that_outgrows_the_context_carries_on(start, path):
+    chat = start(path, "--max-tokens", 3, "--context", 100)
+    screens = [chat.say("the sky") for _ in range(8)]
+    assert all("Reply:" in screen for screen in screens)
+    assert "outgrew the context" not in screens[1] and any("outgrew the context" in screen for screen in screens)
+    assert "Not sent" in chat.say("sky " * 200)
+    assert "Reply:" in chat.say("the sky")
+    chat.leave("\x04")
+
+
+def test_an_interrupt_stops_only_the_reply(start, model):
+    endless = build(VARIANTS["llama"].but(max_position_embeddings=1 << 17)).gguf
+    (letter,) = model.tokenize("Z")
+    chat = start(endless, "--logit-bias", f"{letter}=1000", "--no-speculate")
+    chat.terminal.send("go\r")
+    chat.terminal.expect_exact("ZZZ")
+    chat.terminal.sendintr()
+    assert "Stopped." in chat.wait()
+    assert "Alt-Enter" in chat.say("/help")
+    chat.leave("\x04")

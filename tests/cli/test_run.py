@@ -1,0 +1,114 @@
+import json
+import signal
+import subprocess
+
+import pytest
+from support.command import COMMAND, puna_command, refusal
+from support.tiny import tiny
+
+from puna.cli.terminal import harmless
+from puna.engine.loading import Settings
+from puna.engine.options import Options
+
+SHORT = ["--max-tokens", 8, "--temperature", 0]
+
+
+def replies(*arguments, **keywords):
+    out, _ = puna_command("run", *arguments, "--json", **keywords)
+    return [json.loads(line) for line in out.splitlines()]
+
+
+def test_streams_the_reply_and_says_that_it_was_cut(path, model):
+    out, err = puna_command("run", path, "Why is", "the sky blue?", *SHORT)
+    assert out.rstrip("\n") == harmless(model.chat("Why is the sky blue?", max_tokens=8, temperature=0).text).rstrip(
+        "\n"
+    )
+    assert err == "The reply was cut: it reached --max-tokens.\n"
+
+
+def test_a_full_context_is_named_and_timings_are_given(path):
+    _, err = puna_command("run", path, "--raw", "Once", "--context", 32, "--ignore-eos", "--verbose")
+    assert "the context of 32 tokens is full" in err
+    assert err.count("tokens/s") == 2
+
+
+def test_piped_input_follows_the_prompt_however_it_was_saved(path, model):
+    (reply,) = replies(path, "Read:", "--system", "Be brief.", *SHORT, input="\ufeffKöln\r\nrain".encode())
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Read:\n\nKöln\nrain"}]
+    expected = model.chat(turns, max_tokens=8, temperature=0)
+    assert (reply["tokens"], reply["usage"]["prompt_tokens"]) == (expected.tokens, expected.usage.prompt_tokens)
+
+
+def test_options_reach_the_model(path, model):
+    flags = "--n 2 --seed 3 --top-k 0 --max-tokens 9 --logprobs 1 --logit-bias 70=3 --mirostat 2 --stop zz --stop yy"
+    expected = model.generate(
+        "Once", n=2, seed=3, top_k=0, max_tokens=9, logprobs=1, logit_bias={70: 3}, mirostat=2, stop=["zz", "yy"]
+    )
+    choices = replies(path, "--raw", "Once", "--no-speculate", "--threads", 1, *flags.split())
+    assert [choice["tokens"] for choice in choices] == [choice.tokens for choice in expected.choices]
+    assert len(choices[0]["logprobs"]) == len(choices[0]["tokens"])
+
+
+def test_another_template(path, model, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }} upon")
+    (reply,) = replies(path, "Once", "--chat-template", tmp_path / "t.jinja", *SHORT)
+    assert reply["tokens"] == model.generate("Once upon", max_tokens=8, temperature=0).tokens
+
+
+def test_every_setting_and_option_is_a_flag():
+    out, _ = puna_command("run", "--help")
+    for name in (*Settings.__struct_fields__, *Options.__struct_fields__):
+        assert f"--{name.replace('_', '-')} " in out
+
+
+def test_the_model_cannot_drive_the_terminal(path, model):
+    (escape,) = model.tokenize("\x1b")
+    out, _ = puna_command("run", path, "Hi", "--max-tokens", 2, "--logit-bias", f"{escape}=1000")
+    assert out == "\\x1b\\x1b\n"
+    assert harmless("\x07\x9b\u202e\tü\n") == "\\x07\\x9b\\u202e\tü\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "input", "cause"),
+    [
+        ([], b"", "no prompt"),
+        ([], "Hi".encode("utf-16"), "not UTF-8"),
+        ([], b"sky " * 300, "the context holds 256"),
+        (["Hi", "--top-p", 2], b"", "top_p"),
+        (["Hi", "--threads", 0], b"", "threads"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_requests(path, arguments, input, cause):
+    assert cause in refusal("run", path, *arguments, input=input)
+
+
+@pytest.mark.parametrize("flags", ["--raw --system x", "--logprobs 1", "--logit-bias 5", "--memory lots"])
+def test_flags_that_cannot_be_honoured(path, flags):
+    _, err = puna_command("run", path, "Hi", *flags.split(), status=2)
+    assert flags.split()[0] in err
+
+
+def test_a_model_that_cannot_generate():
+    assert "needs a model that" in refusal("run", tiny("bert").gguf, "Hi")
+
+
+def start(*arguments):
+    pipe = subprocess.PIPE
+    return subprocess.Popen([*COMMAND, "run", *arguments], stdin=pipe, stdout=pipe, stderr=pipe)
+
+
+def test_a_closed_pipe(path):
+    with start(path, "Hi") as process:
+        process.stdout.close()
+        process.stdin.close()
+        assert process.stderr.read() == b"Error: the output was closed\n"
+    assert process.returncode == 141
+
+
+def test_an_interrupt(path):
+    with start(path, "--verbose") as process:
+        assert process.stderr.readline().startswith(b"Loaded")  # and now it waits for input
+        process.send_signal(signal.SIGINT)
+        assert process.stderr.read() == b"Error: interrupted\n"
+    assert process.returncode == 130

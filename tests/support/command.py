@@ -1,0 +1,21 @@
+"""The `puna` command, run as a user runs it."""
+
+import subprocess
+import sys
+
+COMMAND = [sys.executable, "-m", "puna"]
+
+
+def puna_command(*arguments, input=b"", status=0):
+    """Its output and its error output, which never holds a traceback."""
+    result = subprocess.run([*COMMAND, *map(str, arguments)], input=input, capture_output=True, timeout=120)
+    out, err = result.stdout.decode(), result.stderr.decode()
+    assert result.returncode == status and "Traceback" not in err, err
+    return out, err
+
+
+def refusal(*arguments, input=b""):
+    """The one line that an expected failure gives."""
+    out, err = puna_command(*arguments, input=input, status=1)
+    assert out == "" and err.startswith("Error: ") and err.count("\n") == 1, err
+    return err
