@@ -35,11 +35,11 @@ def ordered(roots: Iterable[Value]) -> list[Value]:
 
 def build(result: Value | None, effects: Iterable[Value] = ()) -> Graph:
     """The graph of a result, and of values that are computed only for what they write."""
-    roots = [*effects] if result is None else [result, *effects]
+    roots = [*effects] if result is None else [*effects, result]
     for rewrite in (_detach_source, _select_early, _fuse_maps):
         new = rewrite(ordered(roots), roots)
         roots = [new[root] for root in roots]
-    return Graph(ordered(roots), None if result is None else roots[0])
+    return Graph(ordered(roots), None if result is None else roots[-1])
 
 
 def source_stores(result: Value) -> list[Value]:

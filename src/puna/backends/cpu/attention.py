@@ -6,19 +6,20 @@ run of queries, or many threads each take a block and the merging comes after, w
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from puna.backends.cpu.cache import Paged
-from puna.backends.cpu.calls import Buffer, Count, Matrix, buffer, kernel
+from puna.backends.cpu.attention_plan import BLOCK, SPARE_PARTIALS, Plan
+from puna.backends.cpu.cache import Cached, Paged
+from puna.backends.cpu.calls import Buffer, Matrix, buffer, kernel
 from puna.backends.cpu.lowering import Lowering, lower
-from puna.backends.cpu.program import ONCE
 from puna.backends.cpu.target import Target
 from puna.graph import ops
 from puna.graph.layout import PAGE, Head
 from puna.kernels import maths
-from puna.kernels.form import F32, I32, I64
+from puna.kernels.form import F32, I32
 from puna.kernels.language import (
     fma,
     lane_numbers,
@@ -33,58 +34,31 @@ from puna.kernels.language import (
     when,
     zeros,
 )
-from puna.kernels.values import Pointer, Records, Value, Var, constant
+from puna.kernels.values import Pointer, Record, Value, Var, constant
 
-_BLOCK = 4 * PAGE
 _QUERIES = 48  # in one item, all of which read a block while it is in the cache
-_SPLIT_TOKENS = 16  # runs up to this long get an item for each block, while there are spare partials
-_SPARE_PARTIALS = 1024
 _NOTHING = -1e30  # the peak score of a partial that has seen no key
 
-# Some tokens of a run and some blocks. The nth token's result goes to partial `partial + n * apart`.
-_ITEM = np.dtype([(name, "i8") for name in ("row", "tokens", "block", "end_block", "partial", "apart")])
-# What a token sees, and its partials.
-_SIGHT = np.dtype([(name, "i8") for name in ("first", "end", "partial", "partials")])
+
+class Shape(NamedTuple):
+    head: Head
+    group: int  # query heads that share a key head
+    scale: float
+    softcap: float | None
 
 
-@kernel
-def _plan(
-    target: Target,
-    tile: Value,
-    items: Matrix,
-    sights: Matrix,
-    item_count: Pointer,
-    tokens: Records,
-    runs: Records,
-    run_count: Pointer,
-    together: Value,
-    *,
-    visibility: ops.Visibility,
-) -> None:
-    listed, used, spare, seen = Var(0), Var(0), Var(_SPARE_PARTIALS), sights.records()
-    for r in loop(run_count[0]):
-        first, length = runs[r].first.to(I64), runs[r].length.to(I64)
-        for row in loop(first, first + length):
-            index = tokens[row].index.to(I64)
-            ends = {"earlier": index + 1, "all": index + first + length - row, "source": runs[r].source_length.to(I64)}
-            end = ends[visibility.keys]
-            seen[row].first = maximum(0, index - visibility.window + 1) if visibility.window else 0
-            seen[row].end = minimum(end, index + visibility.window) if visibility.window else end
-        for row in loop(first, first + length, together):
-            count = minimum(together, first + length - row)
-            block, end_block = seen[row].first // _BLOCK, (seen[row + count - 1].end + _BLOCK - 1) // _BLOCK
-            split = (length <= _SPLIT_TOKENS) & (count * (end_block - block - 1) <= spare)
-            parts = select(split, end_block - block, 1)
-            for part in loop(parts):
-                item = items.records()[listed + part]
-                item.row, item.tokens, item.partial, item.apart = row, count, used + part, parts
-                item.block, item.end_block = block + part, select(split, block + part + 1, end_block)
-            for n in loop(count):
-                seen[row + n].partial, seen[row + n].partials = used + n * parts, parts
-            listed += parts
-            used += count * parts
-            spare -= count * (parts - 1)
-    item_count[0] = listed
+class _Bias(NamedTuple):
+    """Relative biases, with a vector's length of the outermost ones added at each end."""
+
+    table: Any
+    reach: Any
+
+
+class _Query(NamedTuple):
+    vector: Pointer
+    head: Value
+    sight: Record
+    partial: Pointer
 
 
 def _partial_floats(head: Head) -> int:
@@ -100,72 +74,34 @@ def _merge(target: Target, into: Pointer, part: Pointer, width: int) -> None:
     into[width], into[width + 1] = peak, fma(into[width + 1], old, part[width + 1] * new)
 
 
-class Shape(NamedTuple):
-    head: Head
-    group: int  # query heads that share a key head
-    scale: float
-    softcap: float | None
-
-
-class _Query(NamedTuple):
-    vector: Pointer
-    row: Value
-    head: Value
-    partial: Pointer
-
-
+@dataclass
 class _Block:
-    """A few queries and the keys of one block that any of them sees, counted from the block's start."""
+    """The keys of one block, from `first` to `end` of it, that any of a few queries sees.
 
-    def __init__(self, target: Target, head: Head, page: Callable[[Value], Pointer], first: Value, end: Value) -> None:
-        self.target, self.head, self.page, self.first, self.end = target, head, page, first, end
+    Reading the keys prefetches their values, and reading the values prefetches the keys that come next.
+    """
 
-    def _pages(self) -> Iterator[tuple[Value, Paged]]:
-        for start in loop(self.first & -PAGE, self.end, PAGE):
-            yield start, Paged(self.target, self.head, self.page(start // PAGE))
-
-    def _width(self, queries: int) -> int:
-        """How many columns of each query's sums fit in registers."""
-        registers = self.target.float_tile.vectors * self.target.float_tile.tokens // queries
-        return min(PAGE, self.target.lanes << registers.bit_length() - 1)
+    target: Target
+    head: Head
+    page: Callable[[Value], Pointer]
+    next_page: Callable[[Value], Pointer]
+    first: Value
+    end: Value
 
     def score(self, queries: list[Pointer], scores: Pointer) -> None:
         lanes, width = self.target.lanes, self._width(len(queries))
-        line_bytes = PAGE * self.head.bits // 8
         for start, paged in self._pages():
             for at in loop(0, minimum(PAGE, self.end - start), width):
                 sums = [[Var(zeros(F32 * lanes)) for _ in range(0, width, lanes)] for _ in queries]
                 for line, keys in paged.keys([at + i for i in range(0, width, lanes)], lanes):
-                    self._prefetch(paged.start + line * line_bytes + at * self.head.bits // 8, width)
+                    self._prefetch(paged.start + self.head.planes["values"].offset, line * PAGE + at, width)
                     _add_products(sums, [query[line] for query in queries], keys)
                 for q, row in enumerate(sums):
                     for i, vector in enumerate(row):
-                        scores[start + at + (q * _BLOCK + i * lanes)] = vector
+                        scores[start + at + (q * BLOCK + i * lanes)] = vector
 
-    def weigh(self, weights: Pointer, results: list[Pointer]) -> None:
-        head, lanes = self.head, self.target.lanes
-        for at, width in vectors(head.value_width, self._width(len(results))):
-            pieces = [(Var(at).get() + i, min(lanes, width - i)) for i in range(0, width, lanes)]
-            sums = [[Var(zeros(F32 * size)) for _, size in pieces] for _ in results]
-            for start, paged in self._pages():
-                for token in loop(maximum(0, self.first - start), minimum(PAGE, self.end - start)):
-                    offset = (token * head.value_width + at) * head.bits // 8
-                    self._prefetch(paged.start + head.planes["values"].offset + offset, width)
-                    values = [paged.values(token, line, size) for line, size in pieces]
-                    _add_products(sums, [weights[start + token + q * _BLOCK] for q in range(len(results))], values)
-            for result, row in zip(results, sums):
-                for (line, _), vector in zip(pieces, row):
-                    result[line] = vector
-
-    def _prefetch(self, place: Pointer, numbers: int) -> None:
-        """Half a head on from the keys are their values, and from those the keys of the next tile."""
-        for line in range(0, numbers * self.head.bits // 8, 64):
-            prefetch(place + (self.head.size // 2 + line))
-
-    def soften(
-        self, scores: Pointer, first: Value, end: Value, adjust: Callable[[Value, Value], Value]
-    ) -> tuple[Value, Value]:
-        """Turn one query's scores into weights. Returns their peak and their sum."""
+    def soften(self, scores: Pointer, first: Value, end: Value, adjust: Callable[[Value, Value], Value]) -> list[Value]:
+        """Turn the scores of a query that sees from `first` to `end` into weights. Returns their peak and their sum."""
         lanes = self.target.lanes
         peaks, sums = Var(constant(F32 * lanes, _NOTHING)), Var(zeros(F32 * lanes))
         for at in loop(self.first & -lanes, self.end, lanes):
@@ -177,7 +113,35 @@ class _Block:
         for at in loop(self.first & -lanes, self.end, lanes):
             scores[at] = weights = maths.exp(scores.load(at, lanes) - peak)
             sums += weights
-        return peak, total(sums)
+        return [peak, total(sums)]
+
+    def weigh(self, weights: Pointer, results: list[Pointer]) -> None:
+        lanes = self.target.lanes
+        for at, width in vectors(self.head.value_width, self._width(len(results))):
+            pieces = [(Var(at).get() + i, min(lanes, width - i)) for i in range(0, width, lanes)]
+            sums = [[Var(zeros(F32 * size)) for _, size in pieces] for _ in results]
+            for start, paged in self._pages():
+                ahead = self.next_page(start // PAGE)
+                for token in loop(maximum(0, self.first - start), minimum(PAGE, self.end - start)):
+                    self._prefetch(ahead, token * self.head.value_width + at, width)
+                    values = [paged.values(token, line, size) for line, size in pieces]
+                    _add_products(sums, [weights[start + token + q * BLOCK] for q in range(len(results))], values)
+            for result, row in zip(results, sums):
+                for (line, _), vector in zip(pieces, row):
+                    result[line] = vector
+
+    def _pages(self) -> Iterator[tuple[Value, Paged]]:
+        for start in loop(self.first & -PAGE, self.end, PAGE):
+            yield start, Paged(self.target, self.head, self.page(start // PAGE))
+
+    def _width(self, queries: int) -> int:
+        """How many columns of each query's sums fit in registers."""
+        registers = self.target.float_tile.vectors * self.target.float_tile.tokens // queries
+        return min(PAGE, self.target.lanes << registers.bit_length() - 1)
+
+    def _prefetch(self, plane: Pointer, first: Value, numbers: int) -> None:
+        for line in range(0, numbers * self.head.bits // 8, 64):
+            prefetch(plane + (first * self.head.bits >> 3) + line)
 
 
 def _add_products(sums: list[list[Var]], scalars: list[Value], columns: list[Value]) -> None:
@@ -193,6 +157,15 @@ def _each_count(count: Value, most: int) -> Iterator[int]:
             yield known
 
 
+def _adjusted(x: Value, key: Value, query: _Query, shape: Shape, bias: _Bias | None) -> Value:
+    """The scores of the keys from `key` on, scaled, capped and biased."""
+    x = maths.tanh(x * (shape.scale / shape.softcap)) * shape.softcap if shape.softcap else x * shape.scale
+    if bias is None:
+        return x
+    place = minimum(maximum(key - query.sight.index, -bias.reach), bias.reach - x.type.lanes) + bias.reach
+    return x + bias.table[query.head].load(place, x.type.lanes)
+
+
 @kernel
 def _attend(
     target: Target,
@@ -201,51 +174,45 @@ def _attend(
     scratch: Matrix,
     queries: Matrix,
     stored: Matrix | None,
-    items: Matrix,
-    sights: Matrix,
-    tokens: Records,
-    tables: Matrix,
-    pages: Matrix,
-    offset: Value,
-    heads: Value,
-    bias: Matrix | None,
-    reach: Value,
+    plan: Plan,
+    cache: Cached,
+    bias: _Bias | None,
     *,
     shape: Shape,
 ) -> None:
-    head, item, key_head, seen = shape.head, items.records()[tile // heads], tile % heads, sights.records()
-    table, most, floats = tables[tokens[item.row].run], target.float_tile.tokens, _partial_floats(head)
-    scores, fresh = scratch[0], scratch[0] + most * _BLOCK
+    head, most, floats = shape.head, target.float_tile.tokens, _partial_floats(shape.head)
+    item, key_head = plan.items.records()[tile // cache.heads], tile % cache.heads
+    following = plan.items.records()[minimum((tile + 1) // cache.heads, plan.length[0] - 1)]
+    scores, fresh = scratch[0], scratch[0] + most * BLOCK
 
     def query(n: Value) -> _Query:
-        row, own = item.row + n // shape.group, key_head * shape.group + n % shape.group
-        partial = partials[item.partial + n // shape.group * item.apart] + own * floats
-        return _Query(queries[row] + own * head.key_width, row, own, partial)
+        token, own = n // shape.group, key_head * shape.group + n % shape.group
+        partial = partials[item.partial + token * item.apart] + own * floats
+        return _Query(
+            queries[item.row + token] + own * head.key_width, own, plan.sights.records()[item.row + token], partial
+        )
 
-    def adjust(x: Value, key: Value, asking: _Query) -> Value:
-        x = maths.tanh(x * (shape.scale / shape.softcap)) * shape.softcap if shape.softcap else x * shape.scale
-        if bias is None:
-            return x
-        place = minimum(maximum(key - tokens[asking.row].index.to(I64), -reach), reach - target.lanes) + reach
-        return x + bias[asking.head].load(place, target.lanes)
+    def pages(run: Value, block: Value, key_head: Value) -> Callable[[Value], Pointer]:
+        return lambda page: cache.start(run, block * (BLOCK // PAGE) + page) + key_head * head.size
 
     for b in loop(item.block, item.end_block):
-        start = b * _BLOCK
+        start, last = b * BLOCK, b + 1 == item.end_block
+        after = zip((following.run, following.block, (tile + 1) % cache.heads), (item.run, b + 1, key_head))
+        places = pages(item.run, b, key_head), pages(*(select(last, *pair) for pair in after))
         for n in loop(0, item.tokens * shape.group, most):
             count = minimum(most, item.tokens * shape.group - n)
-            first = maximum(0, seen[query(n).row].first - start)
-            end = minimum(_BLOCK, seen[query(n + count - 1).row].end - start)
-            region = offset + key_head * head.size
-            block = _Block(
-                target, head, lambda p: pages[table[start // PAGE + p]] + region, first, select(first < end, end, 0)
+            first, end = (
+                maximum(0, query(n).sight.first - start),
+                minimum(BLOCK, query(n + count - 1).sight.end - start),
             )
+            block = _Block(target, head, *places, first, select(first < end, end, 0))
             for known in _each_count(count, most):
                 block.score([query(n + q).vector for q in range(known)], scores)
             for q in loop(count):
                 asking, result = query(n + q), fresh + q * floats + head.value_width
-                bounds = seen[asking.row].first - start, seen[asking.row].end - start
+                seen = asking.sight.first - start, asking.sight.end - start
                 result[0], result[1] = block.soften(
-                    scores + q * _BLOCK, *bounds, lambda x, at: adjust(x, start + at, asking)
+                    scores + q * BLOCK, *seen, lambda x, at: _adjusted(x, start + at, asking, shape, bias)
                 )
             for known in _each_count(count, most):
                 block.weigh(scores, [fresh + q * floats for q in range(known)])
@@ -262,10 +229,8 @@ def _fold(target: Target, into: Pointer, part: Pointer, width: int, first: Value
 
 
 @kernel
-def _finish(
-    target: Target, row: Value, out: Matrix, partials: Matrix, sights: Matrix, heads: Value, *, head: Head
-) -> None:
-    sight, width, floats = sights.records()[row], head.value_width, _partial_floats(head)
+def _finish(target: Target, row: Value, out: Matrix, partials: Matrix, plan: Plan, heads: Value, *, head: Head) -> None:
+    sight, width, floats = plan.sights.records()[row], head.value_width, _partial_floats(head)
     for p in loop(1, sight.partials):
         for h in loop(heads):
             _merge(target, partials[sight.partial] + h * floats, partials[sight.partial + p] + h * floats, width)
@@ -278,24 +243,14 @@ def _finish(
 
 @lower.register
 def _lower_attention(op: ops.Attention, to: Lowering, queries: Buffer, stored: Buffer | None = None) -> Buffer:
-    region, step, lanes = op.region, to.step, to.target.lanes
-    heads = to.value.width // region.head.value_width
-    shape, room = Shape(region.head, heads // region.heads, op.scale, op.softcap), step.capacity + _SPARE_PARTIALS
-    together = max(1, _QUERIES // shape.group)
-
-    def plan() -> tuple[Buffer, Buffer, Count]:
-        items, sights, count = buffer(1, room, _ITEM), buffer(1, step.capacity, _SIGHT), np.zeros(1, np.int64)
-        arguments = items, sights, count, step.tokens, step.runs, step.run_count, together
-        to.schedule.spread(ONCE, _plan(*arguments, visibility=op.visibility))
-        return items, sights, count
-
-    items, sights, count = to.once((op.visibility, together), plan)
-    partials = buffer(room, heads * _partial_floats(region.head))
-    scratch = buffer(0, to.target.float_tile.tokens * (_BLOCK + _partial_floats(region.head)))
-    # A vector that starts anywhere beyond either end of the bias must find the value at that end in every lane.
-    bias: Any = None if op.relative_bias is None else np.pad(op.relative_bias, [(0, 0), (lanes, lanes)], "edge").copy()
-    cache = step.pages[region.cache], to.memory.pages[region.cache], region.offset, region.heads
-    arguments = partials, scratch, queries, stored, items, sights, step.tokens, *cache
-    reach = 0 if bias is None else bias.shape[1] // 2
-    to.schedule.spread(count, _attend(*arguments, bias, reach, shape=shape), region.heads)
-    return to.each_row(_finish, partials, sights, heads, head=region.head)
+    head, heads, bias = op.region.head, to.value.width // op.region.head.value_width, None
+    shape = Shape(head, heads // op.region.heads, op.scale, op.softcap)
+    plan = Plan.of(to, op.visibility, max(1, _QUERIES // shape.group))
+    partials = buffer(to.step.capacity + SPARE_PARTIALS, heads * _partial_floats(head))
+    scratch = buffer(0, to.target.float_tile.tokens * (BLOCK + _partial_floats(head)))
+    if op.relative_bias is not None:
+        table = np.ascontiguousarray(np.pad(op.relative_bias, [(0, 0), (to.target.lanes,) * 2], "edge"))
+        bias = _Bias(table, table.shape[1] // 2)
+    attend = _attend(partials, scratch, queries, stored, plan, Cached.of(to, op.region), bias, shape=shape)
+    to.schedule.spread(plan.length, attend, op.region.heads)
+    return to.each_row(_finish, partials, plan, heads, head=head)

@@ -1,6 +1,7 @@
 """Write keys and values to their pages, and read them back as float32 vectors."""
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,8 +9,8 @@ from puna.backends.cpu.calls import Buffer, Matrix, kernel
 from puna.backends.cpu.lowering import Lowering, lower
 from puna.backends.cpu.target import Target
 from puna.graph import ops
-from puna.graph.layout import KV_GROUP, PAGE, Head
-from puna.kernels.form import F32, I8, I32, U8, U16
+from puna.graph.layout import KV_GROUP, PAGE, Head, Region
+from puna.kernels.form import F32, I8, I32, I64, U8, U16
 from puna.kernels.language import local, loop, maximum, minimum, reduce, select, vectors
 from puna.kernels.maths import nearest
 from puna.kernels.values import Index, Pointer, Records, Value
@@ -82,6 +83,25 @@ class Paged:
         return self._codes("values", token, line, lanes) * self._halves("values scales", token, line // KV_GROUP, 1)
 
 
+class Cached(NamedTuple):
+    """One layer's region of a cache, as a kernel's argument."""
+
+    tables: Any
+    table_width: Any
+    pages: Any
+    offset: Any
+    heads: Any
+
+    @classmethod
+    def of(cls, to: Lowering, region: Region) -> "Cached":
+        tables = to.step.pages[region.cache]
+        return cls(tables, tables.shape[1], to.memory.pages[region.cache], region.offset, region.heads)
+
+    def start(self, run: Value, page: Value) -> Pointer:
+        """A page past the end of the run gives some address that is good for prefetching."""
+        return self.pages[self.tables[run][minimum(page, self.table_width - 1)]] + self.offset
+
+
 @kernel
 def _store(
     target: Target,
@@ -90,16 +110,13 @@ def _store(
     keys: Matrix,
     values: Matrix,
     tokens: Records,
-    tables: Matrix,
-    pages: Matrix,
-    offset: Value,
-    heads: Value,
+    cache: Cached,
     *,
     head: Head,
 ) -> None:
-    index = tokens[row].index.to(offset.type)
-    region = pages[tables[tokens[row].run][index // PAGE]] + offset
-    for h in loop(heads):
+    index = tokens[row].index.to(I64)
+    region = cache.start(tokens[row].run, index // PAGE)
+    for h in loop(cache.heads):
         paged = Paged(target, head, region + h * head.size)
         paged.write("keys", index % PAGE, keys[row] + h * head.key_width, head.key_width)
         paged.write("values", index % PAGE, values[row] + h * head.value_width, head.value_width)
@@ -107,6 +124,4 @@ def _store(
 
 @lower.register
 def _lower_store(op: ops.Store, to: Lowering, keys: Buffer, values: Buffer) -> Buffer:
-    region = op.region
-    cache = to.step.pages[region.cache], to.memory.pages[region.cache], region.offset, region.heads
-    return to.each_row(_store, keys, values, to.step.tokens, *cache, head=region.head)
+    return to.each_row(_store, keys, values, to.step.tokens, Cached.of(to, op.region), head=op.region.head)

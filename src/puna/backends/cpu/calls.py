@@ -111,7 +111,7 @@ class Matrix:
 
 def _kind(argument: Any) -> Any:
     """All that a kernel's code depends on in an argument."""
-    if isinstance(argument, list):
+    if isinstance(argument, list | tuple):
         return [_kind(item) for item in argument]
     if isinstance(argument, Buffer) or (isinstance(argument, np.ndarray) and argument.ndim == 2):
         return "matrix", argument.dtype.descr
@@ -121,13 +121,16 @@ def _kind(argument: Any) -> Any:
 
 
 def _flatten(argument: Any) -> list[Any]:
-    return [leaf for item in argument for leaf in _flatten(item)] if isinstance(argument, list) else [argument]
+    nested = isinstance(argument, list | tuple)
+    return [leaf for item in argument for leaf in _flatten(item)] if nested else [argument]
 
 
 def _receive(argument: Any, slots: Iterator[Pointer], thread: Value) -> Any:
     """An argument as a kernel sees it. `Call.slots` stores what this reads."""
     if isinstance(argument, list):
         return [_receive(item, slots, thread) for item in argument]
+    if isinstance(argument, tuple):
+        return type(argument)(*_receive(list(argument), slots, thread))
     if argument is None:
         return None
     if not isinstance(argument, Buffer | np.ndarray | Routine):
@@ -168,7 +171,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., Call]:
     """The function takes the target, a tile number, and then what each argument becomes in a kernel.
 
     Buffers and two-dimensional arrays become `Matrix`, other arrays `Pointer` or `Records`, integers and routines
-    `Value`. Lists and None stay what they are.
+    `Value`. Lists, named tuples and None stay what they are.
     """
 
     def bind(*arguments: Any, **fixed: Any) -> Call:
@@ -179,6 +182,6 @@ def kernel(function: Callable[..., None]) -> Callable[..., Call]:
 
             return trace(body, [ADDRESS, I64, I64])
 
-        return Call(Routine(_key(function, _kind(list(arguments)), fixed), traced), _flatten(list(arguments)))
+        return Call(Routine(_key(function, _kind(arguments), fixed), traced), _flatten(arguments))
 
     return bind

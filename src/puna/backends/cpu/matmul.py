@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,108 +29,111 @@ _SHARE = np.dtype([("expert", "i8"), ("first", "i8"), ("count", "i8")])
 Places = Callable[[Value], tuple[Pointer, Pointer]]  # the activations and the results of a tile's nth token
 
 
-def _panel_passes(format: Format) -> int:
-    """From how many passes over a stripe it pays to unpack it first."""
-    return 16 if format.block == format.group else 3
+class _Tiles(NamedTuple):
+    """One way to multiply a stripe."""
+
+    routines: Any  # the address of a tile for each number of tokens
+    prefetches: Any  # that one pass issues
 
 
-class _Stripe:
-    """One stripe of a weight inside a kernel. `arguments` makes what the constructor takes."""
+class _Panel(NamedTuple):
+    scratch: Any
+    unpack: Any
+    passes: Any  # over a stripe, from which it pays to unpack it first
+    tiles: _Tiles
 
-    @staticmethod
-    def arguments(to: Lowering, weight: Weight) -> list[Any]:
+
+class _Stripes(NamedTuple):
+    """A weight as a kernel's argument."""
+
+    rows: Any
+    blocks: Any
+    size: Any  # of a stripe, in bytes
+    per_expert: Any
+    direct: _Tiles
+    panel: _Panel | None
+    stored: Any  # every stripe, or scratch for one
+    source: Source | None  # if each must be repacked when it is used
+
+    @classmethod
+    def of(cls, to: Lowering, weight: Weight) -> "_Stripes":
         target, format = to.target, weight.tensor.format
 
         def table(tile: Callable[..., Routine], **fixed: Any) -> NDArray[np.int64]:
             counts = range(1, tile_of(target, format.quantized).tokens + 1)
             return to.once((tile, *fixed.values()), lambda: to.addresses(tile(**fixed, tokens=n) for n in counts))
 
-        # Each way to multiply has a tile for each number of tokens, and a count of the prefetches in one pass.
-        tile = tiles.packed_tile if format.quantized else tiles.float_tile
-        direct = [table(tile, format=format), weight.blocks * tiles.prefetches(target, format)]
-        panel = None
+        tile, panel = tiles.packed_tile if format.quantized else tiles.float_tile, None
+        direct = _Tiles(table(tile, format=format), weight.blocks * tiles.prefetches(target, format))
         if format.quantized:
             shape, groups = tiles.Product.for_format(target, format), weight.tensor.shape[-1] // format.group
-            unpacked = [table(tiles.panel_tile, shape=shape), groups * shape.prefetches]
+            unpacked = _Tiles(table(tiles.panel_tile, shape=shape), groups * shape.prefetches)
             scratch = buffer(0, groups * shape.panel_words * weight.height)
-            panel = [scratch, tiles.unpack_panel(format=format), _panel_passes(format), unpacked]
-        stored = (
-            [buffer(0, weight.stripe_bytes, "u1"), weight.source] if weight.stripes is None else [weight.stripes, None]
-        )
-        return [weight.rows, weight.blocks, weight.stripe_bytes, direct, panel, *stored]
+            panel = _Panel(scratch, tiles.unpack_panel(format=format), tiles.panel_passes(format), unpacked)
+        sizes = weight.rows, weight.blocks, weight.stripe_bytes, weight.stripe_count
+        if weight.stripes is None:
+            return cls(*sizes, direct, panel, buffer(0, weight.stripe_bytes, "u1"), weight.source)
+        return cls(*sizes, direct, panel, weight.stripes, None)
 
-    def __init__(self, target: Target, arguments: list[Any]) -> None:
-        self.rows, self.blocks, self.size, self.direct, self.panel, self.stored, self.source = arguments
-        vectors, self.most = tile_of(target, quantized=self.panel is not None)
-        self.height = vectors * target.lanes
-        self.count = (self.rows + self.height - 1) // self.height
-
-    def multiply(self, number: Value, tokens: Value, places: Places) -> None:
-        stripe, passes = self.stored[number], (tokens + self.most - 1) // self.most
+    def multiply(self, target: Target, number: Value, tokens: Value, places: Places) -> None:
+        vectors, most = tile_of(target, quantized=self.panel is not None)
+        stripe, height, passes = self.stored[number], vectors * target.lanes, (tokens + most - 1) // most
         if self.source:
-            Source(*self.source).pack_into(stripe, number, self.height)
-        weights, routines, prefetches = Var(stripe.address), Var(self.direct[0].address), Var(self.direct[1])
+            self.source.pack_into(stripe, number, height)
+        weights, routines, prefetches = map(Var, (stripe.address, self.direct.routines.address, self.direct.prefetches))
         if self.panel:
-            scratch, unpack, least, unpacked = self.panel
-            with when(passes >= least):
-                call(unpack, scratch[0], stripe, self.blocks)
-                weights.set(scratch[0].address)
-                routines.set(unpacked[0].address)
-                prefetches.set(unpacked[1])
+            with when(passes >= self.panel.passes):
+                call(self.panel.unpack, self.panel.scratch[0], stripe, self.blocks)
+                weights.set(self.panel.scratch[0].address)
+                routines.set(self.panel.tiles.routines.address)
+                prefetches.set(self.panel.tiles.prefetches)
         # One pass prefetches just ahead of itself. Several share out the next stripe, so that memory is never idle.
         ahead = stripe + select(passes == 1, self.size // self.blocks + _AHEAD, self.size)
         step = minimum(64, (self.size + passes * prefetches - 1) // (passes * prefetches))
+        column = number % self.per_expert * height
         for p in loop(passes):
             first, end = tokens * p // passes, tokens * (p + 1) // passes
             tile = Pointer(routines.op, U8).follow(end - first - 1, U8).address
-            with self._operands(first, end - first, number % self.count * self.height, places) as (xs, outs):
+            with _operands(lambda t: places(first + t), end - first, most, column, self.rows, height) as (xs, outs):
                 call(tile, weights, self.blocks, xs, outs, ahead + self.size * p // passes, step)
 
-    @contextmanager
-    def _operands(self, first: Value, count: Value, column: Value, places: Places) -> Iterator[tuple[Pointer, Pointer]]:
-        """Where a pass reads and writes. A tile stores whole stripes, so the results of a partial one are copied."""
-        xs, outs, spare = local(ADDRESS, self.most), local(ADDRESS, self.most), local(F32, self.most * self.height)
-        columns = self.rows - column
-        for t in loop(count):
-            x, out = places(first + t)
-            xs[t] = x.address
-            outs[t] = select(columns < self.height, (spare + t * self.height).address, (out + column).address)
-        yield xs, outs
-        with when(columns < self.height):
-            for t in loop(count):
-                out = places(first + t)[1] + column
-                for c in loop(columns):
-                    out[c] = spare[t * self.height + c]
+
+@contextmanager
+def _operands(
+    places: Places, tokens: Value, most: int, column: Value, end: Value, height: int
+) -> Iterator[tuple[Pointer, Pointer]]:
+    """Where a pass reads and writes. A tile stores whole stripes, so the results of a partial one are copied."""
+    xs, outs, spare = local(ADDRESS, most), local(ADDRESS, most), local(F32, most * height)
+    partial = column + height > end
+    for t in loop(tokens):
+        x, out = places(t)
+        xs[t], outs[t] = x.address, select(partial, (spare + t * height).address, (out + column).address)
+    yield xs, outs
+    with when(partial):
+        for t in loop(tokens):
+            out = places(t)[1] + column
+            for c in loop(end - column):
+                out[c] = spare[t * height + c]
 
 
 @kernel
-def _multiply(target: Target, tile: Value, out: Matrix, x: Matrix, count: Pointer, weight: list[Any]) -> None:
-    stripe = _Stripe(target, weight)
-    first = tile // stripe.count << _GRAIN
-    stripe.multiply(
-        tile % stripe.count, minimum(1 << _GRAIN, count[0] - first), lambda t: (x[first + t], out[first + t])
-    )
+def _multiply(target: Target, tile: Value, out: Matrix, x: Matrix, count: Pointer, weight: _Stripes) -> None:
+    first = tile // weight.per_expert << _GRAIN
+    tokens = minimum(1 << _GRAIN, count[0] - first)
+    weight.multiply(target, tile % weight.per_expert, tokens, lambda t: (x[first + t], out[first + t]))
 
 
 @kernel
 def _multiply_experts(
-    target: Target,
-    tile: Value,
-    out: Matrix,
-    x: Matrix,
-    part_bytes: Value,
-    shares: Matrix,
-    order: Matrix,
-    weight: list[Any],
+    target: Target, tile: Value, out: Matrix, x: Matrix, part: Value, shares: Matrix, order: Matrix, weight: _Stripes
 ) -> None:
-    stripe = _Stripe(target, weight)
-    share = shares.records()[tile // stripe.count]
+    share = shares.records()[tile // weight.per_expert]
 
     def places(t: Value) -> tuple[Pointer, Pointer]:
         row, choice = (order[0][2 * (share.first + t) + i].to(I64) for i in range(2))
-        return x[row].cast(U8) + choice * part_bytes, out[row] + choice * stripe.rows
+        return x[row].cast(U8) + choice * part, out[row] + choice * weight.rows
 
-    stripe.multiply(share.expert * stripe.count + tile % stripe.count, share.count, places)
+    weight.multiply(target, share.expert * weight.per_expert + tile % weight.per_expert, share.count, places)
 
 
 @kernel
@@ -187,7 +190,11 @@ def _matmul(op: ops.MatMul, to: Lowering, x: Buffer) -> Buffer:
     weight, result = to.weights[op.weight], to.rows()
     x, _ = _activations(to, x, op.weight.format, op.weight.shape[-1])
     to.schedule.spread(
-        to.count, _multiply(result, x, to.count, _Stripe.arguments(to, weight)), weight.stripe_count, _GRAIN
+        to.count,
+        _multiply(result, x, to.count, _Stripes.of(to, weight)),
+        weight.stripe_count,
+        _GRAIN,
+        weight.stripes,
     )
     return result
 
@@ -208,7 +215,7 @@ def _expert_matmul(op: ops.ExpertMatMul, to: Lowering, x: Buffer, choices: Buffe
     shares, order, active = to.once(to.value.inputs[1], sort)
     x, part_bytes = _activations(to, x, op.weight.format, depth)
     part_bytes *= to.value.inputs[0].width > depth
-    multiply = _multiply_experts(result, x, part_bytes, shares, order, _Stripe.arguments(to, weight))
+    multiply = _multiply_experts(result, x, part_bytes, shares, order, _Stripes.of(to, weight))
     to.schedule.spread(active, multiply, weight.stripe_count)
     return result
 

@@ -6,7 +6,7 @@ summed across lanes. Activations are quantized to 8 bits, each token by itself, 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from puna.backends.cpu.calls import Matrix, kernel, routine
 from puna.backends.cpu.target import Target, Tile
@@ -51,13 +51,13 @@ def pack_stripe(target: Target, stripe: Pointer, rows: Pointer, count: Value, bl
 
 
 class Source(NamedTuple):
-    """A weight as it lies in its file, inside a kernel."""
+    """A weight as it lies in its file."""
 
-    pack: Value
-    data: Pointer
-    rows: Value  # of one expert
-    blocks: Value
-    row_bytes: Value
+    pack: Any  # the routine
+    data: Any
+    rows: Any  # of one expert
+    blocks: Any
+    row_bytes: Any
 
     def pack_into(self, stripe: Pointer, number: Value, height: Index) -> None:
         stripes = (self.rows + height - 1) // height
@@ -67,8 +67,8 @@ class Source(NamedTuple):
 
 
 @kernel
-def pack(target: Target, stripe: Value, stripes: Matrix, source: Sequence[Value], height: Value) -> None:
-    Source(*source).pack_into(stripes[stripe], stripe, height)  # type: ignore[arg-type]
+def pack(target: Target, stripe: Value, stripes: Matrix, source: Source, height: Value) -> None:
+    source.pack_into(stripes[stripe], stripe, height)
 
 
 class _Words:

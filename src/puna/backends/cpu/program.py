@@ -21,6 +21,7 @@ class Job:
     count: Count
     grain: int
     times: int
+    weights: NDArray[np.uint8] | None = None  # that its tiles read in order
     calls: list[Call] = field(default_factory=list)
 
 
@@ -44,9 +45,13 @@ class Schedule:
             self._chains[phase, id(count)] = self.jobs[-1]
         self._add(self._chains[phase, id(count)], call)
 
-    def spread(self, count: Count, call: Call, times: int = 1, grain: int = 0) -> None:
+    def spread(
+        self, count: Count, call: Call, times: int = 1, grain: int = 0, weights: NDArray[np.uint8] | None = None
+    ) -> None:
         """A call for each of ceil(count / 2**grain) * times tiles."""
-        self.jobs.append(Job(max((job.phase + 1 for job in self._writers(call)), default=0), count, grain, times))
+        self.jobs.append(
+            Job(max((job.phase + 1 for job in self._writers(call)), default=0), count, grain, times, weights)
+        )
         self._add(self.jobs[-1], call)
 
     def is_private(self, storage: Storage) -> bool:
@@ -117,12 +122,27 @@ class CpuProgram:
         rows = [(j.count.ctypes.data, j.grain, j.times, start, len(j.calls)) for j, start in zip(jobs, starts)]
         self._jobs = np.array(rows, JOB)
         sizes = np.bincount([job.phase for job in jobs]).tolist()
-        self._phases = np.array(list(zip(_starts(self._jobs, sizes), sizes)), PHASE)
+        self._phases = np.zeros(len(sizes), PHASE)
+        self._phases["jobs"], self._phases["count"] = _starts(self._jobs, sizes), sizes
+        upcoming, spans = (0, 0), _weight_spans(jobs)
+        for phase in reversed(range(len(sizes))):
+            self._phases[["weights", "weight_bytes"]][phase] = upcoming
+            upcoming = spans.get(phase, upcoming)
         self._table = self._phases.ctypes.data, len(self._phases)
 
     def run(self) -> NDArray[np.float32]:
         self._workers.run(*self._table)
         return self._result
+
+
+def _weight_spans(jobs: list[Job]) -> dict[int, tuple[int, int]]:
+    """The address and size of the weights of each phase that has some. They were laid out in the order of their use."""
+    spans: dict[int, tuple[int, int]] = {}
+    for job in jobs:
+        if job.weights is not None:
+            address, size = spans.get(job.phase, (job.weights.ctypes.data, 0))
+            spans[job.phase] = address, size + job.weights.size
+    return spans
 
 
 def _starts(array: NDArray[np.generic], lengths: list[int]) -> list[int]:

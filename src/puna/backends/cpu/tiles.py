@@ -25,6 +25,11 @@ def prefetches(target: Target, format: Format) -> int:
     return -(-format.size * stripe_rows(target, format) // 64)
 
 
+def panel_passes(format: Format) -> int:
+    """From how many passes over a stripe it pays to unpack it first."""
+    return 16 if format.block == format.group else 3
+
+
 class _Accumulator:
     """The sums of a register tile, and the prefetching that goes on beside them."""
 

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends.cpu.calls import Library
-from puna.backends.cpu.packing import pack, pack_stripe, stripe_rows
+from puna.backends.cpu.packing import Source, pack, pack_stripe, stripe_rows
 from puna.backends.cpu.program import ONCE, CpuProgram, Schedule
 from puna.backends.cpu.workers import Workers
 from puna.gguf import Tensor
@@ -49,10 +48,9 @@ class Weight:
         return self.experts * self.stripe_count * self.stripe_bytes
 
     @property
-    def source(self) -> list[Any]:
-        """The arguments that become a `packing.Source`."""
+    def source(self) -> Source:
         format = self.tensor.format
-        return [pack_stripe(format=format), self.tensor.data, self.rows, self.blocks, self.blocks * format.size]
+        return Source(pack_stripe(format=format), self.tensor.data, self.rows, self.blocks, self.blocks * format.size)
 
 
 class WeightStore:

@@ -1,9 +1,9 @@
 """Native threads that walk a command table.
 
 A table is a list of phases, a phase a list of jobs, and a job some tiles that each run a chain of kernel calls. Each
-thread owns a range of a phase's tiles, and when those are done it takes from the others. A phase ends when its tiles
-are done, not when every thread arrives, so a thread that the system has put aside holds nobody up unless it has a tile.
-Tiles are numbered on from phase to phase and from step to step, so no counter is ever reset.
+thread owns a range of a phase's tiles, and when those are done it takes half of what another has left. A phase ends
+when its tiles are done, not when every thread arrives, so a thread that the system has put aside holds nobody up
+unless it has a tile. While a thread waits it prefetches the weights that it will need next.
 """
 
 import ctypes
@@ -26,33 +26,39 @@ from puna.kernels.language import (
     forever,
     leave_if,
     loop,
-    maximum,
+    minimum,
+    prefetch,
     return_if,
+    select,
     when,
 )
 from puna.kernels.values import Pointer, Record, Records, Value, Var
 
-PHASE = np.dtype([("jobs", "i8"), ("count", "i8")])
+# `weights` and `weight_bytes` are what the next phase that reads any will read.
+PHASE = np.dtype([(name, "i8") for name in ("jobs", "count", "weights", "weight_bytes")])
 # A job has ceil(*count / 2**grain) * times tiles. Its calls are pairs of a kernel and the address of its arguments.
 JOB = np.dtype([(name, "i8") for name in ("count", "grain", "times", "calls", "length")])
 
 # The shared words. Those that change within a step each have two cache lines, which are fetched in pairs.
-_THREADS, _NAP, _NAP_LENGTH, _TABLE, _PHASES, _START, _STEPS = range(7)
-_OPEN, _INSIDE, _DONE, _CURSORS, _APART = 16, 32, 48, 64, 16
+_THREADS, _NAP, _NAP_LENGTH, _TABLE, _PHASES, _STEPS = range(6)
+_OPEN, _INSIDE, _DONE, _RANGES, _APART = 16, 32, 48, 64, 16
+_TILE_BITS = 23  # a range is one word: its phase, its next tile and its end
+MOST_TILES, MOST_PHASES = (1 << _TILE_BITS) - 1, (1 << 63 - 2 * _TILE_BITS) - 1
 
-_SPINS_BEFORE_NAP = 10_000
+_SPINS_BEFORE_NAP = 20_000
 _SPINS_BEFORE_SLEEP = 50_000  # about a millisecond, which spans the Python between two steps
+_MOST_AHEAD = 256 << 10  # bytes prefetched while waiting, which must stay in the core's own cache
 
 
 def _pointer(address: Value) -> Pointer:
     return Pointer.at(address, I64)
 
 
-def _wait(target: Target, shared: Pointer, ready: Callable[[], Value]) -> None:
+def _wait(shared: Pointer, ready: Callable[[], Value], meanwhile: Callable[[], None]) -> None:
     spins = Var(0)
     with forever():
         leave_if(ready())
-        target.relax()
+        meanwhile()
         spins += 1
         with when(spins > _SPINS_BEFORE_NAP):
             call(shared.follow(_NAP, U8).address, shared[_NAP_LENGTH])
@@ -74,43 +80,88 @@ def _run_tile(jobs: Records, tile: Value, thread: Value) -> None:
         call(calls.follow(i, U8).address, calls.follow(i + 1, U8), rest, thread)
 
 
-def _drain(shared: Pointer, jobs: Records, start: Value, tiles: Value, owner: Value, thread: Value) -> None:
-    """Run what is left of one thread's range of a phase."""
-    threads, cursor, finished = shared[_THREADS], shared + _CURSORS + owner * _APART, Var(0)
-    first, end = (start + (tiles * share + threads - 1) // threads for share in (owner, owner + 1))
+class _Range:
+    """What one thread has left of a phase. Until someone touches it, its word still speaks of an earlier phase."""
+
+    def __init__(self, shared: Pointer, phase: Value, tiles: Value, owner: Value) -> None:
+        self._place, self._tag, threads = shared + _RANGES + owner * _APART, phase + 1, shared[_THREADS]
+        self._word = word = atomic_load(self._place)
+        tag = word >> 2 * _TILE_BITS
+        first, end = ((tiles * share + threads - 1) // threads for share in (owner, owner + 1))
+        self.next = select(tag < self._tag, first, word >> _TILE_BITS & MOST_TILES)
+        self.end = select(tag < self._tag, end, select(tag == self._tag, word & MOST_TILES, 0))
+
+    def become(self, first: Value, end: Value) -> Value:
+        """Whether nobody changed it in the meantime."""
+        word = (self._tag << _TILE_BITS | first) << _TILE_BITS | end
+        return compare_and_swap(self._place, self._word, word) == self._word
+
+
+def _work(shared: Pointer, phase: Value, jobs: Records, tiles: Value, thread: Value) -> None:
+    """Returns when no tile is left to take."""
+    finished, distance = Var(0), Var(0)
     with forever():
-        seen = atomic_load(cursor)
-        tile = maximum(seen, first)
-        leave_if(tile >= end)
-        with when(compare_and_swap(cursor, seen, tile + 1) == seen):
-            _run_tile(jobs, tile - start, thread)
+        leave_if(distance == shared[_THREADS])
+        theirs = _Range(shared, phase, tiles, (thread + distance) % shared[_THREADS])
+        left, own = theirs.next < theirs.end, distance == 0
+        with when(left & own), when(theirs.become(theirs.next + 1, theirs.end)):
+            _run_tile(jobs, theirs.next, thread)
             finished += 1
-    with when(finished > 0):
-        atomic_add(shared + _DONE, finished)
+        middle = (theirs.next + theirs.end) // 2
+        with when(left & ~own), when(theirs.become(theirs.next, middle)):
+            _Range(shared, phase, tiles, thread).become(middle, theirs.end)  # nobody touches an empty range
+            distance.set(0)
+        with when(~left):
+            with when(finished > 0):
+                atomic_add(shared + _DONE, finished)
+                finished.set(0)
+            distance += 1
+
+
+class _Prefetcher:
+    def __init__(self, target: Target) -> None:
+        self._target, self._weights, self._next, self._end = target, Var(0), Var(0), Var(0)
+
+    def aim(self, phase: Record, thread: Value, threads: Value) -> None:
+        with when(phase.weights != self._weights):
+            share = phase.weight_bytes // threads
+            self._weights.set(phase.weights)
+            self._next.set(phase.weights + thread * share)
+            self._end.set(self._next + minimum(share, _MOST_AHEAD))
+
+    def spin(self) -> None:
+        with when(self._next >= self._end):
+            self._target.relax()
+        with when(self._next < self._end):
+            for line in range(4):
+                prefetch(Pointer.at(self._next, U8) + 64 * line)
+            self._next += 4 * 64
 
 
 def _walk(target: Target, shared: Pointer, thread: Value) -> None:
-    phases, start = Records(shared.follow(_TABLE, U8).op, PHASE), Var(shared[_START])
+    phases, goal, prefetcher = Records(shared.follow(_TABLE, U8).op, PHASE), Var(0), _Prefetcher(target)
     target.flush_subnormals(True)
     for p in loop(shared[_PHASES]):
         jobs, tiles = Records(_pointer(phases[p].jobs).op, JOB), Var(0)
         for j in loop(phases[p].count):
             tiles += _tiles(jobs[j])
-        for distance in loop(shared[_THREADS]):
-            _drain(shared, jobs, start.get(), tiles.get(), (thread + distance) % shared[_THREADS], thread)
-        start += tiles
-        _wait(target, shared, lambda: atomic_load(shared + _DONE) >= start)
+        _work(shared, p, jobs, tiles.get(), thread)
+        goal += tiles
+        prefetcher.aim(phases[p], thread, shared[_THREADS])
+        _wait(shared, lambda: atomic_load(shared + _DONE) >= goal, prefetcher.spin)
     target.flush_subnormals(False)
 
 
 @routine(I64, None, None)
 def _lead(target: Target, shared: Pointer, table: Value, phases: Value) -> None:
     step = shared[_STEPS] + 1
-    shared[_TABLE], shared[_PHASES], shared[_START], shared[_STEPS] = table, phases, shared[_DONE], step
+    shared[_TABLE], shared[_PHASES], shared[_STEPS], shared[_DONE] = table, phases, step, 0
+    for thread in loop(shared[_THREADS]):
+        shared[_RANGES + thread * _APART] = 0
     atomic_add(shared + _OPEN, step)
     _walk(target, shared, Var(0))
     atomic_add(shared + _OPEN, -step)
-    _wait(target, shared, lambda: atomic_load(shared + _INSIDE) == 0)
+    _wait(shared, lambda: atomic_load(shared + _INSIDE) == 0, target.relax)
 
 
 @routine(I64, None)
@@ -163,7 +214,7 @@ class Workers:
 
     def __init__(self, library: Library, threads: int) -> None:
         self.threads = threads
-        words = np.zeros(_CURSORS + (threads + 1) * _APART, np.int64)
+        words = np.zeros(_RANGES + (threads + 1) * _APART, np.int64)
         self._shared = words[-words.ctypes.data % (8 * _APART) // 8 :]
         self._shared[[_THREADS, _NAP, _NAP_LENGTH]] = threads, *_nap()
         self._address = self._shared.ctypes.data

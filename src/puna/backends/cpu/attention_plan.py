@@ -1,0 +1,80 @@
+"""Cut a step's attention into items of work, each some tokens of one run and some blocks of their keys."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from puna.backends.cpu.calls import buffer, kernel
+from puna.backends.cpu.lowering import Lowering
+from puna.backends.cpu.program import ONCE
+from puna.backends.cpu.target import Target
+from puna.graph.layout import PAGE
+from puna.graph.ops import Visibility
+from puna.kernels.form import I64
+from puna.kernels.language import loop, maximum, minimum, select
+from puna.kernels.values import Pointer, Records, Value, Var
+
+BLOCK = 4 * PAGE
+SPARE_PARTIALS = 1024  # beyond one for each token
+_SPLIT_TOKENS = 16  # runs up to this long get an item for each block, while there are spare partials
+
+# The nth token's result goes to partial `partial + n * apart`.
+_ITEM = np.dtype([(name, "i8") for name in ("run", "row", "tokens", "block", "end_block", "partial", "apart")])
+# The keys that a token sees, and its partials.
+_SIGHT = np.dtype([(name, "i8") for name in ("index", "first", "end", "partial", "partials")])
+
+
+class Plan(NamedTuple):
+    items: Any
+    sights: Any
+    length: Any  # the number of items
+
+    @classmethod
+    def of(cls, to: Lowering, visibility: Visibility, together: int) -> "Plan":
+        """An item has up to `together` tokens. Layers that agree on both arguments share a plan."""
+        step = to.step
+
+        def make() -> Plan:
+            items, sights = buffer(1, step.capacity + SPARE_PARTIALS, _ITEM), buffer(1, step.capacity, _SIGHT)
+            plan = cls(items, sights, np.zeros(1, np.int64))
+            to.schedule.spread(ONCE, _plan(plan, step.tokens, step.runs, step.run_count, together, sees=visibility))
+            return plan
+
+        return to.once((visibility, together), make)
+
+
+@kernel
+def _plan(
+    target: Target,
+    tile: Value,
+    plan: Plan,
+    tokens: Records,
+    runs: Records,
+    count: Pointer,
+    together: Value,
+    *,
+    sees: Visibility,
+) -> None:
+    listed, used, spare, seen = Var(0), Var(0), Var(SPARE_PARTIALS), plan.sights.records()
+    for r in loop(count[0]):
+        first, length = runs[r].first.to(I64), runs[r].length.to(I64)
+        for row in loop(first, first + length):
+            seen[row].index = index = tokens[row].index.to(I64)
+            ends = {"earlier": index + 1, "all": index + first + length - row, "source": runs[r].source_length.to(I64)}
+            seen[row].first = maximum(0, index - sees.window + 1) if sees.window else 0
+            seen[row].end = minimum(ends[sees.keys], index + sees.window) if sees.window else ends[sees.keys]
+        for row in loop(first, first + length, together):
+            size = minimum(together, first + length - row)
+            block, end_block = seen[row].first // BLOCK, (seen[row + size - 1].end + BLOCK - 1) // BLOCK
+            split = (length <= _SPLIT_TOKENS) & (size * (end_block - block - 1) <= spare)
+            parts = select(split, end_block - block, 1)
+            for part in loop(parts):
+                item = plan.items.records()[listed + part]
+                item.run, item.row, item.tokens, item.partial, item.apart = r, row, size, used + part, parts
+                item.block, item.end_block = block + part, select(split, block + part + 1, end_block)
+            for n in loop(size):
+                seen[row + n].partial, seen[row + n].partials = used + n * parts, parts
+            listed += parts
+            used += size * parts
+            spare -= size * (parts - 1)
+    plan.length[0] = listed
