@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from puna import gguf, text
@@ -17,15 +18,16 @@ from puna.store import locate
 Name = str | os.PathLike[str]
 
 
-def _open(name: Name, progress: Callable[[int, int], None] | None) -> gguf.ModelFile:
+def _locate(name: Name, progress: Callable[[int, int], None] | None = None) -> Path:
     if not isinstance(name, str | os.PathLike):
         raise RequestError(f"a model is named by text or a path, not by a {type(name).__name__}")
-    return gguf.read(locate(name, progress))
+    return locate(name, progress)
 
 
 def _prepare(name: Name, draft: Name | None, progress: Callable[[int, int], None] | None, **settings: Any) -> Prepared:
     chosen = checked({**settings, "kv_type": str(settings["kv_type"]).lower()}, Settings, "setting")
-    return prepare(_open(name, progress), None if draft is None else _open(draft, progress), chosen)
+    file = gguf.read(_locate(name, progress))
+    return prepare(file, None if draft is None else gguf.read(_locate(draft, progress)), chosen)
 
 
 def load(
@@ -47,6 +49,8 @@ def load(
     bytes, to what is available. `draft` names a small model of the same vocabulary to guess ahead. `chat_template` is
     Jinja source to use instead of the model's. `progress` is called with bytes done and their total while converting.
     """
+    if chat_template is not None:
+        chat_template = checked(chat_template, str, "chat template")
     prepared = _prepare(
         name,
         draft,
@@ -82,4 +86,4 @@ def fit(
 
 def load_tokenizer(name: Name) -> text.Tokenizer:
     """A model's tokenizer alone. No weights are read."""
-    return text.load_tokenizer(locate(name))
+    return text.load_tokenizer(_locate(name))

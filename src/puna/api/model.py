@@ -1,6 +1,7 @@
 """A loaded model."""
 
 import os
+import reprlib
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing
@@ -100,15 +101,11 @@ class Model:
         """Write the state after a text, some token ids or a list of messages, reading what is not cached."""
         is_chat = isinstance(conversation, Sequence) and any(isinstance(turn, Mapping) for turn in conversation[:1])
         make: Callable[[Any], Text] = self._prompts.history if is_chat else self._prompts.completion
-        self._engine.fingerprint()  # here, since it takes a while and would stall the engine
-        (usage,) = self._events(Save(make(conversation), os.path.abspath(path)))
-        return usage
+        return self._transfer(Save(make(conversation), _file(path)))
 
     def load_state(self, path: str | os.PathLike[str]) -> Usage:
         """Restore a saved state into the cache, so that a prompt which begins the same way is not read again."""
-        self._engine.fingerprint()
-        (usage,) = self._events(Restore(os.path.abspath(path)))
-        return usage
+        return self._transfer(Restore(_file(path)))
 
     async def agenerate(self, prompt: Input, **options: Any) -> Reply:
         return gather(await _collect(self.astream(prompt, **options)))
@@ -128,6 +125,11 @@ class Model:
 
     async def arerank(self, query: str, documents: Sequence[str]) -> Floats:
         return _scores(await _collect(self._async_events(lambda: self._ranking(query, documents))))
+
+    def _transfer(self, request: Save | Restore) -> Usage:
+        self._engine.fingerprint()  # here, since it takes a while and would stall the engine
+        (usage,) = self._events(request)
+        return usage
 
     def _events(self, request: Request) -> Generator[Any, None, None]:
         return events(self._engine, request, self)
@@ -160,6 +162,7 @@ class Model:
 
     def _ranking(self, query: str, documents: Sequence[str]) -> Encode:
         self._prompts.require(Task.RERANK)
+        query = checked(query, str, "query")
         pairs = [self.tokenizer.tokenize_pair(query, text) for text in checked(documents, list[str], "documents")]
         texts = [self._prompts.fitting(ids, f"document {i}, with the query,") for i, (ids, _) in enumerate(pairs)]
         return Encode(texts, self._prompts.pooling, [segments for _, segments in pairs])
@@ -168,6 +171,13 @@ class Model:
 def _close(engine: Engine, prompts: Prompts) -> None:
     engine.close()
     prompts.close()
+
+
+def _file(path: object) -> str:
+    name = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(name, str) or "\0" in name or os.path.isdir(name or "."):
+        raise RequestError(f"{reprlib.repr(name)} cannot be the path of a file")
+    return os.path.abspath(name)
 
 
 async def _collect(stream: AsyncGenerator[Any, None]) -> list[Any]:

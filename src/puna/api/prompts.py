@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from puna.engine.engine import refuse_closed
 from puna.engine.messages import Text
 from puna.engine.options import check_ids, checked
 from puna.errors import ContextError, ModelFileError, RequestError
@@ -27,7 +28,7 @@ class Prompts:
         self.tokenizer, self.context, self.task, self.pooling = tokenizer, context, model.task, model.pooling
         self._source = chat_template or config.metadata.text("tokenizer.chat_template", None)
         self._template: ChatTemplate | None = None
-        self._lock = threading.Lock()
+        self._lock, self._closed = threading.Lock(), False
         self._wants_marks = not model.layout.cuts_anywhere
         self._start: int | None = None  # the token that an encoder-decoder model's decoder begins with
         if model.encoder and model.decoder:
@@ -71,8 +72,8 @@ class Prompts:
 
     def history(self, messages: Messages) -> Text:
         """The tokens that a conversation shares with any that goes on from it."""
-        turns = [*checked(messages, list[dict[str, Any]], "messages")]
-        if turns[-1].get("role") != "assistant":
+        turns = checked(messages, list[dict[str, Any]], "messages")
+        if turns[-1].get("role") != "assistant" or self._start is not None:
             return self.conversation(turns, opens_reply=False)
         # Templates may write the last reply differently once another turn follows it.
         one, other = (self.conversation([*turns, {"role": "user", "content": text}]) for text in "a1")
@@ -85,10 +86,14 @@ class Prompts:
         if self._source is None:
             raise ModelFileError("the model has no chat template; give it one, or use `generate` to continue a text")
         with self._lock:
+            if self._closed:
+                refuse_closed()
             self._template = self._template or ChatTemplate(self._source, self.tokenizer)
             return self._template
 
     def close(self) -> None:
+        with self._lock:
+            self._closed = True
         if self._template:
             self._template.close()
 

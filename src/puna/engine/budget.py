@@ -70,7 +70,7 @@ def plan_memory(models: list[Traced], context: int | None, available: int) -> Pl
 
     room, least = int(available * _SAFE_SHARE) - _RUNTIME, min(wanted, _USEFUL_CONTEXT)
     full = need(wanted)
-    mapped = weights + full > room and weights + need(least) > room
+    mapped = weights + need(least) > room
     room -= max(0, min(weights, (room - need(least)) // 2)) if mapped else weights  # the system caches what it can
     fitted = wanted if full <= room else bisect_right(range(1, wanted), room, key=need)
     if not fitted:

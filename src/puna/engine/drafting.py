@@ -3,6 +3,7 @@
 import math
 import time
 from bisect import bisect_right
+from collections import Counter
 from dataclasses import dataclass
 
 from puna.engine.jobs import Generation, Job
@@ -117,10 +118,8 @@ class ModelDrafter:
             end = min(len(shadow.tokens), start + room)
             if start < end and self._runner.store.reserve(shadow.sequence, end):
                 outputs = range(len(shadow.tokens) - 1, end)
-                runs[job], room = (
-                    Run(shadow.sequence, shadow.tokens, start, end, outputs, [], shadow.sampler),
-                    room - end + start,
-                )
+                runs[job] = Run(shadow.sequence, shadow.tokens, start, end, outputs, [], shadow.sampler)
+                room -= end - start
         return self._run(runs)
 
     def _run(self, runs: dict[Job, Run]) -> dict[Job, int]:
@@ -142,12 +141,11 @@ class Speculator:
     def __init__(self, runner: Runner, drafter: ModelDrafter | None) -> None:
         self.cost, self._drafter = CostCurve(), drafter
         self._room, self._size = runner.step_tokens, runner.model.config.vocabulary
-        self._offered: dict[
-            Generation, tuple[int, int]
-        ] = {}  # the draft model's last draft length, and the job's count then
+        # The length of the draft model's last draft, and how many drafted tokens the job had kept before it.
+        self._offered: dict[Generation, tuple[int, int]] = {}
 
-    def propose(self, jobs: list[Generation]) -> None:
-        """Give drafts to the jobs of a step that only decodes."""
+    def propose(self, jobs: list[Generation]) -> dict[Job, list[int]]:
+        """Drafts for some of the jobs of a step that only decodes."""
         open_ = [job for job in jobs if job.sampler.allows_drafts and _room_of(job)]
         guesses = {job: job.lookup.guess(_room_of(job)) for job in open_}
         if self._drafter:
@@ -159,9 +157,9 @@ class Speculator:
             expected += chance
             if (speed := expected / self.cost(len(jobs) + count)) > best:
                 taken, best = count, speed
-        for _, job in offers[:taken]:
-            job.draft.append(guesses[job][len(job.draft)][0])
-        self._offered = {job: (len(job.draft), job.drafted) for job in self._offered}
+        lengths = Counter(job for _, job in offers[:taken])
+        self._offered = {job: (lengths[job], job.drafted) for job in self._offered}
+        return {job: [token for token, _ in guesses[job][:length]] for job, length in lengths.items()}
 
     def release(self, job: Job) -> None:
         self._offered = {other: offer for other, offer in self._offered.items() if other is not job}

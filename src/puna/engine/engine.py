@@ -6,6 +6,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from puna.engine.jobs import Encoding, Generation, Job, Saving, Scoring, Ticket
 from puna.engine.messages import Encode, Event, Generate, Request, Restore, Save, Score, Usage
@@ -13,6 +14,10 @@ from puna.engine.scheduler import Scheduler
 from puna.errors import RequestError
 from puna.state import saved
 from puna.text import Tokenizer
+
+
+def refuse_closed() -> NoReturn:
+    raise RequestError("the model is closed; load it again")
 
 
 class Engine:
@@ -31,7 +36,7 @@ class Engine:
         ticket = Ticket(emit)
         with self._lock:
             if self._closed:
-                raise RequestError("the model is closed; load it again")
+                refuse_closed()
             self._inbox.put((request, ticket))
         return ticket
 
@@ -50,7 +55,8 @@ class Engine:
             except Exception as error:  # a fault in puna; its callers must not wait for ever
                 self._scheduler.fail_all(error)
         self._scheduler.fail_all(RequestError("the model was closed before this request finished"))
-        del self._scheduler, self.fingerprint  # they hold the weights, the cache and the file
+        del self._scheduler  # it holds the weights and the cache, and the fingerprint holds the file
+        self.fingerprint = refuse_closed
 
     def _receive(self) -> bool:
         """Take in all requests, waiting for one if there is nothing to do. False once closed."""

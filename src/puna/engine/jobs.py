@@ -50,6 +50,11 @@ class Job:
         return len(self.tokens) - self.sequence.length
 
     @property
+    def progress(self) -> int:
+        """How much it has read, of its source and then of its tokens."""
+        return self.sequence.source_length + self.sequence.length
+
+    @property
     def reusable(self) -> list[int]:
         """The tokens whose state may come from the cache."""
         return self.tokens[: len(self.tokens) - self.has_results]
@@ -60,8 +65,8 @@ class Job:
     def take_source(self, results: NDArray[np.float32]) -> None:
         pass
 
-    def run(self, count: int) -> Run:
-        return Run(self.sequence, self.tokens, self.sequence.length, self.sequence.length + count)
+    def run(self, count: int, draft: list[int]) -> Run:
+        return Run(self.sequence, self.tokens, self.sequence.length, self.sequence.length + count, draft=draft)
 
     def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
         """Use a step's results. Returns the length to commit."""
@@ -92,8 +97,8 @@ class Scoring(Job):
     uses_cache = False
     _reported = 0
 
-    def run(self, count: int) -> Run:
-        run = super().run(count)
+    def run(self, count: int, draft: list[int]) -> Run:
+        run = super().run(count, draft)
         run.outputs = range(max(run.start, self._reported), run.end)
         return run
 
@@ -106,8 +111,11 @@ class Scoring(Job):
 
 
 class Saving(Job):
+    """Leaves out the last token, which the same prompt must run for its logits and a longer one may spell otherwise."""
+
     def __init__(self, ticket: Ticket, text: Text, path: str, model: str) -> None:
         super().__init__(ticket, text)
+        self.tokens.pop()
         self._path, self._model = Path(path), model
 
     def settle(self, runner: Runner) -> None:
@@ -126,22 +134,20 @@ class Generation(Job):
         super().__init__(ticket, request.prompt)
         options, length = request.options, len(self.tokens)
         self.uses_cache, self.prompt_length = options.cache, length
-        if not any(mark >= length - _NEAR_END for mark in self.marks):
+        if not any(length - _NEAR_END <= mark < length for mark in self.marks):
             self.marks.add(length - 1)  # so that the same prompt can be answered again
         # The last token of a reply needs no place in the context.
         self.limit = context + 1 if options.max_tokens is None else min(context + 1, length + options.max_tokens)
         self.sampler = Sampler(options, seed, choice, self.tokens, tokenizer)
         self.lookup = Lookup(self.tokens)
-        self.draft: list[int] = []
         self.drafted = 0
-        self._choice, self._logprobs, self._ends = choice, options.logprobs, tokenizer.end_tokens
+        self._choice, self._ends = choice, tokenizer.end_tokens
         self._stream = TextStream(tokenizer, options.stop, continues=request.continues)
 
-    def run(self, count: int) -> Run:
-        run = super().run(count)
+    def run(self, count: int, draft: list[int]) -> Run:
+        run = super().run(count, draft)
         if run.end == len(self.tokens):
-            run.draft, run.sampler, self.draft = self.draft, self.sampler, []  # a draft is offered once
-            run.outputs = range(run.end - 1, run.end + len(run.draft))
+            run.sampler, run.outputs = self.sampler, range(run.end - 1, run.end + len(draft))
         return run
 
     def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
@@ -157,8 +163,8 @@ class Generation(Job):
             self.tokens.append(token)
             tokens.append(token)
             self.sampler.observe(surprise)
-            if self._logprobs is not None:
-                logprobs.append(Logprob(token, logprob, _top(runner, row, self._logprobs)))
+            if self.sampler.top_logprobs != NONE:
+                logprobs.append(Logprob(token, logprob, _top(runner, row, self.sampler.top_logprobs)))
             text += "" if token in self._ends else self._stream.push(token)
             reason = "stop" if token in self._ends or self._stream.stopped else self._length_reason()
             if reason or token != guess:
@@ -184,6 +190,5 @@ class Generation(Job):
 
 
 def _top(runner: Runner, row: int, count: int) -> dict[int, float]:
-    count = min(count, runner.model.config.vocabulary)
     pairs = zip(runner.step.top_ids[row, :count].tolist(), runner.step.top_logprobs[row, :count].tolist())
     return dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0])))

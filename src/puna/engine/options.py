@@ -1,6 +1,6 @@
 """The options of a generation: their names, limits and defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -22,7 +22,7 @@ Penalty = Annotated[float, Meta(ge=-1e6, le=1e6)]
 Texts = Annotated[list[Annotated[str, Meta(min_length=1, max_length=4096)]], Meta(max_length=256)]
 
 
-class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Options(msgspec.Struct, frozen=True, kw_only=True):
     """docs/python.md describes each. These defaults are llama.cpp's, and apply where the model states none."""
 
     max_tokens: Count | None = None
@@ -57,11 +57,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     dry_breakers: Texts = msgspec.field(default_factory=lambda: ["\n", ":", '"', "*"])
 
 
-_STATED_AS = {"temperature": "temp", "repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}
+# The options that a model may state, and GGUF's names for them.
+_STATED_AS = {"temperature": "temp", "repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"} | {
+    name: name for name in Options.__struct_fields__ if name.startswith(("top_k", "top_p", "min_p", "xtc", "mirostat"))
+}
 
 
 def stated_defaults(metadata: Metadata) -> dict[str, Any]:
-    keys = {name: f"general.sampling.{_STATED_AS.get(name, name)}" for name in Options.__struct_fields__}
+    keys = {name: f"general.sampling.{key}" for name, key in _STATED_AS.items()}
     stated = {name: metadata[key] for name, key in keys.items() if key in metadata}
     if "top_k" in stated:
         stated["top_k"] = max(0, metadata.integer(keys["top_k"]))  # some write -1 for no limit
@@ -74,6 +77,10 @@ def stated_defaults(metadata: Metadata) -> dict[str, Any]:
 
 def parse_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> Options:
     """None asks for the default."""
+    if unknown := given.keys() - Options.__struct_fields__:
+        raise RequestError(
+            f"there is no option {min(unknown)[:80]!r}; there are {', '.join(Options.__struct_fields__)}"
+        )
     values = {**defaults, **{name: value for name, value in given.items() if value is not None}}
     if isinstance(values.get("stop"), str):
         values["stop"] = [values["stop"]]
@@ -85,6 +92,10 @@ def parse_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabul
 def _plain(value: object) -> object:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(value)
     raise TypeError(f"a {type(value).__name__} cannot be used here")
 
 

@@ -30,17 +30,17 @@ class Sampler:
         self._options = options
         self._key = int.from_bytes(hashlib.blake2b(f"{seed:x} {choice}".encode(), digest_size=8).digest())
         biases = options.logit_bias | dict.fromkeys(tokenizer.end_tokens if options.ignore_eos else (), -math.inf)
-        self._bias_ids, self._bias_values = (
-            np.array(list(biases), np.int32),
-            np.array(list(biases.values()), np.float32),
-        )
+        self._bias_ids = np.array(list(biases), np.int32)
+        with np.errstate(over="ignore"):  # too low a bias for float32 is a ban
+            self._bias_values = np.array(list(biases.values()), np.float32)
+        self.top_logprobs = NONE if options.logprobs is None else min(options.logprobs, tokenizer.size)
         self._breakers = _breakers(tokenizer, tuple(options.dry_breakers)) if options.dry_multiplier else None
 
         fields = {name: getattr(options, name, 0) for name in SAMPLING.names or ()}
         fields |= {name: 2**31 - 1 for name in ("repeat_last_n", "dry_last_n") if fields[name] < 0}
         fields |= {"sample": 1, "biases": len(biases), "reply_start": len(prompt)}
         fields |= {"surprise_limit": 2 * options.mirostat_tau, **(_NO_CUTS if options.mirostat else {})}
-        fields["top_logprobs"] = NONE if options.logprobs is None else min(options.logprobs, tokenizer.size)
+        fields["top_logprobs"] = self.top_logprobs
         fields["temperature"] *= options.temperature > 1e-6
         self.settings = np.array(tuple(fields.values()), SAMPLING)
 

@@ -67,7 +67,7 @@ class Scheduler:
                 if self.running and promised + self._need(job) > self.store.budget:
                     return
                 if self._start(job):
-                    promised += self._need(job)
+                    promised, skipped = promised + self._need(job), 0
                 else:
                     skipped += 1
             self.waiting.popleft()
@@ -75,7 +75,7 @@ class Scheduler:
                 self.waiting.append(ticket)
 
     def _start(self, job: Job) -> bool:
-        if job.follows and job.follows[0] in self.running and job.follows[0].sequence.length < job.follows[1]:
+        if job.follows and job.follows[0] in self.running and job.follows[0].progress < job.follows[1]:
             return False
         job.sequence = self.store.match(job.source, job.reusable) if job.uses_cache else self.store.empty()
         job.follows = self._leader(job) if job.uses_cache else None
@@ -92,11 +92,11 @@ class Scheduler:
         """A running job that is about to read much of this one's prompt, and how much."""
         key = prefix_key(job.source, job.reusable)
         for other in self.running:
-            if other.uses_cache and other.unread > 1:
-                shared = shared_length(key, prefix_key(other.source, other.tokens)) - 1 - len(job.source)
-                gain = shared - job.sequence.length
-                if shared > other.sequence.length and gain >= (1 if other.ticket is job.ticket else _WORTH_WAITING):
-                    other.marks.add(shared)
+            if other.uses_cache and other.source == job.source and (other.unread > 1 or not other.progress):
+                shared = shared_length(key, prefix_key(other.source, other.tokens)) - 1
+                least = 1 if other.ticket is job.ticket else _WORTH_WAITING
+                if shared > other.progress and shared - job.progress >= least:
+                    other.marks.add(shared - len(job.source))
                     return other, shared
         return None
 
@@ -108,26 +108,29 @@ class Scheduler:
                 break
             if self._make_room(job, lambda: self.store.reserve_source(job.sequence, len(job.source))):  # noqa: B023
                 runs[job], room = job.source_run(), room - len(job.source)
-        results = self.runner.encode(list(runs.values())) if runs else None
+        if not runs:
+            return
+        results = self.runner.encode(list(runs.values()))
         for job, run in runs.items():
-            assert results is not None
             job.take_source(results[run.first_output : run.first_output + len(run.outputs)])
             self.store.commit(job.sequence, 0)
-            if job in self.running:
-                self._settle(job)
+            if job.uses_cache:
+                self.store.remember(job.sequence, job.source, [])
+            self._settle(job)
 
     def _decode(self) -> None:
         counts = self._share_out()
         decoding = [job for job in counts if isinstance(job, Generation) and job.unread == 1]
-        if self._speculator and len(decoding) == len(counts):
-            self._speculator.propose(decoding)
-        runs = {job: run for job in list(self.running) if job in counts and (run := self._reserve(job, counts[job]))}
+        speculator = self._speculator if len(decoding) == len(counts) else None
+        drafts = speculator.propose(decoding) if speculator else {}
+        jobs = [job for job in self.running if job in counts]  # by age, so that none loses what it has just reserved
+        runs = {job: run for job in jobs if (run := self._reserve(job, counts[job], drafts.get(job, [])))}
         if not runs:
             return
         start = time.perf_counter()
         results = self.runner.decode(list(runs.values()))
-        if self._speculator and len(decoding) == len(counts):
-            self._speculator.cost.observe(int(self.runner.step.token_count[0]), time.perf_counter() - start)
+        if speculator:
+            speculator.cost.observe(int(self.runner.step.token_count[0]), time.perf_counter() - start)
         for job, run in runs.items():
             if job not in self.running:  # another of its request has failed
                 continue
@@ -161,15 +164,15 @@ class Scheduler:
         marks = sorted(mark for mark in job.marks if run.start < mark <= run.end)
         return [run.end] if self.store.layout.cuts_anywhere and (marks or run.end - run.start > 1) else marks
 
-    def _reserve(self, job: Job, count: int) -> Run | None:
+    def _reserve(self, job: Job, count: int, draft: list[int]) -> Run | None:
         if job not in self.running:
             return None
-        run = job.run(count)
-        end = run.end + len(run.draft)
+        run = job.run(count, draft)
+        end = run.end + len(draft)
         if self.store.reserve(job.sequence, end, [*self._marks(job, run), *range(run.end, end)]):
             return run
         job.marks = {mark for mark in job.marks if mark > run.end}  # neither snapshots nor drafts are needed
-        run = job.run(count)
+        run = job.run(count, [])
         return run if self._make_room(job, lambda: self.store.reserve(job.sequence, run.end)) else None
 
     def _make_room(self, job: Job, reserve: Callable[[], bool]) -> bool:

@@ -20,7 +20,7 @@ def gemma2(w: Weights, c: Config, batch: Batch) -> Value:
         attended = nn.self_attention(layer, normed, batch, rope, scale=scale, window=window, softcap=softcap)
         x += nn.rms_norm(layer.post_attention_norm, attended)
         x += nn.rms_norm(layer.post_ffw_norm, nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu))
-    return nn.softcap(nn.head(w, x, batch), c.positive("final_logit_softcapping", 30))
+    return nn.head(w, x, batch, lambda logits: nn.softcap(logits, c.positive("final_logit_softcapping", 30)))
 
 
 def query_scalar(layers: int, width: int, heads: int, head_width: int) -> int:

@@ -20,7 +20,7 @@ def granitehybrid(w: Weights, c: Config, batch: Batch) -> Value:
             x += nn.mamba2(layer, normed, batch) * residual
         normed = nn.rms_norm(layer.ffn_norm, x)
         x += (nn.experts(layer, normed, nn.silu) if c.experts else nn.gated_mlp(layer, normed, nn.silu)) * residual
-    return nn.head(w, x, batch) / c.positive("logit_scale", 1)
+    return nn.head(w, x, batch, lambda logits: logits / c.positive("logit_scale", 1))
 
 
 @converts("granitehybrid", "GraniteMoeHybridForCausalLM")

@@ -17,7 +17,7 @@ from puna.nn.weights import Source
 class Traced:
     config: Config
     task: Task
-    causal: bool
+    pooling: str
     layout: Layout
     decoder: Graph | None  # runs a few tokens at a time, and samples
     encoder: Graph | None  # runs whole texts
@@ -25,14 +25,6 @@ class Traced:
     @property
     def graphs(self) -> list[Graph]:
         return [graph for graph in (self.encoder, self.decoder) if graph]
-
-    @property
-    def pooling(self) -> str:
-        """How a text's row comes from those of its tokens."""
-        if self.task is Task.RERANK:
-            return "last" if self.causal else "cls"
-        stated = pooling(self.config)
-        return "mean" if stated in ("none", "rank") else stated
 
 
 def trace(metadata: Metadata, source: Source, kv_type: str = "f16") -> Traced:
@@ -42,7 +34,7 @@ def trace(metadata: Metadata, source: Source, kv_type: str = "f16") -> Traced:
     result = function(Weights(source, config), config, batch)
     source.finish()
     if batch.outcome.task is not Task.GENERATE:
-        return Traced(config, batch.outcome.task, causal, batch.layout, None, build(result))
+        return Traced(config, batch.outcome.task, batch.outcome.pooling, batch.layout, None, build(result))
     require(batch.holds == "tokens", "it generates text, yet its attention is not causal")
     decoder, stores = build(result, [derive(Sample(), result, width=0)]), source_stores(result)
-    return Traced(config, Task.GENERATE, causal, batch.layout, decoder, build(None, stores) if stores else None)
+    return Traced(config, Task.GENERATE, "none", batch.layout, decoder, build(None, stores) if stores else None)

@@ -72,5 +72,6 @@ def _attend(
     bias: NDArray[np.float32] | None = None,
 ) -> Value:
     assert isinstance(stored.op, Store)
+    require(bias is None or len(bias) == c.heads, "layers that share a position bias differ in their heads")
     op = Attention(stored.op.region, scale or c.key_width**-0.5, visibility, softcap, bias)
     return Value(op, (q, stored), c.heads * c.value_width, q.rows)

@@ -25,6 +25,7 @@ class Outcome:
     """What the model's result is, which its head decides."""
 
     task: Task = Task.GENERATE
+    pooling: str = "none"  # how a text's row comes from those of its tokens
 
 
 @dataclass(frozen=True)

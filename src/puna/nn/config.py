@@ -11,6 +11,7 @@ from puna.graph.value import require
 Default = TypeVar("Default")
 
 MOST = 1 << 24  # of anything that a setting counts
+_LARGEST = 1e15  # of a factor, so that the product or ratio of two fits in float32
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Config:
 
     def positive(self, name: str, default: Default) -> float | Default:
         """As in llama.cpp, zero means that the setting is not used."""
-        return self.metadata.number(self.key(name), None, low=0, high=1e30) or default
+        key = self.key(name)
+        return self.metadata.number(key, low=1 / _LARGEST, high=_LARGEST) if self.metadata.number(key, 0) else default
 
     def flag(self, name: str, default: bool) -> bool:
         return self.metadata.flag(self.key(name), default)

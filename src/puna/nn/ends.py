@@ -5,6 +5,7 @@ from typing import Literal
 from puna.graph.ops import Embed, MatMul, Select
 from puna.graph.value import Rows, Value, apply, derive
 from puna.nn.batch import Batch, Task, pooling
+from puna.nn.functions import Activation
 from puna.nn.layers import linear, rms_norm
 from puna.nn.weights import Weights
 
@@ -37,18 +38,22 @@ def logits(w: Weights, x: Value) -> Value:
     return derive(MatMul(w.token_embd.matrix(vocabulary, x.width)), _wanted(x), width=vocabulary)
 
 
-def head(w: Weights, x: Value, batch: Batch) -> Value:
-    """A decoder's last norm and its logits, or its embeddings if the file says how to pool them."""
+def head(w: Weights, x: Value, batch: Batch, adjust: Activation = lambda logits: logits) -> Value:
+    """A decoder's last norm and its adjusted logits, or its embeddings if the file says how to pool them."""
     x = rms_norm(w.output_norm, x)
     if pooling(w.config) == "none":
-        return logits(w, x)
+        return adjust(logits(w, x))
     w.output.discard()
     return encoder_head(w, x, batch)
 
 
 def encoder_head(w: Weights, x: Value, batch: Batch) -> Value:
     """The states of the tokens, which the caller pools, or their scores if the file has a classifier."""
-    x, batch.outcome.task = _wanted(x), Task.RERANK if w.cls or w.cls.output else Task.EMBED
+    x, outcome, stated = _wanted(x), batch.outcome, pooling(w.config)
+    if w.cls or w.cls.output:
+        outcome.task, outcome.pooling = Task.RERANK, "last" if batch.causal else "cls"
+    else:
+        outcome.task, outcome.pooling = Task.EMBED, "mean" if stated in ("none", "rank") else stated
     labels = len(w.config.metadata.texts(w.config.key("classifier.output_labels"), ["score"]))
     if w.cls:
         x = apply("tanh", linear(w.cls, x, x.width))

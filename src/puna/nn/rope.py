@@ -28,7 +28,7 @@ def rope(w: Weights, batch: Batch, neighbours: bool = False) -> Rope:
     """One table of angles, for all the layers that are given it."""
     c = w.config
     width, base = c.count("rope.dimension_count", c.key_width, high=1 << 16), c.positive("rope.freq_base", 10000)
-    require(width % 2 == 0 and base > 1, f"rope turns {width} numbers with the base {base}")
+    require(width % 2 == 0 and base >= 2, f"rope turns {width} numbers with the base {base}")
     frequencies = base ** (-np.arange(0, width, 2) / width)
     if w.rope_freqs:
         divisors = w.rope_freqs.array(width // 2)

@@ -66,6 +66,8 @@ def _read(path: Path, kv_type: str, model: str) -> Arrays:
     from safetensors import SafetensorError, safe_open
 
     try:
+        if not path.is_file():  # opening a pipe would stop the engine
+            raise RequestError(f"there is no file at {path}; check the path")
         with safe_open(path, "numpy") as file:
             header = file.metadata() or {}
             if (header.get("format"), header.get("version")) != (FORMAT, VERSION):
@@ -83,7 +85,7 @@ def _read(path: Path, kv_type: str, model: str) -> Arrays:
 
 
 def restore(path: Path, store: Store, context: int, model: str) -> int:
-    """Put a saved state in the prefix tree, and return its length."""
+    """Put a saved state in the prefix tree, and return the length of its source, or else its own."""
     arrays = _read(path, store.layout.kv_type, model)
     damaged = ModelFileError(f"the saved state {path} does not have the arrays that this model needs")
     texts = [arrays.pop(name, np.zeros(())) for name in ("source", "tokens")]
@@ -106,7 +108,7 @@ def restore(path: Path, store: Store, context: int, model: str) -> int:
         store.remember(sequence, source, tokens)
     finally:
         store.release(sequence)
-    return len(tokens)
+    return len(source or tokens)
 
 
 def _make_room(store: Store, sequence: Sequence, source_length: int, length: int) -> bool:

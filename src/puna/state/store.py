@@ -36,7 +36,7 @@ def _pages(tokens: int) -> int:
 
 
 def _first_page(cache: Cache, length: int) -> int:
-    """The first that a sequence keeps. One token more than the window lets it step back by one."""
+    """The first that a sequence of this length has: the one with the start of its last token's window."""
     return max(0, length - cache.window) // PAGE if cache.window else 0
 
 
@@ -67,7 +67,7 @@ class Store:
 
     def match(self, source: list[int], tokens: list[int]) -> Sequence:
         """A new sequence that holds the longest remembered prefix of some tokens."""
-        best, longest, header = None, -1, 1 + len(source)
+        best, longest, header = None, -1 if source else 0, 1 + len(source)  # a source alone is worth having
         for node, shared in self.tree.near(prefix_key(source, tokens)):
             if shared >= header and (length := self._usable(self.tree.values[node], shared - header)) > longest:
                 best, longest = node, length
@@ -117,7 +117,7 @@ class Store:
         return True
 
     def commit(self, sequence: Sequence, length: int) -> None:
-        """Keep what was written up to `length`, and give back all else."""
+        """Keep what was written up to `length`, which no fork may have gone past, and give back all else."""
         sequence.length = length
         for cache, pool, table, filled in zip(self.layout.caches, self.pools, sequence.pages, self._filled):
             while len(table) > {"tokens": _pages(length), "source": len(table), "step": 0}[cache.holds]:
@@ -161,7 +161,7 @@ class Store:
         if self.layout.slot_floats and length not in sequence.slots:
             return 0
         for cache, table in zip(self.layout.caches, sequence.pages):
-            if cache.window and (first := max(0, length - cache.window + 1)) < length and table[first // PAGE] == NONE:
+            if cache.window and length and table[_first_page(cache, length)] == NONE:
                 return 0
         return length
 
