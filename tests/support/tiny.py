@@ -148,6 +148,10 @@ VARIANTS = {
     "bert-reranker": _BERT.but(model_class="BertForSequenceClassification", output="scores", num_labels=1),
     "bert-classifier": _BERT.but(model_class="BertForSequenceClassification", output="scores", num_labels=3),
 }
+DECODERS = ["llama", "gemma2", "qwen3next", "granitehybrid"]
+GENERATORS = [*DECODERS, "t5"]
+FAMILIES = [*GENERATORS, "t5encoder", "bert-reranker"]
+LONG = 2048
 _POOLINGS = {"mean": "mean_tokens", "cls": "cls_token", "lasttoken": "lasttoken"}
 
 
@@ -188,6 +192,16 @@ def tiny(name, wide=False):
     """The variant of this name. With `wide`, K-quants apply to its matrices."""
     variant = VARIANTS[name]
     return build(variant.but(**variant.wide) if wide else variant)
+
+
+@cache
+def long(name):
+    """The variant with a context of `LONG` tokens, a window that spans pages, and heads that every kv_type takes."""
+    variant = VARIANTS[name]
+    longer = {"n_positions" if name.startswith("t5") else "max_position_embeddings": LONG}
+    if name.startswith(("llama", "granite")):
+        longer["num_attention_heads"], longer["num_key_value_heads"] = 2, 1
+    return build(variant.but(**longer, **({"sliding_window": 70} if "sliding_window" in variant.config else {})))
 
 
 def build(variant):

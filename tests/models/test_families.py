@@ -1,25 +1,42 @@
-"""llama.cpp, reading what puna converted, agrees with transformers."""
-
-import copy
-import dataclasses
+"""transformers, puna, and llama.cpp reading what puna converted all agree."""
 
 import numpy as np
 import pytest
-import torch
 from support import llama_cpp, relative_error
-from support.tiny import VARIANTS, build, tiny
+from support.edits import loaded_with
+from support.tiny import FAMILIES, GENERATORS, VARIANTS, build, tiny
 
+import puna
+from puna.engine.messages import Encode
 from puna.gguf import read
 
 # llama.cpp departs from transformers on these; each has a test of its own that shows how.
 DEPARTURES = {"llama-yarn-tuned", "t5-tied", "t5-deep-decoder"}
-FAMILIES = ["llama", "gemma2", "qwen3next", "granitehybrid", "t5", "t5encoder", "bert-reranker"]
 
 
 def llama_cpp_output(model, path=None):
     if model.variant.output == "logits":
         return llama_cpp.logits(path or model.gguf, model.tokens, model.decoder_tokens)
     return llama_cpp.embedding(path or model.gguf, model.tokens)
+
+
+def puna_output(model, loaded):
+    with loaded:
+        if model.decoder_tokens:
+            return loaded.logits(model.decoder_tokens, source=model.tokens)
+        if model.variant.output == "logits":
+            return loaded.logits(model.tokens)
+        # `embed` and `rerank` take only text.
+        pooling = "none" if model.variant.output == "states" else loaded._prompts.pooling
+        (rows,) = loaded._events(Encode([model.tokens], pooling))
+        return rows.values
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_puna_agrees_with_transformers(name, device):
+    model = tiny(name)
+    assert relative_error(puna_output(model, puna.load(model.gguf, device=device)), model.expected) < 1e-3
 
 
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name not in DEPARTURES])
@@ -58,22 +75,25 @@ def test_experts_saved_in_transformers_own_layout_give_the_same_file(name):
     np.testing.assert_array_equal(llama_cpp_output(fused), llama_cpp_output(tiny(name)))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_wide_models_take_k_quants(name, tmp_path):
+@pytest.mark.parametrize("name", [*GENERATORS, "t5encoder", "bert-unpooled"])
+def test_a_quantized_mix_is_as_close_to_transformers_as_in_llama_cpp(name, tmp_path):
     model = tiny(name, wide=True)
-    path = llama_cpp.quantize(model.gguf, tmp_path / "q6_k.gguf", "Q6_K", pure=True)
-    assert {tensor.format.name.upper() for tensor in read(path).tensors.values()} == {"F32", "Q6_K"}
+    path = llama_cpp.quantize(model.gguf, tmp_path / "mix.gguf", "Q4_K_M")
+    assert {tensor.format.name.upper() for tensor in read(path).tensors.values()} >= {"Q4_K", "Q6_K"}
+    theirs = llama_cpp_output(model, path)
+    loss = relative_error(theirs, model.expected)
+    for device in ("cpu", "reference"):
+        ours = puna_output(model, puna.load(path, device=device))
+        assert relative_error(ours, model.expected) < 1.1 * loss and relative_error(ours, theirs) < loss / 2
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "llama-biases"])
-def test_every_tensor_of_a_tiny_model_matters(name):
-    model = dataclasses.replace(tiny(name), model=copy.deepcopy(tiny(name).model))
-    torch.manual_seed(0)
-    for tensor, parameter in model.model.named_parameters():
-        if tensor.endswith("self.key.bias"):  # Without rope it shifts all of a query's scores alike.
+@pytest.mark.parametrize("name", [*FAMILIES, "llama-biases", "llama-llama3"])
+def test_disturbing_any_one_tensor_is_noticed(name):
+    model, random = tiny(name), np.random.default_rng(0)
+    for key, tensor in read(model.gguf).tensors.items():
+        if name.startswith("bert") and key.endswith("attn_k.bias"):  # without rope it shifts all scores alike
             continue
-        original = parameter.data
-        parameter.data = original + 0.1 * torch.randn_like(original).sign()
-        disturbed = model.reference(model.tokens, model.decoder_tokens)
-        parameter.data = original
-        assert relative_error(disturbed, tiny(name).expected) > 1e-3, tensor
+        values = tensor.data.view(np.float32).reshape(tensor.shape)
+        disturbed = values + random.choice(np.float32([-0.1, 0.1]), tensor.shape)
+        output = puna_output(model, loaded_with(model.gguf, tensors={key: disturbed}))
+        assert relative_error(output, model.expected) > 1e-3, key

@@ -1,0 +1,9 @@
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """One store and kernel cache for the whole run, apart from the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PUNA_HOME", str(tmp_path_factory.mktemp("home")))
+        yield

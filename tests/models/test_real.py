@@ -1,0 +1,53 @@
+"""Real weights, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support import relative_error
+
+import puna
+
+pytestmark = pytest.mark.real
+
+QUESTION = "Why is the sky blue?"
+ANSWERS = ["Air scatters short waves of light more than long ones.", "Herds graze on high grassland."]
+
+
+def theirs(name, model_class, *texts, **inputs):
+    batch = transformers.AutoTokenizer.from_pretrained(name)(*texts, return_tensors="pt", padding=len(texts[0]) == 2)
+    with torch.no_grad():
+        return batch, model_class.from_pretrained(name, dtype=torch.float32)(**batch, **inputs)
+
+
+def test_smollm2():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    _, output = theirs(name, transformers.AutoModelForCausalLM, f"{QUESTION} {ANSWERS[0]}")
+    with puna.load(f"{name}:f32") as model:
+        assert relative_error(model.logits(f"{QUESTION} {ANSWERS[0]}"), output.logits[0].numpy()) < 1e-3
+
+
+def test_minilm_embeddings():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    batch, output = theirs(name, transformers.AutoModel, ANSWERS)
+    sums = (output.last_hidden_state * batch.attention_mask[..., None]).sum(1).numpy()
+    with puna.load(name) as model:
+        assert relative_error(model.embed(ANSWERS), sums / np.linalg.norm(sums, axis=1, keepdims=True)) < 1e-3
+
+
+def test_minilm_reranker():
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    _, output = theirs(name, transformers.AutoModelForSequenceClassification, [QUESTION] * 2, ANSWERS)
+    with puna.load(name) as model:
+        assert relative_error(model.rerank(QUESTION, ANSWERS), output.logits[:, 0].numpy()) < 1e-3
+
+
+def test_flan_t5():
+    name, source = "google/flan-t5-small", "Translate to German: The house is wonderful."
+    with puna.load(name) as model:
+        reply = model.generate(source, temperature=0)
+        written = [0, *reply.tokens[:-1]]
+        logits = model.logits(written, source=source)
+    _, output = theirs(name, transformers.AutoModelForSeq2SeqLM, source, decoder_input_ids=torch.tensor([written]))
+    assert relative_error(logits, output.logits[0].numpy()) < 1e-3
+    assert reply.tokens == output.logits[0].argmax(1).tolist() and reply.text.startswith("Das Haus")

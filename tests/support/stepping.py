@@ -1,0 +1,90 @@
+"""A scheduler without its thread, so that a test decides what happens between any two steps."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from puna import gguf
+from puna.api.prompts import Prompts
+from puna.api.replies import gather
+from puna.engine.jobs import Generation, Ticket
+from puna.engine.loading import Settings, load_scheduler, prepare
+from puna.engine.messages import Generate
+from puna.engine.options import parse_options
+from puna.text import Tokenizer
+
+
+def ids(count, seed=0):
+    return np.random.default_rng(seed).integers(5, 100, count).tolist()
+
+
+def bits(reply):
+    """All that must not depend on how a reply was computed."""
+    assert all(choice.logprobs for choice in reply.choices)
+    return [(choice.text, choice.finish_reason, choice.logprobs) for choice in reply.choices]
+
+
+class Call(NamedTuple):
+    ticket: Ticket
+    events: list
+
+    @property
+    def reply(self):
+        assert self.events[-1] is None, self.events[-1]
+        return gather(self.events[:-1])
+
+
+class Stepper:
+    """With `room`, the cache holds that many times the whole context. `steps` lists the runs of each step so far."""
+
+    def __init__(self, path, draft=None, room=None, speculate=False, **settings):
+        settings = Settings(speculate=speculate or bool(draft), **settings)
+        prepared = prepare(gguf.read(path), draft and gguf.read(draft), settings)
+        if room:
+            prepared = replace(prepared, plan=replace(prepared.plan, cache_budget=int(room * prepared.plan.cache)))
+        self.scheduler = load_scheduler(prepared)
+        self.store, self.runner, self.steps = self.scheduler.store, self.scheduler.runner, []
+        self.prompts = Prompts(prepared.models[0], Tokenizer(prepared.file.metadata), prepared.plan.context, None)
+        write = self.runner._write
+        self.runner._write = lambda runs: (self.steps.append(runs), write(runs))
+        if speculator := self.scheduler._speculator:  # drafts must not depend on the clock
+            speculator.cost.observe = lambda rows, seconds: None
+            if draft:
+                speculator._drafter._cost.observe = speculator.cost.observe
+
+    @property
+    def tokens_read(self):
+        return sum(run.end - run.start for runs in self.steps for run in runs)
+
+    @property
+    def tokens_drafted(self):
+        return sum(len(run.draft) for runs in self.steps for run in runs)
+
+    def submit(self, prompt, **given):
+        tokenizer, events = self.prompts.tokenizer, []
+        defaults = {"max_tokens": 12, "seed": 1, "logprobs": 3, "ignore_eos": True}
+        options, ticket = parse_options(given, defaults, tokenizer.size), Ticket(events.append)
+        request = Generate(self.prompts.completion(prompt), options, continues=True)
+        jobs = [Generation(ticket, request, options.seed, i, tokenizer, self.runner.context) for i in range(options.n)]
+        self.scheduler.add(ticket, jobs)
+        return Call(ticket, events)
+
+    def finish(self):
+        for _ in range(20_000):
+            if self.scheduler.idle:
+                return
+            self.scheduler.step()
+        raise AssertionError("the scheduler makes no progress")
+
+    def generate(self, prompt, **options):
+        call = self.submit(prompt, **options)
+        self.finish()
+        return call.reply
+
+
+def assert_no_leak(store):
+    """With nothing running, only remembered prefixes may hold memory."""
+    while store._evict():
+        pass
+    assert (store.used_bytes, store._live, store.tree._root.children) == (0, set(), {})
