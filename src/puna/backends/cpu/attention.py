@@ -19,7 +19,7 @@ from puna.backends.cpu.target import Target
 from puna.graph import ops
 from puna.graph.layout import PAGE, Head
 from puna.kernels import maths
-from puna.kernels.form import F32, I32
+from puna.kernels.form import F32, I32, I64, U8
 from puna.kernels.language import (
     fma,
     lane_numbers,
@@ -76,25 +76,22 @@ def _merge(target: Target, into: Pointer, part: Pointer, width: int) -> None:
 
 @dataclass
 class _Block:
-    """The keys of one block, from `first` to `end` of it, that any of a few queries sees.
-
-    Reading the keys prefetches their values, and reading the values prefetches the keys that come next.
-    """
+    """The keys of one block, from `first` to `end` of it, that any of a few queries sees."""
 
     target: Target
     head: Head
     page: Callable[[Value], Pointer]
-    next_page: Callable[[Value], Pointer]
+    following: Pointer  # the keys that will be read after these
     first: Value
     end: Value
 
     def score(self, queries: list[Pointer], scores: Pointer) -> None:
         lanes, width = self.target.lanes, self._width(len(queries))
-        for start, paged in self._pages():
+        for start, paged, ahead in self._pages(0, self.page(self.first // PAGE) + self.head.planes["values"].offset):
             for at in loop(0, minimum(PAGE, self.end - start), width):
                 sums = [[Var(zeros(F32 * lanes)) for _ in range(0, width, lanes)] for _ in queries]
                 for line, keys in paged.keys([at + i for i in range(0, width, lanes)], lanes):
-                    self._prefetch(paged.start + self.head.planes["values"].offset, line * PAGE + at, width)
+                    self._prefetch(ahead, line * PAGE + at, width)
                     _add_products(sums, [query[line] for query in queries], keys)
                 for q, row in enumerate(sums):
                     for i, vector in enumerate(row):
@@ -120,8 +117,7 @@ class _Block:
         for at, width in vectors(self.head.value_width, self._width(len(results))):
             pieces = [(Var(at).get() + i, min(lanes, width - i)) for i in range(0, width, lanes)]
             sums = [[Var(zeros(F32 * size)) for _, size in pieces] for _ in results]
-            for start, paged in self._pages():
-                ahead = self.next_page(start // PAGE)
+            for start, paged, ahead in self._pages(self.head.planes["values"].offset, self.following):
                 for token in loop(maximum(0, self.first - start), minimum(PAGE, self.end - start)):
                     self._prefetch(ahead, token * self.head.value_width + at, width)
                     values = [paged.values(token, line, size) for line, size in pieces]
@@ -130,9 +126,11 @@ class _Block:
                 for (line, _), vector in zip(pieces, row):
                     result[line] = vector
 
-    def _pages(self) -> Iterator[tuple[Value, Paged]]:
+    def _pages(self, plane: int, after: Pointer) -> Iterator[tuple[Value, Paged, Pointer]]:
+        """Each page, with what to prefetch while a plane of it is read: that of the next page, and at last `after`."""
         for start in loop(self.first & -PAGE, self.end, PAGE):
-            yield start, Paged(self.target, self.head, self.page(start // PAGE))
+            ahead = select(start + PAGE < self.end, (self.page(start // PAGE + 1) + plane).address, after.address)
+            yield start, Paged(self.target, self.head, self.page(start // PAGE)), Pointer(ahead.op, U8)
 
     def _width(self, queries: int) -> int:
         """How many columns of each query's sums fit in registers."""
@@ -198,7 +196,7 @@ def _attend(
     for b in loop(item.block, item.end_block):
         start, last = b * BLOCK, b + 1 == item.end_block
         after = zip((following.run, following.block, (tile + 1) % cache.heads), (item.run, b + 1, key_head))
-        places = pages(item.run, b, key_head), pages(*(select(last, *pair) for pair in after))
+        places = pages(item.run, b, key_head), pages(*(select(last, *pair) for pair in after))(zeros(I64))
         for n in loop(0, item.tokens * shape.group, most):
             count = minimum(most, item.tokens * shape.group - n)
             first, end = (

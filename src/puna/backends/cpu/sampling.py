@@ -215,7 +215,8 @@ def _draw(left: _Candidates, weights: Pointer, settings: Record, random: Value) 
     scale, peak = 1 / settings.temperature, left.peak()
     with when(settings.mirostat == 2):
         probability = left.probability(scale)
-        left.keep_from(exp(settings.surprise_limit * -math.log(2)), lambda x: select(x == peak, 2.0, probability(x)))
+        least = exp(settings.surprise_limit * -math.log(2))
+        left.keep_from(least, lambda x: select(x == peak, math.inf, probability(x)))
 
     best, places = Var(constant(F32 * _LANES, _NEVER)), Var(zeros(I32 * _LANES))
     for at, x in left.vectors():
