@@ -2,6 +2,7 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from text import peers, samples
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -34,11 +35,12 @@ def conversations(text):
     return [([user], None), ([system, user, reply, user], None), ([user], tools), ([user, calling, result], tools)]
 
 
-def tokenizer_for(source):
+def tokenizer_for(source, ends=()):
     """Every tag in the template is a special token."""
     controls = ["<s>", "</s>", "<|user|>", "<|system|>", *sorted(set(SPECIAL.findall(source)))]
     markers = sorted({"<think>", "</think>", *MARKER.findall(source)} - set(controls))
-    return samples.build(samples.byte_level(controls, markers, bos_token_id=256, eos_token_id=257))
+    keys = samples.byte_level([*controls, *ends], markers, bos_token_id=256, eos_token_id=257)
+    return samples.build(keys | {"eos_token_ids": np.array([257, *map(keys["tokens"].index, ends)])})
 
 
 def their_text(source, messages, tools):

@@ -41,8 +41,8 @@ def checked_variables(variables: object, reserved: set[str]) -> Json:
 def _message(given: object, where: str, join_parts: bool) -> Json:
     if not isinstance(given, dict):
         raise RequestError(f"{where} must be an object with a role and content")
-    # Templates expect a key to be absent where clients send null.
-    message = {key: value for key, value in given.items() if value is not None}
+    # Templates expect a key to be absent where clients send null or no calls.
+    message = {key: value for key, value in given.items() if value is not None and (key, value) != ("tool_calls", [])}
     if (role := message.get("role")) not in ROLES:
         raise RequestError(f"{where} has the role {reprlib.repr(role)}; use one of {', '.join(ROLES)}")
     for key in ("name", "tool_call_id", *REASONING_KEYS):
@@ -50,9 +50,9 @@ def _message(given: object, where: str, join_parts: bool) -> Json:
             raise RequestError(f"{where}.{key} must be text")
     if not _is_objects(message.get("tool_calls", [])):
         raise RequestError(f"{where}.tool_calls must be a list of objects")
-    # Templates know reasoning by either of two names.
+    # Templates know reasoning by any of its names.
     if reasoning := next((message[key] for key in REASONING_KEYS if key in message), None):
-        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+        message |= dict.fromkeys(REASONING_KEYS, reasoning)
     if "content" in message or role != "assistant" or not (message.get("tool_calls") or reasoning):
         message["content"] = _content(message.get("content"), f"{where}.content", join_parts)
     return message

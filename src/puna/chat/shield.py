@@ -10,7 +10,7 @@ token also gets a stand-in for nothing at its end.
 
 import re
 import string
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from puna.chat.messages import REASONING_KEYS, Json
@@ -52,8 +52,8 @@ class Shield:
 class Disguise:
     """The stand-ins of one request, given all of its text."""
 
-    def __init__(self, shield: Shield, text: str) -> None:
-        self._shield = shield
+    def __init__(self, shield: Shield, text: str, trusted_tags: Iterable[str] = ()) -> None:
+        self._shield, self._trusted_tags = shield, shield.trusted_tags.union(trusted_tags)
         used = shield.characters.union(text)
         free = (character for character in map(chr, _STAND_INS) if character not in used)
         self._stand_in = dict(zip(["", *shield.brackets], free))
@@ -79,9 +79,9 @@ class Disguise:
             return {self.value(key): self.value(item, trusted=trusted) for key, item in value.items()}
         if not isinstance(value, str) or value in _PROTOCOL:
             return value
-        hidden = self._hide(value, self._shield.trusted_tags if trusted else self._shield.tags)
+        hidden = self._hide(value, self._trusted_tags if trusted else self._shield.tags)
         end = len(value.rstrip())
-        if end and _name(value) in self._shield.names and value.strip() not in self._shield.trusted_tags:
+        if end and _name(value) in self._shield.names and value.strip() not in self._trusted_tags:
             return hidden[:end] + self._stand_in[""] + hidden[end:]
         return hidden
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,7 @@ _TOKEN_VARIABLES = {
 }
 _RESERVED = {"messages", "tools", "add_generation_prompt", *_TOKEN_VARIABLES}
 _READS_PARTS = re.compile(r"""\.text\b|["']text["']""")
+_READS_THINKING_PARTS = re.compile(r"""type["'\]]*\s*==\s*["']thinking["']""")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class ChatTemplate:
         vocabulary = tokenizer.vocabulary
         self._shield = Shield(self.source, vocabulary)
         self._join_parts = not _READS_PARTS.search(source)
+        self._thinking_parts = bool(_READS_THINKING_PARTS.search(source)) and "reasoning_content" not in source
         self._token_texts = {
             name: vocabulary.tokens[vocabulary.roles[role]]
             for name, role in _TOKEN_VARIABLES.items()
@@ -69,13 +71,36 @@ class ChatTemplate:
         marks: bool = False,
     ) -> Prompt:
         """Render and tokenize a conversation. Finding its `marks` takes up to two more renderings."""
+        conversation, definitions = self.checked(messages), checked_tools(tools)
+        return self.render(conversation, definitions, add_generation_prompt, variables, marks=marks)
+
+    def checked(self, messages: object) -> list[Json]:
         conversation = checked_messages(messages, join_parts=self._join_parts)
-        definitions, options = checked_tools(tools), checked_variables(variables, _RESERVED)
+        return [_with_thinking_part(message) for message in conversation] if self._thinking_parts else conversation
+
+    def text(self, messages: list[Json], tools: list[Json] | None, opens_reply: bool, variables: Json) -> str:
+        """Render puna's own messages, which need neither checking nor hiding."""
+        job = {"messages": messages, "tools": tools, "add_generation_prompt": opens_reply, "documents": None}
+        return self._sandbox.render(job | self._token_texts | variables, "", 0)
+
+    def render(
+        self,
+        conversation: list[Json],
+        definitions: list[Json] | None,
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any] | None,
+        *,
+        marks: bool = False,
+        trusted_tags: Iterable[str] = (),
+        cut_at: str | None = None,
+    ) -> Prompt:
+        """`prompt` for checked messages. The assistant and the system may write `trusted_tags` as tokens."""
+        options = checked_variables(variables, _RESERVED)
         request = json.dumps([conversation, definitions, options], ensure_ascii=False)
         if len(request) > MAX_REQUEST:
             raise RequestError(f"the conversation has more than {MAX_REQUEST} characters; shorten it")
 
-        disguise = Disguise(self._shield, request)
+        disguise = Disguise(self._shield, request, trusted_tags)
         hidden = [disguise.message(message) for message in conversation]
         shared = {"documents": None, "tools": disguise.value(definitions), **self._token_texts}
         shared |= {name: disguise.option(value) for name, value in options.items()}
@@ -83,6 +108,10 @@ class ChatTemplate:
         def render(turns: list[Json], opens_reply: bool) -> Prompt:
             job = shared | {"messages": turns, "add_generation_prompt": opens_reply}
             rendered = self._sandbox.render(job, disguise.stand_ins, len(request))
+            if cut_at and turns is hidden:
+                if cut_at not in rendered:
+                    raise RequestError("the chat template does not show the last message, so it cannot be continued")
+                rendered = rendered.partition(cut_at)[0]
             tokens = self._tokenizer.tokenize_parts(disguise.parts(rendered))
             return Prompt(disguise.reveal(rendered), self._opened(tokens, rendered))
 
@@ -107,6 +136,14 @@ class ChatTemplate:
         if bos is not None and self._tokenizer.add_bos and not text.lstrip().startswith(self._token_texts["bos_token"]):
             return [bos, *tokens]
         return tokens
+
+
+def _with_thinking_part(message: Json) -> Json:
+    if not message.get("thinking"):
+        return message
+    content = message.get("content") or []
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [{"type": "thinking", "thinking": message["thinking"]}, *parts]}
 
 
 def _relatives(messages: list[Json], has_tools: bool) -> list[list[Json]]:

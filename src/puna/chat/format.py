@@ -1,0 +1,163 @@
+"""From a conversation and its options to a prompt, the guidance of its reply, and the means to read that."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from typing import Annotated, Any
+
+import msgspec
+
+from puna.chat import history
+from puna.chat.call_probes import ToolFormat, tool_format
+from puna.chat.grammar import reply_grammar
+from puna.chat.messages import REASONING_KEYS, Json
+from puna.chat.parser import Parser
+from puna.chat.probes import THINKING_ON, Probe
+from puna.chat.syntax import TAG, Frame, Place, Syntax, squeezed
+from puna.chat.template import ChatTemplate, Prompt
+from puna.chat.tools import Tool, chosen, read_tools
+from puna.errors import RequestError
+from puna.text import Tokenizer
+from puna.text.grammar.constraint import Constraint
+from puna.text.guide import Budget, Guidance
+from puna.text.specials import SpecialFinder
+
+
+class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """docs/structured.md describes each."""
+
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    reasoning: bool | None = None
+    reasoning_budget: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    reasoning_message: Annotated[str, msgspec.Meta(max_length=4096)] = ""
+    template_variables: Any = None
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A prompt, and what is known of its reply."""
+
+    prompt: Prompt
+    guidance: Guidance
+    syntax: Syntax
+    tools: list[Tool]
+
+    def parser(self) -> Parser:
+        return Parser(self.syntax, self.tools)
+
+
+class ChatFormat:
+    """A template, and what has been learnt from it. Threads can share one."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.template = ChatTemplate(source, tokenizer)
+        vocabulary, self._ends = tokenizer.vocabulary, tokenizer.end_tokens
+        self._controls = SpecialFinder(vocabulary.controls)
+        self.probe = Probe(self.template.text, self.template.source, [vocabulary.tokens[end] for end in self._ends])
+
+    @cached_property
+    def tools(self) -> ToolFormat:
+        return tool_format(self.probe)
+
+    @cached_property
+    def frame(self) -> Frame:
+        """As a reply shows it: a token that ends it is never seen, and `next_turn` is kept only if it has none."""
+        frame = self.probe.frame
+        stop = frame.next_turn.rstrip() * (self.probe.before_end(frame.next_turn) == frame.next_turn)
+        return replace(frame, turn_end=self.probe.before_end(frame.turn_end), next_turn=stop)
+
+    def exchange(
+        self, messages: object, options: ChatOptions, constraint: Constraint | None = None, *, marks: bool = False
+    ) -> Exchange:
+        offered = read_tools(options.tools)
+        tools, required = chosen(offered, options.tool_choice)
+        if required and constraint and not constraint.is_json:
+            raise RequestError("a regex or a grammar describes the whole answer, so it cannot go with a required call")
+        prompt, place = self._opened(self.template.checked(messages), offered, options, marks)
+        syntax = Syntax(self.frame, place, *((self.tools.calls, self.tools.lead) if tools else ()))
+        grammar = None
+        if tools or constraint:
+            guided = [] if constraint and not constraint.is_json else tools
+            grammar = reply_grammar(syntax, guided, required, options.parallel_tool_calls, constraint)
+        guidance = Guidance(grammar, self._budget(place, options), self._shown(astuple(syntax)))
+        return Exchange(prompt, guidance, syntax, tools)
+
+    def prompt(self, messages: object, options: ChatOptions, *, marks: bool = False) -> Prompt:
+        """The conversation alone, with no reply opened."""
+        conversation, tools = self.template.checked(messages), read_tools(options.tools)
+        return self._render(conversation, tools, _variables(options), False, marks=marks)
+
+    def _opened(
+        self, messages: list[Json], tools: list[Tool], options: ChatOptions, marks: bool
+    ) -> tuple[Prompt, Place]:
+        last, variables = messages[-1], _variables(options)
+        if last["role"] == "assistant" and not last.get("tool_calls"):
+            text, mark = history.text_of(last), secrets.token_hex(16)
+            if text or last.get("thinking"):
+                marked = {"content": text + mark} if text else dict.fromkeys(REASONING_KEYS, last["thinking"] + mark)
+                messages = [*messages[:-1], *self.template.checked([last | {"content": ""} | marked])]
+                prompt = self._render(messages, tools, variables, False, marks=marks, cut_at=mark)
+                return prompt, "text" if text and not self._inside_reasoning(text) else "reasoning"
+            messages = messages[:-1] or messages
+        prompt = self._render(messages, tools, variables, True, marks=marks)
+        if options.reasoning and self._place(prompt) == "answer":  # some templates have only this switch
+            prompt = self._render(messages, tools, {"reasoning_effort": "high"} | variables, True, marks=marks)
+        return prompt, self._place(prompt)
+
+    def _inside_reasoning(self, text: str) -> bool:
+        open_, close = self.frame.think_open.strip(), self.frame.think_close.strip()
+        return bool(open_) and text.lstrip().startswith(open_) and close not in text
+
+    def _place(self, prompt: Prompt) -> Place:
+        open_, close = squeezed(self.frame.think_open), squeezed(self.frame.think_close)
+        end = squeezed(prompt.text[-512:])
+        if open_ and end.endswith(open_):
+            return "reasoning"
+        # Where reasoning is a message of its own, its close looks like the opening of any reply.
+        return "answer" if close and end.endswith(close if TAG.fullmatch(close) else open_ + close) else "start"
+
+    def _render(self, messages: list[Json], tools: list[Tool], variables: Json, opens: bool, **how: Any) -> Prompt:
+        def render(turns: list[Json], definitions: list[Json] | None) -> Prompt:
+            turns = history.with_roles(turns, self.probe)
+            return self.template.render(turns, definitions or self.probe.no_tools, opens, variables, **how)
+
+        if not tools and not any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
+            return render(messages, None)
+        messages, calls = history.with_calls(messages, self.tools), self.tools.calls[0]
+        if not self.tools.writes_calls or not self.probe.lists_tools:
+            how["trusted_tags"] = TAG.findall(calls.start + calls.call + calls.end)
+        if not tools:
+            return render(messages, None)
+        # The generic syntax has to be explained, also by a template that could list the tools.
+        if self.probe.lists_tools and self.tools != ToolFormat():
+            return render(messages, [tool.definition for tool in tools])
+        return render(history.with_tools_described(messages, tools, calls), None)
+
+    def _budget(self, place: Place, options: ChatOptions) -> Budget | None:
+        tokens, close = 0 if options.reasoning is False else options.reasoning_budget, self.frame.think_close
+        if tokens is None or not close or place not in ("start", "reasoning"):
+            return None
+        if close.strip() in options.reasoning_message:
+            raise RequestError(f"reasoning_message cannot hold {close.strip()}, which is written after it")
+        message = "" if options.reasoning is False else options.reasoning_message
+        return Budget(tokens, self.frame.think_open.strip() * (place == "start"), close.strip(), message + close)
+
+    def _shown(self, texts: Iterable[Any]) -> frozenset[int]:
+        """The control tokens in some nested texts, other than those that end a reply."""
+        found: set[int] = set()
+        for text in texts:
+            if isinstance(text, str):
+                found.update(part for part in self._controls.split(text) if isinstance(part, int))
+            elif isinstance(text, list | tuple):
+                found |= self._shown(text)
+        return frozenset(found - self._ends)
+
+
+def _variables(options: ChatOptions) -> Json:
+    given = {} if options.template_variables is None else options.template_variables
+    if not isinstance(given, dict):
+        raise RequestError("template_variables must be a dict from names to values")
+    return ({} if options.reasoning is None else dict.fromkeys(THINKING_ON, options.reasoning)) | given

@@ -1,0 +1,149 @@
+"""Rewrites a conversation into what a template can show, so that no part of it is dropped."""
+
+import hashlib
+import json
+from itertools import groupby, pairwise
+from typing import Any
+
+from puna.chat.call_probes import ToolFormat
+from puna.chat.messages import Json
+from puna.chat.probes import Probe, call
+from puna.chat.syntax import Calls
+from puna.chat.tools import Tool
+from puna.errors import RequestError
+
+_EXAMPLE = call("tool_name", {"parameter": "value"}, "a1b2c3d4e")
+
+
+def text_of(message: Json) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
+
+
+def _joined(role: str, messages: list[Json]) -> Json:
+    return {"role": role, "content": "\n\n".join(filter(None, map(text_of, messages)))}
+
+
+def with_roles(messages: list[Json], probe: Probe) -> list[Json]:
+    """The developer becomes the system, and the system the user, where the template would not show them."""
+    if any(message["role"] == "developer" for message in messages) and not probe.reads_developer:
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    instructs = [message["role"] in ("system", "developer") for message in messages]
+    leading = [*instructs, False].index(False)
+    if any(instructs[1:]) and not probe.reads_later_system:
+        first = [_joined(messages[0]["role"], messages[:leading])] if leading else []
+        messages = first + _as_user(messages[leading:])
+    return _as_user(messages) if leading and not probe.reads_system else messages
+
+
+def _as_user(messages: list[Json]) -> list[Json]:
+    result = []
+    for is_input, group in groupby(messages, lambda message: message["role"] in ("system", "developer", "user")):
+        run = list(group)
+        result += [_joined("user", run)] if is_input and any(m["role"] != "user" for m in run) else run
+    return result
+
+
+def with_tools_described(messages: list[Json], tools: list[Tool], calls: Calls) -> list[Json]:
+    """For a template that does not list tools."""
+    listing = "\n".join(json.dumps(tool.definition["function"], ensure_ascii=False) for tool in tools)
+    text = f"You can use these tools:\n{listing}\n\nTo use a tool, reply in this form:\n{calls.write([_EXAMPLE])}"
+    count = int(messages[0]["role"] in ("system", "developer"))
+    return [_joined("system", [*messages[:count], {"content": text}]), *messages[count:]]
+
+
+def with_calls(messages: list[Json], tools: ToolFormat) -> list[Json]:
+    """Earlier calls and their results, in the form that the template takes or else as text."""
+    messages = _named(messages, tools.ids)
+    if not tools.writes_calls:
+        messages = [_written(message, tools.calls[0]) for message in messages]
+    elif tools.calls[0].between is None:
+        messages = _one_at_a_time(messages)
+    messages = [part for message in messages for part in _fitted(message, tools)]
+    if tools.writes_results:
+        return messages
+    result: list[Json] = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        texts = (f"<tool_response>\n{text_of(message)}\n</tool_response>" for message in run)
+        result += [{"role": "user", "content": "\n".join(texts)}] if is_result else run
+    return result
+
+
+def _named(messages: list[Json], ids: str) -> list[Json]:
+    """Every call gets an id that the template takes, and every result the name and id of its call."""
+    result, count = [], 0
+    unanswered: dict[str, Json] = {}
+    for number, message in enumerate(messages):
+        if message.get("tool_calls"):
+            unanswered, calls = {}, []
+            for given in message["tool_calls"]:
+                name, arguments = _function(given, f"messages[{number}].tool_calls")
+                id_ = str(given.get("id") or f"call{count:05}")
+                calls.append(call(name, arguments, _fitting_id(id_, name, count, ids)))
+                unanswered[id_], count = calls[-1], count + 1
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool":
+            candidates = (id_ for id_, c in unanswered.items() if message.get("name") in (None, c["function"]["name"]))
+            if answered := unanswered.pop(message.get("tool_call_id") or next(candidates, ""), None):
+                message = {"name": answered["function"]["name"], **message, "tool_call_id": answered["id"]}
+        result.append(message)
+    return result
+
+
+def _function(given: Json, where: str) -> tuple[str, Json]:
+    function: Any = given.get("function", given)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RequestError(f"each of {where} needs a function with a name")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"the arguments in {where} are not JSON: {error}") from error
+    if not isinstance(arguments, dict):
+        raise RequestError(f"the arguments in {where} must be a JSON object")
+    return function["name"], arguments
+
+
+def _fitting_id(id_: str, name: str, count: int, ids: str) -> str:
+    if ids == "short" and not (len(id_) == 9 and id_.isalnum()):
+        return hashlib.sha256(id_.encode(errors="replace")).hexdigest()[:9]
+    return f"functions.{name}:{count}" if ids == "named" else id_
+
+
+def _written(message: Json, calls: Calls) -> Json:
+    if not message.get("tool_calls"):
+        return message
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [text_of(message), calls.write(message["tool_calls"])]))}
+
+
+def _one_at_a_time(messages: list[Json]) -> list[Json]:
+    """A message with several calls becomes one for each, followed by its result."""
+    starts = [i for i, message in enumerate(messages) if message["role"] != "tool" or not i]
+    result = []
+    for start, end in pairwise([*starts, len(messages)]):
+        message, calls = messages[start], messages[start].get("tool_calls") or []
+        order = {each["id"]: place for place, each in enumerate(calls)}
+        turns = [[message | {"tool_calls": calls[:1]} if calls else message]]
+        turns += [[{"role": "assistant", "tool_calls": [each]}] for each in calls[1:]]
+        for answer in messages[start + 1 : end]:
+            turns[order.get(answer.get("tool_call_id"), -1)].append(answer)
+        result += [each for turn in turns for each in turn]
+    return result
+
+
+def _fitted(message: Json, tools: ToolFormat) -> list[Json]:
+    if not message.get("tool_calls"):
+        return [message]
+    if message.get("content") and tools.no_content is None:  # the template writes calls only where there is no text
+        return [_joined("assistant", [message]), *_fitted(message | {"content": None}, tools)]
+    message = message | {"content": message.get("content") or tools.no_content}
+    if tools.refuses_all_three and message["content"] and message.get("thinking"):
+        message |= {"thinking": f"{message['thinking']}\n\n{text_of(message)}", "content": tools.no_content}
+    if tools.text_arguments:
+        message["tool_calls"] = [
+            call(each["function"]["name"], json.dumps(each["function"]["arguments"], ensure_ascii=False), each["id"])
+            for each in message["tool_calls"]
+        ]
+    return [message]

@@ -1,0 +1,190 @@
+"""Splits a reply, as it arrives, into reasoning, text and tool calls."""
+
+import json
+import re
+import secrets
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from puna.chat.arguments import SPACE, Arguments
+from puna.chat.reader import MismatchError, Reader, Reading
+from puna.chat.syntax import ARGUMENTS, ID, INDEX, NAME, SLOT, Calls, Syntax
+from puna.chat.tools import Tool, ToolCall, ToolCallDelta, merged, whole_calls
+
+_ID = re.compile(r"[A-Za-z0-9_-]*")
+_NAME = re.compile(r"[\w.-]*")
+_LINE_BREAKS = re.compile(r"[\r\n]*")
+
+
+@dataclass
+class Delta:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[ToolCallDelta] = field(default_factory=list)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return whole_calls(self.calls)
+
+
+def parse(syntax: Syntax, tools: Sequence[Tool], text: str) -> Delta:
+    return Parser(syntax, tools).feed(text, ended=True)
+
+
+class Parser:
+    """The deltas add up to the same message wherever the reply is cut. Whatever does not parse is text."""
+
+    def __init__(self, syntax: Syntax, tools: Sequence[Tool]) -> None:
+        self._syntax, self._frame = syntax, syntax.frame
+        self._tools = {tool.name: tool for tool in tools}
+        self._calls = syntax.calls if tools else ()
+        self._reader = Reader()
+        self._out: dict[str, list[str]] = {"text": [], "reasoning": []}
+        self._deltas: list[ToolCallDelta] = []
+        self._space: list[str] = []  # white space that is dropped if a mark follows it
+        self._ids: set[str] = set()  # of all calls that were begun
+        self.called = False  # whether a call is complete
+        self._reading = self._reply()
+
+    def feed(self, text: str, ended: bool = False) -> Delta:
+        self._reader.feed(text, ended)
+        next(self._reading, None)
+        delta = Delta("".join(self._out["text"]), "".join(self._out["reasoning"]), merged(self._deltas))
+        self._out, self._deltas = {"text": [], "reasoning": []}, []
+        return delta
+
+    def _say(self, text: str, channel: str = "text") -> None:
+        if body := text.rstrip():
+            self._out[channel] += [*self._space, body]
+            self._space.clear()
+        self._space.append(text[len(body) :])
+
+    def _reply(self) -> Reading[None]:
+        reader, place = self._reader, self._syntax.place
+        if place == "reasoning":
+            yield from self._reasoning()
+        more = (yield from self._text()) if place == "text" else True
+        may_reason = place == "start"
+        while more:
+            if (yield from self._opening(may_reason)):
+                reader.taken.clear()
+            else:
+                self._say("".join(reader.taken))
+                more = yield from self._text()
+            may_reason = False
+        self._out["text"] += self._space
+
+    def _opening(self, may_reason: bool) -> Reading[bool]:
+        """Read reasoning or calls, and say so, or else the opening of a text. What is left in `taken` is text."""
+        reader, frame = self._reader, self._frame
+        if not reader.taken and not frame.text_open.strip():
+            yield from reader.choose([frame.text_open], exact=True)
+            reader.taken.clear()
+        think = frame.think_open.strip() * may_reason
+        opens = [text for text in (frame.text_open.lstrip(), frame.aside_open) if text]
+        marks = [*opens, *([think] if think else []), *(calls.trigger for calls in self._calls)]
+        if marks:
+            yield from reader.run(SPACE)
+        index = yield from reader.choose(marks, exact=True, take=False)
+        if index is None:
+            if self.called and not (yield from reader.peek()):
+                reader.taken.clear()
+            return False
+        if index >= len(marks) - len(self._calls):
+            return (yield from self._try_calls(self._calls[index - len(marks)]))
+        reader.take(len(marks[index]))
+        reader.taken.clear()
+        if index == len(opens):
+            yield from self._reasoning()
+        return index == len(opens)
+
+    def _reasoning(self) -> Reading[None]:
+        reader, close = self._reader, self._frame.think_close
+        yield from reader.run(SPACE)
+        yield from reader.until((close.strip(),), lambda text: self._say(text, "reasoning"))
+        reader.take(len(close.strip()))
+        yield from reader.choose([close[len(close.rstrip()) :]])
+        yield from reader.run(_LINE_BREAKS)
+        self._space.clear()
+        reader.taken.clear()
+
+    def _text(self) -> Reading[bool]:
+        """Read up to where something else may begin. False at the end."""
+        reader, lead, close = self._reader, self._syntax.lead * bool(self._calls), self._frame.turn_end.strip()
+        triggers = [calls.trigger for calls in self._calls if not calls.anchored]
+        marks = tuple(mark for mark in (*triggers, lead, close) if mark)
+        # With nothing to wait for, white space need not be held.
+        mark = yield from reader.until(marks, self._say if marks else self._say_all)
+        reader.taken.clear()
+        if mark is not None and mark not in triggers:
+            reader.take(len(mark))
+            yield from reader.run(SPACE)
+            if mark == close and not (yield from reader.peek()):
+                self._space.clear()
+                return False
+        return mark is not None
+
+    def _say_all(self, text: str) -> None:
+        self._out["text"] += [*self._space, text]
+        self._space.clear()
+
+    def _try_calls(self, calls: Calls) -> Reading[bool]:
+        reader = self._reader
+        try:
+            yield from reader.choose([calls.trigger], exact=True)
+            yield from reader.expect(calls.start.lstrip().removeprefix(calls.trigger))
+            more = True
+            while more:
+                yield from self._call(calls)
+                self._space.clear()
+                reader.taken.clear()
+                onward = [] if calls.between is None or calls.restarts else [calls.between]
+                more = (yield from reader.choose([*calls.ends, *onward])) == len(calls.ends)
+        except MismatchError:
+            return False
+        return True
+
+    def _call(self, calls: Calls) -> Reading[None]:
+        reader, tool, id_ = self._reader, None, ""
+        arguments: list[str] = []
+        streams = NAME in calls.call.partition(ARGUMENTS)[0] and ID not in calls.call.partition(ARGUMENTS)[2]
+
+        def write(text: str) -> None:
+            arguments.append(text)
+            if streams and text:
+                self._deltas.append(ToolCallDelta(len(self._ids) - 1, text))
+
+        for part in SLOT.split(calls.call):
+            if part == NAME:
+                tool = yield from self._name()
+            elif part in (ID, INDEX):
+                found = yield from reader.run(_ID)
+                id_ = found if part == ID else id_
+            elif part == ARGUMENTS:
+                if streams and tool:
+                    self._begin(tool, id_)
+                yield from Arguments(reader, tool, calls.pairs, write).read()
+            else:
+                yield from reader.expect(part)
+        try:
+            json.loads("".join(arguments))
+        except ValueError as error:
+            raise MismatchError from error
+        if not streams and tool:
+            self._begin(tool, id_)
+        self._deltas.append(ToolCallDelta(len(self._ids) - 1, "" if streams else "".join(arguments), done=True))
+        self.called = True
+
+    def _name(self) -> Reading[Tool]:
+        names = list(self._tools)
+        index = yield from self._reader.choose(names, exact=True)
+        if index is None or (yield from self._reader.run(_NAME)):
+            raise MismatchError
+        return self._tools[names[index]]
+
+    def _begin(self, tool: Tool, id_: str) -> None:
+        if not id_ or id_ in self._ids:
+            id_ = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))  # as Mistral's need
+        self._deltas.append(ToolCallDelta(len(self._ids), id=id_, name=tool.name))
+        self._ids.add(id_)

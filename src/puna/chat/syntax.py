@@ -1,0 +1,138 @@
+"""How a model writes reasoning, text and tool calls. The parser and the grammar are both made from these values."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from puna.chat.messages import Json
+
+# The places in a pattern where something varies.
+NAME, ID, INDEX, ARGUMENTS, KEY = "\x01", "\x02", "\x03", "\x04", "\x05"
+SLOT = re.compile("([\x01-\x04])")
+TAG = re.compile(r"<[^<>\s\x01-\x04]+>|\[/?[A-Z_ ]{2,}\]")
+
+
+def squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """What stands between a key and its value, and after the value."""
+
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Arguments written one by one, as tags or as in Python: `open`, pairs with a `separator` between, and `close`.
+
+    A string is written as it is, in one of the wrappings of `strings`; if there is none, it is quoted as in JSON.
+    Inside objects and arrays, the `nesting` is that of JSON, of Python, of bare keys with strings in the same quotes
+    as at the top, or of pairs again with the key `item` for each element.
+    """
+
+    open: str
+    separator: str
+    close: str
+    empty: str  # stands for all of those when there are no arguments
+    strings: tuple[Wrapping, ...]
+    others: Wrapping
+    nesting: Literal["json", "python", "bare", "pairs"] = "json"
+    item: str = ""
+
+    @property
+    def quote(self) -> str:
+        return self.strings[0].after if self.nesting == "bare" else ""
+
+
+@dataclass(frozen=True)
+class Calls:
+    """`start`, calls with `between` between them, and `end`. A call is a pattern that begins and ends with a slot."""
+
+    start: str
+    trigger: str  # as much of `start` as commits the model to a call
+    call: str
+    end: str
+    between: str | None = None  # None if a reply holds only one call
+    pairs: Pairs | None = None  # None if the arguments are a JSON object
+    indented: bool = False
+    anchored: bool = False  # whether a call looks so much like text that it counts only where a text could begin
+    text_follows: bool = False
+    plural_end: str | None = None  # if several calls end otherwise than one
+
+    @property
+    def ends(self) -> list[str]:
+        return [self.end] if self.plural_end is None else [self.end, self.plural_end]
+
+    @property
+    def restarts(self) -> bool:
+        """Whether each call is written as if it were the only one."""
+        return self.between is not None and squeezed(self.between) == squeezed(self.end + self.start)
+
+    def write(self, calls: list[Json]) -> str:
+        """For templates that do not write calls themselves."""
+
+        def one(index: int, call: Json) -> str:
+            function = call["function"]
+            values = {NAME: function["name"], ID: call["id"], INDEX: str(index)}
+            values[ARGUMENTS] = self._arguments(function["arguments"])
+            return SLOT.sub(lambda slot: values[slot[0]], self.call)
+
+        between = self.end + self.start if self.between is None else self.between
+        return self.start + between.join(one(*numbered) for numbered in enumerate(calls)) + self.end
+
+    def _arguments(self, arguments: Json) -> str:
+        if not (pairs := self.pairs):
+            return _json(arguments)
+
+        def pair(key: str, value: Any) -> str:
+            raw = isinstance(value, str) and pairs.strings
+            wrapping = pairs.strings[0] if raw else pairs.others
+            return key + wrapping.before + (value if raw else _json(value)) + wrapping.after.replace(KEY, key)
+
+        written = pairs.separator.join(pair(*item) for item in arguments.items())
+        return pairs.open + written + pairs.close if arguments else pairs.empty
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What surrounds the reasoning and the text of a reply. Any of them may be empty.
+
+    `turn_end` follows the text of a reply, and `next_turn` is all that stands between it and the user's next words.
+    """
+
+    think_open: str = ""
+    think_close: str = ""
+    text_open: str = ""
+    turn_end: str = ""
+    next_turn: str = ""
+    aside_open: str = ""  # begins a text that leads up to a call
+
+
+Place = Literal["start", "reasoning", "answer", "text"]
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """All that is needed to read one reply. The prompt has left the model at `place`."""
+
+    frame: Frame
+    place: Place = "start"
+    calls: tuple[Calls, ...] = ()
+    lead: str = ""  # leads from text to calls, beyond their own start
+
+
+GENERIC_CALLS = Calls(
+    '<tool_call>\n{"name": "',
+    "<tool_call>",
+    f'{NAME}", "arguments": {ARGUMENTS}',
+    "}\n</tool_call>",
+    '}\n</tool_call>\n<tool_call>\n{"name": "',
+)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

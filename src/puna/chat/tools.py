@@ -1,0 +1,154 @@
+"""The tools that a caller offers, and the calls that come back."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from puna.chat.messages import Json, checked_tools
+from puna.errors import RequestError
+from puna.text.grammar.constraint import typed_schema
+from puna.text.grammar.schema import Node, Schema
+
+MAX_TOOLS = 1024
+_NAME = re.compile(r"[\w.:/-]{1,128}")
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_TYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
+
+
+class Tool:
+    """`definition` is in OpenAI's form. It is what the template gets."""
+
+    def __init__(self, definition: Json) -> None:
+        function = definition.get("function", definition)
+        name = function.get("name") if isinstance(function, dict) else None
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise RequestError("each tool must be a function with a name of up to 128 letters, digits and _ - . : /")
+        # Templates fail without these two.
+        defaults = {"description": "", "parameters": _NO_PARAMETERS}
+        function = function | {key: value for key, value in defaults.items() if function.get(key) is None}
+        self.name, self.definition = name, {"type": "function", "function": function}
+
+    @cached_property
+    def schema(self) -> Schema:
+        function = self.definition["function"]
+        given = function["parameters"]
+        if not isinstance(given, dict) or given.get("type", "object") != "object":
+            raise RequestError(f"the parameters of the tool {self.name} must be the JSON schema of an object")
+        takes_none = given.get("properties") == {} and given.keys() <= {"type", "properties", "required", "title"}
+        given = {"type": "object", **given, **({"additionalProperties": False} if takes_none else {})}
+        return Schema(given, f"the schema of the tool {self.name}", lenient=function.get("strict") is False)
+
+    def types(self, node: Node, depth: int = 0) -> set[str]:
+        """The JSON types that a part of its schema may allow, with integers as numbers."""
+        allowed = {*_TYPES.values(), "null"}
+        if isinstance(node, bool) or depth > 4:
+            return allowed
+        if "type" in node:
+            named = node["type"] if isinstance(node["type"], list) else [node["type"]]
+            allowed &= {"number" if name == "integer" else name for name in named}
+        if values := [node["const"]] if "const" in node else node.get("enum"):
+            allowed &= {type_of(value) for value in values}
+        for part in [
+            *node.get("allOf", ()),
+            *([self.schema.resolved({"$ref": node["$ref"]})] if "$ref" in node else ()),
+        ]:
+            allowed &= self.types(part, depth + 1)
+        if choices := node.get("anyOf") or node.get("oneOf"):
+            allowed &= set().union(*(self.types(part, depth + 1) for part in choices))
+        return allowed
+
+    def member(self, node: Node, key: str | None) -> Node:
+        """The schema of an object's value, or with no key of an array's elements."""
+        node = self.schema.resolved(node)
+        if isinstance(node, bool):
+            return True
+        if choices := node.get("anyOf") or node.get("oneOf") or node.get("allOf"):
+            plain = [part for part in map(self.schema.resolved, choices) if isinstance(part, dict)]
+            if found := [part["properties"][key] for part in plain if key in part.get("properties", ())]:
+                return {"anyOf": found}
+            if key is None and (found := [part["items"] for part in plain if isinstance(part.get("items"), dict)]):
+                return {"anyOf": found}
+        inner = (
+            node.get("items") if key is None else node.get("properties", {}).get(key, node.get("additionalProperties"))
+        )
+        return inner if isinstance(inner, dict) else True
+
+
+def type_of(value: Any) -> str:
+    return _TYPES.get(type(value), "null")
+
+
+def read_tools(given: Any) -> list[Tool]:
+    """From typed Python functions and from definitions in OpenAI's form, with or without its outer object."""
+    if given is None:
+        return []
+    if isinstance(given, str) or not isinstance(given, Sequence) or len(given) > MAX_TOOLS:
+        raise RequestError(f"tools must be a list of up to {MAX_TOOLS} functions or definitions")
+    tools = [Tool(each) for each in checked_tools([_described(t) if callable(t) else t for t in given]) or []]
+    if len({tool.name for tool in tools}) < len(tools):
+        raise RequestError("two tools have the same name; rename one")
+    return tools
+
+
+def _described(function: Any) -> Json:
+    name, (_, parameters) = getattr(function, "__name__", ""), typed_schema(function)
+    if parameters.get("type") != "object" and "$ref" not in parameters:
+        raise RequestError(f"the tool {name} must take all its arguments by name")
+    return {"name": name, "description": inspect.getdoc(function) or "", "parameters": parameters}
+
+
+def chosen(tools: list[Tool], choice: Any) -> tuple[list[Tool], bool]:
+    """The tools that may be called, and whether one must be."""
+    if choice in (None, "auto", "none"):
+        return [] if choice == "none" else tools, False
+    if isinstance(choice, Mapping):
+        function = choice.get("function", choice)
+        name = function.get("name") if isinstance(function, Mapping) else None
+    else:
+        name = getattr(choice, "__name__", choice)
+    allowed = [tool for tool in tools if choice == "required" or tool.name == name]
+    if not allowed:
+        raise RequestError("tool_choice must be auto, none, required or one of the tools, and the last two need tools")
+    return allowed, True
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """Some more of the JSON text of a call's arguments. The first delta of a call has its id and name.
+
+    A call that never gets a delta that is `done` was cut short, and all its text follows as content.
+    """
+
+    index: int
+    arguments: str = ""
+    id: str | None = None
+    name: str | None = None
+    done: bool = False
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+def merged(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+    """One delta for each call."""
+    by_index: dict[int, list[ToolCallDelta]] = {}
+    for delta in deltas:
+        by_index.setdefault(delta.index, []).append(delta)
+    return [
+        replace(parts[0], arguments="".join(part.arguments for part in parts), done=parts[-1].done)
+        for parts in by_index.values()
+    ]
+
+
+def whole_calls(deltas: Iterable[ToolCallDelta]) -> list[ToolCall]:
+    return [
+        ToolCall(call.id or "", call.name or "", json.loads(call.arguments)) for call in merged(deltas) if call.done
+    ]

@@ -1,0 +1,253 @@
+"""The grammar of a call's arguments: a tool's schema in the model's notation.
+
+Numbers, and all that is plain JSON, are left to llguidance. The rules here add what it cannot do: arguments in any
+order, strings without JSON's quotes, and other ways to nest.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from puna.chat.arguments import string_ends
+from puna.chat.syntax import KEY, NAME, Calls, Pairs, Wrapping
+from puna.chat.tools import Tool, type_of
+from puna.text.grammar.lark import ANY_TEXT, IMPOSSIBLE, NOTHING, Lark, fault, quoted, regex, spelled
+from puna.text.grammar.schema import Node
+
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_INDENTED = {"whitespace_pattern": r"[ \n\t]{1,32}"}
+_KEY = r"/[A-Za-z_][A-Za-z0-9_-]{0,63}/"
+_MAX_UNORDERED = 64  # llguidance's rules have a parameter of this many bits
+
+_OF_OBJECTS = {"properties", "required", "additionalProperties"}
+_OF_ARRAYS = {"items", "minItems", "maxItems"}
+_OF_STRINGS = {"pattern", "format", "minLength", "maxLength"}
+_OF_NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_PLAIN = {"type"} | _OF_OBJECTS | _OF_ARRAYS | _OF_STRINGS | _OF_NUMBERS
+
+_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|\d\d(0[48]|[2468][048]|[13579][26])-02-29"  # noqa: E501
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_URI_PART = r"([\w.~:/?@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "email": rf"[\w%+-]+(\.[\w%+-]+)*@{_LABEL}(\.{_LABEL})+",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:{_URI_PART}(#{_URI_PART})?",
+}
+
+Member = Callable[[str | None, Node], str]  # the rule for a key and its value; None is any other key
+
+
+class Values:
+    def __init__(self, lark: Lark, tool: Tool, calls: Calls) -> None:
+        self._lark, self._tool, self._schema, self._calls = lark, tool, tool.schema, calls
+        self._nesting = calls.pairs.nesting if calls.pairs else "json"
+        self._pad = '(" " | "\\n"){0,32}' * calls.indented
+        self._comma = f'"," {self._pad}' if calls.indented else '"," " "?'
+        self._rules: dict[tuple[str, str], str] = {}
+
+    def arguments(self) -> str:
+        pairs, root = self._calls.pairs, self._schema.root
+        if not pairs:
+            return self._value(root)
+        open_, close, empty = (
+            spelled(t.replace(NAME, self._tool.name)) for t in (pairs.open, pairs.close, pairs.empty)
+        )
+        rules = []
+        for node in self._required(self._choices(root), root):
+            members = self._members(node, lambda key, value: self._pair(pairs, key, value), spelled(pairs.separator))
+            rules += [f"{open_} {members} {close}"] * bool(members) + [empty] * (not node.get("required"))
+        return self._lark.rule(*rules)
+
+    def _choices(self, node: Node, depth: int = 0) -> list[dict[str, Any]] | None:
+        """A schema as alternatives that each have one type or one value, or None if it is not that simple."""
+        if isinstance(node, bool):
+            return self._choices({}) if node else []
+        types = self._tool.types(node)
+        if node.keys() & {"enum", "const"} and node.keys() <= {"type", "enum", "const"}:
+            return [{"const": v} for v in ([node["const"]] if "const" in node else node["enum"]) if type_of(v) in types]
+        if node.keys() <= _PLAIN and not isinstance(node.get("items"), list):
+            named = node.get("type", sorted(types))
+            return [node | {"type": name} for name in ([named] if isinstance(named, str) else named)]
+        (key, value), *others = [item for item in node.items() if item[0] != "type"]
+        # llguidance has proved that the alternatives of a oneOf exclude each other.
+        parts = [self._schema.resolved({key: value})] if key == "$ref" else value
+        if others or depth > 8 or key not in ("$ref", "anyOf", "oneOf", "allOf") or (key == "allOf" and len(parts) > 1):
+            return None
+        found = [self._choices(part, depth + 1) for part in parts]
+        if None in found:
+            return None
+        return [choice for some in found for choice in some or () if self._tool.types(choice) <= types]
+
+    def _required(self, choices: list[dict[str, Any]] | None, node: Node) -> list[dict[str, Any]]:
+        if choices is None and self._schema.lenient:
+            return [{"type": name} for name in sorted(self._tool.types(node))]
+        if not choices:
+            raise self._schema.refusal(node, "this model's calls are not JSON, and cannot follow these keywords")
+        return choices
+
+    def _json(self, node: Node) -> str:
+        nests = self._calls.indented and self._tool.types(node) & {"object", "array"}
+        return self._schema.rule(self._lark, node, _INDENTED if nests else _SPACING)
+
+    def _members(self, node: dict[str, Any], member: Member, separator: str) -> str:
+        """One or more of an object's members, with all the required ones. Empty if it can have none."""
+        lark, extra, required = self._lark, node.get("additionalProperties", True), node.get("required", [])
+        known = {key: value for key, value in node.get("properties", {}).items() if value is not False}
+        known |= {key: extra for key in required if key not in known}
+        rules = [member(key, value) for key, value in known.items()]
+        # Another key could be spelled like a known one, so objects have one sort or the other.
+        if not rules:
+            other = member(None, extra) if extra is not False else ""
+            return other and lark.rule(f"{other} ({separator} {other})*")
+        if len(rules) > _MAX_UNORDERED:
+            rest, onward = "", NOTHING
+            for key, rule in reversed(list(zip(known, rules))):
+                optional = key not in required
+                rest = lark.rule(f"{rule} {onward}", *([rest] if optional and rest else []))
+                onward = lark.rule(f"({separator} {rule}){'?' * optional} {onward}")
+            return rest
+        name = lark.name()
+        steps = [f"{separator} {rule} {name}::set_bit({i}) %if bit_clear({i})" for i, rule in enumerate(rules)]
+        needed = [f"bit_set({i})" for i, key in enumerate(known) if key in required]
+        ending = NOTHING + (f" %if {_all_of(needed)}" if needed else "")
+        lark.define(f"{name}::_", "\n  | ".join([ending, *steps]))
+        return lark.rule(*(f"{rule} {name}::{1 << i:#x}" for i, rule in enumerate(rules)))
+
+    def _pair(self, pairs: Pairs, key: str | None, node: Node) -> str:
+        """A key and its value, at the top level or nested in the same way."""
+        return self._lark.rule(f"{_KEY if key is None else spelled(key)} {self._wrapped(pairs, node, key)}")
+
+    def _wrapped(self, pairs: Pairs, node: Node, key: str | None) -> str:
+        def build() -> list[str]:
+            choices = self._choices(node)
+            if (
+                choices is None
+                and pairs.nesting != "pairs"
+                and not (pairs.strings and "string" in self._tool.types(node))
+            ):
+                return [f"{spelled(pairs.others.before)} {self._json(node)} {_closing(pairs.others, key)}"]
+            return [rule for choice in self._required(choices, node) for rule in self._forms(pairs, choice, key)]
+
+        return self._once(f"pair {key}", node, build)
+
+    def _forms(self, pairs: Pairs, choice: dict[str, Any], key: str | None) -> list[str]:
+        is_string, rules = self._tool.types(choice) == {"string"}, []
+        for wrapping in pairs.strings if is_string else ():
+            head, _, tail = wrapping.after.partition(KEY) if key is None else (wrapping.after.replace(KEY, key), "", "")
+            text = self._raw(choice, head, string_ends(pairs, head))
+            rules.append(f"{spelled(wrapping.before)} {text} {f'{_KEY} {spelled(tail)}' * bool(tail)}")
+        if not rules or pairs.strings[0].after == "'":  # Python has the other quotation mark too
+            nests = pairs.nesting == "pairs"
+            value = self._json(choice) if rules else self._nested(pairs, choice) if nests else self._literal(choice)
+            rules.append(f"{spelled(pairs.others.before)} {value} {_closing(pairs.others, key)}")
+        return rules
+
+    def _nested(self, pairs: Pairs, choice: dict[str, Any]) -> str:
+        separator = spelled(pairs.separator)
+        if choice.get("type") == "object":
+            members = self._members(choice, lambda key, value: self._pair(pairs, key, value), separator)
+            return f"({separator} {members}){'?' * (not choice.get('required'))}" if members else NOTHING
+        if choice.get("type") == "array":
+            item = self._pair(pairs, pairs.item, choice.get("items", True)) if choice.get("items") is not False else ""
+            return _repeated(choice, item and f"{separator} {item}", "")
+        return self._literal(choice) + "?" * (choice.get("type") == "null")
+
+    def _value(self, node: Node) -> str:
+        """A value inside braces or brackets."""
+
+        def build() -> list[str]:
+            choices = self._choices(node)
+            kinds = [self._tool.types(choice) for choice in choices or ()]
+            # Two rivals that begin alike would confuse the lexer, unless llguidance writes both.
+            if not choices or (self._nesting == "json" and max(map(kinds.count, kinds)) > 1):
+                return [self._json(node)]
+            return [self._literal(choice) for choice in choices]
+
+        return self._once("value", node, build)
+
+    def _literal(self, choice: dict[str, Any]) -> str:
+        lark, (kind,) = self._lark, self._tool.types(choice)
+        if kind in ("boolean", "null"):
+            values = [choice["const"]] if "const" in choice else [None] if kind == "null" else [True, False]
+            spellings = (json.dumps, repr) if self._calls.pairs else (json.dumps,)
+            return lark.rule(*(spelled(spell(value)) for value in values for spell in spellings))
+        is_json = self._nesting in ("json", "pairs")
+        if kind == "number" or (is_json if kind == "string" else "const" in choice):
+            return self._json(choice)
+        if kind == "object":
+            is_open = choice.get("additionalProperties") is not False
+            return self._json(choice) if is_json and is_open else self._object(choice)
+        if kind == "array":
+            item = self._value(choice.get("items", True)) if choice.get("items") is not False else ""
+            return lark.rule(f'"[" {self._pad} {_repeated(choice, item, self._comma)} {self._pad} "]"')
+        if self._calls.pairs and (quote := self._calls.pairs.quote):
+            return lark.rule(f"{spelled(quote)} {self._raw(choice, quote, (quote,))}")
+        if choice.keys() & {*_OF_STRINGS, "const"}:
+            return lark.rule(self._json(choice), '"\'" ' + self._raw(choice, "'", ("'", "\\")))
+        return lark.rule(self._json(choice), r"""/'([^'\\\x00]|\\([\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}))*'/""")
+
+    def _object(self, node: dict[str, Any]) -> str:
+        def member(key: str | None, inner: Node) -> str:
+            if self._nesting == "bare":
+                keys = [_KEY if key is None else spelled(key)]
+            elif key is None:
+                keys = [self._value({"type": "string"})]
+            else:
+                keys = [spelled(quoted(key)), *([spelled(repr(key))] if self._nesting == "python" else [])]
+            return self._lark.rule(f'{self._lark.rule(*keys)} ":" " "? {self._value(inner)}')
+
+        members = self._members(node, member, self._comma)
+        inside = members and f"({self._pad} {members} {self._pad}){'?' * (not node.get('required'))}"
+        return self._lark.rule(f'"{{" {inside} "}}"')
+
+    def _raw(self, choice: dict[str, Any], after: str, ends: tuple[str, ...]) -> str:
+        """A string without escapes, which holds none of its `ends`, and what comes `after` it."""
+        if "const" in choice:
+            writable = not any(end in choice["const"] for end in ends)
+            return spelled(choice["const"] + after) if writable else IMPOSSIBLE
+        limits = [f"/(?s:.{{{choice.get('minLength', 0)},{choice.get('maxLength', '')}}})/"]
+        if pattern := choice.get("pattern"):
+            free_start, free_end = not pattern.startswith("^"), not re.search(r"(?<!\\)\$\)*$", pattern)
+            limits.append(f"({f'{ANY_TEXT} ' * free_start}{regex(pattern)}{f' {ANY_TEXT}' * free_end})")
+        if choice.get("format") in _FORMATS:
+            limits.append(regex(_FORMATS[choice["format"]]))
+        elif "format" in choice and not self._schema.lenient:
+            raise self._schema.refusal(choice, f"the format {choice['format']} is not supported for this model")
+        limits.append(f"~({ANY_TEXT} ({' | '.join(map(quoted, ends))}) {ANY_TEXT})")
+        body = f"({' & '.join(limits)}) ({quoted(after)} | {quoted(after.lstrip() or after)})"
+        if pattern and (cause := fault(f"start: TEXT\nTEXT: {body}")):
+            raise self._schema.refusal(choice, cause)
+        return self._lark.terminal(body)
+
+    def _once(self, use: str, node: Node, build: Callable[[], list[str]]) -> str:
+        """Names a rule before building it, since a schema can refer to itself."""
+        key = use, json.dumps(node)
+        if key not in self._rules:
+            self._rules[key] = self._lark.name()
+            self._lark.define(self._rules[key], " | ".join(build()))
+        return self._rules[key]
+
+
+def _closing(wrapping: Wrapping, key: str | None) -> str:
+    return f" {_KEY if key is None else spelled(key)} ".join(map(spelled, wrapping.after.split(KEY)))
+
+
+def _repeated(node: dict[str, Any], item: str, separator: str) -> str:
+    least, most = int(node.get("minItems", 0)), node.get("maxItems")
+    if not item or most == 0:
+        return NOTHING
+    more = "" if most == 1 else f"({separator} {item}){{{max(0, least - 1)},{'' if most is None else int(most) - 1}}}"
+    return f"({item} {more}){'?' * (not least)}"
+
+
+def _all_of(conditions: list[str]) -> str:
+    half = len(conditions) // 2
+    return f"and({_all_of(conditions[:half])}, {_all_of(conditions[half:])})" if half else conditions[0]

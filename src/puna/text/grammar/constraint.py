@@ -1,0 +1,64 @@
+"""The constraint that a caller puts on an answer."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, get_origin
+
+from puna.errors import RequestError
+from puna.text.grammar import lark as notation
+from puna.text.grammar.gbnf import read_gbnf
+from puna.text.grammar.lark import Lark
+from puna.text.grammar.schema import Schema
+from puna.text.grammar.terminals import write_gbnf
+from puna.text.tokenizer import Tokenizer
+
+
+class Constraint:
+    """One of a schema, a regular expression and a GBNF grammar. `rule` is its name in `lark`."""
+
+    def __init__(self, tokenizer: Tokenizer, schema: Any = None, regex: Any = None, grammar: Any = None) -> None:
+        if sum(given is not None for given in (schema, regex, grammar)) > 1:
+            raise RequestError("give only one of schema, regex and grammar")
+        self.lark, self.is_json = Lark(), schema is not None
+        self._adapter: Any = None
+        if schema is not None:
+            prepared = Schema(self._json_schema(schema))
+            self.rule = prepared.rule(self.lark, prepared.root)
+        elif isinstance(regex, str):
+            notation.check_size(regex, "the regex")
+            self.rule = self.lark.rule(notation.regex(regex))
+            if fault := notation.fault(self.lark.source(self.rule)):
+                raise RequestError(f"the regex cannot be enforced: {fault}")
+        elif isinstance(grammar, str):
+            self.rule = write_gbnf(self.lark, read_gbnf(grammar, tokenizer))
+        else:
+            raise RequestError("a regex or a grammar must be text")
+
+    def parse(self, text: str) -> Any:
+        """The value of a JSON answer. None if it is cut short, or if the class's own validators refuse it."""
+        try:
+            return self._adapter.validate_json(text) if self._adapter else json.loads(text) if self.is_json else None
+        except (ValueError, RecursionError):
+            return None
+
+    def _json_schema(self, schema: Any) -> Any:
+        if isinstance(schema, Mapping | bool):
+            return schema
+        if isinstance(schema, type) or get_origin(schema):
+            self._adapter, described = typed_schema(schema)
+            return described
+        if schema != "json":
+            raise RequestError('schema must be a JSON schema, a class such as a pydantic model, or "json"')
+        return {"type": "object"}
+
+
+def typed_schema(subject: Any) -> tuple[Any, dict[str, Any]]:
+    """pydantic's reader of a type or of a function's arguments, and their JSON schema."""
+    import pydantic
+
+    try:
+        adapter = pydantic.TypeAdapter(subject)
+        return adapter, adapter.json_schema()
+    except (pydantic.PydanticUserError, NameError) as error:
+        name = getattr(subject, "__name__", subject)
+        raise RequestError(f"{name} has no JSON schema: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,104 @@
+"""Builds and compiles grammars.
+
+llguidance reads the longest terminal that it can and never goes back, so two terminals that begin alike can hide each
+other. Terminals of one character cannot, but are slow where much of the vocabulary fits. So fixed text is `spelled`,
+and free text is one terminal.
+"""
+
+import json
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING
+
+from puna.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_SOURCE = 1 << 20  # characters of a schema, a regular expression or a GBNF grammar
+ANY_TEXT = "/(?s:.*)/"
+NOTHING = '""'
+IMPOSSIBLE = r"/[^\s\S]/"
+
+
+class Lark:
+    """Names each definition, and writes equal ones once."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str, str], str] = {}
+        self._count = 0
+
+    def name(self, prefix: str = "r") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def define(self, name: str, body: str) -> None:
+        self._lines.append(f"{name}: {body}")
+
+    def rule(self, *alternatives: str) -> str:
+        return self._named("r", "", " | ".join(alternatives))
+
+    def terminal(self, body: str) -> str:
+        return self._named("T", "", body)
+
+    def shortest(self, body: str) -> str:
+        """A terminal that ends as soon as it can, and then wins over all others."""
+        return self._named("r", "[lazy]", self.terminal(body))
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def _named(self, prefix: str, options: str, body: str) -> str:
+        key = prefix, options, body
+        if key not in self._names:
+            self._names[key] = self.name(prefix)
+            self.define(self._names[key] + options, body)
+        return self._names[key]
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def spelled(text: str) -> str:
+    return " ".join(map(quoted, text)) or NOTHING
+
+
+def regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern.encode(errors='replace').decode(), 'dw')}/" if pattern else NOTHING
+
+
+def compiled(source: str, tokenizer: "LLTokenizer") -> "LLMatcher":
+    """Other threads run meanwhile. The result may be in an error state."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    # The default limit on a step is too low for a GBNF rule that has to be read a character at a time.
+    limits = LLParserLimits(step_max_items=5_000_000, verbose_errors=False)
+    return LLMatcher(tokenizer, source.encode(errors="replace").decode(), log_level=0, limits=limits)
+
+
+def failure(matcher: "LLMatcher") -> str:
+    """The error in one line, without the excerpt of a grammar that the caller never wrote."""
+    lines = [line.strip() for line in matcher.get_error().splitlines()]
+    said = " ".join(line for line in lines if line.strip("^ ") and not line.partition("|")[0].strip().isdigit())
+    return said.partition("): ")[2][:300] if said.startswith("at ") else said[:300]
+
+
+@lru_cache(maxsize=64)
+def fault(source: str) -> str:
+    """What is wrong with a grammar, if anything."""
+    return failure(compiled(source, _bytes_tokenizer()))
+
+
+def check_size(text: str, what: str) -> None:
+    if len(text) > MAX_SOURCE:
+        raise RequestError(f"{what} has more than {MAX_SOURCE} characters; shorten it")
+
+
+@cache
+def _bytes_tokenizer() -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte")
