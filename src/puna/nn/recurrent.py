@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puna.graph.ops import Convolve, Recur
+from puna.graph.recurrent import Convolve, Recur
 from puna.graph.value import Value, apply, constant, derive, require
 from puna.nn.batch import Batch
 from puna.nn.config import Config

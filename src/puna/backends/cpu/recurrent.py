@@ -6,7 +6,7 @@ from typing import Any
 from puna.backends.cpu.calls import Buffer, Matrix, buffer, kernel
 from puna.backends.cpu.lowering import Lowering, lower
 from puna.backends.cpu.target import Target
-from puna.graph import ops
+from puna.graph.recurrent import Convolve, Recur
 from puna.graph.step import NONE
 from puna.kernels.form import F32, I64
 from puna.kernels.language import fma, loop, maximum, select, when, zeros
@@ -73,7 +73,7 @@ def _state(to: Lowering, offset: int) -> tuple[Any, ...]:
 
 
 @lower.register
-def _lower_convolve(op: ops.Convolve, to: Lowering, x: Buffer) -> Buffer:
+def _lower_convolve(op: Convolve, to: Lowering, x: Buffer) -> Buffer:
     result, (length, width) = to.rows(), op.taps.shape
     lanes, pieces = _pieces(to.target, width)
     convolve = _convolve(result, x, op.taps, *_state(to, op.slot_offset), length=length, width=width)
@@ -148,7 +148,7 @@ class _SplitSum:
 
 
 @lower.register
-def _lower_recur(op: ops.Recur, to: Lowering, *inputs: Buffer) -> Buffer:
+def _lower_recur(op: Recur, to: Lowering, *inputs: Buffer) -> Buffer:
     result, heads = to.rows(), to.value.inputs[3].width
     value_width, sharing = to.value.width // heads, heads * op.key_width // to.value.inputs[0].width
     arguments = result, buffer(0, op.key_width * value_width), list(inputs), *_state(to, op.slot_offset), heads, sharing

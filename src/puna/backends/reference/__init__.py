@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends import Memory
-from puna.backends.reference import sampling  # noqa: F401
+from puna.backends.reference import attention, recurrent, sampling  # noqa: F401
 from puna.backends.reference.operations import Scene, compute
 from puna.graph.build import Graph
 from puna.graph.step import Step

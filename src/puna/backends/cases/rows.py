@@ -1,0 +1,55 @@
+"""Operations on one row at a time."""
+
+from functools import partial
+
+import numpy as np
+
+from puna.backends.cases.rig import DISTINCT_ROWS, Case, Rig
+from puna.graph import ops
+from puna.graph.value import FUNCTIONS, Rows, Value, apply, constant, derive
+
+
+def _function(rig: Rig, name: str) -> Value:
+    others = [rig.input(1)] if name in FUNCTIONS[:6] else []
+    return apply(name, rig.input(rig.size(83, 4096), 4), *others) * constant(rig.normal(rig.size(83, 4096)))
+
+
+def _norm(rig: Rig, groups: int, centred: bool) -> Value:
+    return derive(ops.Norm(rig.size(83, 4096 // groups), 1e-5, centred), rig.input(rig.size(83 * groups, 4096)) + 0.5)
+
+
+def _choices(rig: Rig) -> tuple[Value, Value]:
+    scores = rig.rows(np.round(rig.normal(DISTINCT_ROWS, rig.size(21, 128)) * 2) + 0)  # with ties
+    return scores, derive(ops.TopK(), scores, width=rig.size(5, 8))
+
+
+def _angles(rig: Rig) -> Value:
+    frequencies = np.geomspace(1000, 1e-4, rig.size(19, 64), dtype=np.float32)
+    return Value(ops.Angles(frequencies, 1.25), (), 2 * len(frequencies), Rows.TOKENS)
+
+
+def _rotate(rig: Rig, neighbours: bool) -> Value:
+    return derive(ops.Rotate(rig.size(45, 128), neighbours), rig.input(rig.size(3 * 45, 4096)), _angles(rig))
+
+
+CASES = [
+    *(Case("Map", name, partial(_function, name=name)) for name in FUNCTIONS),
+    Case("Columns", "a range", lambda rig: rig.input(83).split(5, 78)[1] * 2, 0),
+    Case("Columns", "scattered", lambda rig: rig.input(90).split(30, 60, groups=5)[1], 0),
+    Case("Join", "", lambda rig: derive(ops.Join(), rig.input(5), rig.input(38), width=43), 0),
+    Case("Norm", "root mean square", partial(_norm, groups=1, centred=False)),
+    Case("Norm", "in groups", partial(_norm, groups=4, centred=False)),
+    Case("Norm", "centred", partial(_norm, groups=1, centred=True)),
+    Case("Softmax", "", lambda rig: derive(ops.Softmax(), rig.input(rig.size(21, 128), 5))),
+    Case("TopK", "", lambda rig: _choices(rig)[1], 0),
+    Case("Take", "", lambda rig: derive(ops.Take(), *_choices(rig), width=rig.size(5, 8)), 0),
+    Case(
+        "Mix",
+        "",
+        lambda rig: derive(ops.Mix(), rig.input(3 * rig.size(83, 4096)), rig.input(3), width=rig.size(83, 4096)),
+    ),
+    Case("Angles", "", _angles),
+    Case("Rotate", "neighbours", partial(_rotate, neighbours=True)),
+    Case("Rotate", "halves", partial(_rotate, neighbours=False)),
+    Case("Select", "", lambda rig: Value(ops.Select(), (rig.input(83),), 83, Rows.OUTPUTS), 0),
+]
