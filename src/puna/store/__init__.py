@@ -1,119 +1,107 @@
-"""Turns a model's name into the path of a GGUF file, downloading and converting once where needed."""
+"""The model store: puna's own models, and those found in the user's Ollama and Hugging Face folders.
 
-import hashlib
-import os
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+Only `locate` takes a path. Everything else takes names and digests, validates them, and is safe to offer over HTTP.
+A malformed name or digest is a RequestError, an unknown one a ModelNotFoundError, a full disk a ResourceError.
+Every function blocks, and may be called from many threads and processes at once. The long ones call `progress` with
+each Event, and raise CancelledError soon after `cancel` is set.
+"""
 
-from puna.errors import ModelNotFoundError, ResourceError
-from puna.files import home, replacing
+import threading
+from collections.abc import Iterable
 
-Progress = Callable[[int, int], None]
+from puna.store.locating import locate
+from puna.store.model import CancelledError, Description, Details, Event, Recipe, Report, Source, StoredModel
 
-# Raise this when the layout changes, or when files converted earlier must be made again.
-_VERSION = 1
-_PART = r"\w[\w.-]{0,95}"
-_TAGGED = re.compile(rf"(?P<base>.+?)(?::(?P<tag>{_PART}))?", re.ASCII | re.DOTALL)
-_REPOSITORY = re.compile(rf"(?:(?:https://)?(?:hf|huggingface)\.co/)?({_PART}/{_PART})/?", re.ASCII | re.IGNORECASE)
-_UNTAGGED = "latest"
+__all__ = [
+    "CancelledError",
+    "Description",
+    "Details",
+    "Event",
+    "Recipe",
+    "Source",
+    "StoredModel",
+    "add_blob",
+    "copy",
+    "create",
+    "delete",
+    "find",
+    "has_blob",
+    "locate",
+    "models",
+    "pull",
+    "push",
+    "show",
+]
 
 
-def locate(name: str | os.PathLike[str], progress: Progress | None = None) -> Path:
-    """The GGUF file for a path, a Hugging Face folder or `owner/repo`; the last two may end in `:tag`.
+def find(name: str) -> StoredModel:
+    """The stored model of this name. Nothing is downloaded, and a path is not a name.
 
-    While a model is converted, `progress` is called with the bytes written and their total.
+    `puna.load` takes the result, and applies its system prompt, parameters, messages, template and draft.
     """
-    name = os.fspath(name)
-    if os.path.isfile(path := os.path.expanduser(name)):
-        return Path(path)
-    if os.path.isdir(path):
-        return _from_folder(Path(path), _UNTAGGED, progress)
-    if not (parts := _TAGGED.fullmatch(path)):
-        raise ModelNotFoundError("the model's name is empty; give a GGUF file, a folder or owner/repo")
-    base, tag = parts["base"], (parts["tag"] or _UNTAGGED).lower()
-    if os.path.isdir(base):
-        return _from_folder(Path(base), tag, progress)
-    if not base.lower().endswith(".gguf"):
-        if repository := _REPOSITORY.fullmatch(base):
-            return _from_hub(repository[1], tag, progress)
-        if re.fullmatch(_PART, base):
-            raise ModelNotFoundError(
-                f"{name!r} is no file or folder, and Ollama names are not supported yet; use Hugging Face's owner/repo"
-            )
-    raise ModelNotFoundError(f"{name!r} is no file or folder, nor a Hugging Face name of the form owner/repo[:tag]")
+    raise NotImplementedError
 
 
-def _from_folder(folder: Path, tag: str, progress: Progress | None) -> Path:
-    from puna.tools.folder import sources
-
-    stats = {source.relative_to(folder): source.stat() for source in sources(folder)}
-    state = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
-    converted = _root() / "folders" / _digest(folder.resolve()) / tag / f"{_digest(state)}.gguf"
-    if converted.exists():
-        return converted
-
-    from puna.tools.convert import convert
-
-    with _locked(converted.parent):
-        if not converted.exists():
-            convert(folder, converted, None if tag == _UNTAGGED else tag, progress)
-            for stale in set(converted.parent.glob("*.gguf")) - {converted}:
-                stale.unlink()
-    return converted
+def models() -> list[StoredModel]:
+    """Every stored model, newest first."""
+    raise NotImplementedError
 
 
-def _from_hub(repository: str, tag: str, progress: Progress | None) -> Path:
-    entry = _root() / "hub" / repository.lower() / tag
-    converted, pointer = entry / "model.gguf", entry / "downloaded"
-
-    def stored() -> Path | None:
-        if converted.exists():
-            return converted
-        # Downloads stay in huggingface_hub's cache, which the user may have cleared since.
-        files = [Path(os.fsdecode(line)) for line in pointer.read_bytes().splitlines()] if pointer.exists() else []
-        return files[0] if files and all(file.exists() for file in files) else None
-
-    if found := stored():
-        return found
-
-    from puna.store import hub
-
-    remote = hub.Repository(repository)
-    with _locked(entry):
-        if found := stored():
-            return found
-        asked = None if tag == _UNTAGGED else tag
-        if files := remote.download_gguf(asked):
-            with replacing(pointer) as partial:
-                partial.write_bytes(b"\n".join(map(os.fsencode, files)))
-            return files[0]
-
-        from puna.tools.convert import convert
-
-        convert(remote.download_checkpoint(asked), converted, asked, progress, name=repository.partition("/")[2])
-    return converted
+def show(model: StoredModel | str, *, verbose: bool = False) -> Description:
+    """Describe a stored model. Long lists in the metadata, such as the vocabulary, are empty unless `verbose`."""
+    raise NotImplementedError
 
 
-def _root() -> Path:
-    return home() / "models" / f"v{_VERSION}"
+def pull(
+    name: str,
+    *,
+    progress: Report | None = None,
+    cancel: threading.Event | None = None,
+    insecure: bool = False,
+    any_host: bool = False,
+) -> StoredModel:
+    """Download a model, or bring it up to date.
+
+    Unless `any_host` is set, which a server must never do, the name may lead only to Hugging Face, the default
+    registry or a host in PUNA_ALLOWED_REGISTRIES. `insecure` speaks plain HTTP to a named host.
+    """
+    raise NotImplementedError
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+def push(
+    name: str,
+    *,
+    progress: Report | None = None,
+    cancel: threading.Event | None = None,
+    insecure: bool = False,
+    any_host: bool = False,
+) -> None:
+    """Upload a stored model to the registry in its name. The keywords are those of `pull`."""
+    raise NotImplementedError
 
 
-@contextmanager
-def _locked(entry: Path) -> Iterator[None]:
-    """Hold one entry of the store, so that processes asking for the same model do the work once."""
-    from filelock import FileLock
+def create(
+    name: str, recipe: Recipe, *, progress: Report | None = None, cancel: threading.Event | None = None
+) -> StoredModel:
+    """Make a model, replacing any of that name. Nothing is downloaded: the recipe's base must be stored already."""
+    raise NotImplementedError
 
-    try:
-        entry.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry / "lock"):
-            for abandoned in entry.glob(".*.partial"):  # Left by a process that was killed while writing.
-                abandoned.unlink()
-            yield
-    except OSError as error:
-        raise ResourceError(f"cannot use {entry}: {error.strerror}; set PUNA_HOME to a writable folder") from error
+
+def copy(source: str, destination: str) -> StoredModel:
+    """Give a stored model a second name."""
+    raise NotImplementedError
+
+
+def delete(name: str) -> None:
+    """Remove a model and the files that no other uses. One in another program's folder is a RequestError."""
+    raise NotImplementedError
+
+
+def has_blob(digest: str) -> bool:
+    """Whether a recipe can use the blob `sha256:HEX`."""
+    raise NotImplementedError
+
+
+def add_blob(digest: str, chunks: Iterable[bytes]) -> None:
+    """Store a blob. If its bytes do not have this digest, nothing is kept and it is a RequestError."""
+    raise NotImplementedError

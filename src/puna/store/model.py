@@ -1,0 +1,112 @@
+"""The store's plain data: what a model is, what one is made from, and how a long job reports."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from puna.errors import PunaError
+
+Origin = Literal["puna", "ollama", "huggingface"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Details:
+    """Under the names that Ollama's API gives them."""
+
+    parent_model: str = ""
+    format: str = "gguf"
+    family: str = ""
+    families: list[str] = field(default_factory=list)
+    parameter_size: str = ""
+    quantization_level: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Customs:
+    """What a Modelfile says besides its files. Empty means not stated."""
+
+    template: str = ""  # in Go's template language
+    system: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)  # under Ollama's names, such as num_ctx
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    licenses: list[str] = field(default_factory=list)
+    renderer: str = ""
+    parser: str = ""
+    requires: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Customs):
+    """All that loading needs: files, and how to use them."""
+
+    path: Path  # the GGUF file, or its first shard
+    projectors: list[Path] = field(default_factory=list)
+    adapters: list[Path] = field(default_factory=list)
+    draft: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredModel(Source):
+    name: str  # in its shortest full form, such as llama3.2:1b or hf.co/owner/repo:Q4_K_M
+    digest: str  # 64 hexadecimal digits, which change when anything about the model does
+    size: int
+    modified: datetime
+    details: Details
+    origin: Origin  # whose folder it is in; only puna's own can be removed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Customs):
+    """What `create` makes a model from: a stored model's name, or blobs as {file name: digest}."""
+
+    base: str = ""
+    files: dict[str, str] = field(default_factory=dict)
+    draft_files: dict[str, str] = field(default_factory=dict)
+    adapters: dict[str, str] = field(default_factory=dict)
+    quantize: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What `show` adds to a stored model by reading its files."""
+
+    model: StoredModel
+    modelfile: str
+    parameters: str  # a line each, as Ollama prints them
+    template: str  # the stored Go template, or else the file's Jinja one
+    capabilities: list[str]  # of completion, embedding, tools, thinking, insert and vision
+    model_info: dict[str, Any]  # the GGUF metadata, fit for JSON
+    projector_info: dict[str, Any]
+    tensors: list[dict[str, Any]]  # name, type and shape, the row width first
+
+
+@dataclass(frozen=True)
+class Event:
+    """A step of a long job, as Ollama streams it. The last has the status "success"."""
+
+    status: str
+    digest: str = ""
+    total: int = 0
+    completed: int = 0
+
+
+Report = Callable[[Event], None]
+
+
+class CancelledError(PunaError):
+    """The caller stopped the job. What was downloaded is kept for the next try."""
+
+
+def reporter(progress: Report | None, cancel: threading.Event | None) -> Report:
+    """One callback that passes events on, and stops the job at the first after it is cancelled."""
+
+    def report(event: Event) -> None:
+        if cancel is not None and cancel.is_set() and event.status != "success":
+            raise CancelledError("the job was cancelled")
+        if progress is not None:
+            progress(event)
+
+    return report
