@@ -2,7 +2,8 @@
 
 import pytest
 from support.stepping import ids
-from support.tiny import LONG, long
+from support.tiny import long
+from support.variants import LONG
 
 import puna
 from puna import system

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from support.edits import loaded_with
-from support.tiny import FAMILIES, tiny
+from support.tiny import STATES, tiny
 
 import puna
 from puna.gguf import read
@@ -45,7 +45,7 @@ def use(path, **edits):
                 call()
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "llama-yarn-tuned"])
+@pytest.mark.parametrize("name", [*STATES, "llama-yarn-tuned"])
 def test_any_value_of_any_number(name):
     path = tiny(name).gguf
     metadata = read(path).metadata
@@ -62,7 +62,7 @@ def test_any_value_of_any_number(name):
             use(path, metadata={key: other})
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", STATES)
 def test_any_tensor_missing_misshapen_or_not_finite(name):
     path = tiny(name).gguf
     for key, tensor in read(path).tensors.items():

@@ -1,17 +1,18 @@
 """transformers, puna, and llama.cpp reading what puna converted all agree."""
 
+import re
+
 import numpy as np
 import pytest
 from support import llama_cpp, relative_error
 from support.edits import loaded_with
-from support.tiny import FAMILIES, GENERATORS, VARIANTS, build, tiny
+from support.tiny import FAMILIES, VARIANTS, build, tiny
 
 import puna
 from puna.engine.messages import Encode
 from puna.gguf import read
 
-# llama.cpp departs from transformers on these; each has a test of its own that shows how.
-DEPARTURES = {"llama-yarn-tuned", "t5-tied", "t5-deep-decoder"}
+BOTH = [name for name, variant in VARIANTS.items() if variant.oracle == "both"]
 
 
 def llama_cpp_output(model, path=None):
@@ -34,12 +35,12 @@ def puna_output(model, loaded):
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 @pytest.mark.parametrize("name", VARIANTS)
-def test_puna_agrees_with_transformers(name, device):
+def test_puna_agrees_with_the_oracle(name, device):
     model = tiny(name)
     assert relative_error(puna_output(model, puna.load(model.gguf, device=device)), model.expected) < 1e-3
 
 
-@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in DEPARTURES])
+@pytest.mark.parametrize("name", BOTH)
 def test_llama_cpp_agrees_with_transformers(name):
     model = tiny(name)
     assert relative_error(llama_cpp_output(model), model.expected) < 1e-3
@@ -75,7 +76,7 @@ def test_experts_saved_in_transformers_own_layout_give_the_same_file(name):
     np.testing.assert_array_equal(llama_cpp_output(fused), llama_cpp_output(tiny(name)))
 
 
-@pytest.mark.parametrize("name", [*GENERATORS, "t5encoder", "bert-unpooled"])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name in BOTH and VARIANTS[name].output != "scores"])
 def test_a_quantized_mix_is_as_close_to_transformers_as_in_llama_cpp(name, tmp_path):
     model = tiny(name, wide=True)
     path = llama_cpp.quantize(model.gguf, tmp_path / "mix.gguf", "Q4_K_M")
@@ -91,7 +92,7 @@ def test_a_quantized_mix_is_as_close_to_transformers_as_in_llama_cpp(name, tmp_p
 def test_disturbing_any_one_tensor_is_noticed(name):
     model, random = tiny(name), np.random.default_rng(0)
     for key, tensor in read(model.gguf).tensors.items():
-        if name.startswith("bert") and key.endswith("attn_k.bias"):  # without rope it shifts all scores alike
+        if re.search(model.variant.idle, key):
             continue
         values = tensor.data.view(np.float32).reshape(tensor.shape)
         disturbed = values + random.choice(np.float32([-0.1, 0.1]), tensor.shape)

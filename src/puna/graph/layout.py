@@ -40,11 +40,12 @@ class Head:
     key_width: int
     value_width: int
     bits: int
+    latent: bool = False  # the values are the first numbers of the keys, and take no room of their own
 
     @property
     def planes(self) -> dict[str, Plane]:
         planes: dict[str, Plane] = {}
-        for name, width in (("keys", self.key_width), ("values", self.value_width)):
+        for name, width in [("keys", self.key_width)] + [("values", self.value_width)] * (not self.latent):
             parts: list[tuple[str, type[np.generic], int]] = [(name, np.float16, width)]
             if self.bits < 16:
                 parts = [(name, np.uint8, width * self.bits // 8), (f"{name} scales", np.float16, width // KV_GROUP)]
@@ -106,7 +107,9 @@ class Layout:
         """Whether the state after any prefix of a sequence can be had from the state after all of it."""
         return not self.slot_floats and not any(cache.window for cache in self.caches)
 
-    def add_region(self, holds: Holds, window: int | None, heads: int, key_width: int, value_width: int) -> Region:
+    def add_region(
+        self, holds: Holds, window: int | None, heads: int, key_width: int, value_width: int, latent: bool = False
+    ) -> Region:
         bits = 16 if holds == "step" else KV_BITS[self.kv_type]
         if bits < 16 and (key_width % KV_GROUP or value_width % KV_GROUP):
             raise UnsupportedError(f"kv_type {self.kv_type} needs heads a multiple of {KV_GROUP} wide; use f16")
@@ -115,7 +118,8 @@ class Layout:
             kinds.append(kind)
             self.caches.append(Cache(*kind))
         cache = self.caches[index := kinds.index(kind)]
-        region = Region(index, 0 if holds == "step" else cache.page_bytes, heads, Head(key_width, value_width, bits))
+        head = Head(key_width, value_width, bits, latent)
+        region = Region(index, 0 if holds == "step" else cache.page_bytes, heads, head)
         cache.regions.append(region)
         cache.page_bytes = max(cache.page_bytes, region.end)
         return region

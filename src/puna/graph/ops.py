@@ -64,7 +64,7 @@ class TopK(Op):
 
 
 class Take(Op):
-    """Inputs (x, column numbers)."""
+    """Inputs (x, numbers). The equal parts of x that have these numbers, side by side."""
 
 
 class Mix(Op):
@@ -79,6 +79,15 @@ class Angles(Joint):
     magnitude: float
 
 
+@dataclass(frozen=True, eq=False)
+class ByPosition(Joint):
+    """Entry (position + offset) // period of a table, or the last entry if there are too few."""
+
+    table: NDArray[np.float32]
+    period: int
+    offset: int
+
+
 @dataclass(frozen=True)
 class Rotate(Op):
     """Inputs (x, angles). Turns pairs of the first columns of each head: neighbours, or one from each half."""
@@ -89,17 +98,24 @@ class Rotate(Op):
 
 @dataclass(frozen=True)
 class Store(Joint):
-    """Inputs (keys, values). Writes them to the cache; the result has no columns and only orders its readers."""
+    """Inputs (keys, values), or keys alone for latent heads. Writes them to the cache.
+
+    The result has no columns and only orders its readers.
+    """
 
     region: Region
 
 
 @dataclass(frozen=True)
 class Visibility:
-    """Which keys a query sees. A window counts the query's own token."""
+    """Which keys a query sees. A window counts the query's own token.
+
+    If `chunked`, the window does not slide: it starts at the last multiple of its length.
+    """
 
     keys: Literal["earlier", "all", "source"] = "earlier"
     window: int | None = None
+    chunked: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +123,7 @@ class Attention(Joint):
     """Inputs (queries, the store of their keys). Consecutive query heads share a key head.
 
     `relative_bias` is [head, 2 * reach + 1], by key index less query index, and its ends extend for ever.
+    `sinks` has for each head the score of one more key, whose value is zero.
     """
 
     region: Region
@@ -114,6 +131,7 @@ class Attention(Joint):
     visibility: Visibility
     softcap: float | None = None
     relative_bias: NDArray[np.float32] | None = None
+    sinks: NDArray[np.float32] | None = None
 
 
 class Select(Joint):

@@ -1,19 +1,28 @@
 """Attention layers. They differ only in the options that they give to the one attention operation."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.graph.layout import Holds
+from puna.graph.layout import Holds, Region
 from puna.graph.ops import Attention, Store, Visibility
 from puna.graph.value import Value, derive, require
 from puna.nn.batch import Batch
-from puna.nn.config import Config
 from puna.nn.functions import sigmoid
 from puna.nn.layers import linear, rms_norm
 from puna.nn.rope import Rope
 from puna.nn.weights import Weights
 
 _WIDEST_HEAD = 4096
+
+
+class Keys(NamedTuple):
+    """A layer's keys and values in the cache, and which of them a query sees."""
+
+    stored: Value
+    region: Region
+    visibility: Visibility
 
 
 def self_attention(
@@ -27,23 +36,23 @@ def self_attention(
     softcap: float | None = None,
     bias: NDArray[np.float32] | None = None,
     gated: bool = False,
+    sharpness: Value | float = 1,
     output: str = "attn_output",
 ) -> Value:
-    """With `gated`, each query head comes with a gate for its result. Head norms are applied if the file has them."""
+    """The usual layer. Head norms and sinks are applied if the file has them.
+
+    With `gated`, each query head comes with a gate for its result. `sharpness` multiplies each token's queries.
+    """
     c = layer.config
-    widths = c.heads * c.key_width * (1 + gated), c.kv_heads * c.key_width, c.kv_heads * c.value_width
-    if layer.attn_qkv:
-        q, k, v = linear(layer.attn_qkv, x, sum(widths)).split(*widths)
-    else:
-        q, k, v = (linear(layer[f"attn_{name}"], x, width) for name, width in zip("qkv", widths))
+    q, k, v = project_qkv(layer, x, gated)
     if gated:
         q, gate = q.split(q.width // 2, q.width // 2, groups=c.heads)
     if layer.attn_q_norm:
         q, k = rms_norm(layer.attn_q_norm, q, c.key_width), rms_norm(layer.attn_k_norm, k, c.key_width)
     if rope:
         q, k = rope(q, c.key_width), rope(k, c.key_width)
-    visibility = Visibility("earlier" if batch.causal else "all", window)
-    attended = _attend(c, q, _store(c, k, v, batch, batch.holds, window), visibility, scale, softcap, bias)
+    sinks = layer.attn_sinks.array(c.heads) if layer.attn_sinks else None
+    attended = attend(q * sharpness, remember(k, v, c.kv_heads, batch, window), scale, softcap, bias, sinks)
     return linear(layer[output], attended * sigmoid(gate) if gated else attended, x.width)
 
 
@@ -52,26 +61,49 @@ def cross_attention(layer: Weights, x: Value, memory: Value, batch: Batch, scale
     q = linear(layer.cross_attn_q, x, c.heads * c.key_width)
     k = linear(layer.cross_attn_k, memory, c.kv_heads * c.key_width)
     v = linear(layer.cross_attn_v, memory, c.kv_heads * c.value_width)
-    attended = _attend(c, q, _store(c, k, v, batch, "source", None), Visibility("source"), scale)
-    return linear(layer.cross_attn_o, attended, x.width)
+    keys = _store(k, v, c.kv_heads, batch, "source", Visibility("source"))
+    return linear(layer.cross_attn_o, attend(q, keys, scale), x.width)
 
 
-def _store(c: Config, k: Value, v: Value, batch: Batch, holds: Holds, window: int | None) -> Value:
-    require(c.kv_heads and c.heads % c.kv_heads == 0, f"{c.heads} query heads cannot share {c.kv_heads} key heads")
-    require(max(c.key_width, c.value_width) <= _WIDEST_HEAD, f"a head is more than {_WIDEST_HEAD} wide")
-    return derive(Store(batch.layout.add_region(holds, window, c.kv_heads, c.key_width, c.value_width)), k, v, width=0)
+def project_qkv(layer: Weights, x: Value, gated: bool = False) -> list[Value]:
+    """Queries, keys and values, from one matrix or three."""
+    c = layer.config
+    widths = c.heads * c.key_width * (1 + gated), c.kv_heads * c.key_width, c.kv_heads * c.value_width
+    if layer.attn_qkv:
+        return linear(layer.attn_qkv, x, sum(widths)).split(*widths)
+    return [linear(layer[f"attn_{name}"], x, width) for name, width in zip("qkv", widths)]
 
 
-def _attend(
-    c: Config,
+def remember(
+    k: Value, v: Value | int, heads: int, batch: Batch, window: int | None = None, chunked: bool = False
+) -> Keys:
+    """Put keys and values in the cache. If `v` is a number, the values are so many first columns of each key."""
+    return _store(k, v, heads, batch, batch.holds, Visibility("earlier" if batch.causal else "all", window, chunked))
+
+
+def _store(k: Value, v: Value | int, heads: int, batch: Batch, holds: Holds, visibility: Visibility) -> Keys:
+    require(heads, "a layer has attention, but no key heads")
+    inputs, value_width = ((k,), v) if isinstance(v, int) else ((k, v), v.width // heads)
+    key_width, latent = k.width // heads, isinstance(v, int)
+    require(all(x.width % heads == 0 for x in inputs), f"keys or values do not form {heads} heads")
+    require(min(key_width, value_width) > 0 and not (latent and value_width > key_width), "a head has no room")
+    require(max(key_width, value_width) <= _WIDEST_HEAD, f"a head is more than {_WIDEST_HEAD} wide")
+    region = batch.layout.add_region(holds, visibility.window, heads, key_width, value_width, latent)
+    return Keys(derive(Store(region), *inputs, width=0), region, visibility)
+
+
+def attend(
     q: Value,
-    stored: Value,
-    visibility: Visibility,
-    scale: float | None,
+    keys: Keys,
+    scale: float | None = None,
     softcap: float | None = None,
     bias: NDArray[np.float32] | None = None,
+    sinks: NDArray[np.float32] | None = None,
 ) -> Value:
-    assert isinstance(stored.op, Store)
-    require(bias is None or len(bias) == c.heads, "layers that share a position bias differ in their heads")
-    op = Attention(stored.op.region, scale or c.key_width**-0.5, visibility, softcap, bias)
-    return Value(op, (q, stored), c.heads * c.value_width, q.rows)
+    """The keys may be another layer's. The scale defaults to one over the root of their width."""
+    region, head = keys.region, keys.region.head
+    heads, rest = divmod(q.width, head.key_width)
+    require(heads and not rest and heads % region.heads == 0, f"{heads} query heads cannot share {region.heads} keys")
+    require(bias is None or len(bias) == heads, "layers that share a position bias differ in their heads")
+    op = Attention(region, scale or head.key_width**-0.5, keys.visibility, softcap, bias, sinks)
+    return Value(op, (q, keys.stored), heads * head.value_width, q.rows)

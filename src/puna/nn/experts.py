@@ -1,39 +1,116 @@
-"""Mixtures of experts."""
+"""Mixtures of experts. Biases, gates and shared experts take part if the file has their tensors."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from puna.graph.ops import ExpertMatMul, Mix, Softmax, Take, TopK
-from puna.graph.value import Value, derive
-from puna.nn.functions import Activation, sigmoid
-from puna.nn.layers import gated_mlp, linear, second_scale
+from puna.graph.value import Value, constant, derive, require
+from puna.nn.config import Config
+from puna.nn.functions import Activation, identity, side_by_side, sigmoid, total
+from puna.nn.layers import gated_mlp, linear, mlp, second_scale
 from puna.nn.weights import Weights
 
+SOFTMAX, SIGMOID = 1, 2  # as GGUF numbers the ways to weigh experts
+_MOST_EXPERTS, _MOST_USED, _MOST_GROUPS = 1 << 16, 256, 64
 
-def experts(layer: Weights, x: Value, activation: Activation) -> Value:
-    """The best experts, weighted by the softmax of their scores, plus a shared expert if the file has one."""
+
+class Route(NamedTuple):
+    """The experts that each token uses, and their weights."""
+
+    choices: Value
+    weights: Value
+
+
+def route(layer: Weights, x: Value, gating: int = SOFTMAX, normalized: bool = True) -> Route:
+    """`gating` and `normalized` (whether the weights add up to 1) are for files that do not state them."""
     c = layer.config
-    used, width = c.count("expert_used_count", high=c.experts), c.count("expert_feed_forward_length", c.ffn_width)
-    scores = linear(layer.ffn_gate_inp, x, c.experts)
-    choices = derive(TopK(), scores, width=used)
-    weights = derive(Softmax(), derive(Take(), scores, choices, width=used))
+    gating = c.count("expert_gating_func", 0, low=0, high=SIGMOID) or gating
+    normalized, count = c.flag("expert_weights_norm", normalized), c.count("expert_count", high=_MOST_EXPERTS)
+    scores = linear(layer.ffn_gate_inp, x, count)
+    shares = derive(Softmax(), scores) if gating == SOFTMAX else sigmoid(scores)
+    merits = scores  # in the order of the shares, and without the ties that rounding gives those
+    if "bias" in layer.exp_probs_b:
+        merits = shares + layer.exp_probs_b.vector(count, name="bias")
+    elif gating == SIGMOID and _groups(c) > 1:
+        merits = shares
+    choices = _choose(c, merits, leaders=1 if gating == SOFTMAX else 2)
+    weights = _take(shares, choices)
+    if normalized:
+        weights /= total(weights) + 1e-20
+    return Route(choices, weights * c.positive("expert_weights_scale", 1))
+
+
+def _groups(c: Config) -> int:
+    return c.count("expert_group_count", 1, low=0, high=_MOST_GROUPS)
+
+
+def _choose(c: Config, merits: Value, leaders: int) -> Value:
+    """The best experts of the best groups. A group is as good as the sum of its few `leaders`."""
+    used, groups = c.count("expert_used_count", high=_MOST_USED), _groups(c)
+    if groups <= 1:
+        return _best(merits, used)
+    size = merits.width // groups
+    standings = [total(_take(group, _best(group, leaders))) for group in merits.split(*[size] * groups)]
+    kept = _best(side_by_side(standings), c.count("expert_group_used_count"))
+    numbers = _take(constant(np.arange(merits.width)), kept, size)
+    return _take(numbers, _best(_take(merits, kept, size), used))
+
+
+def _best(x: Value, count: int) -> Value:
+    require(count <= x.width, f"a token cannot use {count} of {x.width} experts or groups")
+    return derive(TopK(), x, width=count)
+
+
+def _take(x: Value, numbers: Value, width: int = 1) -> Value:
+    return derive(Take(), x, numbers, width=numbers.width * width)
+
+
+def experts(layer: Weights, x: Value, activation: Activation, chosen: Route | None = None) -> Value:
+    """The routed experts plus the shared one. By default `x` also decides the route."""
+    mixed = routed_experts(layer, x, activation, chosen or route(layer, x))
+    return mixed + shared_expert(layer, x, activation) if layer.ffn_up_shexp else mixed
+
+
+def routed_experts(
+    layer: Weights, x: Value, activation: Activation, chosen: Route, adjust_up: Activation = identity
+) -> Value:
+    results = expert_results(layer, x, x.width, activation, chosen.choices, adjust_up)
+    return derive(Mix(), results, chosen.weights, width=x.width)
+
+
+def expert_results(
+    layer: Weights, x: Value, width: int, activation: Activation, choices: Value, adjust_up: Activation = identity
+) -> Value:
+    """What each chosen expert makes of x, side by side. x is `width` wide, or has such a part for each choice."""
+    used, inner = choices.width, _inner_width(layer.config)
     if layer.ffn_gate_up_exps:
-        both = _project(layer.ffn_gate_up_exps, x, choices, 2 * width, x.width)
-        gate, up = both.split(used * width, used * width, groups=used)
+        both = _project(layer.ffn_gate_up_exps, x, choices, 2 * inner, width)
+        gate, up = both.split(used * inner, used * inner, groups=used)
+        hidden = activation(gate) * adjust_up(up)
+    elif layer.ffn_gate_exps:
+        gate, up = (_project(w, x, choices, inner, width) for w in (layer.ffn_gate_exps, layer.ffn_up_exps))
+        hidden = activation(gate) * adjust_up(up)
     else:
-        gate, up = (_project(w, x, choices, width, x.width) for w in (layer.ffn_gate_exps, layer.ffn_up_exps))
-    results = _project(layer.ffn_down_exps, activation(gate) * up, choices, x.width, width)
-    mixed = derive(Mix(), results, weights, width=x.width)
-    return mixed + _shared(layer, x, activation) if layer.ffn_up_shexp else mixed
+        hidden = activation(_project(layer.ffn_up_exps, x, choices, inner, width))
+    return _project(layer.ffn_down_exps, hidden, choices, width, inner)
+
+
+def _inner_width(c: Config) -> int:
+    return c.count("expert_feed_forward_length", 0, low=0) or c.ffn_width
 
 
 def _project(w: Weights, x: Value, choices: Value, width: int, depth: int) -> Value:
-    y = derive(ExpertMatMul(w.matrix(w.config.experts, width, depth)), x, choices, width=choices.width * width)
-    if (scales := second_scale(w, w.config.experts)) is not None:
-        y *= derive(Take(), scales, choices, width=choices.width).columns(np.arange(y.width) // width)
-    return y
+    count = w.config.experts
+    y = derive(ExpertMatMul(w.matrix(count, width, depth)), x, choices, width=choices.width * width)
+    if (scales := second_scale(w, count)) is not None:
+        y *= _take(constant(scales.repeat(width)), choices, width)
+    return y + _take(w.vector(count, width, name="bias"), choices, width) if "bias" in w else y
 
 
-def _shared(layer: Weights, x: Value, activation: Activation) -> Value:
+def shared_expert(layer: Weights, x: Value, activation: Activation) -> Value:
     c = layer.config
-    y = gated_mlp(layer, x, activation, c.count("expert_shared_feed_forward_length", c.ffn_width), "_shexp")
+    width = c.count("expert_shared_feed_forward_length", 0, low=0)
+    width = width or _inner_width(c) * c.count("expert_shared_count", 1)
+    y = (gated_mlp if layer.ffn_gate_shexp else mlp)(layer, x, activation, width, "_shexp")
     return y * sigmoid(linear(layer.ffn_gate_inp_shexp, x, 1)) if layer.ffn_gate_inp_shexp else y

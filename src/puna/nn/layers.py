@@ -1,6 +1,7 @@
 """Projections, norms and feed-forward layers. Each adds its bias if the file has one."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from puna.graph.ops import MatMul, Norm
 from puna.graph.value import Value, constant, derive, require
@@ -11,15 +12,15 @@ from puna.nn.weights import Weights
 def linear(w: Weights, x: Value, width: int) -> Value:
     y = derive(MatMul(w.matrix(width, x.width)), x, width=width)
     if (scale := second_scale(w, 1)) is not None:
-        y *= scale
+        y *= constant(scale)
     return y + w.vector(width, name="bias") if "bias" in w else y
 
 
-def second_scale(w: Weights, count: int) -> Value | None:
+def second_scale(w: Weights, count: int) -> NDArray[np.float32] | None:
     """NVFP4 weights have a scale for the whole matrix, or for each expert's."""
     if "input_scale" in w:
         w.array(count, name="input_scale")  # for engines that also round activations to four bits
-    return w.vector(count, name="scale") if "scale" in w else None
+    return w.array(count, name="scale") if "scale" in w else None
 
 
 def normalize(x: Value, group: int, epsilon: float, centred: bool = False) -> Value:
@@ -44,8 +45,9 @@ def layer_norm(w: Weights, x: Value) -> Value:
     return _affine(w, normalize(x, x.width, w.config.epsilon("layer_norm_epsilon"), centred=True), x.width)
 
 
-def mlp(layer: Weights, x: Value, activation: Activation) -> Value:
-    return linear(layer.ffn_down, activation(linear(layer.ffn_up, x, layer.config.ffn_width)), x.width)
+def mlp(layer: Weights, x: Value, activation: Activation, width: int | None = None, suffix: str = "") -> Value:
+    up = linear(layer["ffn_up" + suffix], x, width or layer.config.ffn_width)
+    return linear(layer["ffn_down" + suffix], activation(up), x.width)
 
 
 def gated_mlp(layer: Weights, x: Value, activation: Activation, width: int | None = None, suffix: str = "") -> Value:

@@ -17,14 +17,19 @@ def _attention(
     kv_type: str = "f16",
     softcap: float | None = None,
     reach: int = 0,
+    sinks: bool = False,
+    latent: bool = False,
 ) -> Value:
     heads, (key_width, value_width) = rig.size(2, 8), (rig.size(width, 128) for width in widths)
     rig.layout.kv_type = kv_type
-    region = rig.layout.add_region("tokens", None, heads, key_width, value_width)
-    stored = derive(ops.Store(region), rig.input(heads * key_width), rig.input(heads * value_width), width=0)
+    region = rig.layout.add_region("tokens", None, heads, key_width, value_width, latent)
+    inputs = [rig.input(heads * width) for width in ([key_width] if latent else [key_width, value_width])]
+    stored = derive(ops.Store(region), *inputs, width=0)
     rig.stores.append(stored)
     bias = rig.normal(heads * group, 2 * reach + 1) if reach else None
-    attention = ops.Attention(region, key_width**-0.5, visibility, softcap, bias)
+    attention = ops.Attention(
+        region, key_width**-0.5, visibility, softcap, bias, rig.normal(heads * group) * 3 if sinks else None
+    )
     return derive(attention, rig.input(heads * group * key_width), stored, width=heads * group * value_width)
 
 
@@ -34,6 +39,10 @@ _ATTENTIONS: dict[str, Callable[[Rig], Value]] = {
     "one query a key head": partial(_attention, visibility=_CAUSAL, group=1, widths=(64, 64)),
     "many queries a key head": partial(_attention, visibility=_CAUSAL, group=13),
     "window": partial(_attention, visibility=ops.Visibility(window=70)),
+    "chunks": partial(_attention, visibility=ops.Visibility(window=70, chunked=True)),
+    "sinks": partial(_attention, visibility=_CAUSAL, sinks=True),
+    "latent": partial(_attention, visibility=_CAUSAL, widths=(83, 45), latent=True),
+    "latent q4_0 cache": partial(_attention, visibility=_CAUSAL, widths=(96, 64), kv_type="q4_0", latent=True),
     "bidirectional": partial(_attention, visibility=ops.Visibility("all")),
     "bidirectional window": partial(_attention, visibility=ops.Visibility("all", window=9)),
     "source": partial(_attention, visibility=ops.Visibility("source")),

@@ -44,11 +44,18 @@ CASES = [
     Case("TopK", "", lambda rig: _choices(rig)[1], 0),
     Case("Take", "", lambda rig: derive(ops.Take(), *_choices(rig), width=rig.size(5, 8)), 0),
     Case(
+        "Take",
+        "wide parts",
+        lambda rig: derive(ops.Take(), constant(rig.normal(128, 83)), _choices(rig)[1], width=rig.size(5, 8) * 83),
+        0,
+    ),
+    Case(
         "Mix",
         "",
         lambda rig: derive(ops.Mix(), rig.input(3 * rig.size(83, 4096)), rig.input(3), width=rig.size(83, 4096)),
     ),
     Case("Angles", "", _angles),
+    Case("ByPosition", "", lambda rig: Value(ops.ByPosition(rig.normal(9), 7, 1), (), 1, Rows.TOKENS), 0),
     Case("Rotate", "neighbours", partial(_rotate, neighbours=True)),
     Case("Rotate", "halves", partial(_rotate, neighbours=False)),
     Case("Select", "", lambda rig: Value(ops.Select(), (rig.input(83),), 83, Rows.OUTPUTS), 0),

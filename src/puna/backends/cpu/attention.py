@@ -87,7 +87,9 @@ class _Block:
 
     def score(self, queries: list[Pointer], scores: Pointer) -> None:
         lanes, width = self.target.lanes, self._width(len(queries))
-        for start, paged, ahead in self._pages(0, self.page(self.first // PAGE) + self.head.planes["values"].offset):
+        values = self.head.planes.get("values")
+        after = self.page(self.first // PAGE) + values.offset if values else self.following
+        for start, paged, ahead in self._pages(0, after):
             for at in loop(0, minimum(PAGE, self.end - start), width):
                 sums = [[Var(zeros(F32 * lanes)) for _ in range(0, width, lanes)] for _ in queries]
                 for line, keys in paged.keys([at + i for i in range(0, width, lanes)], lanes):
@@ -125,6 +127,21 @@ class _Block:
             for result, row in zip(results, sums):
                 for (line, _), vector in zip(pieces, row):
                     result[line] = vector
+
+    def weigh_latent(self, weights: Pointer, results: list[Pointer]) -> None:
+        """The values lie with their tokens last, so each lane sums its own tokens and the lanes are added after."""
+        lanes = self.target.lanes
+        for line, lines in vectors(self.head.value_width, self._width(len(results)) // lanes):
+            sums = [[Var(zeros(F32 * lanes)) for _ in range(lines)] for _ in results]
+            for start, paged, _ in self._pages(0, self.following):
+                for token in loop(maximum(0, self.first - start) & -lanes, minimum(PAGE, self.end - start), lanes):
+                    written = lane_numbers(I32 * lanes) < (self.end - start - token).to(I32)
+                    values = [select(written, paged.values(token, Var(line).get() + i, lanes), 0) for i in range(lines)]
+                    shares = [weights.load(start + token + q * BLOCK, lanes) for q in range(len(results))]
+                    _add_products(sums, shares, values)
+            for result, row in zip(results, sums):
+                for i, vector in enumerate(row):
+                    result[line + i] = total(vector)
 
     def _pages(self, plane: int, after: Pointer) -> Iterator[tuple[Value, Paged, Pointer]]:
         """Each page, with what to prefetch while a plane of it is read: that of the next page, and at last `after`."""
@@ -213,7 +230,7 @@ def _attend(
                     scores + q * BLOCK, *seen, lambda x, at: _adjusted(x, start + at, asking, shape, bias)
                 )
             for known in _each_count(count, most):
-                block.weigh(scores, [fresh + q * floats for q in range(known)])
+                (block.weigh_latent if head.latent else block.weigh)(scores, [fresh + q * floats for q in range(known)])
             for q in loop(count):
                 _fold(target, query(n + q).partial, fresh + q * floats, head.value_width, b == item.block)
 
@@ -227,14 +244,25 @@ def _fold(target: Target, into: Pointer, part: Pointer, width: int, first: Value
 
 
 @kernel
-def _finish(target: Target, row: Value, out: Matrix, partials: Matrix, plan: Plan, heads: Value, *, head: Head) -> None:
+def _finish(
+    target: Target,
+    row: Value,
+    out: Matrix,
+    partials: Matrix,
+    plan: Plan,
+    heads: Value,
+    sinks: Pointer | None,
+    *,
+    head: Head,
+) -> None:
     sight, width, floats = plan.sights.records()[row], head.value_width, _partial_floats(head)
     for p in loop(1, sight.partials):
         for h in loop(heads):
             _merge(target, partials[sight.partial] + h * floats, partials[sight.partial + p] + h * floats, width)
     for h in loop(heads):
         merged, result = partials[sight.partial] + h * floats, out[row] + h * width
-        factor = 1.0 / merged[width + 1]
+        mass = merged[width + 1]
+        factor = 1.0 / (mass if sinks is None else mass + maths.exp(sinks[h] - merged[width]))
         for at, lanes in vectors(width, target.lanes):
             result[at] = merged.load(at, lanes) * factor
 
@@ -251,4 +279,4 @@ def _lower_attention(op: ops.Attention, to: Lowering, queries: Buffer, stored: B
         bias = _Bias(table, table.shape[1] // 2)
     attend = _attend(partials, scratch, queries, stored, plan, Cached.of(to, op.region), bias, shape=shape)
     to.schedule.spread(plan.length, attend, op.region.heads)
-    return to.each_row(_finish, partials, plan, heads, head=head)
+    return to.each_row(_finish, partials, plan, heads, op.sinks, head=head)

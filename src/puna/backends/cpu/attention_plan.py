@@ -43,6 +43,12 @@ class Plan(NamedTuple):
         return to.once((visibility, together), make)
 
 
+def _first_seen(sees: Visibility, index: Value) -> Value | int:
+    if not sees.window:
+        return 0
+    return index // sees.window * sees.window if sees.chunked else maximum(0, index - sees.window + 1)
+
+
 @kernel
 def _plan(
     target: Target,
@@ -61,7 +67,7 @@ def _plan(
         for row in loop(first, first + length):
             seen[row].index = index = tokens[row].index.to(I64)
             ends = {"earlier": index + 1, "all": index + first + length - row, "source": runs[r].source_length.to(I64)}
-            seen[row].first = maximum(0, index - sees.window + 1) if sees.window else 0
+            seen[row].first = _first_seen(sees, index)
             seen[row].end = minimum(ends[sees.keys], index + sees.window) if sees.window else ends[sees.keys]
         for row in loop(first, first + length, together):
             size = minimum(together, first + length - row)

@@ -78,9 +78,11 @@ class Paged:
                 yield line, [self._codes("keys", token, line, lanes) * scale for token, scale in zip(tokens, scales)]
 
     def values(self, token: Value, line: Value, lanes: int) -> Value:
+        """A vector of lines or, for a latent head, whose values lie as its keys do, one of tokens."""
+        name, scales = ("keys", lanes) if self.head.latent else ("values", 1)
         if self.head.bits == 16:
-            return self._halves("values", token, line, lanes)
-        return self._codes("values", token, line, lanes) * self._halves("values scales", token, line // KV_GROUP, 1)
+            return self._halves(name, token, line, lanes)
+        return self._codes(name, token, line, lanes) * self._halves(f"{name} scales", token, line // KV_GROUP, scales)
 
 
 class Cached(NamedTuple):
@@ -108,7 +110,7 @@ def _store(
     row: Value,
     written: Matrix,
     keys: Matrix,
-    values: Matrix,
+    values: Matrix | None,
     tokens: Records,
     cache: Cached,
     *,
@@ -119,9 +121,10 @@ def _store(
     for h in loop(cache.heads):
         paged = Paged(target, head, region + h * head.size)
         paged.write("keys", index % PAGE, keys[row] + h * head.key_width, head.key_width)
-        paged.write("values", index % PAGE, values[row] + h * head.value_width, head.value_width)
+        if values:
+            paged.write("values", index % PAGE, values[row] + h * head.value_width, head.value_width)
 
 
 @lower.register
-def _lower_store(op: ops.Store, to: Lowering, keys: Buffer, values: Buffer) -> Buffer:
+def _lower_store(op: ops.Store, to: Lowering, keys: Buffer, values: Buffer | None = None) -> Buffer:
     return to.each_row(_store, keys, values, to.step.tokens, Cached.of(to, op.region), head=op.region.head)

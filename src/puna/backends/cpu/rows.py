@@ -158,14 +158,15 @@ def _lower_top_k(op: ops.TopK, to: Lowering, x: Buffer) -> Buffer:
 
 
 @kernel
-def _take(target: Target, row: Value, out: Matrix, x: Matrix, columns: Matrix, count: Value) -> None:
+def _take(target: Target, row: Value, out: Matrix, x: Matrix, numbers: Matrix, count: Value, *, width: int) -> None:
     for i in loop(count):
-        out[row][i] = x[row][columns[row][i].to(I32)]
+        _copy(target, out[row] + i * width, x[row] + numbers[row][i].to(I64) * width, width)
 
 
 @lower.register
-def _lower_take(op: ops.Take, to: Lowering, x: Buffer, columns: Buffer) -> Buffer:
-    return to.each_row(_take, x, columns, to.value.width)
+def _lower_take(op: ops.Take, to: Lowering, x: Buffer, numbers: Buffer) -> Buffer:
+    count = to.value.inputs[1].width
+    return to.each_row(_take, x, numbers, count, width=to.value.width // count)
 
 
 @kernel
@@ -194,6 +195,18 @@ def _angles(
 @lower.register
 def _lower_angles(op: ops.Angles, to: Lowering) -> Buffer:
     return to.each_row(_angles, to.step.tokens, op.frequencies, pairs=op.frequencies.size, magnitude=op.magnitude)
+
+
+@kernel
+def _by_position(
+    target: Target, row: Value, out: Matrix, tokens: Records, table: Pointer, last: Value, period: Value, offset: Value
+) -> None:
+    out[row][0] = table[minimum((tokens[row].position.to(I64) + offset) // period, last)]
+
+
+@lower.register
+def _lower_by_position(op: ops.ByPosition, to: Lowering) -> Buffer:
+    return to.each_row(_by_position, to.step.tokens, op.table, len(op.table) - 1, op.period, op.offset)
 
 
 @kernel

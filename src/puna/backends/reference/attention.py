@@ -37,12 +37,12 @@ def _read(planes: dict[str, Array], name: str, bits: int) -> Array:
 
 
 @compute.register
-def _store(op: ops.Store, scene: Scene, keys: Array, values: Array) -> Array:
-    for token, key, value in zip(scene.tokens, keys, values):
+def _store(op: ops.Store, scene: Scene, *inputs: Array) -> Array:
+    for token, *rows in zip(scene.tokens, *inputs):
         planes = scene.cached(op.region, token["run"], token["index"] // PAGE)
-        for name, x in (("keys", key), ("values", value)):
+        for name, x in zip(("keys", "values"), rows):
             _write(planes, name, token["index"] % PAGE, x.reshape(op.region.heads, -1), op.region.head.bits)
-    return keys[:, :0]
+    return inputs[0][:, :0]
 
 
 def _visible(visibility: ops.Visibility, scene: Scene, token: Any) -> Array:
@@ -50,6 +50,8 @@ def _visible(visibility: ops.Visibility, scene: Scene, token: Any) -> Array:
     last = scene.tokens[scene.rows_of(run)[-1]]
     ends = {"earlier": token["index"] + 1, "all": last["index"] + 1, "source": run["source_length"]}
     indices = np.arange(ends[visibility.keys])
+    if visibility.window and visibility.chunked:
+        indices = indices[indices >= token["index"] // visibility.window * visibility.window]
     return indices[abs(indices - token["index"]) < (visibility.window or math.inf)]
 
 
@@ -61,7 +63,7 @@ def _attention(op: ops.Attention, scene: Scene, queries: Array, *stored: Array) 
         pages = [scene.cached(region, token["run"], page) for page in np.unique(indices // PAGE)]
         keys, values = (
             np.concatenate([_read(page, name, region.head.bits) for page in pages])[indices - indices[0] // PAGE * PAGE]
-            for name in ("keys", "values")
+            for name in ("keys", "keys" if region.head.latent else "values")
         )
         scores = np.einsum("hgd,thd->hgt", queries[row].reshape(region.heads, -1, keys.shape[-1]), keys) * op.scale
         if op.softcap:
@@ -69,5 +71,8 @@ def _attention(op: ops.Attention, scene: Scene, queries: Array, *stored: Array) 
         if op.relative_bias is not None:
             reach = op.relative_bias.shape[1] // 2
             scores += op.relative_bias[:, (indices - token["index"]).clip(-reach, reach) + reach].reshape(scores.shape)
-        result[row] = np.einsum("hgt,thd->hgd", softmax(scores), values).ravel()
+        if op.sinks is not None:
+            scores = np.dstack([scores, op.sinks.reshape(region.heads, -1)])
+        weights = softmax(scores)[..., : len(indices)]
+        result[row] = np.einsum("hgt,thd->hgd", weights, values[..., : region.head.value_width]).ravel()
     return result

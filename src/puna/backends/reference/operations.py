@@ -137,19 +137,26 @@ def _top_k(op: ops.TopK, scene: Scene, x: Array) -> Array:
 
 
 @compute.register
-def _take(op: ops.Take, scene: Scene, x: Array, columns: Array) -> Array:
-    return np.take_along_axis(x, columns.astype(int), axis=1)
+def _take(op: ops.Take, scene: Scene, x: Array, numbers: Array) -> Array:
+    width = scene.width // numbers.shape[1]
+    parts = x.reshape(len(x), x.shape[1] // width, width)
+    return np.take_along_axis(parts, numbers.astype(int)[..., None], axis=1).reshape(len(numbers), scene.width)
 
 
 @compute.register
 def _mix(op: ops.Mix, scene: Scene, parts: Array, weights: Array) -> Array:
-    return np.asarray((parts.reshape(*weights.shape, scene.width) * weights[..., None]).sum(1))
+    return np.asarray((parts.reshape(len(parts), weights.shape[1], scene.width) * weights[..., None]).sum(1))
 
 
 @compute.register
 def _angles(op: ops.Angles, scene: Scene) -> Array:
     angles = (scene.tokens["position"].astype(np.float32)[:, None] * op.frequencies).astype(float)
     return np.hstack([np.cos(angles), np.sin(angles)]) * op.magnitude
+
+
+@compute.register
+def _by_position(op: ops.ByPosition, scene: Scene) -> Array:
+    return op.table.take((scene.tokens["position"][:, None] + op.offset) // op.period, mode="clip")
 
 
 @compute.register

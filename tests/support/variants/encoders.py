@@ -1,0 +1,49 @@
+"""Models with an encoder, and others that embed or rank."""
+
+from support import vocabularies
+from support.variants import LLAMA, LONG, Variant
+
+_T5 = Variant(
+    "T5ForConditionalGeneration",
+    vocabularies.unigram,
+    {"d_model": 64, "d_kv": 32, "d_ff": 96, "num_heads": 4, "num_layers": 2, "decoder_start_token_id": 0},
+    wide={"d_model": 256, "d_kv": 64, "d_ff": 512},
+    long={"n_positions": LONG},
+)
+_BERT = Variant(
+    "BertModel",
+    vocabularies.wordpiece,
+    {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 128,
+    },
+    output="mean",
+    wide=LLAMA.wide,
+    long={"max_position_embeddings": LONG},
+    idle=r"attn_k\.bias",  # without rope it shifts all scores alike
+)
+
+VARIANTS = {
+    "t5": _T5.but(
+        feed_forward_proj="gated-gelu", tie_word_embeddings=False, num_layers=3, num_decoder_layers=2, tests="engine"
+    ),
+    "t5-tied": _T5.but(oracle="transformers", departure="llama.cpp leaves out the scale of a tied head."),
+    "t5-deep-decoder": _T5.but(
+        tie_word_embeddings=False,
+        num_decoder_layers=3,
+        oracle="transformers",
+        departure="llama.cpp cannot load a decoder deeper than its encoder.",
+    ),
+    "t5encoder": _T5.but(model_class="T5EncoderModel", output="states", tests="engine"),
+    "bert": _BERT,
+    "bert-cls": _BERT.but(output="cls"),
+    "bert-last": _BERT.but(output="lasttoken"),
+    "bert-unpooled": _BERT.but(output="states", tests="family"),
+    "bert-reranker": _BERT.but(
+        model_class="BertForSequenceClassification", output="scores", num_labels=1, tests="engine"
+    ),
+    "bert-classifier": _BERT.but(model_class="BertForSequenceClassification", output="scores", num_labels=3),
+}
