@@ -14,6 +14,7 @@ import click
 import platformdirs
 import psutil
 from huggingface_hub import snapshot_download
+from shapes import SHAPES, write_random_model
 
 from puna.files import replacing
 from puna.tools.convert import convert
@@ -81,7 +82,9 @@ def model_file(folder, name, peer):
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         click.echo(f"Making {path}", err=True)
-        if type in ("f32", "f16"):
+        if model == "random":
+            write_random_model(SHAPES[type], path)
+        elif type in ("f32", "f16"):
             convert(snapshot_download(REPOSITORIES[model], allow_patterns=["*.json", "model.safetensors"]), path, type)
         else:
             source = model_file(folder, f"{model}-f16", peer)

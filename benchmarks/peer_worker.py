@@ -31,6 +31,13 @@ class Peer:
         self.context = llama.llama_init_from_model(self.model, options) or sys.exit("cannot make a context")
         self._batch, self._sampler = llama.llama_batch_init(BATCH, 0, 1), llama.llama_sampler_init_greedy()
 
+    def use_default_sampling(self):
+        self._sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+        cuts = llama.llama_sampler_init_top_p(0.95, 1), llama.llama_sampler_init_min_p(0.05, 1)
+        draw = llama.llama_sampler_init_temp(0.8), llama.llama_sampler_init_dist(1)
+        for stage in (llama.llama_sampler_init_top_k(40), *cuts, *draw):
+            llama.llama_sampler_chain_add(self._sampler, stage)
+
     def tokenize(self, text):
         ids = (llama.llama_token * (len(text) + 8))()
         return ids[: llama.llama_tokenize(self.vocabulary, text, len(text), ids, len(ids), True, True)]
@@ -72,8 +79,10 @@ class Peer:
         return first, time.perf_counter()
 
 
-def generate(path, threads, flash, prompt, tokens, streams):
+def generate(path, threads, flash, prompt, tokens, streams, sample):
     peer = Peer(path, threads, flash, prompt + tokens + 1, streams)
+    if sample:
+        peer.use_default_sampling()
     prompts = np.random.default_rng().integers(peer.size, size=(streams, prompt)).tolist()
     peer.complete([ids[:32] for ids in prompts], 4)
     start = time.perf_counter()

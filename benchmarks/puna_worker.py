@@ -7,12 +7,12 @@ import time
 import puna
 
 
-def generate(path, threads, prompt, tokens, streams):
+def generate(path, threads, prompt, tokens, streams, sample):
     from puna.tools.timing import time_generation
 
     model = puna.load(path, threads=threads, speculate=False)
     time_generation(model, min(prompt, 32), 4, streams=streams)
-    return time_generation(model, prompt, tokens, streams=streams)._asdict()
+    return time_generation(model, prompt, tokens, streams=streams, temperature=0.8 * sample)._asdict()
 
 
 def embed(path, threads, texts):

@@ -12,6 +12,7 @@ import numpy as np
 import texts
 from ceilings import Ceilings, Needs
 from engines import PUNA, Engine
+from shapes import SHAPES
 
 import puna
 
@@ -62,8 +63,8 @@ class Trial:
         return [{key: median(run[key] for run in runs) for key in runs[0]} for runs in zip(*rounds)]
 
 
-def generation(trial, prompt=512, streams=1, targets=(None, None)):
-    job = {"prompt": prompt, "tokens": DECODED, "streams": streams}
+def generation(trial, prompt=512, streams=1, targets=(None, None), sample=False):
+    job = {"prompt": prompt, "tokens": DECODED, "streams": streams, "sample": sample}
     ours, *theirs = trial.medians(trial.ours("generate", **job), *trial.theirs("generate", **job))
     needs = Needs(trial.path)
     ceilings = needs.prefill_limit(trial.ceilings), needs.decode_limit(trial.ceilings, prompt + DECODED / 2, streams)
@@ -160,6 +161,13 @@ ROWS = {
     "start": Row(_MAIN, start),
     "memory": Row(_MAIN, memory),
     **{f"kl-{type}": Row(f"135m-{type}", divergence) for type in ("q8_0", "q4_k_m", "q4_0")},
+    "kl-1.7b": Row(_MAIN, divergence),
+    **{
+        name: Row(f"random-{name}", partial(generation, prompt=100, targets=(1.3, 1.3)))
+        if shape.format
+        else Row(f"random-{name}", partial(generation, prompt=301, targets=(1.8, 1.5), sample=True))
+        for name, shape in SHAPES.items()
+    },
     "rewrite-text": Row(_MAIN, partial(speculation, request=texts.REWRITE_TEXT, target=1.8)),
     "rewrite-code": Row(_MAIN, partial(speculation, request=texts.REWRITE_CODE, target=1.8)),
     "free-prose": Row(_MAIN, partial(speculation, request=texts.FREE_PROSE, target=0.97)),

@@ -2,6 +2,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from support import relative_error
 
 from puna.backends.cases import CASES, Trial
 from puna.backends.cpu import CpuBackend
@@ -9,7 +10,6 @@ from puna.backends.cpu.target import supported
 from puna.backends.reference import ReferenceBackend
 from puna.graph import ops
 from puna.graph.value import Op
-from support import relative_error
 
 # Long runs, short ones that cross a page and an attention block, and every size of register tile.
 STEPS = [

@@ -73,10 +73,9 @@ def open_backend(settings: Settings, mapped: bool) -> Backend:
         return ReferenceBackend()
     if settings.device not in ("auto", "cpu"):
         raise UnsupportedError(f"puna has no {settings.device} back end yet; use the device 'cpu'")
-    from puna.backends.cpu import CpuBackend
-    from puna.backends.cpu.target import choose
+    from puna.backends.cpu import CpuBackend, checked_target
 
-    return CpuBackend(choose(), settings.threads or usable_cores(), mapped)
+    return CpuBackend(checked_target(), settings.threads or usable_cores(), mapped)
 
 
 def load_scheduler(prepared: Prepared) -> Scheduler:

@@ -40,17 +40,18 @@ def nvfp4(b: Block, g: int) -> Group:
 
 
 def _lattice(name: str) -> Table:
-    """A format's points as the ranks of their coordinates: four in the low nibbles, any others in the high ones."""
+    """A format's points as the ranks of their coordinates, folded to 16 bits. `_eights` and `_four` unfold them."""
 
     @cache
-    def table() -> NDArray[np.uint32]:
+    def table() -> NDArray[np.uint16]:
         from gguf import quants
 
         format = getattr(quants, name)
         format.init_grid()
         ranks = np.searchsorted(format.grid_map, format.grid.reshape(format.grid_shape)).astype(np.uint8)
-        words = ranks.view(np.uint32)
-        return np.ascontiguousarray(words[:, 0] | words[:, 1] << 4 if words.shape[1] == 2 else words[:, 0])
+        first, *second = ranks.view(np.uint32).T
+        word, shift = (first | second[0] << 4, 14) if second else (first, 12)
+        return (word | word >> shift).astype(np.uint16)
 
     return table
 
@@ -64,7 +65,12 @@ _IQ2_LEVELS = (8, 25, 43, 0, 0, 0, 0, 0)
 def _eights(b: Block, table: Table, indices: Sequence[Word]) -> list[Word]:
     """The ranks of points that have eight coordinates."""
     points = [b.look_up(table, index) for index in indices]
-    return [each(point, shift, 4) for point in points for shift in (0, 4)]
+    return [each(point | point << 14, shift, 2) for point in points for shift in (0, 4)]
+
+
+def _four(b: Block, table: Table, index: Word) -> Word:
+    point = b.look_up(table, index)
+    return each(point | point << 12, 0, 3)
 
 
 def _signed(b: Block, levels: Sequence[int], ranks: Sequence[Word], signs: Word, first: int = 0) -> list[Word]:
@@ -136,13 +142,13 @@ def iq2_s(b: Block, g: int) -> Group:
 @weight_format(18, 256, top=124, zero=62, d=HALF, qs=Field(1, 64), signs=Field(4, 8, _deal_sevens))
 def iq3_xxs(b: Block, g: int) -> Group:
     signs, scale = _sevens(b.signs[g])
-    ranks = [b.look_up(_IQ3_XXS, b.qs[8 * g + i]) for i in range(8)]
+    ranks = [_four(b, _IQ3_XXS, b.qs[8 * g + i]) for i in range(8)]
     return Group(_signed(b, (4, 12, 20, 28, 36, 44, 52, 62), ranks, signs), _odd(b, scale, 1 / 4))
 
 
 @weight_format(21, 256, top=30, zero=15, d=HALF, qs=Field(1, 64), qh=Field(1, 8), signs=_SIGNS, scales=Field(4))
 def iq3_s(b: Block, g: int) -> Group:
-    ranks = [b.look_up(_IQ3_S, b.qs[8 * g + i] | bits(b.qh[g], i, 1) << 8) for i in range(8)]
+    ranks = [_four(b, _IQ3_S, b.qs[8 * g + i] | bits(b.qh[g], i, 1) << 8) for i in range(8)]
     return Group(_signed(b, range(1, 16, 2), ranks, b.signs[g]), _odd(b, bits(b.scales[0], 4 * g, 4), 1))
 
 

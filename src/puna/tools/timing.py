@@ -21,14 +21,16 @@ class Rates(NamedTuple):
     decode: float
 
 
-def time_generation(model: "Model", prompt: int, tokens: int, depth: int = 0, streams: int = 1) -> Rates:
+def time_generation(
+    model: "Model", prompt: int, tokens: int, depth: int = 0, streams: int = 1, temperature: float = 0
+) -> Rates:
     """Each stream, already `depth` tokens long, reads `prompt` fresh random tokens and then decodes `tokens` more."""
     if (length := depth + prompt + tokens + 1) > model.context:
         raise ContextError(f"this run needs {length} tokens, but the context holds {model.context}; shorten it")
     prompts = np.random.default_rng().integers(model.tokenizer.size, size=(streams, depth + prompt)).tolist()
     for ids in prompts if depth else []:
         model.generate(ids[:depth], max_tokens=1)
-    options: dict[str, Any] = {"max_tokens": tokens + 1, "ignore_eos": True, "temperature": 0}
+    options: dict[str, Any] = {"max_tokens": tokens + 1, "ignore_eos": True, "temperature": temperature}
 
     def listen(ids: list[int]) -> Arrivals:
         return [(time.perf_counter(), piece) for piece in model.stream(ids, **options)]

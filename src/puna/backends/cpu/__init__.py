@@ -1,5 +1,6 @@
 """The CPU back end: kernels compiled for this processor, run by native threads, one native call a step."""
 
+import logging
 from typing import Any
 
 from puna.backends import Memory
@@ -7,12 +8,34 @@ from puna.backends.cpu import attention, matmul, recurrent, rows, sampling  # no
 from puna.backends.cpu.calls import Library
 from puna.backends.cpu.lowering import Lowering, lower
 from puna.backends.cpu.program import CpuProgram
-from puna.backends.cpu.target import Target
+from puna.backends.cpu.target import Target, choose, supported
 from puna.backends.cpu.weights import WeightStore
 from puna.backends.cpu.workers import Workers
+from puna.errors import UnsupportedError
 from puna.graph.build import Graph
 from puna.graph.step import Step
 from puna.graph.value import Value
+
+log = logging.getLogger("puna")
+
+
+def checked_target() -> Target:
+    """The chosen target if its kernels agree with the reference, which is tried once for each machine and version."""
+    target = choose()
+
+    def fault() -> bytes:
+        from puna.backends.cpu.check import verify
+
+        try:
+            verify(target)
+        except UnsupportedError as error:
+            return str(error).encode()
+        return b""
+
+    if problem := Library(target).cache.fetch("the check against the reference", fault):
+        log.warning("%s, so the slow portable ones are used; please report this", problem.decode())
+        return supported()[-1]
+    return target
 
 
 class CpuBackend:

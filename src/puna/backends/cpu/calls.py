@@ -57,11 +57,11 @@ class Library:
 
     def __init__(self, target: Target) -> None:
         self.target, self._name = target, f"LLVM {LLVM_VERSION} for {target}"
-        self._cache = ObjectCache(self._name)
+        self.cache = ObjectCache(self._name)
 
     def address(self, routine: Routine) -> int:
         if (self._name, routine.key) not in _loaded:
-            code = self._cache.fetch(
+            code = self.cache.fetch(
                 routine.key, lambda: compile_object(routine.trace(self.target), self.target.processor)
             )
             _loaded[self._name, routine.key] = load_object(code)

@@ -1,7 +1,5 @@
 """Check a target against the reference, since no project can try every processor."""
 
-import logging
-
 import numpy as np
 
 from puna.backends.cases import CASES, Trial
@@ -10,10 +8,8 @@ from puna.backends.cpu.target import Target
 from puna.backends.reference import ReferenceBackend
 from puna.errors import UnsupportedError
 
-log = logging.getLogger("puna")
-
-# Between them they use every primitive in which targets differ, and compile quickly.
-_CHECKS = ("MatMul MXFP4", "MatMul Q8_0", "MatMul F16")
+# Between them they use the dot products, byte shuffles and conversions in which targets differ, and compile quickly.
+_CHECKS = ("MatMul MXFP4", "MatMul Q8_0", "Attention causal")
 
 
 def verify(target: Target) -> None:

@@ -5,13 +5,13 @@ field interleaved, so that a vector load gives the same word of many rows, a row
 summed across lanes. Activations are quantized to 8 bits, each token by itself, in blocks as long as the weights'.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from puna.backends.cpu.calls import Matrix, kernel, routine
 from puna.backends.cpu.target import Target, Tile
 from puna.kernels.form import F32, I8, I32, U8, U32, Type
-from puna.kernels.language import call, gather, loop, maximum, minimum, reduce, select, table, total
+from puna.kernels.language import call, loop, maximum, minimum, reduce, select, table, total
 from puna.kernels.maths import nearest
 from puna.kernels.values import Index, Pointer, Value
 from puna.quant.format import Field, Format, Table
@@ -88,11 +88,24 @@ class _Words:
         return word
 
 
+def _look_up_one(entries: Table, index: Value) -> Value:
+    return table(entries())[index].to(U32)
+
+
 class PackedBlock:
     """One block of `lanes` rows from `row` on, for a description to read. A height of 1 is the file's layout."""
 
-    def __init__(self, target: Target, format: Format, block: Pointer, height: int, row: Index, lanes: int) -> None:
-        self._target = target
+    def __init__(
+        self,
+        target: Target,
+        format: Format,
+        block: Pointer,
+        height: int,
+        row: Index,
+        lanes: int,
+        look_up: Callable[[Table, Value], Value] = _look_up_one,
+    ) -> None:
+        self._target, self.look_up = target, look_up
         self._fields = {
             name: _Words(
                 (block + format.locate(name) * height).cast(_unit(field)) + row, field, height, lanes, height > 1
@@ -114,9 +127,6 @@ class PackedBlock:
 
     def translate(self, table: Sequence[int], word: Value) -> Value:
         return self._target.translate(table, word)
-
-    def look_up(self, entries: Table, index: Value) -> Value:
-        return gather(table(entries()), index.view(I32))
 
 
 class Activations(NamedTuple):

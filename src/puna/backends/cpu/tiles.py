@@ -4,11 +4,13 @@ Every path adds a row's products in the same order, whatever the number of token
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 from puna.backends.cpu.calls import routine
 from puna.backends.cpu.dots import Cell, Operands
+from puna.backends.cpu.lookups import Lookups
 from puna.backends.cpu.packing import Activations, PackedBlock, stripe_rows
 from puna.backends.cpu.target import Target
 from puna.kernels.form import ADDRESS, F32, I8, I32, U8, U32, Deferred
@@ -27,7 +29,9 @@ def prefetches(target: Target, format: Format) -> int:
 
 def panel_passes(format: Format) -> int:
     """From how many passes over a stripe it pays to unpack it first."""
-    return 16 if format.block == format.group else 3
+    if format.block < 256:
+        return 16  # these take little more than a mask
+    return 2 if 8 * format.size < 3.5 * format.block else 3
 
 
 class _Accumulator:
@@ -109,26 +113,25 @@ Words = Callable[[int], list[Value]]
 
 
 def _unpacker(target: Target, format: Format, at: Pointer) -> Callable[[int], Words]:
-    height, deferred = stripe_rows(target, format), Deferred()
-    blocks = [PackedBlock(target, format, at, height, row, target.lanes) for row in range(0, height, target.lanes)]
+    height, deferred, lookups = stripe_rows(target, format), Deferred(), Lookups(target)
 
     def words_of(group: Group) -> list[Value]:
         zero = format.zero if target.dot.signed(format.top) else 0
         codes = [(word.view(I8) - zero).view(U32) for word in group.codes]
         return [*codes, *(x.view(U32) for x in (group.scale, group.offset) if x is not None)]
 
-    def unpack(g: int) -> Words:
-        with deferred.tracing():
-            groups = [words_of(format.describe(block, g)) for block in blocks]
+    rows = range(0, height, target.lanes)
+    blocks = [PackedBlock(target, format, at, height, row, target.lanes, lookups.add) for row in rows]
+    with deferred.tracing():
+        groups = [[words_of(format.describe(b, g)) for b in blocks] for g in range(format.block // format.group)]
+    lookups.perform(deferred)
 
-        def word(i: int) -> list[Value]:
-            for group in groups:
-                deferred.need(group[i].op)
-            return [group[i] for group in groups]
+    def word(g: int, i: int) -> list[Value]:
+        for vector in groups[g]:
+            deferred.need(vector[i].op)
+        return [vector[i] for vector in groups[g]]
 
-        return word
-
-    return unpack
+    return lambda g: partial(word, g)
 
 
 def _add_group(
