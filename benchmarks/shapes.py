@@ -1,4 +1,4 @@
-"""Models of real shapes with random weights, for timing what cannot be downloaded. Tracing a family lists its tensors."""
+"""Random models of real shapes, for timing what cannot be downloaded. Tracing a family lists its tensors."""
 
 import math
 import re

@@ -1,4 +1,5 @@
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -64,7 +65,7 @@ def test_bits_do_not_depend_on_threads_chunks_neighbours_or_mapping(case):
     whole = Trial(case, CpuBackend(TARGETS[BEST], threads=1)).run([range(300)])
     trial = Trial(case, CpuBackend(TARGETS[BEST], threads=3, mapped=True))
     cuts = [0, 1, 3, 6, 10, 15, 21, 28, 50, 250, 255, 256, 257, 270, 300]
-    pieces = [trial.run([range(a, b), range(i, i + 1)])[: b - a] for i, (a, b) in enumerate(zip(cuts, cuts[1:]))]
+    pieces = [trial.run([range(a, b), range(i, i + 1)])[: b - a] for i, (a, b) in enumerate(pairwise(cuts))]
     np.testing.assert_array_equal(np.concatenate(pieces), whole)
 
 

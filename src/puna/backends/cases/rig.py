@@ -44,7 +44,7 @@ class Rig:
         """Numbers that 8-bit activations hold exactly, with some rows at the limits where sums could saturate."""
         table = self.rng.integers(-127, 128, (DISTINCT_ROWS, width)).astype(np.float32)
         table[:, ::32], table[1], table[2], table[3] = 127, 127, -127, 0
-        return self.rows(table / 64)
+        return self.rows(table / np.float32(64))
 
     def weight(self, format: Format, *shape: int) -> Tensor:
         return Tensor("weight", shape, format, random_weights(format, shape, self.rng))

@@ -31,7 +31,7 @@ def panel_passes(format: Format) -> int:
     """From how many passes over a stripe it pays to unpack it first."""
     if format.block < 256:
         return 16  # these take little more than a mask
-    return 2 if 8 * format.size < 3.5 * format.block else 3
+    return 2 if 8 * format.size < 3.5 * format.block else 3 if format.group < 32 else 4
 
 
 class _Accumulator:
@@ -100,7 +100,7 @@ class Product(NamedTuple):
     @property
     def prefetches(self) -> int:
         """How many a panel's tile issues for each group: enough for a few passes to cover the next stripe."""
-        return self.steps // 4
+        return self.steps // 2
 
     @property
     def panel_words(self) -> int:

@@ -1,0 +1,44 @@
+"""The cost of a token as a step gains rows, and as a sequence gains depth: `sweep.py MODEL`. It shows any cliff."""
+
+import time
+from statistics import median
+
+import click
+
+from puna import gguf
+from puna.engine.loading import Settings, load_scheduler, prepare
+from puna.engine.runner import Run
+from puna.store import locate
+
+
+def step_seconds(runner, rows, depth):
+    """One step, with logits for every row. The earlier keys are zeros, which take as long as any."""
+    sequence = runner.store.empty()
+    assert runner.store.reserve(sequence, depth + rows), "the depth does not fit in memory"
+    for pool, pages in zip(runner.store.pools, sequence.pages):
+        for page in pages:
+            pool.memory[page] = 0
+    run, times = Run(sequence, [0] * (depth + rows), depth, depth + rows, range(depth, depth + rows)), []
+    for _ in range(3):
+        start = time.perf_counter()
+        runner.decode([run])
+        times.append(time.perf_counter() - start)
+    runner.store.release(sequence)
+    return median(times)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--rows", default=64, show_default=True, help="The most rows in a step.")
+@click.option("--depth", default=32768, show_default=True, help="The greatest depth, if the model has it.")
+def sweep(model, rows, depth):
+    runner = load_scheduler(prepare(gguf.read(locate(model)), None, Settings(speculate=False))).runner
+    click.echo("rows\tdepth\tms a step\tms a token")
+    depths = [1 << power for power in range(8, 25) if 1 << power <= min(depth, runner.context)]
+    for count, before in [(n, 0) for n in range(1, rows + 1)] + [(1, length - 1) for length in depths]:
+        milliseconds = 1000 * step_seconds(runner, count, before)
+        click.echo(f"{count}\t{before}\t{milliseconds:.2f}\t{milliseconds / count:.3f}")
+
+
+if __name__ == "__main__":
+    sweep()
