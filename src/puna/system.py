@@ -1,8 +1,11 @@
 """What the operating system allows this process, and memory that costs nothing until it is touched."""
 
+import ctypes
 import math
 import mmap
 import os
+import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -52,6 +55,26 @@ def usable_cores() -> int:
     return count
 
 
+def arm_features() -> dict[str, bool]:
+    """Whether an Arm processor has each extension that kernels use, by LLVM's names. LLVM itself does not ask."""
+    if sys.platform == "win32":
+        present = ctypes.windll.kernel32.IsProcessorFeaturePresent
+        dotprod, i8mm = present(43), present(66)  # PF_ARM_V82_DP_ and PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE
+    elif sys.platform == "darwin":
+        dotprod, i8mm = (_sysctl(f"hw.optional.arm.FEAT_{name}") for name in ("DotProd", "I8MM"))
+    else:
+        auxiliary = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+        dotprod, i8mm = auxiliary(16) >> 20 & 1, auxiliary(26) >> 13 & 1  # ASIMDDP in AT_HWCAP, I8MM in AT_HWCAP2
+    return {"fp-armv8": True, "neon": True, "dotprod": bool(dotprod), "i8mm": bool(i8mm)}
+
+
+def _sysctl(name: str) -> int:
+    """One of macOS's numbers, or zero if this version lacks it."""
+    number, size = ctypes.c_int32(), ctypes.c_size_t(4)
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(number), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return number.value
+
+
 def available_memory() -> int:
     """Bytes that this process could still take, counting cached files as free."""
     import psutil
@@ -81,8 +104,48 @@ class Reserved:
         self._start = -whole.ctypes.data % HUGE_PAGE
         self.bytes: NDArray[np.uint8] = whole[self._start : self._start + size]
 
-    def give_back(self, start: int, stop: int) -> None:
-        """Let the system reuse the whole pages in a range, whose contents become undefined."""
-        first, last = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, stop // mmap.PAGESIZE * mmap.PAGESIZE
-        if last > first and hasattr(mmap, "MADV_DONTNEED"):
-            self._map.madvise(mmap.MADV_DONTNEED, self._start + first, last - first)
+
+def _whole_pages(start: int, stop: int) -> range:
+    return range(-(-start // mmap.PAGESIZE) * mmap.PAGESIZE, stop // mmap.PAGESIZE * mmap.PAGESIZE)
+
+
+if sys.platform != "win32":
+
+    class Sparse(Reserved):
+        """Addresses for more memory than there may be. A range must be claimed before it is read or written."""
+
+        def claim(self, start: int, stop: int) -> None:
+            """These systems find a page when it is first touched."""
+
+        def give_back(self, start: int, stop: int) -> None:
+            """Let the system reuse the whole pages in a range, whose contents become undefined."""
+            if pages := _whole_pages(start, stop):
+                advice = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED  # only a hint on macOS
+                self._map.madvise(advice, self._start + pages.start, len(pages))
+
+else:
+    _COMMIT, _RESERVE, _DECOMMIT, _RELEASE, _READ_WRITE = 0x1000, 0x2000, 0x4000, 0x8000, 4
+    _RANGE_AND_ACTION = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint32
+    _allocate = ctypes.WINFUNCTYPE(ctypes.c_void_p, *_RANGE_AND_ACTION, ctypes.c_uint32)(
+        ("VirtualAlloc", ctypes.windll.kernel32)
+    )
+    _free = ctypes.WINFUNCTYPE(ctypes.c_int, *_RANGE_AND_ACTION)(("VirtualFree", ctypes.windll.kernel32))
+
+    class Sparse:
+        """Windows charges all of a mapping to memory and the paging file at once, but not bare addresses."""
+
+        def __init__(self, size: int) -> None:
+            self._address = _allocate(None, max(1, size), _RESERVE, _READ_WRITE)
+            if not self._address:
+                raise ResourceError(f"cannot reserve addresses for {size >> 20} MiB of memory")
+            owner = (ctypes.c_uint8 * size).from_address(self._address)
+            weakref.finalize(owner, _free, self._address, 0, _RELEASE).atexit = False  # a step may still be running
+            self.bytes: NDArray[np.uint8] = np.frombuffer(memoryview(owner), np.uint8)
+
+        def claim(self, start: int, stop: int) -> None:
+            if stop > start and not _allocate(self._address + start, stop - start, _COMMIT, _READ_WRITE):
+                raise ResourceError("the system has run out of memory; close other programs or shorten the context")
+
+        def give_back(self, start: int, stop: int) -> None:
+            if pages := _whole_pages(start, stop):
+                _free(self._address + pages.start, len(pages), _DECOMMIT)

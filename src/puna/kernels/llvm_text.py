@@ -23,8 +23,8 @@ _ARITHMETIC = {
     "shr": ("", "ashr", "lshr"),
 }
 _FLOAT_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma"}
-# Nothing may become a call to the C library or to a stack probe, which the loader does not link.
-_ATTRIBUTES = 'nounwind "no-builtins" "no-stack-arg-probe" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+# Nothing may become a call to the C library. The one outside call is Windows's own probe for a frame over a page.
+_ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
 def type_name(type: Type | None) -> str:

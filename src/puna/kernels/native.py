@@ -1,5 +1,6 @@
 """Compile the neutral form to object code, and load object code into this process."""
 
+import sys
 import threading
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +10,7 @@ import llvmlite.binding as llvm
 
 from puna.kernels.form import Function
 from puna.kernels.llvm_text import ENTRY, Printer
+from puna.system import arm_features
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
@@ -30,7 +32,7 @@ class Processor:
 
     @property
     def architecture(self) -> str:
-        return self.triple.split("-")[0].replace("arm64", "aarch64")
+        return _architecture(self.triple)
 
     @property
     def fused(self) -> bool:
@@ -38,9 +40,19 @@ class Processor:
         return self.architecture != "x86_64" or "fma" in self.features
 
 
+def _architecture(triple: str) -> str:
+    return triple.split("-")[0].replace("arm64", "aarch64")
+
+
+@cache
+def _host_features() -> dict[str, bool]:
+    arm = _architecture(llvm.get_process_triple()) == "aarch64"
+    return {**llvm.get_host_cpu_features(), **(arm_features() if arm else {})}
+
+
 @cache
 def host() -> Processor:
-    features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    features = frozenset(name for name, present in _host_features().items() if present)
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
@@ -50,11 +62,13 @@ def _machine(processor: Processor) -> Any:
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     # A processor's name implies features that a virtual machine may hide, so the absent ones are named too.
-    known = llvm.get_host_cpu_features() if processor.triple == host().triple else ()
+    known = _host_features() if processor.triple == host().triple else ()
     absent = [f"-{name}" for name in known if name not in processor.features]
     features = ",".join(absent + [f"+{name}" for name in sorted(processor.features)])
     target = llvm.Target.from_triple(processor.triple)
-    return target.create_target_machine(cpu=processor.name, features=features, opt=2, reloc="pic", codemodel="small")
+    # The linker for Windows allocates each section on its own, so code and constants may be any distance apart.
+    reloc, model = ("static", "large") if "windows" in processor.triple else ("pic", "small")
+    return target.create_target_machine(cpu=processor.name, features=features, opt=2, reloc=reloc, codemodel=model)
 
 
 def _optimized(function: Function, processor: Processor) -> Any:
@@ -84,7 +98,8 @@ def assembly(function: Function, processor: Processor) -> str:
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # JITLink keeps an object's sections together, within reach of its short offsets. llvmlite lacks it on Windows.
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 def load_object(code: bytes) -> int:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from puna.system import Reserved
+from puna.system import Sparse
 
 _KEPT_FREE = 32  # one part in this many of a pool stays in memory when free, since touching new memory is slow
 
@@ -12,7 +12,7 @@ class Pool:
 
     def __init__(self, piece_bytes: int, budget: int) -> None:
         self.piece_bytes, self._count = piece_bytes, max(1, budget // max(1, piece_bytes))
-        self._reserved = Reserved(self._count * piece_bytes)
+        self._reserved = Sparse(self._count * piece_bytes)
         self.memory = self._reserved.bytes.reshape(self._count, piece_bytes)
         self.holders: Counter[int] = Counter()
         self._warm: list[int] = []
@@ -24,8 +24,10 @@ class Pool:
 
     def take(self) -> int:
         free = self._warm or self._cold
-        piece = free.pop() if free else len(self.holders)
+        piece = free[-1] if free else len(self.holders)
         assert piece < self._count
+        self._reserved.claim(piece * self.piece_bytes, (piece + 1) * self.piece_bytes)  # may fail, so comes first
+        del free[-1:]
         self.holders[piece] = 1
         return piece
 
