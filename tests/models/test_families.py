@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import llama_cpp, relative_error
 from support.edits import loaded_with
-from support.tiny import FAMILIES, VARIANTS, build, tiny
+from support.tiny import FAMILIES, STATES, VARIANTS, build, tiny
 
 import puna
 from puna.engine.messages import Encode
@@ -76,25 +76,30 @@ def test_experts_saved_in_transformers_own_layout_give_the_same_file(name):
     np.testing.assert_array_equal(llama_cpp_output(fused), llama_cpp_output(tiny(name)))
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name in BOTH and VARIANTS[name].output != "scores"])
-def test_a_quantized_mix_is_as_close_to_transformers_as_in_llama_cpp(name, tmp_path):
+@pytest.mark.parametrize("name", [name for name in FAMILIES if VARIANTS[name].output != "scores"])
+def test_a_quantized_mix_is_as_close_to_the_oracle_as_in_llama_cpp(name, tmp_path):
     model = tiny(name, wide=True)
     path = llama_cpp.quantize(model.gguf, tmp_path / "mix.gguf", "Q4_K_M")
     assert {tensor.format.name.upper() for tensor in read(path).tensors.values()} >= {"Q4_K", "Q6_K"}
-    theirs = llama_cpp_output(model, path)
+    stands_in = model.variant.oracle == "transformers"  # for llama.cpp, the back end that rounds no activations
+    theirs = puna_output(model, puna.load(path, device="reference")) if stands_in else llama_cpp_output(model, path)
     loss = relative_error(theirs, model.expected)
-    for device in ("cpu", "reference"):
+    assert not stands_in or loss < 0.4
+    for device in ["cpu", "reference"] if name in STATES and not stands_in else ["cpu"]:
         ours = puna_output(model, puna.load(path, device=device))
         assert relative_error(ours, model.expected) < 1.1 * loss and relative_error(ours, theirs) < loss / 2
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "llama-biases", "llama-llama3"])
+@pytest.mark.parametrize("name", [*FAMILIES, "llama-biases", "llama-llama3", "gemma4-experts"])
 def test_disturbing_any_one_tensor_is_noticed(name):
     model, random = tiny(name), np.random.default_rng(0)
-    for key, tensor in read(model.gguf).tensors.items():
+    tensors = read(model.gguf).tensors
+    # Layers are alike, so most families try each kind of tensor in the first layer that has it.
+    kinds = {re.sub(r"blk\.\d+", "", key): key for key in reversed(tensors)}
+    for key in tensors if name in STATES else kinds.values():
         if re.search(model.variant.idle, key):
             continue
-        values = tensor.data.view(np.float32).reshape(tensor.shape)
-        disturbed = values + random.choice(np.float32([-0.1, 0.1]), tensor.shape)
+        values = tensors[key].data.view(np.float32).reshape(tensors[key].shape)
+        disturbed = values + random.choice(np.float32([-0.1, 0.1]), values.shape)
         output = puna_output(model, loaded_with(model.gguf, tensors={key: disturbed}))
         assert relative_error(output, model.expected) > 1e-3, key

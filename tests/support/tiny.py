@@ -111,6 +111,10 @@ def _save_model(variant, settings, folder):
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # T5 always starts out tied.
     for name, parameter in model.named_parameters():
         parameter.data = _random(variant, name, parameter.data)
+    saved = model.state_dict()
+    for name, buffer in model.named_buffers():
+        if name in saved and buffer.is_floating_point():
+            buffer.copy_(_random(variant, name, buffer))
     model.save_pretrained(folder)
     return model
 

@@ -61,6 +61,12 @@ def unigram(folder):
     return transformers.T5Tokenizer.from_pretrained(folder, extra_ids=4)
 
 
+def roberta(folder):
+    """XLM-RoBERTa's kind, which puts its own control tokens before SentencePiece's."""
+    _train(folder / "sentencepiece.bpe.model", vocab_size=200, hard_vocab_limit=False)
+    return transformers.XLMRobertaTokenizer.from_pretrained(folder)
+
+
 def wordpiece(folder):
     """BERT's kind."""
     characters = string.ascii_lowercase + string.digits

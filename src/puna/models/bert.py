@@ -1,9 +1,10 @@
-"""BERT encoders, for embedding and reranking."""
+"""BERT and XLM-RoBERTa encoders, for embedding and reranking."""
 
 from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
+from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights
 
 
@@ -35,9 +36,37 @@ def convert_reranker(model: Checkpoint) -> None:
     hugging_face.describe_classifier(model)
 
 
+@converts("bert", "XLMRobertaModel", "XLMRobertaForMaskedLM")
+def convert_roberta(model: Checkpoint) -> None:
+    _convert_roberta(model)
+    model.drop(r"^lm_head\.")
+    hugging_face.describe_pooling(model)
+
+
+@converts("bert", "XLMRobertaForSequenceClassification")
+def convert_roberta_reranker(model: Checkpoint) -> None:
+    _convert_roberta(model)
+    model.rename(r"^classifier\.dense\.", "cls.")
+    model.rename(r"^classifier\.out_proj\.", "cls.output.")
+    hugging_face.describe_classifier(model)
+
+
+def _convert_roberta(model: Checkpoint) -> None:
+    model.rename(r"^roberta\.", "")
+    _convert_encoder(model)
+    model.drop(r"^pooler\.")
+    first = model.config.get("pad_token_id", Whole, 1) + 1  # Its positions are counted from here.
+    model.metadata["context_length"] = max(0, model.metadata["context_length"] - first)
+    model.rearrange(r"\.position_embeddings\.", lambda rows: rows[first:])
+
+
 def _convert_encoder(model: Checkpoint) -> None:
+    model.config.require(hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
+    describe_encoder(model)
+
+
+def describe_encoder(model: Checkpoint) -> None:
     config = model.config
-    config.require(hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
     hugging_face.describe_transformer(model)
     model.metadata |= {
         "attention.causal": False,

@@ -24,6 +24,7 @@ class Tensor:
 
     shape: tuple[int, ...]
     load: Callable[[], Array]
+    encoded: str | None = None  # The GGUF type, if `load` gives its bytes instead of numbers.
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Checkpoint:
     config: Settings
     tensors: dict[str, Tensor]
     metadata: dict[str, Any] = field(default_factory=dict)
+    name: str = ""
 
     def matching(self, pattern: str) -> list[str]:
         return list(filter(re.compile(pattern).search, self.tensors))

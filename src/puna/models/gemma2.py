@@ -3,7 +3,7 @@
 import math
 
 from puna import nn
-from puna.models import hugging_face
+from puna.models import gemma
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
@@ -11,7 +11,7 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("gemma2")
 def gemma2(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch) * math.sqrt(c.width), nn.rope(w, batch)
+    x, rope = gemma.embed(w, batch), nn.rope(w, batch)
     scale = query_scalar(len(w.layers), c.width, c.heads, c.key_width) ** -0.5
     softcap = c.positive("attn_logit_softcapping", 50)
     for i, layer in enumerate(w.layers):
@@ -20,7 +20,7 @@ def gemma2(w: Weights, c: Config, batch: Batch) -> Value:
         attended = nn.self_attention(layer, normed, batch, rope, scale=scale, window=window, softcap=softcap)
         x += nn.rms_norm(layer.post_attention_norm, attended)
         x += nn.rms_norm(layer.post_ffw_norm, nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu))
-    return nn.head(w, x, batch, lambda logits: nn.softcap(logits, c.positive("final_logit_softcapping", 30)))
+    return gemma.head(w, x, batch, cap=30)
 
 
 def query_scalar(layers: int, width: int, heads: int, head_width: int) -> int:
@@ -31,22 +31,19 @@ def query_scalar(layers: int, width: int, heads: int, head_width: int) -> int:
 @converts("gemma2", "Gemma2ForCausalLM")
 def convert(model: Checkpoint) -> None:
     config = model.config
-    config.assume(tie_word_embeddings=True, head_dim=256, attn_logit_softcapping=50, final_logit_softcapping=30)
-    hugging_face.describe_decoder(model)
+    config.assume(attn_logit_softcapping=50, final_logit_softcapping=30)
+    gemma.describe(model)
+    gemma.raise_gains(model)
     layers = model.metadata["block_count"]
     config.require(
-        hidden_activation="gelu_pytorch_tanh",
         tie_word_embeddings=True,
         use_bidirectional_attention=False,
         layer_types=["full_attention" if i % 2 else "sliding_attention" for i in range(layers)],
     )
     model.metadata |= {
         "attn_logit_softcapping": config.real("attn_logit_softcapping"),
-        "final_logit_softcapping": config.real("final_logit_softcapping"),
         "attention.sliding_window": config.count("sliding_window", 4096),
     }
-    model.drop(r"^lm_head\.")
-    model.compute(r"norm\.weight$", lambda gain: gain + 1)
 
     implied = query_scalar(layers, *map(config.count, ("hidden_size", "num_attention_heads", "head_dim")))
     if (ratio := implied / config.real("query_pre_attn_scalar", 256)) != 1:

@@ -1,15 +1,16 @@
 """Steps of conversion that several families share."""
 
+import logging
 import math
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
 from puna.errors import ModelFileError, UnsupportedError
 from puna.models.checkpoint import Array, Change, Checkpoint, Tensor
-from puna.models.settings import Settings, read_json
+from puna.models.settings import Positive, Settings, Whole, read_json
 
 _POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 _RANK_POOLING = 4
@@ -50,7 +51,7 @@ def describe_decoder(model: Checkpoint) -> None:
     }
     _describe_rope(model, head_width)
     model.drop(r"\.rotary_emb\.inv_freq$")  # Old checkpoints keep this table, which follows from the settings.
-    if not config.get("tie_word_embeddings", bool, False):
+    if "pooling_type" not in model.metadata and not config.get("tie_word_embeddings", bool, False):
         model.tensor("lm_head.weight")  # A GGUF file without a head would pass for a tied one.
 
 
@@ -58,6 +59,12 @@ def _describe_rope(model: Checkpoint, head_width: int) -> None:
     config = model.config
     # transformers 5 gathers under rope_parameters what earlier versions kept in rope_scaling and at the top.
     rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    if "full_attention" in rope:
+        local, rope = rope.section("sliding_attention"), rope.section("full_attention")
+        local.require(rope_type="default", partial_rotary_factor=1)
+        model.metadata["rope.freq_base_swa"] = local.real("rope_theta")
+    elif "rope_local_base_freq" in config:
+        model.metadata["rope.freq_base_swa"] = config.real("rope_local_base_freq")
     rope.assume(**config.values)
     base = rope.real("rope_theta", 10000)
     width = int(head_width * rope.real("partial_rotary_factor", 1))
@@ -71,22 +78,43 @@ def _describe_rope(model: Checkpoint, head_width: int) -> None:
             model.metadata |= {f"rope.scaling.{key}": value for key, value in _yarn(rope).items()}
         case "llama3":
             model.add("rope_freqs.weight", Tensor((width // 2,), partial(_llama3_divisors, rope, base, width)))
+        case "longrope" | "su":
+            _describe_longrope(model, rope)
+        case "proportional":  # The frequencies are those of a whole head, and the slowest do not turn at all.
+            rope.require(factor=1)
+            model.metadata["rope.dimension_count"] = head_width
+            divisors = Tensor((head_width // 2,), lambda: np.where(np.arange(head_width // 2) < width // 2, 1, 1e30))
+            model.add("rope_freqs.weight", divisors)
         case other:
-            raise UnsupportedError(f"{config.path} asks for {other!r} rope scaling; puna has linear, llama3 and yarn")
+            raise UnsupportedError(f"{config.path} asks for {other!r} rope scaling, which puna does not have")
+
+
+def _describe_longrope(model: Checkpoint, rope: Settings) -> None:
+    original = rope.count("original_max_position_embeddings")
+    stretch = max(1, rope.real("factor", rope.count("max_position_embeddings") / original))
+    model.metadata |= {
+        "rope.scaling.original_context_length": original,
+        "rope.scaling.attn_factor": rope.real("attention_factor", math.sqrt(1 + math.log(stretch, max(2, original)))),
+    }
+    for length in ("long", "short"):
+        divisors = rope.get(f"{length}_factor", list[Positive])
+        model.add(f"rope_factors_{length}.weight", Tensor((len(divisors),), partial(np.array, divisors, np.float32)))
 
 
 def _yarn(rope: Settings) -> dict[str, Any]:
-    rope.require(truncate=True)
+    rope.require(truncate=rope.values.get("model_type") != "gpt_oss")  # In GGUF it follows from the architecture.
     context = rope.count("max_position_embeddings")
     original = rope.count("original_max_position_embeddings", context)
     factor = rope.real("factor", context / original)
     keys = {"type": "yarn", "factor": factor, "original_context_length": original}
+    growth, magnitude = 0.1 * math.log(max(factor, 1)), rope.get("attention_factor", Positive, None)
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        growth = 0.1 * math.log(max(factor, 1))
-        keys["yarn_attn_factor"] = (1 + growth * rope.real("mscale")) / (1 + growth * rope.real("mscale_all_dim"))
+        keys["yarn_log_multiplier"] = rope.real("mscale_all_dim")
+        magnitude = magnitude or (1 + growth * rope.real("mscale")) / (1 + growth * rope.real("mscale_all_dim"))
+    if magnitude:  # Below 1, the key holds a factor on the usual magnitude.
+        keys["yarn_attn_factor"] = magnitude if magnitude >= 1 else magnitude / (1 + growth)
     optional = {
         "attn_factor": "yarn_attn_factor",
-        "attention_factor": "yarn_attn_factor",
         "extrapolation_factor": "yarn_ext_factor",
         "beta_fast": "yarn_beta_fast",
         "beta_slow": "yarn_beta_slow",
@@ -101,6 +129,44 @@ def _llama3_divisors(rope: Settings, base: float, width: int) -> Array:
     turns = rope.count("original_max_position_embeddings") * frequencies / (2 * math.pi)
     kept = np.interp(turns, [low, high], [0, 1])
     return np.asarray(1 / (kept + (1 - kept) / rope.real("factor")), np.float32)
+
+
+def describe_windows(model: Checkpoint, period: int = 0, listed: bool = False) -> None:
+    """State the sliding window, and its layers if `listed` or unless they are all but each `period`th."""
+    config, layers = model.config, range(1, model.metadata["block_count"] + 1)
+    if "sliding_window" not in config:
+        return
+
+    def slide_but_each(period: int) -> list[bool]:
+        return [not period or i % period > 0 for i in layers]
+
+    slides = slide_but_each(config.get("sliding_window_pattern", Whole, period))
+    if "layer_types" in config:
+        kinds = config.get("layer_types", list[Literal["sliding_attention", "full_attention"]])
+        slides = [kind == "sliding_attention" for kind in kinds]
+    if len(slides) != len(layers):
+        raise ModelFileError(f"{config.path} has {len(slides)} layer_types for {len(layers)} layers")
+    model.metadata["attention.sliding_window"] = config.count("sliding_window")
+    if listed or slides != slide_but_each(period):
+        model.metadata["attention.sliding_window_pattern"] = slides
+
+
+def keep_text_model(model: Checkpoint) -> None:
+    """Of a model that also sees or hears, keep the part that reads and writes text."""
+    if "text_config" not in model.config:
+        return
+    logging.getLogger("puna").warning("%s also takes images or sound; only its text model is converted", model.folder)
+    whole, model.config = model.config, model.config.section("text_config")
+    if "tie_word_embeddings" in whole:
+        model.config.assume(tie_word_embeddings=whole.get("tie_word_embeddings", bool))
+    model.drop(r"^(model\.)?(vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
+    model.rename(r"^language_model\.", "")
+    model.rename(r"^model\.language_model\.", "model.")
+
+
+def restore_prefix(model: Checkpoint) -> None:
+    """A decoder that was saved without its head lacks the usual start of its names."""
+    model.rename(r"^(?=(embed_tokens|layers|norm)\.)", "model.")
 
 
 def interleave_rope(model: Checkpoint) -> None:
@@ -122,10 +188,34 @@ def gather_experts(model: Checkpoint, count: int) -> None:
     """Give each layer one tensor per expert projection, whether its experts were saved apart or fused."""
     model.metadata |= {"expert_count": count, "expert_used_count": model.config.count("num_experts_per_tok")}
     model.stack_experts(count)
+    for theirs, ours in {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}.items():
+        model.rename(rf"block_sparse_moe\.experts\.{theirs}\.", f"mlp.experts.{ours}.")
     model.split(
         r"\w+\.experts\.gate_up_proj$", gate_and_up("mlp.experts.gate_proj.weight", "mlp.experts.up_proj.weight")
     )
     model.rename(r"\w+\.experts\.down_proj$", "mlp.experts.down_proj.weight")
+
+
+def describe_deepseek_experts(model: Checkpoint, gating: int, grouped: bool = True) -> None:
+    """State the experts of a model that is set up as DeepSeek's are: some dense layers first, and a shared expert."""
+    config, layers = model.config, model.metadata["block_count"]
+    for extra in range(min(config.get("num_nextn_predict_layers", Whole, 1), len(model.tensors))):
+        model.drop(
+            rf"^model\.layers\.{layers + extra}\."
+        )  # Heads for drafting, which transformers does not load either.
+    gather_experts(model, config.count("n_routed_experts"))
+    model.rename(r"\.e_score_correction_bias$", ".e_score_correction.bias")
+    model.metadata |= {
+        "leading_dense_block_count": config.get("first_k_dense_replace", Whole),
+        "expert_feed_forward_length": config.count("moe_intermediate_size"),
+        "expert_shared_count": config.get("n_shared_experts", Whole, 0),
+        "expert_gating_func": gating,
+        "expert_weights_scale": config.real("routed_scaling_factor", 1),
+        "expert_weights_norm": config.get("norm_topk_prob", bool, False),
+    }
+    if grouped:
+        model.metadata["expert_group_count"] = config.count("n_group", 1)
+        model.metadata["expert_group_used_count"] = config.count("topk_group", 1)
 
 
 def convert_recurrence(model: Checkpoint) -> None:
@@ -140,8 +230,11 @@ class _Module(msgspec.Struct):
     path: str
 
 
-def describe_pooling(model: Checkpoint) -> None:
-    """State how a sentence-transformers model makes one vector of a text. Other folders do not say."""
+def describe_pooling(model: Checkpoint, others: tuple[str, ...] = ()) -> None:
+    """State how a sentence-transformers model makes one vector of a text. Other folders do not say.
+
+    `others` are the kinds of module that the family converts itself.
+    """
     listing = model.folder / "modules.json"
     for module in read_json(listing, list[_Module]) if listing.exists() else []:
         kind = module.type.rpartition(".")[2]
@@ -149,7 +242,7 @@ def describe_pooling(model: Checkpoint) -> None:
             if not module.path.replace("_", "").isalnum():
                 raise ModelFileError(f"{listing} puts its pooling in {module.path!r}, which is not a plain folder name")
             model.metadata["pooling_type"] = _pooling_type(Settings.read(model.folder / module.path / "config.json"))
-        elif kind not in ("Transformer", "Normalize"):
+        elif kind not in ("Transformer", "Normalize", *others):
             raise UnsupportedError(f"{listing} lists a {kind!r} module, which GGUF cannot hold for this family")
 
 

@@ -1,26 +1,47 @@
-"""Llama, and the models that share its layout, such as Mistral and SmolLM."""
+"""Llama, and the models that share its layout, such as Mistral, Mixtral and SmolLM."""
 
 from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
+from puna.models.settings import Real
 from puna.nn import Batch, Config, Value, Weights
 
 
 @family("llama")
+@family("mistral3")
 def llama(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, neighbours=True)
+    x, rope, sharpness = nn.embed(w.token_embd, batch), nn.rope(w, batch, neighbours=True), nn.sharpness(c, batch)
     for layer in w.layers:
-        x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
-        x += nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
+        normed = nn.rms_norm(layer.attn_norm, x)
+        x += nn.self_attention(layer, normed, batch, rope, window=layer.config.own_window(), sharpness=sharpness)
+        x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
     return nn.head(w, x, batch)
 
 
-@converts("llama", "LlamaForCausalLM", "MistralForCausalLM")
+@converts("llama", "LlamaForCausalLM")
 def convert(model: Checkpoint) -> None:
     model.config.require(hidden_act="silu")
     hugging_face.describe_decoder(model)
     hugging_face.interleave_rope(model)
-    # This architecture has no window in GGUF, so early Mistral models are exact only within theirs.
-    context = model.metadata["context_length"]
-    model.metadata["context_length"] = min(context, model.config.count("sliding_window", context))
+
+
+@converts("llama", "MistralForCausalLM", "MinistralForCausalLM")
+def convert_mistral(model: Checkpoint) -> None:
+    convert(model)
+    hugging_face.describe_windows(model)
+
+
+@converts("llama", "MixtralForCausalLM")
+def convert_mixtral(model: Checkpoint) -> None:
+    model.config.assume(rope_theta=1e6, rms_norm_eps=1e-5)
+    convert_mistral(model)
+    hugging_face.gather_experts(model, model.config.count("num_local_experts"))
+
+
+@converts("mistral3", "Ministral3ForCausalLM", "Mistral3ForConditionalGeneration")
+def convert_mistral3(model: Checkpoint) -> None:
+    hugging_face.keep_text_model(model)
+    convert_mistral(model)
+    if rate := model.config.section("rope_parameters").get("llama_4_scaling_beta", Real, 0):
+        model.metadata["attention.temperature_scale"] = rate

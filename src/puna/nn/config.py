@@ -1,7 +1,7 @@
 """A model's settings, each checked as it is read."""
 
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,11 @@ class Config:
 
     def key(self, name: str) -> str:
         return f"{self.architecture}.{name}"
+
+    def assuming(self, defaults: dict[str, Any]) -> "Config":
+        """With a family's own values for the keys that a file leaves out."""
+        assumed = {self.key(name): value for name, value in defaults.items()}
+        return replace(self, metadata=Metadata({**assumed, **self.metadata}))
 
     def count(self, name: str, default: int | None = None, *, low: int = 1, high: int = MOST) -> int:
         key = self.key(name)
@@ -78,6 +83,22 @@ class Config:
     @property
     def experts(self) -> int:
         return self.count("expert_count", 0, low=0)
+
+    def slides(self, period: int = 0) -> bool:
+        """Whether the layer has a sliding window. The file lists those that do, or else each `period`th does not."""
+        name = "attention.sliding_window_pattern"
+        stated = self.count(name, period, low=0)
+        if isinstance(self.metadata.get(self.key(name)), np.ndarray):
+            return bool(stated and self.window)
+        return bool(self.window and (not stated or (self.layer + 1) % stated))
+
+    @property
+    def window(self) -> int:
+        return self.count("attention.sliding_window", 0, low=0)
+
+    def own_window(self, period: int = 0) -> int | None:
+        """The layer's window, unless it has none or the whole context fits in it."""
+        return self.window if self.slides(period) and self.window < self.context else None
 
     def epsilon(self, name: str) -> float:
         return self.metadata.number(self.key(f"attention.{name}"), low=0, high=1)

@@ -2,20 +2,23 @@
 
 from typing import Literal
 
-from puna.graph.ops import Embed, MatMul, Select
-from puna.graph.value import Rows, Value, apply, derive
+from puna.graph.ops import Embed, Select
+from puna.graph.value import Rows, Value
 from puna.nn.batch import Batch, Task, pooling
-from puna.nn.functions import Activation
-from puna.nn.layers import linear, rms_norm
+from puna.nn.functions import Activation, sigmoid, tanh
+from puna.nn.layers import linear, product, rms_norm
 from puna.nn.weights import Weights
 
 
-def _look_up(w: Weights, batch: Batch, entries: int, field: Literal["id", "position", "segment"]) -> Value:
-    return Value(Embed(w.matrix(entries, w.config.width), field), (), w.config.width, batch.rows)
+def _look_up(
+    w: Weights, batch: Batch, entries: int, field: Literal["id", "position", "segment"], width: int | None = None
+) -> Value:
+    width = width or w.config.width
+    return Value(Embed(w.matrix(entries, width), field), (), width, batch.rows)
 
 
-def embed(w: Weights, batch: Batch) -> Value:
-    return _look_up(w, batch, w.config.vocabulary, "id")
+def embed(w: Weights, batch: Batch, width: int | None = None) -> Value:
+    return _look_up(w, batch, w.config.vocabulary, "id", width)
 
 
 def embed_positions(w: Weights, batch: Batch) -> Value:
@@ -35,7 +38,7 @@ def logits(w: Weights, x: Value) -> Value:
     vocabulary = w.config.vocabulary
     if w.output:
         return linear(w.output, _wanted(x), vocabulary)
-    return derive(MatMul(w.token_embd.matrix(vocabulary, x.width)), _wanted(x), width=vocabulary)
+    return product(w.token_embd, _wanted(x), vocabulary)
 
 
 def head(w: Weights, x: Value, batch: Batch, adjust: Activation = lambda logits: logits) -> Value:
@@ -54,7 +57,13 @@ def encoder_head(w: Weights, x: Value, batch: Batch) -> Value:
         outcome.task, outcome.pooling = Task.RERANK, "last" if batch.causal else "cls"
     else:
         outcome.task, outcome.pooling = Task.EMBED, "mean" if stated in ("none", "rank") else stated
-    labels = len(w.config.metadata.texts(w.config.key("classifier.output_labels"), ["score"]))
+    labels = w.config.metadata.texts(w.config.key("classifier.output_labels"), ["score"])
     if w.cls:
-        x = apply("tanh", linear(w.cls, x, x.width))
-    return linear(w.cls.output, x, labels) if w.cls.output else x
+        x = tanh(linear(w.cls, x, x.width))
+    if not w.cls.output:
+        return x
+    scores = linear(w.cls.output, x, len(labels))
+    if labels != ["yes", "no"]:
+        return scores
+    yes, no = scores.split(1, 1)  # a language model's logits of two words, whose score is the chance of the first
+    return sigmoid(yes - no)

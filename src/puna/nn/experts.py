@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puna.graph.ops import ExpertMatMul, Mix, Softmax, Take, TopK
+from puna.graph.ops import ExpertMatMul, Softmax, Take, TopK
 from puna.graph.value import Value, constant, derive, require
 from puna.nn.config import Config
-from puna.nn.functions import Activation, identity, side_by_side, sigmoid, total
+from puna.nn.functions import Activation, identity, mix, side_by_side, sigmoid, total
 from puna.nn.layers import gated_mlp, linear, mlp, second_scale
 from puna.nn.weights import Weights
 
@@ -24,10 +24,14 @@ class Route(NamedTuple):
 
 def route(layer: Weights, x: Value, gating: int = SOFTMAX, normalized: bool = True) -> Route:
     """`gating` and `normalized` (whether the weights add up to 1) are for files that do not state them."""
+    return route_by(layer, linear(layer.ffn_gate_inp, x, layer.config.count("expert_count")), gating, normalized)
+
+
+def route_by(layer: Weights, scores: Value, gating: int = SOFTMAX, normalized: bool = True) -> Route:
+    """The route that follows from a score for each expert."""
     c = layer.config
     gating = c.count("expert_gating_func", 0, low=0, high=SIGMOID) or gating
     normalized, count = c.flag("expert_weights_norm", normalized), c.count("expert_count", high=_MOST_EXPERTS)
-    scores = linear(layer.ffn_gate_inp, x, count)
     shares = derive(Softmax(), scores) if gating == SOFTMAX else sigmoid(scores)
     merits = scores  # in the order of the shares, and without the ties that rounding gives those
     if "bias" in layer.exp_probs_b:
@@ -66,6 +70,15 @@ def _take(x: Value, numbers: Value, width: int = 1) -> Value:
     return derive(Take(), x, numbers, width=numbers.width * width)
 
 
+def feed_forward(
+    layer: Weights, x: Value, activation: Activation, gating: int = SOFTMAX, normalized: bool = True
+) -> Value:
+    """Experts if the layer has a router, and otherwise one gated layer."""
+    if layer.ffn_gate_inp:
+        return experts(layer, x, activation, route(layer, x, gating, normalized))
+    return gated_mlp(layer, x, activation)
+
+
 def experts(layer: Weights, x: Value, activation: Activation, chosen: Route | None = None) -> Value:
     """The routed experts plus the shared one. By default `x` also decides the route."""
     mixed = routed_experts(layer, x, activation, chosen or route(layer, x))
@@ -76,7 +89,7 @@ def routed_experts(
     layer: Weights, x: Value, activation: Activation, chosen: Route, adjust_up: Activation = identity
 ) -> Value:
     results = expert_results(layer, x, x.width, activation, chosen.choices, adjust_up)
-    return derive(Mix(), results, chosen.weights, width=x.width)
+    return mix(results, chosen.weights)
 
 
 def expert_results(

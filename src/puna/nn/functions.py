@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from puna.graph.ops import Join, Mix
-from puna.graph.value import Value, apply, constant, derive
+from puna.graph.value import Value, apply, constant, derive, require
 
 Activation = Callable[[Value], Value]
 
@@ -17,6 +17,10 @@ def identity(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     return apply("sigmoid", x)
+
+
+def tanh(x: Value) -> Value:
+    return apply("tanh", x)
 
 
 def silu(x: Value) -> Value:
@@ -37,7 +41,7 @@ def exact_gelu(x: Value) -> Value:
 
 
 def softcap(x: Value, cap: float | None) -> Value:
-    return apply("tanh", x * (1 / cap)) * cap if cap else x
+    return tanh(x * (1 / cap)) * cap if cap else x
 
 
 def side_by_side(parts: Sequence[Value], groups: int = 1) -> Value:
@@ -49,6 +53,20 @@ def side_by_side(parts: Sequence[Value], groups: int = 1) -> Value:
     return joined.columns(np.hstack([part.reshape(groups, -1) for part in columns]))
 
 
+def mix(parts: Value, weights: Value) -> Value:
+    """The weighted sum of the parts, of which there is one for each weight."""
+    require(parts.width % weights.width == 0, f"{parts.width} columns do not form {weights.width} parts")
+    return derive(Mix(), parts, weights, width=parts.width // weights.width)
+
+
 def total(x: Value, width: int = 1) -> Value:
     """The sum of the parts of x, each `width` wide."""
-    return derive(Mix(), x, constant(np.ones(x.width // width)), width=width)
+    return mix(x, constant(np.ones(x.width // width)))
+
+
+def mean(x: Value) -> Value:
+    return total(total(x, math.gcd(x.width, 64))) / x.width  # in two stages, so that the first works on vectors
+
+
+def clip(x: Value, low: float, high: float) -> Value:
+    return apply("min", apply("max", x, low), high)

@@ -7,12 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.gguf import Tensor
-from puna.graph.ops import ExpertMatMul
-from puna.graph.value import Value, constant, derive, require
+from puna.graph.value import Value, require
 from puna.nn.attention import attend, remember
 from puna.nn.batch import Batch
 from puna.nn.functions import side_by_side
-from puna.nn.layers import linear, rms_norm
+from puna.nn.layers import linear, products, rms_norm
 from puna.nn.rope import Rope
 from puna.nn.weights import Weights
 from puna.quant import FORMATS
@@ -34,12 +33,10 @@ def latent_attention(
     latent, k_shared = linear(layer.attn_kv_a_mqa, x, rank + shared).split(rank, shared)
     if rope:
         q_shared, k_shared = rope(q_shared, shared), rope(k_shared, shared)
-    each_head = constant(np.arange(heads))
-    q = side_by_side([derive(ExpertMatMul(to_latent), q_own, each_head, width=heads * rank), q_shared], heads)
+    q = side_by_side([products(to_latent, q_own), q_shared], heads)
     keys = remember(side_by_side([rms_norm(layer.attn_kv_a_norm, latent), k_shared]), rank, 1, batch)
     attended = attend(q * sharpness, keys, key_width**-0.5)
-    values = derive(ExpertMatMul(from_latent), attended, each_head, width=heads * value_width)
-    return linear(layer.attn_output, values, x.width)
+    return linear(layer.attn_output, products(from_latent, attended), x.width)
 
 
 def _queries(layer: Weights, x: Value, width: int) -> Value:

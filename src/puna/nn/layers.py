@@ -3,14 +3,28 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.graph.ops import MatMul, Norm
+from puna.gguf import Tensor
+from puna.graph.ops import ExpertMatMul, MatMul, Norm
 from puna.graph.value import Value, constant, derive, require
+from puna.nn.config import Config
 from puna.nn.functions import Activation
 from puna.nn.weights import Weights
 
 
+def product(w: Weights, x: Value, width: int) -> Value:
+    """With the matrix alone."""
+    return derive(MatMul(w.matrix(width, x.width)), x, width=width)
+
+
+def products(matrices: Tensor, x: Value) -> Value:
+    """With each of a stack of matrices, side by side. x is as wide as one, or has such a part for each."""
+    count, width, depth = matrices.shape
+    require(x.width in (depth, count * depth), f"{x.width} columns do not suit {matrices.name}")
+    return derive(ExpertMatMul(matrices), x, constant(np.arange(count)), width=count * width)
+
+
 def linear(w: Weights, x: Value, width: int) -> Value:
-    y = derive(MatMul(w.matrix(width, x.width)), x, width=width)
+    y = product(w, x, width)
     if (scale := second_scale(w, 1)) is not None:
         y *= constant(scale)
     return y + w.vector(width, name="bias") if "bias" in w else y
@@ -37,8 +51,12 @@ def _affine(w: Weights, x: Value, group: int) -> Value:
 
 def rms_norm(w: Weights, x: Value, group: int | None = None) -> Value:
     """With `group`, each so many columns are normed apart, and share the weight."""
-    group = group or x.width
-    return _affine(w, normalize(x, group, w.config.epsilon("layer_norm_rms_epsilon")), group)
+    return _affine(w, plain_norm(w.config, x, group), group or x.width)
+
+
+def plain_norm(c: Config, x: Value, group: int | None = None) -> Value:
+    """An RMS norm without a weight."""
+    return normalize(x, group or x.width, c.epsilon("layer_norm_rms_epsilon"))
 
 
 def layer_norm(w: Weights, x: Value) -> Value:
@@ -53,3 +71,10 @@ def mlp(layer: Weights, x: Value, activation: Activation, width: int | None = No
 def gated_mlp(layer: Weights, x: Value, activation: Activation, width: int | None = None, suffix: str = "") -> Value:
     gate, up = (linear(layer[name + suffix], x, width or layer.config.ffn_width) for name in ("ffn_gate", "ffn_up"))
     return linear(layer["ffn_down" + suffix], activation(gate) * up, x.width)
+
+
+def fused_mlp(layer: Weights, x: Value, activation: Activation) -> Value:
+    """A gated layer whose one matrix holds the gate's rows and then the others."""
+    width = layer.config.ffn_width
+    gate, up = linear(layer.ffn_up, x, 2 * width).split(width, width)
+    return linear(layer.ffn_down, activation(gate) * up, x.width)

@@ -1,4 +1,4 @@
-"""Rotary positions, with linear, Llama 3 and YaRN scaling."""
+"""Rotary positions, with linear, Llama 3, LongRoPE and YaRN scaling."""
 
 import math
 from dataclasses import dataclass
@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.errors import UnsupportedError
-from puna.graph.ops import Angles, Rotate
+from puna.graph.ops import Angles, ByPosition, Rotate
 from puna.graph.value import Value, derive, require
 from puna.nn.batch import Batch
 from puna.nn.config import Config
 from puna.nn.weights import Weights
+
+_WIDEST = _MOST_STEPS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -24,49 +26,105 @@ class Rope:
         return derive(Rotate(head_width, self.neighbours), x, self.angles)
 
 
-def rope(w: Weights, batch: Batch, neighbours: bool = False) -> Rope:
-    """One table of angles, for all the layers that are given it."""
+def rope(
+    w: Weights, batch: Batch, neighbours: bool = False, *, whole_pairs: bool = True, magnitude: float | None = None
+) -> Rope:
+    """One table of angles, for all the layers that are given it.
+
+    For YaRN, `whole_pairs` rounds the ends of its ramp, and `magnitude` replaces what the file implies.
+    """
     c = w.config
-    width, base = c.count("rope.dimension_count", c.key_width, high=1 << 16), c.positive("rope.freq_base", 10000)
-    require(width % 2 == 0 and base >= 2, f"rope turns {width} numbers with the base {base}")
-    frequencies = base ** (-np.arange(0, width, 2) / width)
-    if w.rope_freqs:
-        divisors = w.rope_freqs.array(width // 2)
-        require((divisors > 0).all(), "rope_freqs is not positive")
-        frequencies /= divisors
-    frequencies, magnitude = _scaled(c, frequencies, base)
-    angles = Angles(frequencies.astype(np.float32), magnitude * c.positive("rope.scaling.attn_factor", 1))
-    return Rope(Value(angles, (), width, batch.rows), neighbours)
-
-
-def _scaled(c: Config, frequencies: NDArray[np.float64], base: float) -> tuple[NDArray[np.float64], float]:
-    factor = c.positive("rope.scaling.factor", c.positive("rope.scale_linear", 1))
+    width, base = c.count("rope.dimension_count", c.key_width), c.positive("rope.freq_base", 10000)
+    frequencies = _frequencies(width, base) / _divisors(w, width // 2)
     match c.metadata.text(c.key("rope.scaling.type"), "linear"):
-        case "none":
-            return frequencies, 1
+        case "none" | "longrope":
+            magnitude = 1
         case "linear":
-            return frequencies / factor, 1
+            frequencies, magnitude = frequencies / _factor(c), 1
         case "yarn":
-            kept = _yarn_kept(c, len(frequencies), base)
-            return frequencies * (kept + (1 - kept) / factor), _yarn_magnitude(c, factor)
+            kept = _yarn_kept(c, len(frequencies), base, whole_pairs)
+            frequencies, magnitude = frequencies * (kept + (1 - kept) / _factor(c)), magnitude or _yarn_magnitude(c)
         case other:
-            raise UnsupportedError(f"the model asks for {other[:80]!r} rope scaling; puna has linear, llama3 and yarn")
+            raise UnsupportedError(
+                f"the model asks for {other[:80]!r} rope scaling; puna has linear, longrope and yarn"
+            )
+    return _table(frequencies, magnitude * c.positive("rope.scaling.attn_factor", 1), batch, neighbours)
 
 
-def _yarn_kept(c: Config, pairs: int, base: float) -> NDArray[np.float64]:
+def local_rope(c: Config, batch: Batch, base: float = 10000) -> Rope:
+    """The angles of layers with a sliding window, which a longer context does not stretch."""
+    width = c.count("rope.dimension_count_swa", c.count("rope.dimension_count", c.key_width))
+    return _table(_frequencies(width, c.positive("rope.freq_base_swa", base)), 1, batch, neighbours=False)
+
+
+def sharpness(c: Config, batch: Batch, offset: int = 0) -> Value | float:
+    """A factor for queries that grows in steps with the position, so that attention does not flatten far on."""
+    if not (rate := c.positive("attention.temperature_scale", 0)):
+        return 1
+    period = c.count("attention.temperature_length", _original_context(c))
+    require(c.context // period <= _MOST_STEPS, f"the temperature of attention changes every {period} tokens")
+    table = 1 + rate * np.log1p(np.arange(c.context // period + 1))
+    return Value(ByPosition(table.astype(np.float32), period, offset), (), 1, batch.rows)
+
+
+def yarn_growth(c: Config) -> float:
+    """How much stronger YaRN makes queries and keys, less 1."""
+    is_yarn = c.metadata.text(c.key("rope.scaling.type"), None) == "yarn"
+    return 0.1 * math.log(max(_factor(c), 1)) if is_yarn else 0
+
+
+def _frequencies(width: int, base: float) -> NDArray[np.float64]:
+    require(width % 2 == 0 and width <= _WIDEST and base >= 2, f"rope turns {width} numbers with the base {base}")
+    return base ** (-np.arange(0, width, 2) / width)
+
+
+def _table(frequencies: NDArray[np.float64], magnitude: float, batch: Batch, neighbours: bool) -> Rope:
+    return Rope(
+        Value(Angles(frequencies.astype(np.float32), magnitude), (), 2 * len(frequencies), batch.rows), neighbours
+    )
+
+
+def _divisors(w: Weights, pairs: int) -> NDArray[np.float32] | float:
+    """LongRoPE has two sets. The file's own context picks one, so results depend on neither text nor settings."""
+    chosen = w.rope_freqs
+    if w.rope_factors_long:
+        is_long = w.config.context > _original_context(w.config)
+        chosen, other = (w.rope_factors_long, w.rope_factors_short)[:: 1 if is_long else -1]
+        other.array(pairs)
+    elif not chosen:
+        return 1
+    divisors = chosen.array(pairs)
+    require((divisors > 0).all(), "rope's divisors are not positive")
+    return divisors
+
+
+def _factor(c: Config) -> float:
+    return c.positive("rope.scaling.factor", c.positive("rope.scale_linear", 1))
+
+
+def _original_context(c: Config) -> int:
+    return c.count("rope.scaling.original_context_length", c.context)
+
+
+def _yarn_kept(c: Config, pairs: int, base: float, whole_pairs: bool) -> NDArray[np.float64]:
     """How much of each frequency escapes scaling: all if it turned often in the original context, none if seldom."""
-    original = c.count("rope.scaling.original_context_length", c.context)
 
     def pair_with(turns: float) -> float:
-        return pairs * math.log(original / (2 * math.pi * turns)) / math.log(base)
+        return pairs * math.log(_original_context(c) / (2 * math.pi * turns)) / math.log(base)
 
-    low = max(0, math.floor(pair_with(c.positive("rope.scaling.yarn_beta_fast", 32))))
-    high = min(2 * pairs - 1, math.ceil(pair_with(c.positive("rope.scaling.yarn_beta_slow", 1))))
+    low = max(0, pair_with(c.positive("rope.scaling.yarn_beta_fast", 32)))
+    high = min(2 * pairs - 1, pair_with(c.positive("rope.scaling.yarn_beta_slow", 1)))
+    if whole_pairs:
+        low, high = math.floor(low), math.ceil(high)
     ramp = ((np.arange(pairs) - low) / max(high - low, 0.001)).clip(0, 1)
     return (1 - ramp) * c.metadata.number(c.key("rope.scaling.yarn_ext_factor"), 1, low=0, high=1)
 
 
-def _yarn_magnitude(c: Config, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
+def _yarn_magnitude(c: Config) -> float:
+    growth = yarn_growth(c)
     usual = (1 + growth) / (1 + growth * c.positive("rope.scaling.yarn_log_multiplier", 0))
-    return c.positive("rope.scaling.yarn_attn_factor", usual)
+    stated = c.positive("rope.scaling.yarn_attn_factor", None)
+    if stated is None:
+        return usual
+    # One key holds both transformers' whole magnitude and vLLM's factor on the usual one, which damps it.
+    return stated if stated >= 1 else stated * (1 + growth)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +61,9 @@ class Weights:
 
     def __bool__(self) -> bool:
         return "weight" in self
+
+    def assuming(self, defaults: dict[str, Any]) -> "Weights":
+        return Weights(self._source, self.config.assuming(defaults), self._prefix)
 
     @property
     def layers(self) -> list["Weights"]:

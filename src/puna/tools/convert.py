@@ -37,14 +37,14 @@ def convert(
     config = Settings.read(folder / "config.json")
     architecture, rewrite = find_converter(config)
     tensors, stored = read_weights(folder)
-    model = Checkpoint(folder, config, tensors)
+    model = Checkpoint(folder, config, tensors, name=name or folder.resolve().name)
     rewrite(model)
     model.tensors = _with_gguf_names(model, architecture)
 
     generation = Settings.read(folder / "generation_config.json", optional=True)
     metadata = {
         "general.type": "model",
-        "general.name": name or folder.resolve().name,
+        "general.name": model.name,
         **_sampling_defaults(generation),
         **{key if key.startswith("tokenizer.") else f"{architecture}.{key}": v for key, v in model.metadata.items()},
         **describe_vocabulary(config, generation, size=_vocabulary_size(model)),
@@ -67,7 +67,9 @@ def _with_gguf_names(model: Checkpoint, architecture: str) -> dict[str, Tensor]:
     names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], layers)
     renamed: dict[str, Tensor] = {}
     for theirs, tensor in model.tensors.items():
-        ours = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
+        # The map lacks a classifier for some architectures that llama.cpp runs with one.
+        ours = theirs if theirs.startswith("cls.") and "classifier.output_labels" in model.metadata else None
+        ours = ours or names.get_name(theirs, try_suffixes=(".weight", ".bias", ".scale"))
         if ours is None:
             raise UnsupportedError(f"the tensor {theirs!r} has no place in a {architecture} model of {layers} layers")
         if ours in renamed:

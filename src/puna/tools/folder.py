@@ -18,13 +18,15 @@ INDEX = "model.safetensors.index.json"
 
 _DESCRIPTION = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules)\.json"
-    r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|\d+_\w+/config\.json|" + re.escape(INDEX)
+    r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|\d+_\w+/config\.json|\d+_Dense/model\.safetensors|"
+    + re.escape(INDEX)
 )
+_MXFP4_PART = re.compile(r"_proj_(blocks|scales)$")
 _SHARD = re.compile(r"\w[\w.-]*\.safetensors")
 
 
 def descriptions(names: Iterable[str]) -> list[str]:
-    """Those of a folder's or repository's files, weights aside, that conversion reads."""
+    """Those of a folder's or repository's files, the main weights aside, that conversion reads."""
     return sorted(filter(_DESCRIPTION.fullmatch, names))
 
 
@@ -47,7 +49,7 @@ def sources(folder: Path) -> list[Path]:
 
 def find_converter(config: Settings) -> Converter:
     """The converter for the model that a config.json describes."""
-    if "quantization_config" in config:
+    if "quantization_config" in config and config.section("quantization_config").values.get("quant_method") != "mxfp4":
         raise UnsupportedError(f"{config.path} describes quantized weights; use the original model or a GGUF file")
     classes = config.get("architectures", list[str])
     return converter(classes[0] if classes else "")
@@ -57,16 +59,19 @@ def read_weights(folder: Path) -> tuple[dict[str, Tensor], str]:
     """The folder's tensors by name, and the precision in which most of their values are stored."""
     tensors: dict[str, Tensor] = {}
     values: Counter[str] = Counter()
-    for path in (folder / shard for shard in shards(folder)):
+    # The projections of a sentence-transformers model have files of their own, whose folder starts their names.
+    modules = {path: f"{path.parent.name}/" for path in sorted(folder.glob(f"*_Dense/{WEIGHTS}"))}
+    for path in [folder / shard for shard in shards(folder)] + list(modules):
         file = _open(path)
-        for name in file.offset_keys():
+        for key in file.offset_keys():
+            name = modules.get(path, "") + key
             if name in tensors:
                 raise ModelFileError(f"{folder} holds the tensor {name!r} twice")
-            header = file.get_slice(name)
+            header = file.get_slice(key)
             shape = tuple(header.get_shape())
             if not 0 < len(shape) <= 4 or 0 in shape:
                 raise ModelFileError(f"{path} gives the tensor {name!r} the unusable shape {shape}")
-            tensors[name] = Tensor(shape, partial(_load, file, name))
+            tensors[name] = Tensor(shape, partial(_load, file, key))
             values[header.get_dtype()] += math.prod(shape)
     return tensors, max(("F32", "F16", "BF16"), key=values.__getitem__)
 
@@ -86,7 +91,7 @@ def _open(path: Path) -> Any:
 
 def _load(file: Any, name: str) -> Array:
     stored = file.get_slice(name).get_dtype()
-    if stored not in ("F32", "F16", "BF16"):
+    if stored not in (("U8",) if _MXFP4_PART.search(name) else ("F32", "F16", "BF16")):
         raise UnsupportedError(f"the tensor {name!r} is stored as {stored}; puna converts F32, F16 and BF16")
     values: Array = file.get_tensor(name)
     return values

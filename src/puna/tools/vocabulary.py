@@ -53,7 +53,10 @@ class _Tokenizer:
         self.model = file.section("model")
         self.vocab = self.model.get("vocab", dict[str, Whole] | list[tuple[str, float]])
         pieces = self.vocab if isinstance(self.vocab, dict) else {text: i for i, (text, _) in enumerate(self.vocab)}
-        added = file.get("added_tokens", list[_AddedToken], [])
+        # Gemma's text models share a tokenizer with those that see, but have no embedding for its image token.
+        added = [
+            token for token in file.get("added_tokens", list[_AddedToken], []) if token.id < size or not token.special
+        ]
         self.ids: dict[str, int] = pieces | {token.content: token.id for token in added}
         if (highest := max(self.ids.values(), default=0)) >= size:
             raise ModelFileError(f"{file.path} has a token {highest}, but the model has only {size} embeddings")

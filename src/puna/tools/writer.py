@@ -64,7 +64,7 @@ def write(
     progress: Progress | None,
 ) -> None:
     """Write the file whole or not at all. Matrices get `type` where they can take it."""
-    types = {name: _tensor_type(name, tensor.shape, type) for name, tensor in tensors.items()}
+    types = {name: _tensor_type(name, tensor, type) for name, tensor in tensors.items()}
     sizes = {name: _size(math.prod(tensor.shape), types[name]) for name, tensor in tensors.items()}
     with replacing(out) as path, closing(gguf.GGUFWriter(path, architecture)) as writer, ThreadPoolExecutor() as pool:
         writer.add_file_type(_FILE_TYPES[type])
@@ -74,7 +74,7 @@ def write(
         _write_header(writer, metadata)
         done, total = 0, sum(sizes.values())
         for name, tensor in tensors.items():
-            writer.write_tensor_data(_encode(name, tensor.load().reshape(-1), types[name], pool))
+            writer.write_tensor_data(_encode(name, tensor.load().ravel(), types[name], pool))
             done += sizes[name]
             if progress:
                 progress(done, total)
@@ -91,11 +91,13 @@ def _write_header(writer: gguf.GGUFWriter, metadata: dict[str, Any]) -> None:
     writer.write_ti_data_to_file()
 
 
-def _tensor_type(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
-    if len(shape) < 2 or not name.endswith(".weight") or _ALWAYS_F32.search(name):
+def _tensor_type(name: str, tensor: Tensor, wanted: Type) -> Type:
+    if tensor.encoded:
+        return Type[tensor.encoded]
+    if len(tensor.shape) < 2 or not name.endswith(".weight") or _ALWAYS_F32.search(name):
         return Type.F32
     block, _ = gguf.GGML_QUANT_SIZES[wanted]
-    return Type.F16 if shape[-1] % block else wanted
+    return Type.F16 if tensor.shape[-1] % block else wanted
 
 
 def _size(values: int, type: Type) -> int:
@@ -104,7 +106,7 @@ def _size(values: int, type: Type) -> int:
 
 
 def _encode(name: str, values: Array, type: Type, pool: Executor) -> Array:
-    if type in _FLOATS and values.dtype == _FLOATS[type]:
+    if values.dtype == _FLOATS.get(type, np.uint8):
         return values.view(np.uint8)
     encoded = np.empty(_size(values.size, type), np.uint8)
     largest = np.finfo(np.float32 if type in (Type.F32, Type.BF16) else np.float16).max  # Blocks have F16 scales.

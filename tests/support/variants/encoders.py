@@ -2,6 +2,7 @@
 
 from support import vocabularies
 from support.variants import LLAMA, LONG, Variant
+from support.variants.dense import GEMMA3, QWEN3
 
 _T5 = Variant(
     "T5ForConditionalGeneration",
@@ -25,6 +26,7 @@ _BERT = Variant(
     long={"max_position_embeddings": LONG},
     idle=r"attn_k\.bias",  # without rope it shifts all scores alike
 )
+_ROBERTA = _BERT.but(model_class="XLMRobertaModel", vocabulary=vocabularies.roberta, type_vocab_size=1, output="cls")
 
 VARIANTS = {
     "t5": _T5.but(
@@ -44,6 +46,22 @@ VARIANTS = {
     "bert-unpooled": _BERT.but(output="states", tests="family"),
     "bert-reranker": _BERT.but(
         model_class="BertForSequenceClassification", output="scores", num_labels=1, tests="engine"
+    ),
+    "xlm-roberta": _ROBERTA.but(tests="family"),
+    "xlm-roberta-reranker": _ROBERTA.but(
+        model_class="XLMRobertaForSequenceClassification", output="scores", num_labels=1
+    ),
+    "nomic-bert": _BERT.but(model_class="NomicBertModel", tests="family"),
+    "embeddinggemma": GEMMA3.but(
+        model_class="Gemma3TextModel", use_bidirectional_attention=True, output="mean", tests="family"
+    ),
+    "qwen3-embedding": QWEN3.but(model_class="Qwen3Model", output="lasttoken", tests="family"),
+    "qwen3-classifier": QWEN3.but(
+        model_class="Qwen3ForSequenceClassification",
+        output="scores",
+        num_labels=1,
+        oracle="transformers",
+        departure="llama.cpp takes a softmax over a Qwen3 classifier's scores, even if there is only one.",
     ),
     "bert-classifier": _BERT.but(model_class="BertForSequenceClassification", output="scores", num_labels=3),
 }

@@ -1,0 +1,66 @@
+"""DeepSeek V2 and V3, and models built like them, such as Kimi K2: latent attention and many small experts."""
+
+from puna import nn
+from puna.models import hugging_face
+from puna.models.checkpoint import Change, Checkpoint
+from puna.models.registry import converts, family
+from puna.models.settings import Whole
+from puna.nn import Batch, Config, Value, Weights
+
+
+@family("deepseek2")
+def deepseek2(w: Weights, c: Config, batch: Batch) -> Value:
+    # YaRN strengthens whole heads here, not only the part that turns. This family's key holds a tenth of the rate.
+    rate = 10 * c.positive("rope.scaling.yarn_log_multiplier", 0)
+    magnitude = 1 if rate and not c.positive("rope.scaling.yarn_attn_factor", 0) else None
+    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, neighbours=True, magnitude=magnitude)
+    sharpness = nn.sharpness(c, batch) * (1 + rate * nn.yarn_growth(c)) ** 2
+    for layer in w.layers:
+        x += nn.latent_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, sharpness)
+        gating = nn.SIGMOID if "bias" in layer.exp_probs_b else nn.SOFTMAX
+        x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu, gating, normalized=False)
+    return nn.head(w, x, batch)
+
+
+@converts("deepseek2", "DeepseekV2ForCausalLM")
+def convert_v2(model: Checkpoint) -> None:
+    model.config.assume(first_k_dense_replace=0, n_shared_experts=2)
+    model.config.require(norm_topk_prob=False, scoring_func="softmax")
+    _convert_attention(model)
+    hugging_face.describe_deepseek_experts(
+        model, nn.SOFTMAX, model.config.get("topk_method", str, "greedy") != "greedy"
+    )
+
+
+@converts("deepseek2", "DeepseekV3ForCausalLM")
+def convert_v3(model: Checkpoint) -> None:
+    model.config.assume(first_k_dense_replace=3, n_shared_experts=1, n_group=8, topk_group=4)
+    model.config.assume(norm_topk_prob=True, routed_scaling_factor=2.5)
+    model.config.require(scoring_func="sigmoid")
+    _convert_attention(model)
+    hugging_face.describe_deepseek_experts(model, nn.SIGMOID)
+
+
+def _convert_attention(model: Checkpoint) -> None:
+    config = model.config
+    config.require(hidden_act="silu", rope_interleave=True, moe_layer_freq=1)
+    heads, rank = config.count("num_attention_heads"), config.count("kv_lora_rank")
+    own, shared = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
+    config.values["head_dim"] = shared  # All of it turns.
+    hugging_face.describe_decoder(model)
+    if (key := "rope.scaling.yarn_log_multiplier") in model.metadata:
+        model.metadata[key] /= 10
+    model.metadata |= {
+        "attention.head_count_kv": 1,
+        "attention.key_length": rank + shared,
+        "attention.value_length": rank,
+        "attention.key_length_mla": own + shared,
+        "attention.value_length_mla": config.count("v_head_dim"),
+        "attention.kv_lora_rank": rank,
+        "attention.q_lora_rank": config.get("q_lora_rank", Whole, 0),
+    }
+    parts: dict[str, Change] = {
+        "k_b_proj": lambda rows: rows.reshape(heads, -1, rank)[:, :own].swapaxes(1, 2),
+        "v_b_proj": lambda rows: rows.reshape(heads, -1, rank)[:, own:],
+    }
+    model.split("kv_b_proj", parts)

@@ -1,0 +1,50 @@
+"""The first Gemma, and what its successors share with it."""
+
+import math
+
+from puna import nn
+from puna.models import hugging_face
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts, family
+from puna.nn import Batch, Config, Value, Weights
+
+
+@family("gemma")
+def gemma(w: Weights, c: Config, batch: Batch) -> Value:
+    x, rope = embed(w, batch), nn.rope(w, batch)
+    for layer in w.layers:
+        x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
+        x += nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu)
+    return nn.head(w, x, batch)
+
+
+def embed(w: Weights, batch: Batch) -> Value:
+    return nn.embed(w.token_embd, batch) * math.sqrt(w.config.width)
+
+
+def head(w: Weights, x: Value, batch: Batch, cap: float | None = None) -> Value:
+    """`cap` is for files that do not state a soft cap."""
+    return nn.head(w, x, batch, lambda logits: nn.softcap(logits, w.config.positive("final_logit_softcapping", cap)))
+
+
+@converts("gemma", "GemmaForCausalLM")
+def convert(model: Checkpoint) -> None:
+    model.config.require(use_bidirectional_attention=False)
+    describe(model)
+    raise_gains(model)
+
+
+def describe(model: Checkpoint) -> None:
+    config = model.config
+    config.assume(tie_word_embeddings=True, head_dim=256)
+    config.require(hidden_activation="gelu_pytorch_tanh")
+    hugging_face.describe_decoder(model)
+    if config.get("tie_word_embeddings", bool, True):
+        model.drop(r"^lm_head\.")
+    if "final_logit_softcapping" in config:
+        model.metadata["final_logit_softcapping"] = config.real("final_logit_softcapping")
+
+
+def raise_gains(model: Checkpoint) -> None:
+    """Up to Gemma 3, a norm's weight is kept as its distance from 1."""
+    model.compute(r"norm\.weight$", lambda gain: gain + 1)

@@ -1,0 +1,82 @@
+"""Gemma 3, with five sliding layers to each full one, and EmbeddingGemma, which looks both ways."""
+
+import math
+
+from puna import nn
+from puna.models import gemma, hugging_face
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts, family
+from puna.models.settings import Settings
+from puna.nn import Batch, Config, Value, Weights
+
+_PERIOD = 6
+
+
+@family("gemma3")
+def gemma3(w: Weights, c: Config, batch: Batch) -> Value:
+    return gemma.head(w, _stack(w, c, batch, c.window), batch)
+
+
+@family("gemma-embedding")
+def embedding(w: Weights, c: Config, batch: Batch) -> Value:
+    batch = batch.bidirectional()
+    x = nn.rms_norm(w.output_norm, _stack(w, c, batch, c.window // 2 + 1))  # the window spans both sides
+    for name in ("dense_2", "dense_3"):  # they are linear, so it is the same to apply them before pooling
+        if w[name]:
+            x = nn.linear(w[name], x, c.count(f"{name}_feat_out"))
+    w.output.discard()
+    return nn.encoder_head(w, x, batch)
+
+
+def _stack(w: Weights, c: Config, batch: Batch, window: int) -> Value:
+    x, scale = gemma.embed(w, batch), _query_scalar(len(w.layers), c.width, c.heads, c.key_width) ** -0.5
+    full, local = nn.rope(w, batch), nn.local_rope(c, batch)
+    for layer in w.layers:
+        rope, reach = (local, window) if layer.config.slides(_PERIOD) else (full, None)
+        attended = nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, scale=scale, window=reach)
+        x += nn.rms_norm(layer.post_attention_norm, attended)
+        x += nn.rms_norm(layer.post_ffw_norm, nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu))
+    return x
+
+
+def _query_scalar(layers: int, width: int, heads: int, head_width: int) -> int:
+    """Attention divides by the root of this. GGUF does not state it; only the 27B model, of 62 layers, differs."""
+    return max(1, width // heads) if layers == 62 else head_width
+
+
+@converts("gemma3", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
+def convert(model: Checkpoint) -> None:
+    hugging_face.keep_text_model(model)
+    model.config.require(use_bidirectional_attention=False)
+    _convert_stack(model)
+
+
+@converts("gemma-embedding", "Gemma3TextModel")
+def convert_embedding(model: Checkpoint) -> None:
+    model.config.assume(use_bidirectional_attention=False)
+    model.config.require(use_bidirectional_attention=True)
+    hugging_face.restore_prefix(model)
+    hugging_face.describe_pooling(model, others=("Dense",))
+    _convert_stack(model)
+    model.metadata["attention.causal"] = False
+    for number in (2, 3):
+        if (path := model.folder / f"{number}_Dense" / "config.json").exists():
+            dense = Settings.read(path)
+            dense.require(activation_function="torch.nn.modules.linear.Identity", bias=False)
+            model.tensor(f"{number}_Dense/linear.weight")
+            model.rename(rf"^{number}_Dense/linear\.", f"dense_{number}.")
+            model.metadata |= {f"dense_{number}_feat_{end}": dense.count(f"{end}_features") for end in ("in", "out")}
+
+
+def _convert_stack(model: Checkpoint) -> None:
+    config = model.config
+    # The published files leave out whatever equals these.
+    config.assume(vocab_size=262208, num_attention_heads=8, num_key_value_heads=4, max_position_embeddings=131072)
+    config.assume(rope_theta=1e6, sliding_window=4096)
+    config.require(attn_logit_softcapping=None)
+    gemma.describe(model)
+    gemma.raise_gains(model)
+    hugging_face.describe_windows(model, _PERIOD)
+    implied = _query_scalar(*map(config.count, ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim")))
+    if (ratio := implied / config.real("query_pre_attn_scalar", 256)) != 1:
+        model.compute(r"\.q_norm\.", lambda gain: gain * math.sqrt(ratio))

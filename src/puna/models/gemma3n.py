@@ -1,0 +1,101 @@
+"""Gemma 3n: several residual streams, of which one runs through each layer and corrects the others."""
+
+import math
+from statistics import NormalDist
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from puna import nn
+from puna.models import gemma, gemma4, hugging_face
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts, family
+from puna.models.settings import Count
+from puna.nn import Batch, Config, Value, Weights
+
+_PERIOD = 5
+_LAUREL_RANK = 64  # GGUF does not state it
+_TINY = 1e-20
+
+
+@family("gemma3n")
+def gemma3n(w: Weights, c: Config, batch: Batch) -> Value:
+    x, attention = gemma.embed(w, batch), gemma4.SharedAttention(w, batch, _PERIOD)
+    others = c.count("altup.num_inputs", low=2, high=16) - 1
+    c.count("altup.active_idx", 0, low=0, high=0)
+    streams = [x, *_as_long_as(x, nn.products(w.altup_proj.matrix(others, c.width, c.width), x))]
+    for layer, extra in zip(w.layers, gemma4.layer_inputs(w, x, batch)):
+        guesses = _predict(layer, streams)
+        x = _layer(layer, guesses[0], attention)
+        gains = (_coefficients(layer, layer.altup_correct_coef, x, len(streams)) + 1).split(*[1] * len(streams))
+        error = x - guesses[0]
+        x, *rest = (guess + error * gain for guess, gain in zip(guesses, gains))
+        added = gemma4.gated_input(layer, x * layer.altup_correct_scale.vector(c.width), extra)
+        streams = [x, *(stream + added for stream in rest)]
+    back = nn.products(w.altup_unembd_proj.matrix(others, c.width, c.width), nn.side_by_side(streams[1:]))
+    return gemma.head(w, sum(_as_long_as(x, back), x) / len(streams), batch, cap=30)
+
+
+def _as_long_as(x: Value, parts: Value) -> list[Value]:
+    root_mean_square = nn.mean(x * nn.normalize(x, x.width, _TINY))
+    return (nn.normalize(parts, x.width, _TINY) * root_mean_square).split(*[x.width] * (parts.width // x.width))
+
+
+def _predict(layer: Weights, streams: list[Value]) -> list[Value]:
+    count, joined = len(streams), nn.side_by_side(streams)
+    shares = _coefficients(layer, layer.altup_predict_coef, streams[0], count * count).split(*[count] * count)
+    return [stream + nn.mix(joined, share) for stream, share in zip(streams, shares)]
+
+
+def _coefficients(layer: Weights, matrix: Weights, x: Value, count: int) -> Value:
+    normed = nn.rms_norm(layer.altup_router_norm, x) / x.width
+    return nn.linear(
+        matrix, nn.tanh(nn.linear(layer.altup_router, normed, layer.config.count("altup.num_inputs"))), count
+    )
+
+
+def _layer(layer: Weights, x: Value, attention: gemma4.SharedAttention) -> Value:
+    normed = nn.rms_norm(layer.attn_norm, x)
+    low_rank = nn.linear(layer.laurel_r, nn.linear(layer.laurel_l, normed, _LAUREL_RANK), x.width)
+    x += nn.rms_norm(layer.post_attention_norm, attention(layer, normed))
+    x = (x + normed + nn.rms_norm(layer.laurel_post_norm, low_rank)) / math.sqrt(2)
+    fed = nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), lambda gate: nn.gelu(_sparse(layer.config, gate)))
+    return x + nn.rms_norm(layer.post_ffw_norm, fed)
+
+
+def _sparse(c: Config, x: Value) -> Value:
+    """What exceeds the mean by so many standard deviations. Minus infinity marks a layer that keeps everything."""
+    cuts = c.metadata.get(c.key("activation_sparsity_scale"))
+    nn.require(
+        isinstance(cuts, np.ndarray) and c.layer < len(cuts), f"layer {c.layer} has no activation_sparsity_scale"
+    )
+    cut = float(np.asarray(cuts)[c.layer])
+    if cut == -math.inf:
+        return x
+    nn.require(abs(cut) < 100, f"the activation sparsity is {cut} deviations")
+    standard = nn.normalize(x, x.width, _TINY, centred=True)
+    return nn.relu(standard - cut) * nn.mean(x * standard)  # this mean is the standard deviation
+
+
+@converts("gemma3n", "Gemma3nForCausalLM", "Gemma3nForConditionalGeneration")
+def convert(model: Checkpoint) -> None:
+    hugging_face.keep_text_model(model)
+    config = model.config
+    config.assume(final_logit_softcapping=30, num_kv_shared_layers=15)
+    config.require(laurel_rank=_LAUREL_RANK, altup_active_idx=0, altup_correct_scale=True)
+    widths = config.get("intermediate_size", Count | Annotated[list[Count], msgspec.Meta(min_length=1)])
+    config.values["intermediate_size"] = int(np.max(widths))
+    gemma4.describe_sharing(model, _PERIOD)
+    streams = config.count("altup_num_inputs", 4)
+    shares = config.get("activation_sparsity_pattern", list[Annotated[float, msgspec.Meta(ge=0, lt=1)]])
+    model.metadata |= {
+        "feed_forward_length": widths,
+        "altup.active_idx": 0,
+        "altup.num_inputs": streams,
+        "activation_sparsity_scale": [NormalDist().inv_cdf(share) if share else -math.inf for share in shares],
+    }
+    model.rename(r"_scale$", "_scale.weight")
+    model.rename(r"\.altup(_unembed)?_projections(?=\.\d)", r"\g<0>.experts")
+    model.stack_experts(streams - 1)
+    model.rename(r"\.experts\.", ".")

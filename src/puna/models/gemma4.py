@@ -1,0 +1,153 @@
+"""Gemma 4: embeddings for each layer, late layers that read earlier ones' keys, and optional experts."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from puna import nn
+from puna.errors import UnsupportedError
+from puna.models import gemma, hugging_face
+from puna.models.checkpoint import Array, Checkpoint, Tensor
+from puna.models.registry import converts, family
+from puna.models.settings import Settings, Whole
+from puna.nn import Batch, Config, Value, Weights
+
+
+@family("gemma4")
+def gemma4(w: Weights, c: Config, batch: Batch) -> Value:
+    x, attention = gemma.embed(w, batch), SharedAttention(w, batch, period=6)
+    extras = layer_inputs(w, x, batch) if c.count("embedding_length_per_layer_input", 0, low=0) else None
+    for i, layer in enumerate(w.layers):
+        x += nn.rms_norm(layer.post_attention_norm, attention(layer, nn.rms_norm(layer.attn_norm, x)))
+        x += nn.rms_norm(layer.post_ffw_norm, _feed_forward(layer, x))
+        if extras:
+            x += gated_input(layer, x, extras[i])
+        if layer.layer_output_scale:
+            x *= layer.layer_output_scale.vector(1)
+    return gemma.head(w, x, batch)
+
+
+def _feed_forward(layer: Weights, x: Value) -> Value:
+    dense = nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu)
+    if not layer.ffn_gate_inp:
+        return dense
+    c, router = layer.config, layer.ffn_gate_inp
+    routed = nn.plain_norm(c, x) * router.vector(x.width, name="scale") / math.sqrt(x.width)
+    route = nn.route_by(layer, nn.product(router, routed, c.count("expert_count")))
+    mixed = nn.experts(layer, nn.rms_norm(layer.pre_ffw_norm_2, x), nn.gelu, route)
+    return nn.rms_norm(layer.post_ffw_norm_1, dense) + nn.rms_norm(layer.post_ffw_norm_2, mixed)
+
+
+class SharedAttention:
+    """The last layers have no keys of their own, and read those of the last layer of their kind that has."""
+
+    def __init__(self, w: Weights, batch: Batch, period: int) -> None:
+        c = w.config
+        self._batch, self._period = batch, period
+        self._ropes = {False: nn.rope(w, batch), True: nn.local_rope(c, batch)}
+        self._keys: dict[bool, nn.Keys] = {}
+        # Early files state this count as a real number.
+        shared = c.metadata.number(c.key("attention.shared_kv_layers"), 0, low=0, high=len(w.layers))
+        nn.require(not shared or batch.holds == "tokens", "its layers share keys, yet it does not generate text")
+        self._first_sharing = len(w.layers) - int(shared)
+
+    def __call__(self, layer: Weights, x: Value) -> Value:
+        c, slides = layer.config, layer.config.slides(self._period)
+        width, rope = c.count("attention.key_length_swa", c.key_width) if slides else c.key_width, self._ropes[slides]
+        if c.layer < self._first_sharing:
+            k = nn.linear(layer.attn_k, x, c.kv_heads * width)
+            v = nn.linear(layer.attn_v, x, k.width) if layer.attn_v else k
+            k, v = rope(nn.rms_norm(layer.attn_k_norm, k, width), width), nn.plain_norm(c, v, width)
+            self._keys[slides] = nn.remember(k, v, c.kv_heads, self._batch, c.own_window(self._period))
+        else:
+            nn.require(slides in self._keys, f"layer {c.layer} has no earlier layer to take its keys from")
+            for unused in (layer.attn_k, layer.attn_v, layer.attn_k_norm):
+                unused.discard()
+        q = nn.rms_norm(layer.attn_q_norm, nn.linear(layer.attn_q, x, c.heads * width), width)
+        return nn.linear(layer.attn_output, nn.attend(rope(q, width), self._keys[slides], scale=1), x.width)
+
+
+def layer_inputs(w: Weights, x: Value, batch: Batch) -> list[Value]:
+    """A short embedding of the token for each layer."""
+    width, count = w.config.count("embedding_length_per_layer_input"), len(w.layers)
+    own = nn.embed(w.per_layer_token_embd, batch, count * width) * math.sqrt(width)
+    projected = nn.linear(w.per_layer_model_proj, x, count * width) / math.sqrt(x.width)
+    return ((own + nn.rms_norm(w.per_layer_proj_norm, projected, width)) / math.sqrt(2)).split(*[width] * count)
+
+
+def gated_input(layer: Weights, x: Value, extra: Value) -> Value:
+    gated = nn.gelu(nn.linear(layer.inp_gate, x, extra.width)) * extra
+    return nn.rms_norm(layer.post_norm, nn.linear(layer.proj, gated, x.width))
+
+
+@converts("gemma4", "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+def convert(model: Checkpoint) -> None:
+    hugging_face.keep_text_model(model)
+    config = model.config
+    if config.values.get("use_bidirectional_attention") != "vision":
+        config.require(use_bidirectional_attention=None)
+    config.assume(head_dim=256, num_kv_shared_layers=0)
+    local = {key: config.count(key) for key in ("head_dim", "num_key_value_heads")}
+    full = _full_layers(config)
+    config.values["head_dim"] = full.count("head_dim")
+    describe_sharing(model, period=6)
+    slides = model.metadata["attention.sliding_window_pattern"]
+    first_sharing = len(slides) - model.metadata["attention.shared_kv_layers"]
+    doubles = config.get("use_double_wide_mlp", bool, False)
+    heads = full.count("num_key_value_heads", local["num_key_value_heads"])
+    model.metadata |= {
+        **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), local["head_dim"]),
+        "rope.dimension_count_swa": local["head_dim"],
+        "attention.head_count_kv": [local["num_key_value_heads"] if sliding else heads for sliding in slides],
+        "feed_forward_length": [
+            config.count("intermediate_size") * (1 + (doubles and i >= first_sharing)) for i in range(len(slides))
+        ],
+    }
+    model.rename(r"\.layer_scalar$", ".layer_scalar.weight")
+    if config.get("enable_moe_block", bool, False):
+        _convert_experts(model)
+
+
+def _full_layers(config: Settings) -> Settings:
+    """How the layers without a window differ. transformers once named this, and now lists it for each."""
+    listed = list(config.get("per_layer_config", dict[str, dict[str, int]], {}).values())
+    if any(entry != listed[0] for entry in listed):
+        raise UnsupportedError(f"{config.path} has full-attention layers of different sizes, which GGUF cannot hold")
+    named = {"head_dim": config.count("global_head_dim", 512)}
+    if config.get("attention_k_eq_v", bool, False) and "num_global_key_value_heads" in config:
+        named["num_key_value_heads"] = config.count("num_global_key_value_heads")
+    if "per_layer_config" in config:
+        named = {"head_dim": config.count("head_dim"), **next(iter(listed), {})}
+    return Settings(config.path, named)
+
+
+def _convert_experts(model: Checkpoint) -> None:
+    config = model.config
+    model.metadata |= {
+        "expert_count": config.count("num_experts"),
+        "expert_used_count": config.count("top_k_experts"),
+        "expert_feed_forward_length": config.count("moe_intermediate_size"),
+    }
+    model.rename(r"\.experts\.\w+_proj$", r"\g<0>.weight")
+    model.rename(r"^model\.layers\.(\d+)\.router\.scale$", r"blk.\1.ffn_gate_inp.scale")
+    model.rename(r"^model\.layers\.(\d+)\.router\.per_expert_scale$", r"blk.\1.ffn_down_exps.scale")
+
+
+def describe_sharing(model: Checkpoint, period: int) -> None:
+    """State what Gemma 3n has too."""
+    config = model.config
+    config.assume(sliding_window=512, rope_theta=1e6)
+    gemma.describe(model)
+    hugging_face.describe_windows(model, period, listed=True)
+    model.metadata["attention.shared_kv_layers"] = config.get("num_kv_shared_layers", Whole)
+    model.metadata["embedding_length_per_layer_input"] = config.get("hidden_size_per_layer_input", Whole, 256)
+    for name in model.matching(r"\.embed_tokens_per_layer\."):  # It may lack the tokens that stand for media.
+        table, rows = model.tensors[name], config.count("vocab_size")
+        if table.shape[0] < rows:
+            model.tensors[name] = Tensor((rows, *table.shape[1:]), partial(_padded, table, rows))
+
+
+def _padded(table: Tensor, rows: int) -> Array:
+    values = table.load()
+    return np.concat([values, np.zeros((rows - len(values), *values.shape[1:]), values.dtype)])

@@ -1,0 +1,42 @@
+"""GLM-4, with norms on both sides of each block, and GLM-4.5, with experts. Rope turns half of each head."""
+
+from puna import nn
+from puna.models import hugging_face
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts, family
+from puna.nn import Batch, Config, Value, Weights
+
+
+@family("glm4")
+def glm4(w: Weights, c: Config, batch: Batch) -> Value:
+    # Files of the models that also see have their rows reordered, so that rope turns halves.
+    rope = nn.rope(w, batch, neighbours=c.key("rope.dimension_sections") not in c.metadata)
+    x = nn.embed(w.token_embd, batch)
+    for layer in w.layers:
+        attended = nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
+        x += nn.rms_norm(layer.post_attention_norm, attended)
+        x += nn.rms_norm(layer.post_ffw_norm, nn.fused_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu))
+    return nn.head(w, x, batch)
+
+
+@family("glm4moe")
+def glm4moe(w: Weights, c: Config, batch: Batch) -> Value:
+    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    for layer in w.layers:
+        x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
+        x += nn.feed_forward(layer, nn.rms_norm(layer.post_attention_norm, x), nn.silu, nn.SIGMOID, normalized=False)
+    return nn.head(w, x, batch)
+
+
+@converts("glm4", "Glm4ForCausalLM")
+def convert(model: Checkpoint) -> None:
+    model.config.assume(partial_rotary_factor=0.5)
+    model.config.require(hidden_act="silu")
+    hugging_face.describe_decoder(model)
+
+
+@converts("glm4moe", "Glm4MoeForCausalLM")
+def convert_experts(model: Checkpoint) -> None:
+    model.config.assume(norm_topk_prob=True, first_k_dense_replace=1, n_shared_experts=1)
+    convert(model)
+    hugging_face.describe_deepseek_experts(model, nn.SIGMOID)

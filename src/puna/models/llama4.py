@@ -1,0 +1,65 @@
+"""Llama 4: three layers that see only their own chunk of the text, then one that sees it all without rope."""
+
+from puna import nn
+from puna.models import hugging_face
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts, family
+from puna.nn import Batch, Config, Value, Weights
+
+_PERIOD = 4
+
+
+@family("llama4")
+def llama4(w: Weights, c: Config, batch: Batch) -> Value:
+    # llama.cpp states none of these. Of the two published models, only the one with 128 experts has no norm.
+    usual = {"attention.temperature_scale": 0.1, "attention.temperature_length": 8192, "use_qk_norm": c.experts != 128}
+    w = w.assuming({"attention.sliding_window": 8192, **usual})
+    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, neighbours=True)
+    sharpness = nn.sharpness(w.config, batch, offset=1)
+    for layer in w.layers:
+        x += _attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, sharpness)
+        normed = nn.rms_norm(layer.ffn_norm, x)
+        x += _experts(layer, normed) if layer.ffn_gate_inp else nn.gated_mlp(layer, normed, nn.silu)
+    return nn.head(w, x, batch)
+
+
+def _attention(layer: Weights, x: Value, batch: Batch, rope: nn.Rope, sharpness: Value | float) -> Value:
+    c, (q, k, v) = layer.config, nn.project_qkv(layer, x)
+    if c.slides(_PERIOD) or not c.window:  # a file without chunks has rope everywhere
+        q, k = rope(q, c.key_width), rope(k, c.key_width)
+        if c.flag("use_qk_norm", True):
+            q, k = nn.plain_norm(c, q, c.key_width), nn.plain_norm(c, k, c.key_width)
+    else:
+        q *= sharpness
+    keys = nn.remember(k, v, c.kv_heads, batch, c.own_window(_PERIOD), chunked=True)
+    return nn.linear(layer.attn_output, nn.attend(q, keys), x.width)
+
+
+def _experts(layer: Weights, x: Value) -> Value:
+    """An expert's weight scales what goes into it, not what comes out."""
+    choices, weights = nn.route(layer, x, nn.SIGMOID, normalized=False)
+    inputs = nn.side_by_side([x * weight for weight in weights.split(*[1] * weights.width)])
+    results = nn.expert_results(layer, inputs, x.width, nn.silu, choices)
+    return nn.total(results, x.width) + nn.shared_expert(layer, x, nn.silu)
+
+
+@converts("llama4", "Llama4ForCausalLM", "Llama4ForConditionalGeneration")
+def convert(model: Checkpoint) -> None:
+    hugging_face.keep_text_model(model)
+    config = model.config
+    config.assume(head_dim=128, rope_theta=5e5, rms_norm_eps=1e-5, attn_temperature_tuning=True)
+    hugging_face.describe_decoder(model)
+    has_rope = [int(i % _PERIOD > 0) for i in range(1, model.metadata["block_count"] + 1)]
+    config.values["no_rope_layers"] = config.values.get("no_rope_layers") or has_rope
+    config.require(hidden_act="silu", no_rope_layers=has_rope, no_rope_layer_interval=_PERIOD)
+    model.metadata |= {
+        "feed_forward_length": config.count("intermediate_size_mlp"),
+        "expert_feed_forward_length": config.count("intermediate_size"),
+        "interleave_moe_layer_step": config.count("interleave_moe_layer_step", 1),
+        "attention.sliding_window": config.count("attention_chunk_size"),
+        "attention.temperature_length": config.count("floor_scale", 8192),
+        "attention.temperature_scale": config.real("attn_scale", 0.1) * bool(config.values["attn_temperature_tuning"]),
+        "use_qk_norm": config.get("use_qk_norm", bool, True),
+    }
+    model.rearrange(r"\.experts\.\w+_proj$", lambda matrices: matrices.swapaxes(1, 2))
+    hugging_face.gather_experts(model, config.count("num_local_experts"))

@@ -1,0 +1,36 @@
+"""OLMo 2 and 3: norms after each block instead of before, and over all heads of queries and keys at once."""
+
+from puna import nn
+from puna.models import hugging_face
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts, family
+from puna.nn import Batch, Config, Value, Weights
+
+_PERIOD = 4
+
+
+@family("olmo2")
+def olmo2(w: Weights, c: Config, batch: Batch) -> Value:
+    x, full = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    local = nn.local_rope(c, batch, base=c.positive("rope.freq_base", 10000))
+    for layer in w.layers:
+        x += nn.rms_norm(
+            layer.post_attention_norm, _attention(layer, x, batch, local if layer.config.slides(_PERIOD) else full)
+        )
+        x += nn.rms_norm(layer.post_ffw_norm, nn.gated_mlp(layer, x, nn.silu))
+    return nn.head(w, x, batch)
+
+
+def _attention(layer: Weights, x: Value, batch: Batch, rope: nn.Rope) -> Value:
+    c, (q, k, v) = layer.config, nn.project_qkv(layer, x)
+    q, k = rope(nn.rms_norm(layer.attn_q_norm, q), c.key_width), rope(nn.rms_norm(layer.attn_k_norm, k), c.key_width)
+    keys = nn.remember(k, v, c.kv_heads, batch, c.own_window(_PERIOD))
+    return nn.linear(layer.attn_output, nn.attend(q, keys), x.width)
+
+
+@converts("olmo2", "Olmo2ForCausalLM", "Olmo3ForCausalLM")
+def convert(model: Checkpoint) -> None:
+    model.config.assume(rms_norm_eps=1e-5)
+    model.config.require(hidden_act="silu")
+    hugging_face.describe_decoder(model)
+    hugging_face.describe_windows(model, _PERIOD)

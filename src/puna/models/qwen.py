@@ -1,0 +1,87 @@
+"""Qwen 2 and 3, with or without experts. Qwen 3 also has models that embed and rerank."""
+
+from puna import nn
+from puna.models import hugging_face
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts, family
+from puna.models.settings import Settings, Whole
+from puna.nn import Batch, Config, Value, Weights
+
+_RERANK_PROMPT = (  # The words that the reranker was trained on.
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+    "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+    "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+_RERANKS = {"tokenizer.chat_template.rerank": _RERANK_PROMPT}
+
+
+@family("qwen2")
+@family("qwen3")
+@family("qwen3moe")
+def qwen(w: Weights, c: Config, batch: Batch) -> Value:
+    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    for layer in w.layers:
+        x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
+        x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
+    return nn.head(w, x, batch)
+
+
+@family("qwen2moe")
+def qwen2moe(w: Weights, c: Config, batch: Batch) -> Value:
+    early_files = {
+        "expert_feed_forward_length": c.ffn_width // c.count("expert_used_count"),
+        "expert_shared_feed_forward_length": c.ffn_width,
+    }
+    return qwen(w.assuming({"expert_weights_norm": False, **early_files}), c, batch)
+
+
+@converts("qwen2", "Qwen2ForCausalLM", "Qwen2Model")
+def convert(model: Checkpoint) -> None:
+    hugging_face.describe_pooling(model)
+    _convert_decoder(model)
+
+
+@converts("qwen3", "Qwen3ForCausalLM", "Qwen3Model")
+def convert_qwen3(model: Checkpoint) -> None:
+    model.config.assume(head_dim=128)
+    is_reranker = "qwen3-reranker" in model.name.lower()  # Nothing else tells it from a model that generates.
+    (_convert_reranker if is_reranker else convert)(model)
+
+
+def _convert_reranker(model: Checkpoint) -> None:
+    _convert_decoder(model)
+    words = Settings.read(model.folder / "tokenizer.json").section("model").section("vocab")
+    rows = [words.get(word, Whole) for word in ("yes", "no")]
+    if "lm_head.weight" not in model.tensors:
+        model.add("lm_head.weight", model.tensor("model.embed_tokens.weight"))
+    model.split(r"^lm_head\.", {"cls.output.": lambda head: head[rows]})
+    hugging_face.describe_classifier(model)
+    model.metadata |= {"classifier.output_labels": ["yes", "no"], **_RERANKS}
+
+
+@converts("qwen3", "Qwen3ForSequenceClassification")
+def convert_classifier(model: Checkpoint) -> None:
+    model.config.assume(head_dim=128)
+    hugging_face.describe_classifier(model)
+    _convert_decoder(model)
+    model.rename(r"^score\.", "cls.output.")
+    model.metadata |= _RERANKS
+
+
+@converts("qwen2moe", "Qwen2MoeForCausalLM")
+@converts("qwen3moe", "Qwen3MoeForCausalLM")
+def convert_experts(model: Checkpoint) -> None:
+    config = model.config
+    _convert_decoder(model)
+    hugging_face.gather_experts(model, config.count("num_experts" if "num_experts" in config else "num_local_experts"))
+    model.metadata["expert_feed_forward_length"] = config.count("moe_intermediate_size")
+    model.metadata["expert_weights_norm"] = config.get("norm_topk_prob", bool, False)
+    if "shared_expert_intermediate_size" in config:
+        model.metadata["expert_shared_feed_forward_length"] = config.get("shared_expert_intermediate_size", Whole)
+
+
+def _convert_decoder(model: Checkpoint) -> None:
+    model.config.require(hidden_act="silu", use_sliding_window=False)
+    hugging_face.restore_prefix(model)
+    hugging_face.describe_decoder(model)
