@@ -14,7 +14,20 @@ from puna.errors import (
 )
 
 if TYPE_CHECKING:
-    from puna.api import Logprob, Model, Piece, Plan, Reply, Tokenizer, Usage, fit, load, load_tokenizer
+    from puna.api import (
+        Logprob,
+        Model,
+        Piece,
+        Plan,
+        Reply,
+        Tokenizer,
+        ToolCall,
+        ToolCallDelta,
+        Usage,
+        fit,
+        load,
+        load_tokenizer,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +43,8 @@ __all__ = [
     "RequestError",
     "ResourceError",
     "Tokenizer",
+    "ToolCall",
+    "ToolCallDelta",
     "UnsupportedError",
     "Usage",
     "fit",

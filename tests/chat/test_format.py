@@ -10,6 +10,7 @@ from chat.test_replies import SOURCES, TOOLS, USER, assistant, load, read, writt
 from text import samples
 from text.guides import accepts, babble
 
+from puna.chat import ChatTemplate
 from puna.chat.format import ChatFormat, ChatOptions
 from puna.chat.named import NAMED, template_source
 from puna.chat.tools import read_tools
@@ -180,7 +181,7 @@ def test_template_variables():
 def test_calls_that_puna_writes_into_a_history_keep_their_tokens():
     result = {"role": "tool", "content": "<|tool_call_start|>"}
     source = "List of tools: {{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
-    chat = ChatFormat(source, samples.build(samples.byte_level(["<|tool_call_start|>"])))
+    chat = ChatFormat(ChatTemplate(source, samples.build(samples.byte_level(["<|tool_call_start|>"]))))
     prompt = chat.exchange([USER, assistant([("get", {"a": "b"})]), result], ChatOptions(tools=TOOLS)).prompt
     assert '<|tool_call_start|>[get(a="b")]' in prompt.text and prompt.tokens.count(256) == 1
 
@@ -198,7 +199,7 @@ def test_calls_that_puna_writes_into_a_history_keep_their_tokens():
     ],
 )
 def test_named_templates(name, expected, stop):
-    chat = ChatFormat(template_source(name.upper()), samples.build(samples.byte_level()))
+    chat = ChatFormat(ChatTemplate(template_source(name.upper()), samples.build(samples.byte_level())))
     messages = [{"role": "developer", "content": "S"}, {"role": "user", "content": "U"}]
     assert (chat.exchange(messages, ChatOptions()).prompt.text, chat.frame.next_turn) == (expected, stop)
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from text.guides import accepts, babble
 
+from puna.chat import ChatTemplate
 from puna.chat.format import ChatFormat, ChatOptions
 from puna.chat.named import NAMED
 from puna.chat.parser import Delta
@@ -83,7 +84,7 @@ ENDS = ("<seed:eos>", "<|END_OF_TURN_TOKEN|>", "[e~[", "<｜hy_eos:opensource｜
 @cache
 def load(name):
     tokenizer = tokenizer_for(SOURCES[name], ENDS)
-    return ChatFormat(SOURCES[name], tokenizer), tokenizer
+    return ChatFormat(ChatTemplate(SOURCES[name], tokenizer)), tokenizer
 
 
 @pytest.fixture(scope="module", params=SOURCES)

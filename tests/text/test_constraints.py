@@ -2,6 +2,7 @@ import json
 import re
 
 import jsonschema
+import numpy as np
 import pydantic
 import pytest
 from text import samples
@@ -97,6 +98,18 @@ def test_forced_text_gets_no_leading_space_from_sentencepiece():
     (guide,) = Guides(tokenizer).make(guidance_for(tokenizer, regex="hello world🦒[ab]"), 1)
     assert b"".join(map(tokenizer.piece, guide.forced)).decode() == "hello world🦒"
     assert len(guide.forced) == 6
+
+
+def test_a_draft_gets_the_masks_of_one_token_at_a_time():
+    ahead, plain = Guides(TOKENIZER).make(guidance_for(TOKENIZER, regex="[ab][cd][ef][gh]"), 2)
+    draft, masks = ahead.allowed(list(b"acex")), np.zeros((4, 9), np.uint32)
+    assert draft == list(b"ace") and ahead.write(masks, draft)
+    assert allowed(ahead, TOKENIZER) == list(b"ab")
+    for row, token in zip(masks, b"aceg"):
+        assert np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist() == allowed(
+            plain, TOKENIZER
+        )
+        plain.advance(token)
 
 
 def thought(budget, wish):

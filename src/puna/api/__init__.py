@@ -6,5 +6,19 @@ from puna.api.replies import Reply
 from puna.engine.budget import Plan
 from puna.engine.messages import Logprob, Piece, Usage
 from puna.text import Tokenizer
+from puna.text.calls import ToolCall, ToolCallDelta
 
-__all__ = ["Logprob", "Model", "Piece", "Plan", "Reply", "Tokenizer", "Usage", "fit", "load", "load_tokenizer"]
+__all__ = [
+    "Logprob",
+    "Model",
+    "Piece",
+    "Plan",
+    "Reply",
+    "Tokenizer",
+    "ToolCall",
+    "ToolCallDelta",
+    "Usage",
+    "fit",
+    "load",
+    "load_tokenizer",
+]

@@ -40,17 +40,20 @@ def load(
     speculate: bool = True,
     draft: Name | None = None,
     kv_type: str = "f16",
-    chat_template: str | None = None,
+    chat_template: Name | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder or `owner/repo[:tag]`, downloading and converting it once if need be.
 
     `threads` defaults to the usable physical cores, `context` to what the model was trained on, and `memory`, in
     bytes, to what is available. `draft` names a small model of the same vocabulary to guess ahead. `chat_template` is
-    Jinja source to use instead of the model's. `progress` is called with bytes done and their total while converting.
+    used instead of the model's: a name such as "chatml", a path, or Jinja source. `progress` is called with bytes done
+    and their total while converting.
     """
     if chat_template is not None:
-        chat_template = checked(chat_template, str, "chat template")
+        from puna.chat.named import template_source
+
+        chat_template = template_source(chat_template)
     prepared = _prepare(
         name,
         draft,

@@ -4,7 +4,7 @@ import os
 import reprlib
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from typing import Any, Literal, Self, overload
 
 import numpy as np
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from puna.api.prompts import Input, Messages, Prompts
 from puna.api.replies import Reply, async_events, events, gather
+from puna.api.requests import Writing, answer, completion, rendered
 from puna.engine.budget import Plan
 from puna.engine.engine import Engine
-from puna.engine.messages import Encode, Generate, Piece, Request, Restore, Rows, Save, Score, Text, Usage
-from puna.engine.options import checked, parse_options
+from puna.engine.messages import Encode, Piece, Request, Restore, Rows, Save, Score, Text, Usage
+from puna.engine.options import checked
 from puna.errors import RequestError
 from puna.nn import Task
 
@@ -28,7 +29,7 @@ Pooling = Literal["mean", "cls", "last"]
 class Model:
     """Threads and asyncio tasks may share it; their calls run together, and none changes another's result.
 
-    Methods that begin with `a` are the asyncio forms. `options` are those of docs/python.md.
+    Methods that begin with `a` are the asyncio forms. `options` are those of docs/python.md and docs/structured.md.
     """
 
     def __init__(self, engine: Engine, prompts: Prompts, plan: Plan, defaults: Mapping[str, Any]) -> None:
@@ -58,7 +59,7 @@ class Model:
 
     def stream(self, prompt: Input, **options: Any) -> Pieces:
         """`generate`, piece by piece. Leaving the loop stops the work."""
-        return self._events(self._completion(prompt, options))
+        return self._pieces(completion(self._prompts, prompt, options, self._defaults))
 
     @overload
     def chat(self, messages: Messages, *, stream: Literal[False] = False, **options: Any) -> Reply: ...
@@ -68,8 +69,12 @@ class Model:
 
     def chat(self, messages: Messages, *, stream: bool = False, **options: Any) -> Reply | Pieces:
         """Answer a conversation, or one user message, through the model's chat template."""
-        pieces = self._events(self._answer(messages, options))
+        pieces = self._pieces(answer(self._prompts, messages, options, self._defaults))
         return pieces if stream else gather(pieces)
+
+    def apply_template(self, messages: Messages, **options: Any) -> str:
+        """The text of the prompt that `chat` would give the model."""
+        return rendered(self._prompts, messages, options)
 
     @overload
     def embed(
@@ -111,13 +116,13 @@ class Model:
         return gather(await _collect(self.astream(prompt, **options)))
 
     def astream(self, prompt: Input, **options: Any) -> AsyncPieces:
-        return self._async_events(lambda: self._completion(prompt, options))
+        return self._async_pieces(completion, prompt, options)
 
     async def achat(self, messages: Messages, **options: Any) -> Reply:
         return gather(await _collect(self.achat_stream(messages, **options)))
 
     def achat_stream(self, messages: Messages, **options: Any) -> AsyncPieces:
-        return self._async_events(lambda: self._answer(messages, options))
+        return self._async_pieces(answer, messages, options)
 
     async def aembed(self, texts: str | Sequence[str], *, pooling: str | None = None, normalize: bool = True) -> Any:
         rows = await _collect(self._async_events(lambda: self._embedding(texts, pooling)))
@@ -142,13 +147,17 @@ class Model:
             async for event in stream:
                 yield event
 
-    def _completion(self, prompt: Input, options: Mapping[str, Any]) -> Generate:
-        parsed, text = parse_options(options, self._defaults, self.tokenizer.size), self._prompts.completion(prompt)
-        return Generate(text, parsed, continues=not text.source and bool(self.tokenizer.detokenize(text.tokens[-2:])))
+    def _pieces(self, writing: Writing) -> Pieces:
+        with closing(self._events(writing.request)) as pieces:
+            yield from map(writing.read, pieces)
 
-    def _answer(self, messages: Messages, options: Mapping[str, Any]) -> Generate:
-        parsed = parse_options(options, self._defaults, self.tokenizer.size)
-        return Generate(self._prompts.conversation(messages), parsed, continues=False)
+    async def _async_pieces(self, make: Callable[..., Writing], prompt: object, options: object) -> AsyncPieces:
+        import asyncio
+
+        writing = await asyncio.to_thread(make, self._prompts, prompt, options, self._defaults)
+        async with aclosing(async_events(self._engine, writing.request, self)) as pieces:
+            async for piece in pieces:
+                yield writing.read(piece)
 
     def _embedding(self, texts: str | Sequence[str], pooling: str | None) -> Encode:
         self._prompts.require(Task.EMBED)

@@ -14,9 +14,12 @@ from puna.models.trace import Traced
 from puna.nn import Task
 from puna.state.tree import shared_length
 from puna.text import Tokenizer
+from puna.text.infill import infill_prompt
 
 if TYPE_CHECKING:
-    from puna.chat import ChatTemplate
+    from puna.chat import Prompt
+    from puna.chat.format import ChatFormat, ChatOptions, Exchange
+    from puna.text.grammar.constraint import Constraint
 
 Input = str | Sequence[int]
 Messages = str | Sequence[Mapping[str, Any]]
@@ -27,7 +30,7 @@ class Prompts:
         config = model.config
         self.tokenizer, self.context, self.task, self.pooling = tokenizer, context, model.task, model.pooling
         self._source = chat_template or config.metadata.text("tokenizer.chat_template", None)
-        self._template: ChatTemplate | None = None
+        self._format: ChatFormat | None = None
         self._lock, self._closed = threading.Lock(), False
         self._wants_marks = not model.layout.cuts_anywhere
         self._start: int | None = None  # the token that an encoder-decoder model's decoder begins with
@@ -64,38 +67,57 @@ class Prompts:
             raise RequestError("`source` is what an encoder-decoder model's encoder reads; only such a model needs it")
         return Text(self.ids(tokens), [] if source is None else self.ids(source, "the source"))
 
-    def conversation(self, messages: Messages, opens_reply: bool = True) -> Text:
+    def infill(self, prefix: object, suffix: object) -> Text:
         self.require(Task.GENERATE)
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        prompt = self.template().prompt(turns, add_generation_prompt=opens_reply, marks=self._wants_marks)
-        return self._text(self.fitting(prompt.tokens, "the conversation"), prompt.marks)
+        texts = checked([prefix, suffix], list[str], "prefix or suffix")
+        return self._text(self.fitting(infill_prompt(self.tokenizer, *texts), "the prompt"))
+
+    def exchange(
+        self, messages: Messages, options: "ChatOptions", constraint: "Constraint | None"
+    ) -> "tuple[Exchange, Text]":
+        exchange = self.format().exchange(messages, options, constraint, marks=self._wants_marks)
+        return exchange, self._conversation(exchange.prompt)
 
     def history(self, messages: Messages) -> Text:
         """The tokens that a conversation shares with any that goes on from it."""
-        turns = checked(messages, list[dict[str, Any]], "messages")
+        from puna.chat.format import ChatOptions
+
+        turns, chat, options = checked(messages, list[dict[str, Any]], "messages"), self.format(), ChatOptions()
         if turns[-1].get("role") != "assistant" or self._start is not None:
-            return self.conversation(turns, opens_reply=False)
+            return self._conversation(chat.prompt(turns, options, marks=self._wants_marks))
         # Templates may write the last reply differently once another turn follows it.
-        one, other = (self.conversation([*turns, {"role": "user", "content": text}]) for text in "a1")
+        one, other = (
+            self._conversation(chat.opened([*turns, {"role": "user", "content": text}], options)) for text in "a1"
+        )
         return self._text(one.tokens[: shared_length(np.array(one.tokens), np.array(other.tokens))])
 
-    def template(self) -> "ChatTemplate":
-        """Its process starts when it is first wanted."""
+    def format(self) -> "ChatFormat":
+        """The template's process starts when it is first wanted."""
         from puna.chat import ChatTemplate
 
+        self.require(Task.GENERATE)
         if self._source is None:
-            raise ModelFileError("the model has no chat template; give it one, or use `generate` to continue a text")
+            raise ModelFileError(
+                "the model has no chat template; give it one, such as chatml, or use `generate` to continue a text"
+            )
         with self._lock:
             if self._closed:
                 refuse_closed()
-            self._template = self._template or ChatTemplate(self._source, self.tokenizer)
-            return self._template
+            if not self._format:
+                template = ChatTemplate(self._source, self.tokenizer)
+                from puna.chat.format import ChatFormat  # only now, while that process starts
+
+                self._format = ChatFormat(template)
+            return self._format
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        if self._template:
-            self._template.close()
+        if self._format:
+            self._format.template.close()
+
+    def _conversation(self, prompt: "Prompt") -> Text:
+        return self._text(self.fitting(prompt.tokens, "the conversation"), prompt.marks)
 
     def _text(self, ids: list[int], marks: tuple[int, ...] = ()) -> Text:
         return Text(ids, marks=marks) if self._start is None else Text([self._start], ids)

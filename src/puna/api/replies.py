@@ -8,6 +8,7 @@ from typing import Any
 
 from puna.engine.engine import Engine
 from puna.engine.messages import Event, FinishReason, Logprob, Piece, Request, Usage
+from puna.text.calls import ToolCall
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,24 @@ class Reply:
     tokens: list[int]
     finish_reason: FinishReason
     usage: Usage
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None
     logprobs: list[Logprob] = field(default_factory=list, repr=False)
     choices: list["Reply"] = field(default_factory=list, repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.text
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message of a conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in more.items() if value}
 
 
 def gather(pieces: Iterable[Piece]) -> Reply:
@@ -40,7 +54,9 @@ def _join(pieces: list[Piece]) -> Reply:
     last = pieces[-1]
     assert last.finish_reason and last.usage
     tokens, logprobs = [t for p in pieces for t in p.tokens], [logprob for p in pieces for logprob in p.logprobs]
-    return Reply("".join(piece.text for piece in pieces), tokens, last.finish_reason, last.usage, logprobs)
+    text, reasoning = "".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces)
+    calls = ToolCall.gather(delta for piece in pieces for delta in piece.tool_calls)
+    return Reply(text, tokens, last.finish_reason, last.usage, reasoning, calls, last.parsed, logprobs)
 
 
 def events(engine: Engine, request: Request, owner: object) -> Generator[Any, None, None]:

@@ -18,7 +18,6 @@ from puna.chat.syntax import TAG, Frame, Place, Syntax, squeezed
 from puna.chat.template import ChatTemplate, Prompt
 from puna.chat.tools import Tool, chosen, read_tools
 from puna.errors import RequestError
-from puna.text import Tokenizer
 from puna.text.grammar.constraint import Constraint
 from puna.text.guide import Budget, Guidance
 from puna.text.specials import SpecialFinder
@@ -52,8 +51,8 @@ class Exchange:
 class ChatFormat:
     """A template, and what has been learnt from it. Threads can share one."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self.template = ChatTemplate(source, tokenizer)
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template, tokenizer = template, template.tokenizer
         vocabulary, self._ends = tokenizer.vocabulary, tokenizer.end_tokens
         self._controls = SpecialFinder(vocabulary.controls)
         self.probe = Probe(self.template.text, self.template.source, [vocabulary.tokens[end] for end in self._ends])
@@ -76,7 +75,7 @@ class ChatFormat:
         tools, required = chosen(offered, options.tool_choice)
         if required and constraint and not constraint.is_json:
             raise RequestError("a regex or a grammar describes the whole answer, so it cannot go with a required call")
-        prompt, place = self._opened(self.template.checked(messages), offered, options, marks)
+        prompt, place = self._opened(self._checked(messages), offered, options, marks)
         syntax = Syntax(self.frame, place, *((self.tools.calls, self.tools.lead) if tools else ()))
         grammar = None
         if tools or constraint:
@@ -87,8 +86,15 @@ class ChatFormat:
 
     def prompt(self, messages: object, options: ChatOptions, *, marks: bool = False) -> Prompt:
         """The conversation alone, with no reply opened."""
-        conversation, tools = self.template.checked(messages), read_tools(options.tools)
+        conversation, tools = self._checked(messages), read_tools(options.tools)
         return self._render(conversation, tools, _variables(options), False, marks=marks)
+
+    def opened(self, messages: object, options: ChatOptions) -> Prompt:
+        """The prompt that `exchange` would give."""
+        return self._opened(self._checked(messages), read_tools(options.tools), options, False)[0]
+
+    def _checked(self, messages: object) -> list[Json]:
+        return self.template.checked([{"role": "user", "content": messages}] if isinstance(messages, str) else messages)
 
     def _opened(
         self, messages: list[Json], tools: list[Tool], options: ChatOptions, marks: bool

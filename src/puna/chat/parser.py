@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from puna.chat.arguments import SPACE, Arguments
 from puna.chat.reader import MismatchError, Reader, Reading
 from puna.chat.syntax import ARGUMENTS, ID, INDEX, NAME, SLOT, Calls, Syntax
-from puna.chat.tools import Tool, ToolCall, ToolCallDelta, merged, whole_calls
+from puna.chat.tools import Tool
+from puna.text.calls import ToolCall, ToolCallDelta, merged
 
 _ID = re.compile(r"[A-Za-z0-9_-]*")
 _NAME = re.compile(r"[\w.-]*")
@@ -25,7 +26,7 @@ class Delta:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        return whole_calls(self.calls)
+        return ToolCall.gather(self.calls)
 
 
 def parse(syntax: Syntax, tools: Sequence[Tool], text: str) -> Delta:

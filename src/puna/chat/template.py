@@ -50,7 +50,7 @@ class ChatTemplate:
             raise ModelFileError(f"the chat template has more than {MAX_SOURCE} characters; give the model another")
         self.source = source.removeprefix("\ufeff")
         self._sandbox = Sandbox(self.source)
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
         self._shield = Shield(self.source, vocabulary)
         self._join_parts = not _READS_PARTS.search(source)
@@ -112,7 +112,7 @@ class ChatTemplate:
                 if cut_at not in rendered:
                     raise RequestError("the chat template does not show the last message, so it cannot be continued")
                 rendered = rendered.partition(cut_at)[0]
-            tokens = self._tokenizer.tokenize_parts(disguise.parts(rendered))
+            tokens = self.tokenizer.tokenize_parts(disguise.parts(rendered))
             return Prompt(disguise.reveal(rendered), self._opened(tokens, rendered))
 
         prompt = render(hidden, add_generation_prompt)
@@ -130,10 +130,10 @@ class ChatTemplate:
 
     def _opened(self, tokens: list[int], text: str) -> list[int]:
         """The tokens with exactly one opening token, if the model expects it or the template wrote it."""
-        bos = self._tokenizer.bos
+        bos = self.tokenizer.bos
         if tokens[:2] == [bos, bos]:
             return tokens[1:]
-        if bos is not None and self._tokenizer.add_bos and not text.lstrip().startswith(self._token_texts["bos_token"]):
+        if bos is not None and self.tokenizer.add_bos and not text.lstrip().startswith(self._token_texts["bos_token"]):
             return [bos, *tokens]
         return tokens
 

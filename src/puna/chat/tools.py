@@ -1,10 +1,8 @@
 """The tools that a caller offers, and the calls that come back."""
 
 import inspect
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -114,41 +112,3 @@ def chosen(tools: list[Tool], choice: Any) -> tuple[list[Tool], bool]:
     if not allowed:
         raise RequestError("tool_choice must be auto, none, required or one of the tools, and the last two need tools")
     return allowed, True
-
-
-@dataclass(frozen=True)
-class ToolCallDelta:
-    """Some more of the JSON text of a call's arguments. The first delta of a call has its id and name.
-
-    A call that never gets a delta that is `done` was cut short, and all its text follows as content.
-    """
-
-    index: int
-    arguments: str = ""
-    id: str | None = None
-    name: str | None = None
-    done: bool = False
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: dict[str, Any]
-
-
-def merged(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
-    """One delta for each call."""
-    by_index: dict[int, list[ToolCallDelta]] = {}
-    for delta in deltas:
-        by_index.setdefault(delta.index, []).append(delta)
-    return [
-        replace(parts[0], arguments="".join(part.arguments for part in parts), done=parts[-1].done)
-        for parts in by_index.values()
-    ]
-
-
-def whole_calls(deltas: Iterable[ToolCallDelta]) -> list[ToolCall]:
-    return [
-        ToolCall(call.id or "", call.name or "", json.loads(call.arguments)) for call in merged(deltas) if call.done
-    ]

@@ -12,7 +12,7 @@ from typing import Any
 from puna.chat.arguments import string_ends
 from puna.chat.syntax import KEY, NAME, Calls, Pairs, Wrapping
 from puna.chat.tools import Tool, type_of
-from puna.text.grammar.lark import ANY_TEXT, IMPOSSIBLE, NOTHING, Lark, fault, quoted, regex, spelled
+from puna.text.grammar.lark import ANY_TEXT, IMPOSSIBLE, NOTHING, Lark, fault, quoted, regex
 from puna.text.grammar.schema import Node
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -49,6 +49,7 @@ class Values:
     def __init__(self, lark: Lark, tool: Tool, calls: Calls) -> None:
         self._lark, self._tool, self._schema, self._calls = lark, tool, tool.schema, calls
         self._nesting = calls.pairs.nesting if calls.pairs else "json"
+        self._spelled = lark.spelled
         self._pad = '(" " | "\\n"){0,32}' * calls.indented
         self._comma = f'"," {self._pad}' if calls.indented else '"," " "?'
         self._rules: dict[tuple[str, str], str] = {}
@@ -58,11 +59,13 @@ class Values:
         if not pairs:
             return self._value(root)
         open_, close, empty = (
-            spelled(t.replace(NAME, self._tool.name)) for t in (pairs.open, pairs.close, pairs.empty)
+            self._spelled(t.replace(NAME, self._tool.name)) for t in (pairs.open, pairs.close, pairs.empty)
         )
         rules = []
         for node in self._required(self._choices(root), root):
-            members = self._members(node, lambda key, value: self._pair(pairs, key, value), spelled(pairs.separator))
+            members = self._members(
+                node, lambda key, value: self._pair(pairs, key, value), self._spelled(pairs.separator)
+            )
             rules += [f"{open_} {members} {close}"] * bool(members) + [empty] * (not node.get("required"))
         return self._lark.rule(*rules)
 
@@ -114,7 +117,7 @@ class Values:
                 rest = lark.rule(f"{rule} {onward}", *([rest] if optional and rest else []))
                 onward = lark.rule(f"({separator} {rule}){'?' * optional} {onward}")
             return rest
-        name = lark.name()
+        name, separator = lark.name(), lark.rule(separator)
         steps = [f"{separator} {rule} {name}::set_bit({i}) %if bit_clear({i})" for i, rule in enumerate(rules)]
         needed = [f"bit_set({i})" for i, key in enumerate(known) if key in required]
         ending = NOTHING + (f" %if {_all_of(needed)}" if needed else "")
@@ -123,7 +126,7 @@ class Values:
 
     def _pair(self, pairs: Pairs, key: str | None, node: Node) -> str:
         """A key and its value, at the top level or nested in the same way."""
-        return self._lark.rule(f"{_KEY if key is None else spelled(key)} {self._wrapped(pairs, node, key)}")
+        return self._lark.rule(f"{_KEY if key is None else self._spelled(key)} {self._wrapped(pairs, node, key)}")
 
     def _wrapped(self, pairs: Pairs, node: Node, key: str | None) -> str:
         def build() -> list[str]:
@@ -133,7 +136,7 @@ class Values:
                 and pairs.nesting != "pairs"
                 and not (pairs.strings and "string" in self._tool.types(node))
             ):
-                return [f"{spelled(pairs.others.before)} {self._json(node)} {_closing(pairs.others, key)}"]
+                return [f"{self._spelled(pairs.others.before)} {self._json(node)} {self._closing(pairs.others, key)}"]
             return [rule for choice in self._required(choices, node) for rule in self._forms(pairs, choice, key)]
 
         return self._once(f"pair {key}", node, build)
@@ -143,15 +146,18 @@ class Values:
         for wrapping in pairs.strings if is_string else ():
             head, _, tail = wrapping.after.partition(KEY) if key is None else (wrapping.after.replace(KEY, key), "", "")
             text = self._raw(choice, head, string_ends(pairs, head))
-            rules.append(f"{spelled(wrapping.before)} {text} {f'{_KEY} {spelled(tail)}' * bool(tail)}")
+            rules.append(f"{self._spelled(wrapping.before)} {text} {f'{_KEY} {self._spelled(tail)}' * bool(tail)}")
         if not rules or pairs.strings[0].after == "'":  # Python has the other quotation mark too
             nests = pairs.nesting == "pairs"
             value = self._json(choice) if rules else self._nested(pairs, choice) if nests else self._literal(choice)
-            rules.append(f"{spelled(pairs.others.before)} {value} {_closing(pairs.others, key)}")
+            rules.append(f"{self._spelled(pairs.others.before)} {value} {self._closing(pairs.others, key)}")
         return rules
 
+    def _closing(self, wrapping: Wrapping, key: str | None) -> str:
+        return f" {_KEY if key is None else self._spelled(key)} ".join(map(self._spelled, wrapping.after.split(KEY)))
+
     def _nested(self, pairs: Pairs, choice: dict[str, Any]) -> str:
-        separator = spelled(pairs.separator)
+        separator = self._spelled(pairs.separator)
         if choice.get("type") == "object":
             members = self._members(choice, lambda key, value: self._pair(pairs, key, value), separator)
             return f"({separator} {members}){'?' * (not choice.get('required'))}" if members else NOTHING
@@ -178,7 +184,7 @@ class Values:
         if kind in ("boolean", "null"):
             values = [choice["const"]] if "const" in choice else [None] if kind == "null" else [True, False]
             spellings = (json.dumps, repr) if self._calls.pairs else (json.dumps,)
-            return lark.rule(*(spelled(spell(value)) for value in values for spell in spellings))
+            return lark.rule(*(self._spelled(spell(value)) for value in values for spell in spellings))
         is_json = self._nesting in ("json", "pairs")
         if kind == "number" or (is_json if kind == "string" else "const" in choice):
             return self._json(choice)
@@ -189,7 +195,7 @@ class Values:
             item = self._value(choice.get("items", True)) if choice.get("items") is not False else ""
             return lark.rule(f'"[" {self._pad} {_repeated(choice, item, self._comma)} {self._pad} "]"')
         if self._calls.pairs and (quote := self._calls.pairs.quote):
-            return lark.rule(f"{spelled(quote)} {self._raw(choice, quote, (quote,))}")
+            return lark.rule(f"{self._spelled(quote)} {self._raw(choice, quote, (quote,))}")
         if choice.keys() & {*_OF_STRINGS, "const"}:
             return lark.rule(self._json(choice), '"\'" ' + self._raw(choice, "'", ("'", "\\")))
         return lark.rule(self._json(choice), r"""/'([^'\\\x00]|\\([\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}))*'/""")
@@ -197,11 +203,11 @@ class Values:
     def _object(self, node: dict[str, Any]) -> str:
         def member(key: str | None, inner: Node) -> str:
             if self._nesting == "bare":
-                keys = [_KEY if key is None else spelled(key)]
+                keys = [_KEY if key is None else self._spelled(key)]
             elif key is None:
                 keys = [self._value({"type": "string"})]
             else:
-                keys = [spelled(quoted(key)), *([spelled(repr(key))] if self._nesting == "python" else [])]
+                keys = [self._spelled(quoted(key)), *([self._spelled(repr(key))] if self._nesting == "python" else [])]
             return self._lark.rule(f'{self._lark.rule(*keys)} ":" " "? {self._value(inner)}')
 
         members = self._members(node, member, self._comma)
@@ -212,7 +218,7 @@ class Values:
         """A string without escapes, which holds none of its `ends`, and what comes `after` it."""
         if "const" in choice:
             writable = not any(end in choice["const"] for end in ends)
-            return spelled(choice["const"] + after) if writable else IMPOSSIBLE
+            return self._spelled(choice["const"] + after) if writable else IMPOSSIBLE
         limits = [f"/(?s:.{{{choice.get('minLength', 0)},{choice.get('maxLength', '')}}})/"]
         if pattern := choice.get("pattern"):
             free_start, free_end = not pattern.startswith("^"), not re.search(r"(?<!\\)\$\)*$", pattern)
@@ -234,10 +240,6 @@ class Values:
             self._rules[key] = self._lark.name()
             self._lark.define(self._rules[key], " | ".join(build()))
         return self._rules[key]
-
-
-def _closing(wrapping: Wrapping, key: str | None) -> str:
-    return f" {_KEY if key is None else spelled(key)} ".join(map(spelled, wrapping.after.split(KEY)))
 
 
 def _repeated(node: dict[str, Any], item: str, separator: str) -> str:

@@ -40,7 +40,7 @@ def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[cli
     flags = [
         *(memory if flag.name == memory.name else flag for flag in _struct_flags(Settings)),
         click.Option(["--draft"], metavar="MODEL", help="A small model of the same vocabulary, to guess ahead."),
-        click.Option(["--chat-template"], type=FILE, help="A Jinja template to use instead of the model's."),
+        click.Option(["--chat-template"], metavar="NAME|FILE", help="A template to use instead of the model's."),
     ]
     return [flag for flag in flags if wanted(str(flag.name))]
 
@@ -52,6 +52,42 @@ def option_flags() -> list[click.Option]:
     return _struct_flags(Options)
 
 
+def structure_flags() -> list[click.Option]:
+    """The options of docs/structured.md. Each @FILE stands for that file's text."""
+
+    def flag(names: str, help: str, **more: Any) -> click.Option:
+        return click.Option([names], default=None, help=help, **more)
+
+    return [
+        flag("--schema", 'A JSON schema for the answer, or "json" for any object.', type=_schema, metavar="JSON|@FILE"),
+        flag("--regex", "A regular expression for the whole answer."),
+        flag("--grammar", "A GBNF grammar for the answer.", type=_text, metavar="GBNF|@FILE"),
+        flag("--suffix", "With --raw, fill in the text between the prompt and this.", type=_text, metavar="TEXT|@FILE"),
+        flag(
+            "--tools", "A list of tools in OpenAI's form. Calls are shown, not run.", type=_json, metavar="JSON|@FILE"
+        ),
+        flag("--tool-choice", "auto, none, required or a tool's name. [auto]"),
+        flag("--parallel-tool-calls/--no-parallel-tool-calls", "[on]"),
+        flag("--reasoning/--no-reasoning", "[as the template has it]"),
+        flag("--reasoning-budget", "The most tokens of reasoning.", type=int),
+        flag("--reasoning-message", "Ends reasoning that has spent its budget."),
+        flag("--template-variables", "An object of values for the chat template.", type=_json, metavar="JSON|@FILE"),
+    ]
+
+
+def _text(value: str) -> str:
+    return read_text(str(FILE.convert(value[1:], None, None))) if value.startswith("@") else value
+
+
+def _json(value: str) -> Any:
+    return json.loads(_text(value))
+
+
+def _schema(value: str) -> Any:
+    # The empty schema would look like a flag that was not given.
+    return "json" if value.lower() == "json" else True if (schema := _json(value)) == {} else schema
+
+
 def given(values: Mapping[str, Any], flags: list[click.Option] | None = None) -> dict[str, Any]:
     """The values that were set, of all flags or of some. The rest are left to the model and to puna."""
     names = values if flags is None else [str(flag.name) for flag in flags]
@@ -60,8 +96,6 @@ def given(values: Mapping[str, Any], flags: list[click.Option] | None = None) ->
 
 def load(name: str, values: Mapping[str, Any]) -> "puna.Model":
     settings = given(values, setting_flags())
-    if "chat_template" in settings:
-        settings["chat_template"] = read_text(settings["chat_template"])
     with converting() as progress:
         return puna.load(name, progress=progress, **settings)
 

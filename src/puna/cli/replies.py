@@ -3,12 +3,14 @@
 import time
 from collections.abc import Generator
 from contextlib import closing
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from puna.cli.terminal import note, write
+import puna
+from puna.cli.terminal import note, write, write_json, write_reasoning
 
 if TYPE_CHECKING:
-    from puna import Model, Piece, Reply
+    from puna import Model, Piece, Reply, ToolCall
 
 
 class Printer:
@@ -24,16 +26,21 @@ class Printer:
         return "".join(self._texts)
 
     def stream(self, pieces: Generator["Piece", None, None]) -> None:
-        first = None
+        first, reasoning, calls = None, False, []
         try:
             with closing(pieces):
                 for piece in pieces:
                     first = first or time.perf_counter()
+                    if piece.reasoning or (reasoning and (piece.text or piece.finish_reason)):
+                        reasoning = not piece.text and not piece.finish_reason
+                        write_reasoning(piece.reasoning + "\n" * (not reasoning))
+                    calls += piece.tool_calls
                     self._texts.append(piece.text)
                     write(piece.text)
         finally:
-            if first and not self.text.endswith("\n"):
+            if first and not self.text.endswith("\n") and (self.text or not calls):
                 write("\n")
+        write_calls(puna.ToolCall.gather(calls))
         self.report(piece, first)
 
     def report(self, last: "Piece | Reply", first_token: float | None = None) -> None:
@@ -51,6 +58,11 @@ class Printer:
             else:
                 note(f"{prompt} {_pace(usage.prompt_tokens - usage.cached_tokens, first_token - self._start)}")
                 note(f"{reply} {_pace(max(0, usage.completion_tokens - 1), end - first_token)}")
+
+
+def write_calls(calls: list["ToolCall"]) -> None:
+    for call in calls:
+        write_json(asdict(call))
 
 
 def _pace(tokens: int, seconds: float) -> str:

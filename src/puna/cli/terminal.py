@@ -33,6 +33,10 @@ def write(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
+def write_reasoning(text: str) -> None:
+    click.secho(harmless(text.replace("\r", "\\r")), err=True, dim=True, nl=False)
+
+
 def write_json(value: object) -> None:
     click.echo(json.dumps(value))
 

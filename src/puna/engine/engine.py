@@ -5,6 +5,7 @@ import queue
 import secrets
 import threading
 from collections.abc import Callable
+from itertools import zip_longest
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ from puna.engine.scheduler import Scheduler
 from puna.errors import RequestError
 from puna.state import saved
 from puna.text import Tokenizer
+from puna.text.guide import Guide, Guides
 
 
 def refuse_closed() -> NoReturn:
@@ -25,7 +27,8 @@ class Engine:
 
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, fingerprint: Callable[[], str]) -> None:
         self._scheduler, self._tokenizer, self.fingerprint = scheduler, tokenizer, fingerprint
-        self._inbox: queue.SimpleQueue[tuple[Request, Ticket] | None] = queue.SimpleQueue()
+        self._guides = Guides(tokenizer)
+        self._inbox: queue.SimpleQueue[tuple[Request, Ticket, list[Guide]] | None] = queue.SimpleQueue()
         self._lock, self._closed, self._process = threading.Lock(), False, os.getpid()
         self._thread = threading.Thread(target=self._serve, name="puna engine", daemon=True)
         self._thread.start()
@@ -34,11 +37,24 @@ class Engine:
         if os.getpid() != self._process:
             raise RequestError("a model cannot be used after a fork; load it in the process that uses it")
         ticket = Ticket(emit)
+        if isinstance(request, Generate) and (request.guidance.grammar or request.guidance.budget):
+            threading.Thread(target=self._guide, args=(request, ticket), name="puna grammar").start()
+        else:
+            self._enqueue(request, ticket, [])
+        return ticket
+
+    def _guide(self, request: Generate, ticket: Ticket) -> None:
+        """Compiling a grammar must hold up neither the steps of other requests nor the caller's event loop."""
+        try:
+            self._enqueue(request, ticket, self._guides.make(request.guidance, request.options.n))
+        except Exception as error:
+            ticket.emit(error)
+
+    def _enqueue(self, request: Request, ticket: Ticket, guides: list[Guide]) -> None:
         with self._lock:
             if self._closed:
                 refuse_closed()
-            self._inbox.put((request, ticket))
-        return ticket
+            self._inbox.put((request, ticket, guides))
 
     def close(self) -> None:
         """Requests that have not finished end with an error."""
@@ -63,19 +79,22 @@ class Engine:
         while self._scheduler.idle or not self._inbox.empty():
             if (message := self._inbox.get()) is None:
                 return False
-            request, ticket = message
+            request, ticket, guides = message
             try:
-                self._scheduler.add(ticket, self._jobs(request, ticket))
+                self._scheduler.add(ticket, self._jobs(request, ticket, guides))
             except Exception as error:
                 ticket.emit(error)
         return True
 
-    def _jobs(self, request: Request, ticket: Ticket) -> list[Job]:
+    def _jobs(self, request: Request, ticket: Ticket, guides: list[Guide]) -> list[Job]:
         runner = self._scheduler.runner
         match request:
             case Generate(options=options):
                 seed = secrets.randbits(64) if options.seed is None else options.seed
-                return [Generation(ticket, request, seed, i, self._tokenizer, runner.context) for i in range(options.n)]
+                return [
+                    Generation(ticket, request, seed, i, self._tokenizer, runner.context, guide)
+                    for i, guide in zip_longest(range(options.n), guides)
+                ]
             case Score(text):
                 return [Scoring(ticket, text)]
             case Encode(texts, pooling, segments):

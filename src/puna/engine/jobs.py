@@ -16,6 +16,7 @@ from puna.graph.step import NONE
 from puna.state import saved
 from puna.state.store import Sequence
 from puna.text import TextStream, Tokenizer
+from puna.text.guide import Guide
 
 _SNAPSHOT_INTERVAL = 4096  # tokens between the states kept of a long prompt, where states cannot be cut
 _NEAR_END = 16
@@ -129,7 +130,14 @@ class Generation(Job):
     has_results = True
 
     def __init__(
-        self, ticket: Ticket, request: Generate, seed: int, choice: int, tokenizer: Tokenizer, context: int
+        self,
+        ticket: Ticket,
+        request: Generate,
+        seed: int,
+        choice: int,
+        tokenizer: Tokenizer,
+        context: int,
+        guide: Guide | None = None,
     ) -> None:
         super().__init__(ticket, request.prompt)
         options, length = request.options, len(self.tokens)
@@ -141,37 +149,50 @@ class Generation(Job):
         self.sampler = Sampler(options, seed, choice, self.tokens, tokenizer)
         self.lookup = Lookup(self.tokens)
         self.drafted = 0
-        self._choice, self._ends = choice, tokenizer.end_tokens
-        self._stream = TextStream(tokenizer, options.stop, continues=request.continues)
+        self._choice, self._ends, self._guide = choice, tokenizer.end_tokens, guide
+        self._stream = TextStream(tokenizer, options.stop, continues=request.continues, special=request.guidance.shown)
 
     def run(self, count: int, draft: list[int]) -> Run:
-        run = super().run(count, draft)
+        run = super().run(count, self._guide.allowed(draft) if self._guide else draft)
         if run.end == len(self.tokens):
-            run.sampler, run.outputs = self.sampler, range(run.end - 1, run.end + len(draft))
+            run.sampler, run.guide = self.sampler, self._guide
+            run.outputs = range(run.end - 1, run.end + len(run.draft))
         return run
 
     def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
         if not run.outputs:
             return run.end
-        text, tokens, logprobs, reason = "", [], [], None
+        texts: list[str] = []
+        logprobs, reason, forced = [], None, self._guide.forced if self._guide else ()
         for row, guess in enumerate([*run.draft, NONE], run.first_output):
             token, logprob, surprise = runner.step.picks[row].item()
             if token == NONE:
                 raise RequestError(
                     "no token can be picked: either the options forbid all, or the model's weights are damaged"
                 )
-            self.tokens.append(token)
-            tokens.append(token)
-            self.sampler.observe(surprise)
+            if not forced:
+                self.sampler.observe(surprise)
             if self.sampler.top_logprobs != NONE:
                 logprobs.append(Logprob(token, logprob, _top(runner, row, self.sampler.top_logprobs)))
-            text += "" if token in self._ends else self._stream.push(token)
-            reason = "stop" if token in self._ends or self._stream.stopped else self._length_reason()
-            if reason or token != guess:
+            reason = self._append(token, texts)
+            if reason or token != guess or forced:
                 break
             self.drafted += 1
-        self._emit(text, tokens, logprobs, reason)
-        return len(self.tokens) - 1
+        read = len(self.tokens) - 1
+        # Forced tokens need no logits, unless those are reported, so the next step reads them all as it would a prompt.
+        while forced and not reason and self.sampler.top_logprobs == NONE:
+            reason = self._append(forced[0], texts)
+        self._emit("".join(texts), self.tokens[run.end :], logprobs, reason)
+        return read
+
+    def _append(self, token: int, texts: list[str]) -> FinishReason | None:
+        self.tokens.append(token)
+        if self._guide:
+            self._guide.advance(token)
+        if token in self._ends:
+            return "stop"
+        texts.append(self._stream.push(token))
+        return "stop" if self._stream.stopped or (self._guide and self._guide.finished) else self._length_reason()
 
     def settle(self, runner: Runner) -> None:
         if not self.finished and (reason := self._length_reason()):

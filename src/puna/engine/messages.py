@@ -1,12 +1,14 @@
 """What goes to the engine and what comes back. All of it is plain data, already checked."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from puna.engine.options import Options
+from puna.text.calls import ToolCallDelta
+from puna.text.guide import Guidance
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Generate:
     prompt: Text
     options: Options
     continues: bool  # whether the reply goes on from the prompt's text, rather than starting a message
+    guidance: Guidance = field(default_factory=Guidance)
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,15 @@ class Usage:
     drafted_tokens: int = 0
 
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Some more of one choice. Its last piece has a finish reason and the usage."""
+    """Some more of one choice. Its last piece has a finish reason, the usage and any parsed value.
+
+    The engine gives all that the model wrote as `text`. The API then moves the reasoning and the calls out of it.
+    """
 
     text: str
     tokens: list[int]
@@ -88,6 +94,9 @@ class Piece:
     choice: int = 0
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    parsed: Any = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from puna.engine.sampler import DraftSampler, Sampler
 from puna.graph.step import NONE, Step
 from puna.models.trace import Traced
 from puna.state.store import Sequence, Store
+from puna.text.guide import Guide
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Run:
     draft: list[int] = field(default_factory=list)
     sampler: Sampler | DraftSampler | None = None
     segments: list[int] | None = None
+    guide: Guide | None = None
     first_output: int = 0  # its first row among the step's results, once it has run
 
 
@@ -68,6 +70,8 @@ class Runner:
             outputs += [(first + i - run.start, i + 1, sampler.random(i) if sampler else 0) for i in run.outputs]
             if sampler and run.outputs:
                 sampler.write(step, r, run.tokens, run.draft)
+                if run.guide:
+                    step.sampling[r]["masked"] = run.guide.write(step.masks[run.first_output :], run.draft)
             else:
                 step.sampling[r]["sample"] = 0
         step.tokens[: len(tokens)] = tokens

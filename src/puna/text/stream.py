@@ -11,11 +11,16 @@ class TextStream:
     """The texts that `push` and `finish` return add up to the decoded tokens, cut before the first stop string.
 
     `continues` says that the tokens follow text, so that the first one's leading space is real. At the start of a
-    reply, SentencePiece's is not. `special` shows control tokens.
+    reply, SentencePiece's is not. `special` shows all control tokens, or those in a set.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Iterable[str] = (), *, continues: bool = False, special: bool = False
+        self,
+        tokenizer: Tokenizer,
+        stops: Iterable[str] = (),
+        *,
+        continues: bool = False,
+        special: bool | frozenset[int] = False,
     ) -> None:
         self.stop: str | None = None  # the stop string that was found
         self._tokenizer = tokenizer
@@ -35,7 +40,8 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """Take a token, and return the text that is now certain."""
-        piece = self._tokenizer.piece(token, special=self._special)
+        special = self._special if isinstance(self._special, bool) else token in self._special
+        piece = self._tokenizer.piece(token, special=special)
         if piece and self._drop_space:
             piece, self._drop_space = piece.removeprefix(b" "), False
         return self._release(self._decoder.decode(piece))

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from puna.cli.flags import WithFlags, given, load, option_flags, setting_flags
-from puna.cli.replies import Printer
-from puna.cli.terminal import interactive, note, read_text, write, write_json
+from puna.cli.flags import WithFlags, given, load, option_flags, setting_flags, structure_flags
+from puna.cli.replies import Printer, write_calls
+from puna.cli.terminal import interactive, note, read_text, write, write_json, write_reasoning
 
 if TYPE_CHECKING:
     from puna import Piece, Reply
 
 
-@click.command(cls=WithFlags, flags=lambda: setting_flags() + option_flags())
+@click.command(cls=WithFlags, flags=lambda: setting_flags() + option_flags() + structure_flags())
 @click.argument("name", metavar="MODEL")
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @click.option("--system", help="A system prompt.")
@@ -28,7 +28,7 @@ def run(
     Piped input comes after PROMPT. With neither, a chat begins. The defaults in brackets apply where the model states
     none.
     """
-    options, chatting = given(values, option_flags()), not words and interactive()
+    options, chatting = given(values, option_flags() + structure_flags()), not words and interactive()
     whole = as_json or options.get("n", 1) > 1
     if raw and (system is not None or values["chat_template"]):
         raise click.UsageError("--raw uses no template, so it takes neither --system nor --chat-template")
@@ -75,4 +75,6 @@ def _show(choice: "Reply", number: int, as_json: bool) -> None:
     if as_json:
         write_json({name: value for name, value in asdict(choice).items() if name != "choices"})
     else:
+        write_reasoning(choice.reasoning + "\n" * bool(choice.reasoning))
         write(f"[{number}] {choice.text}\n")
+        write_calls(choice.tool_calls)

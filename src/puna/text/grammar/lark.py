@@ -6,6 +6,7 @@ and free text is one terminal.
 """
 
 import json
+import re
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
@@ -38,6 +39,10 @@ class Lark:
     def rule(self, *alternatives: str) -> str:
         return self._named("r", "", " | ".join(alternatives))
 
+    def spelled(self, text: str) -> str:
+        # Each character is a rule, since every literal would count against llguidance's 65,000 symbols.
+        return self.rule(" ".join(self.rule(quoted(character)) for character in text) or NOTHING)
+
     def terminal(self, body: str) -> str:
         return self._named("T", "", body)
 
@@ -60,10 +65,6 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def spelled(text: str) -> str:
-    return " ".join(map(quoted, text)) or NOTHING
-
-
 def regex(pattern: str) -> str:
     from llguidance import regex_to_lark
 
@@ -81,7 +82,8 @@ def compiled(source: str, tokenizer: "LLTokenizer") -> "LLMatcher":
 
 def failure(matcher: "LLMatcher") -> str:
     """The error in one line, without the excerpt of a grammar that the caller never wrote."""
-    lines = [line.strip() for line in matcher.get_error().splitlines()]
+    error = re.split("<backtrace>|<non-verbose/>", matcher.get_error())[0]
+    lines = [line.strip() for line in error.replace("NoExtensionBias", "no token can continue it").splitlines()]
     said = " ".join(line for line in lines if line.strip("^ ") and not line.partition("|")[0].strip().isdigit())
     return said.partition("): ")[2][:300] if said.startswith("at ") else said[:300]
 

@@ -31,6 +31,9 @@ _UNENFORCED: dict[str, tuple[Any, ...]] = {
     "not": (False,),
 }
 
+# llguidance lets an address run on for ever, and small models do. SMTP allows 64 characters before the @.
+_SHORT_EMAIL = "^[^@]{1,64}@[^@]{1,64}$"
+
 # Fixed spacing cannot run away, and lets the grammar write the keys and punctuation itself.
 FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -63,12 +66,11 @@ class Schema:
         self._heights: dict[str, int] = {}
         self._recursive: set[str] = set()
         self._objects: list[dict[str, Any]] = []
-        self._intersects = False
+        self._intersections: list[Node] = []
         self.root, height = self._copy(given, "#", 0)
         if height > MAX_DEPTH or height * (1 + len(self._recursive)) > _MAX_PATH:
             raise self._too_deep("#")
-        if not self._intersects:
-            self._close_objects()
+        self._close_objects()
         if self._fault(self.root):
             raise self.refusal(*self._culprit(self.root, set()))
 
@@ -131,8 +133,11 @@ class Schema:
                 raise self._refusal(place, f"{key} is not supported")
         if node.get("properties"):
             self._objects.append(node)
-        combines = len(node.keys() - {"type"}) > 1 and not node.keys().isdisjoint({"anyOf", "$ref"})
-        self._intersects |= combines or "oneOf" in node or "allOf" in node
+        combines = len(node.keys() - {"type"}) > 1 and not node.keys().isdisjoint({"anyOf", "allOf", "$ref"})
+        if combines or "oneOf" in node or len(node.get("allOf", ())) > 1:
+            self._intersections.append(node)
+        if node.get("format") == "email":
+            node.setdefault("pattern", _SHORT_EMAIL)
         return node, 1 + max(heights)
 
     def _define(self, reference: Any, place: str, depth: int) -> str:
@@ -155,8 +160,13 @@ class Schema:
         return found
 
     def _close_objects(self) -> None:
-        """A model that may invent keys seldom stops. Forbidding them is safe unless schemas are intersected."""
-        for node in self._objects:
+        """A model that may invent keys seldom stops. Forbidding them is safe except where schemas are intersected."""
+        intersected, pending = set(), list(self._intersections)
+        while pending:
+            if id(part := pending.pop()) not in intersected:
+                intersected.add(id(part))
+                pending += self._parts(part)
+        for node in (node for node in self._objects if id(node) not in intersected):
             required = node.get("required", [])
             listed = isinstance(required, list) and all(str(key) in node["properties"] for key in required)
             if listed and node.keys().isdisjoint({"patternProperties", "minProperties", "enum", "const"}):

@@ -1,0 +1,95 @@
+"""From a prompt and its options to a request for the engine, and from the engine's pieces to the caller's."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from puna.api.prompts import Input, Messages, Prompts
+from puna.engine.messages import Generate, Piece
+from puna.engine.options import checked, parse_options
+from puna.errors import RequestError
+from puna.text.guide import Guidance
+
+if TYPE_CHECKING:
+    from puna.chat.format import ChatOptions
+    from puna.chat.parser import Parser
+    from puna.text.grammar.constraint import Constraint
+
+
+class Writing:
+    """One generation. Its pieces are read in the caller's thread, so that the engine's is not slowed."""
+
+    def __init__(
+        self, request: Generate, constraint: "Constraint | None", parser: "Callable[[], Parser] | None" = None
+    ) -> None:
+        self.request, self._constraint = request, constraint
+        self._parsers = defaultdict[int, "Parser"](parser)
+        self._texts = defaultdict[int, list[str]](list)
+
+    def read(self, piece: Piece) -> Piece:
+        reason = piece.finish_reason
+        if self._parsers.default_factory:
+            parser = self._parsers[piece.choice]
+            delta = parser.feed(piece.text, ended=reason is not None)
+            reason = "tool_calls" if reason == "stop" and parser.called else reason
+            piece = replace(
+                piece, text=delta.text, reasoning=delta.reasoning, tool_calls=delta.calls, finish_reason=reason
+            )
+        if self._constraint:
+            self._texts[piece.choice].append(piece.text)
+            if reason == "stop":
+                piece = replace(piece, parsed=self._constraint.parse("".join(self._texts[piece.choice])))
+        return piece
+
+
+def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Writing:
+    rest, tokenizer = dict(given), prompts.tokenizer
+    constraint, suffix = _constraint(prompts, rest), rest.pop("suffix", None)
+    options = parse_options(rest, defaults, tokenizer.size)
+    text = prompts.completion(prompt) if suffix is None else prompts.infill(prompt, suffix)
+    # A constraint describes a leading space too.
+    continues = bool(constraint or suffix is not None or (not text.source and tokenizer.detokenize(text.tokens[-2:])))
+    guidance = Guidance(constraint.lark.source(constraint.rule) if constraint else None)
+    return Writing(Generate(text, options, continues, guidance), constraint)
+
+
+def answer(prompts: Prompts, messages: Messages, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Writing:
+    rest = dict(given)
+    prompts.format()  # first, so that the template's process starts meanwhile
+    constraint, chat = _constraint(prompts, rest), chat_options(rest)
+    options = parse_options(rest, defaults, prompts.tokenizer.size)
+    exchange, text = prompts.exchange(messages, chat, constraint)
+    if next_turn := exchange.syntax.frame.next_turn:  # no token ends this template's turns
+        options = msgspec.structs.replace(options, stop=[*options.stop, next_turn])
+    continues = bool(constraint) or exchange.syntax.place == "text"
+    return Writing(Generate(text, options, continues, exchange.guidance), constraint, exchange.parser)
+
+
+def rendered(prompts: Prompts, messages: Messages, given: Mapping[str, Any]) -> str:
+    rest = dict(given)
+    options = chat_options(rest)
+    if rest:
+        raise RequestError(f"the option {next(iter(rest))} has no bearing on a prompt; leave it out")
+    return prompts.format().opened(messages, options).text
+
+
+def chat_options(given: dict[str, Any]) -> "ChatOptions":
+    """Takes its options out of `given`."""
+    from puna.chat.format import ChatOptions
+
+    taken = {name: value for name in ChatOptions.__struct_fields__ if (value := given.pop(name, None)) is not None}
+    objects = {name: taken.pop(name) for name in ("tools", "tool_choice", "template_variables") if name in taken}
+    return msgspec.structs.replace(checked(taken, ChatOptions, "option"), **objects)
+
+
+def _constraint(prompts: Prompts, given: dict[str, Any]) -> "Constraint | None":
+    """Takes its options out of `given`."""
+    taken = {name: value for name in ("schema", "regex", "grammar") if (value := given.pop(name, None)) is not None}
+    if not taken:
+        return None
+    from puna.text.grammar.constraint import Constraint
+
+    return Constraint(prompts.tokenizer, **taken)

@@ -1,0 +1,43 @@
+"""The tool calls that a reply holds, whole and in pieces."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """Some more of the JSON text of a call's arguments. The first delta of a call has its id and name.
+
+    A call that never gets a delta that is `done` was cut short, and all its text follows as content.
+    """
+
+    index: int
+    arguments: str = ""
+    id: str | None = None
+    name: str | None = None
+    done: bool = False
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    @classmethod
+    def gather(cls, deltas: Iterable[ToolCallDelta]) -> list[Self]:
+        """The calls that the deltas of one choice complete."""
+        return [cls(call.id or "", call.name or "", json.loads(call.arguments)) for call in merged(deltas) if call.done]
+
+
+def merged(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+    """One delta for each call."""
+    by_index: dict[int, list[ToolCallDelta]] = {}
+    for delta in deltas:
+        by_index.setdefault(delta.index, []).append(delta)
+    return [
+        replace(parts[0], arguments="".join(part.arguments for part in parts), done=parts[-1].done)
+        for parts in by_index.values()
+    ]
