@@ -7,6 +7,7 @@ the unpack stage of every matrix product.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -77,7 +78,7 @@ class Format:
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    @cached_property
     def size(self) -> int:
         """Bytes in a block."""
         return sum(field.unit * field.length for field in self.fields.values())

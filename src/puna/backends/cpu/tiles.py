@@ -31,7 +31,7 @@ def panel_passes(format: Format) -> int:
     """From how many passes over a stripe it pays to unpack it first."""
     if format.block < 256:
         return 16  # these take little more than a mask
-    return 2 if 8 * format.size < 3.5 * format.block else 3 if format.group < 32 else 4
+    return 2 if 8 * format.size < 3.5 * format.block else 3
 
 
 class _Accumulator:

@@ -1,6 +1,7 @@
 """A model's matrices, repacked into memory or left in their file."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,13 +71,12 @@ class WeightStore:
         if self._mapped or not waiting:
             return
         starts = np.cumsum([0] + [-(-weight.size // 64) * 64 for weight in waiting])
-        memory, group = Reserved(int(starts[-1])).bytes, []
+        memory, groups = Reserved(int(starts[-1])).bytes, defaultdict(list)
         for weight, start in zip(waiting, starts):
             weight.stripes = memory[start : start + weight.size].reshape(-1, weight.stripe_bytes)
-            group.append(weight)
-            if sum(member.size for member in group) >= _GROUP_BYTES or weight is waiting[-1]:
-                self._repack(group)
-                group = []
+            groups[(start + weight.size) // _GROUP_BYTES].append(weight)
+        for group in groups.values():
+            self._repack(group)
 
     def _repack(self, weights: list[Weight]) -> None:
         schedule = Schedule()
