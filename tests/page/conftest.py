@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
-
 from support.chat_server import chat_server
 
 

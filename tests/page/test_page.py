@@ -1,6 +1,5 @@
 from markdown_it import MarkdownIt
 from playwright.sync_api import expect
-
 from support.chat_server import DROP, HOLD
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 
-Line = dict[str, float | None]
+Line = dict[str, float | str | None]
 _Rate = Annotated[float, msgspec.Meta(ge=0)]
 
 

@@ -1,17 +1,29 @@
 import csv
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from puna.cli.flags import FILE, WithFlags, load, setting_flags
+from puna.cli.flags import FILE, WithFlags, given, load, setting_flags
 from puna.cli.terminal import note, read_text, write_json
 
 if TYPE_CHECKING:
+    from puna import Model
     from puna.tools.bench import Line
 
 _SETTINGS = ("context", "memory", "device", "kv_type")
+# The arguments that each way of running uses, besides --format.
+_USES = {
+    "compare": {"compare"},
+    "ops": {"ops", "prompt", "depth", "threads", "runs", "device"},
+    "url": {"url", "name", "prompt", "streams", "tokens", "requests", "timeout", "ignore_eos", "api_key", "plot"},
+    "name": {"name", "prompt", "depth", "streams", "threads", "tokens", "runs", *_SETTINGS},
+}
+
+_Report = tuple[dict[str, str], Iterable["Line"]]
 
 
 def _sweep(flag: str, default: str | None, help: str, least: int = 1) -> Callable[[Any], Any]:
@@ -23,7 +35,7 @@ def _sweep(flag: str, default: str | None, help: str, least: int = 1) -> Callabl
 
 @click.command(cls=WithFlags, flags=lambda: setting_flags(lambda name: name in _SETTINGS))
 @click.argument("name", metavar="[MODEL]", required=False)
-@_sweep("--prompt", "512", "Tokens to read.")
+@_sweep("--prompt", None, "Tokens to read. By default 512, or 32 with --url, or 1,8,512 with --ops.")
 @_sweep("--depth", "0", "Tokens that each stream holds already.", least=0)
 @_sweep("--streams", "1", "Requests at once.")
 @_sweep("--threads", None, "By default, every core.")
@@ -31,47 +43,85 @@ def _sweep(flag: str, default: str | None, help: str, least: int = 1) -> Callabl
 @click.option("--runs", type=click.IntRange(min=1), default=3, show_default=True, help="The median of these counts.")
 @click.option("--format", type=click.Choice(["table", "json", "csv"]), default="table", show_default=True)
 @click.option("--compare", type=FILE, nargs=2, metavar="OLD NEW", help="Compare two runs saved with --format json.")
-def bench(
-    name: str | None,
-    prompt: list[int],
-    depth: list[int],
-    streams: list[int],
-    threads: list[int] | None,
-    tokens: int,
-    runs: int,
-    format: str,
-    compare: tuple[str, str] | None,
-    **values: Any,
-) -> None:
-    """Measure prefill and decode, in tokens a second.
+@click.option("--ops", is_flag=False, flag_value="", metavar="[PATTERN]", help="Time the operations with these words.")
+@click.option("--url", help="Load the OpenAI-compatible server at this base, such as http://127.0.0.1:11434/v1.")
+@click.option("--requests", type=click.IntRange(min=1), default=4, show_default=True, help="For each stream of --url.")
+@click.option("--timeout", type=click.FloatRange(0, min_open=True), default=300, help="Seconds for a request; 300.")
+@click.option("--ignore-eos", is_flag=True, help="Ask the server for exactly --tokens, which not all allow.")
+@click.option("--api-key", help="The key of the server at --url.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw --url's results as PNG or SVG.")
+@click.pass_context
+def bench(context: click.Context, /, format: str, **values: Any) -> None:
+    """Measure a model's prefill and decode, a server under load, or single operations.
 
-    Every combination of the listed numbers runs on random prompts, with speculation off.
+    Every combination of the listed numbers runs, on random prompts. A local model has speculation off.
     """
-    from puna.tools import bench
+    from puna.tools.bench import VERSION
 
-    if bool(name) == bool(compare):
-        raise click.UsageError("give either a MODEL or --compare")
-    if name:
-        heading = bench.heading(name)
-        cases = bench.cases(threads, streams, depth, prompt, tokens)
-        lines = bench.sweep(lambda count: load(name, values | {"threads": count, "speculate": False}), cases, runs)
-    elif compare:
-        old, new = (bench.parse(read_text(path), path) for path in compare)
-        heading, lines = {"old": old.describe(), "new": new.describe()}, bench.compare(old, new)
+    mode = next((mode for mode in _USES if values[mode] is not None), None)
+    if mode is None or (mode == "url" and not values["name"]):
+        raise click.UsageError("give a MODEL, a MODEL and --url, --ops, or --compare")
+    for name in sorted(values.keys() - _USES[mode]):
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{_spelled(name)} does not go with {_spelled(mode)}")
+    measure = {"compare": _comparison, "ops": _operations, "url": _server, "name": _model}[mode]
+    heading, lines = measure(values)
     if format == "json":
-        write_json({"version": bench.VERSION, **heading, "results": list(lines)})
+        write_json({"version": VERSION, **heading, "results": list(lines)})
     else:
         note("; ".join(f"{key}: {value}" for key, value in heading.items()))
-        _write_rows(lines, csv.writer(sys.stdout, lineterminator="\n").writerow if format == "csv" else _write_aligned)
+        _write_rows(lines, format)
 
 
-def _write_rows(lines: Iterable["Line"], write_row: Callable[[Iterable[object]], object]) -> None:
+def _spelled(name: str) -> str:
+    return "a MODEL" if name == "name" else "--" + name.replace("_", "-")
+
+
+def _model(values: dict[str, Any]) -> _Report:
+    from puna.tools import bench
+
+    def load_with(threads: int) -> "Model":
+        return load(values["name"], values | {"threads": threads, "speculate": False})
+
+    prompts = values["prompt"] or [512]
+    cases = bench.cases(values["threads"], values["streams"], values["depth"], prompts, values["tokens"])
+    return bench.heading(values["name"]), bench.sweep(load_with, cases, values["runs"])
+
+
+def _comparison(values: dict[str, Any]) -> _Report:
+    from puna.tools import bench
+
+    old, new = (bench.parse(read_text(path), path) for path in values["compare"])
+    return {"old": old.describe(), "new": new.describe()}, bench.compare(old, new)
+
+
+def _operations(values: dict[str, Any]) -> _Report:
+    from puna.tools import machine, operations
+
+    cases, counts = operations.matching(values["ops"]), values["prompt"] or [1, 8, 512]
+    settings = given(values, setting_flags(lambda name: name == "device"))
+    lines = operations.sweep(cases, settings, values["threads"], values["depth"], counts, values["runs"])
+    return {"processor": machine.processor_name()}, lines
+
+
+def _server(values: dict[str, Any]) -> _Report:
+    from puna.tools import serving
+
+    server = serving.Server(*(values[name] for name in ("url", "name", "api_key", "timeout", "ignore_eos")))
+    lines = serving.sweep(server, values["prompt"] or [32], values["streams"], values["tokens"], values["requests"])
+    return {"model": server.model}, serving.plotted(lines, values["plot"], server.model) if values["plot"] else lines
+
+
+def _write_rows(lines: Iterable["Line"], format: str) -> None:
     for number, line in enumerate(lines):
-        if number == 0:
-            write_row(line.keys())
-        write_row(line.values())
+        header: Line = {column: column for column in line}
+        for cells in [line] if number else [header, line]:
+            if format == "csv":
+                csv.writer(sys.stdout, lineterminator="\n").writerow(cells.values())
+            else:
+                click.echo(" ".join(map(_aligned, line, cells.values())))
         sys.stdout.flush()
 
 
-def _write_aligned(cells: Iterable[object]) -> None:
-    click.echo(" ".join(f"{'-' if cell is None else cell:>{8 if i < 5 else 13}}" for i, cell in enumerate(cells)))
+def _aligned(column: str, cell: object) -> str:
+    return f"{cell:<40}" if column == "case" else f"{'-' if cell is None else cell:>{max(9, len(column) + 1)}}"
