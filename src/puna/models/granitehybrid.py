@@ -1,8 +1,10 @@
-"""Granite 4: Mamba2 layers beside attention, with or without experts."""
+"""Granite 4 and Bamba: Mamba2 layers beside attention, with or without experts."""
+
+import numpy as np
 
 from puna import nn
-from puna.models import hugging_face
-from puna.models.checkpoint import Checkpoint
+from puna.models import hugging_face, recurrence
+from puna.models.checkpoint import Array, Checkpoint
 from puna.models.registry import converts, family
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights
@@ -26,16 +28,12 @@ def granitehybrid(w: Weights, c: Config, batch: Batch) -> Value:
 @converts("granitehybrid", "GraniteMoeHybridForCausalLM")
 def convert(model: Checkpoint) -> None:
     config = model.config
-    config.require(hidden_act="silu", mamba_proj_bias=False)
     hugging_face.describe_decoder(model)
     hugging_face.interleave_rope(model)
-    hugging_face.convert_recurrence(model)
-
-    groups = config.count("mamba_n_groups", 1)
-    kv_heads = model.metadata["attention.head_count_kv"]
+    recurrence.convert_hybrid_mamba2(model)
     kinds = config.get("layer_types", list[str], ["mamba"] * model.metadata["block_count"])
+    recurrence.place_attention(model, (kind in ("attention", "full_attention") for kind in kinds))
     model.metadata |= {
-        "attention.head_count_kv": [kv_heads if kind in ("attention", "full_attention") else 0 for kind in kinds],
         "attention.scale": config.real("attention_multiplier", 1),
         "embedding_scale": config.real("embedding_multiplier", 1),
         "residual_scale": config.real("residual_multiplier", 1),
@@ -43,14 +41,7 @@ def convert(model: Checkpoint) -> None:
         "expert_shared_feed_forward_length": config.count("shared_intermediate_size"),
         # In this architecture the key says whether there is any rope.
         "rope.scaling.finetuned": config.get("position_embedding_type", str, "nope") == "rope",
-        "ssm.conv_kernel": config.count("mamba_d_conv"),
-        "ssm.state_size": config.count("mamba_d_state"),
-        "ssm.group_count": groups,
-        "ssm.inner_size": config.count("mamba_expand") * config.count("hidden_size"),
-        "ssm.time_step_rank": config.count("mamba_n_heads"),
     }
-    model.rearrange(r"\.mamba\.(A_log|D)$", lambda per_head: per_head.reshape(-1, 1))
-    model.rearrange(r"\.mamba\.norm\.weight$", lambda gain: gain.reshape(groups, -1))
 
     if experts := config.get("num_local_experts", Whole):
         model.rename(r"_moe\.input_linear\.weight$", "_moe.experts.gate_up_proj")
@@ -63,3 +54,22 @@ def convert(model: Checkpoint) -> None:
         mlp = "mlp"
     model.split(r"shared_mlp\.input_linear", hugging_face.gate_and_up(f"{mlp}.gate_proj", f"{mlp}.up_proj"))
     model.rename(r"shared_mlp\.output_linear", f"{mlp}.down_proj")
+
+
+@converts("granitehybrid", "BambaForCausalLM")
+def convert_bamba(model: Checkpoint) -> None:
+    model.config.assume(partial_rotary_factor=0.5, rms_norm_eps=1e-5)
+    hugging_face.describe_decoder(model)
+    recurrence.convert_hybrid_mamba2(model)
+    listed = model.config.get("attn_layer_indices", set[Whole], set())
+    recurrence.place_attention(model, (i in listed for i in range(model.metadata["block_count"])))
+    model.metadata["rope.scaling.finetuned"] = True
+    head_width, turned = model.metadata["attention.key_length"], model.metadata["rope.dimension_count"]
+
+    def interleave(rows: Array) -> Array:
+        """Make neighbours of the two halves of that part of each head which rope turns."""
+        part, rest = np.split(rows.reshape(-1, head_width, *rows.shape[1:]), [turned], axis=1)
+        pairs = part.reshape(len(part), 2, -1, *rows.shape[1:]).swapaxes(1, 2).reshape(part.shape)
+        return np.concat([pairs, rest], axis=1).reshape(rows.shape)
+
+    model.rearrange(r"\.[qk]_proj\.(weight|bias)$", interleave)

@@ -1,9 +1,11 @@
 """Qwen3-Next: gated delta nets with gated attention every few layers, and experts."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from puna import nn
-from puna.models import hugging_face
+from puna.models import hugging_face, recurrence
 from puna.models.checkpoint import Array, Checkpoint
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
@@ -11,14 +13,20 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("qwen3next")
 def qwen3next(w: Weights, c: Config, batch: Batch) -> Value:
+    return decoder(w, batch, _delta_net)
+
+
+def decoder(w: Weights, batch: Batch, delta_net: Callable[[Weights, Value, Batch], Value]) -> Value:
+    """The stack, which Qwen3.5 shares."""
     x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
-    for i, layer in enumerate(w.layers, 1):
+    feed_forward = nn.experts if w.config.experts else nn.gated_mlp
+    for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
-        if i % c.count("full_attention_interval", 4):
-            x += _delta_net(layer, normed, batch)
-        else:
+        if layer.attn_output:
             x += nn.self_attention(layer, normed, batch, rope, gated=True)
-        x += nn.experts(layer, nn.rms_norm(layer.post_attention_norm, x), nn.silu)
+        else:
+            x += delta_net(layer, normed, batch)
+        x += feed_forward(layer, nn.rms_norm(layer.post_attention_norm, x), nn.silu)
     return nn.head(w, x, batch)
 
 
@@ -35,12 +43,27 @@ def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:
 
 @converts("qwen3next", "Qwen3NextForCausalLM")
 def convert(model: Checkpoint) -> None:
+    s = convert_decoder(model)
+    convert_experts(model)
+
+    def qkvz(rows: Array) -> list[Array]:
+        """Gather the query, key, value and gate rows, which transformers keeps together for each key head."""
+        heads = rows.reshape(s.groups, -1, rows.shape[1])
+        parts = np.split(heads, np.cumsum([s.key_width, s.key_width, s.inner // s.groups]), axis=1)
+        return [part.reshape(-1, rows.shape[1]) for part in parts]
+
+    model.split(
+        r"^model\.layers\.(\d+)\.linear_attn\.in_proj_qkvz",
+        {r"blk.\1.attn_qkv": lambda rows: np.concat(qkvz(rows)[:3]), r"blk.\1.attn_gate": lambda rows: qkvz(rows)[3]},
+    )
+
+
+def convert_decoder(model: Checkpoint) -> nn.StateSizes:
+    """All but the experts and the delta nets' input projections."""
     config = model.config
     config.assume(head_dim=256, partial_rotary_factor=0.25)
     model.drop(r"^mtp\.")  # A head for drafting, which transformers does not load either.
     hugging_face.describe_decoder(model)
-    hugging_face.gather_experts(model, config.count("num_experts"))
-    hugging_face.convert_recurrence(model)
     model.compute(r"(?<!linear_attn\.)norm\.weight$", lambda gain: gain + 1)
 
     kinds = config.get("layer_types", list[str], [])
@@ -48,29 +71,20 @@ def convert(model: Checkpoint) -> None:
     interval = config.count("full_attention_interval", usual)
     layers = range(1, model.metadata["block_count"] + 1)
     config.require(layer_types=["linear_attention" if i % interval else "full_attention" for i in layers])
-    config.require(hidden_act="silu", norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
+    config.require(hidden_act="silu")
 
-    key_heads, key_width = config.count("linear_num_key_heads"), config.count("linear_key_head_dim")
-    value_heads = config.count("linear_num_value_heads")
-    inner = value_heads * config.count("linear_value_head_dim")
+    heads, groups = config.count("linear_num_value_heads"), config.count("linear_num_key_heads")
+    s = nn.StateSizes(heads, groups, config.count("linear_key_head_dim"), heads * config.count("linear_value_head_dim"))
+    recurrence.convert_mamba(model, config.count("linear_conv_kernel_dim"), s.inner, s.key_width, s.heads)
+    model.metadata |= {"full_attention_interval": interval, "ssm.group_count": s.groups}
+    return s
+
+
+def convert_experts(model: Checkpoint) -> None:
+    config = model.config
+    config.require(norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
+    hugging_face.gather_experts(model, config.count("num_experts"))
     model.metadata |= {
-        "full_attention_interval": interval,
         "expert_feed_forward_length": config.count("moe_intermediate_size"),
         "expert_shared_feed_forward_length": config.count("shared_expert_intermediate_size"),
-        "ssm.conv_kernel": config.count("linear_conv_kernel_dim"),
-        "ssm.state_size": key_width,
-        "ssm.group_count": key_heads,
-        "ssm.time_step_rank": value_heads,
-        "ssm.inner_size": inner,
     }
-
-    def qkvz(rows: Array) -> list[Array]:
-        """Gather the query, key, value and gate rows, which transformers keeps together for each key head."""
-        heads = rows.reshape(key_heads, -1, rows.shape[1])
-        parts = np.split(heads, np.cumsum([key_width, key_width, inner // key_heads]), axis=1)
-        return [part.reshape(-1, rows.shape[1]) for part in parts]
-
-    model.split(
-        r"^model\.layers\.(\d+)\.linear_attn\.in_proj_qkvz",
-        {r"blk.\1.attn_qkv": lambda rows: np.concat(qkvz(rows)[:3]), r"blk.\1.attn_gate": lambda rows: qkvz(rows)[3]},
-    )

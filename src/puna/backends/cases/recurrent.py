@@ -2,9 +2,11 @@
 
 from functools import partial
 
+import numpy as np
+
 from puna.backends.cases.rig import Case, Rig
-from puna.graph.recurrent import Convolve, Recur
-from puna.graph.value import Value, apply, derive
+from puna.graph.recurrent import Convolve, recur
+from puna.graph.value import Value, apply, constant, derive
 
 
 def _convolve(rig: Rig) -> Value:
@@ -12,17 +14,27 @@ def _convolve(rig: Rig) -> Value:
     return derive(Convolve(rig.normal(4, width), rig.layout.add_to_slot(3 * width)), rig.input(width))
 
 
-def _recur(rig: Rig, delta: bool) -> Value:
-    heads, key_width, value_width = rig.size(4, 32), rig.size(13, 128), rig.size(80 if delta else 6, 128)
+def _recur(rig: Rig, value_width: int, delta: bool = False, by_key: bool = False, erases: bool = False) -> Value:
+    heads, key_width, value_width = rig.size(4, 32), rig.size(13, 128), rig.size(value_width, 128)
     q, k = (rig.input(heads // 2 * key_width, key_width**-0.5) for _ in range(2))
-    decays, strengths = (apply("sigmoid", rig.input(heads) + shift) for shift in (2, 0))
-    op = Recur(key_width, delta, rig.layout.add_to_slot(heads * key_width * value_width))
-    v = rig.input(heads * value_width)
-    return derive(op, q, k, v, decays, strengths, width=v.width)
+    decays = apply("sigmoid", rig.input(heads * key_width if by_key else heads) + 2)
+    strengths, v = apply("sigmoid", rig.input(heads)), rig.input(heads * value_width)
+    erasing = (k, k * apply("sigmoid", rig.input(k.width)) * -0.5) if erases else ()
+    return recur(rig.layout, key_width, q, k, v, decays, strengths, *erasing, delta=delta)
+
+
+def _recur_with_rates(rig: Rig) -> Value:
+    heads, key_width, value_width = rig.size(3, 128), rig.size(13, 16), rig.size(80, 64)
+    q, k, v = rig.input(key_width), rig.input(key_width), rig.input(heads * value_width)
+    steps, rates = apply("sigmoid", rig.input(v.width)), -np.exp(rig.normal(heads, key_width, value_width))
+    return recur(rig.layout, key_width, q, k, v, steps, constant(rig.normal(heads)), rates=rates)
 
 
 CASES = [
     Case("Convolve", "", _convolve),
-    Case("Recur", "plain", partial(_recur, delta=False)),
-    Case("Recur", "delta rule", partial(_recur, delta=True)),
+    Case("Recur", "plain", partial(_recur, value_width=6)),
+    Case("Recur", "delta rule", partial(_recur, value_width=80, delta=True)),
+    Case("Recur", "delta rule, decay by key", partial(_recur, value_width=24, delta=True, by_key=True)),
+    Case("Recur", "erasing, decay by key", partial(_recur, value_width=24, by_key=True, erases=True)),
+    Case("Recur", "decay by element", _recur_with_rates),
 ]

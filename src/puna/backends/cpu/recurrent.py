@@ -1,7 +1,10 @@
 """Recurrent layers. Runs of every length go token by token, so the bits do not depend on how a sequence is cut."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from puna.backends.cpu.calls import Buffer, Matrix, buffer, kernel
 from puna.backends.cpu.lowering import Lowering, lower
@@ -10,7 +13,8 @@ from puna.graph.recurrent import Convolve, Recur
 from puna.graph.step import NONE
 from puna.kernels.form import F32, I64
 from puna.kernels.language import fma, loop, maximum, select, when, zeros
-from puna.kernels.values import Pointer, Record, Records, Value, Var
+from puna.kernels.maths import exp
+from puna.kernels.values import Index, Pointer, Record, Records, Value, Var
 
 _CHANNELS = 256  # of a convolution, in one tile
 
@@ -88,6 +92,7 @@ def _recur(
     out: Matrix,
     scratch: Matrix,
     inputs: list[Matrix],
+    rates: Matrix | None,
     tokens: Records,
     runs: Records,
     slots: Matrix,
@@ -98,9 +103,10 @@ def _recur(
     key_width: int,
     value_width: int,
     delta: bool,
+    decay_width: int,
 ) -> None:
     """One head of one run. The state moves from slot to slot, through scratch where a token does not save it."""
-    queries, keys, values, decays, strengths = inputs
+    queries, keys, values, decays, strengths, *erasing = inputs
     run, head, size = runs[tile // heads], tile % heads, key_width * value_width
     lanes, _ = _pieces(target, value_width)
     with when(run.slot == NONE):
@@ -113,21 +119,56 @@ def _recur(
     state = Var(place(run.slot))
     for row in _rows(run):
         old, new = Pointer(state.op, F32), Pointer(place(tokens[row].save).op, F32)
-        query, key = (x[row] + head // sharing * key_width for x in (queries, keys))
-        decay, strength = decays[row][head], strengths[row][head]
+        query, key, *pair = (x[row] + head // sharing * key_width for x in (queries, keys, *erasing))
+        strength = strengths[row][head]
         for at in loop(0, value_width, lanes):
+            strip = _Strip(old + at, key_width, value_width, lanes)
+            decay = strip.decay(decays[row] + head * decay_width, decay_width, at, rates and rates[head])
             news = values[row].load(head * value_width + at, lanes)
-            if delta:
-                recalled = _SplitSum(lanes)
-                for i, half in recalled.terms(key_width):
-                    half.set(fma(old.load(i * value_width + at, lanes), key[i], half))
-                news = news - recalled.total() * decay
+            if delta and decay_width == 1:  # one factor for all lines can wait until they are summed
+                news = news - strip.weighted(key.__getitem__) * decay(0)
+            elif delta:
+                news = news - strip.weighted(lambda i: key[i] * decay(i))
+            recalled = strip.weighted(pair[0].__getitem__) if pair else None
             news, result = news * strength, _SplitSum(lanes)
             for i, half in result.terms(key_width):
-                new[i * value_width + at] = line = fma(news, key[i], old.load(i * value_width + at, lanes) * decay)
+                line = fma(news, key[i], strip[i] * decay(i))
+                if recalled is not None:
+                    line = fma(recalled, pair[1][i], line)
+                new[i * value_width + at] = line
                 half.set(fma(line, query[i], half))
             out[row][head * value_width + at] = result.total()
         state.set(new.address)
+
+
+@dataclass
+class _Strip:
+    """As many columns of a head's state as fit in a few registers, with a line for each number of a key."""
+
+    start: Pointer
+    lines: int
+    stride: int
+    lanes: int
+
+    def __getitem__(self, line: Index) -> Value:
+        return self.start.load(line * self.stride, self.lanes)
+
+    def weighted(self, weight: Callable[[Index], Value]) -> Value:
+        """The sum of the lines, each times its weight."""
+        result = _SplitSum(self.lanes)
+        for i, half in result.terms(self.lines):
+            half.set(fma(self[i], weight(i), half))
+        return result.total()
+
+    def decay(self, decays: Pointer, count: int, column: Value, rates: Pointer | None) -> Callable[[Index], Value]:
+        """The factor of each line, given the head's `count` decays and the strip's first column."""
+        if rates:
+            steps, own = decays.load(column, self.lanes), replace(self, start=rates + column)
+            return lambda line: exp(steps * own[line])
+        if count > 1:
+            return decays.__getitem__
+        only = decays[0]
+        return lambda line: only
 
 
 class _SplitSum:
@@ -136,7 +177,7 @@ class _SplitSum:
     def __init__(self, lanes: int) -> None:
         self.halves = [Var(zeros(F32 * lanes)) for _ in range(2)]
 
-    def terms(self, count: int) -> Iterator[tuple[Value | int, Var]]:
+    def terms(self, count: int) -> Iterator[tuple[Index, Var]]:
         for i in loop(0, count - 1, 2):
             yield i, self.halves[0]
             yield i + 1, self.halves[1]
@@ -149,9 +190,10 @@ class _SplitSum:
 
 @lower.register
 def _lower_recur(op: Recur, to: Lowering, *inputs: Buffer) -> Buffer:
-    result, heads = to.rows(), to.value.inputs[3].width
-    value_width, sharing = to.value.width // heads, heads * op.key_width // to.value.inputs[0].width
-    arguments = result, buffer(0, op.key_width * value_width), list(inputs), *_state(to, op.slot_offset), heads, sharing
-    recur = _recur(*arguments, key_width=op.key_width, value_width=value_width, delta=op.delta)
-    to.schedule.spread(to.step.run_count, recur, heads)
+    _, keys, values, decays, heads, *_ = (x.width for x in to.value.inputs)
+    result, scratch = to.rows(), buffer(0, op.key_width * values // heads)
+    rates = None if op.rates is None else np.ascontiguousarray(op.rates).reshape(heads, -1)
+    arguments = result, scratch, list(inputs), rates, *_state(to, op.slot_offset), heads, heads * op.key_width // keys
+    sizes = {"key_width": op.key_width, "value_width": values // heads, "decay_width": decays // heads}
+    to.schedule.spread(to.step.run_count, _recur(*arguments, delta=op.delta, **sizes), heads)
     return result

@@ -16,12 +16,18 @@ def _convolve(op: Convolve, scene: Scene, x: Array) -> Array:
 
 
 @compute.register
-def _recur(op: Recur, scene: Scene, q: Array, k: Array, v: Array, decays: Array, strengths: Array) -> Array:
-    heads, result = decays.shape[1], np.zeros(v.shape)
+def _recur(op: Recur, scene: Scene, *inputs: Array) -> Array:
+    q, k, v, decays, strengths, *erasing = (np.broadcast_to(x, (len(scene.tokens), x.shape[1])) for x in inputs)
+    heads, result = strengths.shape[1], np.zeros(v.shape)
+    sharing = heads * op.key_width // k.shape[1]
     for row, state in scene.recurrent(op.slot_offset, heads, op.key_width, scene.width // heads):
-        query, key = (x[row].reshape(-1, 1, op.key_width).repeat(heads * op.key_width // x.shape[1], 0) for x in (q, k))
-        state *= decays[row].reshape(-1, 1, 1)
+        query, key, *pair = (x[row].reshape(-1, 1, op.key_width).repeat(sharing, 0) for x in (q, k, *erasing))
+        erased = pair[1].mT @ (pair[0] @ state) if pair else 0
+        if op.rates is None:
+            state *= decays[row].reshape(heads, -1, 1)
+        else:
+            state *= np.exp(decays[row].reshape(heads, 1, -1) * op.rates)
         news = v[row].reshape(heads, 1, -1) - (key @ state if op.delta else 0)
-        state += key.mT @ (news * strengths[row].reshape(-1, 1, 1))
+        state += key.mT @ (news * strengths[row].reshape(-1, 1, 1)) + erased
         result[row] = (query @ state).ravel()
     return result

@@ -1,0 +1,53 @@
+"""Qwen3.5, for text: the layers of Qwen3-Next with their projections apart, with or without experts."""
+
+from functools import partial
+
+import numpy as np
+
+from puna import nn
+from puna.models import qwen3next
+from puna.models.checkpoint import Array, Checkpoint
+from puna.models.registry import converts, family
+from puna.models.settings import Whole
+from puna.nn import Batch, Config, Value, Weights
+
+
+@family("qwen35")
+@family("qwen35moe")
+def qwen35(w: Weights, c: Config, batch: Batch) -> Value:
+    # Rope has a section for each axis of an image. Text has one position on all axes, which makes it plain rope.
+    return qwen3next.decoder(w, batch, _delta_net)
+
+
+def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:
+    s = nn.StateSizes.of(layer.config)
+    qkv, gate = nn.linear(layer.attn_qkv, x, sum(s.qkv)), nn.linear(layer.attn_gate, x, s.inner)
+    strengths, rates = (nn.linear(w, x, s.heads) for w in (layer.ssm_beta, layer.ssm_alpha))
+    return nn.gated_delta_net(layer, qkv, gate, strengths, rates, batch, in_turn=True)
+
+
+@converts("qwen35", "Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+def convert(model: Checkpoint) -> None:
+    config = model.config
+    config.values |= config.section("text_config").values
+    config.assume(intermediate_size=config.values.get("shared_expert_intermediate_size"))
+    model.drop(r"^model\.visual\.")
+    model.rename(r"^model\.language_model\.", "model.")
+    s = qwen3next.convert_decoder(model)
+    sections = config.section("rope_parameters").get("mrope_section", tuple[Whole, Whole, Whole], (11, 11, 10))
+    model.metadata["rope.dimension_sections"] = [*sections, 0]
+
+    def in_turn(rows: Array, start: int = 0) -> Array:
+        """Reorder the heads from row `start` on, so that they take the keys in turn."""
+        before, heads = np.split(rows, [start])
+        return np.concat([before, heads.reshape(s.groups, s.heads // s.groups, -1).swapaxes(0, 1).reshape(heads.shape)])
+
+    model.rearrange(r"\.linear_attn\.(in_proj_qkv|conv1d)\.", partial(in_turn, start=2 * s.keys))
+    model.rearrange(r"\.linear_attn\.(in_proj_[zab]\.|A_log|dt_proj)", in_turn)
+    model.rearrange(r"\.linear_attn\.out_proj\.", lambda rows: in_turn(rows.T).T)
+
+
+@converts("qwen35moe", "Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+def convert_with_experts(model: Checkpoint) -> None:
+    convert(model)
+    qwen3next.convert_experts(model)
