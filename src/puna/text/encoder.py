@@ -31,10 +31,15 @@ class Encoder:
             raise damaged(repr(str(error)[:200])) from error
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """The ids of each text. A lone surrogate counts as U+FFFD."""
-        chunked = [_chunks(_SURROGATE.sub("\ufffd", text)) for text in texts]
+        """The ids of each text."""
+        chunked = [_chunks(well_formed(text)) for text in texts]
         encodings = iter(self._encode(list(chain.from_iterable(chunked))))
         return [[token for encoding in islice(encodings, len(chunks)) for token in encoding.ids] for chunks in chunked]
+
+
+def well_formed(text: str) -> str:
+    """A lone surrogate counts as U+FFFD."""
+    return _SURROGATE.sub("\ufffd", text)
 
 
 def _chunks(text: str) -> list[str]:

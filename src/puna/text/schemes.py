@@ -31,6 +31,7 @@ class Scheme:
     leading_space: bool = False  # the first token of a text decodes with a space that the text did not have
     prepend_space: bool = False  # and the description leaves adding that space to its caller
     segment_types: int = 1
+    rwkv: bool = False  # it has no description, and `text.rwkv` reads its tokens
 
 
 def read_scheme(metadata: Metadata) -> Scheme:
@@ -132,6 +133,10 @@ def _unigram(metadata: Metadata) -> Scheme:
     return Scheme(vocabulary, description, *_ends(metadata, False, True), leading_space=space)
 
 
+def _rwkv(metadata: Metadata) -> Scheme:
+    return Scheme(Vocabulary(metadata, {}), {}, *_ends(metadata, False, False), rwkv=True)
+
+
 def _plain_ids(vocabulary: Vocabulary) -> dict[str, int]:
     ids = vocabulary.ids.copy()
     for text in ("", *vocabulary.controls, *vocabulary.markers):
@@ -181,4 +186,5 @@ _SCHEMES: dict[str, Callable[[Metadata], Scheme]] = {
     "llama": _sentencepiece,
     "bert": _wordpiece,
     "t5": _unigram,
+    "rwkv": _rwkv,
 }

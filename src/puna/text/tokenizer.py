@@ -11,6 +11,7 @@ import numpy as np
 from puna.errors import RequestError
 from puna.gguf import Metadata, read_metadata
 from puna.text.encoder import Encoder
+from puna.text.rwkv import LongestMatch, unescape
 from puna.text.schemes import SPACE, read_scheme
 from puna.text.specials import SpecialFinder
 from puna.text.vocabulary import PREFIX, Kind
@@ -30,7 +31,7 @@ class Tokenizer:
 
     def __init__(self, metadata: Metadata) -> None:
         self._scheme = scheme = read_scheme(metadata)
-        self._encoder = Encoder(scheme.description)
+        self._encoder = LongestMatch(scheme.vocabulary) if scheme.rwkv else Encoder(scheme.description)
         scheme.description.clear()  # it is large, and the library has its own copy
         self.vocabulary = vocabulary = scheme.vocabulary
         self.size = len(vocabulary.tokens)
@@ -92,6 +93,8 @@ class Tokenizer:
         text, kind = self.vocabulary.tokens[token], self.vocabulary.kinds.item(token)
         if kind in (Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED):
             return text.encode() if special else b""
+        if self._scheme.rwkv:
+            return unescape(text)
         if kind == Kind.USER_DEFINED and self._scheme.byte_level:
             return text.encode()
         if kind == Kind.BYTE and (byte := _BYTE_TOKEN.fullmatch(text)):

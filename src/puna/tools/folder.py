@@ -19,7 +19,7 @@ INDEX = "model.safetensors.index.json"
 _DESCRIPTION = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules)\.json"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|\d+_\w+/config\.json|\d+_Dense/model\.safetensors|"
-    + re.escape(INDEX)
+    r"rwkv_vocab_v\d+\.txt|" + re.escape(INDEX)
 )
 _MXFP4_PART = re.compile(r"_proj_(blocks|scales)$")
 _SHARD = re.compile(r"\w[\w.-]*\.safetensors")

@@ -10,6 +10,7 @@ from gguf import TokenType
 from puna.errors import ModelFileError, UnsupportedError
 from puna.models.settings import Settings, Whole, read_text
 from puna.text.pretokenizers import identify
+from puna.tools import rwkv_vocabulary
 
 _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -36,12 +37,15 @@ class _NamedTemplate(msgspec.Struct):
 def describe_vocabulary(config: Settings, generation: Settings, size: int) -> dict[str, Any]:
     """The `tokenizer.` keys for the folder of `config`, padded to the `size` rows of the embedding table."""
     folder = config.path.parent
-    tokenizer = _Tokenizer(Settings.read(folder / "tokenizer.json"), size)
     options = Settings.read(folder / "tokenizer_config.json", optional=True)
     for key, value in Settings.read(folder / "special_tokens_map.json", optional=True).values.items():
         if key not in options:
             options.values[key] = value
-    keys = tokenizer.describe() | _special_tokens(tokenizer, options, config, generation)
+    if (folder / rwkv_vocabulary.NAME).exists():
+        keys = rwkv_vocabulary.describe(folder / rwkv_vocabulary.NAME, size)
+    else:
+        tokenizer = _Tokenizer(Settings.read(folder / "tokenizer.json"), size)
+        keys = tokenizer.describe() | _special_tokens(tokenizer, options, config, generation)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(options)
 
 
