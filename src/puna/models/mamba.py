@@ -34,6 +34,7 @@ def convert_second(model: Checkpoint) -> None:
     inner = config.count("expand", 2) * config.count("hidden_size")
     sizes = config.count("state_size", 128), config.count("num_heads"), config.count("n_groups", 8)
     recurrence.convert_mamba2(model, config.count("conv_kernel", 4), inner, *sizes)
+    model.metadata["attention.head_count"] = config.count("num_heads")  # where some releases of llama.cpp look for it
 
 
 def _describe(model: Checkpoint) -> None:

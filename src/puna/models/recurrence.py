@@ -32,7 +32,9 @@ def place_attention(model: Checkpoint, attends: Iterable[bool]) -> None:
     """Say for each layer whether it has attention. GGUF gives the others no key heads."""
     heads = [model.metadata["attention.head_count_kv"] * flag for flag in attends]
     if len(heads) != model.metadata["block_count"]:
-        raise ModelFileError(f"{model.config.path} gives kinds to {len(heads)} of {model.metadata['block_count']} layers")
+        raise ModelFileError(
+            f"{model.config.path} gives kinds to {len(heads)} of {model.metadata['block_count']} layers"
+        )
     model.metadata["attention.head_count_kv"] = heads
 
 
@@ -49,7 +51,9 @@ def convert_mamba(model: Checkpoint, taps: int, inner: int, key_width: int, rank
 def step_rank(model: Checkpoint, key: str) -> int:
     """The width from which the first Mamba projects its steps."""
     config = model.config
-    return math.ceil(config.count("hidden_size") / 16) if config.values.get(key, "auto") == "auto" else config.count(key)
+    return (
+        math.ceil(config.count("hidden_size") / 16) if config.values.get(key, "auto") == "auto" else config.count(key)
+    )
 
 
 def convert_mamba2(model: Checkpoint, taps: int, inner: int, key_width: int, heads: int, groups: int) -> None:
@@ -73,6 +77,10 @@ def convert_hybrid_mamba2(model: Checkpoint) -> None:
 
 def stack_shares(model: Checkpoint, pattern: str, letters: str) -> None:
     """Join each RWKV layer's shares of the previous token, whose names are the pattern and a letter."""
+    import gguf
+
+    # The package's name map leaves out the joined tensor, because no checkpoint has a name of its own for it.
+    gguf.TensorNameMap.block_mappings_cfg.setdefault(gguf.MODEL_TENSOR.TIME_MIX_LERP_FUSED, ())
     for first in model.matching(f"{pattern}{letters[0]}$"):
         shares = [model.tensor(first[:-1] + letter) for letter in letters]
         if len({share.shape for share in shares}) > 1:

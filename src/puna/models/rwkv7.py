@@ -40,7 +40,9 @@ def _time_mix(layer: Weights, x: Value, first_values: Value | None, batch: Batch
         rank = layer.config.count(f"attention.{_RANKS[reader]}_lora_rank")
         return rwkv.low_rank(layer, reader, blends[reader], rank, activation)
 
-    q, k, v = (nn.linear(layer[f"time_mix_{name}"], blends[name[0]], x.width) for name in ("receptance", "key", "value"))
+    q, k, v = (
+        nn.linear(layer[f"time_mix_{name}"], blends[name[0]], x.width) for name in ("receptance", "key", "value")
+    )
     if first_values is None:
         first_values = v
         for i in range(3):

@@ -123,7 +123,7 @@ def _recur(
         strength = strengths[row][head]
         for at in loop(0, value_width, lanes):
             strip = _Strip(old + at, key_width, value_width, lanes)
-            decay = strip.decay(decays[row] + head * decay_width, decay_width, at, rates and rates[head])
+            decay = strip.decay(decays[row] + head * decay_width, decay_width, at, rates[head] if rates else None)
             news = values[row].load(head * value_width + at, lanes)
             if delta and decay_width == 1:  # one factor for all lines can wait until they are summed
                 news = news - strip.weighted(key.__getitem__) * decay(0)

@@ -1,0 +1,87 @@
+"""Nemotron-H: each layer is one thing alone, of Mamba2, attention without rope, a feed-forward layer or experts."""
+
+from puna import nn
+from puna.errors import UnsupportedError
+from puna.models import hugging_face, recurrence
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts, family
+from puna.nn import Batch, Config, Value, Weights
+
+_LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
+_OLD_KEYS = {"n_groups": "mamba_n_groups", "conv_kernel": "mamba_d_conv", "head_dim": "attention_head_dim"}
+
+
+@family("nemotron_h")
+@family("nemotron_h_moe")
+def nemotron_h(w: Weights, c: Config, batch: Batch) -> Value:
+    x = nn.embed(w.token_embd, batch)
+    for layer in w.layers:
+        normed = nn.rms_norm(layer.attn_norm, x)
+        if layer.config.count("feed_forward_length", low=0):
+            x += _experts(layer, normed) if layer.ffn_gate_inp else nn.mlp(layer, normed, _squared_relu)
+        else:
+            x += (nn.self_attention if layer.config.kv_heads else nn.mamba2)(layer, normed, batch)
+    return nn.head(w, x, batch)
+
+
+def _squared_relu(x: Value) -> Value:
+    positive = nn.relu(x)
+    return positive * positive
+
+
+def _experts(layer: Weights, x: Value) -> Value:
+    """The routed experts may work on a shorter, latent vector."""
+    latent, chosen = layer.config.count("moe_latent_size", 0, low=0), nn.route(layer, x, nn.SIGMOID, normalized=False)
+    y = nn.routed_experts(layer, nn.linear(layer.ffn_latent_down, x, latent) if latent else x, _squared_relu, chosen)
+    return (nn.linear(layer.ffn_latent_up, y, x.width) if latent else y) + nn.shared_expert(layer, x, _squared_relu)
+
+
+# One class serves models with and without experts, and this architecture holds both.
+@converts("nemotron_h_moe", "NemotronHForCausalLM")
+def convert(model: Checkpoint) -> None:
+    config, pattern = model.config, _pattern(model)
+    config.require(mlp_hidden_act="relu2", mamba_hidden_act="silu", use_bias=False)
+    config.assume(**{key: config.values[old] for key, old in _OLD_KEYS.items() if old in config})
+    config.values |= {"num_hidden_layers": len(pattern), "rms_norm_eps": config.real("layer_norm_epsilon", 1e-5)}
+    model.drop(r"^mtp\.")  # A head for drafting, which transformers does not load either.
+    model.rename(r"^model\.", "backbone.")
+    hugging_face.describe_decoder(model)
+    recurrence.place_attention(model, (letter == "*" for letter in pattern))
+    heads = config.count("mamba_num_heads")
+    sizes = heads * config.count("mamba_head_dim"), config.count("ssm_state_size"), heads, config.count("n_groups")
+    recurrence.convert_mamba2(model, config.count("conv_kernel"), *sizes)
+
+    width = config.count("moe_intermediate_size" if "E" in pattern else "intermediate_size")
+    model.metadata["feed_forward_length"] = [width if letter in "-E" else 0 for letter in pattern]
+    if "E" in pattern:
+        _convert_experts(model)
+
+
+def _pattern(model: Checkpoint) -> str:
+    """A letter for each layer."""
+    config = model.config
+    if "layers_block_type" in config:
+        pattern = "".join(_LETTERS.get(kind, "?") for kind in config.get("layers_block_type", list[str]))
+    else:
+        pattern = config.get("hybrid_override_pattern", str)
+    if not any(set(pattern) <= set(letters) for letters in ("M*-", "M*E")):
+        raise UnsupportedError(f"{config.path} has unknown layers, or feed-forward layers beside layers of experts")
+    return pattern
+
+
+def _convert_experts(model: Checkpoint) -> None:
+    config = model.config
+    model.rename(r"\.experts\.(up|down)_proj$", r"\g<0>.weight")
+    hugging_face.gather_experts(model, config.count("n_routed_experts"))
+    model.rename(r"^backbone\.(layers\.\d+)\.mixer\.experts", r"model.\1.mlp.experts")
+    model.rename(r"_correction_bias$", "_correction.bias")
+    model.metadata |= {
+        "expert_feed_forward_length": config.count("moe_intermediate_size"),
+        "expert_shared_feed_forward_length": config.count("moe_shared_expert_intermediate_size"),
+        "expert_weights_norm": config.get("norm_topk_prob", bool, True),
+        "expert_weights_scale": config.real("routed_scaling_factor", 1),
+        "expert_group_count": config.count("n_group", 1),
+        "expert_group_used_count": config.count("topk_group", 1),
+    }
+    if "moe_latent_size" in config:
+        model.metadata["moe_latent_size"] = config.count("moe_latent_size")

@@ -1,0 +1,113 @@
+"""What the recurrent families need beyond the tests that all families take."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from support import llama_cpp, relative_error
+from support.edits import loaded_with
+from support.stepping import Stepper, bits, ids
+from support.tiny import FAMILIES, tiny
+from support.variants import recurrent, rwkv
+
+import puna
+from puna.gguf import read
+from puna.tools.convert import convert
+
+RECURRENT = [name for name in FAMILIES if name in recurrent.VARIANTS | rwkv.VARIANTS]
+
+
+def logits(model, path=None, **edits):
+    with loaded_with(path or model.gguf, **edits) as loaded:
+        return loaded.logits(model.tokens)
+
+
+def reconverted(model, folder, rewrite=dict, **settings):
+    """The model converted from a folder whose tensors are rewritten, and whose settings are changed or removed."""
+    shutil.copytree(model.folder, folder, dirs_exist_ok=True)
+    weights, config = folder / "model.safetensors", folder / "config.json"
+    safetensors.numpy.save_file(rewrite(safetensors.numpy.load_file(model.folder / weights.name)), weights)
+    changed = json.loads(config.read_text()) | settings
+    config.write_text(json.dumps({key: value for key, value in changed.items() if value is not None}))
+    convert(folder, folder / "model.gguf", "f32")
+    return folder / "model.gguf"
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_chunks_neighbours_cache_hits_and_drafts_change_no_bit(name):
+    path, prompts = tiny(name).gguf, [ids(70), ids(3, seed=1)]
+    options = {"temperature": 0, "max_tokens": 30, "logit_bias": {20: 30, 21: 30}, "frequency_penalty": 0.5}
+    plain, busy = Stepper(path, threads=1, context=256), Stepper(path, threads=2, context=256, speculate=True)
+    busy.runner.step_tokens = 13
+    calls = [busy.submit(prompt, **options) for prompt in prompts]
+    busy.finish()
+    prompts.append(prompts[0] + calls[0].reply.tokens + [7])
+    replies = [*(call.reply for call in calls), busy.generate(prompts[-1], **options)]
+    assert replies[-1].usage.cached_tokens >= 70
+    assert sum(reply.usage.drafted_tokens for reply in replies) < busy.tokens_drafted
+    assert [*map(bits, replies)] == [bits(plain.generate(prompt, cache=False, **options)) for prompt in prompts]
+
+
+@pytest.mark.parametrize("name", rwkv.VARIANTS)
+def test_a_quantized_rwkv_is_as_close_to_its_source_as_in_llama_cpp(name, tmp_path):
+    model = tiny(name, wide=True)
+    path = llama_cpp.quantize(model.gguf, tmp_path / "mix.gguf", "Q4_K_M")
+    theirs, ours = llama_cpp.logits(path, model.tokens), puna.load(path).logits(model.tokens)
+    loss = relative_error(theirs, model.expected)
+    assert relative_error(ours, model.expected) < 1.1 * loss and relative_error(ours, theirs) < loss / 2
+
+
+def test_early_rwkv6_files_keep_their_shares_apart():
+    model, apart = tiny("rwkv6"), {}
+    for name, tensor in read(model.gguf).tensors.items():
+        if "lerp_fused" in name:
+            shares = tensor.data.view(np.float32).reshape(5, -1)
+            apart |= {name: None} | {name.replace("fused", x): share for x, share in zip("wkvrg", shares)}
+    np.testing.assert_array_equal(logits(model, tensors=apart), logits(model))
+
+
+def test_halving_the_residual_of_rwkv6_changes_nothing(tmp_path):
+    model = tiny("rwkv6")
+    assert relative_error(logits(model, reconverted(model, tmp_path, rescale_every=0)), model.expected) < 1e-3
+
+
+def test_qwen35_converts_from_a_checkpoint_with_a_vision_tower(tmp_path):
+    def nest(tensors):
+        nested = {name.replace("model.", "model.language_model."): values for name, values in tensors.items()}
+        return nested | dict.fromkeys(["model.visual.pos_embed.weight", "mtp.fc.weight"], np.ones(4, np.float32))
+
+    model = tiny("qwen35")
+    text = json.loads((model.folder / "config.json").read_text())
+    outer = {"architectures": ["Qwen3_5ForConditionalGeneration"], "text_config": text}
+    path = reconverted(model, tmp_path, nest, **dict.fromkeys(text) | outer)
+    np.testing.assert_array_equal(logits(model, path), logits(model))
+
+
+def test_nemotron_h_converts_from_its_first_settings_and_runs_under_its_first_name(tmp_path):
+    model = tiny("nemotron_h")
+    first = {"hybrid_override_pattern": "M*-", "attention_head_dim": 16, "time_step_limit": [0.0, float("inf")]}
+    path = reconverted(model, tmp_path, layers_block_type=None, head_dim=None, **first)
+    renamed = {key.replace("_moe.", "."): value for key, value in read(path).metadata.items()}
+    result = logits(model, path, metadata=renamed | {"general.architecture": "nemotron_h"})
+    np.testing.assert_array_equal(result, logits(model))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        ("mamba2", {"time_step_limit": [0.001, 0.1]}, "time step"),
+        ("falcon-h1", {"mamba_norm_before_gate": True}, "mamba_norm_before_gate"),
+        ("nemotron_h", {"layers_block_type": ["mamba", "moe", "mlp"]}, "beside"),
+        ("lfm2", {"layer_types": ["conv"]}, "1 of 2 layers"),
+    ],
+)
+def test_settings_that_gguf_cannot_hold_are_refused(name, settings, cause, tmp_path):
+    with pytest.raises(puna.PunaError, match=cause):
+        reconverted(tiny(name), tmp_path, **settings)
+
+
+def test_convolutions_that_look_ahead_are_refused():
+    with pytest.raises(puna.UnsupportedError, match="look ahead"):
+        loaded_with(tiny("lfm2").gguf, {"lfm2.attention.causal": False})
