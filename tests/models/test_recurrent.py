@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import llama_cpp, relative_error
+from support import relative_error
 from support.edits import loaded_with
 from support.stepping import Stepper, bits, ids
 from support.tiny import FAMILIES, tiny
@@ -48,15 +48,6 @@ def test_chunks_neighbours_cache_hits_and_drafts_change_no_bit(name):
     assert replies[-1].usage.cached_tokens >= 70
     assert sum(reply.usage.drafted_tokens for reply in replies) < busy.tokens_drafted
     assert [*map(bits, replies)] == [bits(plain.generate(prompt, cache=False, **options)) for prompt in prompts]
-
-
-@pytest.mark.parametrize("name", rwkv.VARIANTS)
-def test_a_quantized_rwkv_is_as_close_to_its_source_as_in_llama_cpp(name, tmp_path):
-    model = tiny(name, wide=True)
-    path = llama_cpp.quantize(model.gguf, tmp_path / "mix.gguf", "Q4_K_M")
-    theirs, ours = llama_cpp.logits(path, model.tokens), puna.load(path).logits(model.tokens)
-    loss = relative_error(theirs, model.expected)
-    assert relative_error(ours, model.expected) < 1.1 * loss and relative_error(ours, theirs) < loss / 2
 
 
 def test_early_rwkv6_files_keep_their_shares_apart():

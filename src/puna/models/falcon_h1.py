@@ -11,7 +11,6 @@ from puna.models.checkpoint import Array, Checkpoint
 from puna.models.registry import converts, family
 from puna.models.settings import Positive
 from puna.nn import Batch, Config, Value, Weights
-from puna.nn.layers import normalize
 
 
 @family("falcon-h1")
@@ -21,7 +20,7 @@ def falcon_h1(w: Weights, c: Config, batch: Batch) -> Value:
         normed = nn.rms_norm(layer.attn_norm, x)
         x += nn.self_attention(layer, normed, batch, rope) + nn.mamba2(layer, normed, batch)
         gain = layer.vector(x.width, name="ffn_norm")  # its name lacks the usual ending
-        x += nn.gated_mlp(layer, normalize(x, x.width, c.epsilon("layer_norm_rms_epsilon")) * gain, nn.silu)
+        x += nn.gated_mlp(layer, nn.plain_norm(c, x) * gain, nn.silu)
     return nn.head(w, x, batch)
 
 

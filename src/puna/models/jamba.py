@@ -14,11 +14,7 @@ def jamba(w: Weights, c: Config, batch: Batch) -> Value:
     for layer in w.layers:
         mix = nn.self_attention if layer.config.kv_heads else recurrent.mamba
         x += mix(layer, nn.rms_norm(layer.attn_norm, x), batch)
-        normed = nn.rms_norm(layer.ffn_norm, x)
-        if layer.ffn_gate_inp:
-            x += nn.experts(layer, normed, nn.silu, nn.route(layer, normed, normalized=False))
-        else:
-            x += nn.gated_mlp(layer, normed, nn.silu)
+        x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu, normalized=False)
     return nn.head(w, x, batch)
 
 

@@ -5,18 +5,17 @@ from functools import partial
 import numpy as np
 
 from puna import nn
-from puna.models import hugging_face, recurrence
+from puna.models import deepseek2, hugging_face, recurrence
 from puna.models.checkpoint import Array, Checkpoint
 from puna.models.registry import converts, family
-from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights, recurrent
 
-# transformers' names for settings, and those of the model's own code.
+# DeepSeek's names for settings, and those of the model's own code.
 _OWN_KEYS = {
     "max_position_embeddings": "model_max_length",
     "norm_topk_prob": "moe_renormalize",
     "n_group": "num_expert_group",
-    "num_local_experts": "num_experts",
+    "n_routed_experts": "num_experts",
     "num_experts_per_tok": "num_experts_per_token",
     "n_shared_experts": "num_shared_experts",
 }
@@ -29,7 +28,7 @@ def kimi_linear(w: Weights, c: Config, batch: Batch) -> Value:
         x += (nn.latent_attention if layer.config.kv_heads else _delta_net)(
             layer, nn.rms_norm(layer.attn_norm, x), batch
         )
-        x += (nn.experts if layer.ffn_gate_inp else nn.gated_mlp)(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
+        x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu, nn.SIGMOID)
     return nn.head(w, x, batch)
 
 
@@ -47,37 +46,16 @@ def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:
 
 @converts("kimi-linear", "KimiLinearForCausalLM")
 def convert(model: Checkpoint) -> None:
+    """Its attention and experts are stored as DeepSeek V3's are."""
     config = model.config
+    config.assume(n_routed_experts=config.values.get("num_local_experts"), n_group=1, topk_group=1)
     config.values |= {key: config.values[own] for key, own in _OWN_KEYS.items() if own in config}
-    config.require(hidden_act="silu", norm_topk_prob=True, moe_router_activation_func="sigmoid", mla_use_nope=True)
-    hugging_face.describe_decoder(model)
-    _convert_attention(model)
+    config.require(norm_topk_prob=True, moe_router_activation_func="sigmoid", mla_use_nope=True, q_lora_rank=None)
+    model.rename(r"\.block_sparse_moe\.(gate_proj|up_proj|down_proj|gate\.)", r".mlp.\1")
+    config.values["first_k_dense_replace"] = dense = len(model.matching(r"\.mlp\.up_proj\.weight$"))
+    deepseek2.convert_v3(model)
+    config.require(mlp_layer_types=["dense" if i < dense else "sparse" for i in range(model.metadata["block_count"])])
     _convert_delta_nets(model)
-    _convert_experts(model)
-
-
-def _convert_attention(model: Checkpoint) -> None:
-    config = model.config
-    config.require(q_lora_rank=None)
-    rank, own, shared = (config.count(key) for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"))
-    model.metadata |= {
-        "attention.head_count_kv": 1,
-        "attention.kv_lora_rank": rank,
-        "attention.key_length": rank + shared,
-        "attention.value_length": rank,
-        "attention.key_length_mla": own + shared,
-        "attention.value_length_mla": config.count("v_head_dim"),
-        "rope.dimension_count": shared,
-    }
-
-    def by_head(rows: Array) -> Array:
-        return rows.reshape(config.count("num_attention_heads"), -1, rank)
-
-    parts = {
-        "k_b_proj": lambda rows: by_head(rows)[:, :own].swapaxes(1, 2),
-        "v_b_proj": lambda rows: by_head(rows)[:, own:],
-    }
-    model.split("kv_b_proj", parts)
 
 
 def _convert_delta_nets(model: Checkpoint) -> None:
@@ -97,21 +75,3 @@ def _convert_delta_nets(model: Checkpoint) -> None:
 
 def _third(index: int, rows: Array) -> Array:
     return np.split(rows, 3)[index]
-
-
-def _convert_experts(model: Checkpoint) -> None:
-    config = model.config
-    hugging_face.gather_experts(model, config.count("num_local_experts"))
-    model.rename(r"\.block_sparse_moe\.(gate_proj|up_proj|down_proj|gate\.)", r".mlp.\1")
-    model.rename(r"_correction_bias$", "_correction.bias")
-    dense = len(model.matching(r"\.mlp\.up_proj\.weight$"))
-    config.require(mlp_layer_types=["dense" if i < dense else "sparse" for i in range(model.metadata["block_count"])])
-    model.metadata |= {
-        "leading_dense_block_count": dense,
-        "expert_feed_forward_length": config.count("moe_intermediate_size"),
-        "expert_shared_count": config.get("n_shared_experts", Whole),
-        "expert_gating_func": nn.SIGMOID,
-        "expert_weights_scale": config.real("routed_scaling_factor"),
-        "expert_group_count": config.count("n_group", 1),
-        "expert_group_used_count": config.count("topk_group", 1),
-    }

@@ -19,7 +19,7 @@ def lfm2(w: Weights, c: Config, batch: Batch) -> Value:
             x += nn.self_attention(layer, normed, batch, rope, window=window)
         else:
             x += _short_convolution(layer.shortconv, normed, batch)
-        x += (nn.experts if layer.ffn_gate_inp else nn.gated_mlp)(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
+        x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu, nn.SIGMOID)
     return nn.logits(w, nn.rms_norm(w.token_embd_norm, x))  # the last norm, despite its name
 
 

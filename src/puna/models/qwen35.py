@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from puna import nn
-from puna.models import qwen3next
+from puna.models import hugging_face, qwen3next
 from puna.models.checkpoint import Array, Checkpoint
 from puna.models.registry import converts, family
 from puna.models.settings import Whole
@@ -28,11 +28,10 @@ def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:
 
 @converts("qwen35", "Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
 def convert(model: Checkpoint) -> None:
+    hugging_face.keep_text_model(model)
     config = model.config
-    config.values |= config.section("text_config").values
     config.assume(intermediate_size=config.values.get("shared_expert_intermediate_size"))
     model.drop(r"^model\.visual\.")
-    model.rename(r"^model\.language_model\.", "model.")
     s = qwen3next.convert_decoder(model)
     sections = config.section("rope_parameters").get("mrope_section", tuple[Whole, Whole, Whole], (11, 11, 10))
     model.metadata["rope.dimension_sections"] = [*sections, 0]

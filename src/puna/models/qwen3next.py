@@ -19,14 +19,13 @@ def qwen3next(w: Weights, c: Config, batch: Batch) -> Value:
 def decoder(w: Weights, batch: Batch, delta_net: Callable[[Weights, Value, Batch], Value]) -> Value:
     """The stack, which Qwen3.5 shares."""
     x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
-    feed_forward = nn.experts if w.config.experts else nn.gated_mlp
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
         if layer.attn_output:
             x += nn.self_attention(layer, normed, batch, rope, gated=True)
         else:
             x += delta_net(layer, normed, batch)
-        x += feed_forward(layer, nn.rms_norm(layer.post_attention_norm, x), nn.silu)
+        x += nn.feed_forward(layer, nn.rms_norm(layer.post_attention_norm, x), nn.silu)
     return nn.head(w, x, batch)
 
 

@@ -5,9 +5,8 @@ from functools import partial
 import numpy as np
 
 from puna import nn
-from puna.graph.ops import ExpertMatMul
 from puna.graph.recurrent import recur
-from puna.graph.value import apply, constant, derive
+from puna.graph.value import apply, constant
 from puna.models import recurrence
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
@@ -34,7 +33,7 @@ def _time_mix(layer: Weights, x: Value, batch: Batch) -> Value:
     heads, (for_decay, *others) = x.width // size, _blends(layer, x, batch)
     names = "key", "value", "receptance", "gate"
     k, v, q, gate = (nn.linear(layer[f"time_mix_{name}"], blend, x.width) for name, blend in zip(names, others))
-    rates = rwkv.low_rank(layer, "decay_w", for_decay, layer.config.count("time_decay_extra_dim"), rwkv.tanh)
+    rates = rwkv.low_rank(layer, "decay_w", for_decay, layer.config.count("time_decay_extra_dim"), nn.tanh)
     decays = apply("exp", apply("exp", rates + layer.time_mix_decay.vector(x.width)) * -1)
     # A token reads the state before it joins it, and weighs its own value apart.
     earlier = (rwkv.previous(part, batch) for part in (k, v, decays))
@@ -46,9 +45,8 @@ def _time_mix(layer: Weights, x: Value, batch: Batch) -> Value:
 def _blends(layer: Weights, x: Value, batch: Batch) -> list[Value]:
     """For each reader, a blend of this token and the previous one, in shares that depend on both."""
     back, count, rank = rwkv.way_back(x, batch), len(_READERS), layer.config.count("time_mix_extra_dim")
-    short = rwkv.tanh(nn.linear(layer.time_mix_w1, x + back * layer.time_mix_lerp_x.vector(x.width), count * rank))
-    widen = ExpertMatMul(layer.time_mix_w2.matrix(count, x.width, rank))
-    shares = derive(widen, short, constant(np.arange(count)), width=count * x.width).split(*[x.width] * count)
+    short = nn.tanh(nn.linear(layer.time_mix_w1, x + back * layer.time_mix_lerp_x.vector(x.width), count * rank))
+    shares = nn.products(layer.time_mix_w2.matrix(count, x.width, rank), short).split(*[x.width] * count)
     if layer.time_mix_lerp_fused:
         usual = list(layer.time_mix_lerp_fused.array(count, x.width))
     else:  # early files

@@ -49,7 +49,7 @@ def _time_mix(layer: Weights, x: Value, first_values: Value | None, batch: Batch
             layer[f"time_mix_v{i}"].discard()  # files hold stand-ins here
     else:
         v += (first_values - v) * nn.sigmoid(low_rank("v") + vector("v0"))
-    decays = apply("exp", nn.sigmoid(low_rank("w", rwkv.tanh) + vector("w0")) * -math.exp(-0.5))
+    decays = apply("exp", nn.sigmoid(low_rank("w", nn.tanh) + vector("w0")) * -math.exp(-0.5))
     rates, probes = nn.sigmoid(low_rank("a") + vector("a0")), recurrent.unit_heads(k * vector("k_k"), size, 1e-24)
     k *= (rates - 1) * vector("k_a") + 1
     y = recur(batch.layout, size, q, k, v, decays, constant(np.ones(x.width // size)), probes, probes * rates * -1)

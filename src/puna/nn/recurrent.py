@@ -13,7 +13,7 @@ from puna.graph.value import Value, apply, constant, derive, require
 from puna.nn.batch import Batch
 from puna.nn.config import Config
 from puna.nn.functions import sigmoid, silu
-from puna.nn.layers import linear, normalize, rms_norm
+from puna.nn.layers import linear, normalize, plain_norm, rms_norm
 from puna.nn.weights import Weights
 
 _MAMBA_CHANNELS = 64  # that run together as one head
@@ -74,7 +74,7 @@ def mamba(layer: Weights, x: Value, batch: Batch) -> Value:
     if layer.ssm_dt_norm:
         parts = [rms_norm(layer[f"ssm_{name}_norm"], part) for name, part in zip(("dt", "b", "c"), parts)]
     elif c.flag("ssm.dt_b_c_rms", False):
-        parts = [normalize(part, part.width, c.epsilon("layer_norm_rms_epsilon")) for part in parts]
+        parts = [plain_norm(c, part) for part in parts]
     short, k, q = parts
     steps, heads = apply("softplus", linear(layer.ssm_dt, short, inner)), inner // math.gcd(inner, _MAMBA_CHANNELS)
     rates = layer.array(inner, key_width, name="ssm_a").reshape(heads, -1, key_width).swapaxes(1, 2).copy()
@@ -91,8 +91,7 @@ def mamba2(layer: Weights, x: Value, batch: Batch) -> Value:
     skip = constant(layer.array(s.heads, name="ssm_d").repeat(s.inner // s.heads))
     y = (recur(batch.layout, s.key_width, q, k, v, decays, steps) + v * skip) * silu(gate)
     if layer.ssm_norm:
-        y = normalize(y, s.inner // s.groups, layer.config.epsilon("layer_norm_rms_epsilon"))
-        y *= layer.ssm_norm.vector(s.groups, s.inner // s.groups)
+        y = plain_norm(layer.config, y, s.inner // s.groups) * layer.ssm_norm.vector(s.groups, s.inner // s.groups)
     return linear(layer.ssm_out, y, x.width)
 
 

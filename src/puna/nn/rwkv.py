@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puna.graph.value import Value, apply, require
+from puna.graph.value import Value, require
 from puna.nn.batch import Batch
 from puna.nn.config import Config
 from puna.nn.functions import Activation, identity, relu, sigmoid, total
@@ -11,10 +11,6 @@ from puna.nn.recurrent import filtered
 from puna.nn.weights import Weights
 
 _HEAD_NORM_EPSILON = 64e-5  # GGUF has no key for it
-
-
-def tanh(x: Value) -> Value:
-    return apply("tanh", x)
 
 
 def head_width(c: Config) -> int:
