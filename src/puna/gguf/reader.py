@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from puna.errors import ModelFileError, ModelNotFoundError, ResourceError, UnsupportedError
 from puna.gguf.header import Header, TensorEntry, damaged
 from puna.gguf.metadata import Metadata
+from puna.gguf.ollama import normalized
 from puna.quant import BY_ID, Format
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -43,6 +44,7 @@ class ModelFile:
     paths: tuple[Path, ...]
     metadata: Metadata
     tensors: dict[str, Tensor] = field(repr=False)
+    embedded: dict[str, Tensor] = field(default_factory=dict, repr=False)  # for vision and such, in Ollama's files
 
     @property
     def path(self) -> Path:
@@ -62,12 +64,12 @@ def read(path: str | os.PathLike[str]) -> ModelFile:
     expected = first.metadata.integer("split.tensors.count", len(tensors))
     if len(shards) > 1 and expected != len(tensors):
         raise damaged(first.path, f"its shards hold {len(tensors)} tensors instead of {expected}")
-    return ModelFile(tuple(shard.path for shard in shards), first.metadata, tensors)
+    return ModelFile(tuple(shard.path for shard in shards), *normalized(first.metadata, tensors))
 
 
 def read_metadata(path: str | os.PathLike[str]) -> Metadata:
     """Read only the metadata of a model, given its file or any of its shards."""
-    return _open_shard(_open(Path(path)), 0).metadata
+    return normalized(_open_shard(_open(Path(path)), 0).metadata, {})[0]
 
 
 def _open(path: Path) -> Header:

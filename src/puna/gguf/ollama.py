@@ -1,0 +1,248 @@
+"""Files that Ollama converted itself have some names of its own. This gives them llama.cpp's."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from puna.gguf.metadata import Metadata
+
+if TYPE_CHECKING:
+    from puna.gguf.reader import Tensor
+
+Tensors = dict[str, "Tensor"]
+
+_ARCHITECTURE, _TOKENIZER = "general.architecture", "tokenizer.ggml."
+_VISION = ("v.", "mm.")
+_NORMAL_TOKEN, _BYTE_TOKEN = 1, 6
+_LLAMA3_END_OF_TURN = 128009
+
+
+class _File:
+    """Keys are given without the architecture's name in front."""
+
+    def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
+        self.values, self.tensors = dict(metadata), dict(tensors)
+        self.embedded: Tensors = {}
+
+    @property
+    def metadata(self) -> Metadata:
+        return Metadata(self.values)
+
+    def key(self, name: str) -> str:
+        return f"{self.values[_ARCHITECTURE]}.{name}"
+
+    def has(self, *names: str) -> bool:
+        return any(self.key(name) in self.values for name in names)
+
+    def count(self, name: str) -> int:
+        return self.metadata.integer(self.key(name), low=0)
+
+    def set(self, name: str, value: Any) -> None:
+        self.values[self.key(name)] = value
+
+    def default(self, name: str, value: Any) -> None:
+        if value is not None:
+            self.values.setdefault(self.key(name), value)
+
+    def alias(self, theirs: str, ours: str) -> None:
+        self.default(ours, self.values.get(self.key(theirs)))
+
+    def rows(self, tensor: str) -> int | None:
+        shape = self.tensors[tensor].shape if tensor in self.tensors else ()
+        return shape[-2] if len(shape) > 1 else None
+
+    def become(self, architecture: str) -> None:
+        old = self.key("")
+        moved = {f"{architecture}.{key.removeprefix(old)}": v for key, v in self.values.items() if key.startswith(old)}
+        self.values = moved | {key: value for key, value in self.values.items() if not key.startswith(old)}
+        self.values[_ARCHITECTURE] = architecture
+
+    def rename(self, pattern: str, replacement: str) -> None:
+        """A tensor whose new name is taken keeps its own, for the model to refuse."""
+        for old in list(self.tensors):
+            if (new := re.sub(pattern, replacement, old)) not in self.tensors:
+                self.tensors[new] = replace(self.tensors.pop(old), name=new)
+
+    def set_aside(self, *prefixes: str) -> bool:
+        names = [name for name in self.tensors if name.startswith(prefixes)]
+        self.embedded |= {name: self.tensors.pop(name) for name in names}
+        return bool(names)
+
+    def name_pretokenizer(self, name: str) -> None:
+        if self.metadata.text(_TOKENIZER + "pre", "") in ("", "default"):
+            self.values[_TOKENIZER + "pre"] = name
+
+    def trim_vocabulary(self, size: int | None) -> None:
+        """Ollama also lists the tokens for images and sound, which have no rows."""
+        for key in (_TOKENIZER + name for name in ("tokens", "scores", "token_type")):
+            if isinstance(self.values.get(key), list | np.ndarray):
+                self.values[key] = self.values[key][:size]
+
+    def four_rope_sections(self, name: str) -> None:
+        sections = self.metadata.integers(self.key(name), None)
+        if sections is not None and len(sections) == 3:
+            self.set("rope.dimension_sections", np.append(sections, 0))
+
+
+def _gpt_oss(file: _File) -> None:
+    file.become("gpt-oss")
+    file.default("expert_feed_forward_length", file.rows("blk.0.ffn_gate_exps.weight"))
+    file.default("rope.scaling.type", "yarn")
+    file.values[_TOKENIZER + "pre"] = "gpt-4o"
+    file.rename(r"\.attn_out\.", ".attn_output.")
+    file.rename(r"\.attn_sinks$", ".attn_sinks.weight")
+    file.rename(r"\.ffn_norm\.", ".post_attention_norm.")
+
+
+def _gemma3(file: _File) -> None:
+    if "dense.0.weight" in file.tensors:
+        _embedding_gemma(file)
+        return
+    marked = file.has("mm.tokens_per_image", "rope.global.freq_base", "rope.local.freq_base")
+    marked |= any(f"{_TOKENIZER}add_{kind}_token" in file.values for kind in ("padding", "unknown"))
+    if not file.set_aside(*_VISION) and not marked:
+        return
+    file.alias("rope.global.freq_base", "rope.freq_base")
+    file.alias("rope.local.freq_base", "rope.freq_base_swa")
+    file.default("rope.freq_base", 1e6)
+    file.default("rope.freq_base_swa", 1e4)
+    file.default("attention.layer_norm_rms_epsilon", 1e-6)
+    if file.count("context_length") >= 131072:  # all but the smallest models
+        file.default("rope.scaling.type", "linear")
+        file.default("rope.scaling.factor", 8.0)
+    file.trim_vocabulary(file.rows("token_embd.weight"))
+
+
+def _embedding_gemma(file: _File) -> None:
+    file.become("gemma-embedding")
+    for name in ("attention.causal", "attention.sliding_window_pattern"):
+        file.values.pop(file.key(name), None)
+    file.default("rope.freq_base_swa", 1e4)
+    file.rename(r"^norm\.", "output_norm.")
+    for theirs, ours in (("dense.0", "dense_2"), ("dense.1", "dense_3")):
+        if rows := file.rows(f"{theirs}.weight"):
+            file.set(f"{ours}_feat_in", file.tensors[f"{theirs}.weight"].shape[-1])
+            file.set(f"{ours}_feat_out", rows)
+            file.rename(f"^{re.escape(theirs)}", ours)
+
+
+def _gemma3n(file: _File) -> None:
+    file.set_aside("a.", *_VISION)
+    size, rows = file.rows("per_layer_token_embd.weight"), file.rows("token_embd.weight")
+    if not size or not rows or size >= rows or len((table := file.tensors["token_embd.weight"]).shape) != 2:
+        return
+    data = table.data[: table.data.size // rows * size]
+    file.tensors[table.name] = replace(table, shape=(size, table.shape[1]), data=data)
+    file.trim_vocabulary(size)
+    tokens, kinds = file.metadata.texts(_TOKENIZER + "tokens"), file.metadata.integers(_TOKENIZER + "token_type")
+    for id, token in enumerate(tokens[: len(kinds)]):
+        if re.fullmatch("<0x..>", token):
+            kinds[id] = _BYTE_TOKEN
+        elif token.startswith("<unused"):
+            kinds[id] = _NORMAL_TOKEN
+    file.values |= {_TOKENIZER + "model": "llama", _TOKENIZER + "token_type": kinds}
+
+
+def _gemma4(file: _File) -> None:
+    file.set_aside("a.", "model.vision_tower.", *_VISION)
+    if file.metadata.text(_TOKENIZER + "model", "") == "llama":
+        file.values[_TOKENIZER + "model"] = "gemma4"
+    file.rename(r"\.ffn_gate_inp\.per_expert_scale$", ".ffn_down_exps.scale")
+
+
+def _qwen_hybrid(file: _File) -> None:
+    file.set_aside("mtp.", *_VISION)
+    file.four_rope_sections("rope.dimension_sections")
+    if any(name.endswith(".ssm_dt") for name in file.tensors):
+        file.rename(r"\.ssm_dt$", ".ssm_dt.bias")
+        if isinstance(file.values.get(key := file.key("attention.head_count_kv")), np.ndarray):
+            file.values[key] = int(file.metadata.integers(key).max(initial=0))  # the recurrent layers state none
+
+
+def _qwen25_vl(file: _File) -> None:
+    file.become("qwen2vl")
+    file.set_aside(*_VISION)
+    file.four_rope_sections("rope.mrope_section")
+
+
+def _qwen3_vl(file: _File) -> None:
+    file.set_aside(*_VISION)
+    file.default("rope.dimension_sections", np.array([24, 20, 20, 0]))
+    file.default("n_deepstack_layers", len(file.metadata.integers(file.key("vision.deepstack_visual_indexes"), ())))
+
+
+def _mistral3(file: _File) -> None:
+    if file.set_aside(*_VISION) or file.has(
+        "rope.scaling.beta_fast", "rope.scaling.mscale_all_dim", "rope.scaling_beta"
+    ):
+        file.alias("rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast")
+        file.alias("rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow")
+        file.alias("rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier")
+        file.alias("rope.scaling_beta", "attention.temperature_scale")
+        file.name_pretokenizer("tekken")
+
+
+def _glm4_moe_lite(file: _File) -> None:
+    file.become("deepseek2")
+    head, latent = file.count("attention.key_length"), file.count("attention.kv_lora_rank")
+    lengths = {"key_length_mla": head, "value_length_mla": head, "value_length": latent, "head_count_kv": 1}
+    for name, value in (lengths | {"key_length": latent + file.count("rope.dimension_count")}).items():
+        file.set(f"attention.{name}", value)
+    file.default("expert_group_count", 1)
+    file.default("expert_group_used_count", 1)
+    file.values[_TOKENIZER + "pre"] = "glm4"
+
+
+def _lfm2(file: _File) -> None:
+    if "output_norm.weight" in file.tensors and "token_embd_norm.weight" not in file.tensors:
+        file.rename(r"^output_norm\.", "token_embd_norm.")
+        file.values[_TOKENIZER + "pre"] = "lfm2"
+        if width := file.rows("blk.0.ffn_gate.weight"):
+            file.set("feed_forward_length", width)
+
+
+def _nemotron_h_moe(file: _File) -> None:
+    file.set_aside("mtp.")
+    for name in file.tensors:
+        if name.endswith(".ffn_latent_in.weight"):
+            file.default("moe_latent_size", file.rows(name))
+    file.rename(r"\.ffn_latent_in\.", ".ffn_latent_down.")
+    file.rename(r"\.ffn_latent_out\.", ".ffn_latent_up.")
+
+
+def _llama(file: _File) -> None:
+    """The first Llama 3 files name no pre-tokenizer."""
+    tokens = file.values.get(_TOKENIZER + "tokens")
+    if isinstance(tokens, list) and tokens[_LLAMA3_END_OF_TURN : _LLAMA3_END_OF_TURN + 1] == ["<|eot_id|>"]:
+        file.name_pretokenizer("llama-bpe")
+
+
+_FIXES: dict[str, Callable[[_File], object]] = {
+    "gemma3": _gemma3,
+    "gemma3n": _gemma3n,
+    "gemma4": _gemma4,
+    "glm4moelite": _glm4_moe_lite,
+    "gptoss": _gpt_oss,
+    "lfm2": _lfm2,
+    "llama": _llama,
+    "llama4": lambda file: file.set_aside(*_VISION),
+    "mistral3": _mistral3,
+    "nemotron_h_moe": _nemotron_h_moe,
+    "olmo3": lambda file: file.become("olmo2"),
+    "qwen25vl": _qwen25_vl,
+    **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), _qwen3_vl),
+    **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _qwen_hybrid),
+}
+
+
+def normalized(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tensors, Tensors]:
+    """The metadata, the language model's tensors, and those that llama.cpp would keep in another file."""
+    architecture = metadata.get(_ARCHITECTURE)
+    if not isinstance(architecture, str) or architecture not in _FIXES:
+        return metadata, tensors, {}
+    file = _File(metadata, tensors)
+    _FIXES[architecture](file)
+    return file.metadata, file.tensors, file.embedded
