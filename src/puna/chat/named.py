@@ -8,7 +8,7 @@ from puna.chat.template import MAX_SOURCE
 from puna.errors import ModelFileError, RequestError
 
 
-def _template(user: str, assistant: str, system: str | None, opening: str | None = None) -> str:
+def template_of(user: str, assistant: str, system: str | None, opening: str | None = None) -> str:
     """Each role's form has {} for its text. A reply opens as the assistant's does, unless `opening` is given."""
 
     def written(form: str) -> str:
@@ -23,7 +23,7 @@ def _template(user: str, assistant: str, system: str | None, opening: str | None
 
 
 def _by_role(form: str) -> str:
-    return _template(*(form.replace("ROLE", role) for role in ("user", "assistant", "system")))
+    return template_of(*(form.replace("ROLE", role) for role in ("user", "assistant", "system")))
 
 
 def _cohere(role: str) -> str:
@@ -33,21 +33,21 @@ def _cohere(role: str) -> str:
 _GROK = "{}<|separator|>\n\n"
 NAMED = {
     "chatml": _by_role("<|im_start|>ROLE\n{}<|im_end|>\n"),
-    "command-r": _template(_cohere("USER"), _cohere("CHATBOT"), _cohere("SYSTEM")),
-    "deepseek3": _template("<｜User｜>{}", "<｜Assistant｜>{}<｜end▁of▁sentence｜>", "{}\n\n"),
-    "gemma": _template("<start_of_turn>user\n{}<end_of_turn>\n", "<start_of_turn>model\n{}<end_of_turn>\n", None),
+    "command-r": template_of(_cohere("USER"), _cohere("CHATBOT"), _cohere("SYSTEM")),
+    "deepseek3": template_of("<｜User｜>{}", "<｜Assistant｜>{}<｜end▁of▁sentence｜>", "{}\n\n"),
+    "gemma": template_of("<start_of_turn>user\n{}<end_of_turn>\n", "<start_of_turn>model\n{}<end_of_turn>\n", None),
     "granite": _by_role("<|start_of_role|>ROLE<|end_of_role|>{}<|end_of_text|>\n"),
-    "grok-2": _template(f"Human: {_GROK}", f"Assistant: {_GROK}", f"System: {_GROK}", "Assistant:"),
-    "llama2": _template("[INST] {} [/INST]", " {}</s>", None, ""),
+    "grok-2": template_of(f"Human: {_GROK}", f"Assistant: {_GROK}", f"System: {_GROK}", "Assistant:"),
+    "llama2": template_of("[INST] {} [/INST]", " {}</s>", None, ""),
     "llama3": _by_role("<|start_header_id|>ROLE<|end_header_id|>\n\n{}<|eot_id|>"),
     "llama4": _by_role("<|header_start|>ROLE<|header_end|>\n\n{}<|eot|>"),
-    "mistral": _template("[INST] {}[/INST]", " {}</s>", None, ""),
-    "mistral-v7": _template("[INST] {}[/INST]", " {}</s>", "[SYSTEM_PROMPT] {}[/SYSTEM_PROMPT]", ""),
-    "mistral-v7-tekken": _template("[INST]{}[/INST]", "{}</s>", "[SYSTEM_PROMPT]{}[/SYSTEM_PROMPT]"),
+    "mistral": template_of("[INST] {}[/INST]", " {}</s>", None, ""),
+    "mistral-v7": template_of("[INST] {}[/INST]", " {}</s>", "[SYSTEM_PROMPT] {}[/SYSTEM_PROMPT]", ""),
+    "mistral-v7-tekken": template_of("[INST]{}[/INST]", "{}</s>", "[SYSTEM_PROMPT]{}[/SYSTEM_PROMPT]"),
     "phi3": _by_role("<|ROLE|>\n{}<|end|>\n"),
     "phi4": _by_role("<|im_start|>ROLE<|im_sep|>{}<|im_end|>"),
-    "rwkv-world": _template("User: {}\n\n", "Assistant: {}\n\n", "System: {}\n\n", "Assistant:"),
-    "vicuna": _template("USER: {}\n", "ASSISTANT: {}</s>\n", "{}\n\n", "ASSISTANT:"),
+    "rwkv-world": template_of("User: {}\n\n", "Assistant: {}\n\n", "System: {}\n\n", "Assistant:"),
+    "vicuna": template_of("USER: {}\n", "ASSISTANT: {}</s>\n", "{}\n\n", "ASSISTANT:"),
     "zephyr": _by_role("<|ROLE|>\n{}</s>\n"),
 }
 

@@ -144,7 +144,7 @@ class Probe:
 
     def _reasoning(self, opening: str, plain: str) -> tuple[str, str, str]:
         """The header of a reply, and what opens and closes its reasoning."""
-        mentions = re.search("reasoning|thinking", self.source)
+        mentions = re.search(r"reasoning|thinking|\.Thinking", self.source)
         before, found, rest = (self.tail(turn("assistant", TEXT, **thought())) if mentions else "").partition(THOUGHT)
         close = rest.partition(TEXT)[0]
         if mentions and not found:  # some keep only the reasoning that led to a call

@@ -1,4 +1,4 @@
-"""The child process that renders one chat template. It runs as a script, and imports nothing else of puna's.
+"""The child process that renders one chat template. It runs as a script, and imports only puna's Go templates.
 
 Each message is a line of JSON. The first holds the template and the limits. Each later one is a job, answered with
 {"text": ...} or {"failure": ..., "message": ...}. The process ends when its input does, as when its parent dies.
@@ -17,6 +17,8 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
+
+from puna import gotemplate
 
 
 class RefusalError(Exception):
@@ -41,7 +43,9 @@ class Renderer:
         self._stand_ins = ""
 
     @cached_property
-    def template(self) -> jinja2.Template:
+    def template(self) -> jinja2.Template | gotemplate.Template:
+        if self._source.startswith(gotemplate.MARK):
+            return gotemplate.Template(self._source)
         # Some templates change their lists. The data is this process's own copy, so they may.
         environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])
         environment.filters["tojson"] = self._to_json
@@ -60,6 +64,8 @@ class Renderer:
             return {"text": "".join(chunks)}
         except jinja2.TemplateSyntaxError as error:
             return _failure("template", f"has an error on line {error.lineno}: {error.message}")
+        except gotemplate.TemplateError as error:
+            return _failure("template", str(error))
         except jinja2.exceptions.SecurityError as error:
             return _failure("template", f"does what a template may not: {error}")
         except (MemoryError, RecursionError):

@@ -1,0 +1,152 @@
+"""Gives a template a conversation in the shape in which Ollama does."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from puna.gotemplate.evaluation import run
+from puna.gotemplate.functions import Record, Types
+from puna.gotemplate.syntax import Action, Block, Call, Expression, Lookup, Node, parse
+
+Json = dict[str, Any]
+
+_SCHEMA_FIELDS = {
+    "anyOf": "AnyOf",
+    "type": "Type",
+    "$defs": "Defs",
+    "items": "Items",
+    "description": "Description",
+    "enum": "Enum",
+    "required": "Required",
+    "properties": "Properties",
+}
+
+
+class Template:
+    """It takes the variables that a Jinja template does. It always opens a reply, or leaves the last one open."""
+
+    def __init__(self, source: str) -> None:
+        tree = parse(source)
+        self._nodes, self._words = tree.nodes, tree.words
+        if not {"messages", "response"} & tree.words:
+            self._nodes.append(Action(Lookup(".", ["Response"])))
+
+    def generate(self, variables: Json) -> Iterator[str]:
+        messages = _messages(variables["messages"])
+        # Ollama turns thinking on for a model that can think, unless it is told otherwise.
+        think = variables.get("enable_thinking", True if "thinking" in self._words else None)
+        data = {
+            "Think": bool(think),
+            "IsThinkSet": think is not None,
+            "ThinkLevel": variables.get("reasoning_effort", ""),
+        }
+        if "messages" in self._words:
+            system = "\n\n".join(m.fields["Content"] for m in messages if m.fields["Role"] == "system")
+            tools = [_tool(tool) for tool in variables.get("tools") or []]
+            yield from run(self._nodes, data | {"System": system, "Messages": messages, "Tools": tools, "Response": ""})
+            return
+        *earlier, last = _exchanges(messages)
+        for exchange in earlier:
+            yield from run(self._nodes, data | exchange)
+        yield from run(_up_to_response(self._nodes)[0], data | last)
+
+
+def _messages(given: list[Json]) -> list[Record]:
+    """Messages of one role in a row become one, but for the results of tools."""
+    called = {call.get("id"): _function(call).get("name") for one in given for call in one.get("tool_calls") or []}
+    records = []
+    for role, same in groupby(given, lambda message: message["role"]):
+        for group in ([message] for message in same) if role == "tool" else [list(same)]:
+            calls = [call for message in group for call in message.get("tool_calls") or []]
+            call_id = group[0].get("tool_call_id", "")
+            fields = {
+                "Role": role,
+                "Content": "\n\n".join(_content(message.get("content") or "") for message in group),
+                "Thinking": group[0].get("thinking", ""),
+                "Images": [],
+                "ToolCalls": [_call(index, call) for index, call in enumerate(calls)],
+                "ToolName": group[0].get("name") or called.get(call_id) or "",
+                "ToolCallID": call_id,
+            }
+            records.append(Record(fields, fields))
+    return records
+
+
+def _content(content: str | list[Json]) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def _function(holder: Json) -> Json:
+    return holder.get("function", holder)
+
+
+def _call(index: int, call: Json) -> Record:
+    arguments = _function(call).get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = json.loads(arguments)
+    function = {"Index": index, "Name": _function(call).get("name", ""), "Arguments": arguments}
+    fields = {"ID": call.get("id", ""), "Function": Record(function, function)}
+    return Record(fields, fields)
+
+
+def _tool(tool: Json) -> Record:
+    given = _function(tool)
+    parameters = _schema({"type": "object", "properties": {}} | (given.get("parameters") or {}))
+    function = _record(name=given.get("name", ""), description=given.get("description", ""), parameters=parameters)
+    return _record(type="function", function=function)
+
+
+def _record(**plain: Any) -> Record:
+    return Record({key.capitalize(): value for key, value in plain.items()}, plain)
+
+
+def _schema(schema: Any) -> Any:
+    """Keys are in Ollama's order. Those that it would drop come last."""
+    if not isinstance(schema, dict):
+        return schema
+    plain = {key: schema[key] for key in _SCHEMA_FIELDS if key in schema} | schema
+    if "type" in plain:
+        plain["type"] = Types(plain["type"] if isinstance(plain["type"], list) else [plain["type"]])
+    if "anyOf" in plain:
+        plain["anyOf"] = [_schema(choice) for choice in plain["anyOf"]]
+    if "properties" in plain:
+        plain["properties"] = {name: _schema(value) for name, value in plain["properties"].items()}
+    empty = {"anyOf": [], "type": Types(), "description": "", "enum": [], "required": [], "properties": {}}
+    return Record({name: (empty | plain).get(key) for key, name in _SCHEMA_FIELDS.items()}, plain)
+
+
+def _exchanges(messages: list[Record]) -> Iterator[dict[str, str]]:
+    """An older template is run once for each system prompt, prompt and response."""
+    slots = {"system": "System", "user": "Prompt", "assistant": "Response"}
+    order = list(slots.values())
+    exchange = dict.fromkeys(order, "")
+    for message in messages:
+        if slot := slots.get(message.fields["Role"]):
+            if any(exchange[later] for later in order[order.index(slot) + 1 :]):
+                yield exchange
+                exchange = dict.fromkeys(order, "")
+            exchange[slot] = message.fields["Content"]
+    yield exchange
+
+
+def _up_to_response(nodes: list[Node]) -> tuple[list[Node], bool]:
+    """The nodes up to the first that prints the response, and whether there is one."""
+    for at, node in enumerate(nodes):
+        if isinstance(node, Action) and _reads_response(node.value):
+            return nodes[: at + 1], True
+        if isinstance(node, Block):
+            body, found = _up_to_response(node.body)
+            otherwise, found = ([], True) if found else _up_to_response(node.otherwise)
+            if found:
+                return [*nodes[:at], replace(node, body=body, otherwise=otherwise)], True
+    return nodes, False
+
+
+def _reads_response(value: Expression | str) -> bool:
+    if isinstance(value, Call):
+        return any(map(_reads_response, value.arguments))
+    return isinstance(value, Lookup) and ("Response" in value.fields or _reads_response(value.start))

@@ -1,0 +1,122 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.tiny import tiny
+
+from puna import gotemplate, load_tokenizer
+from puna.chat import ChatTemplate, sandbox
+from puna.chat.renderers import stored_template
+from puna.errors import ModelFileError
+
+CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": {"b": 2.0, "a": "é"}}}
+PROPERTIES = {"b": {"description": "B.", "type": ["integer", "null"]}, "a": {"type": "string", "enum": ["x", "y"]}}
+FUNCTION = {"name": "add", "description": "Adds.", "parameters": {"properties": PROPERTIES, "required": ["a"]}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+MESSAGES = [
+    {"role": "system", "content": "S"},
+    {"role": "user", "content": "U1"},
+    {"role": "user", "content": "U2"},
+    {"role": "assistant", "content": "A", "tool_calls": [CALL]},
+    {"role": "tool", "content": "T", "tool_call_id": "1"},
+    {"role": "user", "content": "U3"},
+]
+WORDS = '{{ }} - if else end range $x := , . .A ( ) | and 1 01 " ` /* */'
+CASES = {
+    "{{ if .System }}<{{ .System }}>{{ end }}[{{ .Prompt }}]{{ .Response }};": "<S>[U1\n\nU2]A;[U3]",
+    "({{ .Prompt }})": "(U1\n\nU2)A(U3)",
+    "{{ if .Prompt }}{{ .Prompt }}={{ .Response }}.{{ else }}x{{ end }}!": "U1\n\nU2=A.!U3=",
+    "a {{- /* }} */ -}} b {{ len .Messages -}}\n c": "ab 5c",
+    "{{ range $i, $_ := .Messages }}{{ if eq (len (slice $.Messages $i)) 1 }}{{ .Content }}{{ end }}{{ end }}": "U3",
+    '{{ $n := 0 }}{{ range $i, $m := .Messages }}{{ if eq $m.Role "x" "tool" }}{{ $n = $i }}{{ end }}'
+    "{{ end }}{{ $n }}": "3",
+    "{{ $x := 1 }}{{ range .Messages }}{{ $x := 2 }}{{ end }}{{ $x }}": "1",
+    '{{ range .Messages }}{{ if .ToolCalls }}{{ break }}{{ else if eq .Role "user" }}{{ continue }}'
+    "{{ end }}.{{ end }}": ".",
+    '{{ or "" (and .Messages "b") (index .Messages 9) }}{{ not 0 }}': "btrue",
+    '{{ (index .Messages 0).Content | printf "%d\\t%q%s" 3 `\\` }}{{ print 1 2 "a" }}': '3\t"\\\\"S1 2a',
+    "{{ range .Messages }}{{ with .ToolCalls }}{{ (index . 0).Function.Arguments }}{{ end }}{{ end }}": (
+        '{"a":"é","b":2}'
+    ),
+    "{{ $_ := .Messages }}{{ range (index .Tools 0).Function.Parameters.Properties }}{{ .Type }}{{ .Enum }}"
+    "{{ . | toTypeScriptType }};{{ end }}": "string[x y]string;[integer null][]number | null;",
+    "{{ $_ := .Messages }}{{ .Tools }}": (
+        '[{"type":"function","function":{"name":"add","description":"Adds.","parameters":{"type":"object",'
+        '"required":["a"],"properties":{"a":{"type":"string","enum":["x","y"]},'
+        '"b":{"type":["integer","null"],"description":"B."}}}}}]'
+    ),
+}
+
+
+def render(source):
+    return "".join(gotemplate.Template(source).generate({"messages": MESSAGES, "tools": TOOLS}))
+
+
+@pytest.mark.parametrize(("source", "expected"), CASES.items())
+def test_a_template_follows_gos_rules_with_ollamas_data(source, expected):
+    assert render(source) == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(
+            "{{",
+            "{{ }}",
+            "{{ end }}",
+            "{{ $x }}",
+            "{{ break }}",
+            "{{ (1 }}",
+            "{{ html . }}",
+            '{{ "\\q" }}',
+            "{{ . 1 }}",
+        ),
+        *("{{ if 1 }}" * 200, "{{ " + "(" * 200, "{{ 1" + " | not" * 200 + " }}"),
+    ],
+    ids=lambda source: source[:20],
+)
+def test_a_fault_is_named_with_its_line(source):
+    with pytest.raises(gotemplate.TemplateError, match="line 2"):
+        gotemplate.parse("\n" + source)
+
+
+@settings(derandomize=True, max_examples=300)
+@given(st.lists(st.sampled_from(WORDS.split()), max_size=12))
+def test_any_source_is_parsed_or_refused(words):
+    try:
+        assert gotemplate.parse("{{ " + " ".join(words) + " }}x").nodes
+    except gotemplate.TemplateError as error:
+        assert "line 1" in str(error)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return load_tokenizer(tiny("llama").gguf)
+
+
+def test_a_message_never_becomes_a_control_token(tokenizer):
+    control = tokenizer.vocabulary.tokens[tokenizer.vocabulary.roles["eos"]]
+    source = '{{ range .Messages }}{{ .Content }}{{ json . }}{{ printf "%q" .Content }}{{ end }}' + control
+    prompt = ChatTemplate(gotemplate.MARK + source, tokenizer).prompt([{"role": "user", "content": control}])
+    assert prompt.text.count(control) == 4 and prompt.tokens.count(tokenizer.vocabulary.roles["eos"]) == 1
+
+
+@pytest.mark.parametrize(("body", "cause"), [("", "ran for more"), ("x" * 1000, "far more text")], ids=["time", "size"])
+def test_time_and_size_are_bounded(tokenizer, monkeypatch, body, cause):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.5)
+    template = ChatTemplate(gotemplate.MARK + "{{ range 999999999999 }}" + body + "{{ end }}", tokenizer)
+    with pytest.raises(ModelFileError, match=cause):
+        template.prompt(MESSAGES)
+
+
+@pytest.mark.parametrize(
+    ("renderer", "call"),
+    [
+        ("qwen3-vl-instruct", '{"name": "add", "arguments": {"b": 2.0'),
+        ("qwen3.5", "<function=add>\n<parameter=b>\n2.0"),
+    ],
+)
+def test_a_renderer_stands_in_for_a_missing_template(tokenizer, renderer, call):
+    assert stored_template("{{ .Prompt }}", renderer, "own") == "own"
+    text = ChatTemplate(stored_template("{{ .Prompt }}", renderer, ""), tokenizer).prompt(MESSAGES, tools=TOOLS).text
+    assert f"A\n<tool_call>\n{call}" in text and "<tool_response>\nT\n</tool_response><|im_end|>" in text
+    assert text.endswith("assistant\n<think>\n" if renderer == "qwen3.5" else "assistant\n")
