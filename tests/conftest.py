@@ -6,4 +6,6 @@ def home(tmp_path_factory):
     """One store and kernel cache for the whole run, apart from the user's."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PUNA_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
+        patch.setenv("PUNA_REGISTRY", "none")  # no test may reach Ollama's registry
         yield

@@ -59,6 +59,6 @@ class _Verbs(click.Group):
 def main() -> None:
     """Run language models on this machine.
 
-    A MODEL is a GGUF file, a Hugging Face folder, or a Hugging Face name: owner/repo[:tag].
+    A MODEL is a GGUF file, a Hugging Face folder, or a Hugging Face or Ollama name: [owner/]model[:tag].
     """
     logging.getLogger("puna").addHandler(Notes(logging.WARNING))

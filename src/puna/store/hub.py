@@ -1,126 +1,163 @@
-"""Chooses and downloads files from a Hugging Face repository."""
+"""Pulls from Hugging Face: GGUF files as they are, and checkpoints by converting them."""
 
-import errno
-import glob
-import re
-from collections import defaultdict
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]  # Of whichever HTTP client it uses.
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from puna.errors import ModelNotFoundError, ResourceError
+from puna.errors import ModelFileError, ModelNotFoundError
 from puna.models.settings import Settings
+from puna.store import blobs, cache, making, manifest, names, shelf, tags, transfer
+from puna.store.blobs import Part
+from puna.store.manifest import Layer
+from puna.store.model import Customs, Event, Report, StoredModel
+from puna.store.names import Name
 from puna.tools import folder
 from puna.tools.writer import weight_type
 
-_DEFAULT_TAG = "q4_k_m"
-_GGUF = re.compile(r"(?P<model>.+?)(?:-\d{5}-of-(?P<shards>\d{5}))?\.gguf", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"mmproj|(^|[./_-])imatrix\.gguf$", re.IGNORECASE)
+_MAX_SMALL_FILE = 1 << 26  # Hugging Face keeps larger ones apart, by their SHA-256
 
 
-class Repository:
-    """A repository's list of files. Where the hub is out of reach, its files in the local cache stand in."""
+class NoRepositoryError(ModelNotFoundError):
+    """Or none that this user may see."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.cached: Path | None = None
+
+def pull(name: Name, report: Report) -> StoredModel:
+    report(Event("pulling manifest"))
+    repository = _Repository(name, report)
+    with blobs.locked(name.key, report):
+        return repository.pull()
+
+
+def convert_cached(name: Name, report: Report) -> StoredModel | None:
+    """Convert a checkpoint that is whole in the Hugging Face cache, without the network."""
+    for snapshot in cache.snapshots(cache.folder(name.repository)):
+        if all((snapshot / file).exists() for file in ["config.json", "tokenizer.json", *folder.shards(snapshot)]):
+            with blobs.locked(name.key, report), blobs.scratch() as scratch:
+                part = making.converted(snapshot, scratch, _tag(name), name.model, report)
+                return making.assemble(name, [part], Customs(), report)
+    return None
+
+
+def _tag(name: Name) -> str | None:
+    return None if name.tag.lower() == names.LATEST else name.tag
+
+
+class _Repository:
+    """The files of one commit, so that they match even if the repository changes meanwhile."""
+
+    def __init__(self, name: Name, report: Report) -> None:
+        self._name, self._tag, self._report = name, _tag(name), report
+        self._api, self._cached = huggingface_hub.HfApi(), cache.folder(name.repository)
         with self._explained():
-            try:
-                self.files = huggingface_hub.list_repo_files(name)
-            except errors.RepositoryNotFoundError:
-                raise
-            except (OSError, HTTPError):
-                self.cached = snapshot = self._cached_snapshot()
-                if snapshot is None:
-                    raise
-                self.files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+            self._commit = self._api.model_info(name.repository, timeout=transfer.SECONDS).sha
+            tree = self._api.list_repo_tree(name.repository, revision=self._commit, recursive=True)
+            self._files = {file.path: file for file in tree if isinstance(file, RepoFile)}
 
-    def download_gguf(self, tag: str | None) -> list[Path]:
-        """The shards of the GGUF model that the tag picks, or nothing if the checkpoint is to be converted."""
-        models = gguf_models(self.files)
-        convertible = folder.WEIGHTS in self.files or folder.INDEX in self.files
+    def pull(self) -> StoredModel:
+        if not (shards := self._gguf_shards()):
+            return self._convert()
+        parts = [self._part(manifest.MODEL, file) for file in shards]
+        parts += [self._part(manifest.PROJECTOR, file) for file in tags.projector(self._files)]
+        for part in parts:
+            part.stored()
+            self._report(transfer.pulling(part.layer, part.layer.size))
+        return making.assemble(self._name, parts, Customs(), self._report)
+
+    def _gguf_shards(self) -> list[str]:
+        """Those of the model that the tag picks, or nothing if the checkpoint is to be converted."""
+        models, tag, repository = tags.gguf_models(self._files), self._tag, self._name.repository
+        convertible = folder.WEIGHTS in self._files or folder.INDEX in self._files
         if convertible and tag is None:
             return []
-        chosen = choose(list(models), tag or _DEFAULT_TAG) or (list(models) if tag is None else [])
+        chosen = tags.choose(list(models), tag or tags.DEFAULT) or (list(models) if tag is None else [])
         if len(chosen) == 1:
-            shards = models[chosen[0]]
-            snapshot = self._download(shards)
-            return [snapshot / shard for shard in shards]
+            return models[chosen[0]]
         if convertible and not chosen:
             return []
         if not models:
-            raise ModelNotFoundError(f"{self.name} has neither GGUF files nor {folder.WEIGHTS}")
-        names = ", ".join(PurePosixPath(model).name for model in chosen or models)
+            raise ModelNotFoundError(f"{repository} has neither GGUF files nor {folder.WEIGHTS}")
+        choices = ", ".join(PurePosixPath(model).name for model in chosen or models)
         raise ModelNotFoundError(
-            f"{self.name} has no single file for the tag {tag or _DEFAULT_TAG}; use the ending of one of {names}"
+            f"{repository} has no single file for the tag {tag or tags.DEFAULT}; use the ending of one of {choices}"
         )
 
-    def download_checkpoint(self, tag: str | None) -> Path:
-        """The folder to convert. Whatever can be refused is refused before the weights are downloaded."""
-        if tag is not None:
-            weight_type(tag)
-        for needed in ("config.json", "tokenizer.json"):
-            if needed not in self.files:
-                raise ModelNotFoundError(f"{self.name} has no {needed}, which conversion needs")
-        snapshot = self._download(folder.descriptions(self.files))
-        folder.find_converter(Settings.read(snapshot / "config.json"))
-        # The snapshot's name is its commit, so weights and settings match even if the repository changes meanwhile.
-        return self._download(
-            [folder.WEIGHTS] if folder.WEIGHTS in self.files else folder.shards(snapshot), snapshot.name
-        )
+    def _convert(self) -> StoredModel:
+        """Whatever can be refused is refused before the weights are downloaded."""
+        if self._tag is not None:
+            weight_type(self._tag)
+        descriptions = folder.descriptions(self._files)
+        sources = descriptions + sorted(file for file in self._files if file.endswith(".safetensors"))
+        state = blobs.digest_of(ascii([(file, self._files[file].blob_id) for file in sources]).encode())
+        if (entry := shelf.own().get(self._name.key)) and entry.is_converted_from(state):
+            return entry.model()
+        with blobs.scratch() as scratch:
+            checkpoint = scratch / "checkpoint"
+            self._gather(sorted({"config.json", "tokenizer.json", *descriptions}), checkpoint)
+            folder.find_converter(Settings.read(checkpoint / "config.json"))
+            self._gather([folder.WEIGHTS] if folder.WEIGHTS in self._files else folder.shards(checkpoint), checkpoint)
+            part = making.converted(checkpoint, scratch, self._tag, self._name.model, self._report)
+            model = making.assemble(self._name, [part], Customs(), self._report, converted_from=state)
+        shelf.release(f"sha256:{lfs.sha256}" for file in sources if (lfs := self._files[file].lfs))
+        return model
 
-    def _download(self, files: list[str], revision: str | None = None) -> Path:
-        if self.cached:
-            return self.cached
-        with self._explained():
-            patterns = [glob.escape(file) for file in files]
-            return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns))
+    def _gather(self, files: list[str], checkpoint: Path) -> None:
+        if missing := [file for file in files if file not in self._files]:
+            raise ModelNotFoundError(f"{self._name.repository} has no {missing[0]}, which conversion needs")
+        for file in files:
+            if self._files[file].lfs:
+                blobs.link(self._part(manifest.MODEL, file).stored(), checkpoint / file)
+            else:
+                blobs.made_room_for(checkpoint / file).write_bytes(self._small(file))
 
-    def _cached_snapshot(self) -> Path | None:
-        try:
-            return Path(huggingface_hub.snapshot_download(self.name, local_files_only=True, allow_patterns=[]))
-        except errors.LocalEntryNotFoundError:
-            return None
+    def _part(self, media_type: str, file: str) -> Part:
+        if not (lfs := self._files[file].lfs):
+            return blobs.from_bytes(media_type, self._small(file))
+        layer = Layer(media_type, names.checked_digest(f"sha256:{lfs.sha256}"), lfs.size)
+        nearby = [self._cached / "blobs" / lfs.sha256] if self._cached else []
+        nearby += [blobs.path(layer.digest, other) for other in shelf.ollama_folders()]
+        return transfer.download(layer, partial(self._open, file), nearby, self._report)
+
+    def _small(self, file: str) -> bytes:
+        """A file that Git itself keeps, and knows by another hash."""
+        self._report(Event(f"pulling {file}"))
+        with self._open(file, {}) as response:
+            data = transfer.body(response, _MAX_SMALL_FILE)
+        if hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest() != self._files[file].blob_id:
+            raise ModelFileError(f"the download of {file} from {self._name.repository} was damaged; pull it again")
+        return data
+
+    @contextmanager
+    def _open(self, file: str, headers: dict[str, str]) -> Iterator[transfer.Response]:
+        repository, endpoint = self._name.repository, self._api.endpoint
+        url = huggingface_hub.hf_hub_url(repository, file, revision=self._commit, endpoint=endpoint)
+        with transfer.request("GET", url, build_hf_headers() | headers) as response:
+            with self._explained():
+                hf_raise_for_status(response)
+            yield response
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        repository = self._name.repository
         try:
             yield
         except errors.GatedRepoError as error:
             raise ModelNotFoundError(
-                f"{self.name} is gated; accept its terms on Hugging Face, then set HF_TOKEN or run `hf auth login`"
+                f"{repository} is gated; accept its terms on Hugging Face, then set HF_TOKEN or run `hf auth login`"
             ) from error
         except errors.RepositoryNotFoundError as error:
-            raise ModelNotFoundError(
-                f"{self.name} is no file, folder or Hugging Face repository; check the name, or set HF_TOKEN if private"
+            raise NoRepositoryError(
+                f"{repository} is no file, folder or Hugging Face repository; check the name, set HF_TOKEN if it is"
+                f" private, or write ollama.com/{repository} for Ollama's registry"
             ) from error
         except errors.OfflineModeIsEnabled as error:
-            raise ModelNotFoundError(f"{self.name} is not downloaded; unset HF_HUB_OFFLINE to fetch it") from error
+            raise transfer.NetworkError(f"{repository} is not downloaded; unset HF_HUB_OFFLINE to fetch it") from error
         except (OSError, ValueError, HTTPError) as error:
-            reason = " ".join(str(error).split())
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
-                raise ResourceError(f"cannot store {self.name}: {reason}; make room or set HF_HOME") from error
-            raise ModelNotFoundError(f"cannot download {self.name}: {reason}") from error
-
-
-def gguf_models(files: list[str]) -> dict[str, list[str]]:
-    """Each whole GGUF model among some files: its path less the shard number and extension, and its files in order."""
-    groups: dict[tuple[str, int], list[str]] = defaultdict(list)
-    for file in sorted(files):
-        if (match := _GGUF.fullmatch(file)) and not _NOT_A_MODEL.search(file):
-            groups[match["model"], int(match["shards"] or 1)].append(file)
-    return {model: shards for (model, count), shards in groups.items() if len(shards) == count}
-
-
-def choose(models: list[str], tag: str) -> list[str]:
-    """The models whose names end in the tag. A name that only adds words to another's, as in UD-Q4_K_M, gives way."""
-    ending = re.compile(rf"(^|[/._-]){re.escape(tag.removesuffix('.gguf'))}$", re.IGNORECASE)
-    stems = {model: model[: match.start()] for model in models if (match := ending.search(model))}
-    shortest = min(stems.values(), key=len, default="")
-    if all(stem.startswith(shortest) for stem in stems.values()):
-        return [model for model, stem in stems.items() if stem == shortest]
-    return list(stems)
+            raise transfer.NetworkError(f"cannot download {repository}: {' '.join(str(error).split())}") from error

@@ -94,6 +94,7 @@ class Event:
 
 
 Report = Callable[[Event], None]
+SUCCESS = Event("success")
 
 
 class CancelledError(PunaError):
@@ -104,7 +105,7 @@ def reporter(progress: Report | None, cancel: threading.Event | None) -> Report:
     """One callback that passes events on, and stops the job at the first after it is cancelled."""
 
     def report(event: Event) -> None:
-        if cancel is not None and cancel.is_set() and event.status != "success":
+        if cancel is not None and cancel.is_set() and event is not SUCCESS:
             raise CancelledError("the job was cancelled")
         if progress is not None:
             progress(event)

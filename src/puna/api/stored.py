@@ -1,0 +1,42 @@
+"""Makes what a stored model states take effect. What the caller states wins."""
+
+from typing import Any
+
+from puna.engine.options import Options, checked, stated_defaults
+from puna.errors import ModelFileError, RequestError, UnsupportedError
+from puna.gguf import Metadata
+from puna.store import Source, parameters
+
+
+def settings(source: Source, metadata: Metadata, given: dict[str, Any]) -> dict[str, Any]:
+    if source.adapters:
+        raise UnsupportedError("the model has an ADAPTER, which is not supported; use one whose weights include it")
+    stated = parameters.settings(source.parameters)
+    if "context" in stated:  # Ollama's models may state more than they were trained on
+        trained = metadata.integer(f"{metadata.text('general.architecture')}.context_length", stated["context"])
+        stated["context"] = min(stated["context"], trained)
+    speculation = {} if stated.pop("speculate", True) else {"speculate": False}
+    return given | {name: value for name, value in stated.items() if given.get(name) is None} | speculation
+
+
+def defaults(source: Source, metadata: Metadata) -> dict[str, Any]:
+    try:
+        stated = parameters.options(source.parameters)
+        checked(stated, Options, "parameter")
+    except RequestError as error:
+        raise ModelFileError(f"the model's parameters are damaged: {error}") from error
+    return stated_defaults(metadata) | stated
+
+
+def template(source: Source, metadata: Metadata) -> str | None:
+    if not source.template and not source.renderer:
+        return None
+
+    from puna.chat.renderers import stored_template
+
+    return stored_template(source.template, source.renderer, metadata.text("tokenizer.chat_template", "")) or None
+
+
+def opening(source: Source) -> list[dict[str, Any]]:
+    """The messages with which every conversation begins."""
+    return [{"role": "system", "content": source.system}] * bool(source.system) + source.messages

@@ -1,0 +1,12 @@
+import click
+
+
+@click.command()
+@click.argument("source")
+@click.argument("destination")
+def cp(source: str, destination: str) -> None:
+    """Give a model a second name."""
+    from puna import store
+
+    store.copy(source, destination)
+    click.echo(f"copied '{source}' to '{destination}'")

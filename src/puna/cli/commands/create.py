@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import click
+
+from puna.cli.jobs import showing_progress
+from puna.cli.terminal import read_text
+
+
+@click.command()
+@click.argument("name", metavar="MODEL")
+@click.option("--file", "-f", type=click.Path(exists=True, dir_okay=False, allow_dash=True), help="[Modelfile]")
+@click.option("--quantize", "-q", default="", metavar="TYPE", help="For safetensors weights, such as q8_0.")
+def create(name: str, file: str | None, quantize: str) -> None:
+    """Make a model from a Modelfile or, if there is none, from the weights in this folder."""
+    from puna import store
+
+    path = Path(file or "Modelfile")
+    text = read_text(str(path)) if file or path.exists() else "FROM ."
+    with showing_progress() as progress:
+        store.create_from_modelfile(name, text, path.parent, quantize=quantize, progress=progress)

@@ -1,0 +1,14 @@
+import click
+
+from puna.cli.jobs import insecure_flag, showing_progress
+
+
+@click.command()
+@click.argument("name", metavar="MODEL")
+@insecure_flag
+def pull(name: str, insecure: bool) -> None:
+    """Download a model from Hugging Face or an Ollama registry, or bring it up to date."""
+    from puna import store
+
+    with showing_progress() as progress:
+        store.pull(name, progress=progress, insecure=insecure, any_host=True)

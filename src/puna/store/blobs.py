@@ -1,0 +1,170 @@
+"""Files named by their SHA-256. One appears only when it is whole and has been checked."""
+
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from puna.errors import ModelFileError, RequestError, ResourceError
+from puna.files import home, replacing
+from puna.store.manifest import Layer
+from puna.store.model import Event, Report
+
+# Raise this when the layout changes, or when files converted earlier must be made again.
+_VERSION = 1
+CHUNK = 1 << 20
+_SECONDS_BETWEEN_EVENTS = 0.1
+
+
+class Part(NamedTuple):
+    """A layer, and a way to put its blob in the store if it is not there."""
+
+    layer: Layer
+    supply: Callable[[], None]
+
+    def stored(self) -> Path:
+        file = path(self.layer.digest)
+        with disk():
+            if not present(self.layer):
+                self.supply()
+            if file.exists() and not present(self.layer):
+                raise ModelFileError(f"the blob {self.layer.digest} does not have the size that its manifest states")
+        return file
+
+
+def root() -> Path:
+    return home() / "models" / f"v{_VERSION}"
+
+
+def path(digest: str, folder: Path | None = None) -> Path:
+    """Where a blob is, in puna's store or in another folder of the same layout."""
+    return (folder or root()) / "blobs" / digest.replace(":", "-")
+
+
+def present(layer: Layer, folder: Path | None = None) -> bool:
+    file = path(layer.digest, folder)
+    return file.is_file() and file.stat().st_size == layer.size
+
+
+def digest_of(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def measure(file: Path, report: Report) -> str:
+    """A file's digest."""
+    hasher = hashlib.sha256()
+    for chunk in reported(read(file), Event(f"hashing {file.name}", total=file.stat().st_size), report):
+        hasher.update(chunk)
+    return f"sha256:{hasher.hexdigest()}"
+
+
+def read(file: Path, offset: int = 0) -> Iterator[bytes]:
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        yield from iter(lambda: stream.read(CHUNK), b"")
+
+
+def reported(chunks: Iterable[bytes], start: Event, report: Report) -> Iterator[bytes]:
+    """The chunks, with an event now and then that counts those that have been used."""
+    done, due = start.completed, 0.0
+    for chunk in chunks:
+        yield chunk
+        done += len(chunk)
+        if time.monotonic() >= due or done == start.total:
+            report(Event(start.status, start.digest, start.total, done))
+            due = time.monotonic() + _SECONDS_BETWEEN_EVENTS
+
+
+def write(digest: str, chunks: Iterable[bytes]) -> None:
+    hasher = hashlib.sha256()
+    with writing(path(digest)) as stream:
+        for chunk in chunks:
+            hasher.update(chunk)
+            stream.write(chunk)
+        if digest != f"sha256:{hasher.hexdigest()}":
+            raise RequestError(f"the bytes given for {digest} have the digest sha256:{hasher.hexdigest()}")
+
+
+def from_bytes(media_type: str, data: bytes) -> Part:
+    layer = Layer(media_type, digest_of(data), len(data))
+    return Part(layer, lambda: write(layer.digest, [data]))
+
+
+def copied(layer: Layer, file: Path, report: Report) -> Part:
+    """For a user's own file, which may change later."""
+    start = Event(f"copying {file.name}", layer.digest, layer.size)
+    return Part(layer, lambda: write(layer.digest, reported(read(file), start, report)))
+
+
+def linked(layer: Layer, file: Path) -> Part:
+    """For a file that never changes. Its owner and puna can then each remove theirs."""
+    return Part(layer, lambda: link(file, path(layer.digest)))
+
+
+def link(source: Path, target: Path) -> None:
+    with disk(), replacing(made_room_for(target)) as partial:
+        try:
+            os.link(source.resolve(), partial)
+        except OSError:  # another file system, or another user's file
+            shutil.copyfile(source, partial)
+
+
+def made_room_for(file: Path) -> Path:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return file
+
+
+def settle(stream: BinaryIO) -> None:
+    """A power cut must not leave a name whose bytes were never written."""
+    stream.flush()
+    os.fsync(stream.fileno())
+
+
+@contextmanager
+def writing(file: Path) -> Iterator[BinaryIO]:
+    with disk(), replacing(made_room_for(file)) as partial, partial.open("wb") as stream:
+        yield stream
+        settle(stream)
+
+
+@contextmanager
+def disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = error.filename or root()
+        raise ResourceError(f"cannot use {where}: {error.strerror or error}; make room or set PUNA_HOME") from error
+
+
+@contextmanager
+def locked(subject: str, report: Report | None = None) -> Iterator[None]:
+    """Hold something against other threads and processes, so that its work is done once."""
+    from filelock import FileLock, Timeout
+
+    with disk():
+        lock = FileLock(made_room_for(root() / "locks" / hashlib.sha256(ascii(subject).encode()).hexdigest()[:32]))
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=0.25, poll_interval=0.01)
+            except Timeout:
+                if report:
+                    report(Event(f"waiting for another job on {subject}"))
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A temporary folder on the store's file system."""
+    from tempfile import TemporaryDirectory
+
+    with disk():
+        (root() / "scratch").mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=root() / "scratch") as folder:
+            yield Path(folder)

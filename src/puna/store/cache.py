@@ -1,0 +1,83 @@
+"""GGUF models in the user's Hugging Face cache, which puna only reads."""
+
+import hashlib
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from puna.errors import RequestError
+from puna.store import names, shelf, tags
+from puna.store.blobs import disk
+from puna.store.model import StoredModel
+from puna.store.names import Name
+
+
+def root() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def folder(repository: str) -> Path | None:
+    wanted = f"models--{repository.replace('/', '--')}".lower()
+    return next((path for path in root().glob("models--*") if path.name.lower() == wanted), None)
+
+
+def snapshots(repository: Path | None) -> list[Path]:
+    """The main branch's first, and then the newest."""
+    if repository is None:
+        return []
+    reference = repository / "refs" / "main"
+    main = reference.read_bytes().strip() if reference.is_file() else b""
+    found = repository.glob("snapshots/*")
+    return sorted(found, key=lambda path: (path.name.encode() == main, path.stat().st_mtime), reverse=True)
+
+
+def files(snapshot: Path) -> list[str]:
+    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+
+
+def listed() -> list[Name]:
+    found = []
+    with disk():
+        for repository in root().glob("models--*--*"):
+            models = list(_models(repository))
+            for tag in filter(None, (tags.shortest(models, model) for model in models)):
+                with suppress(RequestError):  # a file's name that no tag can spell
+                    found.append(names.parse(f"{names.HUB}/{repository.name[8:].replace('--', '/', 1)}:{tag}"))
+    return found
+
+
+def find(name: Name) -> StoredModel | None:
+    with disk():
+        models = _models(folder(name.repository))
+        chosen = tags.choose(list(models), tags.DEFAULT if name.tag.lower() == names.LATEST else name.tag)
+        return _model(name, *models[chosen[0]]) if len(chosen) == 1 else None
+
+
+def _models(repository: Path | None) -> dict[str, tuple[list[Path], list[Path]]]:
+    """Each model's shards and projectors."""
+    models: dict[str, tuple[list[Path], list[Path]]] = {}
+    for snapshot in snapshots(repository):
+        present = files(snapshot)
+        projectors = [snapshot / file for file in tags.projector(present)]
+        for model, shards in tags.gguf_models(present).items():
+            models.setdefault(model, ([snapshot / shard for shard in shards], projectors))
+    return models
+
+
+def _model(name: Name, shards: list[Path], projectors: list[Path]) -> StoredModel:
+    from puna.store.weights import describe
+
+    stats = {path.resolve(): path.stat() for path in shards + projectors}
+    state = [(path, stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()]
+    return StoredModel(
+        name=str(name),
+        digest=hashlib.sha256(ascii(state).encode()).hexdigest(),
+        size=sum(stat.st_size for stat in stats.values()),
+        modified=datetime.fromtimestamp(max(stat.st_mtime for stat in stats.values()), UTC),
+        details=shelf.details(describe(shards[0], bool(projectors))),
+        origin="huggingface",
+        path=shards[0],
+        projectors=projectors,
+    )

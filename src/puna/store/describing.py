@@ -1,0 +1,56 @@
+"""What `show` tells of a model."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from puna import gguf
+from puna.chat.renderers import stored_template
+from puna.store import modelfile, parameters, weights
+from puna.store.model import Description, StoredModel
+
+_LONGEST_SHORT_LIST = 1024
+_SIGNS = {"tools": r"\.Tools\b|\btools\b", "thinking": r"\.Thinking\b|<think>|enable_thinking|reasoning_effort"}
+
+
+def describe(model: StoredModel, verbose: bool) -> Description:
+    file = gguf.read(model.path)
+    own = file.metadata.text("tokenizer.chat_template", "")
+    info = _plain(file.metadata, verbose) | {"general.parameter_count": weights.parameter_count(file)}
+    lines = [f"{name:<30} {parameters.spelled(value)}" for name, value in parameters.listed(model.parameters)]
+    return Description(
+        model=model,
+        modelfile=modelfile.write(model),
+        parameters="\n".join(lines),
+        template=model.template or own,
+        capabilities=_capabilities(model, file.metadata, stored_template(model.template, model.renderer, own)),
+        model_info=info,
+        projector_info=_plain(gguf.read_metadata(model.projectors[0]), verbose) if model.projectors else {},
+        tensors=[
+            {"name": tensor.name, "type": tensor.format.name, "shape": list(tensor.shape[::-1])}
+            for tensor in file.tensors.values()
+        ],
+    )
+
+
+def _capabilities(model: StoredModel, metadata: gguf.Metadata, template: str) -> list[str]:
+    if f"{metadata.text('general.architecture')}.pooling_type" in metadata:
+        return ["embedding"]
+    found = ["completion", *(name for name, sign in _SIGNS.items() if re.search(sign, template))]
+    if ".Suffix" in model.template or "tokenizer.ggml.fim_pre_token_id" in metadata:
+        found.append("insert")
+    return [*found, "vision"] if model.projectors else found
+
+
+def _plain(metadata: gguf.Metadata, verbose: bool) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | np.ndarray):
+            kept = value if verbose or len(value) <= _LONGEST_SHORT_LIST else []
+            return [plain(item) for item in (kept.tolist() if isinstance(kept, np.ndarray) else kept)]
+        if isinstance(value, str):
+            return value.encode(errors="replace").decode()
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return {key: plain(value) for key, value in metadata.items() if key != "tokenizer.chat_template"}

@@ -1,0 +1,170 @@
+"""Makes models from files, from other models, and from what a Modelfile says."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from puna import gguf, gotemplate
+from puna.errors import ModelFileError, ModelNotFoundError, RequestError, UnsupportedError
+from puna.store import blobs, manifest, names, shelf, weights
+from puna.store.blobs import Part
+from puna.store.manifest import Layer, Manifest
+from puna.store.model import Customs, Event, Report, StoredModel
+from puna.store.modelfile import ROLES
+from puna.store.names import Name
+from puna.store.parameters import checked_parameters
+
+_FILE_NAME = re.compile(r"(?:\w[\w.-]{0,199}/)?\w[\w .+()-]{0,199}")
+_NAMED_BY_DIGEST = re.compile(r"(?:sha256-)?([0-9a-f]{64})")
+
+
+def checked(customs: Customs, adapters: Iterable[object]) -> Customs:
+    """What a user states, refused before any file is copied."""
+    from puna.chat.renderers import check_renderer
+
+    if any(True for _ in adapters):
+        raise UnsupportedError("ADAPTER is not supported; merge the adapter into the model's weights first")
+    if customs.requires and not re.fullmatch(r"v?\d+\.\d+\.\d+[\w.+-]*", customs.requires):
+        raise RequestError(f"REQUIRES must be a version such as 0.14.0, not {customs.requires[:40]!r}")
+    for message in customs.messages:
+        if message.get("role") not in (*ROLES, "tool") or not isinstance(message.get("content", ""), str):
+            raise RequestError(f"a model's messages each need text and a role of {', '.join(ROLES)}")
+    try:
+        gotemplate.parse(customs.template)
+    except gotemplate.TemplateError as error:
+        raise RequestError(f"the TEMPLATE {error}") from error
+    check_renderer(customs.renderer)
+    return dataclasses.replace(customs, parameters=checked_parameters(customs.parameters))
+
+
+def inherited(base: Customs, new: Customs) -> Customs:
+    """Parameters are replaced one by one, licences add up, and all else is replaced if it is stated."""
+    stated = {name: getattr(new, name) or getattr(base, name) for name in Customs.__dataclass_fields__}
+    licenses = list(dict.fromkeys(base.licenses + new.licenses))
+    return dataclasses.replace(Customs(**stated), parameters=base.parameters | new.parameters, licenses=licenses)
+
+
+def parts_of(model: StoredModel, report: Report) -> list[Part]:
+    """The weights of a stored model, for another to share."""
+    files = {
+        manifest.MODEL: gguf.read(model.path).paths,
+        manifest.DRAFT: gguf.read(model.draft).paths if model.draft else (),
+        manifest.PROJECTOR: model.projectors,
+        manifest.ADAPTER: model.adapters,
+    }
+    parts = []
+    for media_type, paths in files.items():
+        for path in paths:
+            named = _NAMED_BY_DIGEST.fullmatch(path.resolve().name)
+            digest = f"sha256:{named[1]}" if named else blobs.measure(path, report)
+            parts.append(blobs.linked(Layer(media_type, digest, path.stat().st_size, model.name), path))
+    return parts
+
+
+def from_path(path: Path, scratch: Path, type: str, name: str, report: Report) -> list[Part]:
+    """The weights in a GGUF file, a folder of them, or a checkpoint. What is in `scratch` need not be copied."""
+    if path.is_dir() and any(path.glob("*.safetensors")):
+        return [converted(path, scratch, type or None, name, report)]
+    if type:
+        raise UnsupportedError(f"only safetensors are quantized as a model is created; {path.name} holds none")
+    candidates = [path] if not path.is_dir() else [file for file in sorted(path.iterdir()) if _is_gguf(file)]
+    if not candidates:
+        raise ModelNotFoundError("the files hold neither GGUF nor safetensors weights")
+    parts = []
+    for file in {file.path: file for file in map(gguf.read, candidates)}.values():
+        for shard in file.paths:
+            layer = Layer(weights.media_type(file), blobs.measure(shard, report), shard.stat().st_size)
+            parts.append(blobs.linked(layer, shard) if scratch in shard.parents else blobs.copied(layer, shard, report))
+    return parts
+
+
+def _is_gguf(file: Path) -> bool:
+    return file.is_file() and next(blobs.read(file), b"").startswith(b"GGUF")
+
+
+def laid_out(files: Mapping[str, str], folder: Path) -> Path:
+    """A folder in which blobs have the names that they had on the sender's machine."""
+    if len(files) > manifest.MAX_LAYERS:
+        raise RequestError(f"a model is made from at most {manifest.MAX_LAYERS} files")
+    for name, digest in files.items():
+        if not _FILE_NAME.fullmatch(name):
+            raise RequestError(f"{name[:200]!r} is not the plain name of a model's file")
+        if not (blob := blobs.path(names.checked_digest(digest))).is_file():
+            raise ModelNotFoundError(f"there is no blob {digest} for {name}; upload it first")
+        blobs.link(blob, folder / name)
+    return folder
+
+
+def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, report: Report) -> Part:
+    from tempfile import mkdtemp
+
+    from puna.tools.convert import convert
+
+    out = Path(mkdtemp(dir=scratch)) / "model.gguf"
+    convert(checkpoint, out, type, lambda done, total: report(Event("converting model", "", total, done)), name=name)
+    with out.open("r+b") as stream:
+        blobs.settle(stream)
+    return blobs.linked(Layer(manifest.MODEL, blobs.measure(out, report), out.stat().st_size), out)
+
+
+def with_draft(parts: list[Part], draft: list[Part]) -> list[Part]:
+    if not draft:
+        return parts
+    models = [part for part in draft if part.layer.media_type == manifest.MODEL]
+    if not models:
+        raise RequestError("the DRAFT is not a language model")
+    kept = [part for part in parts if part.layer.media_type != manifest.DRAFT]
+    return kept + [Part(replace(layer, media_type=manifest.DRAFT), supply) for layer, supply in models]
+
+
+def assemble(name: Name, parts: list[Part], customs: Customs, report: Report, converted_from: str = "") -> StoredModel:
+    """Store a model of these weights."""
+    kinds = [part.layer.media_type for part in parts]
+    if manifest.MODEL not in kinds:
+        raise RequestError("the files hold a projector or an adapter, but no model; add the model's own file")
+    texts = _texts(customs)
+    for part in parts:
+        part.stored()
+    config = replace(
+        weights.describe(_only_model([part.layer for part in parts]), manifest.PROJECTOR in kinds),
+        renderer=customs.renderer,
+        parser=customs.parser,
+        requires=customs.requires.removeprefix("v"),
+        converted_from=converted_from,
+    )
+    described = blobs.from_bytes(manifest.CONFIG, msgspec.json.encode(config))
+    listed = Manifest(config=described.layer, layers=[part.layer for part in parts + texts])
+    listed.require_runnable(name)
+    report(Event("writing manifest"))
+    return shelf.publish(name, msgspec.json.encode(listed), [*parts, *texts, described])
+
+
+def _only_model(layers: list[Layer]) -> Path:
+    shards = [layer for layer in layers if layer.media_type == manifest.MODEL]
+    path = shelf.gathered(shards)
+    if len(shards) > 1 and len(gguf.read(path).paths) != len(shards):
+        raise ModelFileError("the files hold more than one model; name just one, with its projector if it has one")
+    return path
+
+
+def _texts(customs: Customs) -> list[Part]:
+    try:
+        layers = [
+            (manifest.TEMPLATE, customs.template.encode()),
+            (manifest.SYSTEM, customs.system.encode()),
+            *((manifest.LICENSE, text.encode()) for text in customs.licenses),
+            (
+                manifest.PARAMETERS,
+                msgspec.json.encode(customs.parameters, order="sorted") if customs.parameters else b"",
+            ),
+            (manifest.MESSAGES, msgspec.json.encode(customs.messages) if customs.messages else b""),
+        ]
+    except UnicodeEncodeError as error:
+        raise RequestError("the model's texts hold half of a surrogate pair; send valid Unicode") from error
+    if len(layers) > manifest.MAX_LAYERS // 2:
+        raise RequestError(f"a model has at most {manifest.MAX_LAYERS // 2} licences")
+    return [blobs.from_bytes(media_type, data) for media_type, data in layers if data]

@@ -1,0 +1,79 @@
+"""Ollama's manifests: a model as a list of layers, each a blob named by its digest."""
+
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from puna.errors import ModelFileError, UnsupportedError
+from puna.store.names import Digest
+
+T = TypeVar("T")
+
+MEDIA_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
+CONFIG = "application/vnd.docker.container.image.v1+json"
+MODEL, PROJECTOR, ADAPTER, DRAFT, TEMPLATE, OLD_TEMPLATE, SYSTEM, PARAMETERS, MESSAGES, LICENSE = (
+    f"application/vnd.ollama.image.{kind}"
+    for kind in (
+        "model",
+        "projector",
+        "adapter",
+        "draft",
+        "template",
+        "prompt",
+        "system",
+        "params",
+        "messages",
+        "license",
+    )
+)
+WEIGHTS = (MODEL, PROJECTOR, ADAPTER, DRAFT)
+MAX_TEXT = 1 << 22  # bytes in a manifest, a Modelfile or any layer but weights
+MAX_LAYERS = 4096
+
+
+class Layer(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    media_type: str
+    digest: Digest
+    size: Annotated[int, msgspec.Meta(ge=0, le=1 << 50)]
+    parent: str = msgspec.field(default="", name="from")
+
+
+class Manifest(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
+    schema_version: int = 2
+    media_type: str = MEDIA_TYPE
+    config: Layer
+    layers: Annotated[list[Layer], msgspec.Meta(max_length=MAX_LAYERS)] | None = None
+
+    @property
+    def blobs(self) -> list[Layer]:
+        return [*(self.layers or []), self.config]
+
+    def of(self, *media_types: str) -> list[Layer]:
+        return [layer for layer in self.blobs if layer.media_type in media_types]
+
+    def require_runnable(self, name: object) -> None:
+        if not self.of(MODEL):
+            raise UnsupportedError(
+                f"{name} has no GGUF weights, as with Ollama's cloud and MLX models; use another tag"
+            )
+        if any(layer.size > MAX_TEXT for layer in self.blobs if layer.media_type not in WEIGHTS):
+            raise UnsupportedError(f"{name} has a layer of more than {MAX_TEXT} bytes that is not GGUF weights")
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    model_format: str = ""
+    model_family: str = ""
+    model_families: list[str] | None = None
+    model_type: str = ""  # the parameter size
+    file_type: str = ""
+    renderer: str = ""
+    parser: str = ""
+    requires: str = ""
+    converted_from: str = ""  # puna's own: it lets a later pull see that a checkpoint has not changed
+
+
+def decode(data: bytes, kind: type[T], what: Any) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise ModelFileError(f"{what} is damaged ({error}); pull or create the model again") from error

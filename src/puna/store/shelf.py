@@ -1,0 +1,211 @@
+"""Folders of manifests and blobs: puna's own, which it changes, and Ollama's, which it only reads."""
+
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from puna.errors import ModelFileError, PunaError, RequestError
+from puna.store import blobs, manifest, names
+from puna.store.blobs import Part
+from puna.store.manifest import Config, Layer, Manifest, decode
+from puna.store.model import Details, Origin, StoredModel
+from puna.store.names import Name
+
+_SERVICE_FOLDERS = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama")  # of Ollama as a Linux service
+_ABANDONED_SECONDS = 7 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One manifest in one folder."""
+
+    name: Name
+    file: Path
+    folder: Path
+    origin: Origin
+
+    def manifest(self) -> Manifest:
+        return decode(self.text(), Manifest, self.file)
+
+    def text(self) -> bytes:
+        with blobs.disk(), self.file.open("rb") as stream:
+            return stream.read(manifest.MAX_TEXT)
+
+    def is_converted_from(self, state: str) -> bool:
+        """Whether it is whole, and was made from a checkpoint in this state."""
+        with suppress(PunaError):
+            self.model()
+            return bool(self._decoded(self.manifest().config, Config).converted_from == state)
+        return False
+
+    def parts(self) -> list[Part]:
+        return [blobs.linked(layer, self._path(layer)) for layer in self.manifest().blobs]
+
+    def model(self) -> StoredModel:
+        text = self.text()
+        listed = decode(text, Manifest, self.file)
+        listed.require_runnable(self.name)
+        config: Config = self._decoded(listed.config, Config)
+        parameters = [self._decoded(layer, dict[str, Any] | None) for layer in listed.of(manifest.PARAMETERS)]
+        messages = [self._decoded(layer, list[dict[str, Any]] | None) for layer in listed.of(manifest.MESSAGES)]
+        with blobs.disk():
+            modified = datetime.fromtimestamp(self.file.stat().st_mtime, UTC)
+        return StoredModel(
+            name=str(self.name),
+            digest=hashlib.sha256(text).hexdigest(),
+            size=sum(layer.size for layer in listed.blobs),
+            modified=modified,
+            origin=self.origin,
+            details=details(config, listed.of(manifest.MODEL)[0].parent),
+            path=self._weights(listed.of(manifest.MODEL)),
+            draft=self._weights(listed.of(manifest.DRAFT)) if listed.of(manifest.DRAFT) else None,
+            projectors=[self._path(layer) for layer in listed.of(manifest.PROJECTOR)],
+            adapters=[self._path(layer) for layer in listed.of(manifest.ADAPTER)],
+            template="".join(self._texts(listed.of(manifest.TEMPLATE, manifest.OLD_TEMPLATE)[-1:])),
+            system="".join(self._texts(listed.of(manifest.SYSTEM)[-1:])),
+            licenses=self._texts(listed.of(manifest.LICENSE)),
+            parameters={key: value for layer in parameters for key, value in (layer or {}).items()},
+            messages=[message for layer in messages for message in layer or []],
+            renderer=config.renderer,
+            parser=config.parser,
+            requires=config.requires,
+        )
+
+    def _path(self, layer: Layer) -> Path:
+        with blobs.disk():
+            if not blobs.present(layer, self.folder):
+                raise ModelFileError(f"the blob {layer.digest} of {self.name} is missing or cut short; pull it again")
+        return blobs.path(layer.digest, self.folder)
+
+    def _weights(self, layers: list[Layer]) -> Path:
+        files = [self._path(layer) for layer in layers]
+        return gathered(layers) if len(files) > 1 and self.origin == "puna" else files[-1]
+
+    def _read(self, layer: Layer) -> bytes:
+        with blobs.disk():
+            return self._path(layer).read_bytes()
+
+    def _texts(self, layers: list[Layer]) -> list[str]:
+        return [self._read(layer).decode(errors="replace") for layer in layers]
+
+    def _decoded(self, layer: Layer, kind: Any) -> Any:
+        return decode(self._read(layer), kind, f"the blob {layer.digest} of {self.name}")
+
+
+def details(config: Config, parent: str = "") -> Details:
+    return Details(
+        parent_model=parent,
+        family=config.model_family,
+        families=config.model_families or [],
+        parameter_size=config.model_type,
+        quantization_level=config.file_type,
+    )
+
+
+def ollama_folders() -> list[Path]:
+    if chosen := os.environ.get("OLLAMA_MODELS"):
+        return [Path(chosen).expanduser()]
+    return [Path.home() / ".ollama" / "models", *map(Path, _SERVICE_FOLDERS)]
+
+
+def own() -> dict[str, Entry]:
+    return _entries(blobs.root(), "puna")
+
+
+def everything() -> dict[str, Entry]:
+    """Entries by their names' keys. puna's own hide Ollama's."""
+    found: dict[str, Entry] = {}
+    for folder in ollama_folders():
+        found = _entries(folder, "ollama") | found
+    return found | own()
+
+
+def _entries(folder: Path, origin: Origin) -> dict[str, Entry]:
+    entries = {}
+    with suppress(PermissionError):  # a service's folder may be closed to this user
+        for file in (folder / "manifests").glob("*/*/*/*"):
+            host, owner, model, tag = file.parts[-4:]
+            with suppress(RequestError):  # such as a file that is still being written
+                name = names.parse(f"{unquote(host)}/{owner}/{model}:{tag}")
+                entries[name.key] = Entry(name, file, folder, origin)
+    return entries
+
+
+def gathered(layers: list[Layer]) -> Path:
+    """The path from which weights are read. Shards get the names by which they find each other."""
+    if len(layers) == 1:
+        return blobs.path(layers[0].digest)
+    folder = _shard_folder(layers)
+    files = [folder / f"model-{number:05}-of-{len(layers):05}.gguf" for number in range(1, len(layers) + 1)]
+    for layer, file in zip(layers, files):
+        if not file.exists():
+            blobs.link(blobs.path(layer.digest), file)
+    return files[0]
+
+
+def _shard_folder(layers: list[Layer]) -> Path:
+    return blobs.root() / "shards" / hashlib.sha256("".join(layer.digest for layer in layers).encode()).hexdigest()[:32]
+
+
+def publish(name: Name, text: bytes, parts: list[Part]) -> StoredModel:
+    """Store the parts, and then their manifest, in place of any of this name."""
+    while True:  # another model's removal may take a shared blob before the manifest is there to claim it
+        for part in parts:
+            part.stored()
+        with blobs.locked("the store"):
+            if all(blobs.present(part.layer) for part in parts):
+                file = blobs.root().joinpath("manifests", quote(name.host, safe=""), *name[1:])
+                entry = own().get(name.key, Entry(name, file, blobs.root(), "puna"))
+                replaced = _manifests([entry])
+                with blobs.writing(entry.file) as stream:
+                    stream.write(text)
+                _sweep(_files(replaced))
+                return entry.model()
+
+
+def remove(entry: Entry) -> None:
+    with blobs.locked("the store"), blobs.disk():
+        removed = _manifests([entry])
+        entry.file.unlink(missing_ok=True)
+        with suppress(OSError):
+            for folder in entry.file.parents[:3]:
+                folder.rmdir()
+        _sweep(_files(removed))
+
+
+def release(digests: Iterable[str]) -> None:
+    """Remove these blobs, unless a model uses them."""
+    with blobs.locked("the store"):
+        _sweep({blobs.path(digest) for digest in digests})
+
+
+def _manifests(entries: Iterable[Entry]) -> list[Manifest]:
+    """Those that can be read. A damaged one must not stop a model from being replaced or removed."""
+    readable = []
+    for entry in entries:
+        with suppress(PunaError):
+            readable.append(entry.manifest())
+    return readable
+
+
+def _files(manifests: list[Manifest]) -> set[Path]:
+    shards = {_shard_folder(listed.of(kind)) for listed in manifests for kind in (manifest.MODEL, manifest.DRAFT)}
+    return shards | {blobs.path(layer.digest) for listed in manifests for layer in listed.blobs}
+
+
+def _sweep(released: set[Path]) -> None:
+    """Of what no model uses, remove what was just released, and what unfinished jobs left long ago."""
+    used = _files(_manifests(own().values()))
+    for folder in ("blobs", "shards", "scratch"):
+        for path in set((blobs.root() / folder).glob("*")) - used:
+            with suppress(OSError):  # Windows keeps a file that is in use; a later sweep takes it
+                if path in released or time.time() - path.lstat().st_ctime > _ABANDONED_SECONDS:
+                    (shutil.rmtree if path.is_dir() else os.unlink)(path)

@@ -1,0 +1,45 @@
+"""Which of a Hugging Face repository's GGUF files a tag stands for."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+DEFAULT = "Q4_K_M"
+
+_GGUF = re.compile(r"(?P<model>.+?)(?:-\d{5}-of-(?P<shards>\d{5}))?\.gguf", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|(^|[./_-])imatrix\.gguf$", re.IGNORECASE)
+_PROJECTOR = re.compile(r".*mmproj.*\.gguf", re.IGNORECASE)
+_PROJECTOR_TAGS = ("f16", "bf16", "f32", "q8_0")
+
+
+def gguf_models(files: Iterable[str]) -> dict[str, list[str]]:
+    """Each whole GGUF model among some files: its path less the shard number and extension, and its files in order."""
+    groups: dict[tuple[str, int], list[str]] = defaultdict(list)
+    for file in sorted(files):
+        if (match := _GGUF.fullmatch(file)) and not _NOT_A_MODEL.search(file):
+            groups[match["model"], int(match["shards"] or 1)].append(file)
+    return {model: shards for (model, count), shards in groups.items() if len(shards) == count}
+
+
+def choose(models: list[str], tag: str) -> list[str]:
+    """The models whose names end in the tag. A name that only adds words to another's, as in UD-Q4_K_M, gives way."""
+    ending = re.compile(rf"(^|[/._-]){re.escape(tag.removesuffix('.gguf'))}$", re.IGNORECASE)
+    stems = {model: model[: match.start()] for model in models if (match := ending.search(model))}
+    shortest = min(stems.values(), key=len, default="")
+    if all(stem.startswith(shortest) for stem in stems.values()):
+        return [model for model, stem in stems.items() if stem == shortest]
+    return list(stems)
+
+
+def shortest(models: list[str], model: str) -> str | None:
+    """The shortest tag that picks this model alone."""
+    name = model.rpartition("/")[2]
+    starts = [0, *(mark.end() for mark in re.finditer(r"[.-]", name))]
+    return next((name[start:] for start in reversed(starts) if choose(models, name[start:]) == [model]), None)
+
+
+def projector(files: Iterable[str]) -> list[str]:
+    """The file, if any, that lets the models beside it see."""
+    found = sorted(filter(_PROJECTOR.fullmatch, files))
+    preferred = [file for tag in _PROJECTOR_TAGS for file in found if re.search(rf"[._-]{tag}[._-]", file.lower())]
+    return (preferred or found)[:1]

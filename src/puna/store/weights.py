@@ -1,0 +1,45 @@
+"""What GGUF files say about themselves."""
+
+import math
+from functools import lru_cache
+from pathlib import Path
+
+from puna import gguf
+from puna.store import manifest
+from puna.store.manifest import Config
+
+
+def describe(path: Path, has_projector: bool) -> Config:
+    family, size, file_type = _summary(path, path.stat().st_mtime_ns)
+    families = [family, "clip"] if has_projector else [family]
+    return Config(
+        model_format="gguf", model_family=family, model_families=families, model_type=size, file_type=file_type
+    )
+
+
+def media_type(file: gguf.ModelFile) -> str:
+    kind, architecture = (file.metadata.text(f"general.{key}", "") for key in ("type", "architecture"))
+    if kind == "adapter":
+        return manifest.ADAPTER
+    return manifest.PROJECTOR if kind in ("projector", "mmproj") or architecture == "clip" else manifest.MODEL
+
+
+def parameter_count(file: gguf.ModelFile) -> int:
+    return sum(math.prod(tensor.shape) for tensor in file.tensors.values())
+
+
+@lru_cache(1024)  # a server lists the Hugging Face cache again and again
+def _summary(path: Path, modified: int) -> tuple[str, str, str]:
+    from gguf.constants import LlamaFileType
+
+    file = gguf.read(path)
+    types = {type.value: type.name.partition("_")[2] for type in LlamaFileType}
+    file_type = types.get(file.metadata.integer("general.file_type", -1)) or "unknown"
+    return file.metadata.text("general.architecture"), _rounded(parameter_count(file)), file_type
+
+
+def _rounded(count: int) -> str:
+    for unit, size, digits in (("B", 10**9, 1), ("M", 10**6, 2), ("K", 10**3, 0)):
+        if count >= size:
+            return f"{count / size:.{digits if count % size else 0}f}{unit}"
+    return str(count)

@@ -1,0 +1,150 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+from support.stores import files_of, put_in_cache, shards, weights
+from support.tiny import tiny
+
+from puna import store
+from puna.errors import ModelFileError, ModelNotFoundError, PunaError, RequestError
+from puna.gguf import read
+from puna.store.tags import choose, gguf_models
+
+SHARDS = {f"Q8_0/m-Q8_0-0000{i}-of-00002.gguf": data for i, data in enumerate(shards(2, 2), 1)}
+FILES = {
+    "m-Q4_K_M.gguf": weights(1),
+    "mmproj-BF16.gguf": weights(3, "clip"),
+    "mmproj-F16.gguf": weights(4, "clip"),
+    **SHARDS,
+}
+
+
+def downloaded(hub):
+    return sorted(name for name, _ in hub.downloads)
+
+
+def test_a_gguf_repository(hub, home):
+    hub.repositories["owner/gguf"] = FILES
+    default, sharded = store.resolve("owner/gguf"), store.pull("hf.co/owner/gguf:q8_0")
+    assert [path.read_bytes() for path in (default.path, *default.projectors)] == [weights(1), weights(4, "clip")]
+    assert [path.read_bytes() for path in read(sharded.path).paths] == list(SHARDS.values())
+    assert (sharded.details.parameter_size, sharded.details.families) == ("200K", ["llama", "clip"])
+    assert downloaded(hub) == [*SHARDS, "m-Q4_K_M.gguf", "mmproj-F16.gguf"]
+    with pytest.raises(ModelNotFoundError, match="m-Q8_0, m-Q4_K_M"):
+        store.resolve("owner/gguf:q2_k")
+
+    hub.requests.clear()
+    assert store.resolve("OWNER/gguf:Q8_0") == sharded and not hub.requests
+    for model in store.models():
+        store.delete(model.name)
+    assert not any(files_of(home).values())
+
+
+def test_a_download_is_resumed_and_checked(hub):
+    hub.repositories["owner/gguf"], hub.cut_at = {"m.gguf": weights(1)}, 1000
+    with pytest.raises(ModelNotFoundError, match="try again"):
+        store.pull("owner/gguf")
+    hub.cut_at, hub.spoil = None, True
+    with pytest.raises(ModelFileError, match="damaged"):
+        store.pull("owner/gguf")
+    hub.spoil = False
+    assert store.pull("owner/gguf").path.read_bytes() == weights(1)
+    assert [start for _, start in hub.downloads] == [0, 1000, 1000, 0]
+
+
+def test_the_cache_that_the_hubs_client_makes_is_used_in_place(hub, tmp_path):
+    hub.repositories["owner/gguf"] = FILES
+    cache = tmp_path / "hf"
+    for file in FILES:
+        huggingface_hub.hf_hub_download("owner/gguf", file, cache_dir=cache, endpoint=hub.url)
+    before = files_of(cache)
+    hub.downloads.clear()
+
+    assert {model.name for model in store.models()} == {"hf.co/owner/gguf:Q4_K_M", "hf.co/owner/gguf:Q8_0"}
+    model = store.find("owner/gguf:q8_0")
+    assert model.origin == "huggingface" and cache in model.path.parents and model.projectors
+    with pytest.raises(RequestError, match="Hugging Face cache"):
+        store.delete(model.name)
+    assert store.pull("owner/gguf").origin == "puna" and not hub.downloads
+    store.delete("owner/gguf")
+    store.copy(model.name, "mine")
+    assert files_of(cache) == before
+    shutil.rmtree(cache)
+    assert len(read(store.find("mine").path).tensors) == 2
+
+
+def test_a_checkpoint_is_downloaded_and_converted_once(hub, blobs):
+    unneeded = {"pytorch_model.bin": b"x", "onnx/config.json": b"x", "other.safetensors": b"x", "README.md": b"x"}
+    hub.repositories["owner/Tiny"] = files_of(tiny("bert").folder) | unneeded
+    with ThreadPoolExecutor() as pool:
+        path, same = pool.map(store.locate, ["owner/Tiny:q8_0"] * 2)
+    assert path == same == store.pull("owner/Tiny:q8_0").path
+    assert downloaded(hub).count("model.safetensors") == 1 and not set(downloaded(hub)) & set(unneeded)
+    metadata = read(path).metadata
+    assert [metadata[key] for key in ("general.name", "general.file_type", "bert.pooling_type")] == ["Tiny", 7, 1]
+    assert len(blobs()) == 2  # the checkpoint itself is not kept
+    assert store.show("owner/Tiny:q8_0").capabilities == ["embedding"]
+
+
+def test_a_cached_checkpoint_is_converted_without_the_network(tmp_path):
+    put_in_cache(tmp_path / "hf", "owner/tiny", files_of(tiny("llama").folder))
+    assert read(store.locate("owner/tiny")).tensors.keys() == read(tiny("llama").gguf).tensors.keys()
+
+
+def test_a_sharded_and_gated_checkpoint(hub, tmp_path, monkeypatch):
+    tiny("llama").model.save_pretrained(tmp_path / "shards", max_shard_size="200KB")
+    tiny("llama").tokenizer.save_pretrained(tmp_path / "shards")
+    hub.repositories["owner/gated"], hub.tokens["owner/gated"] = files_of(tmp_path / "shards"), "secret"
+    with pytest.raises(ModelNotFoundError, match="is gated"):
+        store.locate("owner/gated")
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    assert read(store.locate("owner/gated")).tensors.keys() == read(tiny("llama").gguf).tensors.keys()
+
+
+def test_refusals_come_before_any_weights(hub, monkeypatch):
+    files = files_of(tiny("llama").folder)
+    hub.repositories = {"owner/tiny": files, "owner/odd": files | {"config.json": b'{"architectures": ["Odd"]}'}}
+    for name, cause in {"owner/absent": "check the name", "owner/tiny:q3": "choose one", "owner/odd": "'Odd'"}.items():
+        with pytest.raises(PunaError, match=cause):
+            store.locate(name)
+    hub.spoil = True
+    with pytest.raises(ModelFileError, match=r"\.jinja|\.json"):
+        store.locate("owner/tiny")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelNotFoundError, match="HF_HUB_OFFLINE"):
+        store.locate("owner/tiny")
+    assert "model.safetensors" not in downloaded(hub)
+
+
+def test_a_hub_that_is_down(hub):
+    hub.respond = lambda request, path: None
+    with pytest.raises(ModelNotFoundError, match="cannot download owner/tiny"):
+        store.locate("owner/tiny")
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        ("q4_k_m", ["m-Q4_K_M"]),
+        ("ud-q4_k_m", ["m-UD-Q4_K_M"]),
+        ("f16", ["m.f16"]),
+        ("m-bf16.gguf", ["m-BF16"]),
+        ("q4_k", []),
+        ("q6_k", []),
+        ("q5_0", ["large-Q5_0", "small-Q5_0"]),
+    ],
+)
+def test_tags_pick_whole_words(tag, expected):
+    names = [
+        "m-Q4_K_M",
+        "m-UD-Q4_K_M",
+        "m.f16",
+        "m-BF16",
+        "mmproj-f16",
+        "m-Q6_K-00001-of-00002",
+        "large-Q5_0",
+        "small-Q5_0",
+    ]
+    assert choose(list(gguf_models([f"{name}.gguf" for name in names])), tag) == expected

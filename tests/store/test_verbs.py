@@ -1,0 +1,65 @@
+"""The store's verbs."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from click.testing import CliRunner
+from support.hub import Server, running
+from support.stores import put, weights
+
+from puna import store
+from puna.cli import main
+
+
+def puna(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.stderr if status else result.stdout
+
+
+def test_a_model_from_pull_to_push(registry, tmp_path):
+    registry.add("library/tiny:1b", model=weights(1), system=b"Be \x1b[31mbrief.", license=b"MIT")
+    puna("pull", "tiny:1b")
+    modelfile = put(tmp_path / "Modelfile", b'\xef\xbb\xbffrom tiny:1b\r\nSYSTEM """a\r\nb"""\r\nPARAMETER top_k 3\r\n')
+    puna("create", "mine", "-f", modelfile)
+    assert puna("show", "mine", "--system") == "a\nb\n" and puna("show", "mine", "--license") == "MIT\n"
+    assert ["top_k", "3"] in [line.split() for line in puna("show", "mine", "-v").splitlines()]
+    assert "\x1b" not in puna("show", "tiny:1b") + puna("show", "tiny:1b", "--modelfile")
+
+    target = f"{registry.host}/ada/mine"
+    puna("cp", "mine", target)
+    puna("push", target, "--insecure")
+    assert "ada/mine:latest" in registry.manifests
+    puna("rm", target, "tiny:1b")
+    header, row = (line.split() for line in puna("ls").splitlines())
+    assert header[:2] == ["NAME", "ID"] and row[:4] == ["mine:latest", store.find("mine").digest[:12], "400", "KB"]
+    assert len(puna("list", "other").splitlines()) == 1
+    assert "not found" in puna("rm", "tiny:1b", status=1)
+
+
+class Ollama(Server):
+    def respond(self, request, path):
+        if path == "/api/ps":
+            until = (datetime.now(UTC) + timedelta(seconds=290)).isoformat()
+            model = {"name": "m:1b", "digest": "d" * 64, "size": 2 * 10**9, "expires_at": until, "context_length": 64}
+            return request.answer(200, {"models": [model]})
+        self.asked = json.loads(request.body)
+        return request.answer(*((200, {}) if self.asked["model"] == "m:1b" else (404, {"error": "no such model"})))
+
+
+def test_ps_and_stop_ask_the_server(monkeypatch):
+    with running(Ollama()) as server:
+        monkeypatch.setenv("OLLAMA_HOST", server.host)
+        assert " ".join(puna("ps").splitlines()[1].split()) == f"m:1b {'d' * 12} 2.0 GB 100% CPU 64 4 minutes from now"
+        puna("stop", "m:1b")
+        assert server.asked["keep_alive"] == 0
+        assert "no such model" in puna("stop", "other", status=1)
+        server.respond = lambda request, path: None
+        assert "puna serve" in puna("ps", status=1)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1:port", "ftp://127.0.0.1"])
+def test_a_bad_address_is_named(monkeypatch, host):
+    monkeypatch.setenv("OLLAMA_HOST", host)
+    assert "OLLAMA_HOST" in puna("ps", status=1)
