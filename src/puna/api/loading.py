@@ -3,35 +3,41 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from puna import gguf, text
+from puna.api import stored
 from puna.api.model import Model
 from puna.api.prompts import Prompts
 from puna.engine.budget import Plan
 from puna.engine.loading import Prepared, Settings, load_scheduler, prepare, start
-from puna.engine.options import checked, stated_defaults
+from puna.engine.options import checked
 from puna.errors import RequestError
-from puna.store import locate
+from puna.store import Source, resolve
 
 Name = str | os.PathLike[str]
+Progress = Callable[[int, int], None]
 
 
-def _locate(name: Name, progress: Callable[[int, int], None] | None = None) -> Path:
+def _resolve(name: Name | Source, progress: Progress | None = None) -> Source:
+    if isinstance(name, Source):
+        return name
     if not isinstance(name, str | os.PathLike):
         raise RequestError(f"a model is named by text or a path, not by a {type(name).__name__}")
-    return locate(name, progress)
+    return resolve(name, progress)
 
 
-def _prepare(name: Name, draft: Name | None, progress: Callable[[int, int], None] | None, **settings: Any) -> Prepared:
+def _prepare(source: Source, draft: Name | None, progress: Progress | None, **settings: Any) -> Prepared:
+    file = gguf.read(source.path)
+    settings = stored.settings(source, file.metadata, settings)
     chosen = checked({**settings, "kv_type": str(settings["kv_type"]).lower()}, Settings, "setting")
-    file = gguf.read(_locate(name, progress))
-    return prepare(file, None if draft is None else gguf.read(_locate(draft, progress)), chosen)
+    if draft is None and chosen.speculate:
+        draft = source.draft
+    return prepare(file, None if draft is None else gguf.read(_resolve(draft, progress).path), chosen)
 
 
 def load(
-    name: Name,
+    name: Name | Source,
     *,
     threads: int | None = None,
     context: int | None = None,
@@ -41,21 +47,22 @@ def load(
     draft: Name | None = None,
     kv_type: str = "f16",
     chat_template: Name | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Model:
-    """Load a GGUF file, a Hugging Face folder or `owner/repo[:tag]`, downloading and converting it once if need be.
+    """Load a GGUF file, a Hugging Face folder or a named model, downloading and converting it once if need be.
 
     `threads` defaults to the usable physical cores, `context` to what the model was trained on, and `memory`, in
     bytes, to what is available. `draft` names a small model of the same vocabulary to guess ahead. `chat_template` is
     used instead of the model's: a name such as "chatml", a path, or Jinja source. `progress` is called with bytes done
-    and their total while converting.
+    and their total while downloading or converting.
     """
     if chat_template is not None:
         from puna.chat.named import template_source
 
         chat_template = template_source(chat_template)
+    source = _resolve(name, progress)
     prepared = _prepare(
-        name,
+        source,
         draft,
         progress,
         threads=threads,
@@ -66,27 +73,28 @@ def load(
         kv_type=kv_type,
     )
     metadata = prepared.file.metadata
-    defaults = stated_defaults(metadata)
+    defaults, template = stored.defaults(source, metadata), chat_template or stored.template(source, metadata)
     with ThreadPoolExecutor(1) as pool:  # the weights are repacked by native threads while the tokenizer is built
         loading = pool.submit(load_scheduler, prepared)
-        prompts = Prompts(prepared.models[0], text.Tokenizer(metadata), prepared.plan.context, chat_template)
+        tokenizer = text.Tokenizer(metadata)
+        prompts = Prompts(prepared.models[0], tokenizer, prepared.plan.context, template, stored.opening(source))
         scheduler = loading.result()
     return Model(start(prepared, scheduler, prompts.tokenizer), prompts, prepared.plan, defaults)
 
 
 def fit(
-    name: Name,
+    name: Name | Source,
     *,
     context: int | None = None,
     memory: int | None = None,
     draft: Name | None = None,
     kv_type: str = "f16",
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Plan:
     """The memory plan that `load` would follow. No weights are loaded."""
-    return _prepare(name, draft, progress, context=context, memory=memory, kv_type=kv_type).plan
+    return _prepare(_resolve(name, progress), draft, progress, context=context, memory=memory, kv_type=kv_type).plan
 
 
 def load_tokenizer(name: Name) -> text.Tokenizer:
     """A model's tokenizer alone. No weights are read."""
-    return text.load_tokenizer(_locate(name))
+    return text.load_tokenizer(_resolve(name).path)

@@ -26,10 +26,18 @@ Messages = str | Sequence[Mapping[str, Any]]
 
 
 class Prompts:
-    def __init__(self, model: Traced, tokenizer: Tokenizer, context: int, chat_template: str | None) -> None:
+    def __init__(
+        self,
+        model: Traced,
+        tokenizer: Tokenizer,
+        context: int,
+        chat_template: str | None,
+        opening: Sequence[dict[str, Any]] = (),
+    ) -> None:
         config = model.config
         self.tokenizer, self.context, self.task, self.pooling = tokenizer, context, model.task, model.pooling
         self._source = chat_template or config.metadata.text("tokenizer.chat_template", None)
+        self._opening = opening
         self._format: ChatFormat | None = None
         self._lock, self._closed = threading.Lock(), False
         self._wants_marks = not model.layout.cuts_anywhere
@@ -107,7 +115,7 @@ class Prompts:
                 template = ChatTemplate(self._source, self.tokenizer)
                 from puna.chat.format import ChatFormat  # only now, while that process starts
 
-                self._format = ChatFormat(template)
+                self._format = ChatFormat(template, self._opening)
             return self._format
 
     def close(self) -> None:

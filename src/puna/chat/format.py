@@ -1,9 +1,10 @@
 """From a conversation and its options to a prompt, the guidance of its reply, and the means to read that."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
+from itertools import dropwhile, takewhile
 from typing import Annotated, Any
 
 import msgspec
@@ -51,7 +52,8 @@ class Exchange:
 class ChatFormat:
     """A template, and what has been learnt from it. Threads can share one."""
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, opening: Sequence[Json] = ()) -> None:
+        self._opening = opening
         self.template, tokenizer = template, template.tokenizer
         vocabulary, self._ends = tokenizer.vocabulary, tokenizer.end_tokens
         self._controls = SpecialFinder(vocabulary.controls)
@@ -94,7 +96,15 @@ class ChatFormat:
         return self._opened(self._checked(messages), read_tools(options.tools), options, False)[0]
 
     def _checked(self, messages: object) -> list[Json]:
-        return self.template.checked([{"role": "user", "content": messages}] if isinstance(messages, str) else messages)
+        """With the model's opening messages, whose system prompt gives way to the conversation's own."""
+        given = self.template.checked(
+            [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        )
+        opening = self.template.checked(self._opening) if self._opening else []
+        own = list(takewhile(lambda message: message["role"] in ("system", "developer"), given))
+        if own:
+            opening = list(dropwhile(lambda message: message["role"] == "system", opening))
+        return [*own, *opening, *given[len(own) :]]
 
     def _opened(
         self, messages: list[Json], tools: list[Tool], options: ChatOptions, marks: bool

@@ -96,7 +96,7 @@ def given(values: Mapping[str, Any], flags: list[click.Option] | None = None) ->
 
 def load(name: str, values: Mapping[str, Any]) -> "puna.Model":
     settings = given(values, setting_flags())
-    with converting() as progress:
+    with converting("Preparing") as progress:
         return puna.load(name, progress=progress, **settings)
 
 

@@ -79,7 +79,7 @@ def read_text(path: str = "-") -> str:
 
 
 @contextmanager
-def converting() -> Iterator[Callable[[int, int], None]]:
+def converting(label: str = "Converting") -> Iterator[Callable[[int, int], None]]:
     """A progress callback whose bar appears only if it is called."""
     with ExitStack() as stack:
         bar = None
@@ -87,7 +87,7 @@ def converting() -> Iterator[Callable[[int, int], None]]:
         def advance(done: int, total: int) -> None:
             nonlocal bar
             if bar is None:
-                bar = stack.enter_context(click.progressbar(length=total, label="Converting", file=sys.stderr))
+                bar = stack.enter_context(click.progressbar(length=total, label=label, file=sys.stderr))
             bar.update(done - bar.pos)
             if done == total:
                 stack.close()

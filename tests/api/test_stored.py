@@ -1,0 +1,43 @@
+"""What a stored model states takes effect."""
+
+import pytest
+from support.command import puna_command
+from support.tiny import tiny
+
+import puna
+from puna import store
+
+MODELFILE = """
+FROM {path}
+DRAFT {path}
+TEMPLATE {{{{ range .Messages }}}}{{{{ .Role }}}}={{{{ .Content }}}};{{{{ end }}}}assistant=
+SYSTEM S
+MESSAGE user U
+MESSAGE assistant A
+PARAMETER num_ctx 60
+PARAMETER num_predict 5
+PARAMETER temperature 0
+"""
+
+
+@pytest.fixture(scope="module")
+def stored():
+    path = tiny("llama").gguf
+    yield store.create_from_modelfile("custom", MODELFILE.format(path=path), path.parent)
+    store.delete("custom")
+
+
+def test_in_python_and_on_the_command_line(stored):
+    with puna.load(stored) as model, puna.load(stored.path) as plain:
+        assert model.apply_template("Hi") == "system=S;user=U;assistant=A;user=Hi;assistant="
+        own = [{"role": "system", "content": "Mine"}, {"role": "user", "content": "Hi"}]
+        assert model.apply_template(own) == "system=Mine;user=U;assistant=A;user=Hi;assistant="
+        assert model.context == 60
+        assert model.generate("Hi").tokens == plain.generate("Hi", temperature=0, max_tokens=5).tokens
+        assert len(model.generate("Hi", max_tokens=7, ignore_eos=True).tokens) == 7
+        assert puna_command("run", "custom", "Hi")[0].strip() == model.chat("Hi").text.strip()
+
+
+def test_the_caller_wins_and_the_draft_is_planned_for(stored):
+    assert puna.fit("custom", context=32).context == 32
+    assert puna.fit("custom").weights == 2 * puna.fit(stored.path).weights
