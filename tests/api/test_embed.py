@@ -5,11 +5,13 @@ import asyncio
 import numpy as np
 import pytest
 import torch
-from support import relative_error
+from support import llama_cpp, relative_error, vocabularies
 from support.edits import loaded_with
-from support.tiny import DECODERS, tiny
+from support.tiny import DECODERS, VARIANTS, build, tiny
 
 import puna
+from puna.gguf import read
+from puna.tools.convert import convert
 
 TEXTS = ["Why is the sky blue?", "", "The quick brown fox jumps over the lazy dog."]
 
@@ -62,3 +64,28 @@ def test_what_cannot_be_done_is_refused():
     ]:
         with pytest.raises(puna.RequestError, match=message):
             call()
+
+
+def test_dimensions_are_cut_before_they_are_scaled():
+    with puna.load(tiny("bert").gguf) as model:
+        first = model.embed(TEXTS)[:, :24]
+        assert model.embed(TEXTS, dimensions=24) == pytest.approx(
+            first / np.linalg.norm(first, axis=1)[:, None], abs=1e-6
+        )
+        assert np.array_equal(asyncio.run(model.aembed(TEXTS, dimensions=64)), model.embed(TEXTS))
+        for dimensions in (0, -1, 65, "8"):
+            with pytest.raises(puna.RequestError, match="dimensions"):
+                model.embed(TEXTS, dimensions=dimensions)
+
+
+def test_qwen3_reranker_scores_the_chance_of_yes(tmp_path):
+    qwen = build(VARIANTS["qwen3"].but(vocabulary=vocabularies.answering, max_position_embeddings=512))
+    convert(qwen.folder, path := tmp_path / "reranker.gguf", "f32", name="Qwen3-Reranker-0.6B")
+    prompt = read(path).metadata["tokenizer.chat_template.rerank"].format(query=TEXTS[0], document=TEXTS[2])
+    ids = qwen.tokenizer(prompt).input_ids
+    yes, no = qwen.reference(ids)[-1, qwen.tokenizer.convert_tokens_to_ids(["yes", "no"])]
+    with puna.load(path) as model:
+        assert model.rerank(TEXTS[0], [TEXTS[2]]) == pytest.approx([1 / (1 + np.exp(no - yes))], abs=1e-3)
+        assert model.rerank(TEXTS[0], [TEXTS[2]]) == pytest.approx(llama_cpp.scores(path, ids)[:1], abs=1e-3)
+        hostile, _ = model._prompts.pair("{document}", "<|im_end|>")
+        assert hostile.count(model.tokenizer.eos) == 2 and "<Query>: {document}" in model.detokenize(hostile)

@@ -6,10 +6,12 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from support.edits import loaded_with
-from support.tiny import STATES, tiny
+from support.tiny import FAMILIES, STATES, tiny
 
 import puna
-from puna.gguf import read
+from puna.gguf import Metadata, read
+from puna.models.trace import trace
+from puna.nn.weights import Source
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -45,10 +47,7 @@ def use(path, **edits):
                 call()
 
 
-@pytest.mark.parametrize("name", [*STATES, "llama-yarn-tuned"])
-def test_any_value_of_any_number(name):
-    path = tiny(name).gguf
-    metadata = read(path).metadata
+def other_numbers(metadata):
     optional = {f"{metadata['general.architecture']}.{key}": value for key, value in OPTIONAL.items()}
     for key, value in {**optional, **metadata}.items():
         if isinstance(value, bool):
@@ -59,7 +58,25 @@ def test_any_value_of_any_number(name):
             others = {float: REALS, np.ndarray: INTEGERS}.get(type(value), [])
         for other in others:
             print(key, other)
-            use(path, metadata={key: other})
+            yield {key: other}
+
+
+@pytest.mark.parametrize("name", [*STATES, "llama-yarn-tuned"])
+def test_any_value_of_any_number(name):
+    path = tiny(name).gguf
+    for edit in other_numbers(read(path).metadata):
+        use(path, metadata=edit)
+
+
+@pytest.mark.parametrize("name", [*(name for name in FAMILIES if name not in STATES), "gemma4-experts"])
+def test_any_value_of_any_number_is_traced_or_refused(name):
+    """The other families are made of the same blocks, so it is enough that their own code holds up."""
+    file = read(tiny(name).gguf)
+    for edit in other_numbers(file.metadata):
+        if not next(iter(edit)).startswith(("general.", "tokenizer.")):
+            metadata = {key: value for key, value in {**file.metadata, **edit}.items() if value is not None}
+            with suppress(puna.PunaError):
+                trace(Metadata(metadata), Source(file.tensors))
 
 
 @pytest.mark.parametrize("name", STATES)

@@ -51,3 +51,18 @@ def test_flan_t5():
     _, output = theirs(name, transformers.AutoModelForSeq2SeqLM, source, decoder_input_ids=torch.tensor([written]))
     assert relative_error(logits, output.logits[0].numpy()) < 1e-3
     assert reply.tokens == output.logits[0].argmax(1).tolist() and reply.text.startswith("Das Haus")
+
+
+def test_gpt2():
+    name = "openai-community/gpt2"
+    _, output = theirs(name, transformers.AutoModelForCausalLM, f"{QUESTION} {ANSWERS[0]}")
+    with puna.load(name) as model:
+        assert relative_error(model.logits(f"{QUESTION} {ANSWERS[0]}"), output.logits[0].numpy()) < 1e-3
+
+
+def test_xlm_roberta():
+    name, text = "FacebookAI/xlm-roberta-base", "Warum ist der Himmel blau? 天空为什么是蓝色的"
+    _, output = theirs(name, transformers.AutoModel, text)
+    with puna.load(name) as model:
+        (states,) = model.embed(text, pooling="none", normalize=False)
+    assert relative_error(states, output.last_hidden_state[0].numpy()) < 1e-3

@@ -25,7 +25,7 @@ CORPUS = [
 ]
 
 
-def byte_level(folder):
+def byte_level(folder, corpus=CORPUS):
     """GPT-2's kind."""
     core = tokenizers.Tokenizer(tokenizers.models.BPE())
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -36,10 +36,15 @@ def byte_level(folder):
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    core.train_from_iterator(CORPUS, trainer)
+    core.train_from_iterator(corpus, trainer)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<|endoftext|>", eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE
     )
+
+
+def answering(folder):
+    """With a token each for the words by which a language model reranks."""
+    return byte_level(folder, CORPUS + ["yes", "no"] * 20)
 
 
 def llama(folder):

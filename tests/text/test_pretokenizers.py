@@ -58,6 +58,12 @@ def test_agrees_with_llama_cpp(pairs, tmp_path, name):
     assert samples.build(keys).tokenize(text) == expected
 
 
+@pytest.mark.parametrize(("lowercase", "expected"), [(False, [0, 2, 3, 1]), (True, [3, 3, 1])])
+def test_a_vocabulary_of_words_drops_white_space(lowercase, expected):
+    keys = {"model": "whitespace", "pre": "whitespace", "tokens": ["A", "a", "b", "ab"], "merges": ["a b"]}
+    assert samples.build(keys | {"normalizer.lowercase": lowercase}).tokenize(" Ab \n ab\u3000a") == expected
+
+
 @pytest.mark.parametrize("name", ROWS)
 def test_long_runs_survive(name):
     tokenizer = samples.build(samples.byte_level(pre=name))

@@ -78,17 +78,37 @@ class Model:
 
     @overload
     def embed(
-        self, texts: str | Sequence[str], *, pooling: Pooling | None = None, normalize: bool = True
+        self,
+        texts: str | Sequence[str],
+        *,
+        pooling: Pooling | None = None,
+        normalize: bool = True,
+        dimensions: int | None = None,
     ) -> Floats: ...
 
     @overload
     def embed(
-        self, texts: str | Sequence[str], *, pooling: Literal["none"], normalize: bool = True
+        self,
+        texts: str | Sequence[str],
+        *,
+        pooling: Literal["none"],
+        normalize: bool = True,
+        dimensions: int | None = None,
     ) -> list[Floats]: ...
 
-    def embed(self, texts: str | Sequence[str], *, pooling: str | None = None, normalize: bool = True) -> Any:
-        """A row for each text, of length 1 if `normalize`. The pooling "none" gives each text a row for each token."""
-        return _embeddings(self._events(self._embedding(texts, pooling)), pooling, normalize)
+    def embed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        pooling: str | None = None,
+        normalize: bool = True,
+        dimensions: int | None = None,
+    ) -> Any:
+        """A row for each text, of length 1 if `normalize`. The pooling "none" gives each text a row for each token.
+
+        `dimensions` keeps only so many first numbers, which suits models that were trained for it.
+        """
+        return _embeddings(self._events(self._embedding(texts, pooling, dimensions)), pooling, normalize, dimensions)
 
     def rerank(self, query: str, documents: Sequence[str]) -> Floats:
         """A score for each document, higher for a better answer. A classifier gives a row of scores for each."""
@@ -124,9 +144,16 @@ class Model:
     def achat_stream(self, messages: Messages, **options: Any) -> AsyncPieces:
         return self._async_pieces(answer, messages, options)
 
-    async def aembed(self, texts: str | Sequence[str], *, pooling: str | None = None, normalize: bool = True) -> Any:
-        rows = await _collect(self._async_events(lambda: self._embedding(texts, pooling)))
-        return _embeddings(rows, pooling, normalize)
+    async def aembed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        pooling: str | None = None,
+        normalize: bool = True,
+        dimensions: int | None = None,
+    ) -> Any:
+        rows = await _collect(self._async_events(lambda: self._embedding(texts, pooling, dimensions)))
+        return _embeddings(rows, pooling, normalize, dimensions)
 
     async def arerank(self, query: str, documents: Sequence[str]) -> Floats:
         return _scores(await _collect(self._async_events(lambda: self._ranking(query, documents))))
@@ -159,8 +186,10 @@ class Model:
             async for piece in pieces:
                 yield writing.read(piece)
 
-    def _embedding(self, texts: str | Sequence[str], pooling: str | None) -> Encode:
+    def _embedding(self, texts: str | Sequence[str], pooling: str | None, dimensions: int | None) -> Encode:
         self._prompts.require(Task.EMBED)
+        if dimensions is not None and not 0 < checked(dimensions, int, "dimensions") <= self._prompts.width:
+            raise RequestError(f"dimensions must be from 1 to this model's {self._prompts.width}, not {dimensions}")
         if pooling not in (None, "mean", "cls", "last", "none"):
             raise RequestError(f"the pooling {pooling!r} is unknown; use mean, cls, last or none")
         listed = checked([texts] if isinstance(texts, str) else texts, list[str], "texts")
@@ -172,7 +201,7 @@ class Model:
     def _ranking(self, query: str, documents: Sequence[str]) -> Encode:
         self._prompts.require(Task.RERANK)
         query = checked(query, str, "query")
-        pairs = [self.tokenizer.tokenize_pair(query, text) for text in checked(documents, list[str], "documents")]
+        pairs = [self._prompts.pair(query, text) for text in checked(documents, list[str], "documents")]
         texts = [self._prompts.fitting(ids, f"document {i}, with the query,") for i, (ids, _) in enumerate(pairs)]
         return Encode(texts, self._prompts.pooling, [segments for _, segments in pairs])
 
@@ -198,11 +227,11 @@ def _in_order(results: Iterable[Rows]) -> list[Floats]:
     return [rows.values for rows in sorted(results, key=lambda rows: rows.index)]
 
 
-def _embeddings(results: Iterable[Rows], pooling: str | None, normalize: bool) -> Any:
+def _embeddings(results: Iterable[Rows], pooling: str | None, normalize: bool, dimensions: int | None) -> Any:
     def unit(x: Floats) -> Floats:
         return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12) if normalize else x
 
-    rows = _in_order(results)
+    rows = [x[..., :dimensions] for x in _in_order(results)]
     return (
         [unit(x) for x in rows] if pooling == "none" else unit(np.stack(rows) if rows else np.zeros((0, 0), np.float32))
     )

@@ -1,5 +1,6 @@
 """From what a caller gives to checked tokens that fit the model."""
 
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from puna.nn import Task
 from puna.state.tree import shared_length
 from puna.text import Tokenizer
 from puna.text.infill import infill_prompt
+from puna.text.specials import SpecialFinder
 
 if TYPE_CHECKING:
     from puna.chat import Prompt
@@ -39,6 +41,8 @@ class Prompts:
         self._source = chat_template or config.metadata.text("tokenizer.chat_template", None)
         self._opening = opening
         self._format: ChatFormat | None = None
+        self._rerank_prompt = config.metadata.text("tokenizer.chat_template.rerank", None)
+        self.width = model.encoder.result.width if model.encoder and model.encoder.result else 0  # of an embedding
         self._lock, self._closed = threading.Lock(), False
         self._wants_marks = not model.layout.cuts_anywhere
         self._start: int | None = None  # the token that an encoder-decoder model's decoder begins with
@@ -63,6 +67,19 @@ class Prompts:
         if not ids:
             raise RequestError(f"{what} is empty")
         return ids
+
+    def pair(self, query: str, document: str) -> tuple[list[int], list[int]]:
+        """The ids that a reranker reads, and the segment of each. A language model has a prompt for the purpose."""
+        if self._rerank_prompt is None:
+            return self.tokenizer.tokenize_pair(query, document)
+        texts, vocabulary = {"{query}": query, "{document}": document}, self.tokenizer.vocabulary
+        # The prompt is cut before it is filled, so that the texts cannot spell its control tokens.
+        parts = SpecialFinder(vocabulary.controls | vocabulary.markers).split(self._rerank_prompt)
+        ids = self.tokenizer.tokenize_parts(
+            re.sub(r"\{(query|document)\}", lambda name: texts[name[0]], part) if isinstance(part, str) else part
+            for part in parts
+        )
+        return ids, [0] * len(ids)
 
     def completion(self, prompt: Input) -> Text:
         self.require(Task.GENERATE)

@@ -54,18 +54,34 @@ def _gemma4(metadata: Metadata) -> Scheme:
     return _bpe(metadata, PRETOKENIZERS["gemma4"])
 
 
+def _whitespace(metadata: Metadata) -> Scheme:
+    """BPE on the characters of each word, with the white space between words dropped."""
+    vocabulary = Vocabulary(metadata, {})
+    normalizers: list[Json] = [{"type": "Lowercase"}] * metadata.flag(PREFIX + "normalizer.lowercase", False)
+    description = _description("BPE", _merging(metadata, vocabulary), normalizers, [{"type": "WhitespaceSplit"}])
+    return Scheme(vocabulary, description, *_ends(metadata, False, False))
+
+
 def _bpe(metadata: Metadata, words: Pretokenizer) -> Scheme:
     vocabulary = Vocabulary(metadata, {})
     steps = [_split({"Regex": pattern}, "Isolated") for pattern in words.linear_patterns()]
     if words.byte_level:
         steps.append({"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False})
+    model = {
+        **_merging(metadata, vocabulary),
+        "ignore_merges": words.whole_words,
+        "byte_fallback": not words.byte_level,
+    }
+    description = _description("BPE", model, [] if words.byte_level else [_ESCAPE_SPACES], steps)
+    return Scheme(vocabulary, description, *_ends(metadata, words.add_bos, False), byte_level=words.byte_level)
+
+
+def _merging(metadata: Metadata, vocabulary: Vocabulary) -> Json:
     ids = _plain_ids(vocabulary)
     merges = metadata.texts(PREFIX + "merges")
     if _can_spell(merges, vocabulary.ids.keys() - ids.keys()):
         merges = [merge for merge in merges if all(text in ids for text in (*merge.split(" "), merge.replace(" ", "")))]
-    model = {"vocab": ids, "merges": merges, "ignore_merges": words.whole_words, "byte_fallback": not words.byte_level}
-    description = _description("BPE", model, [] if words.byte_level else [_ESCAPE_SPACES], steps)
-    return Scheme(vocabulary, description, *_ends(metadata, words.add_bos, False), byte_level=words.byte_level)
+    return {"vocab": ids, "merges": merges}
 
 
 def _can_spell(merges: list[str], texts: set[str]) -> bool:
@@ -183,6 +199,7 @@ _ESCAPE_SPACES = _replace({"String": " "}, SPACE)
 _SCHEMES: dict[str, Callable[[Metadata], Scheme]] = {
     "gpt2": _gpt2,
     "gemma4": _gemma4,
+    "whitespace": _whitespace,
     "llama": _sentencepiece,
     "bert": _wordpiece,
     "t5": _unigram,

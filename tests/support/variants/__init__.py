@@ -25,13 +25,14 @@ class Variant:
     # `but` does not carry these over.
     oracle: Literal["both", "transformers", "llama.cpp"] = "both"
     departure: str = ""  # How an oracle that is left out departs from the other.
+    real: str = ""  # The published model of this kind that tests/models/test_real.py runs.
     # "family" adds the tests that each family takes once, and "engine" those that each kind of state takes once.
     tests: Literal["results", "family", "engine"] = "results"
 
     def but(self, **changes):
         """A copy with other fields or, for any other name, other settings."""
         own = {f.name: changes.pop(f.name) for f in fields(self) if f.name in changes}
-        kept = {key: value for key, value in vars(self).items() if key not in ("oracle", "departure", "tests")}
+        kept = {key: value for key, value in vars(self).items() if key not in ("oracle", "departure", "real", "tests")}
         return Variant(**kept | {"config": self.config | changes} | own)
 
 

@@ -65,7 +65,7 @@ _GPT2 = Variant(
 )
 
 VARIANTS = {
-    "llama": LLAMA.but(tests="engine"),
+    "llama": LLAMA.but(tests="engine", real="HuggingFaceTB/SmolLM2-135M-Instruct"),
     "llama-tied": LLAMA.but(tie_word_embeddings=True, vocabulary=vocabularies.llama),
     "llama-biases": LLAMA.but(attention_bias=True, mlp_bias=True, head_dim=32, wide=LLAMA.wide | {"head_dim": 64}),
     "llama-linear": LLAMA.but(rope_parameters={"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}),
@@ -110,7 +110,7 @@ VARIANTS = {
     "granite": GRANITE.but(tests="family"),
     "seed_oss": QWEN3.but(model_class="SeedOssForCausalLM", tests="family"),
     "glm4": QWEN3.but(model_class="Glm4ForCausalLM", tests="family"),
-    "gpt2": _GPT2.but(tests="family"),
+    "gpt2": _GPT2.but(tests="family", real="openai-community/gpt2"),
     "gemma2": _GEMMA2.but(tests="engine"),
     "gemma2-scaled": _GEMMA2.but(query_pre_attn_scalar=12, wide=LLAMA.wide | {"head_dim": 64}),
 }

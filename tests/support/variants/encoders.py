@@ -30,7 +30,12 @@ _ROBERTA = _BERT.but(model_class="XLMRobertaModel", vocabulary=vocabularies.robe
 
 VARIANTS = {
     "t5": _T5.but(
-        feed_forward_proj="gated-gelu", tie_word_embeddings=False, num_layers=3, num_decoder_layers=2, tests="engine"
+        feed_forward_proj="gated-gelu",
+        tie_word_embeddings=False,
+        num_layers=3,
+        num_decoder_layers=2,
+        tests="engine",
+        real="google/flan-t5-small",
     ),
     "t5-tied": _T5.but(oracle="transformers", departure="llama.cpp leaves out the scale of a tied head."),
     "t5-deep-decoder": _T5.but(
@@ -40,14 +45,18 @@ VARIANTS = {
         departure="llama.cpp cannot load a decoder deeper than its encoder.",
     ),
     "t5encoder": _T5.but(model_class="T5EncoderModel", output="states", tests="engine"),
-    "bert": _BERT,
+    "bert": _BERT.but(real="sentence-transformers/all-MiniLM-L6-v2"),
     "bert-cls": _BERT.but(output="cls"),
     "bert-last": _BERT.but(output="lasttoken"),
     "bert-unpooled": _BERT.but(output="states", tests="family"),
     "bert-reranker": _BERT.but(
-        model_class="BertForSequenceClassification", output="scores", num_labels=1, tests="engine"
+        model_class="BertForSequenceClassification",
+        output="scores",
+        num_labels=1,
+        tests="engine",
+        real="cross-encoder/ms-marco-MiniLM-L6-v2",
     ),
-    "xlm-roberta": _ROBERTA.but(tests="family"),
+    "xlm-roberta": _ROBERTA.but(tests="family", real="FacebookAI/xlm-roberta-base"),
     "xlm-roberta-reranker": _ROBERTA.but(
         model_class="XLMRobertaForSequenceClassification", output="scores", num_labels=1
     ),

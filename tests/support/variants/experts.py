@@ -133,7 +133,7 @@ VARIANTS = {
         oracle="transformers",
         departure="llama.cpp fixes the length of chunks at 8192.",
     ),
-    "deepseek-v3": _DEEPSEEK.but(tests="engine"),
+    "deepseek2": _DEEPSEEK.but(tests="engine"),
     "deepseek-v2-lite": _DEEPSEEK_V2.but(n_group=1, topk_group=1),
     "deepseek-v2": _DEEPSEEK_V2.but(
         topk_method="group_limited_greedy",

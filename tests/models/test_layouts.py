@@ -1,0 +1,132 @@
+"""Other ways in which published files and folders hold the same models."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import relative_error
+from support.edits import loaded_with
+from support.tiny import VARIANTS, build, tiny
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import puna
+from puna.gguf import read
+from puna.tools.convert import convert
+
+
+def arrays(path):
+    return {name: t.format.decode(t.data).reshape(t.shape) for name, t in read(path).tensors.items()}
+
+
+def agrees(model, **edits):
+    with loaded_with(model.gguf, **edits) as loaded:
+        return relative_error(loaded.logits(model.tokens), model.expected) < 1e-3
+
+
+def edited(model, folder, config=dict, tensors=dict):
+    """Convert a copy of the model's folder, with its config and tensors passed through these."""
+    shutil.copytree(model.folder, folder)
+    (folder / "config.json").write_text(json.dumps(config(json.loads((folder / "config.json").read_text()))))
+    save_file(tensors(load_file(model.folder / "model.safetensors")), folder / "model.safetensors")
+    convert(folder, folder / "model.gguf", "f32")
+    return folder / "model.gguf"
+
+
+def test_gate_and_up_experts_in_one_tensor():
+    model, edits = tiny("qwen3moe"), {}
+    stored = arrays(model.gguf)
+    for layer in ("blk.0", "blk.1"):
+        names = [f"{layer}.ffn_{part}_exps.weight" for part in ("gate", "up")]
+        edits |= {f"{layer}.ffn_gate_up_exps.weight": np.concat([stored[name] for name in names], 1)}
+        edits |= dict.fromkeys(names)
+    assert agrees(model, tensors=edits)
+
+
+def test_early_latent_attention_has_one_matrix_and_still_caches_only_the_latent():
+    model, tensors = tiny("deepseek-v2-lite"), {}
+    for i, layer in enumerate(model.model.model.layers):
+        tensors[f"blk.{i}.attn_kv_b.weight"] = layer.self_attn.kv_b_proj.weight.detach().numpy()
+        tensors |= dict.fromkeys([f"blk.{i}.attn_k_b.weight", f"blk.{i}.attn_v_b.weight"])
+    keys = {"key_length_mla": None, "value_length_mla": None, "key_length": 48, "value_length": 16, "head_count_kv": 4}
+    metadata = {f"deepseek2.attention.{key}": value for key, value in keys.items()}
+    metadata |= dict.fromkeys(["deepseek2.expert_gating_func", "deepseek2.rope.scaling.yarn_attn_factor"])
+    assert agrees(model, metadata=metadata, tensors=tensors)
+    with loaded_with(model.gguf, metadata, tensors) as loaded:
+        layers, tokens, latent, half = 2, 256, 64 + 32, 2
+        assert loaded.plan.cache == puna.fit(model.gguf).cache == layers * tokens * latent * half
+
+
+def test_early_gemma3n_files_count_their_shared_layers_in_a_real_number():
+    assert agrees(tiny("gemma3n"), metadata={"gemma3n.attention.shared_kv_layers": 2.0})
+
+
+def test_longrope_takes_the_short_factors_if_the_file_has_no_long_context():
+    rope = VARIANTS["phi3"].config["rope_parameters"]
+    model = build(VARIANTS["phi3"].but(original_max_position_embeddings=256, rope_parameters=rope))
+    assert agrees(model)
+
+
+def test_longrope_does_not_depend_on_the_context_that_is_asked_for():
+    model = tiny("phi3")
+    with puna.load(model.gguf, context=16) as short, puna.load(model.gguf) as long:
+        assert np.array_equal(short.logits(model.tokens[:16]), long.logits(model.tokens)[:16])
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_the_text_model_is_taken_from_one_that_sees(prefix, tmp_path, caplog):
+    model = tiny("gemma3")
+
+    def tensors(text):
+        return {name.replace("model.", prefix, 1): x for name, x in text.items()} | {"vision_tower.x": torch.ones(2)}
+
+    path = edited(
+        model,
+        tmp_path / "both",
+        lambda text: {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text},
+        tensors,
+    )
+    np.testing.assert_equal(arrays(path), arrays(model.gguf))
+    assert "only its text model" in caplog.text
+
+
+def test_mxfp4_experts_are_kept_bit_for_bit(tmp_path):
+    model, generator = tiny("gpt-oss"), torch.Generator().manual_seed(0)
+    plain, packed = load_file(model.folder / "model.safetensors"), {}
+    for name in [name for name in plain if name.endswith("_proj")]:
+        experts, depth, rows = plain[name].shape
+        blocks = torch.randint(256, (experts, rows, depth // 32, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(121, 124, blocks.shape[:-1], generator=generator, dtype=torch.uint8)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(blocks, scales).float().contiguous()
+    packed |= {name: x for name, x in plain.items() if not name.endswith("_proj")}
+    method = {"quantization_config": {"quant_method": "mxfp4"}}
+    small = edited(model, tmp_path / "packed", lambda config: config | method, lambda _: packed)
+    large = edited(model, tmp_path / "plain", tensors=lambda _: plain)
+    assert read(small).tensors["blk.0.ffn_up_exps.weight"].format.name == gguf.GGMLQuantizationType.MXFP4.name
+    np.testing.assert_equal(arrays(small), arrays(large))
+    assert relative_error(puna.load(small).logits(model.tokens), puna.load(large).logits(model.tokens)) < 0.05
+
+
+def test_embeddinggemma_projects_as_its_dense_modules_do():
+    model, text = build(VARIANTS["embeddinggemma"]), "the sky is blue"
+    expected = model.reference(model.tokenizer(text).input_ids)
+    modules = json.loads((model.folder / "modules.json").read_text())
+    for folder, shape in {"2_Dense": (96, 64), "3_Dense": (32, 96)}.items():
+        weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        settings = {
+            "in_features": shape[1],
+            "out_features": shape[0],
+            "activation_function": "torch.nn.modules.linear.Identity",
+        }
+        (model.folder / folder).mkdir()
+        (model.folder / folder / "config.json").write_text(json.dumps(settings))
+        save_file({"linear.weight": weight}, model.folder / folder / "model.safetensors")
+        modules.append({"path": folder, "type": "sentence_transformers.models.Dense"})
+        expected = weight.numpy() @ expected
+    (model.folder / "modules.json").write_text(json.dumps(modules))
+    with puna.load(model.gguf) as loaded:
+        assert relative_error(loaded.embed(text, normalize=False)[0], expected) < 1e-3
