@@ -3,6 +3,7 @@
 import http.client
 import os
 from contextlib import closing, suppress
+from datetime import datetime
 from typing import Any, TypeVar
 from urllib.parse import SplitResult, urlsplit
 
@@ -14,6 +15,32 @@ T = TypeVar("T")
 
 _PORT, _SECONDS, _MAX_ANSWER = 11434, 60, 1 << 24
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Running(msgspec.Struct):
+    name: str
+    digest: str
+    size: int
+    expires_at: datetime
+    size_vram: int = 0
+    context_length: int = 0
+
+    @property
+    def processor(self) -> str:
+        share = round(100 * self.size_vram / max(1, self.size))
+        return {0: "100% CPU", 100: "100% GPU"}.get(share, f"{100 - share}%/{share}% CPU/GPU")
+
+
+class _Answer(msgspec.Struct):
+    models: list[Running]
+
+
+def running() -> list[Running]:
+    return _ask("/api/ps", _Answer).models
+
+
+def unload(name: str) -> None:
+    _ask("/api/generate", dict, {"model": name, "keep_alive": 0, "stream": False})
 
 
 def server_address() -> tuple[SplitResult, str, int]:
@@ -28,7 +55,7 @@ def server_address() -> tuple[SplitResult, str, int]:
     return url, url.hostname or "127.0.0.1", port
 
 
-def ask(path: str, answer: type[T], body: dict[str, Any] | None = None) -> T:
+def _ask(path: str, answer: type[T], body: dict[str, Any] | None = None) -> T:
     """No proxy is used and no redirect is followed, so the key goes to that server alone."""
     url, host, port = server_address()
     connect = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
