@@ -52,7 +52,7 @@ SHAPES = {
         "qwen3moe",
         151936,
         _sizes(12, 2048, 6144, 32, 4, 128, expert_count=128, expert_used_count=8, expert_feed_forward_length=768),
-        f"^output.weight|{_HEAD_NORMS}|ffn_(gate|up)_exps.weight",
+        f"^output.weight|{_HEAD_NORMS}|ffn_(gate_inp|gate_exps|up_exps).weight",
     ),
     "mamba2": Shape(  # Granite 4.0 H 1B
         "granitehybrid",

@@ -69,7 +69,7 @@ class _Stripes(NamedTuple):
             shape, groups = tiles.Product.for_format(target, format), weight.tensor.shape[-1] // format.group
             unpacked = _Tiles(table(tiles.panel_tile, shape=shape), groups * shape.prefetches)
             scratch = buffer(0, groups * shape.panel_words * weight.height)
-            panel = _Panel(scratch, tiles.unpack_panel(format=format), tiles.panel_passes(format), unpacked)
+            panel = _Panel(scratch, tiles.unpack_panel(format=format), tiles.panel_passes(target, format), unpacked)
         sizes = weight.rows, weight.blocks, weight.stripe_bytes, weight.stripe_count
         if weight.stripes is None:
             return cls(*sizes, direct, panel, buffer(0, weight.stripe_bytes, "u1"), weight.source)

@@ -130,7 +130,7 @@ class PackedBlock:
 
 
 class Activations(NamedTuple):
-    """A block of quantized activations: the codes, a word for each group, and a float32 scale.
+    """A block of quantized activations: the codes and a word for each group, then a float32 scale.
 
     The word is what a group's sum contributes: as a float to be multiplied by the weights' offset, or as an integer
     that corrects for the weights' zero point.
@@ -153,8 +153,11 @@ class Activations(NamedTuple):
     def size(self) -> int:
         return self.block + 4 * self.groups + 4
 
-    def words(self, block: Pointer) -> Pointer:
-        return (block + self.block).cast(F32 if self.offsets else I32)
+    def codes(self, block: Pointer, g: Index) -> Pointer:
+        return (block + g * (self.group + 4)).cast(I8)
+
+    def word(self, block: Pointer, g: Index) -> Pointer:
+        return (self.codes(block, g) + self.group).cast(F32 if self.offsets else I32)
 
     def scale(self, block: Pointer) -> Pointer:
         return (block + (self.size - 4)).cast(F32)
@@ -173,6 +176,6 @@ def quantize(target: Target, row: Value, out: Matrix, x: Matrix, blocks: Value, 
         inverse = select(largest > 1e-30, 127 / largest, 0.0)
         for g in loop(layout.groups):
             codes = nearest(numbers.load(g * layout.group, layout.group) * inverse)
-            block.cast(I8)[g * layout.group] = codes.to(I8)
+            layout.codes(block, g)[0] = codes.to(I8)
             if layout.offsets or layout.zero:
-                layout.words(block)[g] = (-total(codes)).to(F32) if layout.offsets else total(codes) * -layout.zero
+                layout.word(block, g)[0] = (-total(codes)).to(F32) if layout.offsets else total(codes) * -layout.zero

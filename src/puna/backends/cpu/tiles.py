@@ -27,10 +27,12 @@ def prefetches(target: Target, format: Format) -> int:
     return -(-format.size * stripe_rows(target, format) // 64)
 
 
-def panel_passes(format: Format) -> int:
+def panel_passes(target: Target, format: Format) -> int:
     """From how many passes over a stripe it pays to unpack it first."""
+    if format.size > format.block:
+        return 2**31  # it has a byte for each weight already
     if format.block < 256:
-        return 16  # these take little more than a mask
+        return target.lanes  # these take little more than a mask, which wide registers hide
     return 2 if 8 * format.size < 3.5 * format.block else 3
 
 
@@ -46,10 +48,12 @@ class _Accumulator:
     def fresh(self) -> dict[Cell, Var]:
         return {cell: Var(zeros(F32 * self.target.lanes)) for cell in self.cells}
 
-    def prefetch(self, count: int) -> None:
-        for _ in range(count):
-            prefetch(self.ahead + self.fetched)
-            self.fetched += self.step
+    def prefetch(self, lines: range, of: int) -> None:
+        """Some of a few consecutive lines. After the last it moves on, by less than a line each if `step` says so."""
+        for line in lines:
+            prefetch(self.ahead + self.fetched + 64 * line)
+        if lines and lines.stop == of:
+            self.fetched += self.step * of
 
     def store(self, outputs: Pointer) -> None:
         for (r, t), total in self.totals.items():
@@ -71,8 +75,9 @@ def float_tile(
 ) -> None:
     height, vectors = stripe_rows(target, format), target.float_tile.vectors
     tile = _Accumulator(target, vectors, tokens, xs, ahead, step)
+    lines = prefetches(target, format)
     for k in loop(depth):
-        tile.prefetch(prefetches(target, format))
+        tile.prefetch(range(lines), lines)
         at = stripe + k * (format.size * height)
         blocks = [PackedBlock(target, format, at, height, r * target.lanes, target.lanes) for r in range(vectors)]
         weights = [format.describe(block, 0).codes[0] for block in blocks]
@@ -138,8 +143,8 @@ def _add_group(
     tile: _Accumulator, shape: Product, words: Words, blocks: list[Pointer], g: Index, sums: dict[Cell, Var]
 ) -> None:
     layout, lanes = shape.activations, tile.target.lanes
-    starts = [layout.words(block)[g].repeat(lanes) if layout.zero else zeros(I32 * lanes) for block in blocks]
-    operands = Operands(lanes, shape.steps, shape.top, words, [block.cast(U32) + g * shape.steps for block in blocks])
+    starts = [layout.word(block, g)[0].repeat(lanes) if layout.zero else zeros(I32 * lanes) for block in blocks]
+    operands = Operands(lanes, shape.steps, shape.top, words, [layout.codes(block, g).cast(U32) for block in blocks])
     dots = tile.target.dot.add(operands, {(r, t): starts[t] for r, t in tile.cells})
     scales = [pin(word.view(F32)) for word in words(shape.steps)]
     for r, t in tile.cells:
@@ -147,7 +152,7 @@ def _add_group(
     if layout.offsets:
         offsets = [pin(word.view(F32)) for word in words(shape.steps + 1)]
         for t, block in enumerate(blocks):
-            weight = layout.words(block)[g]
+            weight = layout.word(block, g)[0]
             for r, offset in enumerate(offsets):
                 sums[r, t].set(pin(fma(offset, weight, sums[r, t])))
 
@@ -179,12 +184,11 @@ def packed_tile(
         unpack = _unpacker(target, format, stripe + b * (format.size * stripe_rows(target, format)))
         blocks, sums = [inputs + b * layout.size for inputs in tile.inputs], tile.fresh()
         for g in range(layout.groups):
-            words = unpack(g)
+            words, share = unpack(g), (g + 1) * lines // layout.groups - g * lines // layout.groups
 
             def fetching(i: int) -> list[Value]:
                 if i < shape.steps:  # evenly, since a burst would fill the queue of misses
-                    done, steps = g * shape.steps + i, layout.block // 4
-                    tile.prefetch((done + 1) * lines // steps - done * lines // steps)
+                    tile.prefetch(range(i * share // shape.steps, (i + 1) * share // shape.steps), share)
                 return words(i)
 
             _add_group(tile, shape, fetching, blocks, g, sums)
@@ -229,7 +233,7 @@ def panel_tile(
             def words(i: int) -> list[Value]:
                 return [place.load(i * height + r * target.lanes, target.lanes) for r in range(vectors)]
 
-            tile.prefetch(shape.prefetches)
+            tile.prefetch(range(shape.prefetches), shape.prefetches)
             _add_group(tile, shape, words, blocks, g, sums)
         _add_block(tile, layout, blocks, sums)
     tile.store(outs)
