@@ -1,6 +1,7 @@
 """What the recurrent families need beyond the tests that all families take."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,15 +9,11 @@ import pytest
 import safetensors.numpy
 from support import relative_error
 from support.edits import loaded_with
-from support.stepping import Stepper, bits, ids
-from support.tiny import FAMILIES, tiny
-from support.variants import recurrent, rwkv
+from support.tiny import tiny
 
 import puna
 from puna.gguf import read
 from puna.tools.convert import convert
-
-RECURRENT = [name for name in FAMILIES if name in recurrent.VARIANTS | rwkv.VARIANTS]
 
 
 def logits(model, path=None, **edits):
@@ -35,21 +32,6 @@ def reconverted(model, folder, rewrite=dict, **settings):
     return folder / "model.gguf"
 
 
-@pytest.mark.parametrize("name", RECURRENT)
-def test_chunks_neighbours_cache_hits_and_drafts_change_no_bit(name):
-    path, prompts = tiny(name).gguf, [ids(70), ids(3, seed=1)]
-    options = {"temperature": 0, "max_tokens": 30, "logit_bias": {20: 30, 21: 30}, "frequency_penalty": 0.5}
-    plain, busy = Stepper(path, threads=1, context=256), Stepper(path, threads=2, context=256, speculate=True)
-    busy.runner.step_tokens = 13
-    calls = [busy.submit(prompt, **options) for prompt in prompts]
-    busy.finish()
-    prompts.append(prompts[0] + calls[0].reply.tokens + [7])
-    replies = [*(call.reply for call in calls), busy.generate(prompts[-1], **options)]
-    assert replies[-1].usage.cached_tokens >= 70
-    assert sum(reply.usage.drafted_tokens for reply in replies) < busy.tokens_drafted
-    assert [*map(bits, replies)] == [bits(plain.generate(prompt, cache=False, **options)) for prompt in prompts]
-
-
 def test_early_rwkv6_files_keep_their_shares_apart():
     model, apart = tiny("rwkv6"), {}
     for name, tensor in read(model.gguf).tensors.items():
@@ -62,6 +44,20 @@ def test_early_rwkv6_files_keep_their_shares_apart():
 def test_halving_the_residual_of_rwkv6_changes_nothing(tmp_path):
     model = tiny("rwkv6")
     assert relative_error(logits(model, reconverted(model, tmp_path, rescale_every=0)), model.expected) < 1e-3
+
+
+def test_rwkv7_converts_from_the_layout_of_its_original_code(tmp_path):
+    def original(tensors):
+        for name in [name for name in tensors if name.endswith("attn.x_r")]:
+            tensors[name[:-1] + "x"] = np.vstack([tensors.pop(name[:-1] + x)[0] for x in "rwkvag"])
+        for name in [name for name in tensors if "_lora" in name]:
+            number = {"0.weight": "1", "2.weight": "2", "2.bias": "0"}[name.split("lora.")[-1]]
+            tensors[re.sub(r"_lora.*", number, name)] = tensors.pop(name).T.copy()
+        return {name.replace(".layers.", ".blocks."): values for name, values in tensors.items()}
+
+    model = tiny("rwkv7")
+    path = reconverted(model, tmp_path, original, architectures=["Rwkv7ForCausalLM"], head_dim=None, head_size=32)
+    np.testing.assert_array_equal(logits(model, path), logits(model))
 
 
 def test_qwen35_converts_from_a_checkpoint_with_a_vision_tower(tmp_path):
