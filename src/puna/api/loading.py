@@ -74,10 +74,11 @@ def load(
     )
     metadata = prepared.file.metadata
     defaults, template = stored.defaults(source, metadata), chat_template or stored.template(source, metadata)
-    with ThreadPoolExecutor(1) as pool:  # the weights are repacked by native threads while the tokenizer is built
+    with ThreadPoolExecutor(1) as pool:  # the weights are repacked by native threads while the rest is made ready
         loading = pool.submit(load_scheduler, prepared)
         tokenizer = text.Tokenizer(metadata)
         prompts = Prompts(prepared.models[0], tokenizer, prepared.plan.context, template, stored.opening(source))
+        prompts.warm_up()
         scheduler = loading.result()
     return Model(start(prepared, scheduler, prompts.tokenizer), prompts, prepared.plan, defaults)
 

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from puna.engine.engine import refuse_closed
 from puna.engine.messages import Text
 from puna.engine.options import check_ids, checked
-from puna.errors import ContextError, ModelFileError, RequestError
+from puna.errors import ContextError, ModelFileError, PunaError, RequestError
 from puna.models.trace import Traced
 from puna.nn import Task
 from puna.state.tree import shared_length
@@ -116,8 +117,12 @@ class Prompts:
         )
         return self._text(one.tokens[: shared_length(np.array(one.tokens), np.array(other.tokens))])
 
+    def warm_up(self) -> None:
+        """Start the template's process ahead of the first chat, which is where any fault in it is reported."""
+        with suppress(PunaError):
+            self.format()
+
     def format(self) -> "ChatFormat":
-        """The template's process starts when it is first wanted."""
         from puna.chat import ChatTemplate
 
         self.require(Task.GENERATE)
