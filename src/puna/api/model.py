@@ -7,16 +7,17 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mappi
 from contextlib import aclosing, closing
 from typing import Any, Literal, Self, overload
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from puna.api.prompts import Input, Messages, Prompts
-from puna.api.replies import Reply, async_events, events, gather
+from puna.api.replies import Reply, async_events, events, gather, scored
 from puna.api.requests import Writing, answer, completion, rendered
 from puna.engine.budget import Plan
 from puna.engine.engine import Engine
-from puna.engine.messages import Encode, Piece, Request, Restore, Rows, Save, Score, Text, Usage
-from puna.engine.options import checked
+from puna.engine.messages import Encode, Logprob, Piece, Request, Restore, Rows, Save, Score, Text, Usage
+from puna.engine.options import check_ids, checked, parse_options
 from puna.errors import RequestError
 from puna.nn import Task
 
@@ -36,6 +37,11 @@ class Model:
         self._engine, self._prompts, self._defaults = engine, prompts, defaults
         self.plan, self.context, self.tokenizer = plan, plan.context, prompts.tokenizer
         self._close = weakref.finalize(self, _close, engine, prompts)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The options that apply where a call states none."""
+        return msgspec.structs.asdict(parse_options({}, self._defaults, self.tokenizer.size))
 
     def __enter__(self) -> Self:
         return self
@@ -74,12 +80,16 @@ class Model:
 
     def apply_template(self, messages: Messages, **options: Any) -> str:
         """The text of the prompt that `chat` would give the model."""
-        return rendered(self._prompts, messages, options)
+        return rendered(self._prompts, messages, options).text
+
+    def chat_tokens(self, messages: Messages, **options: Any) -> list[int]:
+        """The tokens of that prompt, whether or not they fit the context."""
+        return rendered(self._prompts, messages, options).tokens
 
     @overload
     def embed(
         self,
-        texts: str | Sequence[str],
+        texts: str | Sequence[Input],
         *,
         pooling: Pooling | None = None,
         normalize: bool = True,
@@ -89,7 +99,7 @@ class Model:
     @overload
     def embed(
         self,
-        texts: str | Sequence[str],
+        texts: str | Sequence[Input],
         *,
         pooling: Literal["none"],
         normalize: bool = True,
@@ -98,7 +108,7 @@ class Model:
 
     def embed(
         self,
-        texts: str | Sequence[str],
+        texts: str | Sequence[Input],
         *,
         pooling: str | None = None,
         normalize: bool = True,
@@ -122,6 +132,11 @@ class Model:
             logits[rows.index : rows.index + len(rows.values)] = rows.values
         return logits
 
+    def score(self, tokens: Input, *, logprobs: int = 0) -> list[Logprob]:
+        """The log-probability of each token after the first, with `logprobs` alternatives."""
+        text = self._prompts.scored(tokens, None)
+        return [each for rows in self._events(Score(text)) for each in scored(rows, text.tokens, logprobs)]
+
     def save_state(self, path: str | os.PathLike[str], conversation: Input | Messages) -> Usage:
         """Write the state after a text, some token ids or a list of messages, reading what is not cached."""
         is_chat = isinstance(conversation, Sequence) and any(isinstance(turn, Mapping) for turn in conversation[:1])
@@ -135,18 +150,18 @@ class Model:
     async def agenerate(self, prompt: Input, **options: Any) -> Reply:
         return gather(await _collect(self.astream(prompt, **options)))
 
-    def astream(self, prompt: Input, **options: Any) -> AsyncPieces:
-        return self._async_pieces(completion, prompt, options)
+    def astream(self, prompt: Input, *, interval: float = 0, **options: Any) -> AsyncPieces:
+        return self._async_pieces(completion, prompt, options, interval)
 
     async def achat(self, messages: Messages, **options: Any) -> Reply:
         return gather(await _collect(self.achat_stream(messages, **options)))
 
-    def achat_stream(self, messages: Messages, **options: Any) -> AsyncPieces:
-        return self._async_pieces(answer, messages, options)
+    def achat_stream(self, messages: Messages, *, interval: float = 0, **options: Any) -> AsyncPieces:
+        return self._async_pieces(answer, messages, options, interval)
 
     async def aembed(
         self,
-        texts: str | Sequence[str],
+        texts: str | Sequence[Input],
         *,
         pooling: str | None = None,
         normalize: bool = True,
@@ -157,6 +172,15 @@ class Model:
 
     async def arerank(self, query: str, documents: Sequence[str]) -> Floats:
         return _scores(await _collect(self._async_events(lambda: self._ranking(query, documents))))
+
+    async def ascore(self, tokens: Input, *, logprobs: int = 0) -> list[Logprob]:
+        import asyncio
+
+        text, scores = await asyncio.to_thread(self._prompts.scored, tokens, None), []
+        async with aclosing(self._async_events(lambda: Score(text))) as stream:
+            async for rows in stream:
+                scores += await asyncio.to_thread(scored, rows, text.tokens, logprobs)
+        return scores
 
     def _transfer(self, request: Save | Restore) -> Usage:
         self._engine.fingerprint()  # here, since it takes a while and would stall the engine
@@ -178,25 +202,30 @@ class Model:
         with closing(self._events(writing.request)) as pieces:
             yield from map(writing.read, pieces)
 
-    async def _async_pieces(self, make: Callable[..., Writing], prompt: object, options: object) -> AsyncPieces:
+    async def _async_pieces(
+        self, make: Callable[..., Writing], prompt: object, options: object, interval: float
+    ) -> AsyncPieces:
         import asyncio
 
         writing = await asyncio.to_thread(make, self._prompts, prompt, options, self._defaults)
-        async with aclosing(async_events(self._engine, writing.request, self)) as pieces:
+        async with aclosing(
+            async_events(self._engine, writing.request, self, checked(interval, float, "interval"))
+        ) as pieces:
             async for piece in pieces:
                 yield writing.read(piece)
 
-    def _embedding(self, texts: str | Sequence[str], pooling: str | None, dimensions: int | None) -> Encode:
+    def _embedding(self, texts: str | Sequence[Input], pooling: str | None, dimensions: int | None) -> Encode:
         self._prompts.require(Task.EMBED)
         if dimensions is not None and not 0 < checked(dimensions, int, "dimensions") <= self._prompts.width:
             raise RequestError(f"dimensions must be from 1 to this model's {self._prompts.width}, not {dimensions}")
         if pooling not in (None, "mean", "cls", "last", "none"):
             raise RequestError(f"the pooling {pooling!r} is unknown; use mean, cls, last or none")
-        listed = checked([texts] if isinstance(texts, str) else texts, list[str], "texts")
-        rows = self.tokenizer.tokenize_many(listed, add_special=True)
-        return Encode(
-            [self._prompts.fitting(ids, f"text {i}") for i, ids in enumerate(rows)], pooling or self._prompts.pooling
-        )
+        listed = checked([texts] if isinstance(texts, str) else texts, list[str | list[int]], "texts")
+        rows = iter(self.tokenizer.tokenize_many([text for text in listed if isinstance(text, str)], add_special=True))
+        ids = [next(rows) if isinstance(text, str) else text for text in listed]
+        for i, row in enumerate(ids):
+            check_ids(self._prompts.fitting(row, f"text {i}"), self.tokenizer.size, f"text {i}")
+        return Encode(ids, pooling or self._prompts.pooling)
 
     def _ranking(self, query: str, documents: Sequence[str]) -> Encode:
         self._prompts.require(Task.RERANK)

@@ -10,8 +10,8 @@ import numpy as np
 
 from puna.engine.engine import refuse_closed
 from puna.engine.messages import Text
-from puna.engine.options import check_ids, checked
-from puna.errors import ContextError, ModelFileError, PunaError, RequestError
+from puna.engine.options import check_ids, check_length, checked
+from puna.errors import ModelFileError, PunaError, RequestError
 from puna.models.trace import Traced
 from puna.nn import Task
 from puna.state.tree import shared_length
@@ -63,8 +63,7 @@ class Prompts:
         return self.fitting(ids, what)
 
     def fitting(self, ids: list[int], what: str) -> list[int]:
-        if len(ids) > self.context:
-            raise ContextError(f"{what} has {len(ids)} tokens, but the context holds {self.context}; shorten it")
+        check_length(ids, self.context, what)
         if not ids:
             raise RequestError(f"{what} is empty")
         return ids

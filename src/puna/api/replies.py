@@ -1,13 +1,18 @@
 """The engine's events, as iterators and as whole results."""
 
 import queue
+import time
 from collections.abc import AsyncGenerator, Generator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from puna.engine.engine import Engine
-from puna.engine.messages import Event, FinishReason, Logprob, Piece, Request, Usage
+from puna.engine.messages import Event, FinishReason, Logprob, Piece, Request, Rows, Usage
+from puna.errors import RequestError
+from puna.graph.step import MAX_TOP
 from puna.text.calls import ToolCall
 
 
@@ -22,6 +27,7 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     parsed: Any = None
+    stop_text: str | None = None
     logprobs: list[Logprob] = field(default_factory=list, repr=False)
     choices: list["Reply"] = field(default_factory=list, repr=False, compare=False)
 
@@ -56,7 +62,21 @@ def _join(pieces: list[Piece]) -> Reply:
     tokens, logprobs = [t for p in pieces for t in p.tokens], [logprob for p in pieces for logprob in p.logprobs]
     text, reasoning = "".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces)
     calls = ToolCall.gather(delta for piece in pieces for delta in piece.tool_calls)
-    return Reply(text, tokens, last.finish_reason, last.usage, reasoning, calls, last.parsed, logprobs)
+    return Reply(text, tokens, last.finish_reason, last.usage, reasoning, calls, last.parsed, last.stop_text, logprobs)
+
+
+def scored(rows: Rows, tokens: list[int], alternatives: int) -> list[Logprob]:
+    """The log-probabilities that some rows of logits give to the tokens that follow them."""
+    if not isinstance(alternatives, int) or not 0 <= alternatives <= MAX_TOP:
+        raise RequestError(f"logprobs must be a whole number from 0 to {MAX_TOP}")
+    scores = []
+    for logits, token in zip(rows.values, tokens[rows.index + 1 :]):
+        row = logits - logits.max()
+        row -= np.log(np.exp(row).sum())
+        best = np.argpartition(-row, min(alternatives, len(row) - 1))[:alternatives].tolist()
+        top = {other: row.item(other) for other in sorted(best, key=lambda other: (-row[other], other))}
+        scores.append(Logprob(token, row.item(token), top))
+    return scores
 
 
 def events(engine: Engine, request: Request, owner: object) -> Generator[Any, None, None]:
@@ -72,20 +92,31 @@ def events(engine: Engine, request: Request, owner: object) -> Generator[Any, No
         ticket.cancelled = True
 
 
-async def async_events(engine: Engine, request: Request, owner: object) -> AsyncGenerator[Any, None]:
+async def async_events(
+    engine: Engine, request: Request, owner: object, interval: float = 0
+) -> AsyncGenerator[Any, None]:
+    """A piece within `interval` seconds of the last delivery waits for a later one, unless it ends its choice."""
     import asyncio
 
-    loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Event]()
+    loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Event]]()
+    held, due = list[Event](), 0.0
 
     def emit(event: Event) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and the request is being cancelled
-            loop.call_soon_threadsafe(inbox.put_nowait, event)
+        nonlocal held, due
+        held.append(event)
+        if (now := time.perf_counter()) >= due or not isinstance(event, Piece) or event.finish_reason:
+            with suppress(RuntimeError):  # the loop has closed, and the request is being cancelled
+                loop.call_soon_threadsafe(inbox.put_nowait, held)
+            held, due = [], now + interval
 
     ticket = engine.submit(request, emit)
     try:
-        while (event := await inbox.get()) is not None:
-            if isinstance(event, Exception):
-                raise event
-            yield event
+        while True:
+            for event in await inbox.get():
+                if event is None:
+                    return
+                if isinstance(event, Exception):
+                    raise event
+                yield event
     finally:
         ticket.cancelled = True

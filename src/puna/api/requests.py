@@ -14,6 +14,7 @@ from puna.errors import RequestError
 from puna.text.guide import Guidance
 
 if TYPE_CHECKING:
+    from puna.chat import Prompt
     from puna.chat.format import ChatOptions
     from puna.chat.parser import Parser
     from puna.text.grammar.constraint import Constraint
@@ -68,12 +69,12 @@ def answer(prompts: Prompts, messages: Messages, given: Mapping[str, Any], defau
     return Writing(Generate(text, options, continues, exchange.guidance), constraint, exchange.parser)
 
 
-def rendered(prompts: Prompts, messages: Messages, given: Mapping[str, Any]) -> str:
+def rendered(prompts: Prompts, messages: Messages, given: Mapping[str, Any]) -> "Prompt":
     rest = dict(given)
     options = chat_options(rest)
     if rest:
         raise RequestError(f"the option {next(iter(rest))} has no bearing on a prompt; leave it out")
-    return prompts.format().opened(messages, options).text
+    return prompts.format().opened(messages, options)
 
 
 def chat_options(given: dict[str, Any]) -> "ChatOptions":

@@ -28,17 +28,17 @@ class Tool:
         # Templates fail without these two.
         defaults = {"description": "", "parameters": _NO_PARAMETERS}
         function = function | {key: value for key, value in defaults.items() if function.get(key) is None}
+        self._lenient = function.pop("strict", None) is False  # it is for puna, not for the model
         self.name, self.definition = name, {"type": "function", "function": function}
 
     @cached_property
     def schema(self) -> Schema:
-        function = self.definition["function"]
-        given = function["parameters"]
+        given = self.definition["function"]["parameters"]
         if not isinstance(given, dict) or given.get("type", "object") != "object":
             raise RequestError(f"the parameters of the tool {self.name} must be the JSON schema of an object")
         takes_none = given.get("properties") == {} and given.keys() <= {"type", "properties", "required", "title"}
         given = {"type": "object", **given, **({"additionalProperties": False} if takes_none else {})}
-        return Schema(given, f"the schema of the tool {self.name}", lenient=function.get("strict") is False)
+        return Schema(given, f"the schema of the tool {self.name}", lenient=self._lenient)
 
     def types(self, node: Node, depth: int = 0) -> set[str]:
         """The JSON types that a part of its schema may allow, with integers as numbers."""

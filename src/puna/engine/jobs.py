@@ -1,5 +1,6 @@
 """The units of work that the scheduler sees. A request has a job for each of its choices or texts."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from puna.engine.lookup import Lookup
 from puna.engine.messages import Event, FinishReason, Generate, Logprob, Piece, Rows, Text, Usage
+from puna.engine.options import check_length
 from puna.engine.runner import Run, Runner
 from puna.engine.sampler import Sampler
 from puna.errors import RequestError
@@ -141,7 +143,11 @@ class Generation(Job):
     ) -> None:
         super().__init__(ticket, request.prompt)
         options, length = request.options, len(self.tokens)
-        self.uses_cache, self.prompt_length = options.cache, length
+        self._prompt, context = self.source or request.prompt.tokens, min(context, options.max_context or context)
+        check_length(self._prompt, context, "the prompt")
+        self._began = time.perf_counter()
+        self._answered: float | None = None  # when it gave its first piece
+        self.uses_cache, self._reuses, self.prompt_length = options.cache, options.reuse, length
         if not any(length - _NEAR_END <= mark < length for mark in self.marks):
             self.marks.add(length - 1)  # so that the same prompt can be answered again
         # The last token of a reply needs no place in the context.
@@ -151,6 +157,10 @@ class Generation(Job):
         self.drafted = 0
         self._choice, self._ends, self._guide = choice, tokenizer.end_tokens, guide
         self._stream = TextStream(tokenizer, options.stop, continues=request.continues, special=request.guidance.shown)
+
+    @property
+    def reusable(self) -> list[int]:
+        return super().reusable if self._reuses or self.cached is not None else []
 
     def run(self, count: int, draft: list[int]) -> Run:
         run = super().run(count, self._guide.allowed(draft) if self._guide else draft)
@@ -202,12 +212,14 @@ class Generation(Job):
         return "length" if len(self.tokens) >= self.limit else None
 
     def _emit(self, text: str, tokens: list[int], logprobs: list[Logprob], reason: FinishReason | None) -> None:
-        usage = None
+        usage, now, prompt = None, time.perf_counter(), [] if self._answered else list(self._prompt)
+        self._answered = self._answered or now
         if reason:
             text, self.finished = text + self._stream.finish(), True
-            prompt = len(self.source) or self.prompt_length
-            usage = Usage(prompt, len(self.tokens) - self.prompt_length, self.cached or 0, self.drafted)
-        self.ticket.emit(Piece(text, tokens, logprobs, self._choice, reason, usage))
+            counts = len(self._prompt), len(self.tokens) - self.prompt_length, self.cached or 0, self.drafted
+            usage = Usage(*counts, self._answered - self._began, now - self._answered)
+        stop = self._stream.stop
+        self.ticket.emit(Piece(text, tokens, logprobs, self._choice, reason, usage, stop_text=stop, prompt=prompt))
 
 
 def _top(runner: Runner, row: int, count: int) -> dict[int, float]:

@@ -70,12 +70,17 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Usage:
-    """`cached_tokens` of the prompt were not read again, and `drafted_tokens` of the reply were guessed ahead."""
+    """`cached_tokens` of the prompt were not read again, and `drafted_tokens` of the reply were guessed ahead.
+
+    `prompt_seconds` is the time until the first token, any wait included, and `completion_seconds` the time after it.
+    """
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
     drafted_tokens: int = 0
+    prompt_seconds: float = field(default=0.0, compare=False)
+    completion_seconds: float = field(default=0.0, compare=False)
 
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -83,7 +88,7 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True)
 class Piece:
-    """Some more of one choice. Its last piece has a finish reason, the usage and any parsed value.
+    """Some more of one choice. Its first piece has the prompt's tokens, and its last has all that says how it ended.
 
     The engine gives all that the model wrote as `text`. The API then moves the reasoning and the calls out of it.
     """
@@ -97,6 +102,8 @@ class Piece:
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
     parsed: Any = None
+    stop_text: str | None = None
+    prompt: list[int] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from puna.errors import ModelFileError, RequestError
+from puna.errors import ContextError, ModelFileError, RequestError
 from puna.gguf import Metadata
 from puna.graph.step import MAX_TOP
 
@@ -26,6 +26,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     """docs/python.md describes each. These defaults are llama.cpp's, and apply where the model states none."""
 
     max_tokens: Count | None = None
+    max_context: Annotated[int, Meta(ge=1, le=_MOST)] | None = None
     stop: Texts = msgspec.field(default_factory=list)
     ignore_eos: bool = False
     n: Annotated[int, Meta(ge=1, le=128)] = 1
@@ -33,6 +34,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP)] | None = None
     logit_bias: dict[int, Annotated[float, Meta(le=1e6)]] = msgspec.field(default_factory=dict)
     cache: bool = True
+    reuse: bool = True
 
     temperature: Amount = 0.8
     top_k: Count = 40
@@ -105,6 +107,11 @@ def checked(value: object, type: type[T], what: str) -> T:
         return msgspec.convert(msgspec.to_builtins(value, enc_hook=_plain, builtin_types=[bytes]), type)
     except (msgspec.ValidationError, TypeError, RecursionError) as error:
         raise RequestError(f"invalid {what}: {error}".replace("`$.", "`")) from error
+
+
+def check_length(ids: list[int], context: int, what: str) -> None:
+    if len(ids) > context:
+        raise ContextError(f"{what} has {len(ids)} tokens, but the context holds {context}; shorten it")
 
 
 def check_ids(ids: list[int], vocabulary: int, what: str) -> None:
