@@ -1,5 +1,7 @@
 import pytest
 
+pytest_plugins = ["support.clients"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):

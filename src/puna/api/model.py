@@ -124,6 +124,10 @@ class Model:
         """A score for each document, higher for a better answer. A classifier gives a row of scores for each."""
         return _scores(self._events(self._ranking(query, documents)))
 
+    def rerank_tokens(self, query: str, document: str) -> list[int]:
+        """The tokens that `rerank` reads for one document."""
+        return self._prompts.pair(query, document)[0]
+
     def logits(self, tokens: Input, *, source: Input | None = None) -> Floats:
         """The logits after each token. An encoder-decoder model reads `source` with its encoder."""
         text = self._prompts.scored(tokens, source)

@@ -1,0 +1,115 @@
+"""Embedding and reranking in every dialect."""
+
+import base64
+import struct
+from typing import Annotated, Literal
+
+import msgspec
+
+from puna.errors import RequestError
+from puna.server.dialects import common, ollama
+from puna.server.engines.messages import Embed, Json, Rerank, Scores, Vectors
+from puna.server.exchange import Exchange, route
+from puna.server.fields import Fields, Positive
+
+MAX_TEXTS = 2048
+
+Input = str | list[str | int | list[int]]
+
+
+class OpenAI(Fields):
+    model: str = ""
+    input: Input | None = None
+    content: Input | None = None  # llama-server's name for it
+    dimensions: Positive | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    embd_normalize: Annotated[int, msgspec.Meta(ge=-1, le=64)] = 2
+
+
+class Ollama(ollama.ModelRequest):
+    input: str | Annotated[list[str], msgspec.Meta(max_length=MAX_TEXTS)] = []
+    truncate: bool = True
+    dimensions: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
+class OldOllama(ollama.ModelRequest):
+    prompt: str = ""
+
+
+class Document(Fields):
+    text: str
+
+
+class Ranking(Fields):
+    query: str
+    documents: Annotated[list[str | Document], msgspec.Meta(min_length=1, max_length=MAX_TEXTS)]
+    model: str = ""
+    top_n: Positive | None = None
+    return_documents: bool = False
+
+
+def _floats(row: bytes) -> tuple[float, ...]:
+    return struct.unpack(f"<{len(row) // 4}f", row)
+
+
+async def _vectors(exchange: Exchange, body: OpenAI) -> tuple[list[object], int]:
+    if (given := body.content if body.input is None else body.input) is None:
+        raise RequestError("there is nothing to embed; set the field input")
+    if len(inputs := common.prompts_of(given)) > MAX_TEXTS:
+        raise RequestError(f"input has {len(inputs)} texts; send up to {MAX_TEXTS} at once")
+    call = Embed(inputs=inputs, dimensions=body.dimensions, norm=body.embd_normalize)
+    vectors, packed = await exchange.ask(body.model, call, Vectors), body.encoding_format == "base64"
+    return [base64.b64encode(row).decode() if packed else _floats(row) for row in vectors.rows], vectors.tokens
+
+
+def _listing(exchange: Exchange, model: str, tokens: int) -> Json:
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "model": model or exchange.resident.model.name, "usage": usage}
+
+
+async def openai_embeddings(exchange: Exchange, body: OpenAI) -> Json:
+    rows, tokens = await _vectors(exchange, body)
+    data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
+    return _listing(exchange, body.model, tokens) | {"data": data}
+
+
+async def llama_embeddings(exchange: Exchange, body: OpenAI) -> list[Json]:
+    rows, _ = await _vectors(exchange, body)
+    return [{"index": i, "embedding": [row]} for i, row in enumerate(rows)]
+
+
+async def ollama_embed(exchange: Exchange, body: Ollama) -> Json:
+    texts = [body.input] if isinstance(body.input, str) and body.input else list(body.input)
+    call = Embed(
+        inputs=[*texts], truncate=body.truncate, dimensions=body.dimensions or None, context=body.options.num_ctx
+    )
+    vectors = await exchange.ask(body.model, call, Vectors, body.seconds)
+    reply = {"model": body.model, "embeddings": list(map(_floats, vectors.rows)), "prompt_eval_count": vectors.tokens}
+    return reply | ollama.durations(exchange)
+
+
+async def ollama_embeddings(exchange: Exchange, body: OldOllama) -> Json:
+    """The older route, whose vector is not normalized."""
+    call = Embed(inputs=[body.prompt] if body.prompt else [], norm=-1, context=body.options.num_ctx)
+    vectors = await exchange.ask(body.model, call, Vectors, body.seconds)
+    return {"embedding": _floats(b"".join(vectors.rows))}
+
+
+async def rerank(exchange: Exchange, body: Ranking) -> Json:
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    found = await exchange.ask(body.model, Rerank(query=body.query, documents=texts), Scores)
+    results = [
+        common.stated(index=i, relevance_score=score, document={"text": texts[i]} if body.return_documents else None)
+        for i, score in sorted(enumerate(found.scores), key=lambda pair: -pair[1])[: body.top_n]
+    ]
+    return _listing(exchange, body.model, found.tokens) | {"results": results}
+
+
+routes = [
+    route("POST", "/v1/embeddings", openai_embeddings),
+    route("POST", "/embedding", llama_embeddings),
+    route("POST", "/embeddings", llama_embeddings),
+    route("POST", "/api/embed", ollama_embed),
+    route("POST", "/api/embeddings", ollama_embeddings),
+    *(route("POST", path, rerank) for path in ("/v1/rerank", "/v1/reranking", "/rerank", "/reranking")),
+]

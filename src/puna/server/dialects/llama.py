@@ -1,0 +1,227 @@
+"""llama-server's own routes."""
+
+import asyncio
+import time
+from functools import reduce
+from typing import Annotated, Any
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import Response
+
+import puna
+from puna import store
+from puna.errors import RequestError
+from puna.files import home
+from puna.server.dialects import common
+from puna.server.dialects.common import LlamaSampling
+from puna.server.dialects.openai import Chat
+from puna.server.engines import messages as m
+from puna.server.engines.messages import SLOTS, Event, Json, Start
+from puna.server.errors import BusyError
+from puna.server.exchange import Events, Exchange, Frames, route
+from puna.server.fields import Fields
+from puna.server.guards import Right
+
+# The options that llama-server calls something else.
+_NAMES = {
+    "max_tokens": "n_predict",
+    "n": "n_cmpl",
+    "logprobs": "n_probs",
+    "reuse": "cache_prompt",
+    "schema": "json_schema",
+    "dry_last_n": "dry_penalty_last_n",
+    "dry_breakers": "dry_sequence_breakers",
+}
+
+
+class Request(LlamaSampling):
+    return_tokens: bool = False
+    response_fields: list[str] = []
+
+
+class Completion(Request, kw_only=True):
+    prompt: str | list[str | int | list[str | int]]
+
+
+class Extra(Fields):
+    text: str
+    filename: str = ""
+
+
+class Infill(Request):
+    input_prefix: str = ""
+    input_suffix: str = ""
+    input_extra: list[Extra] = []
+    prompt: str = ""
+
+
+class Text(Fields):
+    content: str
+    model: str = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class Tokens(Fields):
+    tokens: list[int]
+    model: str = ""
+
+
+class SlotFile(Fields):
+    model: str = ""
+    filename: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}\Z")] | None = None
+
+
+async def complete(exchange: Exchange, body: Completion) -> Json | list[Json] | Frames:
+    return await _answer(exchange, body, common.prompts_of(body.prompt), body.options())
+
+
+async def infill(exchange: Exchange, body: Infill) -> Json | list[Json] | Frames:
+    extra = "".join(f"{each.filename}\n{each.text}\n" for each in body.input_extra)
+    prefix = extra + body.input_prefix + body.prompt
+    return await _answer(exchange, body, [prefix], body.options() | {"suffix": body.input_suffix})
+
+
+async def _answer(
+    exchange: Exchange, body: Request, prompts: list[m.Prompt], options: Json
+) -> Json | list[Json] | Frames:
+    call = m.Generate(prompts=prompts, options=options, stream=body.stream, with_prompt=True, slot=body.slot)
+    results = _results(exchange, body, options, await exchange.generate(body.model, call))
+    if body.stream:
+        return results
+    choices = [result async for result in results]
+    return choices if len(choices) > 1 else choices[0]
+
+
+async def _results(exchange: Exchange, body: Request, options: Json, events: Events) -> Frames:
+    resident, starts, written = exchange.resident, dict[int, Start](), dict[int, int]()
+    async for event in events:
+        start = starts[event.choice] = event.start or starts[event.choice]
+        written[event.choice] = written.get(event.choice, 0) + len(event.tokens)
+        counts = {
+            "id_slot": start.slot,
+            "tokens_predicted": written[event.choice],
+            "tokens_evaluated": start.prompt_tokens,
+        }
+        if body.stream and (event.text or event.tokens):
+            yield _said(event, with_tokens=True) | counts | {"stop": False}
+        if end := event.end:
+            result = _said(Event(choice=event.choice) if body.stream else event, body.return_tokens) | counts
+            result |= {
+                "stop": True,
+                "model": body.model or resident.model.name,
+                "generation_settings": _settings(exchange, options),
+                "prompt": start.text,
+                "truncated": end.prompt_tokens + end.completion_tokens > resident.footprint.context,
+                "stop_type": "limit" if end.reason == "length" else "word" if end.stop_text else "eos",
+                "stopping_word": end.stop_text or "",
+                "tokens_cached": end.cached_tokens,
+                "timings": common.timings(end),
+            }
+            yield _picked(result, body.response_fields) if body.response_fields else result
+
+
+def _said(event: Event, with_tokens: bool) -> Json:
+    said = {"index": event.choice, "content": event.text, "tokens": event.tokens if with_tokens else []}
+    return said | common.stated(completion_probabilities=list(map(common.logprob, event.logprobs)) or None)
+
+
+def _settings(exchange: Exchange, options: Json) -> Json:
+    footprint = exchange.resident.footprint
+    settings = {
+        _NAMES.get(name, name): value for name, value in (footprint.defaults | options).items() if value is not None
+    }
+    return {"n_predict": -1, "seed": -1, "samplers": list(common.SAMPLERS), "n_ctx": footprint.context} | settings
+
+
+def _picked(result: Json, paths: list[str]) -> Json:
+    def inside(value: Any, key: str) -> Any:
+        return value.get(key) if isinstance(value, dict) else None
+
+    return {path: value for path in paths if (value := reduce(inside, path.split("/"), result)) is not None}
+
+
+async def tokenize(exchange: Exchange, body: Text) -> Json:
+    call = m.Tokenize(text=body.content, add_special=body.add_special, parse_special=body.parse_special)
+    if not body.with_pieces:
+        return {"tokens": await exchange.ask(body.model, call, list[int])}
+    tokens = await exchange.ask(body.model, msgspec.structs.replace(call, spelled=True), list[m.Token])
+    # A piece that is not UTF-8 is given as its bytes.
+    return {"tokens": [{"id": t.id, "piece": t.text if t.text.encode() == t.data else list(t.data)} for t in tokens]}
+
+
+async def detokenize(exchange: Exchange, body: Tokens) -> Json:
+    return {"content": await exchange.ask(body.model, m.Detokenize(tokens=body.tokens), str)}
+
+
+async def apply_template(exchange: Exchange, body: Chat) -> Json:
+    return {"prompt": (await exchange.ask(body.model, body.render(), Start)).text}
+
+
+async def props(exchange: Exchange) -> Json:
+    resident = await exchange.use(exchange.request.query_params.get("model", ""))
+    shown = await asyncio.to_thread(store.show, resident.model)
+    return {
+        "default_generation_settings": {"n_ctx": resident.footprint.context, "params": _settings(exchange, {})},
+        "total_slots": SLOTS,
+        "model_alias": resident.model.name,
+        "model_path": resident.model.name,
+        "chat_template": shown.template,
+        "modalities": {"vision": False, "audio": False},
+        "build_info": f"puna {puna.__version__}",
+        "is_sleeping": False,
+    }
+
+
+async def slots(exchange: Exchange) -> list[Json]:
+    query = exchange.request.query_params
+    busy = await exchange.ask(query.get("model", ""), m.BusySlots(), list[int])
+    if len(busy) == SLOTS and query.get("fail_on_no_slot", "0") != "0":
+        raise BusyError("every slot is in use; try again shortly")
+    return [{"id": i, "n_ctx": exchange.resident.footprint.context, "is_processing": i in busy} for i in range(SLOTS)]
+
+
+async def use_slot(exchange: Exchange, body: SlotFile) -> Json:
+    query, slot = exchange.request.query_params, exchange.request.path_params["slot"]
+    model, action = body.model or query.get("model", ""), query.get("action")
+    if slot not in map(str, range(SLOTS)):
+        raise RequestError(f"the slots are numbered from 0 to {SLOTS - 1}")
+    if action == "erase":
+        return {"id_slot": int(slot), "n_erased": await exchange.ask(model, m.EraseSlot(slot=int(slot)), int)}
+    if action not in ("save", "restore") or not body.filename:
+        raise RequestError("action must be save, restore or erase, and the first two need a filename")
+    # The prefix keeps a name from being one of Windows' devices.
+    path, began = home() / "slots" / f"slot-{body.filename}", time.perf_counter()
+    if action == "restore" and not path.is_file():
+        raise RequestError(f"no slot was saved as {body.filename}")
+    call = m.SaveSlot(slot=int(slot), path=path) if action == "save" else m.Restore(path=path)
+    tokens = await exchange.ask(model, call, int)
+    counts = ("n_saved", "n_written") if action == "save" else ("n_restored", "n_read")
+    reply = {"id_slot": int(slot), "filename": body.filename, **dict(zip(counts, (tokens, path.stat().st_size)))}
+    return reply | {"timings": {f"{action}_ms": 1000 * (time.perf_counter() - began)}}
+
+
+async def health(exchange: Exchange) -> Json:
+    return {"status": "ok"}
+
+
+async def metrics(exchange: Exchange) -> Response:
+    return Response(exchange.server.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+
+routes = [
+    route("POST", "/completion", complete),
+    route("POST", "/completions", complete),
+    route("POST", "/infill", infill),
+    route("POST", "/tokenize", tokenize),
+    route("POST", "/detokenize", detokenize),
+    route("POST", "/apply-template", apply_template),
+    route("GET", "/props", props),
+    route("GET", "/slots", slots),
+    route("POST", "/slots/{slot}", use_slot, Right.MANAGE),
+    route("GET", "/health", health, Right.NONE),
+    route("GET", "/v1/health", health, Right.NONE),
+    route("GET", "/metrics", metrics),
+]

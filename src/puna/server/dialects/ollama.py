@@ -1,0 +1,198 @@
+"""Ollama's generate and chat."""
+
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+import msgspec
+
+from puna.errors import RequestError
+from puna.server.dialects import common
+from puna.server.dialects.common import Sampling, TopCount, stated
+from puna.server.dialects.openai import Tool
+from puna.server.durations import seconds
+from puna.server.engines.messages import Calls, End, Event, Generate, Json, Start
+from puna.server.exchange import Events, Exchange, Frames, route
+from puna.server.fields import EMPTY, Count, Fields
+
+
+class Options(Sampling):
+    num_predict: Annotated[int, msgspec.Meta(ge=-2)] | None = None
+    num_ctx: Count | None = None
+
+    refused = {"tfs_z": (1,)}
+
+
+class ModelRequest(Fields):
+    model: str
+    keep_alive: str | float | None = None
+    options: Options = msgspec.field(default_factory=Options)
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.keep_alive is None else seconds(self.keep_alive)
+
+
+class Request(ModelRequest):
+    stream: bool = True
+    format: Literal["", "json"] | Json = ""
+    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    truncate: bool = True
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+
+    refused = {
+        **dict.fromkeys(["images", "template", "width", "height", "steps", "_debug_render_only"], EMPTY),
+        "shift": (False,),
+    }
+
+    def writing_options(self) -> Json:
+        limit = self.options.num_predict
+        return self.options.sampling() | stated(
+            max_tokens=limit and (None if limit < 0 else limit),
+            max_context=self.options.num_ctx or None,
+            schema=None if self.format == "" else self.format,
+            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+        )
+
+    def chat_options(self) -> Json:
+        thinking = common.reasoning_options(self.think) if isinstance(self.think, str) else stated(reasoning=self.think)
+        return self.writing_options() | thinking
+
+
+class Prompt(Request):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    context: list[int] = []
+    raw: bool = False
+
+    def call(self) -> Generate:
+        if not self.raw and not self.suffix:
+            messages = [{"role": "system", "content": self.system}] if self.system else []
+            messages.append({"role": "user", "content": self.prompt})
+            return Generate(messages=messages, options=self.chat_options(), earlier=self.context, with_prompt=True)
+        if self.system or self.context or self.think:
+            raise RequestError("system, context and think need the template, so they cannot go with raw or suffix")
+        return Generate(prompts=[self.prompt], options=self.writing_options() | stated(suffix=self.suffix or None))
+
+
+class Arguments(Fields):
+    name: str
+    arguments: Json | None = None
+    index: int | None = None  # the order of the list says the same
+
+
+class ToolCall(Fields):
+    function: Arguments
+    id: str | None = None
+
+
+class Message(Fields):
+    role: str
+    content: str | None = None
+    thinking: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+    refused = {"images": EMPTY}
+
+    def plain(self) -> Json:
+        calls = [common.tool_call(c.id, c.function.name, c.function.arguments or {}) for c in self.tool_calls or []]
+        return stated(
+            role=self.role.lower(),
+            content=self.content or "",
+            reasoning_content=self.thinking or None,
+            tool_calls=calls or None,
+            name=self.tool_name or None,
+            tool_call_id=self.tool_call_id or None,
+        )
+
+
+class Chat(Request):
+    messages: list[Message] = []
+    tools: list[Tool] = []
+
+    def call(self) -> Generate:
+        options = self.chat_options() | {"tools": [tool.function.definition() for tool in self.tools]}
+        return Generate(messages=[each.plain() for each in self.messages], options=options, drop_turns=self.truncate)
+
+
+async def generate(exchange: Exchange, body: Prompt) -> Json | Frames:
+    if not body.prompt and not body.suffix:
+        return await _load_or_unload(exchange, body) | {"response": ""}
+    return await _answer(exchange, body, lambda event: stated(response=event.text, thinking=event.reasoning or None))
+
+
+async def chat(exchange: Exchange, body: Chat) -> Json | Frames:
+    if not body.messages:
+        return await _load_or_unload(exchange, body) | {"message": {"role": "assistant", "content": ""}}
+    return await _answer(exchange, body, _message)
+
+
+def _message(event: Event) -> Json:
+    calls = [
+        {"id": call.id, "function": {"index": call.index, "name": call.name, "arguments": msgspec.Raw(call.arguments)}}
+        for call in event.calls
+    ]
+    message = stated(role="assistant", content=event.text, thinking=event.reasoning or None, tool_calls=calls or None)
+    return {"message": message}
+
+
+async def _load_or_unload(exchange: Exchange, body: Request) -> Json:
+    if body.seconds == 0:
+        exchange.server.pool.unload((await exchange.find(body.model)).name)
+    else:
+        await exchange.use(body.model, body.seconds)
+    return _head(body) | {"done": True, "done_reason": "unload" if body.seconds == 0 else "load"}
+
+
+async def _answer(exchange: Exchange, body: Prompt | Chat, content: Callable[[Event], Json]) -> Json | Frames:
+    call = msgspec.structs.replace(body.call(), stream=body.stream)
+    lines = _lines(exchange, body, await exchange.generate(body.model, call, body.seconds), content)
+    return lines if body.stream else [line async for line in lines][-1]
+
+
+async def _lines(exchange: Exchange, body: Request, events: Events, content: Callable[[Event], Json]) -> Frames:
+    """Ollama gives a tool call whole, and ends a stream with a line that has only the figures."""
+    start, tokens, calls = Start(prompt_tokens=0), list[int](), Calls()
+    async for event in events:
+        start, event.calls = event.start or start, calls.complete(event.calls)
+        tokens += event.tokens
+        said = content(event) | stated(logprobs=list(map(common.logprob, event.logprobs)) or None)
+        if body.stream and (event.text or event.reasoning or event.calls or event.logprobs):
+            yield _head(body) | said | {"done": False}
+        if event.end:
+            more = stated(
+                context=start.tokens + tokens if start.tokens else None, dropped_messages=start.dropped or None
+            )
+            yield _head(body) | (content(Event()) if body.stream else said) | _figures(exchange, event.end) | more
+
+
+def _head(body: Request) -> Json:
+    return {"model": body.model, "created_at": datetime.now(UTC)}
+
+
+def _figures(exchange: Exchange, end: End) -> Json:
+    return durations(exchange) | {
+        "done": True,
+        "done_reason": "length" if end.reason == "length" else "stop",
+        "prompt_eval_count": end.prompt_tokens,
+        "prompt_eval_duration": _nanoseconds(end.prompt_seconds),
+        "eval_count": end.completion_tokens,
+        "eval_duration": _nanoseconds(end.completion_seconds),
+    }
+
+
+def durations(exchange: Exchange) -> Json:
+    total = time.perf_counter() - exchange.began
+    return {"total_duration": _nanoseconds(total), "load_duration": _nanoseconds(exchange.load_seconds)}
+
+
+def _nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
+
+
+routes = [route("POST", "/api/generate", generate), route("POST", "/api/chat", chat)]

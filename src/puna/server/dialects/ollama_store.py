@@ -1,0 +1,225 @@
+"""Ollama's routes for listing and managing models."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+
+import msgspec
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import Response
+
+import puna
+from puna import store
+from puna.errors import ModelNotFoundError, RequestError
+from puna.server.dialects.common import stated
+from puna.server.dialects.ollama import Message
+from puna.server.engines.messages import Json
+from puna.server.exchange import Exchange, Frames, route
+from puna.server.fields import EMPTY, Fields
+from puna.server.guards import Right
+
+# Clients choose features by Ollama's version, so this is the release whose API is followed.
+API_VERSION = "0.24.0"
+_NEVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
+
+
+class Named(Fields):
+    model: str = ""
+    name: str = ""  # its older name
+
+    @property
+    def named(self) -> str:
+        if not (self.model or self.name):
+            raise RequestError("the request names no model; set the field model")
+        return self.model or self.name
+
+
+class Show(Named):
+    verbose: bool = False
+
+    refused = dict.fromkeys(["system", "template", "options"], EMPTY)
+
+
+class Job(Named):
+    stream: bool = True
+
+
+class Transfer(Job):
+    insecure: bool = False
+
+    refused = dict.fromkeys(["username", "password"], EMPTY)
+
+
+class Create(Job):
+    base: str = msgspec.field(name="from", default="")
+    files: dict[str, str] = {}
+    draft_files: dict[str, str] = {}
+    adapters: dict[str, str] = {}
+    quantize: str = ""
+    quantization: str = ""  # its older name
+    template: str = ""
+    system: str = ""
+    license: str | list[str] = []
+    parameters: Json = {}
+    messages: list[Message] = []
+    renderer: str = ""
+    parser: str = ""
+    requires: str = ""
+
+    refused = dict.fromkeys(["remote_host", "draft_quantize", "info", "modelfile", "path"], EMPTY)
+
+    def recipe(self) -> store.Recipe:
+        alike = store.Recipe.__dataclass_fields__.keys() & self.__struct_fields__
+        licenses = [self.license] if isinstance(self.license, str) else self.license
+        return replace(
+            store.Recipe(**{name: getattr(self, name) for name in alike}),
+            quantize=self.quantize or self.quantization,
+            licenses=[text for text in licenses if text],
+            messages=[message.plain() for message in self.messages],
+        )
+
+
+class Copy(Fields):
+    source: str
+    destination: str
+
+
+def _listed(model: store.StoredModel) -> Json:
+    return {
+        "name": model.name,
+        "model": model.name,
+        "size": model.size,
+        "digest": model.digest,
+        "details": model.details,
+    }
+
+
+async def version(exchange: Exchange) -> Json:
+    return {"version": API_VERSION, "puna": puna.__version__}
+
+
+async def tags(exchange: Exchange) -> Json:
+    models = await asyncio.to_thread(exchange.server.catalog.models)
+    return {"models": [_listed(model) | {"modified_at": model.modified} for model in models]}
+
+
+async def ps(exchange: Exchange) -> Json:
+    loaded = [resident for resident in exchange.server.pool.residents.values() if resident.loaded]
+    models = [
+        _listed(resident.model)
+        | {
+            "size": resident.footprint.size,
+            "size_vram": 0,
+            "context_length": resident.footprint.context,
+            "expires_at": datetime.fromtimestamp(min(resident.expires_at, _NEVER), UTC),
+        }
+        for resident in loaded
+    ]
+    return {"models": models}
+
+
+async def show(exchange: Exchange, body: Show) -> Json:
+    model = await exchange.find(body.named)
+    shown = await asyncio.to_thread(store.show, model, verbose=body.verbose)
+    described = {name: getattr(shown, name) for name in shown.__dataclass_fields__ if name != "model"}
+    described |= {name: getattr(model, name) for name in ("system", "messages", "renderer", "parser", "requires")}
+    described |= {"license": "\n".join(model.licenses), "details": model.details, "modified_at": model.modified}
+    return {name: value for name, value in described.items() if value}
+
+
+async def pull(exchange: Exchange, body: Transfer) -> Json | Frames:
+    return await _run(exchange, body, partial(store.pull, body.named, insecure=body.insecure))
+
+
+async def push(exchange: Exchange, body: Transfer) -> Json | Frames:
+    return await _run(exchange, body, partial(store.push, body.named, insecure=body.insecure))
+
+
+async def create(exchange: Exchange, body: Create) -> Json | Frames:
+    return await _run(exchange, body, partial(store.create, body.named, body.recipe()))
+
+
+async def _run(exchange: Exchange, body: Job, job: Callable[..., object]) -> Json | Frames:
+    """Runs a long job of the store on a thread of its own, until it ends or the client leaves."""
+    loop, cancel = asyncio.get_running_loop(), threading.Event()
+    inbox: asyncio.Queue[store.Event | Exception | None] = asyncio.Queue()
+
+    def report(item: store.Event | Exception | None) -> None:
+        with suppress(RuntimeError):  # the server has stopped
+            loop.call_soon_threadsafe(inbox.put_nowait, item)
+
+    def work() -> None:
+        try:
+            job(progress=report, cancel=cancel)
+            report(None)
+        except Exception as error:
+            report(error)
+
+    async def lines(item: store.Event | Exception | None) -> Frames:
+        while item is not None:
+            if isinstance(item, Exception):
+                raise item
+            sizes = {"total": item.total, "completed": item.completed} if item.total else {}
+            yield stated(status=item.status, digest=item.digest or None, **sizes)
+            item = await inbox.get()
+
+    exchange.admit()
+    exchange.held.callback(cancel.set)
+    threading.Thread(target=work, name="puna store", daemon=True).start()
+    if isinstance(first := await inbox.get(), Exception):
+        raise first
+    return lines(first) if body.stream else [line async for line in lines(first)][-1]
+
+
+async def copy(exchange: Exchange, body: Copy) -> Response:
+    await asyncio.to_thread(store.copy, body.source, body.destination)
+    return Response()
+
+
+async def delete(exchange: Exchange, body: Named) -> Response:
+    model = await exchange.find(body.named)
+    await asyncio.to_thread(store.delete, body.named)
+    exchange.server.pool.unload(model.name)
+    return Response()
+
+
+async def has_blob(exchange: Exchange) -> Response:
+    if not await asyncio.to_thread(store.has_blob, exchange.request.path_params["digest"]):
+        raise ModelNotFoundError("there is no such blob; upload it")
+    return Response()
+
+
+async def add_blob(exchange: Exchange) -> Response:
+    """A blob is a model's file, so it has no limit but the disk."""
+    loop, stream = asyncio.get_running_loop(), exchange.request.stream()
+
+    async def more() -> bytes:
+        return await anext(stream, b"")
+
+    def chunks() -> Iterator[bytes]:
+        while chunk := asyncio.run_coroutine_threadsafe(more(), loop).result():
+            yield chunk
+
+    exchange.admit()
+    # Not on asyncio's few threads, which slow uploads would keep from every other request.
+    await run_in_threadpool(store.add_blob, exchange.request.path_params["digest"], chunks())
+    return Response(status_code=201)
+
+
+routes = [
+    route("GET", "/api/version", version),
+    route("GET", "/api/tags", tags),
+    route("GET", "/api/ps", ps),
+    route("POST", "/api/show", show),
+    route("POST", "/api/pull", pull, Right.MANAGE),
+    route("POST", "/api/push", push, Right.MANAGE),
+    route("POST", "/api/create", create, Right.MANAGE),
+    route("POST", "/api/copy", copy, Right.MANAGE),
+    route("DELETE", "/api/delete", delete, Right.MANAGE),
+    route("HEAD", "/api/blobs/{digest}", has_blob, Right.MANAGE),
+    route("POST", "/api/blobs/{digest}", add_blob, Right.MANAGE),
+]

@@ -1,0 +1,61 @@
+"""A model's process. It takes calls on its standard input, and lives as long as that is open."""
+
+import asyncio
+import logging
+import os
+import sys
+import threading
+from typing import BinaryIO
+
+from puna.server.engines.messages import LENGTH, AnyCall, Failure, decode_call, encode
+from puna.server.engines.service import Service
+from puna.server.errors import expected
+
+
+class Child:
+    def __init__(self, output: BinaryIO) -> None:
+        self._output, self._service = output, Service()
+        self._loop = asyncio.new_event_loop()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._unsent: list[bytes] = []
+
+    def serve(self, calls: BinaryIO) -> None:
+        threading.Thread(target=self._loop.run_forever, name="puna calls", daemon=True).start()
+        while header := calls.read(LENGTH.size):
+            number, call, _ = decode_call(calls.read(*LENGTH.unpack(header)))
+            self._loop.call_soon_threadsafe(self._receive, number, call)
+
+    def _receive(self, number: int, call: AnyCall | None) -> None:
+        if call is not None:
+            self._tasks[number] = self._loop.create_task(self._answer(number, call))
+            self._tasks[number].add_done_callback(lambda _: self._tasks.pop(number))
+        elif number in self._tasks:
+            self._tasks[number].cancel()
+
+    async def _answer(self, number: int, call: AnyCall) -> None:
+        failure = None
+        try:
+            await self._service.answer(call, lambda result: self._send(encode(number, result)))
+        except Exception as fault:
+            error = expected(fault)
+            failure = Failure(kind=type(error).__name__, message=str(error))
+        self._send(encode(number, None, failure))
+
+    def _send(self, message: bytes) -> None:
+        """All that one turn of the loop gives is written at once."""
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent.append(message)
+
+    def _flush(self) -> None:
+        self._output.write(b"".join(self._unsent))
+        self._output.flush()
+        self._unsent.clear()
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    results = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints must not reach the pipe
+    Child(results).serve(sys.stdin.buffer)
+    os._exit(0)  # the server has gone, so nobody waits for the work in hand

@@ -1,0 +1,233 @@
+"""What the server and a model's process say to each other. Every dialect translates to and from these.
+
+On the pipe, a message is four bytes of length and then MessagePack: the number of a call, and the call or one of its
+results. None cancels a call, or ends its results.
+"""
+
+import os
+import struct
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from puna import errors
+from puna.server.errors import EngineError
+from puna.store import StoredModel
+
+Json = dict[str, Any]
+Prompt = str | list[str | int]  # text, or text mixed with token ids
+
+SLOTS = 64
+LENGTH = struct.Struct("<I")
+
+
+class Data(msgspec.Struct, kw_only=True, omit_defaults=True):
+    pass
+
+
+class Call(Data, tag=True):
+    pass
+
+
+class Fit(Call):
+    """Gives the Footprint that Load would."""
+
+    model: StoredModel
+    settings: Json
+
+
+class Load(Fit):
+    pass
+
+
+class Generate(Call):
+    """Continues `prompts`, or else answers `messages`, with the options of the Python interface. Gives Events."""
+
+    options: Json
+    prompts: list[Prompt] = []
+    messages: list[Json] = []
+    stream: bool = False  # if not, each choice comes as one Event, in order
+    earlier: list[int] = []  # tokens to put before the messages
+    drop_turns: bool = False  # whether old turns may go to make room
+    with_prompt: bool = False
+    score_prompt: bool = False
+    slot: int | None = None
+
+
+class Render(Call):
+    """Gives the prompt for some messages as a Start."""
+
+    messages: list[Json]
+    options: Json
+
+
+class Embed(Call):
+    """Gives Vectors."""
+
+    inputs: list[Prompt]
+    truncate: bool = False
+    dimensions: int | None = None
+    norm: int = 2  # the order of the norm that is made 1; 0 is the largest value, and -1 is none
+    context: int | None = None
+
+
+class Rerank(Call):
+    """Gives Scores."""
+
+    query: str
+    documents: list[str]
+
+
+class Tokenize(Call):
+    """Gives a list of ids, or of Tokens if `spelled`."""
+
+    text: str
+    add_special: bool
+    parse_special: bool
+    spelled: bool = False
+
+
+class Detokenize(Call):
+    tokens: list[int]
+
+
+class BusySlots(Call):
+    """Gives the numbers of the slots that are in use."""
+
+
+class SaveSlot(Call):
+    """Gives a count of tokens, as the next two do."""
+
+    slot: int
+    path: Path
+
+
+class EraseSlot(Call):
+    slot: int
+
+
+class Restore(Call):
+    path: Path
+
+
+AnyCall = (
+    Fit | Load | Generate | Render | Embed | Rerank | Tokenize | Detokenize | BusySlots | SaveSlot | EraseSlot | Restore
+)
+
+
+class Footprint(Data):
+    size: int  # in bytes, with one full sequence
+    context: int
+    wanted_context: int
+    mapped: bool
+    defaults: Json = {}  # of the options, once it is loaded
+
+
+class Token(Data):
+    id: int
+    data: bytes = b""
+    logprob: float | None = None
+    top: list["Token"] = []
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+
+class CallPart(Data):
+    """Some more of a tool call. Its first part has the id and name, and a call that is never `done` was cut short."""
+
+    index: int
+    arguments: str = ""
+    id: str | None = None
+    name: str | None = None
+    done: bool = False
+
+
+class Calls:
+    """Joins the parts of one choice's tool calls."""
+
+    def __init__(self) -> None:
+        self._parts: dict[int, list[CallPart]] = {}
+
+    def complete(self, parts: list[CallPart]) -> list[CallPart]:
+        """Take some more parts, and give each call that they finish as a single one."""
+        for part in parts:
+            self._parts.setdefault(part.index, []).append(part)
+        return [
+            msgspec.structs.replace(whole[0], arguments="".join(part.arguments for part in whole), done=True)
+            for whole in (self._parts[part.index] for part in parts if part.done)
+        ]
+
+
+class Start(Data):
+    """`tokens` and `text` are the prompt's, if asked for."""
+
+    prompt_tokens: int
+    tokens: list[int] = []
+    text: str = ""
+    logprobs: list[Token] = []
+    dropped: int = 0  # messages
+    slot: int = -1
+
+
+class End(Data):
+    reason: Literal["stop", "length", "tool_calls"]
+    stop_text: str | None
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+    drafted_tokens: int
+    prompt_seconds: float  # neither time is ever 0
+    completion_seconds: float
+
+    @property
+    def read_tokens(self) -> int:
+        return self.prompt_tokens - self.cached_tokens
+
+
+class Event(Data):
+    """Some more of one choice. The choices of several prompts are numbered through."""
+
+    choice: int = 0
+    start: Start | None = None
+    reasoning: str = ""
+    text: str = ""
+    calls: list[CallPart] = []
+    tokens: list[int] = []
+    logprobs: list[Token] = []
+    end: End | None = None
+
+
+class Vectors(Data):
+    rows: list[bytes]  # little-endian float32
+    tokens: int
+
+
+class Scores(Data):
+    scores: list[float]
+    tokens: int
+
+
+class Failure(Data):
+    kind: str
+    message: str
+
+    def error(self) -> errors.PunaError:
+        return getattr(errors, self.kind, EngineError)(self.message)
+
+
+def encode(number: int, body: object, failure: Failure | None = None) -> bytes:
+    data = msgspec.msgpack.encode((number, body, failure), enc_hook=os.fsencode)
+    return LENGTH.pack(len(data)) + data
+
+
+def decode_call(data: bytes) -> tuple[int, AnyCall | None, None]:
+    kind = tuple[int, AnyCall | None, None]
+    return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, name: Path(os.fsdecode(name)))
+
+
+# A result stays undecoded until it reaches the caller, who knows its type.
+decode_result = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw, Failure | None]).decode

@@ -1,0 +1,112 @@
+"""The answer to each call, in terms of the public interface. This runs in a model's process."""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+
+import puna
+from puna.errors import RequestError, ResourceError
+from puna.server.engines import messages as m
+from puna.server.engines.slots import Slots
+from puna.server.engines.writing import generate, token_ids
+from puna.store import StoredModel
+
+_PLANNED = {"context", "memory", "draft", "kv_type"}  # the settings that `fit` takes
+
+
+class Service:
+    _model: puna.Model  # once loaded
+
+    def __init__(self) -> None:
+        self._slots = Slots()
+
+    async def answer(self, call: m.AnyCall, give: Callable[[object], None]) -> None:
+        match call:
+            case m.Generate():
+                await generate(self._model, self._slots, call, give)
+            case m.Embed():
+                give(await self._embed(call))
+            case m.Rerank():
+                give(await self._rerank(call))
+            case m.BusySlots():
+                give(self._slots.busy)
+            case _:
+                give(await asyncio.to_thread(self._answer_blocking, call))
+
+    def _answer_blocking(self, call: m.Call) -> object:
+        match call:
+            case m.Load():
+                self._model = puna.load(call.model, **_settings(call))
+                return msgspec.structs.replace(_footprint(self._model.plan), defaults=self._model.defaults)
+            case m.Fit():
+                return _footprint(_plan(call.model, _settings(call)))
+            case m.Render():
+                tokens = self._model.chat_tokens(call.messages, **call.options)
+                return m.Start(
+                    prompt_tokens=len(tokens), text=self._model.apply_template(call.messages, **call.options)
+                )
+            case m.Tokenize():
+                ids = self._model.tokenize(call.text, add_special=call.add_special, parse_special=call.parse_special)
+                return [m.Token(id=id_, data=self._model.tokenizer.piece(id_)) for id_ in ids] if call.spelled else ids
+            case m.Detokenize():
+                return self._model.detokenize(call.tokens, special=True)
+            case m.SaveSlot():
+                return self._save(call)
+            case m.EraseSlot():
+                return len(self._slots.tokens.pop(call.slot, []))
+            case m.Restore():
+                return self._model.load_state(call.path).prompt_tokens
+        raise TypeError(call)
+
+    def _save(self, call: m.SaveSlot) -> int:
+        if not (tokens := self._slots.tokens.get(call.slot)):
+            raise RequestError(f"slot {call.slot} has had no request; send one with that id_slot, and then save it")
+        try:
+            call.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ResourceError(f"cannot make the folder for slots: {error.strerror}; check PUNA_HOME") from error
+        return self._model.save_state(call.path, tokens[: self._model.context]).prompt_tokens
+
+    async def _embed(self, call: m.Embed) -> m.Vectors:
+        texts = await asyncio.to_thread(lambda: [self._fitted(call, text) for text in call.inputs])
+        rows = await self._model.aembed(texts, normalize=False, dimensions=call.dimensions)
+        if texts and call.norm >= 0:
+            lengths = np.linalg.norm(rows.astype(float), call.norm or np.inf, axis=1, keepdims=True)
+            rows = rows / np.maximum(lengths, 1e-12)
+        return m.Vectors(rows=[row.astype("<f4").tobytes() for row in rows], tokens=sum(map(len, texts)))
+
+    def _fitted(self, call: m.Embed, text: m.Prompt) -> list[int]:
+        """A text that is cut keeps its closing token."""
+        ids, room = token_ids(self._model, text, parse_special=False), self._model.context
+        room = min(room, call.context or room)
+        if len(ids) <= room:
+            return ids
+        if not call.truncate:
+            raise puna.ContextError(f"an input has {len(ids)} tokens, but the context holds {room}; shorten it")
+        return [*ids[: room - 1], ids[-1]] if self._model.tokenizer.add_eos else ids[:room]
+
+    async def _rerank(self, call: m.Rerank) -> m.Scores:
+        scores, pair = await self._model.arerank(call.query, call.documents), self._model.rerank_tokens
+        if scores.ndim > 1:
+            raise RequestError("the model is a classifier with several scores for each text; use a reranker")
+        tokens = await asyncio.to_thread(lambda: sum(len(pair(call.query, text)) for text in call.documents))
+        return m.Scores(scores=scores.tolist(), tokens=tokens)
+
+
+def _settings(call: m.Fit) -> m.Json:
+    """The server's context is for all its models, so one with less keeps its own."""
+    if "context" not in call.settings:
+        return call.settings
+    own = _plan(call.model, call.settings | {"context": None}).wanted_context
+    return call.settings | {"context": min(own, call.settings["context"])}
+
+
+def _plan(model: StoredModel, settings: m.Json) -> puna.Plan:
+    return puna.fit(model, **{name: settings[name] for name in settings.keys() & _PLANNED})
+
+
+def _footprint(plan: puna.Plan) -> m.Footprint:
+    size = plan.weights + plan.scratch + plan.cache
+    return m.Footprint(size=size, context=plan.context, wanted_context=plan.wanted_context, mapped=plan.mapped)

@@ -1,0 +1,54 @@
+"""Reading a request's JSON into a typed struct, so that no field is dropped in silence.
+
+A field of the struct is honoured, and one in its table `refused` is refused unless it asks for nothing. The names of
+the rest are reported.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import msgspec
+
+from puna.errors import RequestError, UnsupportedError
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+
+NEVER: tuple[object, ...] = ()
+EMPTY: tuple[object, ...] = ("", [], {}, False)
+
+
+class Fields(msgspec.Struct, kw_only=True):
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {}  # for each field, the values that ask for nothing
+
+
+F = TypeVar("F", bound=Fields)
+
+
+def read(body: bytes, kind: type[F]) -> tuple[F, list[str]]:
+    """The request, and the names of the fields that have no effect. Null is the same as leaving a field out."""
+    try:
+        given = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf") or b"{}", type=dict[str, Any])
+        given = {name: value for name, value in given.items() if value is not None}
+        request = msgspec.convert(given, kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise RequestError(f"invalid request: {str(error)[:300]}".replace("`$.", "`")) from error
+    return request, list(dict.fromkeys(_unused(given, request, "")))
+
+
+def _unused(given: Any, parsed: object, path: str) -> Iterator[str]:
+    if isinstance(parsed, list):
+        for pair in zip(given, parsed):
+            if isinstance(pair[1], Fields):
+                yield from _unused(*pair, path)
+    elif isinstance(parsed, Fields):
+        attributes = dict(zip(parsed.__struct_encode_fields__, parsed.__struct_fields__))
+        for name, value in given.items():
+            if value is None or name == parsed.__struct_config__.tag_field:
+                continue
+            if name in attributes:
+                yield from _unused(value, getattr(parsed, attributes[name]), f"{path}{name}.")
+            elif name not in parsed.refused:
+                yield path + name
+            elif value not in parsed.refused[name]:
+                raise UnsupportedError(f"puna does not support the field {path}{name} with this value; leave it out")

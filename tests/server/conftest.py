@@ -1,0 +1,54 @@
+"""A server with tiny models of random weights: only the server and the grammars can make their answers right."""
+
+import shutil
+
+import pytest
+from support import hub as stand_ins
+from support.serving import serving
+from support.tiny import long, tiny
+from support.vocabularies import CHAT_TEMPLATE
+
+
+@pytest.fixture(scope="package")
+def hub():
+    """Stands in for Hugging Face, and for a host that the server must not reach."""
+    with stand_ins.running(stand_ins.Hub()) as hub:
+        yield hub
+
+
+@pytest.fixture(scope="package")
+def registry():
+    with stand_ins.running(stand_ins.Registry()) as registry:
+        yield registry
+
+
+@pytest.fixture(scope="package")
+def model():
+    return str(long("llama").gguf)
+
+
+@pytest.fixture(scope="package")
+def thinker(tmp_path_factory):
+    folder = shutil.copytree(long("llama").folder, tmp_path_factory.mktemp("models") / "thinker")
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>\n"))
+    return str(folder)
+
+
+@pytest.fixture(scope="package")
+def embedder():
+    return str(tiny("bert").gguf)
+
+
+@pytest.fixture(scope="package")
+def running(model, thinker, embedder, hub, registry, tmp_path_factory, home):
+    user = str(tmp_path_factory.mktemp("user"))
+    private = {"HF_ENDPOINT": hub.url, "PUNA_REGISTRY": registry.url, "HF_HOME": user, "HOME": user, "no_proxy": "*"}
+    with serving(
+        model, thinker, embedder, "--threads", 1, "--allow-origin", "https://*.friend.example", **private
+    ) as it:
+        yield it
+
+
+@pytest.fixture
+def base_url(running):
+    return running.url

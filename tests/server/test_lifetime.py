@@ -1,0 +1,123 @@
+"""Engines that die, clients that leave, a full queue, memory and signals."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import httpx
+import psutil
+import pytest
+from support.serving import eventually, serving
+
+import puna
+
+# Far more work than any test waits for.
+ENDLESS = {"prompt": ["Hi"] * 4, "n": 128, "ignore_eos": True, "n_predict": -1, "stream": True}
+LONG = {"prompt": "Hi", "ignore_eos": True, "n_predict": 2000, "n": 4, "stream": True}
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture(scope="module")
+def own(model):
+    with serving(model, "--threads", 1, "--max-requests", 2) as running:
+        yield running
+
+
+def test_a_dead_engine_fails_its_requests_and_is_started_again(own, model):
+    with ThreadPoolExecutor(1) as pool, own.http.client.stream("POST", "/completion", json=ENDLESS) as streamed:
+        whole = pool.submit(own.http.send, "/completion", ENDLESS | {"stream": False})
+        eventually(lambda: own.metric("requests_processing") == 2)
+        (engine,) = own.engines()
+        engine.kill()
+        *_, last = filter(None, streamed.iter_lines())
+    assert "process ended" in json.loads(last.removeprefix("data: "))["error"]["message"]
+    assert "process ended" in own.http.refused(whole.result(), [500])
+    own.http.assert_answers(model)
+    assert [again.pid != engine.pid for again in own.engines()] == [True]
+
+
+def test_a_full_queue_refuses_and_frees_the_places_of_those_who_leave(own, model):
+    with ExitStack() as clients:
+        for _ in range(2):
+            clients.enter_context(own.http.client.stream("POST", "/completion", json=LONG | {"n": 32}))
+        response = own.http.send("/v1/completions", {"prompt": "Hi"})
+        assert "busy" in own.http.refused(response, [503]) and response.headers["retry-after"]
+        assert own.http.client.get("/health").json() == {"status": "ok"}
+    eventually(lambda: own.metric("requests_processing") == 0)
+    own.http.assert_answers(model)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_the_engine_stops_working_for_a_client_that_left(own, model, stream):
+    own.http.assert_answers(model)
+    finished = own.metric("tokens_predicted_total")
+    own.http.abandon("/completion", [ENDLESS | {"stream": stream}], after=0.3)
+    eventually(lambda: own.metric("requests_processing") == 0)
+    eventually(lambda: not any(slot["is_processing"] for slot in own.http.client.get("/slots").json()))
+    (engine,) = own.engines()
+    assert any(engine.cpu_percent(0.1) == 0 for _ in range(20))
+    assert own.metric("tokens_predicted_total") - finished < 2000 * 64
+
+
+def test_an_idle_model_is_unloaded_and_a_busy_one_finishes_first(own, model):
+    assert own.http.post("/api/generate", {"model": model, "keep_alive": "50ms"})["done_reason"] == "load"
+    eventually(lambda: not own.engines())
+    with own.http.client.stream("POST", "/completion", json=LONG) as streamed:
+        own.http.post("/api/chat", {"model": model, "keep_alive": 0})
+        assert own.loaded() == []
+        assert streamed.read().count(b'"stop_type":"limit"') == 4
+    eventually(lambda: not own.engines())
+
+
+def test_loading_stops_when_nobody_waits_for_it(own, model):
+    own.http.post("/api/generate", {"model": model, "keep_alive": 0})
+    own.http.abandon("/completion", [ENDLESS], after=0.05)
+    eventually(lambda: own.metric("requests_deferred") == 0 and not own.engines())
+    assert own.loaded() == []
+
+
+def test_a_model_makes_way_when_memory_is_needed(model, thinker):
+    def enough(memory):
+        try:
+            plan = puna.fit(model, memory=memory)
+        except puna.ResourceError:
+            return False
+        return not plan.mapped and plan.context == plan.wanted_context
+
+    memory = next(size for size in range(100 << 20, 200 << 20, 1 << 19) if enough(size))
+    with serving(model, thinker, "--threads", 1, "--memory", memory) as running, ThreadPoolExecutor(1) as pool:
+        with running.http.client.stream("POST", "/completion", json=LONG) as streamed:
+            other = pool.submit(running.http.assert_answers, thinker)
+            assert streamed.read().count(b'"stop_type":"limit"') == 4
+        other.result()
+        assert running.loaded() == [thinker] and len(running.engines()) == 1
+
+
+def test_sigterm_drains(model):
+    with serving(model, "--threads", 1) as running:
+        with running.http.client.stream("POST", "/completion", json=LONG) as streamed:
+            children = running.process.children(recursive=True)
+            running.process.terminate()
+            assert streamed.read().count(b'"stop_type":"limit"') == 4
+        assert running.process.wait() == 0
+        assert all(map(gone, children))
+
+
+def test_engines_do_not_outlive_a_killed_server(model):
+    with serving(model, "--threads", 1) as running:
+        running.http.post("/apply-template", {"messages": [{"role": "user", "content": "Hi"}]})
+        with running.http.client.stream("POST", "/completion", json=ENDLESS) as streamed:
+            children = running.process.children(recursive=True)
+            os.kill(running.process.pid, signal.SIGKILL)
+            with pytest.raises(httpx.TransportError):
+                streamed.read()
+        assert len(children) == 2
+        eventually(lambda: all(map(gone, children)))

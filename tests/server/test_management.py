@@ -1,0 +1,76 @@
+"""Ollama's management routes, through its own client, with a registry on loopback."""
+
+import json
+from pathlib import Path
+
+import ollama
+import pytest
+from support.command import puna_command
+from support.hub import digest
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def names(client):
+    return {model.model for model in client.list().models}
+
+
+def test_create_copy_and_delete(ollama_client, running, model):
+    files = {"tiny.gguf": ollama_client.create_blob(model)}
+    customs = {"system": "Be brief.", "parameters": {"num_predict": 3, "num_ctx": 300}, "license": "MIT"}
+    steps = list(ollama_client.create("made", files=files, stream=True, **customs))
+    assert steps[-1].status == "success" and "made:latest" in names(ollama_client)
+    shown = ollama_client.show("made")
+    assert shown.license == "MIT" and "Be brief." in shown.modelfile and "num_predict" in shown.parameters
+
+    reply = ollama_client.chat("made", HI, options={"temperature": 0})
+    spelled = [{"role": "system", "content": "Be brief."}, *HI]
+    assert reply.message == ollama_client.chat(model, spelled, options={"temperature": 0, "num_predict": 3}).message
+    assert [each.context_length for each in ollama_client.ps().models if each.model == "made:latest"] == [300]
+
+    ollama_client.copy("made", "copied")
+    ollama_client.create("made", from_="copied", parameters={"num_predict": 1})
+    assert ollama_client.chat("made", HI).eval_count == 1, "the model in memory must give way to the new one"
+    for name in ("made", "copied"):
+        assert ollama_client.delete(name).status == "success"
+    assert not {"made:latest", "copied:latest"} & {*names(ollama_client), *running.loaded()}
+    with pytest.raises(ollama.ResponseError, match="404"):
+        ollama_client.delete("made")
+
+
+def test_a_blob_must_have_its_digest_and_a_served_file_is_never_deleted(server, model):
+    path = f"/api/blobs/{digest(b'these bytes')}"
+    server.refused(server.send(path, b"other bytes"))
+    assert server.client.head(path).status_code == 404
+    assert (server.send(path, b"these bytes").status_code, server.client.head(path).status_code) == (201, 200)
+    server.refused(server.send("/api/blobs/sha256:..", b""))
+    server.refused(server.client.request("DELETE", "/api/delete", json={"model": model}), [400, 404])
+    assert Path(model).exists()
+
+
+def test_pull_run_and_push(ollama_client, registry, model):
+    data = Path(model).read_bytes()
+    registry.add("library/pulled:latest", {"model_family": "llama"}, model=data)
+    with pytest.raises(ollama.ResponseError, match="pull it"):
+        ollama_client.chat("pulled", HI)
+    assert not registry.requests
+    steps = list(ollama_client.pull("pulled", stream=True))
+    assert steps[-1].status == "success" and (digest(data), len(data)) in [(s.digest, s.completed) for s in steps]
+    assert ollama_client.chat("pulled", HI, options={"num_predict": 1}).eval_count == 1
+    ollama_client.copy("pulled", "owner/pushed")
+    assert ollama_client.push("owner/pushed").status == "success"
+    assert digest(data) in [
+        layer["digest"] for layer in json.loads(registry.manifests["owner/pushed:latest"])["layers"]
+    ]
+    with pytest.raises(ollama.ResponseError, match="absent"):
+        list(ollama_client.pull("absent", stream=True))
+    for name in ("pulled", "owner/pushed"):
+        ollama_client.delete(name)
+
+
+def test_ps_and_stop_on_the_command_line(running, embedder, monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", running.url)
+    running.http.post("/api/embed", {"model": embedder, "keep_alive": -1})
+    assert embedder in puna_command("ps")[0]
+    puna_command("stop", embedder)
+    assert embedder not in running.loaded()
