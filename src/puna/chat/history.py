@@ -2,17 +2,19 @@
 
 import hashlib
 import json
+import re
 from itertools import groupby, pairwise
 from typing import Any
 
 from puna.chat.call_probes import ToolFormat
-from puna.chat.messages import Json
+from puna.chat.messages import REASONING_KEYS, Json
 from puna.chat.probes import Probe, call
 from puna.chat.syntax import Calls
 from puna.chat.tools import Tool
 from puna.errors import RequestError
 
 _EXAMPLE = call("tool_name", {"parameter": "value"}, "a1b2c3d4e")
+_READS_THINKING_PARTS = re.compile(r"""type["'\]]*\s*==\s*["']thinking["']""")
 
 
 def text_of(message: Json) -> str:
@@ -22,6 +24,17 @@ def text_of(message: Json) -> str:
 
 def _joined(role: str, messages: list[Json]) -> Json:
     return {"role": role, "content": "\n\n".join(filter(None, map(text_of, messages)))}
+
+
+def with_reasoning(message: Json, source: str) -> Json:
+    """Its reasoning under every name, and as a part of the content for a template that looks only there."""
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    message = message | dict.fromkeys(REASONING_KEYS, reasoning)
+    if "reasoning_content" in source or not _READS_THINKING_PARTS.search(source):
+        return message
+    text = [{"type": "text", "text": text_of(message)}] if text_of(message) else []
+    return message | {"content": [{"type": "thinking", "thinking": reasoning}, *text]}
 
 
 def with_roles(messages: list[Json], probe: Probe) -> list[Json]:

@@ -50,9 +50,9 @@ def _message(given: object, where: str, join_parts: bool) -> Json:
             raise RequestError(f"{where}.{key} must be text")
     if not _is_objects(message.get("tool_calls", [])):
         raise RequestError(f"{where}.tool_calls must be a list of objects")
-    # Templates know reasoning by any of its names.
+    # Templates know reasoning by either of two names.
     if reasoning := next((message[key] for key in REASONING_KEYS if key in message), None):
-        message |= dict.fromkeys(REASONING_KEYS, reasoning)
+        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
     if "content" in message or role != "assistant" or not (message.get("tool_calls") or reasoning):
         message["content"] = _content(message.get("content"), f"{where}.content", join_parts)
     return message

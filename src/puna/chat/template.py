@@ -26,7 +26,6 @@ _TOKEN_VARIABLES = {
 }
 _RESERVED = {"messages", "tools", "add_generation_prompt", *_TOKEN_VARIABLES}
 _READS_PARTS = re.compile(r"""\.text\b|["']text["']""")
-_READS_THINKING_PARTS = re.compile(r"""type["'\]]*\s*==\s*["']thinking["']""")
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,6 @@ class ChatTemplate:
         vocabulary = tokenizer.vocabulary
         self._shield = Shield(self.source, vocabulary)
         self._join_parts = not _READS_PARTS.search(source)
-        self._thinking_parts = bool(_READS_THINKING_PARTS.search(source)) and "reasoning_content" not in source
         self._token_texts = {
             name: vocabulary.tokens[vocabulary.roles[role]]
             for name, role in _TOKEN_VARIABLES.items()
@@ -75,8 +73,7 @@ class ChatTemplate:
         return self.render(conversation, definitions, add_generation_prompt, variables, marks=marks)
 
     def checked(self, messages: object) -> list[Json]:
-        conversation = checked_messages(messages, join_parts=self._join_parts)
-        return [_with_thinking_part(message) for message in conversation] if self._thinking_parts else conversation
+        return checked_messages(messages, join_parts=self._join_parts)
 
     def text(self, messages: list[Json], tools: list[Json] | None, opens_reply: bool, variables: Json) -> str:
         """Render puna's own messages, which need neither checking nor hiding."""
@@ -136,14 +133,6 @@ class ChatTemplate:
         if bos is not None and self.tokenizer.add_bos and not text.lstrip().startswith(self._token_texts["bos_token"]):
             return [bos, *tokens]
         return tokens
-
-
-def _with_thinking_part(message: Json) -> Json:
-    if not message.get("thinking"):
-        return message
-    content = message.get("content") or []
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return message | {"content": [{"type": "thinking", "thinking": message["thinking"]}, *parts]}
 
 
 def _relatives(messages: list[Json], has_tools: bool) -> list[list[Json]]:
