@@ -171,6 +171,12 @@ def test_reasoning_is_continued():
     assert read(exchange, ", look.\n</think>\n\nRain.") == (", look.", "Rain.", [])
 
 
+@pytest.mark.parametrize("name", ["mistralai-Ministral-3-14B-Reasoning-2512", "upstage-Solar-Open-100B"])
+def test_earlier_reasoning_goes_where_the_template_looks(name):
+    messages = [USER, assistant([("get", {})], reasoning_content="Look it up."), {"role": "tool", "content": "Rain."}]
+    assert "Look it up." in exchange_for(name, messages).prompt.text
+
+
 def test_template_variables():
     assert (
         "Reasoning: low"
