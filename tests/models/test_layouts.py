@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import relative_error
+from support import llama_cpp, relative_error
 from support.edits import loaded_with
 from support.tiny import VARIANTS, build, tiny
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -130,3 +130,18 @@ def test_embeddinggemma_projects_as_its_dense_modules_do():
     (model.folder / "modules.json").write_text(json.dumps(modules))
     with puna.load(model.gguf) as loaded:
         assert relative_error(loaded.embed(text, normalize=False)[0], expected) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["gemma4", "xlm-roberta"])
+def test_a_family_with_its_own_tokenizer_cuts_text_as_transformers_does(name):
+    model, text = tiny(name), "Why is the sky blue?\n\nGrüße aus Köln, über  alles."
+    ids = model.tokenizer(text, add_special_tokens=False).input_ids
+    assert puna.load_tokenizer(model.gguf).tokenize(text) == llama_cpp.tokenize(model.gguf, text) == ids
+
+
+def test_xlm_roberta_joins_a_pair_as_transformers_does():
+    model, pair = tiny("xlm-roberta-reranker"), ("Why is the sky blue?", "Air scatters light.")
+    with puna.load(model.gguf) as loaded:
+        assert (
+            relative_error(loaded.rerank(pair[0], pair[1:]), model.reference(model.tokenizer(*pair).input_ids)) < 1e-3
+        )

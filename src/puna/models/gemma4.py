@@ -98,6 +98,7 @@ def convert(model: Checkpoint) -> None:
     heads = full.count("num_key_value_heads", local["num_key_value_heads"])
     model.metadata |= {
         **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), local["head_dim"]),
+        "tokenizer.ggml.model": "gemma4",
         "rope.dimension_count_swa": local["head_dim"],
         "attention.head_count_kv": [local["num_key_value_heads"] if sliding else heads for sliding in slides],
         "feed_forward_length": [

@@ -47,7 +47,7 @@ def convert(
         "general.name": model.name,
         **_sampling_defaults(generation),
         **{key if key.startswith("tokenizer.") else f"{architecture}.{key}": v for key, v in model.metadata.items()},
-        **describe_vocabulary(config, generation, size=_vocabulary_size(model)),
+        **describe_vocabulary(config, generation, _vocabulary_size(model), model.metadata.get("tokenizer.ggml.model")),
     }
     write(out, architecture, metadata, model.tensors, weight_type(stored) if asked is None else asked, progress)
 

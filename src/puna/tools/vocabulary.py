@@ -34,8 +34,11 @@ class _NamedTemplate(msgspec.Struct):
     template: str
 
 
-def describe_vocabulary(config: Settings, generation: Settings, size: int) -> dict[str, Any]:
-    """The `tokenizer.` keys for the folder of `config`, padded to the `size` rows of the embedding table."""
+def describe_vocabulary(config: Settings, generation: Settings, size: int, kind: str | None = None) -> dict[str, Any]:
+    """The `tokenizer.` keys for the folder of `config`, padded to the `size` rows of the embedding table.
+
+    `kind` is for a family that has its own kind of tokenizer in GGUF, which ranks by merges instead of scores.
+    """
     folder = config.path.parent
     options = Settings.read(folder / "tokenizer_config.json", optional=True)
     for key, value in Settings.read(folder / "special_tokens_map.json", optional=True).values.items():
@@ -46,6 +49,8 @@ def describe_vocabulary(config: Settings, generation: Settings, size: int) -> di
     else:
         tokenizer = _Tokenizer(Settings.read(folder / "tokenizer.json"), size)
         keys = tokenizer.describe() | _special_tokens(tokenizer, options, config, generation)
+        if kind:
+            keys |= {"model": kind, "pre": kind, "merges": tokenizer.merge_texts()}
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(options)
 
 
@@ -94,8 +99,11 @@ class _Tokenizer:
         merges = self.model.get("merges", list[str | tuple[str, str]])
         return [tuple(merge.split(" ")) if isinstance(merge, str) else merge for merge in merges]
 
+    def merge_texts(self) -> list[str]:
+        return list(map(" ".join, self._merges()))
+
     def _byte_level(self) -> dict[str, Any]:
-        return {"model": "gpt2", "pre": identify(self.file.values), "merges": list(map(" ".join, self._merges()))}
+        return {"model": "gpt2", "pre": identify(self.file.values), "merges": self.merge_texts()}
 
     def _sentencepiece(self) -> dict[str, Any]:
         # SentencePiece joins the pair whose result scores highest, so a score is the opposite of a merge's rank.
