@@ -96,8 +96,16 @@ class ChatFormat:
         return self._opened(self._checked(messages), read_tools(options.tools), options, False)[0]
 
     def _checked(self, messages: object) -> list[Json]:
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return [history.with_reasoning(message, self.template.source) for message in self.template.checked(turns)]
+        """With the model's opening messages, whose system prompt gives way to the conversation's own."""
+        given = self._turns([{"role": "user", "content": messages}] if isinstance(messages, str) else messages)
+        opening = self._turns(self._opening) if self._opening else []
+        own = list(takewhile(lambda message: message["role"] in ("system", "developer"), given))
+        if own:
+            opening = list(dropwhile(lambda message: message["role"] == "system", opening))
+        return [*own, *opening, *given[len(own) :]]
+
+    def _turns(self, messages: object) -> list[Json]:
+        return [history.with_reasoning(message, self.template.source) for message in self.template.checked(messages)]
 
     def _opened(
         self, messages: list[Json], tools: list[Tool], options: ChatOptions, marks: bool
@@ -107,7 +115,7 @@ class ChatFormat:
             text, mark = history.text_of(last), secrets.token_hex(16)
             if text or last.get("thinking"):
                 marked = {"content": text + mark} if text else dict.fromkeys(REASONING_KEYS, last["thinking"] + mark)
-                messages = [*messages[:-1], *self._checked([last | {"content": ""} | marked])]
+                messages = [*messages[:-1], *self._turns([last | {"content": ""} | marked])]
                 prompt = self._render(messages, tools, variables, False, marks=marks, cut_at=mark)
                 return prompt, "text" if text and not self._inside_reasoning(text) else "reasoning"
             messages = messages[:-1] or messages
