@@ -66,7 +66,7 @@ SHAPES = {
         248320,
         _sizes(24, 2048, 6144, 8, 2, 256, **_state(16, 16, 2048))
         | {"rope.dimension_count": 64, "rope.dimension_sections": np.array([11, 11, 10, 0])},
-        _HEAD_NORMS,
+        rf"{_HEAD_NORMS}|blk\.(3|7|11|15|19|23)\.attn_output.weight",
     ),
     "vocabulary": Shape("qwen3", 151936, _sizes(28, 1024, 3072, 16, 8, 128), _HEAD_NORMS),  # Qwen3 0.6B
     **{name.lower(): replace(_SMALL, format=name) for name, format in FORMATS.items() if format.quantized},

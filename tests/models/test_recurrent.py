@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import relative_error
+from support import llama_cpp, relative_error
 from support.edits import loaded_with
 from support.tiny import tiny
 
@@ -98,3 +98,11 @@ def test_settings_that_gguf_cannot_hold_are_refused(name, settings, cause, tmp_p
 def test_convolutions_that_look_ahead_are_refused():
     with pytest.raises(puna.UnsupportedError, match="look ahead"):
         loaded_with(tiny("lfm2").gguf, {"lfm2.attention.causal": False})
+
+
+@pytest.mark.parametrize("name", ["lfm2", "kimi-linear", "rwkv6", "rwkv7"])
+def test_a_16_bit_conversion_keeps_in_float32_what_llama_cpp_needs_so(name, tmp_path):
+    model = tiny(name)
+    convert(model.folder, tmp_path / "half.gguf", "f16")
+    exact = llama_cpp.logits(model.gguf, model.tokens)
+    assert relative_error(llama_cpp.logits(tmp_path / "half.gguf", model.tokens), exact) < 1e-2

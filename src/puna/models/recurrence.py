@@ -77,10 +77,6 @@ def convert_hybrid_mamba2(model: Checkpoint) -> None:
 
 def stack_shares(model: Checkpoint, pattern: str, letters: str) -> None:
     """Join each RWKV layer's shares of the previous token, whose names are the pattern and a letter."""
-    import gguf
-
-    # The package's name map leaves out the joined tensor, because no checkpoint has a name of its own for it.
-    gguf.TensorNameMap.block_mappings_cfg.setdefault(gguf.MODEL_TENSOR.TIME_MIX_LERP_FUSED, ())
     for first in model.matching(f"{pattern}{letters[0]}$"):
         shares = [model.tensor(first[:-1] + letter) for letter in letters]
         if len({share.shape for share in shares}) > 1:

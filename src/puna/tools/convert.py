@@ -67,9 +67,11 @@ def _with_gguf_names(model: Checkpoint, architecture: str) -> dict[str, Tensor]:
     names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], layers)
     renamed: dict[str, Tensor] = {}
     for theirs, tensor in model.tensors.items():
-        # The map lacks a classifier for some architectures that llama.cpp runs with one.
-        ours = theirs if theirs.startswith("cls.") and "classifier.output_labels" in model.metadata else None
-        ours = ours or names.get_name(theirs, try_suffixes=(".weight", ".bias", ".scale"))
+        ours = names.get_name(theirs, try_suffixes=(".weight", ".bias", ".scale"))
+        # The map lacks what no checkpoint has a name for, and a classifier for some architectures that can have one.
+        classifies = theirs.startswith("cls.") and "classifier.output_labels" in model.metadata
+        if classifies or theirs.endswith(".time_mix_lerp_fused.weight"):
+            ours = theirs
         if ours is None:
             raise UnsupportedError(f"the tensor {theirs!r} has no place in a {architecture} model of {layers} layers")
         if ours in renamed:

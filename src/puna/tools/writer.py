@@ -42,7 +42,10 @@ _VALUE_TYPES = {
     bytes: GGUFValueType.ARRAY,
 }
 # Small matrices that llama.cpp keeps in F32, and some of whose operations need it.
-_ALWAYS_F32 = re.compile(r"(_norm|ffn_gate_inp|ffn_gate_inp_shexp|position_embd|token_types|ssm_conv1d)\.weight$")
+_ALWAYS_F32 = re.compile(
+    r"(_norm|ffn_gate_inp(_shexp)?|position_embd|token_types|ssm_conv1d(_[qkv])?|shortconv\.conv"
+    r"|altup_(correct|predict)_coef|time_mix_(first|lerp_fused|w[12]|decay_w[12]))\.weight$"
+)
 # Values encoded at a time: a multiple of every block, and few enough for the temporaries to stay in cache.
 _CHUNK = 1 << 17
 
