@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -155,7 +156,7 @@ def test_every_field_of_the_official_clients_is_known():
     from openai.types.chat import completion_create_params as chat_params
     from openai.types.responses import response_create_params
 
-    documented = open("docs/server.md", encoding="utf-8").read()  # noqa: SIM115
+    documented = (Path(__file__).parents[2] / "docs/server.md").read_text(encoding="utf-8")
     for ours, theirs in [
         (openai.Chat, chat_params.CompletionCreateParamsStreaming),
         (openai.Completion, completion_create_params.CompletionCreateParamsStreaming),
