@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from support.stepping import Stepper, bits, ids
 from support.tiny import FAMILIES, STATES, VARIANTS, tiny
+from support.variants import diffusion
 
 import puna
 
-OTHERS = [name for name in FAMILIES if name not in STATES]
+OTHERS = [name for name in FAMILIES if name not in STATES and name not in diffusion.VARIANTS]
 OPTIONS = {"max_tokens": 30, "temperature": 0, "logit_bias": dict.fromkeys([20, 21], 30), "frequency_penalty": 0.1}
 
 

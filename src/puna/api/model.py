@@ -138,7 +138,7 @@ class Model:
 
     def score(self, tokens: Input, *, logprobs: int = 0) -> list[Logprob]:
         """The log-probability of each token after the first, with `logprobs` alternatives."""
-        text = self._prompts.scored(tokens, None)
+        text = self._prompts.predicted(tokens)
         return [each for rows in self._events(Score(text)) for each in scored(rows, text.tokens, logprobs)]
 
     def save_state(self, path: str | os.PathLike[str], conversation: Input | Messages) -> Usage:
@@ -180,7 +180,7 @@ class Model:
     async def ascore(self, tokens: Input, *, logprobs: int = 0) -> list[Logprob]:
         import asyncio
 
-        text, scores = await asyncio.to_thread(self._prompts.scored, tokens, None), []
+        text, scores = await asyncio.to_thread(self._prompts.predicted, tokens), []
         async with aclosing(self._async_events(lambda: Score(text))) as stream:
             async for rows in stream:
                 scores += await asyncio.to_thread(scored, rows, text.tokens, logprobs)

@@ -40,7 +40,7 @@ class Prompts:
         config = model.config
         self.tokenizer, self.context, self.task, self.pooling = tokenizer, context, model.task, model.pooling
         self._source = chat_template or config.metadata.text("tokenizer.chat_template", None)
-        self._opening = opening
+        self._opening, self.diffusion = opening, model.diffusion
         self._format: ChatFormat | None = None
         self._rerank_prompt = config.metadata.text("tokenizer.chat_template.rerank", None)
         self.width = model.encoder.result.width if model.encoder and model.encoder.result else 0  # of an embedding
@@ -91,6 +91,12 @@ class Prompts:
         if (source is None) != (self._start is None):
             raise RequestError("`source` is what an encoder-decoder model's encoder reads; only such a model needs it")
         return Text(self.ids(tokens), [] if source is None else self.ids(source, "the source"))
+
+    def predicted(self, tokens: Input) -> Text:
+        """A text each of whose tokens is to be scored from those before it."""
+        if self.diffusion:
+            raise RequestError("a diffusion model sees a whole text at once, so it cannot score one; use `logits`")
+        return self.scored(tokens, None)
 
     def infill(self, prefix: object, suffix: object) -> Text:
         self.require(Task.GENERATE)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from puna.api.prompts import Input, Messages, Prompts
+from puna.engine.denoising import check_options
 from puna.engine.messages import Generate, Piece
 from puna.engine.options import checked, parse_options
 from puna.errors import RequestError
@@ -50,6 +51,7 @@ def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaul
     rest, tokenizer = dict(given), prompts.tokenizer
     constraint, suffix = _constraint(prompts, rest), rest.pop("suffix", None)
     options = parse_options(rest, defaults, tokenizer.size)
+    check_options(prompts.diffusion, given, options)
     text = prompts.completion(prompt) if suffix is None else prompts.infill(prompt, suffix)
     # A constraint describes a leading space too.
     continues = bool(constraint or suffix is not None or (not text.source and tokenizer.detokenize(text.tokens[-2:])))
@@ -62,6 +64,7 @@ def answer(prompts: Prompts, messages: Messages, given: Mapping[str, Any], defau
     prompts.format()  # first, so that the template's process starts meanwhile
     constraint, chat = _constraint(prompts, rest), chat_options(rest)
     options = parse_options(rest, defaults, prompts.tokenizer.size)
+    check_options(prompts.diffusion, given, options)
     exchange, text = prompts.exchange(messages, chat, constraint)
     if next_turn := exchange.syntax.frame.next_turn:  # no token ends this template's turns
         options = msgspec.structs.replace(options, stop=[*options.stop, next_turn])

@@ -9,6 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NoReturn
 
+from puna.engine.denoising import Denoising
 from puna.engine.jobs import Encoding, Generation, Job, Saving, Scoring, Ticket
 from puna.engine.messages import Encode, Event, Generate, Request, Restore, Save, Score, Usage
 from puna.engine.scheduler import Scheduler
@@ -91,10 +92,18 @@ class Engine:
         match request:
             case Generate(options=options):
                 seed = secrets.randbits(64) if options.seed is None else options.seed
+                if runner.model.diffusion:
+                    if guides:
+                        raise RequestError("a diffusion model cannot be held to a grammar; leave out what asks for one")
+                    return [Denoising(ticket, request, seed, i, self._tokenizer, runner) for i in range(options.n)]
                 return [
                     Generation(ticket, request, seed, i, self._tokenizer, runner.context, guide)
                     for i, guide in zip_longest(range(options.n), guides)
                 ]
+            case Score(text) if runner.model.diffusion:
+                return [Encoding(ticket, 0, text.tokens, None, "none")]
+            case Save() | Restore() if runner.model.diffusion:
+                raise RequestError("save_state and load_state need a cache, and a diffusion model keeps none")
             case Score(text):
                 return [Scoring(ticket, text)]
             case Encode(texts, pooling, segments):

@@ -65,7 +65,7 @@ class Job:
     def source_run(self) -> Run:
         return Run(self.sequence, self.source, 0, len(self.source))
 
-    def take_source(self, results: NDArray[np.float32]) -> None:
+    def take_source(self, run: Run, results: NDArray[np.float32], runner: Runner) -> None:
         pass
 
     def run(self, count: int, draft: list[int]) -> Run:
@@ -91,7 +91,7 @@ class Encoding(Job):
         outputs = {"cls": every[:1], "last": every[-1:]}.get(self._pooling, every)
         return Run(self.sequence, self.source, 0, len(every), outputs, segments=self._segments)
 
-    def take_source(self, results: NDArray[np.float32]) -> None:
+    def take_source(self, run: Run, results: NDArray[np.float32], runner: Runner) -> None:
         self.ticket.emit(Rows(self._index, results.copy() if self._pooling == "none" else results.mean(0)))
         self.finished = True
 
@@ -175,15 +175,11 @@ class Generation(Job):
         texts: list[str] = []
         logprobs, reason, forced = [], None, self._guide.forced if self._guide else ()
         for row, guess in enumerate([*run.draft, NONE], run.first_output):
-            token, logprob, surprise = runner.step.picks[row].item()
-            if token == NONE:
-                raise RequestError(
-                    "no token can be picked: either the options forbid all, or the model's weights are damaged"
-                )
+            token, logprob, surprise = picked(runner, row)
             if not forced:
                 self.sampler.observe(surprise)
             if self.sampler.top_logprobs != NONE:
-                logprobs.append(Logprob(token, logprob, _top(runner, row, self.sampler.top_logprobs)))
+                logprobs.append(Logprob(token, logprob, alternatives(runner, row, self.sampler.top_logprobs)))
             reason = self._append(token, texts)
             if reason or token != guess or forced:
                 break
@@ -222,6 +218,14 @@ class Generation(Job):
         self.ticket.emit(Piece(text, tokens, logprobs, self._choice, reason, usage, stop_text=stop, prompt=prompt))
 
 
-def _top(runner: Runner, row: int, count: int) -> dict[int, float]:
+def picked(runner: Runner, row: int) -> tuple[int, float, float]:
+    """The token, its log-probability and its surprise."""
+    token, logprob, surprise = runner.step.picks[row].item()
+    if token == NONE:
+        raise RequestError("no token can be picked: either the options forbid all, or the model's weights are damaged")
+    return token, logprob, surprise
+
+
+def alternatives(runner: Runner, row: int, count: int) -> dict[int, float]:
     pairs = zip(runner.step.top_ids[row, :count].tolist(), runner.step.top_logprobs[row, :count].tolist())
     return dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0])))

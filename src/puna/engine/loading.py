@@ -49,6 +49,8 @@ class Prepared:
 
 def prepare(file: ModelFile, draft: ModelFile | None, settings: Settings) -> Prepared:
     models = [trace(f.metadata, Source(f.tensors), settings.kv_type) for f in (file, draft) if f]
+    if models[0].diffusion and settings.kv_type != "f16":
+        raise RequestError("kv_type has no use with a diffusion model, which keeps no cache; leave it out")
     if draft:
         _check_draft(*models, settings=settings)
     return Prepared(
@@ -60,7 +62,7 @@ def _check_draft(*models: Traced, settings: Settings) -> None:
     if not settings.speculate:
         raise RequestError("a draft model has no use with speculation off; leave out one or the other")
     if any(model.task is not Task.GENERATE or model.encoder for model in models):
-        raise UnsupportedError("a model and its draft model must both be decoders that generate text")
+        raise UnsupportedError("a model and its draft model must both be decoders that write from left to right")
     main, draft = (model.config.metadata.texts("tokenizer.ggml.tokens") for model in models)
     if main[: len(draft)] != draft[: len(main)]:
         raise RequestError("the draft model has another vocabulary; choose a small model of the same family")

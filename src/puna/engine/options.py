@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _MOST = 2**31 - 1
 Count = Annotated[int, Meta(ge=0, le=_MOST)]
+Positive = Annotated[int, Meta(ge=1, le=_MOST)]
 Span = Annotated[int, Meta(ge=-1, le=_MOST)]  # -1 is everything
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
@@ -34,6 +35,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP)] | None = None
     logit_bias: dict[int, Annotated[float, Meta(le=1e6)]] = msgspec.field(default_factory=dict)
     cache: bool = True
+    steps: Positive | None = None
+    block_length: Positive | None = None
     reuse: bool = True
 
     temperature: Amount = 0.8

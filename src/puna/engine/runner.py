@@ -10,6 +10,7 @@ from puna.engine.budget import STEP_TOKENS, capacity
 from puna.engine.sampler import DraftSampler, Sampler
 from puna.graph.step import NONE, Step
 from puna.models.trace import Traced
+from puna.nn import Task
 from puna.state.store import Sequence, Store
 from puna.text.guide import Guide
 
@@ -29,14 +30,18 @@ class Run:
     guide: Guide | None = None
     first_output: int = 0  # its first row among the step's results, once it has run
 
+    @property
+    def rows(self) -> slice:
+        """Of the step's results."""
+        return slice(self.first_output, self.first_output + len(self.outputs))
+
 
 class Runner:
     def __init__(self, model: Traced, backend: Backend, context: int, budget: int) -> None:
         self.model, self.context = model, context
         self.store = Store(model.layout, budget)
-        self.step = Step(
-            model.layout, capacity(model, context), context, model.config.vocabulary if model.decoder else 0
-        )
+        vocabulary = model.config.vocabulary if model.task is Task.GENERATE else 0
+        self.step = Step(model.layout, capacity(model, context), context, vocabulary)
         self.step_tokens = min(STEP_TOKENS, self.step.capacity)
         memory = Memory([pool.memory for pool in self.store.pools], self.store.slots.memory.view(np.float32))
         self._encoder, self._decoder = (

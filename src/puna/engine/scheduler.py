@@ -112,11 +112,20 @@ class Scheduler:
             return
         results = self.runner.encode(list(runs.values()))
         for job, run in runs.items():
-            job.take_source(results[run.first_output : run.first_output + len(run.outputs)])
+            if job not in self.running:  # another of its request has failed
+                continue
+            try:
+                job.take_source(run, results[run.rows], self.runner)
+            except PunaError as error:
+                self._fail(job.ticket, error)
+                continue
             self.store.commit(job.sequence, 0)
             if job.uses_cache:
                 self.store.remember(job.sequence, job.source, [])
             self._settle(job)
+            if job in self.running and not job.sequence.source_length:  # it will read again, once the others have
+                self.running.remove(job)
+                self.running.append(job)
 
     def _decode(self) -> None:
         counts = self._share_out()
@@ -135,7 +144,7 @@ class Scheduler:
             if job not in self.running:  # another of its request has failed
                 continue
             try:
-                length = job.take(run, results[run.first_output : run.first_output + len(run.outputs)], self.runner)
+                length = job.take(run, results[run.rows], self.runner)
             except PunaError as error:
                 self._fail(job.ticket, error)
                 continue

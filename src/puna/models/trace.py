@@ -9,7 +9,7 @@ from puna.graph.ops import Sample
 from puna.graph.value import derive, require
 from puna.models.registry import forward
 from puna.nn import Batch, Config, Task, Weights
-from puna.nn.batch import Outcome, pooling
+from puna.nn.batch import Diffusion, Outcome, pooling
 from puna.nn.weights import Source
 
 
@@ -21,6 +21,7 @@ class Traced:
     layout: Layout
     decoder: Graph | None  # runs a few tokens at a time, and samples
     encoder: Graph | None  # runs whole texts
+    diffusion: Diffusion | None = None  # then the encoder samples, and there is no decoder
 
     @property
     def graphs(self) -> list[Graph]:
@@ -35,6 +36,9 @@ def trace(metadata: Metadata, source: Source, kv_type: str = "f16") -> Traced:
     source.finish()
     if batch.outcome.task is not Task.GENERATE:
         return Traced(config, batch.outcome.task, batch.outcome.pooling, batch.layout, None, build(result))
+    sampling = build(result, [derive(Sample(), result, width=0)])
+    if batch.outcome.diffusion:
+        return Traced(config, Task.GENERATE, "none", batch.layout, None, sampling, batch.outcome.diffusion)
     require(batch.holds == "tokens", "it generates text, yet its attention is not causal")
-    decoder, stores = build(result, [derive(Sample(), result, width=0)]), source_stores(result)
-    return Traced(config, Task.GENERATE, "none", batch.layout, decoder, build(None, stores) if stores else None)
+    stores = source_stores(result)
+    return Traced(config, Task.GENERATE, "none", batch.layout, sampling, build(None, stores) if stores else None)

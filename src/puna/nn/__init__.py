@@ -2,7 +2,7 @@
 
 from puna.graph.value import Value, require
 from puna.nn.attention import Keys, attend, cross_attention, project_qkv, remember, self_attention
-from puna.nn.batch import Batch, Task
+from puna.nn.batch import Batch, Task, denoising
 from puna.nn.config import Config
 from puna.nn.ends import embed, embed_positions, embed_segments, encoder_head, head, logits
 from puna.nn.experts import (
@@ -50,6 +50,7 @@ __all__ = [
     "attend",
     "clip",
     "cross_attention",
+    "denoising",
     "embed",
     "embed_positions",
     "embed_segments",

@@ -20,12 +20,23 @@ def pooling(config: Config) -> str:
     return _POOLINGS[config.count("pooling_type", 0, low=0, high=len(_POOLINGS) - 1)]
 
 
+@dataclass(frozen=True)
+class Diffusion:
+    """How a model that fills in masks is used."""
+
+    mask: int  # the token
+    shift: int  # how many places before a mask its logits are
+    block_length: int | None  # by default; None is the whole reply
+    timed: bool  # whether each step fills a share of the open places, rather than an even number
+
+
 @dataclass
 class Outcome:
     """What the model's result is, which its head decides."""
 
     task: Task = Task.GENERATE
     pooling: str = "none"  # how a text's row comes from those of its tokens
+    diffusion: Diffusion | None = None
 
 
 @dataclass(frozen=True)
@@ -43,3 +54,12 @@ class Batch:
     def source(self) -> "Batch":
         """The tokens that the encoder of an encoder-decoder model reads."""
         return replace(self.bidirectional(), rows=Rows.SOURCE)
+
+
+def denoising(
+    c: Config, batch: Batch, *, shifted: bool = False, block_length: int | None = None, timed: bool = False
+) -> Batch:
+    """Declare a diffusion model, and give the batch for its layers."""
+    mask = c.metadata.integer("tokenizer.ggml.mask_token_id", low=0, high=c.vocabulary - 1)
+    batch.outcome.diffusion = Diffusion(mask, c.metadata.flag("diffusion.shift_logits", shifted), block_length, timed)
+    return batch.bidirectional()

@@ -16,6 +16,7 @@ from puna.tools.vocabulary import describe_vocabulary
 from puna.tools.writer import Progress, weight_type, write
 
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+_UNPREFIXED = ("tokenizer.", "diffusion.")
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
@@ -46,7 +47,7 @@ def convert(
         "general.type": "model",
         "general.name": model.name,
         **_sampling_defaults(generation),
-        **{key if key.startswith("tokenizer.") else f"{architecture}.{key}": v for key, v in model.metadata.items()},
+        **{key if key.startswith(_UNPREFIXED) else f"{architecture}.{key}": v for key, v in model.metadata.items()},
         **describe_vocabulary(config, generation, _vocabulary_size(model), model.metadata.get("tokenizer.ggml.model")),
     }
     write(out, architecture, metadata, model.tensors, weight_type(stored) if asked is None else asked, progress)

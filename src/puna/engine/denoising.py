@@ -1,0 +1,126 @@
+"""Generation by diffusion. A reply starts as mask tokens; each step reads the whole text and fills in the surest."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.engine.jobs import Generation, Ticket, alternatives, picked
+from puna.engine.messages import Generate, Logprob
+from puna.engine.options import Options
+from puna.engine.runner import Run, Runner
+from puna.engine.sampler import Sampler
+from puna.errors import RequestError
+from puna.nn.batch import Diffusion
+from puna.text import Tokenizer
+
+_USUAL_LENGTH = 256
+_LAST_TIME = 1e-3  # Dream's time runs from 1 down to this
+# These depend on the tokens before the one that is picked, which a diffusion model has not written yet.
+_FEATURES = ("schema", "regex", "grammar", "tools", "reasoning_budget", "suffix")
+_NEUTRAL = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "dry_multiplier": 0, "mirostat": 0}
+
+
+def check_options(diffusion: Diffusion | None, given: Mapping[str, Any], options: Options) -> None:
+    """Refuse what does not apply to this kind of model."""
+    if diffusion:
+        misfits = [name for name in _FEATURES if given.get(name) not in (None, [], ())]
+        misfits += [name for name, neutral in _NEUTRAL.items() if getattr(options, name) != neutral]
+        reason = "needs a model that writes from left to right, but this is a diffusion model"
+    else:
+        misfits = [name for name in ("steps", "block_length") if getattr(options, name)]
+        reason = "is for diffusion models, but this one writes from left to right"
+    if misfits:
+        raise RequestError(f"the option {misfits[0]} {reason}; leave it out")
+
+
+def schedule(length: int, steps: int, block: int, timed: bool) -> Iterator[tuple[int, int]]:
+    """For each step, where its block ends and how many tokens it fills. Every block gets at least one step."""
+    for start in range(0, length, block):
+        end = min(start + block, length)
+        left, turns = end - start, max(1, min(end - start, steps * end // length - steps * start // length))
+        for turn in range(turns):
+            count = math.ceil(left / (turns - turn))
+            if timed and turn < turns - 1:
+                now, then = (1 - t / turns * (1 - _LAST_TIME) for t in (turn, turn + 1))
+                count = int(left * (1 - then / now))
+            left -= count
+            if count:
+                yield end, count
+
+
+class _Redrawing(Sampler):
+    """Has other random numbers in each step, so that a place that was left open gets a new draw."""
+
+    step = 0
+
+    def random(self, index: int) -> int:
+        return super().random(index + (self.step << 32))
+
+
+class Denoising(Generation):
+    """`source` is the whole text with its masks, and `tokens` the part before the first of them."""
+
+    sampler: _Redrawing
+
+    def __init__(
+        self, ticket: Ticket, request: Generate, seed: int, choice: int, tokenizer: Tokenizer, runner: Runner
+    ) -> None:
+        assert runner.model.diffusion
+        self._model, options = runner.model.diffusion, request.options
+        length = _USUAL_LENGTH if options.max_tokens is None else options.max_tokens
+        context = min(runner.context, options.max_context or runner.context)
+        length = min(length, context - len(request.prompt.tokens))
+        biases = options.logit_bias | {self._model.mask: -math.inf}
+        options = msgspec.structs.replace(options, max_tokens=length, cache=False, logit_bias=biases)
+        super().__init__(ticket, replace(request, options=options), seed, choice, tokenizer, context)
+        self._reports = options.logprobs is not None
+        options = msgspec.structs.replace(options, logprobs=options.logprobs or 0)  # they say which picks are surest
+        self.sampler = _Redrawing(options, seed, choice, self.tokens, tokenizer)
+        self.source = self.tokens + [self._model.mask] * length
+        block = options.block_length or self._model.block_length or max(1, length)
+        self._steps = deque(schedule(length, options.steps or length, block, self._model.timed))
+        self._filled: dict[int, Logprob] = {}  # by place, until all before it are filled too
+
+    def _open_places(self) -> list[int]:
+        end = self.prompt_length + (self._steps[0][0] if self._steps else 0)
+        return [place for place in range(len(self.tokens), end) if place not in self._filled]
+
+    def source_run(self) -> Run:
+        run = super().source_run()
+        if places := self._open_places():
+            run.outputs = range(places[0] - self._model.shift, places[-1] - self._model.shift + 1)
+            run.sampler = self.sampler
+        return run
+
+    def take_source(self, run: Run, results: NDArray[np.float32], runner: Runner) -> None:
+        if not run.outputs:
+            return
+        places, (_, count) = self._open_places(), self._steps.popleft()
+        rows = {place: run.first_output + place - places[0] for place in places}
+        picks = {place: picked(runner, row)[:2] for place, row in rows.items()}
+        for place in sorted(places, key=lambda place: -picks[place][1])[:count]:
+            token, logprob = picks[place]
+            self.source[place] = token
+            top = alternatives(runner, rows[place], self.sampler.top_logprobs)
+            self._filled[place] = Logprob(token, logprob, top)
+        self.sampler.step += 1
+        self._emit_final()
+
+    def _emit_final(self) -> None:
+        texts: list[str] = []
+        final, reason = [], None
+        while not reason and len(self.tokens) in self._filled:
+            final.append(self._filled.pop(len(self.tokens)))
+            reason = self._append(final[-1].token, texts)
+        if final:
+            self._emit("".join(texts), [entry.token for entry in final], final if self._reports else [], reason)
+
+    def settle(self, runner: Runner) -> None:
+        super().settle(runner)
+        self.sequence.source_length = 0  # the text has changed, so all of it is read again
