@@ -72,4 +72,4 @@ def test_bits_do_not_depend_on_threads_chunks_neighbours_or_mapping(case):
 def test_every_operation_has_a_case():
     kinds = {*Op.__subclasses__(), *ops.Joint.__subclasses__()} - {ops.Joint}
     used = {type(value.op) for case in CASES for value in Trial(case, ReferenceBackend()).graph.values}
-    assert kinds - used == {ops.Sample}  # which has tests of its own
+    assert kinds - used == {ops.Sample, ops.Given, ops.Keep}  # which have tests of their own

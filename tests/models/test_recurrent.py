@@ -63,7 +63,7 @@ def test_rwkv7_converts_from_the_layout_of_its_original_code(tmp_path):
 def test_qwen35_converts_from_a_checkpoint_with_a_vision_tower(tmp_path):
     def nest(tensors):
         nested = {name.replace("model.", "model.language_model."): values for name, values in tensors.items()}
-        return nested | dict.fromkeys(["model.visual.pos_embed.weight", "mtp.fc.weight"], np.ones(4, np.float32))
+        return nested | dict.fromkeys(["model.visual.pos_embed.weight"], np.ones(4, np.float32))
 
     model = tiny("qwen35")
     text = json.loads((model.folder / "config.json").read_text())

@@ -50,7 +50,7 @@ class Stepper:
         self.runner._write = lambda runs: (self.steps.append(runs), write(runs))
         if speculator := self.scheduler._speculator:  # drafts must not depend on the clock
             speculator.cost.observe = lambda rows, seconds: None
-            if draft:
+            if speculator._drafter:
                 speculator._drafter._cost.observe = speculator.cost.observe
 
     @property

@@ -3,9 +3,13 @@
 import math
 import time
 from bisect import bisect_right
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, deque
+from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.engine.budget import STEP_TOKENS
 from puna.engine.jobs import Generation, Job
 from puna.engine.runner import Run, Runner
 from puna.engine.sampler import DraftSampler
@@ -13,6 +17,7 @@ from puna.graph.step import NONE
 from puna.state.store import Sequence
 
 _LONGEST_DRAFT = 23
+_MOST_UNREAD = 64  # hidden states that may wait for a drafting head
 _KNOTS = (1, 2, 4, 8, 16, 32, 64, 128, 1024)
 
 
@@ -57,10 +62,15 @@ class _Shadow:
     sampler: DraftSampler
     tokens: list[int]
     rate: float = 0.6  # of drafted tokens that are kept
+    # For a drafting head: the main model's states before the last of `tokens`, and its own after its last pick.
+    states: deque[NDArray[np.float32]] = field(default_factory=lambda: deque(maxlen=STEP_TOKENS + _MOST_UNREAD))
+    own_state: NDArray[np.float32] | None = None
 
 
 class ModelDrafter:
     """Drafts with a small model that has the same vocabulary."""
+
+    _shift = 0  # how many of a job's first tokens it does not read
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._cost, self._size = runner, CostCurve(), runner.model.config.vocabulary
@@ -76,11 +86,11 @@ class ModelDrafter:
         """Drafts for those of the jobs that it has caught up with."""
         store = self._runner.store
         drafts: dict[Job, list[int]] = {job: [token] for job, token in self._catch_up(jobs).items()}
-        forks = {job: store.fork(self._shadows[job].sequence, len(job.tokens)) for job in drafts}
+        forks = {job: store.fork(self._shadows[job].sequence, len(job.tokens) - self._shift) for job in drafts}
         for i in range(1, length):
             runs = {}
             for job, fork in forks.items():
-                end, shadow = len(job.tokens) + i, self._shadows[job]
+                end, shadow = len(job.tokens) - self._shift + i, self._shadows[job]
                 if len(drafts[job]) == i and end <= self._runner.context and store.reserve(fork, end):
                     runs[job] = Run(fork, [], end - 1, end - 1, range(end - 1, end), drafts[job][-1:], shadow.sampler)
             for job, token in self._run(runs).items():
@@ -88,6 +98,9 @@ class ModelDrafter:
         for fork in forks.values():
             store.release(fork)
         return drafts
+
+    def follow(self, job: Generation, states: NDArray[np.float32]) -> None:
+        """Given the main model's hidden states for the tokens that it has just read and kept."""
 
     def learn(self, job: Job, offered: int, kept: int) -> None:
         shadow = self._shadows[job]
@@ -103,19 +116,25 @@ class ModelDrafter:
 
     def _shadow(self, job: Generation) -> _Shadow:
         if job not in self._shadows:
-            tokens = [min(token, self._size - 1) for token in job.tokens]  # padding can make the vocabularies differ
-            self._shadows[job] = _Shadow(self._runner.store.match([], tokens[:-1]), DraftSampler(job.sampler), tokens)
-        return self._shadows[job]
+            tokens = self._tokens_after(job, 0)
+            sequence = self._runner.store.match([], tokens[:-1] if job.uses_cache else [])
+            self._shadows[job] = _Shadow(sequence, DraftSampler(job.sampler, self._shift), tokens)
+        shadow = self._shadows[job]
+        shadow.tokens += self._tokens_after(job, len(shadow.tokens))
+        return shadow
 
-    def _catch_up(self, jobs: list[Generation]) -> dict[Job, int]:
-        """Read a step's worth of what is new. Returns the next token of each job that has been read to its end."""
+    def _tokens_after(self, job: Generation, count: int) -> list[int]:
+        """As far as the first that the main model has not read. Padding can make the vocabularies differ."""
+        return [min(token, self._size - 1) for token in job.tokens[count + self._shift : job.sequence.length + 1]]
+
+    def _catch_up(self, jobs: list[Generation], but: int = 0) -> dict[Job, int]:
+        """Read a step's worth of what is new, `but` so many tokens. Returns the next token of each job read whole."""
         runs: dict[Job, Run] = {}
         room = self._runner.step_tokens
         for job in jobs:
             shadow = self._shadow(job)
-            shadow.tokens += [min(token, self._size - 1) for token in job.tokens[len(shadow.tokens) :]]
             start = shadow.sequence.length
-            end = min(len(shadow.tokens), start + room)
+            end = min(len(shadow.tokens) - but, start + room)
             if start < end and self._runner.store.reserve(shadow.sequence, end):
                 outputs = range(len(shadow.tokens) - 1, end)
                 runs[job] = Run(shadow.sequence, shadow.tokens, start, end, outputs, [], shadow.sampler)
@@ -135,6 +154,39 @@ class ModelDrafter:
             job: int(self._runner.step.picks[run.first_output]["token"]) for job, run in runs.items() if run.outputs
         }
         return {job: token for job, token in picks.items() if token != NONE}
+
+
+class HeadDrafter(ModelDrafter):
+    """Drafts with the model's own head, which reads each token beside the hidden state from which it was picked.
+
+    Zeros stand in for states that are gone, as when the main model's cache had more of a prompt than the head's.
+    """
+
+    _shift = 1
+
+    def follow(self, job: Generation, states: NDArray[np.float32]) -> None:
+        shadow = self._shadow(job)
+        shadow.states.extend(states.copy())
+        while len(shadow.states) > len(shadow.tokens) - shadow.sequence.length:  # its own cache had these
+            shadow.states.popleft()
+        if len(shadow.states) >= _MOST_UNREAD or (job.finished and job.uses_cache):
+            self._catch_up([job], but=1)  # the last is left, for its logits
+
+    def _run(self, runs: dict[Job, Run]) -> dict[Job, int]:
+        states = self._runner.step.states
+        for row, state in enumerate(state for job, run in runs.items() for state in self._take_states(job, run)):
+            states[row] = 0 if state is None else state
+        picks = super()._run(runs)
+        for job in picks:
+            self._shadows[job].own_state = states[runs[job].first_output].copy()
+        return picks
+
+    def _take_states(self, job: Job, run: Run) -> list[NDArray[np.float32] | None]:
+        shadow = self._shadows[job]
+        if run.draft:
+            return [shadow.own_state]
+        first = len(shadow.tokens) - len(shadow.states)
+        return [shadow.states.popleft() if i >= first else None for i in range(run.start, run.end)]
 
 
 class Speculator:
@@ -160,6 +212,10 @@ class Speculator:
         lengths = Counter(job for _, job in offers[:taken])
         self._offered = {job: (lengths[job], job.drafted) for job in self._offered}
         return {job: [token for token, _ in guesses[job][:length]] for job, length in lengths.items()}
+
+    def follow(self, job: Job, states: NDArray[np.float32]) -> None:
+        if self._drafter and isinstance(job, Generation) and job.sampler.allows_drafts:
+            self._drafter.follow(job, states)
 
     def release(self, job: Job) -> None:
         self._offered = {other: offer for other, offer in self._offered.items() if other is not job}

@@ -10,7 +10,7 @@ import msgspec
 
 from puna.backends import Backend
 from puna.engine.budget import STEP_TOKENS, Plan, plan_memory
-from puna.engine.drafting import ModelDrafter, Speculator
+from puna.engine.drafting import HeadDrafter, ModelDrafter, Speculator
 from puna.engine.engine import Engine
 from puna.engine.runner import Runner
 from puna.engine.scheduler import Scheduler
@@ -39,7 +39,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Prepared:
-    """A model and its draft model, if any, checked and planned but not yet in memory."""
+    """A model and its draft model or drafting head, if any, checked and planned but not yet in memory."""
 
     file: ModelFile
     models: list[Traced]
@@ -48,7 +48,10 @@ class Prepared:
 
 
 def prepare(file: ModelFile, draft: ModelFile | None, settings: Settings) -> Prepared:
-    models = [trace(f.metadata, Source(f.tensors), settings.kv_type) for f in (file, draft) if f]
+    with_head = settings.speculate and not draft
+    models = [trace(f.metadata, Source(f.tensors), settings.kv_type, with_head) for f in (file, draft) if f]
+    if head := models[0].head:
+        models.append(head)
     if models[0].diffusion and settings.kv_type != "f16":
         raise RequestError("kv_type has no use with a diffusion model, which keeps no cache; leave it out")
     if draft:
@@ -92,7 +95,7 @@ def load_scheduler(prepared: Prepared) -> Scheduler:
         for m in prepared.models
     ]
     runner, *drafts = (Runner(model, backend, plan.context, budget) for model, budget in zip(prepared.models, budgets))
-    drafter = ModelDrafter(drafts[0]) if drafts else None
+    drafter = (HeadDrafter if runner.model.head else ModelDrafter)(drafts[0]) if drafts else None
     return Scheduler(runner, Speculator(runner, drafter) if settings.speculate else None)
 
 

@@ -28,6 +28,7 @@ class Run:
     sampler: Sampler | DraftSampler | None = None
     segments: list[int] | None = None
     guide: Guide | None = None
+    first_token: int = 0  # its first row among the step's tokens, once it has run
     first_output: int = 0  # its first row among the step's results, once it has run
 
     @property
@@ -71,7 +72,7 @@ class Runner:
             step.runs[r] = first, len(tokens) - first, sequence.source_length, sequence.start_slot
             for table, pages in zip(step.pages, sequence.pages):
                 table[r, : len(pages)] = pages
-            run.first_output, sampler = len(outputs), run.sampler
+            run.first_token, run.first_output, sampler = first, len(outputs), run.sampler
             outputs += [(first + i - run.start, i + 1, sampler.random(i) if sampler else 0) for i in run.outputs]
             if sampler and run.outputs:
                 sampler.write(step, r, run.tokens, run.draft)

@@ -79,11 +79,15 @@ class Sampler:
 class DraftSampler:
     """Shares a sampler's cuts and random numbers, so that a model like the main one tends to draw the same token."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        self.random, self._settings = sampler.random, sampler.settings.copy()
+    def __init__(self, sampler: Sampler, shift: int) -> None:
+        self._sampler, self._shift, self._settings = sampler, shift, sampler.settings.copy()
         for name in ("biases", "masked", "presence_penalty", "frequency_penalty", "dry_multiplier"):
             self._settings[name] = 0
         self._settings["repeat_penalty"], self._settings["top_logprobs"] = 1, NONE
+
+    def random(self, index: int) -> int:
+        """The draft's tokens are `shift` places earlier than the main model's."""
+        return self._sampler.random(index + self._shift)
 
     def write(self, step: Step, run: int, tokens: list[int], draft: list[int]) -> None:
         step.sampling[run] = self._settings

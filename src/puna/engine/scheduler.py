@@ -151,6 +151,8 @@ class Scheduler:
             for mark in self._marks(job, run):
                 self.store.remember(job.sequence, job.source, job.tokens[:mark])
             self.store.commit(job.sequence, length)
+            if self._speculator and self.runner.model.head:
+                self._speculator.follow(job, self.runner.step.states[run.first_token :][: length - run.start])
             self._settle(job)
 
     def _share_out(self) -> dict[Job, int]:

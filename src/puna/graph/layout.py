@@ -101,6 +101,7 @@ class Layout:
     kv_type: str = "f16"
     caches: list[Cache] = field(default_factory=list)
     slot_floats: int = 0
+    state_width: int = 0  # of the hidden states that pass between a model and its drafting head
 
     @property
     def cuts_anywhere(self) -> bool:

@@ -138,5 +138,13 @@ class Select(Joint):
     """The rows of the tokens whose results were asked for."""
 
 
+class Given(Joint):
+    """The step's `states`, a row for each token."""
+
+
+class Keep(Joint):
+    """Writes its input to the step's `states`. The result has no columns."""
+
+
 class Sample(Joint):
     """Picks a token from each row of logits, by the step's sampling settings, and writes it to the step."""

@@ -68,6 +68,7 @@ class Step:
         self.runs = np.zeros(MAX_RUNS, RUN)
         self.outputs = np.zeros(capacity, OUTPUT)
         self.pages = [np.zeros((MAX_RUNS, math.ceil(context / PAGE)), np.int32) for _ in layout.caches]
+        self.states = np.zeros((capacity, layout.state_width), np.float32)
 
         self.sampling = np.zeros(MAX_RUNS, SAMPLING)
         self.history = np.zeros((MAX_RUNS, context + 1), np.int32)

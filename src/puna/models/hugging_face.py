@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from puna.errors import ModelFileError, UnsupportedError
+from puna.models import drafting_head
 from puna.models.checkpoint import Array, Change, Checkpoint, Tensor
 from puna.models.settings import Positive, Settings, Whole, read_json
 
@@ -199,10 +200,9 @@ def gather_experts(model: Checkpoint, count: int) -> None:
 def describe_deepseek_experts(model: Checkpoint, gating: int, grouped: bool = True) -> None:
     """State the experts of a model that is set up as DeepSeek's are: some dense layers first, and a shared expert."""
     config, layers = model.config, model.metadata["block_count"]
-    for extra in range(min(config.get("num_nextn_predict_layers", Whole, 1), len(model.tensors))):
-        model.drop(
-            rf"^model\.layers\.{layers + extra}\."
-        )  # Heads for drafting, which transformers does not load either.
+    for extra in range(1, min(config.get("num_nextn_predict_layers", Whole, 1), len(model.tensors))):
+        model.drop(rf"^model\.layers\.{layers + extra}\.")  # The first head drafts any number of tokens.
+    drafting_head.describe(model)
     gather_experts(model, config.count("n_routed_experts"))
     model.rename(r"\.e_score_correction_bias$", ".e_score_correction.bias")
     model.metadata |= {

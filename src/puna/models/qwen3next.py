@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from puna import nn
-from puna.models import hugging_face, recurrence
+from puna.models import drafting_head, hugging_face, recurrence
 from puna.models.checkpoint import Array, Checkpoint
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
@@ -61,7 +61,7 @@ def convert_decoder(model: Checkpoint) -> nn.StateSizes:
     """All but the experts and the delta nets' input projections."""
     config = model.config
     config.assume(head_dim=256, partial_rotary_factor=0.25)
-    model.drop(r"^mtp\.")  # A head for drafting, which transformers does not load either.
+    drafting_head.move_after_stack(model)
     hugging_face.describe_decoder(model)
     model.compute(r"(?<!linear_attn\.)norm\.weight$", lambda gain: gain + 1)
 
@@ -76,6 +76,7 @@ def convert_decoder(model: Checkpoint) -> nn.StateSizes:
     s = nn.StateSizes(heads, groups, config.count("linear_key_head_dim"), heads * config.count("linear_value_head_dim"))
     recurrence.convert_mamba(model, config.count("linear_conv_kernel_dim"), s.inner, s.key_width, s.heads)
     model.metadata |= {"full_attention_interval": interval, "ssm.group_count": s.groups}
+    drafting_head.describe(model)
     return s
 
 

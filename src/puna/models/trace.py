@@ -1,16 +1,18 @@
 """Run a family's forward function once, on symbolic values."""
 
+import logging
 from dataclasses import dataclass
 
+from puna.errors import PunaError
 from puna.gguf import Metadata
 from puna.graph.build import Graph, build, source_stores
 from puna.graph.layout import Layout
-from puna.graph.ops import Sample
-from puna.graph.value import derive, require
+from puna.graph.ops import Keep, Sample
+from puna.graph.value import Value, derive, require
 from puna.models.registry import forward
 from puna.nn import Batch, Config, Task, Weights
 from puna.nn.batch import Diffusion, Outcome, pooling
-from puna.nn.weights import Source
+from puna.nn.weights import HeadWeights, Source
 
 
 @dataclass(frozen=True)
@@ -22,23 +24,54 @@ class Traced:
     decoder: Graph | None  # runs a few tokens at a time, and samples
     encoder: Graph | None  # runs whole texts
     diffusion: Diffusion | None = None  # then the encoder samples, and there is no decoder
+    head: "Traced | None" = None  # from a hidden state and the token picked from it, drafts the token after that
 
     @property
     def graphs(self) -> list[Graph]:
         return [graph for graph in (self.encoder, self.decoder) if graph]
 
 
-def trace(metadata: Metadata, source: Source, kv_type: str = "f16") -> Traced:
+def trace(metadata: Metadata, source: Source, kv_type: str = "f16", with_head: bool = False) -> Traced:
     config = Config(metadata, metadata.text("general.architecture"))
     function, causal = forward(config.architecture), config.flag("attention.causal", True)
     batch = Batch(Layout(kv_type), Outcome(), causal, "tokens" if causal and pooling(config) == "none" else "step")
     result = function(Weights(source, config), config, batch)
     source.finish()
-    if batch.outcome.task is not Task.GENERATE:
-        return Traced(config, batch.outcome.task, batch.outcome.pooling, batch.layout, None, build(result))
-    sampling = build(result, [derive(Sample(), result, width=0)])
-    if batch.outcome.diffusion:
-        return Traced(config, Task.GENERATE, "none", batch.layout, None, sampling, batch.outcome.diffusion)
+    outcome = batch.outcome
+    if outcome.task is not Task.GENERATE:
+        return Traced(config, outcome.task, outcome.pooling, batch.layout, None, build(result))
+    if outcome.diffusion:
+        return Traced(config, Task.GENERATE, "none", batch.layout, None, _sampling(result, batch), outcome.diffusion)
     require(batch.holds == "tokens", "it generates text, yet its attention is not causal")
-    stores = source_stores(result)
-    return Traced(config, Task.GENERATE, "none", batch.layout, sampling, build(None, stores) if stores else None)
+    head = _trace_head(config, source, kv_type) if with_head and outcome.state else None
+    decoder, stores = _sampling(result, batch, keep=bool(head)), source_stores(result)
+    encoder = build(None, stores) if stores else None
+    return Traced(config, Task.GENERATE, "none", batch.layout, decoder, encoder, head=head)
+
+
+def _sampling(logits: Value, batch: Batch, keep: bool = False) -> Graph:
+    """With `keep`, it also leaves its hidden states in the step."""
+    effects = [derive(Sample(), logits, width=0)]
+    if keep and (state := batch.outcome.state):
+        batch.layout.state_width = state.width
+        effects.append(derive(Keep(), state, width=0))
+    return build(logits, effects)
+
+
+def _trace_head(config: Config, source: Source, kv_type: str) -> Traced | None:
+    """The model is whole without its drafting head, so one that cannot be used is only warned of."""
+    if not config.count("nextn_predict_layers", 0, low=0):
+        return None
+    w = HeadWeights(source, config)
+    (layer,) = w.layers
+    if not layer.nextn.eh_proj:  # some files state a head that was taken out of them
+        return None
+    batch = Batch(Layout(kv_type), Outcome(), True, "tokens", nextn=layer.nextn)
+    layer.expect()
+    try:
+        logits = forward(config.architecture)(w, config, batch)
+        source.finish()
+    except PunaError as error:
+        logging.getLogger("puna").warning("the model's drafting head is not used: %s", error)
+        return None
+    return Traced(config, Task.GENERATE, "none", batch.layout, _sampling(logits, batch, keep=True), None)

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from puna.graph.layout import Holds, Layout
-from puna.graph.value import Rows
+from puna.graph.value import Rows, Value
 from puna.nn.config import Config
+from puna.nn.weights import Weights
 
 _POOLINGS = ("none", "mean", "cls", "last", "rank")
 
@@ -37,6 +38,7 @@ class Outcome:
     task: Task = Task.GENERATE
     pooling: str = "none"  # how a text's row comes from those of its tokens
     diffusion: Diffusion | None = None
+    state: Value | None = None  # what a decoder's logits are made from
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Batch:
     causal: bool
     holds: Holds  # whether keys outlive the step
     rows: Rows = Rows.TOKENS
+    nextn: Weights | None = None  # while a drafting head is traced, the parts that it has besides a layer
 
     def bidirectional(self) -> "Batch":
         """The same tokens, each of which sees its whole text."""

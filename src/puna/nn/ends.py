@@ -1,11 +1,14 @@
-"""Where a model begins and ends: embeddings and heads."""
+"""Where a model begins and ends: embeddings and heads.
+
+A drafting head is one more layer of its family between other ends, so these blocks make it of any forward function.
+"""
 
 from typing import Literal
 
-from puna.graph.ops import Embed, Select
+from puna.graph.ops import Embed, Given, Select
 from puna.graph.value import Rows, Value
 from puna.nn.batch import Batch, Task, pooling
-from puna.nn.functions import Activation, sigmoid, tanh
+from puna.nn.functions import Activation, side_by_side, sigmoid, tanh
 from puna.nn.layers import linear, product, rms_norm
 from puna.nn.weights import Weights
 
@@ -18,7 +21,12 @@ def _look_up(
 
 
 def embed(w: Weights, batch: Batch, width: int | None = None) -> Value:
-    return _look_up(w, batch, w.config.vocabulary, "id", width)
+    """In a drafting head, each token is merged with the hidden state from which it was picked."""
+    if (nextn := batch.nextn) is None:
+        return _look_up(w, batch, w.config.vocabulary, "id", width)
+    x = _look_up(nextn.embed_tokens or w, batch, w.config.vocabulary, "id")
+    state = Value(Given(), (), x.width, batch.rows)
+    return linear(nextn.eh_proj, side_by_side([rms_norm(nextn.enorm, x), rms_norm(nextn.hnorm, state)]), x.width)
 
 
 def embed_positions(w: Weights, batch: Batch) -> Value:
@@ -43,7 +51,11 @@ def logits(w: Weights, x: Value) -> Value:
 
 def head(w: Weights, x: Value, batch: Batch, adjust: Activation = lambda logits: logits) -> Value:
     """A decoder's last norm and its adjusted logits, or its embeddings if the file says how to pool them."""
-    x = rms_norm(w.output_norm, x)
+    if (nextn := batch.nextn) is not None:
+        x = rms_norm(nextn.shared_head_norm or w.output_norm, x)
+        batch.outcome.state, own = _wanted(x), nextn.shared_head_head
+        return adjust(linear(own, _wanted(x), w.config.vocabulary) if own else logits(w, x))
+    batch.outcome.state = x = rms_norm(w.output_norm, x)
     if pooling(w.config) == "none":
         return adjust(logits(w, x))
     w.output.discard()

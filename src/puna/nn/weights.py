@@ -36,6 +36,9 @@ class Source:
     def discard(self, prefix: str) -> None:
         self.claimed.update(name for name in self.tensors if name.startswith(prefix))
 
+    def expect(self, prefix: str) -> None:
+        self.claimed = {name for name in self.claimed if not name.startswith(prefix)}
+
     def finish(self) -> None:
         if unclaimed := [name for name in self.tensors if name not in self.claimed]:
             raise UnsupportedError(
@@ -63,16 +66,21 @@ class Weights:
         return "weight" in self
 
     def assuming(self, defaults: dict[str, Any]) -> "Weights":
-        return Weights(self._source, self.config.assuming(defaults), self._prefix)
+        return type(self)(self._source, self.config.assuming(defaults), self._prefix)
 
     @property
     def layers(self) -> list["Weights"]:
         """The main stack. Layers after it predict further tokens, for drafting, and take no part in the results."""
+        main, drafting = self.stacks()
+        for layer in drafting:
+            layer.discard()
+        return main
+
+    def stacks(self) -> tuple[list["Weights"], list["Weights"]]:
+        """The main layers, and those for drafting."""
         stack = self.stack(self.config.count("block_count"))
         main = len(stack) - self.config.count("nextn_predict_layers", 0, low=0, high=len(stack) - 1)
-        for layer in stack[main:]:
-            layer.discard()
-        return stack[:main]
+        return stack[:main], stack[main:]
 
     def stack(self, count: int) -> list["Weights"]:
         require(count <= 4096, f"{count} layers")
@@ -91,3 +99,15 @@ class Weights:
     def discard(self) -> None:
         """Say that these tensors, if there are any, are known to have no effect."""
         self._source.discard(self._prefix)
+
+    def expect(self) -> None:
+        """Undo `discard`: each of these tensors must be asked for."""
+        self._source.expect(self._prefix)
+
+
+class HeadWeights(Weights):
+    """A model's weights with its first drafting layer in place of the main stack."""
+
+    @property
+    def layers(self) -> list[Weights]:
+        return self.stacks()[1][:1]

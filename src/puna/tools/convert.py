@@ -69,9 +69,9 @@ def _with_gguf_names(model: Checkpoint, architecture: str) -> dict[str, Tensor]:
     renamed: dict[str, Tensor] = {}
     for theirs, tensor in model.tensors.items():
         ours = names.get_name(theirs, try_suffixes=(".weight", ".bias", ".scale"))
-        # The map lacks what no checkpoint has a name for, and a classifier for some architectures that can have one.
+        # The map lacks what no checkpoint has a name for, and most architectures' classifiers and drafting heads.
         classifies = theirs.startswith("cls.") and "classifier.output_labels" in model.metadata
-        if classifies or theirs.endswith(".time_mix_lerp_fused.weight"):
+        if classifies or theirs.endswith(".time_mix_lerp_fused.weight") or re.match(r"blk\.\d+\.nextn\.", theirs):
             ours = theirs
         if ours is None:
             raise UnsupportedError(f"the tensor {theirs!r} has no place in a {architecture} model of {layers} layers")

@@ -241,3 +241,13 @@ def _select(target: Target, row: Value, out: Matrix, x: Matrix, outputs: Records
 @lower.register
 def _lower_select(op: ops.Select, to: Lowering, x: Buffer) -> Buffer:
     return to.each_row(_select, x, to.step.outputs, width=to.value.width)
+
+
+@lower.register
+def _lower_given(op: ops.Given, to: Lowering) -> Buffer:
+    return to.each_row(_join, [to.step.states], widths=(to.value.width,))
+
+
+@lower.register
+def _lower_keep(op: ops.Keep, to: Lowering, x: Buffer) -> None:
+    to.schedule.each_row(to.count, _join(to.step.states, [x], widths=(to.value.inputs[0].width,)))

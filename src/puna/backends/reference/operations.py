@@ -173,3 +173,14 @@ def _rotate(op: ops.Rotate, scene: Scene, x: Array, angles: Array) -> Array:
 @compute.register
 def _select(op: ops.Select, scene: Scene, x: Array) -> Array:
     return x[scene.outputs["token"]]
+
+
+@compute.register
+def _given(op: ops.Given, scene: Scene) -> Array:
+    return scene.step.states[: len(scene.tokens)]
+
+
+@compute.register
+def _keep(op: ops.Keep, scene: Scene, x: Array) -> Array:
+    scene.step.states[: len(x)] = x
+    return x[:, :0]

@@ -1,0 +1,137 @@
+"""Multi-token-prediction heads. transformers has no class for one, so it is put together from a model's layers."""
+
+import copy
+from functools import cache
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from support import relative_error
+from support.edits import loaded_with
+from support.stepping import Stepper, assert_no_leak, bits, ids
+from support.tiny import VARIANTS, build, tiny
+
+import puna
+from puna.gguf import read
+
+NAMES = ["deepseek2", "glm4moe", "qwen3next", "qwen35", "qwen35moe"]
+# Where each maker saves the head's layer, projection and three norms.
+_QWEN = ["mtp.layers.0", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+_DEEPSEEK = [f"model.layers.2{part}" for part in ("", ".eh_proj", ".enorm", ".hnorm", ".shared_head.norm")]
+
+
+def saved(model):
+    return safetensors.torch.load_file(model.folder / "model.safetensors")
+
+
+@cache
+def with_head(name):
+    """A model whose head has the weights of its last layer, and the head's other parts as PyTorch modules."""
+    model, random = build(VARIANTS[name]), torch.Generator().manual_seed(0)
+    layer, projection, *norms = _QWEN if name.startswith("qwen") else _DEEPSEEK
+    tensors, last = saved(model), f"model.layers.{model.model.config.num_hidden_layers - 1}."
+    tensors |= {key.replace(last, f"{layer}."): x.clone() for key, x in tensors.items() if key.startswith(last)}
+    parts = [torch.nn.Linear(128, 64, bias=False), *(copy.deepcopy(model.model.model.norm) for _ in norms)]
+    parts[0].weight.data.zero_()
+    for key, part in zip([projection, *norms], parts):
+        part.weight.data += torch.randn(part.weight.shape, generator=random) / (11 if key == projection else 3)
+        tensors[f"{key}.weight"] = part.weight.data
+    if name == "glm4moe":  # it has tables of its own
+        for key in ("embed_tokens", "shared_head.head"):
+            tensors[f"{layer}.{key}.weight"] = torch.randn((512, 64), generator=random) / 8
+    safetensors.torch.save_file(tensors, model.folder / "model.safetensors")
+    return model, parts
+
+
+@torch.no_grad()
+def head_output(name, states, tokens):
+    """The head's own states and its logits."""
+    model, (projection, token_norm, state_norm, last_norm) = with_head(name)
+    body, tensors = model.model.model, saved(model)
+    table = tensors.get("model.layers.2.embed_tokens.weight", body.embed_tokens.weight)
+    x = projection(torch.cat([token_norm(table[tokens]), state_norm(states)], -1))[None]
+    positions = torch.arange(len(tokens))[None]
+    angles = body.rotary_emb(x, positions.expand(3, 1, -1) if name.startswith("qwen35") else positions)
+    mask = torch.full((1, 1, len(tokens), len(tokens)), -torch.inf).triu(1)
+    x = last_norm(body.layers[-1](x, position_embeddings=angles, attention_mask=mask))[0]
+    return x, x @ tensors.get("model.layers.2.shared_head.head.weight", model.model.lm_head.weight).T
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_heads_logits_are_those_of_transformers_layers(name, device):
+    model, _ = with_head(name)
+    stepper, seen = Stepper(model.gguf, speculate=True, device=device), []
+    drafter = stepper.scheduler._speculator._drafter
+    decode = drafter._runner.decode
+    drafter._runner.decode = lambda runs: seen.append(decode(runs)[: len(runs[0].outputs)].copy())
+    stepper.submit(ids(100), temperature=0)
+    stepper.runner.step_tokens = 70  # so that the head reads some of the prompt early
+    for _ in range(2):
+        stepper.scheduler.step()
+    (job,) = stepper.scheduler.running
+    draft = drafter.draft([job], 3)[job]
+
+    with torch.no_grad():
+        states = model.model.model(torch.tensor([job.tokens[:-1]])).last_hidden_state[0]
+    assert [len(rows) for rows in seen] == [0, 1, 1, 1]
+    for i, logits in enumerate(seen[1:]):
+        own, expected = head_output(name, states, job.tokens[1:] + draft[:i])
+        assert relative_error(logits, expected[-1:].numpy()) < 1e-3 and draft[i] == logits.argmax()
+        states = torch.cat([states, own[-1:]])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_head_changes_no_bit(name):
+    plain, busy = Stepper(tiny(name).gguf), Stepper(with_head(name)[0].gguf, speculate=True, room=2)
+    prompts = [ids(length, seed=length) for length in (1, 20, 140, 200, 230)]
+    expected = [bits(plain.generate(prompt, max_tokens=30)) for prompt in prompts]
+    for _ in ("read", "from the cache"):
+        calls = [busy.submit(prompt, max_tokens=30) for prompt in prompts]
+        busy.finish()
+        assert [bits(call.reply) for call in calls] == expected
+    assert busy.tokens_drafted
+    assert_no_leak(busy.scheduler._speculator._drafter._runner.store)
+
+
+@cache
+def with_right_head():
+    """No layer adds anything, so logits follow from the last token alone, and a head that passes it on is right."""
+    model = build(VARIANTS["glm4moe"])
+    tensors = saved(with_head("glm4moe")[0])
+    for key, values in tensors.items():
+        if ".o_proj." in key or ".down_proj" in key:
+            values.zero_()
+    tensors["model.layers.2.eh_proj.weight"] = torch.eye(64, 128)
+    tensors["model.layers.2.enorm.weight"] = torch.ones(64)
+    for own, main in {"embed_tokens": "model.embed_tokens", "shared_head.norm": "model.norm"}.items():
+        tensors[f"model.layers.2.{own}.weight"] = tensors[f"{main}.weight"].clone()
+    del tensors["model.layers.2.shared_head.head.weight"]
+    safetensors.torch.save_file(tensors, model.folder / "model.safetensors")
+    return model.gguf
+
+
+def test_the_drafts_of_a_head_that_is_right_are_kept():
+    plain, drafting = Stepper(with_right_head()), Stepper(with_right_head(), speculate=True)
+    options = {"max_tokens": 100, "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+    expected, reply = plain.generate(ids(5), **options), drafting.generate(ids(5), **options)
+    assert bits(reply) == bits(expected) and len(set(reply.tokens)) > 70  # so repetition cannot explain the drafts
+    assert reply.usage.drafted_tokens > 70 and len(drafting.steps) < 30
+
+
+def test_the_head_is_loaded_only_for_speculation_without_a_draft_model():
+    path, headless = with_head("qwen35")[0].gguf, tiny("qwen35").gguf
+    file = read(path)
+    assert (file.metadata["qwen35.block_count"], file.metadata["qwen35.nextn_predict_layers"]) == (3, 1)
+    with puna.load(path, speculate=False) as off:
+        assert off.plan.weights == puna.fit(headless).weights < puna.fit(path).weights
+    assert puna.fit(path, draft=headless).weights == 2 * off.plan.weights
+
+
+@pytest.mark.parametrize("part", ["hnorm", "surplus"])
+def test_a_damaged_head_is_left_out_with_a_warning(part, caplog):
+    path = with_head("qwen35")[0].gguf
+    with loaded_with(path, tensors={f"blk.2.nextn.{part}.weight": np.ones(3)}) as model:
+        assert "drafting head is not used" in caplog.text and part in caplog.text
+        assert model.generate(ids(5), max_tokens=3, ignore_eos=True).finish_reason == "length"
