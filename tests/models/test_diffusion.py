@@ -1,6 +1,7 @@
 """Diffusion models, against transformers' layers and the loops that their makers describe."""
 
 import asyncio
+import json
 import shutil
 from functools import cache
 
@@ -17,6 +18,8 @@ from support.variants import LLAMA, diffusion
 from support.variants.diffusion import MASK
 
 import puna
+from puna.gguf import read
+from puna.store import resolve
 
 PROMPT = ids(9)
 ENDLESS = {"ignore_eos": True, "logprobs": 2, "seed": 1}
@@ -45,6 +48,23 @@ def test_logits_are_those_of_a_like_class_run_without_a_causal_mask(name, tmp_pa
         theirs = kin.from_pretrained(tmp_path, attn_implementation="eager")
         expected = theirs(torch.tensor([model.tokens]), attention_mask=torch.zeros(1, 1, 40, 40)).logits[0]
     assert relative_error(loaded(name).logits(model.tokens), expected.numpy()) < 1e-3
+
+
+def test_dream_converts_from_the_tokenizer_files_that_it_is_published_with(tmp_path):
+    folder = shutil.copytree(tiny("dream").folder, tmp_path / "dream")
+    whole, options = (json.loads((folder / f"{name}.json").read_bytes()) for name in ("tokenizer", "tokenizer_config"))
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenization_dream.py").touch()
+    (folder / "vocab.json").write_text(json.dumps(whole["model"]["vocab"]))
+    (folder / "merges.txt").write_text(
+        "\n".join(["#version: 0.2", *map(" ".join, whole["model"]["merges"]), ""]), "utf-8"
+    )
+    options["added_tokens_decoder"] = {token.pop("id"): token for token in whole["added_tokens"]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(options))
+    text = "<|im_start|>Grüße, it's 0123 in the  mountains!\n\n<|im_end|>"
+    expected = transformers.Qwen2Tokenizer.from_pretrained(folder).encode(text)
+    assert puna.load_tokenizer(folder).tokenize(text, parse_special=True) == expected
+    assert read(resolve(folder).path).metadata["tokenizer.ggml.pre"] == "qwen2"
 
 
 def filled(model, blocks, shift=0):

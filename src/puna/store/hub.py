@@ -39,7 +39,8 @@ def pull(name: Name, report: Report) -> StoredModel:
 def convert_cached(name: Name, report: Report) -> StoredModel | None:
     """Convert a checkpoint that is whole in the Hugging Face cache, without the network."""
     for snapshot in cache.snapshots(cache.folder(name.repository)):
-        if all((snapshot / file).exists() for file in ["config.json", "tokenizer.json", *folder.shards(snapshot)]):
+        tokenizer = folder.tokenizer_files({path.name for path in snapshot.glob("*")})
+        if all((snapshot / file).exists() for file in ["config.json", *tokenizer, *folder.shards(snapshot)]):
             with blobs.locked(name.key, report), blobs.scratch() as scratch:
                 part = making.converted(snapshot, scratch, _tag(name), name.model, report)
                 return making.assemble(name, [part], Customs(), report)
@@ -100,7 +101,7 @@ class _Repository:
             return entry.model()
         with blobs.scratch() as scratch:
             checkpoint = scratch / "checkpoint"
-            self._gather(sorted({"config.json", "tokenizer.json", *descriptions}), checkpoint)
+            self._gather(sorted({"config.json", *folder.tokenizer_files(self._files), *descriptions}), checkpoint)
             folder.find_converter(Settings.read(checkpoint / "config.json"))
             self._gather([folder.WEIGHTS] if folder.WEIGHTS in self._files else folder.shards(checkpoint), checkpoint)
             part = making.converted(checkpoint, scratch, self._tag, self._name.model, self._report)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from puna.errors import ModelFileError, UnsupportedError
 from puna.models.checkpoint import Array, Tensor
 from puna.models.registry import Converter, converter
 from puna.models.settings import Settings
+from puna.tools import dream_vocabulary
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -19,7 +20,7 @@ INDEX = "model.safetensors.index.json"
 _DESCRIPTION = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules)\.json"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|\d+_\w+/config\.json|\d+_Dense/model\.safetensors|"
-    r"rwkv_vocab_v\d+\.txt|" + re.escape(INDEX)
+    r"rwkv_vocab_v\d+\.txt|tokenization_dream\.py|" + re.escape(INDEX)
 )
 _MXFP4_PART = re.compile(r"_proj_(blocks|scales)$")
 _SHARD = re.compile(r"\w[\w.-]*\.safetensors")
@@ -27,7 +28,13 @@ _SHARD = re.compile(r"\w[\w.-]*\.safetensors")
 
 def descriptions(names: Iterable[str]) -> list[str]:
     """Those of a folder's or repository's files, the main weights aside, that conversion reads."""
-    return sorted(filter(_DESCRIPTION.fullmatch, names))
+    present = set(names)
+    return sorted({*filter(_DESCRIPTION.fullmatch, present), *present.intersection(tokenizer_files(present))})
+
+
+def tokenizer_files(names: Container[str]) -> list[str]:
+    """Those that a folder or repository with these files cannot be converted without."""
+    return dream_vocabulary.FILES if dream_vocabulary.is_among(names) else ["tokenizer.json"]
 
 
 def shards(folder: Path) -> list[str]:

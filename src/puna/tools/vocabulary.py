@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ from gguf import TokenType
 from puna.errors import ModelFileError, UnsupportedError
 from puna.models.settings import Settings, Whole, read_text
 from puna.text.pretokenizers import identify
-from puna.tools import rwkv_vocabulary
+from puna.tools import dream_vocabulary, rwkv_vocabulary
 
 _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -47,11 +48,17 @@ def describe_vocabulary(config: Settings, generation: Settings, size: int, kind:
     if (folder / rwkv_vocabulary.NAME).exists():
         keys = rwkv_vocabulary.describe(folder / rwkv_vocabulary.NAME, size)
     else:
-        tokenizer = _Tokenizer(Settings.read(folder / "tokenizer.json"), size)
+        tokenizer = _Tokenizer(_read_tokenizer(folder, options), size)
         keys = tokenizer.describe() | _special_tokens(tokenizer, options, config, generation)
         if kind:
             keys |= {"model": kind, "pre": kind, "merges": tokenizer.merge_texts()}
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(options)
+
+
+def _read_tokenizer(folder: Path, options: Settings) -> Settings:
+    if dream_vocabulary.is_among({path.name for path in folder.iterdir()}):
+        return dream_vocabulary.as_tokenizer_json(folder, options)
+    return Settings.read(folder / "tokenizer.json")
 
 
 class _Tokenizer:
