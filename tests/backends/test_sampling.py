@@ -105,7 +105,6 @@ def test_native_draws_equal_the_reference(settings, backend):
         ({"min_p": 0.03}, transformers.MinPLogitsWarper(0.03)),
         ({"typical_p": 0.4}, transformers.TypicalLogitsWarper(0.4)),
     ],
-    ids=str,
 )
 def test_cuts_keep_what_transformers_keeps(settings, processor):
     kept = processor(None, torch.tensor(LOGITS[:1])).isfinite().nonzero()[:, 1].tolist()
