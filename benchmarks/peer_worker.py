@@ -117,10 +117,13 @@ def chat(path, threads, flash, messages, tokens):
 def logits(path, threads, flash, ids, out, float32_cache=False):
     cache = {"type_k": llama.GGML_TYPE_F32, "type_v": llama.GGML_TYPE_F32} if float32_cache else {}
     peer = Peer(path, threads, flash, len(ids), **cache)
+    list(peer.run([ids[:8]], all_outputs=True))
+    llama.llama_memory_clear(llama.llama_get_memory(peer.context), False)
+    start = time.perf_counter()
     with open(out, "wb") as file:
         for i in peer.run([ids], all_outputs=True):
-            np.ctypeslib.as_array(llama.llama_get_logits_ith(peer.context, i), [peer.size]).tofile(file)
-    return {}
+            file.write(np.ctypeslib.as_array(llama.llama_get_logits_ith(peer.context, i), [peer.size]).data)
+    return {"rate": len(ids) / (time.perf_counter() - start)}
 
 
 def quantize(source, out, type):

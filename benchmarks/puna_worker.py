@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from pathlib import Path
 
 import puna
 
@@ -31,8 +32,12 @@ def chat(path, threads, messages, tokens):
 
 
 def logits(path, threads, ids, out):
-    puna.load(path, threads=threads).logits(ids).tofile(out)
-    return {}
+    model = puna.load(path, threads=threads)
+    model.logits(ids[:8])
+    start = time.perf_counter()
+    result, seconds = model.logits(ids), time.perf_counter() - start
+    Path(out).write_bytes(result.data)
+    return {"rate": len(ids) / seconds}
 
 
 def answer(path, threads, request, tokens, speculate):

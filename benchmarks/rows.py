@@ -1,5 +1,6 @@
 """The rows of the comparison: what each measures, on which file, and its target."""
 
+import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -74,12 +75,19 @@ def generation(trial, prompt=512, streams=1, targets=(None, None), sample=False)
     ]
 
 
-def embedding(trial):
-    given = texts.random_texts(128, words=62)
+def embedding(trial, count=128, words=62, target=2):
+    given = texts.random_texts(count, words)
     peers = [peer for together in (1, 8) for peer in trial.theirs("embed", texts=given, together=together)]
     ours, *theirs = (result["rate"] for result in trial.medians(trial.ours("embed", texts=given), *peers))
     ceiling = Needs(trial.path).prefill_limit(trial.ceilings)
-    return [Figure("texts of 64 tokens, tokens/s", max(theirs), ours, 2, ceiling=ceiling)]
+    return [Figure(f"{count} texts, tokens/s", max(theirs), ours, target, ceiling=ceiling)]
+
+
+def denoising(trial):
+    """A diffusion model's step is the logits of its whole text."""
+    job = {"ids": list(range(2, 203)), "out": os.devnull}
+    ours, *theirs = trial.medians(trial.ours("logits", **job), *trial.theirs("logits", **job))
+    return [Figure("a step over 201 tokens, tokens/s", max(result["rate"] for result in theirs), ours["rate"], 1.5)]
 
 
 def start(trial):
@@ -168,6 +176,8 @@ ROWS = {
         else Row(f"random-{name}", partial(generation, prompt=301, targets=(1.8, 1.5), sample=True))
         for name, shape in SHAPES.items()
     },
+    "embedding": Row("random-embedding", partial(embedding, count=12, words=12, target=1.5)),
+    "diffusion": Row("random-diffusion", denoising),
     "rewrite-text": Row(_MAIN, partial(speculation, request=texts.REWRITE_TEXT, target=1.8)),
     "rewrite-code": Row(_MAIN, partial(speculation, request=texts.REWRITE_CODE, target=1.8)),
     "free-prose": Row(_MAIN, partial(speculation, request=texts.FREE_PROSE, target=0.97)),

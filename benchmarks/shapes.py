@@ -69,6 +69,10 @@ SHAPES = {
         rf"{_HEAD_NORMS}|blk\.(3|7|11|15|19|23)\.attn_output.weight",
     ),
     "vocabulary": Shape("qwen3", 151936, _sizes(28, 1024, 3072, 16, 8, 128), _HEAD_NORMS),  # Qwen3 0.6B
+    "embedding": Shape("qwen3", 151936, _sizes(28, 1024, 3072, 16, 8, 128, pooling_type=3), _HEAD_NORMS),  # its twin
+    "diffusion": Shape(  # an eighth of the layers of LLaDA 8B
+        "llada", 126464, _sizes(4, 4096, 12288, 32, 32, 128) | {"attention.causal": False}
+    ),
     **{name.lower(): replace(_SMALL, format=name) for name, format in FORMATS.items() if format.quantized},
 }
 
@@ -103,6 +107,7 @@ def write_random_model(shape, path):
     tokens = [*sorted(ByteLevel.alphabet()), "ab", *(f"t{i}" for i in range(257, shape.vocabulary))]
     values = {f"{shape.architecture}.{key}": value for key, value in shape.settings.items()}
     tokenizer = {
+        "mask_token_id": 1,
         "model": "gpt2",
         "pre": "gpt-2",
         "tokens": tokens,
@@ -117,7 +122,7 @@ def write_random_model(shape, path):
         writer = gguf.GGUFWriter(partial, shape.architecture)
         for key, value in values.items():
             plain = value.tolist() if isinstance(value, np.ndarray) else value
-            kind = gguf.GGUFValueType.UINT32 if isinstance(plain, int) else gguf.GGUFValueType.get_type(plain)
+            kind = gguf.GGUFValueType.UINT32 if type(plain) is int else gguf.GGUFValueType.get_type(plain)
             writer.add_key_value(key, plain, kind)
         for name, tensor in source.tensors.items():
             axes = shape.axes.get(name.split(".", 2)[-1], tensor.shape)

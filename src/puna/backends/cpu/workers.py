@@ -43,7 +43,7 @@ JOB = np.dtype([(name, "i8") for name in ("count", "grain", "times", "calls", "l
 _THREADS, _NAP, _NAP_LENGTH, _TABLE, _PHASES, _STEPS = range(6)
 _OPEN, _INSIDE, _DONE, _RANGES, _APART = 16, 32, 48, 64, 16
 _TILE_BITS = 23  # a range is one word: its phase, its next tile and its end
-MOST_TILES, MOST_PHASES = (1 << _TILE_BITS) - 1, (1 << 63 - 2 * _TILE_BITS) - 1
+_TILE_MASK = (1 << _TILE_BITS) - 1
 
 _SPINS_BEFORE_NAP = 20_000
 _SPINS_BEFORE_SLEEP = 50_000  # about a millisecond, which spans the Python between two steps
@@ -88,8 +88,8 @@ class _Range:
         self._word = word = atomic_load(self._place)
         tag = word >> 2 * _TILE_BITS
         first, end = ((tiles * share + threads - 1) // threads for share in (owner, owner + 1))
-        self.next = select(tag < self._tag, first, word >> _TILE_BITS & MOST_TILES)
-        self.end = select(tag < self._tag, end, select(tag == self._tag, word & MOST_TILES, 0))
+        self.next = select(tag < self._tag, first, word >> _TILE_BITS & _TILE_MASK)
+        self.end = select(tag < self._tag, end, select(tag == self._tag, word & _TILE_MASK, 0))
 
     def become(self, first: Value, end: Value) -> Value:
         """Whether nobody changed it in the meantime."""
