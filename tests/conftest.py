@@ -1,6 +1,11 @@
+import signal
+
 import pytest
 
 pytest_plugins = ["support.clients"]
+
+# A shell starts background jobs with interrupts ignored, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -108,7 +108,9 @@ def test_mxfp4_experts_are_kept_bit_for_bit(tmp_path):
     large = edited(model, tmp_path / "plain", tensors=lambda _: plain)
     assert read(small).tensors["blk.0.ffn_up_exps.weight"].format.name == gguf.GGMLQuantizationType.MXFP4.name
     np.testing.assert_equal(arrays(small), arrays(large))
-    assert relative_error(puna.load(small).logits(model.tokens), puna.load(large).logits(model.tokens)) < 0.05
+    # On the CPU only the packed file's activations are rounded, which can change a token's choice of experts.
+    logits = [puna.load(path, device="reference").logits(model.tokens) for path in (small, large)]
+    assert relative_error(*logits) < 1e-5
 
 
 def test_embeddinggemma_projects_as_its_dense_modules_do():

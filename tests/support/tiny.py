@@ -89,6 +89,7 @@ def _resized(variant, settings):
 
 def build(variant):
     """A new model. Tensors of the same name and shape get the same values in every model."""
+    torch.manual_seed(0)  # some classes draw the vectors that are only added to below
     folder = Path(tempfile.mkdtemp(dir=_scratch()))
     tokenizer, files = _tokenizer(variant.vocabulary)
     shutil.copytree(files, folder, dirs_exist_ok=True)

@@ -4,7 +4,6 @@ from typing import Any
 
 import click
 
-from puna.cli.client import server_address
 from puna.cli.flags import WithFlags, given, setting_flags
 from puna.cli.terminal import Notes
 
@@ -45,6 +44,7 @@ def serve(
 
     Each MODEL is offered under the name given, beside those in the store. A model is loaded when it is first asked for.
     """
+    from puna.cli.client import server_address
     from puna.server import app, durations
     from puna.server.errors import log
     from puna.server.guards import Guards
