@@ -67,12 +67,15 @@ class Peer:
                 sys.exit("llama_decode failed")
             yield from (i for i in range(len(part)) if batch.logits[i])
 
+    def forget(self):
+        llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
+
     def next_tokens(self, streams, position=0):
         return [[llama.llama_sampler_sample(self._sampler, self.context, i)] for i in self.run(streams, position)]
 
     def complete(self, prompts, tokens):
         """Decode some tokens after the first, and return when the first and the last came."""
-        llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
+        self.forget()
         latest, first = self.next_tokens(prompts), time.perf_counter()
         for i in range(tokens):
             latest = self.next_tokens(latest, len(prompts[0]) + i)
@@ -98,6 +101,7 @@ def embed(path, threads, flash, texts, together):
         rows, vectors = [peer.tokenize(text.encode()) for text in texts], []
         for first in range(0, len(rows), together):
             streams = rows[first : first + together]
+            peer.forget()
             list(peer.run(streams, all_outputs=True))
             vectors += [llama.llama_get_embeddings_seq(peer.context, i)[:width] for i in range(len(streams))]
         return sum(map(len, rows))
@@ -117,8 +121,8 @@ def chat(path, threads, flash, messages, tokens):
 def logits(path, threads, flash, ids, out, float32_cache=False):
     cache = {"type_k": llama.GGML_TYPE_F32, "type_v": llama.GGML_TYPE_F32} if float32_cache else {}
     peer = Peer(path, threads, flash, len(ids), **cache)
-    list(peer.run([ids[:8]], all_outputs=True))
-    llama.llama_memory_clear(llama.llama_get_memory(peer.context), False)
+    list(peer.run([ids], all_outputs=True))
+    peer.forget()
     start = time.perf_counter()
     with open(out, "wb") as file:
         for i in peer.run([ids], all_outputs=True):

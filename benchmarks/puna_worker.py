@@ -33,7 +33,7 @@ def chat(path, threads, messages, tokens):
 
 def logits(path, threads, ids, out):
     model = puna.load(path, threads=threads)
-    model.logits(ids[:8])
+    model.logits(ids)
     start = time.perf_counter()
     result, seconds = model.logits(ids), time.perf_counter() - start
     Path(out).write_bytes(result.data)
