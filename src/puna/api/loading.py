@@ -1,8 +1,10 @@
 """Finding, planning and loading models."""
 
+import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from puna import gguf, text
@@ -10,7 +12,7 @@ from puna.api import stored
 from puna.api.model import Model
 from puna.api.prompts import Prompts
 from puna.engine.budget import Plan
-from puna.engine.loading import Prepared, Settings, load_scheduler, prepare, start
+from puna.engine.loading import Prepared, Settings, load_scheduler, open_backend, prepare, start
 from puna.engine.options import checked
 from puna.errors import RequestError
 from puna.store import Source, resolve
@@ -36,6 +38,19 @@ def _prepare(source: Source, draft: Name | None, progress: Progress | None, **se
     return prepare(file, None if draft is None else gguf.read(_resolve(draft, progress).path), chosen)
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Loading makes many objects that last, and searching them for garbage takes a tenth of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def load(
     name: Name | Source,
     *,
@@ -74,8 +89,9 @@ def load(
     )
     metadata = prepared.file.metadata
     defaults, template = stored.defaults(source, metadata), chat_template or stored.template(source, metadata)
+    backend = open_backend(prepared.settings, prepared.plan.mapped)  # first, so that repacking can start at once
     with ThreadPoolExecutor(1) as pool:  # the weights are repacked by native threads while the rest is made ready
-        loading = pool.submit(load_scheduler, prepared)
+        loading = pool.submit(load_scheduler, prepared, backend)
         tokenizer = text.Tokenizer(metadata)
         prompts = Prompts(prepared.models[0], tokenizer, prepared.plan.context, template, stored.opening(source))
         prompts.warm_up()
