@@ -8,6 +8,8 @@ from support.serving import serving
 from support.tiny import long, tiny
 from support.vocabularies import CHAT_TEMPLATE
 
+from puna.tools.convert import convert
+
 
 @pytest.fixture(scope="package")
 def hub():
@@ -23,13 +25,22 @@ def registry():
 
 
 @pytest.fixture(scope="package")
-def model():
-    return str(long("llama").gguf)
+def greedy(tmp_path_factory):
+    """Greedy unless a request says otherwise, so that no test depends on when an end token happens to be drawn."""
+    folder = shutil.copytree(long("llama").folder, tmp_path_factory.mktemp("models") / "greedy")
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    return folder
 
 
 @pytest.fixture(scope="package")
-def thinker(tmp_path_factory):
-    folder = shutil.copytree(long("llama").folder, tmp_path_factory.mktemp("models") / "thinker")
+def model(greedy):
+    convert(greedy, path := greedy.with_suffix(".gguf"), "f32")
+    return str(path)
+
+
+@pytest.fixture(scope="package")
+def thinker(greedy, tmp_path_factory):
+    folder = shutil.copytree(greedy, tmp_path_factory.mktemp("models") / "thinker")
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>\n"))
     return str(folder)
 
