@@ -17,7 +17,11 @@ class Graph:
     @property
     def tensors(self) -> list[Tensor]:
         """The matrices that it reads. Small weights are constants instead."""
-        return [field for value in self.values for field in vars(value.op).values() if isinstance(field, Tensor)]
+        return [tensor for value in self.values for tensor in tensors_of(value)]
+
+
+def tensors_of(value: Value) -> list[Tensor]:
+    return [field for field in vars(value.op).values() if isinstance(field, Tensor)]
 
 
 def ordered(roots: Iterable[Value]) -> list[Value]:

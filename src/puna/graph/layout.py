@@ -101,7 +101,8 @@ class Layout:
     kv_type: str = "f16"
     caches: list[Cache] = field(default_factory=list)
     slot_floats: int = 0
-    state_width: int = 0  # of the hidden states that pass between a model and its drafting head
+    slot_parts: dict[int, int] = field(default_factory=dict)  # the size of the part that starts at each offset
+    state_width: int = 0  # of what passes between a model and its drafting head, or between its segments
 
     @property
     def cuts_anywhere(self) -> bool:
@@ -128,5 +129,6 @@ class Layout:
     def add_to_slot(self, floats: int) -> int:
         """Returns where the new part starts."""
         start = self.slot_floats
+        self.slot_parts[start] = floats
         self.slot_floats += math.ceil(floats / 16) * 16  # whole cache lines
         return start

@@ -138,12 +138,18 @@ class Select(Joint):
     """The rows of the tokens whose results were asked for."""
 
 
+@dataclass(frozen=True)
 class Given(Joint):
-    """The step's `states`, a row for each token."""
+    """The step's `states`, from a column on."""
+
+    column: int = 0
 
 
+@dataclass(frozen=True)
 class Keep(Joint):
-    """Writes its input to the step's `states`. The result has no columns."""
+    """Writes its input to the step's `states`, from a column on. The result has no columns."""
+
+    column: int = 0
 
 
 class Sample(Joint):

@@ -245,9 +245,9 @@ def _lower_select(op: ops.Select, to: Lowering, x: Buffer) -> Buffer:
 
 @lower.register
 def _lower_given(op: ops.Given, to: Lowering) -> Buffer:
-    return to.each_row(_join, [to.step.states], widths=(to.value.width,))
+    return to.each_row(_join, [to.step.states[:, op.column :]], widths=(to.value.width,))
 
 
 @lower.register
 def _lower_keep(op: ops.Keep, to: Lowering, x: Buffer) -> None:
-    to.schedule.each_row(to.count, _join(to.step.states, [x], widths=(to.value.inputs[0].width,)))
+    to.schedule.each_row(to.count, _join(to.step.states[:, op.column :], [x], widths=(to.value.inputs[0].width,)))

@@ -18,8 +18,9 @@ class ReferenceProgram:
     def run(self) -> NDArray[np.float32]:
         results: dict[Value | None, NDArray[np.float32]] = {None: np.zeros((0, 0), np.float32)}
         for value in self.graph.values:
+            scene = Scene(self.step, self.memory, value.width, value.rows)
             with np.errstate(over="ignore"):
-                result = compute(value.op, Scene(self.step, self.memory, value.width), *map(results.get, value.inputs))
+                result = compute(value.op, scene, *map(results.get, value.inputs))
             results[value] = result.astype(np.float32)
         return results[self.graph.result]
 

@@ -14,7 +14,7 @@ from puna.gguf import Tensor
 from puna.graph import ops
 from puna.graph.layout import Region
 from puna.graph.step import NONE, Step
-from puna.graph.value import Columns, Constant, Map, Op, evaluate
+from puna.graph.value import Columns, Constant, Map, Op, Rows, evaluate
 
 Array = NDArray[Any]
 
@@ -40,6 +40,7 @@ class Scene:
     step: Step
     memory: Memory
     width: int  # of its result
+    rows: Rows
 
     @property
     def tokens(self) -> Array:
@@ -177,10 +178,11 @@ def _select(op: ops.Select, scene: Scene, x: Array) -> Array:
 
 @compute.register
 def _given(op: ops.Given, scene: Scene) -> Array:
-    return scene.step.states[: len(scene.tokens)]
+    count = len(scene.outputs if scene.rows is Rows.OUTPUTS else scene.tokens)
+    return scene.step.states[:count, op.column : op.column + scene.width]
 
 
 @compute.register
 def _keep(op: ops.Keep, scene: Scene, x: Array) -> Array:
-    scene.step.states[: len(x)] = x
+    scene.step.states[: len(x), op.column : op.column + x.shape[1]] = x
     return x[:, :0]
