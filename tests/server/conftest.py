@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import transformers
 from support import hub as stand_ins
 from support.serving import serving
 from support.tiny import long, tiny
@@ -46,17 +47,26 @@ def thinker(greedy, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
+def coder(greedy, tmp_path_factory):
+    folder = shutil.copytree(greedy, tmp_path_factory.mktemp("models") / "coder")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    names = ["fim_prefix", "fim_suffix", "fim_middle", "repo_name", "file_sep"]
+    tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="package")
 def embedder():
     return str(tiny("bert").gguf)
 
 
 @pytest.fixture(scope="package")
-def running(model, thinker, embedder, hub, registry, tmp_path_factory, home):
+def running(model, thinker, coder, embedder, hub, registry, tmp_path_factory, home):
     user = str(tmp_path_factory.mktemp("user"))
     private = {"HF_ENDPOINT": hub.url, "PUNA_REGISTRY": registry.url, "HF_HOME": user, "HOME": user, "no_proxy": "*"}
-    with serving(
-        model, thinker, embedder, "--threads", 1, "--allow-origin", "https://*.friend.example", **private
-    ) as it:
+    flags = ["--threads", 1, "--allow-origin", "https://*.friend.example"]
+    with serving(model, thinker, coder, embedder, *flags, **private) as it:
         yield it
 
 

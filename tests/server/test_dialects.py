@@ -107,6 +107,10 @@ def test_reasoning_in_responses_and_ollama(server, ollama_client, thinker):
     (item,) = events[-1].response.output
     options = {"temperature": 0, "num_predict": 6}
     assert item.content[0].text == ollama_client.chat(thinker, HI, think=True, options=options).message.thinking != ""
+    summarized = server.events("/v1/responses", body | {"reasoning": {"summary": "auto"}})
+    events = pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(summarized)
+    deltas = "".join(event.delta for event in events if event.type == "response.reasoning_summary_text.delta")
+    assert deltas == events[-1].response.output[0].summary[0].text == item.content[0].text
     assert not ollama_client.generate(thinker, "Hi", think=False, options={"num_predict": 20}).thinking
 
 
@@ -188,6 +192,29 @@ def test_llama_prompts_biases_and_tokens(server, direct):
     assert [piece["piece"] for piece in pieces] == ["a", [0xE9], [0xAC], [0xB1]]
     props = server.client.get("/props").json()
     assert props["default_generation_settings"]["n_ctx"] == direct.context and "im_start" in props["chat_template"]
+
+
+def test_infill_as_llama_vim_asks(server, coder):
+    body = {"model": coder, "id_slot": 0, "input_prefix": "a\n", "input_suffix": "\nb", "prompt": "  c", "n_predict": 5}
+    body |= {"input_extra": [{"text": "<|file_sep|>", "time": [1, 2], "filename": "x.py"}], "stop": [], "seed": 1}
+    body |= {"top_k": 40, "top_p": 0.9, "samplers": ["top_k", "top_p", "infill"], "t_max_prompt_ms": 500}
+    reply = server.post("/infill", body)
+    project = "<|repo_name|>myproject\n<|file_sep|>x.py\n<|file_sep|><|file_sep|>filename\n"
+    assert reply["prompt"].endswith(project + "<|fim_prefix|>a\n<|fim_suffix|>\nb<|fim_middle|>  c")
+    assert reply["tokens_evaluated"] > len(server.tokenize(coder, reply["prompt"])), "a file's text stays text"
+    assert reply["content"] and reply["timings"]["predicted_n"] == 5
+    warming = body | {"n_predict": 0, "samplers": [], "response_fields": [""]}
+    assert server.post("/infill", warming) == {}
+
+
+def test_a_stop_string_may_spell_a_control_token(server, model):
+    (control,) = server.tokenize(model, "<|im_start|>")
+    body = {"prompt": "Hi", "n_predict": 3, "logit_bias": [[control, 100]]}
+    for stop, count in (("<|im_start|>", 1), ("<|im_start|>" * 2, 2)):
+        reply = server.post("/completion", body | {"stop": [stop]})
+        assert (reply["content"], reply["stopping_word"], reply["tokens_predicted"]) == ("", stop, count)
+    reply = server.post("/completion", body | {"stop": ["im_start"]})
+    assert (reply["content"], reply["stop_type"]) == ("", "limit")
 
 
 def test_a_saved_slot_outlives_its_process(server, model):

@@ -1,8 +1,10 @@
 """Engines that die, clients that leave, a full queue, memory and signals."""
 
+import asyncio
 import json
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -12,6 +14,7 @@ import pytest
 from support.serving import eventually, serving
 
 import puna
+from puna.server import streams, wire
 
 # Far more work than any test waits for.
 ENDLESS = {"prompt": ["Hi"] * 4, "n": 128, "ignore_eos": True, "n_predict": -1, "stream": True}
@@ -65,6 +68,50 @@ def test_the_engine_stops_working_for_a_client_that_left(own, model, stream):
     (engine,) = own.engines()
     assert any(engine.cpu_percent(0.1) == 0 for _ in range(20))
     assert own.metric("tokens_predicted_total") - finished < 2000 * 64
+
+
+def test_a_client_that_stops_reading_loses_its_place(own, model):
+    body = json.dumps(LONG | {"n_predict": 150, "n_probs": 128}).encode()
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.connect(("127.0.0.1", int(own.url.rpartition(":")[2])))
+        client.sendall(
+            b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+        )
+        assert client.recv(12) == b"HTTP/1.1 200"
+        eventually(lambda: own.metric("requests_processing") == 0)
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_a_stream_holds_only_so_much(monkeypatch, reads):
+    monkeypatch.setattr(streams, "PATIENCE", 5 if reads else 0.01)
+    released, sent = asyncio.Event(), []
+
+    async def frames():
+        for _ in range(20):
+            yield {"text": "a" * (1 << 20)}
+
+    async def release():
+        released.set()
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+        if not reads:
+            await released.wait()
+
+    asyncio.run(streams.Stream(frames(), wire.wire_of("/api/"), release).stream_response(send))
+    lines = b"".join(sent).splitlines()
+    assert (len(lines), b"fell 4 MiB behind" in lines[-1]) == ((20, False) if reads else (5, True))
+
+
+def test_a_request_may_choose_how_its_model_is_loaded(own, model):
+    def engine(**options):
+        response = own.http.send("/api/generate", {"model": model, "options": options})
+        assert response.status_code == 200 and "puna-unused-fields" not in response.headers
+        return eventually(lambda: len(found := own.engines()) == 1 and found[0].pid)
+
+    first, second = engine(), engine(num_thread=1, num_gpu=0)
+    assert first != second == engine(num_thread=1, num_ctx=100) == engine()
 
 
 def test_an_idle_model_is_unloaded_and_a_busy_one_finishes_first(own, model):

@@ -27,6 +27,9 @@ def test_create_copy_and_delete(ollama_client, running, model):
     spelled = [{"role": "system", "content": "Be brief."}, *HI]
     assert reply.message == ollama_client.chat(model, spelled, options={"temperature": 0, "num_predict": 3}).message
     assert [each.context_length for each in ollama_client.ps().models if each.model == "made:latest"] == [300]
+    for wished in (400, 200):
+        ollama_client.generate("made", options={"num_ctx": wished})
+        assert [each.context_length for each in ollama_client.ps().models if each.model == "made:latest"] == [400]
 
     ollama_client.copy("made", "copied")
     ollama_client.create("made", from_="copied", parameters={"num_predict": 1})
@@ -36,6 +39,15 @@ def test_create_copy_and_delete(ollama_client, running, model):
     assert not {"made:latest", "copied:latest"} & {*names(ollama_client), *running.loaded()}
     with pytest.raises(ollama.ResponseError, match="404"):
         ollama_client.delete("made")
+
+
+def test_requires_is_enforced(server, ollama_client, model):
+    ollama_client.create("new", files={"tiny.gguf": ollama_client.create_blob(model)})
+    for version, status in (("0.100.0", 400), ("0.9.0", 200)):
+        server.send("/api/create", {"model": "new", "from": "new", "requires": version})
+        response = server.send("/api/generate", {"model": "new", "keep_alive": "1ms"})
+        assert (response.status_code, "REQUIRES" in response.text) == (status, status == 400)
+    ollama_client.delete("new")
 
 
 def test_a_blob_must_have_its_digest_and_a_served_file_is_never_deleted(server, model):

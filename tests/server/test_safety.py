@@ -132,6 +132,10 @@ def test_unknown_routes_and_methods_get_errors_of_their_dialect(server):
         ("/api/chat", {"messages": [HI[0] | {"images": ["AA=="]}]}, "messages.images"),
         ("/api/generate", {"template": "{{ .Prompt }}"}, "template"),
         ("/api/generate", {"keep_alive": "soon"}, "keep_alive"),
+        ("/api/chat", {"options": {"vocab_only": True}}, "options.vocab_only"),
+        ("/v1/chat/completions", {"prompt_cache_options": {"ttl": "30m"}}, "prompt_cache_options.ttl"),
+        ("/v1/responses", {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+        ("/v1/messages", {"tools": [{"name": "f", "defer_loading": True}]}, "tools.defer_loading"),
         ("/infill", {}, "fill-in-the-middle"),
     ],
 )
@@ -150,11 +154,12 @@ def test_fields_with_no_effect_are_reported(server, model):
 
 def test_every_field_of_the_official_clients_is_known():
     """It is honoured, refused, or one of the hints that docs/server.md lists, which cannot change an answer."""
-    from anthropic.types import message_create_params
+    from anthropic.types import ToolParam, message_create_params
     from ollama import _types
     from openai.types import completion_create_params
     from openai.types.chat import completion_create_params as chat_params
-    from openai.types.responses import response_create_params
+    from openai.types.responses import FunctionToolParam, response_create_params
+    from openai.types.shared_params import Reasoning
 
     documented = (Path(__file__).parents[2] / "docs/server.md").read_text(encoding="utf-8")
     for ours, theirs in [
@@ -162,6 +167,9 @@ def test_every_field_of_the_official_clients_is_known():
         (openai.Completion, completion_create_params.CompletionCreateParamsStreaming),
         (responses.Request, response_create_params.ResponseCreateParamsStreaming),
         (anthropic.Request, message_create_params.MessageCreateParamsStreaming),
+        (responses.Reasoning, Reasoning),
+        (responses.Tool, FunctionToolParam),
+        (anthropic.Tool, ToolParam),
         (ollama.Prompt, _types.GenerateRequest),
         (ollama.Chat, _types.ChatRequest),
         (ollama.Options, _types.Options),

@@ -36,6 +36,7 @@ class Model:
     def __init__(self, engine: Engine, prompts: Prompts, plan: Plan, defaults: Mapping[str, Any]) -> None:
         self._engine, self._prompts, self._defaults = engine, prompts, defaults
         self.plan, self.context, self.tokenizer = plan, plan.context, prompts.tokenizer
+        self.embeds = prompts.task is Task.EMBED
         self._close = weakref.finalize(self, _close, engine, prompts)
 
     @property
@@ -58,6 +59,10 @@ class Model:
 
     def detokenize(self, ids: Iterable[int], *, special: bool = False) -> str:
         return self.tokenizer.detokenize(ids, special=special)
+
+    def truncate(self, ids: list[int], length: int) -> list[int]:
+        """The tokens of a text to embed, cut to a length. They keep their closing token."""
+        return [*ids[: length - 1], ids[-1]] if len(ids) > length and self.tokenizer.add_eos else ids[:length]
 
     def generate(self, prompt: Input, **options: Any) -> Reply:
         """Continue a text, or some token ids, with no template."""

@@ -98,10 +98,11 @@ class Prompts:
             raise RequestError("a diffusion model sees a whole text at once, so it cannot score one; use `logits`")
         return self.scored(tokens, None)
 
-    def infill(self, prefix: object, suffix: object) -> Text:
+    def infill(self, prefix: object, suffix: object, middle: object = "", files: object = ()) -> Text:
         self.require(Task.GENERATE)
-        texts = checked([prefix, suffix], list[str], "prefix or suffix")
-        return self._text(self.fitting(infill_prompt(self.tokenizer, *texts), "the prompt"))
+        texts = checked([prefix, suffix, middle], tuple[str, str, str], "prefix, suffix or middle")
+        ids = infill_prompt(self.tokenizer, *texts, checked(files, list[tuple[str, str]], "files"))
+        return self._text(self.fitting(ids, "the prompt"))
 
     def exchange(
         self, messages: Messages, options: "ChatOptions", constraint: "Constraint | None"

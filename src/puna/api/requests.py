@@ -50,9 +50,10 @@ class Writing:
 def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Writing:
     rest, tokenizer = dict(given), prompts.tokenizer
     constraint, suffix = _constraint(prompts, rest), rest.pop("suffix", None)
+    around = {} if suffix is None else {name: rest.pop(name) for name in ("middle", "files") if name in rest}
     options = parse_options(rest, defaults, tokenizer.size)
     check_options(prompts.diffusion, given, options)
-    text = prompts.completion(prompt) if suffix is None else prompts.infill(prompt, suffix)
+    text = prompts.completion(prompt) if suffix is None else prompts.infill(prompt, suffix, **around)
     # A constraint describes a leading space too.
     continues = bool(constraint or suffix is not None or (not text.source and tokenizer.detokenize(text.tokens[-2:])))
     guidance = Guidance(constraint.lark.source(constraint.rule) if constraint else None)

@@ -11,12 +11,13 @@ from puna.store import Source, parameters
 def settings(source: Source, metadata: Metadata, given: dict[str, Any]) -> dict[str, Any]:
     if source.adapters:
         raise UnsupportedError("the model has an ADAPTER, which is not supported; use one whose weights include it")
+    source.check_version()
     stated = parameters.settings(source.parameters)
     if "context" in stated:  # Ollama's models may state more than they were trained on
         trained = metadata.integer(f"{metadata.text('general.architecture')}.context_length", stated["context"])
         stated["context"] = min(stated["context"], trained)
     speculation = {} if stated.pop("speculate", True) else {"speculate": False}
-    return given | {name: value for name, value in stated.items() if given.get(name) is None} | speculation
+    return given | {name: value for name, value in stated.items() if given.get(name) in (None, "auto")} | speculation
 
 
 def defaults(source: Source, metadata: Metadata) -> dict[str, Any]:

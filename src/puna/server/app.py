@@ -31,6 +31,7 @@ from puna.server.wire import error_response
 
 _DIALECTS = (openai, responses, anthropic, ollama, ollama_store, llama, embeddings)
 _BACKLOG = 2048
+_STALLED_SECONDS = 300
 _OPEN_FILES = 10240  # the most that macOS allows
 
 
@@ -151,6 +152,8 @@ def _listen(family: socket.AddressFamily, address: tuple[str, int]) -> socket.so
     except OSError as error:
         raise ResourceError(f"cannot listen: {error.strerror}; choose another --port or --host") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, and tokens are not held
+    if sys.platform == "linux":  # a client that reads nothing would keep its connection, and its answer, for ever
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _STALLED_SECONDS)
     return listener
 
 

@@ -8,26 +8,25 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 from urllib.parse import quote
 
-import msgspec
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from puna.errors import RequestError
 from puna.server import fields
 from puna.server.catalog import Catalog
-from puna.server.engines.messages import Call, Event, Generate, Json
-from puna.server.engines.pool import Pool, Resident
+from puna.server.engines.messages import Call, Event, Generate
+from puna.server.engines.pool import Pool, Resident, Wishes
 from puna.server.errors import BusyError, TooLargeError, expected
 from puna.server.guards import Guards, Right
 from puna.server.metrics import Metrics
-from puna.server.wire import Wire, error_response, json_response, wire_of
+from puna.server.streams import Stream
+from puna.server.wire import error_response, json_response, wire_of
 from puna.store import StoredModel
 
 T = TypeVar("T")
 Events = AsyncIterator[Event]
-Frames = AsyncGenerator[Json, None]
 Handler = Callable[..., Awaitable[object]]
 
 MAX_BODY = 32 << 20
@@ -72,23 +71,24 @@ class Exchange:
     def _leave(self) -> None:
         self.server.requests -= 1
 
-    async def use(self, name: str, keep_alive: float | None = None) -> Resident:
+    async def use(self, name: str, wishes: Wishes | None = None) -> Resident:
         server = self.server
         self.admit()
         with server.metrics.deferred.track_inprogress():
-            self.resident = await self.held.enter_async_context(server.pool.use(await self.find(name), keep_alive))
+            using = server.pool.use(await self.find(name), wishes or Wishes())
+            self.resident = await self.held.enter_async_context(using)
         self.held.enter_context(server.metrics.processing.track_inprogress())
         self.load_seconds = time.perf_counter() - self.began
         return self.resident
 
-    async def ask(self, name: str, call: Call, result: type[T], keep_alive: float | None = None) -> T:
-        return await (await self.use(name, keep_alive)).process.ask(call, result)
+    async def ask(self, name: str, call: Call, result: type[T], wishes: Wishes | None = None) -> T:
+        return await (await self.use(name, wishes)).process.ask(call, result)
 
-    async def generate(self, name: str, call: Generate, keep_alive: float | None = None) -> Events:
+    async def generate(self, name: str, call: Generate, wishes: Wishes | None = None) -> Events:
         """Waits for the first event, so that a request which cannot start fails with a status of its own."""
         if len(call.prompts) * call.options.get("n", 1) > MAX_CHOICES:
             raise RequestError(f"the request asks for more than {MAX_CHOICES} choices; send fewer prompts or lower n")
-        process = (await self.use(name, keep_alive)).process
+        process = (await self.use(name, wishes)).process
         events = await self.held.enter_async_context(aclosing(process.stream(call, Event)))
         return await self.held.enter_async_context(aclosing(self._counted(await anext(events), events)))
 
@@ -123,7 +123,7 @@ class _Endpoint:
                     response = error_response(self._path, expected(fault))
                 response.headers.update(exchange.headers)
                 exchange.server.metrics.answers.labels(self._path, response.status_code).inc()
-                if isinstance(response, StreamingResponse):
+                if isinstance(response, Stream):
                     await _while_connected(response.stream_response(send), receive)
                 else:
                     await held.aclose()  # so that the client's next request finds this one gone
@@ -141,35 +141,8 @@ class _Endpoint:
 
     def _response(self, answer: Any, held: AsyncExitStack) -> Response:
         if isinstance(answer, AsyncGenerator):
-            wire, ready = wire_of(self._path), asyncio.Queue[bytes | None]()
-            held.push_async_callback(_stop, asyncio.create_task(_frame(answer, wire, ready.put_nowait)))
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second is for proxies
-            return StreamingResponse(_joined(ready), headers=headers, media_type=wire.media_type)
+            return Stream(answer, wire_of(self._path), held.aclose)
         return answer if isinstance(answer, Response) else json_response(answer)
-
-
-async def _frame(frames: Frames, wire: Wire, put: Callable[[bytes | None], None]) -> None:
-    try:
-        async for frame in frames:
-            put(wire.frame(frame, msgspec.json.encode(frame)))
-        put(wire.end)
-    except Exception as fault:
-        frame = wire.error(expected(fault))
-        put(wire.frame(frame, msgspec.json.encode(frame)))
-    put(None)
-
-
-async def _joined(ready: asyncio.Queue[bytes | None]) -> AsyncIterator[bytes]:
-    """Frames that are ready together are written together, since a write costs more than making a frame."""
-    parts: list[bytes | None] = []
-    while None not in parts:
-        parts = [await ready.get(), *(ready.get_nowait() for _ in range(ready.qsize()))]
-        yield b"".join(filter(None, parts))
-
-
-async def _stop(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])
 
 
 async def _body(request: Request) -> bytes:

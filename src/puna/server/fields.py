@@ -21,6 +21,10 @@ EMPTY: tuple[object, ...] = ("", [], {}, False)
 class Fields(msgspec.Struct, kw_only=True):
     refused: ClassVar[Mapping[str, tuple[object, ...]]] = {}  # for each field, the values that ask for nothing
 
+    def unheeded(self) -> list[str]:
+        """The fields of the struct whose values are hints that puna has no use for."""
+        return []
+
 
 F = TypeVar("F", bound=Fields)
 
@@ -42,6 +46,7 @@ def _unused(given: Any, parsed: object, path: str) -> Iterator[str]:
             if isinstance(pair[1], Fields):
                 yield from _unused(*pair, path)
     elif isinstance(parsed, Fields):
+        yield from (path + name for name in parsed.unheeded())
         attributes = dict(zip(parsed.__struct_encode_fields__, parsed.__struct_fields__))
         for name, value in given.items():
             if value is None or name == parsed.__struct_config__.tag_field:

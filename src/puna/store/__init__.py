@@ -1,6 +1,6 @@
 """The model store: puna's own models, and those found in the user's Ollama and Hugging Face folders.
 
-Only `resolve`, `locate` and `create_from_modelfile` take paths.
+Only `resolve`, `locate`, `under_name` and the two that read a Modelfile take paths.
 Everything else takes names and digests, validates them, and is safe to offer over HTTP.
 A malformed name or digest is a RequestError, an unknown one a ModelNotFoundError, a full disk a ResourceError.
 Every function blocks, and may be called from many threads and processes at once. The long ones call `progress` with
@@ -11,12 +11,13 @@ from collections.abc import Iterable
 
 from puna.store import blobs, names
 from puna.store.catalog import delete, find, models
-from puna.store.creating import copy, create, create_from_modelfile
-from puna.store.locating import locate, resolve
-from puna.store.model import CancelledError, Description, Details, Event, Recipe, Source, StoredModel
+from puna.store.creating import copy, create, create_from_modelfile, recipe_of_modelfile
+from puna.store.locating import locate, resolve, under_name
+from puna.store.model import OLLAMA_VERSION, CancelledError, Description, Details, Event, Recipe, Source, StoredModel
 from puna.store.remote import pull, push
 
 __all__ = [
+    "OLLAMA_VERSION",
     "CancelledError",
     "Description",
     "Details",
@@ -35,8 +36,10 @@ __all__ = [
     "models",
     "pull",
     "push",
+    "recipe_of_modelfile",
     "resolve",
     "show",
+    "under_name",
 ]
 
 

@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 
 from puna.errors import ModelNotFoundError, RequestError, UnsupportedError
@@ -19,6 +21,7 @@ def create(
     target, report = names.parse(name), reporter(progress, cancel)
     if bool(recipe.base) == bool(recipe.files):
         raise RequestError("a model is made either from another model or from files; give one of the two")
+    _check_draft(recipe.draft_quantize, bool(recipe.draft_files))
     customs = making.checked(recipe, recipe.adapters)
     with blobs.scratch() as scratch:
         if recipe.base:
@@ -29,7 +32,9 @@ def create(
             parts = making.from_path(folder, scratch, recipe.quantize, target.model, report)
         if recipe.draft_files:
             folder = making.laid_out(recipe.draft_files, scratch / "draft")
-            parts = making.with_draft(parts, making.from_path(folder, scratch, "", target.model, report))
+            parts = making.with_draft(
+                parts, making.from_path(folder, scratch, recipe.draft_quantize, target.model, report)
+            )
         model = making.assemble(target, parts, customs, report)
     shelf.release(map(names.checked_digest, [*recipe.files.values(), *recipe.draft_files.values()]))
     report(SUCCESS)
@@ -37,20 +42,19 @@ def create(
 
 
 def create_from_modelfile(
-    name: str, text: str, folder: Path, *, quantize: str = "", progress: Report | None = None
+    name: str, text: str, folder: Path, *, quantize: str = "", draft_quantize: str = "", progress: Report | None = None
 ) -> StoredModel:
     """Make a model as a Modelfile says. Its paths start from `folder`, and absent models are pulled."""
     from puna.store import making, modelfile
 
     target, report, stated = names.parse(name), reporter(progress, None), modelfile.parse(text)
+    _check_draft(draft_quantize, bool(stated.draft))
     customs, base = making.checked(stated, stated.adapters), Customs()
     with blobs.scratch() as scratch:
 
         def weights(source: str, type: str) -> tuple[list[Part], Customs]:
-            if os.path.exists(path := folder / os.path.expanduser(source)):
+            if path := _path(source, folder):
                 return making.from_path(path, scratch, type, target.model, report), Customs()
-            if not locating.is_name(source):
-                raise ModelNotFoundError(f"the Modelfile names {source[:200]!r}, but there is nothing at {path}")
             model = locating.obtain(source, report)
             return _shared(model, type, report), model
 
@@ -58,10 +62,51 @@ def create_from_modelfile(
         for number, source in enumerate(stated.sources):
             more, inherited = weights(source, "" if number else quantize)
             parts, base = parts + more, making.inherited(base, inherited)
-        parts = making.with_draft(parts, weights(stated.draft, "")[0] if stated.draft else [])
+        parts = making.with_draft(parts, weights(stated.draft, draft_quantize)[0] if stated.draft else [])
         model = making.assemble(target, parts, making.inherited(base, customs), report)
     report(SUCCESS)
     return model
+
+
+def recipe_of_modelfile(text: str, folder: Path, upload: Callable[[Path, str], None], progress: Report) -> Recipe:
+    """What a Modelfile says, for a server to create. `upload` is called with each of its files and the digest."""
+    from puna.store import making, modelfile
+
+    def uploaded(sources: list[str]) -> dict[str, str]:
+        digests: dict[str, str] = {}
+        for source in sources:
+            if not (path := _path(source, folder)):
+                raise RequestError(f"a server takes {source[:200]!r} only as a file, or as the only FROM")
+            for name, file in making.files_of(path).items():
+                digest = blobs.measure(file, progress)
+                if digests.setdefault(name, digest) != digest:
+                    raise RequestError(f"the Modelfile has two files that are named {name}; rename one")
+                upload(file, digest)
+        return digests
+
+    stated = modelfile.parse(text)
+    named = len(stated.sources) == 1 and not _path(stated.sources[0], folder)
+    return Recipe(
+        **{name: value for name, value in asdict(stated).items() if name in Customs.__dataclass_fields__},
+        base=stated.sources[0] if named else "",
+        files={} if named else uploaded(stated.sources),
+        draft_files=uploaded([stated.draft] if stated.draft else []),
+        adapters=uploaded(stated.adapters),
+    )
+
+
+def _path(source: str, folder: Path) -> Path | None:
+    """None for a model's name."""
+    if os.path.exists(path := folder / os.path.expanduser(source)):
+        return path
+    if not locating.is_name(source):
+        raise ModelNotFoundError(f"the Modelfile names {source[:200]!r}, but there is nothing at {path}")
+    return None
+
+
+def _check_draft(type: str, has_draft: bool) -> None:
+    if type and not has_draft:
+        raise RequestError("draft_quantize needs the files of a DRAFT; leave it out")
 
 
 def copy(source: str, destination: str) -> StoredModel:

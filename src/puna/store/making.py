@@ -67,19 +67,36 @@ def parts_of(model: StoredModel, report: Report) -> list[Part]:
 
 def from_path(path: Path, scratch: Path, type: str, name: str, report: Report) -> list[Part]:
     """The weights in a GGUF file, a folder of them, or a checkpoint. What is in `scratch` need not be copied."""
-    if path.is_dir() and any(path.glob("*.safetensors")):
+    if _is_checkpoint(path):
         return [converted(path, scratch, type or None, name, report)]
     if type:
         raise UnsupportedError(f"only safetensors are quantized as a model is created; {path.name} holds none")
-    candidates = [path] if not path.is_dir() else [file for file in sorted(path.iterdir()) if _is_gguf(file)]
-    if not candidates:
-        raise ModelNotFoundError("the files hold neither GGUF nor safetensors weights")
     parts = []
-    for file in {file.path: file for file in map(gguf.read, candidates)}.values():
+    for file in _gguf_files(path):
         for shard in file.paths:
             layer = Layer(weights.media_type(file), blobs.measure(shard, report), shard.stat().st_size)
             parts.append(blobs.linked(layer, shard) if scratch in shard.parents else blobs.copied(layer, shard, report))
     return parts
+
+
+def files_of(path: Path) -> dict[str, Path]:
+    """The files that `from_path` reads, by their names."""
+    from puna.tools.folder import sources
+
+    if _is_checkpoint(path):
+        return {file.relative_to(path).as_posix(): file for file in sources(path)}
+    return {shard.name: shard for file in _gguf_files(path) for shard in file.paths}
+
+
+def _is_checkpoint(path: Path) -> bool:
+    return path.is_dir() and any(path.glob("*.safetensors"))
+
+
+def _gguf_files(path: Path) -> list[gguf.ModelFile]:
+    candidates = [path] if not path.is_dir() else [file for file in sorted(path.iterdir()) if _is_gguf(file)]
+    if not candidates:
+        raise ModelNotFoundError("the files hold neither GGUF nor safetensors weights")
+    return list({file.path: file for file in map(gguf.read, candidates)}.values())
 
 
 def _is_gguf(file: Path) -> bool:

@@ -1,5 +1,6 @@
 """The store's plain data: what a model is, what one is made from, and how a long job reports."""
 
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,9 +8,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from puna.errors import PunaError
+from puna.errors import PunaError, UnsupportedError
 
 Origin = Literal["puna", "ollama", "huggingface"]
+
+OLLAMA_VERSION = "0.24.0"  # the release whose API and models are followed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,17 @@ class Customs:
     renderer: str = ""
     parser: str = ""
     requires: str = ""
+
+    def check_version(self) -> None:
+        if _numbers(self.requires) > _numbers(OLLAMA_VERSION):
+            raise UnsupportedError(
+                f"the model REQUIRES Ollama {self.requires[:40]}, and puna follows {OLLAMA_VERSION}; "
+                f"to try it all the same, create a model FROM it with REQUIRES {OLLAMA_VERSION}"
+            )
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"[0-9]{1,9}", version)[:3]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +81,7 @@ class Recipe(Customs):
     draft_files: dict[str, str] = field(default_factory=dict)
     adapters: dict[str, str] = field(default_factory=dict)
     quantize: str = ""
+    draft_quantize: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +96,14 @@ class Description:
     model_info: dict[str, Any]  # the GGUF metadata, fit for JSON
     projector_info: dict[str, Any]
     tensors: list[dict[str, Any]]  # name, type and shape, the row width first
+
+    def plain(self) -> dict[str, Any]:
+        """As Ollama's API gives it."""
+        model = self.model
+        fields = {name: value for name, value in vars(self).items() if name != "model"}
+        fields |= {name: getattr(model, name) for name in ("system", "messages", "renderer", "parser", "requires")}
+        fields |= {"license": "\n".join(model.licenses), "details": model.details, "modified_at": model.modified}
+        return {name: value for name, value in fields.items() if value}
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ _OPTIONS = {
     **dict.fromkeys(("repeat_penalty", "presence_penalty", "frequency_penalty"), float),
     "stop": list[str],
 }
-_SETTINGS = dict.fromkeys(("num_ctx", "num_thread", "draft_num_predict"), int)
+_SETTINGS = dict.fromkeys(("num_ctx", "num_thread", "num_gpu", "draft_num_predict"), int)
 # They tune Ollama's own engine, or did once. They are kept, so that a model can go back to it.
 _INERT = {
-    **dict.fromkeys(("num_keep", "num_batch", "num_gpu", "main_gpu", "num_gqa"), int),
+    **dict.fromkeys(("num_keep", "num_batch", "main_gpu", "num_gqa"), int),
     **dict.fromkeys(("use_mmap", "use_mlock", "numa", "low_vram", "f16_kv", "penalize_newline"), bool),
     **dict.fromkeys(("logits_all", "vocab_only"), bool),
     "tfs_z": float,
@@ -45,7 +45,7 @@ def typed(name: str, value: object) -> Any:
 def checked_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
     parameters = {name: typed(name, value) for name, value in given.items() if value is not None}
     checked(options(parameters), Options, "parameter")
-    if inert := [name for name in parameters if name in _INERT]:
+    if inert := [name for name in parameters if name in _INERT or (name == "num_gpu" and parameters[name] > 0)]:
         log.warning("puna keeps these parameters but does not use them: %s", ", ".join(inert))
     return parameters
 
@@ -69,7 +69,8 @@ def settings(parameters: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: typed(name, parameters[name]) for name in _SETTINGS if parameters.get(name) is not None}
     stated = {ours: given[name] for name, ours in (("num_ctx", "context"), ("num_thread", "threads")) if name in given}
     speculation = {"speculate": given["draft_num_predict"] > 0} if "draft_num_predict" in given else {}
-    return {name: value for name, value in stated.items() if value > 0} | speculation
+    device = {"device": "cpu"} if given.get("num_gpu") == 0 else {}
+    return {name: value for name, value in stated.items() if value > 0} | speculation | device
 
 
 def listed(parameters: Mapping[str, Any]) -> list[tuple[str, Any]]:

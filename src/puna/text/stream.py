@@ -42,9 +42,15 @@ class TextStream:
         """Take a token, and return the text that is now certain."""
         special = self._special if isinstance(self._special, bool) else token in self._special
         piece = self._tokenizer.piece(token, special=special)
+        piece = piece or self._in_a_stop(token)
         if piece and self._drop_space:
             piece, self._drop_space = piece.removeprefix(b" "), False
         return self._release(self._decoder.decode(piece))
+
+    def _in_a_stop(self, token: int) -> bytes:
+        """A control token counts as text if a stop string spells it."""
+        spelled = self._tokenizer.piece(token)
+        return spelled if any(spelled.decode() in matcher.stop for matcher in self._matchers) else b""
 
     def finish(self) -> str:
         """The text that was held back. An unfinished character becomes U+FFFD."""

@@ -90,6 +90,10 @@ class Vocabulary:
         tokens = self.tokens
         return {tokens[token]: token for token in np.flatnonzero(self.kinds == kind).tolist() if tokens[token]}
 
+    def end_token(self, role: str) -> int | None:
+        """The token that has one of the roles which end a reply, if there is one."""
+        return self.roles.get(role, next((self.ids[text] for text in _END_ROLES[role] if text in self.ids), None))
+
     def _end_tokens(self) -> frozenset[int]:
         texts = {text for text in _END_TEXTS if text in self.ids}
         if texts >= {"<|return|>", "<|call|>"} or texts >= {"<|flush|>", "<|calls|>"}:

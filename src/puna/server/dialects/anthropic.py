@@ -8,8 +8,9 @@ from puna.server.dialects import common
 from puna.server.dialects.blocks import Block, Closed, Grew, Opened, steps
 from puna.server.dialects.common import stated
 from puna.server.engines.messages import End, Generate, Json, Render, Start
-from puna.server.exchange import Events, Exchange, Frames, route
+from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, NEVER, Count, Fields
+from puna.server.streams import Frames
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -20,6 +21,8 @@ _DELTAS = {
 
 class Text(Fields, tag="text"):
     text: str
+
+    refused = {"citations": EMPTY}
 
 
 class Thought(Fields, tag="thinking"):
@@ -37,6 +40,8 @@ class ToolResult(Fields, tag="tool_result"):
     tool_use_id: str
     content: str | list[Text] | None = None
     is_error: bool | None = None
+
+    refused = {"status": ("completed",)}
 
 
 class Message(Fields):
@@ -72,6 +77,8 @@ class Tool(Fields):
     description: str | None = None
     strict: bool | None = None
 
+    refused = {**common.TOOL_EXTRAS, "input_examples": EMPTY}
+
 
 class ToolChoice(Fields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
@@ -104,7 +111,7 @@ class Conversation(Fields):
     thinking: Thinking = msgspec.field(default_factory=Thinking)
     output_config: Output = msgspec.field(default_factory=Output)
 
-    refused = {"container": NEVER, "mcp_servers": EMPTY}
+    refused = {"container": NEVER, "diagnostics": EMPTY, "inference_geo": ("global",), "mcp_servers": EMPTY}
 
     def plain(self) -> list[Json]:
         system = [{"role": "system", "content": common.text_of(self.system)}] if self.system else []

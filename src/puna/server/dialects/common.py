@@ -24,6 +24,9 @@ SAMPLERS: dict[str, Json] = {
     "xtc": {"xtc_probability": 0},
     "temperature": {"temperature": 1},
 }
+# llama.cpp's sampler for code keeps only tokens of a high probability. This is the nearest that puna has.
+_INFILL = {"min_p": 0.5}
+TOOL_EXTRAS = {"defer_loading": EMPTY, "async": EMPTY, "allowed_callers": (["direct"],)}  # OpenAI's and Anthropic's
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 
 
@@ -94,6 +97,7 @@ class LlamaSampling(Sampling):
         "min_keep": (0, 1),
         "n_indent": (0,),
         "t_max_predict_ms": (0, -1),
+        "sse_ping_interval": (0, -1),
         "post_sampling_probs": EMPTY,
         "timings_per_token": EMPTY,
         "return_progress": EMPTY,
@@ -125,7 +129,7 @@ class LlamaSampling(Sampling):
             grammar=self.grammar or None,
             schema=self.json_schema,
         )
-        return self.sampling() | more | self._unlisted_samplers()
+        return self.sampling() | more | self._chosen_samplers()
 
     def _biases(self) -> list[tuple[int | str, float]]:
         """Pairs of a token's id, or a text, and an amount. False is a ban."""
@@ -138,12 +142,14 @@ class LlamaSampling(Sampling):
             raise RequestError("logit_bias cannot be true; give a number, or false to ban the token")
         return [(key, -math.inf if bias is False else bias) for key, bias in pairs]
 
-    def _unlisted_samplers(self) -> Json:
+    def _chosen_samplers(self) -> Json:
         if self.samplers is None:
             return {}
-        if self.samplers != [name for name in SAMPLERS if name in self.samplers]:
-            raise UnsupportedError(f"samplers can only be some of {', '.join(SAMPLERS)}, in that order")
-        return {option: off for name in SAMPLERS.keys() - self.samplers for option, off in SAMPLERS[name].items()}
+        listed = self.samplers[:-1] if self.samplers[-1:] == ["infill"] else self.samplers
+        if listed != [name for name in SAMPLERS if name in listed]:
+            raise UnsupportedError(f"samplers can only be some of {', '.join(SAMPLERS)}, infill, in that order")
+        off = {option: value for name in SAMPLERS.keys() - listed for option, value in SAMPLERS[name].items()}
+        return off if listed == self.samplers else off | _INFILL
 
 
 class Function(Fields):
@@ -151,6 +157,8 @@ class Function(Fields):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+
+    refused = TOOL_EXTRAS
 
     def definition(self) -> Json:
         return tool(self.name, self.description, self.parameters, self.strict)

@@ -83,7 +83,7 @@ async def ollama_embed(exchange: Exchange, body: Ollama) -> Json:
     call = Embed(
         inputs=[*texts], truncate=body.truncate, dimensions=body.dimensions or None, context=body.options.num_ctx
     )
-    vectors = await exchange.ask(body.model, call, Vectors, body.seconds)
+    vectors = await exchange.ask(body.model, call, Vectors, body.wishes)
     reply = {"model": body.model, "embeddings": list(map(_floats, vectors.rows)), "prompt_eval_count": vectors.tokens}
     return reply | ollama.durations(exchange)
 
@@ -91,7 +91,7 @@ async def ollama_embed(exchange: Exchange, body: Ollama) -> Json:
 async def ollama_embeddings(exchange: Exchange, body: OldOllama) -> Json:
     """The older route, whose vector is not normalized."""
     call = Embed(inputs=[body.prompt] if body.prompt else [], norm=-1, context=body.options.num_ctx)
-    vectors = await exchange.ask(body.model, call, Vectors, body.seconds)
+    vectors = await exchange.ask(body.model, call, Vectors, body.wishes)
     return {"embedding": _floats(b"".join(vectors.rows))}
 
 

@@ -19,9 +19,10 @@ from puna.server.dialects.openai import Chat
 from puna.server.engines import messages as m
 from puna.server.engines.messages import SLOTS, Event, Json, Start
 from puna.server.errors import BusyError
-from puna.server.exchange import Events, Exchange, Frames, route
+from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import Fields
 from puna.server.guards import Right
+from puna.server.streams import Frames
 
 # The options that llama-server calls something else.
 _NAMES = {
@@ -46,7 +47,7 @@ class Completion(Request, kw_only=True):
 
 class Extra(Fields):
     text: str
-    filename: str = ""
+    filename: str = "tmp"
 
 
 class Infill(Request):
@@ -79,25 +80,28 @@ async def complete(exchange: Exchange, body: Completion) -> Json | list[Json] | 
 
 
 async def infill(exchange: Exchange, body: Infill) -> Json | list[Json] | Frames:
-    extra = "".join(f"{each.filename}\n{each.text}\n" for each in body.input_extra)
-    prefix = extra + body.input_prefix + body.prompt
-    return await _answer(exchange, body, [prefix], body.options() | {"suffix": body.input_suffix})
+    files = [(each.filename, each.text) for each in body.input_extra]
+    around = {"suffix": body.input_suffix, "middle": body.prompt, "files": files}
+    return await _answer(exchange, body, [body.input_prefix], body.options() | around)
 
 
 async def _answer(
     exchange: Exchange, body: Request, prompts: list[m.Prompt], options: Json
 ) -> Json | list[Json] | Frames:
     call = m.Generate(prompts=prompts, options=options, stream=body.stream, with_prompt=True, slot=body.slot)
-    results = _results(exchange, body, options, await exchange.generate(body.model, call))
+    results = _results(exchange, body, await exchange.generate(body.model, call))
     if body.stream:
         return results
     choices = [result async for result in results]
     return choices if len(choices) > 1 else choices[0]
 
 
-async def _results(exchange: Exchange, body: Request, options: Json, events: Events) -> Frames:
+async def _results(exchange: Exchange, body: Request, events: Events) -> Frames:
     resident, starts, written = exchange.resident, dict[int, Start](), dict[int, int]()
+    broken = set[int]()  # the choices that have more than one line
     async for event in events:
+        if "\n" in event.text:
+            broken.add(event.choice)
         start = starts[event.choice] = event.start or starts[event.choice]
         written[event.choice] = written.get(event.choice, 0) + len(event.tokens)
         counts = {
@@ -112,10 +116,11 @@ async def _results(exchange: Exchange, body: Request, options: Json, events: Eve
             result |= {
                 "stop": True,
                 "model": body.model or resident.model.name,
-                "generation_settings": _settings(exchange, options),
+                "generation_settings": _settings(exchange, body.options()),
                 "prompt": start.text,
                 "truncated": end.prompt_tokens + end.completion_tokens > resident.footprint.context,
                 "stop_type": "limit" if end.reason == "length" else "word" if end.stop_text else "eos",
+                "has_new_line": event.choice in broken,
                 "stopping_word": end.stop_text or "",
                 "tokens_cached": end.cached_tokens,
                 "timings": common.timings(end),

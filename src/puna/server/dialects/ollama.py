@@ -1,5 +1,6 @@
 """Ollama's generate and chat."""
 
+import os
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -13,15 +14,36 @@ from puna.server.dialects.common import Sampling, TopCount, stated
 from puna.server.dialects.openai import Tool
 from puna.server.durations import seconds
 from puna.server.engines.messages import Calls, End, Event, Generate, Json, Start
-from puna.server.exchange import Events, Exchange, Frames, route
+from puna.server.engines.pool import Wishes
+from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, Count, Fields
+from puna.server.streams import Frames
 
 
 class Options(Sampling):
     num_predict: Annotated[int, msgspec.Meta(ge=-2)] | None = None
     num_ctx: Count | None = None
+    num_thread: Count = 0
+    num_gpu: Annotated[int, msgspec.Meta(ge=-1)] = -1
+    draft_num_predict: Count | None = None
 
-    refused = {"tfs_z": (1,)}
+    refused = {
+        **dict.fromkeys(["logits_all", "vocab_only", "embedding_only"], EMPTY),
+        "tfs_z": (1,),
+        "penalize_newline": (True,),
+    }
+
+    def unheeded(self) -> list[str]:
+        return ["num_gpu"] if self.num_gpu > 0 else []
+
+    def loading(self) -> Json:
+        """Threads that wait by spinning must each have a processor."""
+        return stated(
+            num_ctx=self.num_ctx,
+            num_thread=min(self.num_thread, os.cpu_count() or 1) or None,
+            num_gpu=0 if self.num_gpu == 0 else None,
+            draft_num_predict=self.draft_num_predict,
+        )
 
 
 class ModelRequest(Fields):
@@ -30,8 +52,8 @@ class ModelRequest(Fields):
     options: Options = msgspec.field(default_factory=Options)
 
     @property
-    def seconds(self) -> float | None:
-        return None if self.keep_alive is None else seconds(self.keep_alive)
+    def wishes(self) -> Wishes:
+        return Wishes(None if self.keep_alive is None else seconds(self.keep_alive), self.options.loading())
 
 
 class Request(ModelRequest):
@@ -87,6 +109,7 @@ class Arguments(Fields):
 class ToolCall(Fields):
     function: Arguments
     id: str | None = None
+    type: Literal["function"] = "function"
 
 
 class Message(Fields):
@@ -142,16 +165,16 @@ def _message(event: Event) -> Json:
 
 
 async def _load_or_unload(exchange: Exchange, body: Request) -> Json:
-    if body.seconds == 0:
+    if unloads := body.wishes.keep_alive == 0:
         exchange.server.pool.unload((await exchange.find(body.model)).name)
     else:
-        await exchange.use(body.model, body.seconds)
-    return _head(body) | {"done": True, "done_reason": "unload" if body.seconds == 0 else "load"}
+        await exchange.use(body.model, body.wishes)
+    return _head(body) | {"done": True, "done_reason": "unload" if unloads else "load"}
 
 
 async def _answer(exchange: Exchange, body: Prompt | Chat, content: Callable[[Event], Json]) -> Json | Frames:
     call = msgspec.structs.replace(body.call(), stream=body.stream)
-    lines = _lines(exchange, body, await exchange.generate(body.model, call, body.seconds), content)
+    lines = _lines(exchange, body, await exchange.generate(body.model, call, body.wishes), content)
     return lines if body.stream else [line async for line in lines][-1]
 
 

@@ -18,12 +18,11 @@ from puna.errors import ModelNotFoundError, RequestError
 from puna.server.dialects.common import stated
 from puna.server.dialects.ollama import Message
 from puna.server.engines.messages import Json
-from puna.server.exchange import Exchange, Frames, route
+from puna.server.exchange import Exchange, route
 from puna.server.fields import EMPTY, Fields
 from puna.server.guards import Right
+from puna.server.streams import Frames
 
-# Clients choose features by Ollama's version, so this is the release whose API is followed.
-API_VERSION = "0.24.0"
 _NEVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
 
 
@@ -61,6 +60,7 @@ class Create(Job):
     adapters: dict[str, str] = {}
     quantize: str = ""
     quantization: str = ""  # its older name
+    draft_quantize: str = ""
     template: str = ""
     system: str = ""
     license: str | list[str] = []
@@ -70,7 +70,7 @@ class Create(Job):
     parser: str = ""
     requires: str = ""
 
-    refused = dict.fromkeys(["remote_host", "draft_quantize", "info", "modelfile", "path"], EMPTY)
+    refused = dict.fromkeys(["remote_host", "info", "modelfile", "path"], EMPTY)
 
     def recipe(self) -> store.Recipe:
         alike = store.Recipe.__dataclass_fields__.keys() & self.__struct_fields__
@@ -99,7 +99,8 @@ def _listed(model: store.StoredModel) -> Json:
 
 
 async def version(exchange: Exchange) -> Json:
-    return {"version": API_VERSION, "puna": puna.__version__}
+    """Clients choose features by Ollama's version."""
+    return {"version": store.OLLAMA_VERSION, "puna": puna.__version__}
 
 
 async def tags(exchange: Exchange) -> Json:
@@ -124,11 +125,7 @@ async def ps(exchange: Exchange) -> Json:
 
 async def show(exchange: Exchange, body: Show) -> Json:
     model = await exchange.find(body.named)
-    shown = await asyncio.to_thread(store.show, model, verbose=body.verbose)
-    described = {name: getattr(shown, name) for name in shown.__dataclass_fields__ if name != "model"}
-    described |= {name: getattr(model, name) for name in ("system", "messages", "renderer", "parser", "requires")}
-    described |= {"license": "\n".join(model.licenses), "details": model.details, "modified_at": model.modified}
-    return {name: value for name, value in described.items() if value}
+    return (await asyncio.to_thread(store.show, model, verbose=body.verbose)).plain()
 
 
 async def pull(exchange: Exchange, body: Transfer) -> Json | Frames:

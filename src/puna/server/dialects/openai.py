@@ -13,8 +13,9 @@ from puna.errors import RequestError, UnsupportedError
 from puna.server.dialects import common
 from puna.server.dialects.common import Function, LlamaSampling, TopCount, stated
 from puna.server.engines.messages import CallPart, End, Event, Generate, Json, Prompt, Render, Start, Token
-from puna.server.exchange import Events, Exchange, Frames, route
+from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, NEVER, Count, Fields, Positive
+from puna.server.streams import Frames
 from puna.store import StoredModel
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -111,6 +112,14 @@ class Format(Schema, kw_only=True):
 class StreamOptions(Fields):
     include_usage: bool | None = None
 
+    refused = {"include_obfuscation": EMPTY}
+
+
+class CacheOptions(Fields):
+    """The cache keeps what it has room for, so no lifetime can be promised."""
+
+    refused = {"mode": ("implicit",), "prewarm": EMPTY, "ttl": NEVER, "comparison_response_id": NEVER}
+
 
 class Request(LlamaSampling):
     response_format: Format | None = None
@@ -132,12 +141,14 @@ class Chat(Request, kw_only=True):
     reasoning_budget_tokens: Annotated[int, msgspec.Meta(ge=-1)] = -1
     reasoning_budget_message: str | None = None
     chat_template_kwargs: Json = {}
+    prompt_cache_options: CacheOptions | None = None
 
     refused = {
         **Request.refused,
         **dict.fromkeys(["audio", "moderation", "web_search_options"], NEVER),
         **dict.fromkeys(["functions", "function_call", "store", "reasoning_control", "generation_prompt"], EMPTY),
         "modalities": (["text"],),
+        "prompt_cache_retention": ("in_memory",),
         "verbosity": ("medium",),
         "reasoning_format": ("auto", "deepseek"),
         "parse_tool_calls": (True,),

@@ -11,10 +11,13 @@ from puna.errors import PunaError, RequestError
 from puna.server.dialects import common
 from puna.server.dialects.blocks import Block, Closed, Grew, Opened, steps
 from puna.server.dialects.common import Function, TopCount, stated
-from puna.server.dialects.openai import Choice, Effort, Format
+from puna.server.dialects.openai import CacheOptions, Choice, Effort, Format, StreamOptions
 from puna.server.engines.messages import End, Generate, Json, Render, Start
-from puna.server.exchange import Events, Exchange, Frames, route
+from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, NEVER, Fields, Positive
+from puna.server.streams import Frames
+
+Summary = Literal["auto", "concise", "detailed"]
 
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -73,6 +76,10 @@ class AllowedTools(Fields, tag="allowed_tools"):
 
 class Reasoning(Fields):
     effort: Effort | None = None
+    summary: Summary | None = None
+    generate_summary: Summary | None = None  # its older name
+
+    refused = {"context": ("auto",), "mode": ("standard",), "experimental": EMPTY}
 
 
 class Text(Fields):
@@ -98,10 +105,13 @@ class Request(Fields):
     parallel_tool_calls: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, str] = {}
+    stream_options: StreamOptions | None = None
+    prompt_cache_options: CacheOptions | None = None
 
     refused = {
         **dict.fromkeys(["previous_response_id", "conversation", "store", "background", "context_management"], EMPTY),
-        **dict.fromkeys(["prompt", "moderation", "background_options", "access_programs"], NEVER),
+        **dict.fromkeys(["prompt", "moderation", "background_options", "access_programs", "storage_routing"], NEVER),
+        "prompt_cache_retention": ("in_memory",),
     }
 
     def messages(self) -> list[Json]:
@@ -156,9 +166,8 @@ async def create(exchange: Exchange, body: Request) -> Json | Frames:
         "output": [],
         **dict.fromkeys(["error", "incomplete_details", "usage"]),
     }
-    if body.stream:
-        return _numbered(response, _frames(response, events))
-    return [frame async for frame in _frames(response, events)][-1]["response"]
+    frames = _frames(response, events, summarizes=bool(body.reasoning.summary or body.reasoning.generate_summary))
+    return _numbered(response, frames) if body.stream else [frame async for frame in frames][-1]["response"]
 
 
 async def _numbered(response: Json, frames: Frames) -> Frames:
@@ -171,7 +180,7 @@ async def _numbered(response: Json, frames: Frames) -> Frames:
         yield {"type": "response.failed", "response": failed, "sequence_number": next(numbers)}
 
 
-async def _frames(response: Json, events: Events) -> Frames:
+async def _frames(response: Json, events: Events, summarizes: bool) -> Frames:
     output: list[Json] = []
     async for step in steps(events):
         if isinstance(step, Start):
@@ -182,10 +191,24 @@ async def _frames(response: Json, events: Events) -> Frames:
             yield {"type": ended["status"], "response": ended}
         else:
             id_ = f"{_ID_PREFIXES[step.block.kind]}_{response['id'].removeprefix('resp_')}{step.block.index}"
-            for frame in _block_frames(step, id_):
+            in_summary = summarizes and step.block.kind == "reasoning"
+            for frame in map(_as_summary, _block_frames(step, id_)) if in_summary else _block_frames(step, id_):
                 yield frame | {"output_index": step.block.index}
             if isinstance(step, Closed):
-                output.append(_item(step, id_))
+                output.append(frame["item"])
+
+
+def _as_summary(frame: Json) -> Json:
+    """A client that asks for a summary looks for the reasoning there, and gets all of it."""
+
+    def retyped(part: Json) -> Json:
+        return part | {"type": "summary_text"}
+
+    if item := frame.get("item"):
+        return frame | {"item": item | {"summary": list(map(retyped, item["content"])), "content": []}}
+    kind = "reasoning_summary_" + frame["type"].partition("_")[2]
+    moved = {name.replace("content_index", "summary_index"): value for name, value in frame.items()}
+    return moved | stated(type=kind, part=retyped(frame["part"]) if "part" in frame else None)
 
 
 def _block_frames(step: Opened | Grew | Closed, id_: str) -> Iterator[Json]:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
 
 from puna.errors import ResourceError
 from puna.server.engines.messages import Fit, Footprint, Json, Load
@@ -13,6 +14,22 @@ from puna.server.errors import log
 from puna.store import StoredModel
 
 _AMPLE_CONTEXT = 16384  # no model is unloaded to give another more than this, unless a setting asks for more
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """How a request wants its model kept and loaded. `parameters` are a Modelfile's."""
+
+    keep_alive: float | None = None
+    parameters: Json = field(default_factory=dict)
+
+    def applied(self, model: StoredModel) -> StoredModel:
+        """A shorter context needs no load of its own."""
+        parameters = dict(self.parameters)
+        stated = model.parameters.get("num_ctx")
+        if not (isinstance(stated, int) and 0 < stated < parameters.get("num_ctx", 0)):
+            parameters.pop("num_ctx", None)
+        return replace(model, parameters=model.parameters | parameters)
 
 
 class Resident:
@@ -46,11 +63,11 @@ class Pool:
         self._loading = asyncio.Lock()  # one at a time, so that each sees what the last one took
 
     @asynccontextmanager
-    async def use(self, model: StoredModel, keep_alive: float | None) -> AsyncIterator[Resident]:
-        resident = self._resident(model)
+    async def use(self, model: StoredModel, wishes: Wishes) -> AsyncIterator[Resident]:
+        resident = self._resident(model, wishes)
         resident.users += 1
-        if keep_alive is not None:
-            resident.keep_alive = keep_alive
+        if wishes.keep_alive is not None:
+            resident.keep_alive = wishes.keep_alive
         if resident.timer:
             resident.timer.cancel()
         try:
@@ -72,11 +89,14 @@ class Pool:
             resident.process.kill()
             await resident.process.ended
 
-    def _resident(self, model: StoredModel) -> Resident:
+    def _resident(self, model: StoredModel, wishes: Wishes) -> Resident:
+        """The model is loaded again if it has changed, or if it is wished for with other parameters."""
         if (resident := self.residents.get(model.name)) and resident.model.digest == model.digest:
-            return resident
+            model = resident.model
+            if wishes.applied(model) == model:
+                return resident
         self.unload(model.name)
-        resident = self.residents[model.name] = Resident(model, self._keep_alive)
+        resident = self.residents[model.name] = Resident(wishes.applied(model), self._keep_alive)
         resident.ready = asyncio.create_task(self._load(resident))
         return resident
 

@@ -78,14 +78,11 @@ class Service:
         return m.Vectors(rows=[row.astype("<f4").tobytes() for row in rows], tokens=sum(map(len, texts)))
 
     def _fitted(self, call: m.Embed, text: m.Prompt) -> list[int]:
-        """A text that is cut keeps its closing token."""
         ids, room = token_ids(self._model, text, parse_special=False), self._model.context
         room = min(room, call.context or room)
-        if len(ids) <= room:
-            return ids
-        if not call.truncate:
+        if len(ids) > room and not call.truncate:
             raise puna.ContextError(f"an input has {len(ids)} tokens, but the context holds {room}; shorten it")
-        return [*ids[: room - 1], ids[-1]] if self._model.tokenizer.add_eos else ids[:room]
+        return self._model.truncate(ids, room)
 
     async def _rerank(self, call: m.Rerank) -> m.Scores:
         scores, pair = await self._model.arerank(call.query, call.documents), self._model.rerank_tokens
