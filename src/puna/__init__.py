@@ -28,6 +28,8 @@ if TYPE_CHECKING:
         load,
         load_tokenizer,
     )
+    from puna.api.editing import edit, merge, show, split
+    from puna.tools.convert import convert
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,14 +49,26 @@ __all__ = [
     "ToolCallDelta",
     "UnsupportedError",
     "Usage",
+    "convert",
+    "edit",
     "fit",
     "load",
     "load_tokenizer",
+    "merge",
+    "show",
+    "split",
 ]
+
+# The workshop's names, by the module that defines them. All others are in puna.api.
+_WORKSHOP = {
+    "puna.api.editing": ["edit", "merge", "show", "split"],
+    "puna.tools.convert": ["convert"],
+}
 
 
 def __getattr__(name: str) -> Any:
     """The engine is imported on first use, so that the command line starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'puna' has no attribute {name!r}")
-    return getattr(import_module("puna.api"), name)
+    module = next((module for module, names in _WORKSHOP.items() if name in names), "puna.api")
+    return getattr(import_module(module), name)

@@ -2,18 +2,28 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
 
-from puna.errors import ResourceError
+from puna.errors import RequestError, ResourceError
 
 
 def home() -> Path:
     """The folder of the model store and the caches."""
     return Path(os.environ.get("PUNA_HOME") or platformdirs.user_data_dir("puna", appauthor=False))
+
+
+def check_output(path: Path, inputs: Iterable[Path]) -> None:
+    """Refuse to replace a folder, a device or, under any of its names, a file that the job reads."""
+    if not os.path.exists(path):
+        return
+    if not path.is_file():
+        raise RequestError(f"{path} is a folder or a device; name the file to write")
+    if any(path.samefile(source) for source in inputs):
+        raise RequestError(f"{path} is one of the job's own files, which it reads; choose another output")
 
 
 @contextmanager

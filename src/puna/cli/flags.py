@@ -36,7 +36,7 @@ def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[cli
     """The keywords of `puna.load`."""
     from puna.engine.loading import Settings
 
-    memory = click.Option(["--memory"], type=_bytes, metavar="SIZE", help="The most to use, such as 6G or 500M.")
+    memory = click.Option(["--memory"], type=parse_size, metavar="SIZE", help="The most to use, such as 6G or 500M.")
     flags = [
         *(memory if flag.name == memory.name else flag for flag in _struct_flags(Settings)),
         click.Option(["--draft"], metavar="MODEL", help="A small model of the same vocabulary, to guess ahead."),
@@ -169,7 +169,7 @@ def _pairs(key: Any, value: Any) -> Callable[..., dict[Any, Any]]:
     return parse
 
 
-def _bytes(text: str) -> int:
+def parse_size(text: str) -> int:
     if not (parts := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])I?)?B?", text.upper())):
         raise ValueError(f"{text!r} is not a size such as 6G or 500M")
     return int(float(parts[1]) * 1024 ** " KMGT".index(parts[2] or " "))

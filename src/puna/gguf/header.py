@@ -18,8 +18,8 @@ MAX_NESTING = 4
 MAX_NAME_LENGTH = 1024
 MAX_DIMENSIONS = 4
 
-_BOOL, _STRING, _ARRAY = 7, 8, 9
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", _BOOL: "B", 10: "Q", 11: "q", 12: "d"}
+BOOL, STRING, ARRAY = 7, 8, 9
+SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", BOOL: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 
 
@@ -43,6 +43,7 @@ class Header:
         self.path = path
         self.mapping = mapping
         self.position = 0
+        self.packed: dict[str, memoryview] = {}  # each value's bytes, its type first
         self._strings_left = MAX_STRINGS
         self._entries_left = MAX_ENTRIES
         self._check_signature()
@@ -70,13 +71,14 @@ class Header:
             key = self._name()
             if key in values:
                 raise damaged(self.path, f"the key {key} appears twice")
-            kind = self._unsigned(4)
-            values[key] = self._array(key, depth=1) if kind == _ARRAY else self._values(key, kind, 1)[0]
+            start, kind = self.position, self._unsigned(4)
+            values[key] = self._array(key, depth=1) if kind == ARRAY else self._values(key, kind, 1)[0]
+            self.packed[key] = memoryview(self.mapping)[start : self.position]
         return Metadata(values)
 
     def _array(self, key: str, depth: int) -> Any:
         kind, count = self._unsigned(4), self._unsigned(8)
-        if kind != _ARRAY:
+        if kind != ARRAY:
             return self._values(key, kind, count)
         if depth == MAX_NESTING:
             raise damaged(self.path, f"the lists in {key} nest more than {MAX_NESTING} deep")
@@ -84,17 +86,15 @@ class Header:
         return [self._array(key, depth + 1) for _ in range(count)]
 
     def _values(self, key: str, kind: int, count: int) -> Any:
-        if kind == _STRING:
+        if kind == STRING:
             return self._strings(key, count)
-        if kind not in _SCALARS:
+        if kind not in SCALARS:
             raise damaged(self.path, f"{key} has the unknown value type {kind}")
-        dtype = np.dtype("<" + _SCALARS[kind])
+        dtype = np.dtype("<" + SCALARS[kind])
         values = np.frombuffer(self._take(count * dtype.itemsize), dtype)
-        if kind != _BOOL:
-            return values
-        if values.max(initial=0) > 1:
+        if kind == BOOL and values.view(np.uint8).max(initial=0) > 1:
             raise damaged(self.path, f"{key} is neither true nor false")
-        return values.view(np.bool_)
+        return values
 
     def _strings(self, key: str, count: int) -> list[str]:
         self._strings_left -= count

@@ -45,6 +45,9 @@ class ModelFile:
     metadata: Metadata
     tensors: dict[str, Tensor] = field(repr=False)
     embedded: dict[str, Tensor] = field(default_factory=dict, repr=False)  # for vision and such, in Ollama's files
+    # What the files hold, before Ollama's names become llama.cpp's. Each value is its bytes, with its type first.
+    stored_metadata: dict[str, memoryview] = field(default_factory=dict, repr=False)
+    stored_tensors: dict[str, Tensor] = field(default_factory=dict, repr=False)
 
     @property
     def path(self) -> Path:
@@ -64,7 +67,7 @@ def read(path: str | os.PathLike[str]) -> ModelFile:
     expected = first.metadata.integer("split.tensors.count", len(tensors))
     if len(shards) > 1 and expected != len(tensors):
         raise damaged(first.path, f"its shards hold {len(tensors)} tensors instead of {expected}")
-    return ModelFile(tuple(shard.path for shard in shards), *normalized(first.metadata, tensors))
+    return ModelFile(tuple(shard.path for shard in shards), *normalized(first.metadata, tensors), first.packed, tensors)
 
 
 def read_metadata(path: str | os.PathLike[str]) -> Metadata:

@@ -52,7 +52,7 @@ def find(name: Name) -> StoredModel | None:
     with disk():
         models = _models(folder(name.repository))
         chosen = tags.choose(list(models), tags.DEFAULT if name.tag.lower() == names.LATEST else name.tag)
-        return _model(name, *models[chosen[0]]) if len(chosen) == 1 else None
+        return model_of(str(name), *models[chosen[0]]) if len(chosen) == 1 else None
 
 
 def _models(repository: Path | None) -> dict[str, tuple[list[Path], list[Path]]]:
@@ -66,13 +66,13 @@ def _models(repository: Path | None) -> dict[str, tuple[list[Path], list[Path]]]
     return models
 
 
-def _model(name: Name, shards: list[Path], projectors: list[Path]) -> StoredModel:
+def model_of(name: str, shards: list[Path], projectors: list[Path]) -> StoredModel:
     from puna.store.weights import describe
 
     stats = {path.resolve(): path.stat() for path in shards + projectors}
     state = [(path, stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()]
     return StoredModel(
-        name=str(name),
+        name=name,
         digest=hashlib.sha256(ascii(state).encode()).hexdigest(),
         size=sum(stat.st_size for stat in stats.values()),
         modified=datetime.fromtimestamp(max(stat.st_mtime for stat in stats.values()), UTC),

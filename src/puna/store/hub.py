@@ -20,7 +20,7 @@ from puna.store.manifest import Layer
 from puna.store.model import Customs, Event, Report, StoredModel
 from puna.store.names import Name
 from puna.tools import folder
-from puna.tools.writer import weight_type
+from puna.tools.encoding import weight_type
 
 _MAX_SMALL_FILE = 1 << 26  # Hugging Face keeps larger ones apart, by their SHA-256
 

@@ -8,12 +8,14 @@ from typing import Any
 import gguf
 import numpy as np
 
-from puna.errors import ModelFileError, ModelNotFoundError, RequestError, UnsupportedError
+from puna.errors import ModelFileError, ModelNotFoundError, UnsupportedError
+from puna.files import check_output
 from puna.models.checkpoint import Checkpoint, Tensor
 from puna.models.settings import Real, Settings, Whole
+from puna.tools.encoding import weight_type, write
 from puna.tools.folder import find_converter, read_weights, sources
 from puna.tools.vocabulary import describe_vocabulary
-from puna.tools.writer import Progress, weight_type, write
+from puna.tools.writer import Progress
 
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 _UNPREFIXED = ("tokenizer.", "diffusion.")
@@ -56,10 +58,7 @@ def convert(
 def _check_paths(folder: Path, out: Path) -> None:
     if not folder.is_dir():
         raise ModelNotFoundError(f"{folder} is not a folder; give the one that holds config.json")
-    if out.is_dir():
-        raise RequestError(f"{out} is a folder; name the GGUF file to write")
-    if out.exists() and any(out.samefile(source) for source in sources(folder)):
-        raise RequestError(f"{out} is one of the model's own files; choose another output")
+    check_output(out, sources(folder))
 
 
 def _with_gguf_names(model: Checkpoint, architecture: str) -> dict[str, Tensor]:
@@ -69,9 +68,9 @@ def _with_gguf_names(model: Checkpoint, architecture: str) -> dict[str, Tensor]:
     renamed: dict[str, Tensor] = {}
     for theirs, tensor in model.tensors.items():
         ours = names.get_name(theirs, try_suffixes=(".weight", ".bias", ".scale"))
-        # The map lacks what no checkpoint has a name for, and most architectures' classifiers and drafting heads.
+        # A family gives GGUF's own names to what the map lacks: fused tensors, classifiers and drafting heads.
         classifies = theirs.startswith("cls.") and "classifier.output_labels" in model.metadata
-        if classifies or theirs.endswith(".time_mix_lerp_fused.weight") or re.match(r"blk\.\d+\.nextn\.", theirs):
+        if classifies or (ours is None and _is_gguf_name(theirs, layers)):
             ours = theirs
         if ours is None:
             raise UnsupportedError(f"the tensor {theirs!r} has no place in a {architecture} model of {layers} layers")
@@ -80,6 +79,11 @@ def _with_gguf_names(model: Checkpoint, architecture: str) -> dict[str, Tensor]:
         renamed[ours] = tensor
     order = sorted(renamed, key=lambda name: ([int(layer) for layer in re.findall(r"blk\.(\d+)", name)], name))
     return {name: renamed[name] for name in order}
+
+
+def _is_gguf_name(name: str, layers: int) -> bool:
+    found = re.fullmatch(r"blk\.(\d{1,9})(\..+?)(\.weight|\.bias|\.scale)?", name)
+    return bool(found and int(found[1]) < layers and "blk.{bid}" + found[2] in gguf.TENSOR_NAMES.values())
 
 
 def _vocabulary_size(model: Checkpoint) -> int:

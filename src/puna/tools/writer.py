@@ -1,125 +1,177 @@
-"""Writes a GGUF file from lazy tensors, encoding each as it goes."""
+"""Writes GGUF files a tensor at a time, whole or not at all: new ones, and changed copies of others."""
 
 import math
-import re
-import struct
-from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import closing
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import gguf
-import ml_dtypes
 import numpy as np
-from gguf import GGMLQuantizationType as Type
-from gguf import GGUFValueType
 
-from puna.errors import ModelFileError, UnsupportedError
-from puna.files import replacing
-from puna.models.checkpoint import Array, Tensor
+from puna import gguf
+from puna.errors import ModelFileError, RequestError
+from puna.files import check_output, replacing
+from puna.gguf import packing
+from puna.gguf.header import TensorEntry
+from puna.models.checkpoint import Tensor
+from puna.quant import FORMATS
 
 Progress = Callable[[int, int], None]
 
-_FILE_TYPES = {
-    Type.F32: gguf.LlamaFileType.ALL_F32,
-    Type.F16: gguf.LlamaFileType.MOSTLY_F16,
-    Type.BF16: gguf.LlamaFileType.MOSTLY_BF16,
-    Type.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
-    Type.Q4_0: gguf.LlamaFileType.MOSTLY_Q4_0,
-    Type.Q4_1: gguf.LlamaFileType.MOSTLY_Q4_1,
-    Type.Q5_0: gguf.LlamaFileType.MOSTLY_Q5_0,
-    Type.Q5_1: gguf.LlamaFileType.MOSTLY_Q5_1,
-}
-_FLOATS: dict[Type, Any] = {Type.F32: np.float32, Type.F16: np.float16, Type.BF16: ml_dtypes.bfloat16}
-_VALUE_TYPES = {
-    bool: GGUFValueType.BOOL,
-    int: GGUFValueType.UINT32,
-    np.int32: GGUFValueType.INT32,
-    float: GGUFValueType.FLOAT32,
-    str: GGUFValueType.STRING,
-    list: GGUFValueType.ARRAY,
-    bytes: GGUFValueType.ARRAY,
-}
-# Small matrices that llama.cpp keeps in F32, and some of whose operations need it.
-_ALWAYS_F32 = re.compile(
-    r"(_norm|ffn_gate_inp(_shexp)?|position_embd|token_types|ssm_conv1d(_[qkv])?|shortconv\.conv"
-    r"|altup_(correct|predict)_coef|time_mix_(first|lerp_fused|w[12]|decay_w[12]))\.weight$"
-)
-# Values encoded at a time: a multiple of every block, and few enough for the temporaries to stay in cache.
-_CHUNK = 1 << 17
+_ALIGNMENT = "general.alignment"
+_MAX_SHARDS = 2**16 - 1
 
 
-def weight_type(name: str) -> Type:
-    """The type of this name, in any letter case, if conversion can write it."""
-    types = {type.name.lower(): type for type in _FILE_TYPES}
-    if name.lower() not in types:
-        raise UnsupportedError(f"cannot convert to {name!r}; choose one of {', '.join(types)}")
-    return types[name.lower()]
+@dataclass(frozen=True)
+class Shards:
+    """The most that one file may hold."""
+
+    tensors: float = math.inf
+    size: float = math.inf  # in bytes, with the header
 
 
-def write(
-    out: Path,
-    architecture: str,
-    metadata: dict[str, Any],
-    tensors: dict[str, Tensor],
-    type: Type,
-    progress: Progress | None,
-) -> None:
-    """Write the file whole or not at all. Matrices get `type` where they can take it."""
-    types = {name: _tensor_type(name, tensor, type) for name, tensor in tensors.items()}
-    sizes = {name: _size(math.prod(tensor.shape), types[name]) for name, tensor in tensors.items()}
-    with replacing(out) as path, closing(gguf.GGUFWriter(path, architecture)) as writer, ThreadPoolExecutor() as pool:
-        writer.add_file_type(_FILE_TYPES[type])
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for name, tensor in tensors.items():
-            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), sizes[name], raw_dtype=types[name])
-        _write_header(writer, metadata)
-        done, total = 0, sum(sizes.values())
-        for name, tensor in tensors.items():
-            writer.write_tensor_data(_encode(name, tensor.load().ravel(), types[name], pool))
-            done += sizes[name]
-            if progress:
-                progress(done, total)
+def rewrite(
+    source: gguf.ModelFile,
+    out: str | os.PathLike[str],
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    tensors: Mapping[str, Tensor] | None = None,
+    progress: Progress | None = None,
+    shards: Shards | None = None,
+    inputs: Iterable[Path] = (),
+) -> list[Path]:
+    """Copy a model byte for byte, but for the `metadata` and `tensors` given, which are as `write_file` takes them.
+
+    A value of None removes its key. A tensor replaces the one of its name in `source.tensors`, or else comes last.
+    """
+    values = {**source.stored_metadata, **(metadata or {})}
+    kept = {key: value for key, value in values.items() if value is not None and not key.startswith("split.")}
+    originals = {_place(tensor): name for name, tensor in source.stored_tensors.items()}
+    stored_names = {name: originals[_place(tensor)] for name, tensor in source.tensors.items()}  # Ollama's differ
+    written = {name: Tensor(t.shape, t.data.view, t.format.name) for name, t in source.stored_tensors.items()}
+    written |= {stored_names.get(name, name): tensor for name, tensor in (tensors or {}).items()}
+
+    def forget(name: str) -> None:
+        if name in source.stored_tensors:
+            source.stored_tensors[name].drop_pages()
+
+    return write_file(out, kept, written, progress, shards=shards, inputs=[*source.paths, *inputs], after=forget)
 
 
-def _write_header(writer: gguf.GGUFWriter, metadata: dict[str, Any]) -> None:
+def write_file(
+    out: str | os.PathLike[str],
+    metadata: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    progress: Progress | None = None,
+    *,
+    shards: Shards | None = None,
+    inputs: Iterable[Path] = (),
+    after: Callable[[str], None] = lambda name: None,
+) -> list[Path]:
+    """Write one file, or with `shards` the files OUT-00001-of-0000N.gguf, none of which may be among `inputs`.
+
+    Values are as `packing.pack` takes them. Each tensor's `load` is called once, in order, and gives an array whose
+    bytes are in the format that `encoded` names, or F32. `after` is given the name of each that has been written, and
+    `progress` the bytes of weights written and their total.
+    """
+    files = _lay_out(Path(out), _packed(metadata), tensors, shards)
+    inputs = list(inputs)
+    for path in files:
+        check_output(path, inputs)
+    done, total = 0, sum(map(stored_size, tensors.values()))
+    with ExitStack() as renames:  # no shard appears until all are complete
+        for path, content in files.items():
+            with renames.enter_context(replacing(path)).open("wb") as file:
+                content.write(file, packing.header(content.metadata, content.table))
+                for entry in content.table:
+                    content.write(file, _bytes(tensors[entry.name]))
+                    after(entry.name)
+                    done += stored_size(tensors[entry.name])
+                    if progress:
+                        progress(done, total)
+    return list(files)
+
+
+def stored_size(tensor: Tensor) -> int:
+    format = FORMATS[tensor.encoded or "F32"]
+    return math.prod(tensor.shape) // format.block * format.size
+
+
+class _Content:
+    """What one file will hold, and where."""
+
+    def __init__(self, metadata: dict[str, packing.Packed]) -> None:
+        self.metadata = metadata
+        self.table: list[TensorEntry] = []
+        self._alignment = int.from_bytes(metadata[_ALIGNMENT][4:], "little") if _ALIGNMENT in metadata else 32
+        self._header_size, self._data_size = len(packing.header(metadata, [])), 0
+
+    def add(self, name: str, tensor: Tensor, limits: Shards) -> bool:
+        """False if the file would then be past the limits."""
+        entry = TensorEntry(name, tensor.shape, FORMATS[tensor.encoded or "F32"].id, self._data_size)
+        header_size = self._header_size + len(packing.table_row(entry))
+        data_size = self._data_size + self._padded(stored_size(tensor))
+        if len(self.table) >= limits.tensors or self._padded(header_size) + data_size > limits.size:
+            return False
+        self.table.append(entry)
+        self._header_size, self._data_size = header_size, data_size
+        return True
+
+    @property
+    def size(self) -> int:
+        return self._padded(self._header_size) + self._data_size
+
+    def write(self, file: BinaryIO, data: packing.Packed) -> None:
+        file.write(data)
+        file.write(bytes(self._padded(len(data)) - len(data)))
+
+    def _padded(self, size: int) -> int:
+        return size + -size % self._alignment
+
+
+def _lay_out(
+    out: Path, metadata: dict[str, packing.Packed], tensors: Mapping[str, Tensor], shards: Shards | None
+) -> dict[Path, _Content]:
+    def marks(number: int, count: int) -> dict[str, packing.Packed]:
+        keys = {"no": np.uint16(number), "count": np.uint16(count), "tensors.count": np.int32(len(tensors))}
+        return _packed({f"split.{key}": value for key, value in keys.items()}) if shards else {}
+
+    limits, repeated = shards or Shards(), {key: metadata[key] for key in metadata.keys() & {_ALIGNMENT}}
+    contents = [_Content(metadata | marks(0, 0))]
+    if contents[0].size > limits.size:
+        raise RequestError(f"the metadata alone has {contents[0].size:,} bytes; allow larger shards")
+    for name, tensor in tensors.items():
+        if not contents[-1].add(name, tensor, limits):
+            contents.append(_Content(repeated | marks(0, 0)))
+            if not contents[-1].add(name, tensor, limits):
+                raise RequestError(f"the tensor {name} alone has {stored_size(tensor):,} bytes; allow larger shards")
+    if not shards:
+        return {out: contents[0]}
+    if (count := len(contents)) > _MAX_SHARDS:
+        raise RequestError(f"GGUF allows {_MAX_SHARDS} shards, not {count}; allow larger ones")
+    for number, content in enumerate(contents):
+        content.metadata |= marks(number, count)
+    stem = out.stem if out.suffix.lower() == ".gguf" else out.name
+    return {out.parent / f"{stem}-{n:05}-of-{count:05}.gguf": content for n, content in enumerate(contents, 1)}
+
+
+def _packed(metadata: Mapping[str, Any]) -> dict[str, packing.Packed]:
+    packed = {}
     for key, value in metadata.items():
-        writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
-    writer.write_header_to_file()
-    try:
-        writer.write_kv_data_to_file()
-    except (ValueError, OverflowError, struct.error) as error:
-        raise ModelFileError(f"the model's settings or vocabulary do not fit in GGUF: {error}") from error
-    writer.write_ti_data_to_file()
+        try:
+            packed[key] = packing.pack(value)
+        except ValueError as error:
+            raise ModelFileError(f"the value of {key} does not fit in GGUF: {error}") from error
+    return packed
 
 
-def _tensor_type(name: str, tensor: Tensor, wanted: Type) -> Type:
-    if tensor.encoded:
-        return Type[tensor.encoded]
-    if len(tensor.shape) < 2 or not name.endswith(".weight") or _ALWAYS_F32.search(name):
-        return Type.F32
-    block, _ = gguf.GGML_QUANT_SIZES[wanted]
-    return Type.F16 if tensor.shape[-1] % block else wanted
+def _bytes(tensor: Tensor) -> memoryview:
+    data = tensor.load().ravel().view(np.uint8)
+    assert data.size == stored_size(tensor), "a tensor's bytes match its shape and format"
+    return data.data
 
 
-def _size(values: int, type: Type) -> int:
-    block, block_bytes = gguf.GGML_QUANT_SIZES[type]
-    return values // block * block_bytes
-
-
-def _encode(name: str, values: Array, type: Type, pool: Executor) -> Array:
-    if values.dtype == _FLOATS.get(type, np.uint8):
-        return values.view(np.uint8)
-    encoded = np.empty(_size(values.size, type), np.uint8)
-    largest = np.finfo(np.float32 if type in (Type.F32, Type.BF16) else np.float16).max  # Blocks have F16 scales.
-
-    def encode_chunk(start: int) -> None:
-        chunk = values[start : start + _CHUNK].astype(np.float32, copy=False)
-        if not np.abs(chunk).max() <= largest:
-            raise ModelFileError(f"{name} has values that are not finite or too large for {type.name}")
-        data = chunk.astype(_FLOATS[type], copy=False) if type in _FLOATS else gguf.quantize(chunk, type)
-        encoded[_size(start, type) :][: data.nbytes] = data.view(np.uint8)
-
-    list(pool.map(encode_chunk, range(0, values.size, _CHUNK)))
-    return encoded
+def _place(tensor: gguf.Tensor) -> tuple[int, int]:
+    return id(tensor.mapping), tensor.offset
