@@ -69,18 +69,25 @@ def read_weights(folder: Path) -> tuple[dict[str, Tensor], str]:
     # The projections of a sentence-transformers model have files of their own, whose folder starts their names.
     modules = {path: f"{path.parent.name}/" for path in sorted(folder.glob(f"*_Dense/{WEIGHTS}"))}
     for path in [folder / shard for shard in shards(folder)] + list(modules):
-        file = _open(path)
-        for key in file.offset_keys():
+        for key, (tensor, stored) in read_safetensors(path).items():
             name = modules.get(path, "") + key
             if name in tensors:
                 raise ModelFileError(f"{folder} holds the tensor {name!r} twice")
-            header = file.get_slice(key)
-            shape = tuple(header.get_shape())
-            if not 0 < len(shape) <= 4 or 0 in shape:
-                raise ModelFileError(f"{path} gives the tensor {name!r} the unusable shape {shape}")
-            tensors[name] = Tensor(shape, partial(_load, file, key))
-            values[header.get_dtype()] += math.prod(shape)
+            tensors[name] = tensor
+            values[stored] += math.prod(tensor.shape)
     return tensors, max(("F32", "F16", "BF16"), key=values.__getitem__)
+
+
+def read_safetensors(path: Path) -> dict[str, tuple[Tensor, str]]:
+    """Each tensor of one file, with the type that it is stored in."""
+    file, tensors = _open(path), {}
+    for name in file.offset_keys():
+        header = file.get_slice(name)
+        shape = tuple(header.get_shape())
+        if not 0 < len(shape) <= 4 or 0 in shape:
+            raise ModelFileError(f"{path} gives the tensor {name!r} the unusable shape {shape}")
+        tensors[name] = Tensor(shape, partial(_load, file, name)), header.get_dtype()
+    return tensors
 
 
 def _open(path: Path) -> Any:
