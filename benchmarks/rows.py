@@ -176,6 +176,7 @@ ROWS = {
         else Row(f"random-{name}", partial(generation, prompt=301, targets=(1.8, 1.5), sample=True))
         for name, shape in SHAPES.items()
     },
+    "latent-depth": Row("random-latent", partial(generation, prompt=3000, targets=(1.5, 1.5), sample=True)),
     "embedding": Row("random-embedding", partial(embedding, count=12, words=12, target=1.5)),
     "diffusion": Row("random-diffusion", denoising),
     "rewrite-text": Row(_MAIN, partial(speculation, request=texts.REWRITE_TEXT, target=1.8)),

@@ -45,6 +45,7 @@ def _state(heads, groups, inner):
 
 
 _HEAD_NORMS = "attn_[qk]_norm.weight"
+_LATENT = {"q_lora_rank": 0, "kv_lora_rank": 512, "value_length": 512, "key_length_mla": 192, "value_length_mla": 128}
 _SMALL = Shape("llama", 32000, _sizes(6, 2048, 8192, 16, 4, 128))
 SHAPES = {
     "dense": Shape("llama", 128256, _sizes(32, 4096, 14336, 32, 8, 128)),  # Llama 3 8B
@@ -53,6 +54,14 @@ SHAPES = {
         151936,
         _sizes(12, 2048, 6144, 32, 4, 128, expert_count=128, expert_used_count=8, expert_feed_forward_length=768),
         f"^output.weight|{_HEAD_NORMS}|ffn_(gate_inp|gate_exps|up_exps).weight",
+    ),
+    "latent": Shape(  # 4 of the 27 layers of DeepSeek-V2-Lite, and as large a share of its vocabulary
+        "deepseek2",
+        15360,
+        _sizes(4, 2048, 10944, 16, 1, 576, expert_count=64, expert_used_count=6, expert_feed_forward_length=1408)
+        | {"expert_shared_count": 2, "leading_dense_block_count": 1, "rope.dimension_count": 64}
+        | {f"attention.{key}": value for key, value in _LATENT.items()},
+        r"^output.weight|attn_k_b.weight|blk\.[1-3]\.ffn_(gate_inp|(gate|up)_(exps|shexp)).weight",
     ),
     "mamba2": Shape(  # Granite 4.0 H 1B
         "granitehybrid",
