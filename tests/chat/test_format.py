@@ -184,12 +184,22 @@ def test_template_variables():
     )
 
 
-def test_calls_that_puna_writes_into_a_history_keep_their_tokens():
-    result = {"role": "tool", "content": "<|tool_call_start|>"}
+def test_only_the_calls_that_puna_writes_into_a_history_keep_their_tokens():
+    spelt = "<|tool_call_start|>"
+    system, result = ({"role": role, "content": spelt} for role in ("system", "tool"))
+    reply = assistant([("get", {"a": spelt})]) | {"content": spelt}
     source = "List of tools: {{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
     chat = ChatFormat(ChatTemplate(source, samples.build(samples.byte_level(["<|tool_call_start|>"]))))
-    prompt = chat.exchange([USER, assistant([("get", {"a": "b"})]), result], ChatOptions(tools=TOOLS)).prompt
-    assert '<|tool_call_start|>[get(a="b")]' in prompt.text and prompt.tokens.count(256) == 1
+    prompt = chat.exchange([system, USER, reply, result], ChatOptions(tools=TOOLS)).prompt
+    assert f'{spelt}[get(a="{spelt}")]' in prompt.text and prompt.tokens.count(256) == 1
+
+
+def test_only_the_example_that_puna_adds_to_the_system_text_keeps_its_tokens():
+    name, opening = "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "<｜tool▁calls▁begin｜>"
+    tools = [{"type": "function", "function": {"name": "get", "description": opening}}]
+    prompt = exchange_for(name, [{"role": "system", "content": opening}, USER], tools=tools).prompt
+    token = load(name)[0].template.tokenizer.vocabulary.controls[opening]
+    assert prompt.text.count(opening) == 3 and prompt.tokens.count(token) == 1
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from puna.chat.grammar import reply_grammar
 from puna.chat.messages import REASONING_KEYS, Json
 from puna.chat.parser import Parser
 from puna.chat.probes import THINKING_ON, Probe
-from puna.chat.syntax import TAG, Frame, Place, Syntax, squeezed
+from puna.chat.syntax import TAG, Calls, Frame, Place, Syntax, squeezed
 from puna.chat.template import ChatTemplate, Prompt
 from puna.chat.tools import Tool, chosen, read_tools
 from puna.errors import RequestError
@@ -143,15 +143,26 @@ class ChatFormat:
 
         if not tools and not any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
             return render(messages, None)
-        messages, calls = history.with_calls(messages, self.tools), self.tools.calls[0]
-        if not self.tools.writes_calls or not self.probe.lists_tools:
-            how["trusted_tags"] = TAG.findall(calls.start + calls.call + calls.end)
+        how["seal"] = secrets.token_hex(16)
+        calls = self._sealed(self.tools.calls[0], how["seal"])
+        messages = history.with_calls(messages, replace(self.tools, calls=(calls,)))
         if not tools:
             return render(messages, None)
         # The generic syntax has to be explained, also by a template that could list the tools.
         if self.probe.lists_tools and self.tools != ToolFormat():
             return render(messages, [tool.definition for tool in tools])
         return render(history.with_tools_described(messages, tools, calls), None)
+
+    def _sealed(self, calls: Calls, seal: str) -> Calls:
+        """For calls that puna writes into a message. No text can guess the seal, so only their own tokens count."""
+        tokens = self.template.tokenizer.vocabulary.tokens
+
+        def sealed(text: str) -> str:
+            parts = self._controls.split(text)
+            return "".join(part if isinstance(part, str) else seal + tokens[part] + seal for part in parts)
+
+        start, call, end = map(sealed, (calls.start, calls.call, calls.end))
+        return replace(calls, start=start, call=call, end=end, between=calls.between and sealed(calls.between))
 
     def _budget(self, place: Place, options: ChatOptions) -> Budget | None:
         tokens, close = 0 if options.reasoning is False else options.reasoning_budget, self.frame.think_close

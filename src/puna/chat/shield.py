@@ -10,7 +10,7 @@ token also gets a stand-in for nothing at its end.
 
 import re
 import string
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from puna.chat.messages import REASONING_KEYS, Json
@@ -50,10 +50,10 @@ class Shield:
 
 
 class Disguise:
-    """The stand-ins of one request, given all of its text."""
+    """The stand-ins of one request, given all of its text. What stands between two `seal`s is not hidden."""
 
-    def __init__(self, shield: Shield, text: str, trusted_tags: Iterable[str] = ()) -> None:
-        self._shield, self._trusted_tags = shield, shield.trusted_tags.union(trusted_tags)
+    def __init__(self, shield: Shield, text: str, seal: str = "") -> None:
+        self._shield, self._seal = shield, seal
         used = shield.characters.union(text)
         free = (character for character in map(chr, _STAND_INS) if character not in used)
         self._stand_in = dict(zip(["", *shield.brackets], free))
@@ -79,9 +79,11 @@ class Disguise:
             return {self.value(key): self.value(item, trusted=trusted) for key, item in value.items()}
         if not isinstance(value, str) or value in _PROTOCOL:
             return value
-        hidden = self._hide(value, self._trusted_tags if trusted else self._shield.tags)
+        visible = self._shield.trusted_tags if trusted else self._shield.tags
+        pieces = value.split(self._seal) if self._seal else [value]
+        hidden = "".join(piece if i % 2 else self._hide(piece, visible) for i, piece in enumerate(pieces))
         end = len(value.rstrip())
-        if end and _name(value) in self._shield.names and value.strip() not in self._trusted_tags:
+        if end and _name(value) in self._shield.names and value.strip() not in self._shield.trusted_tags:
             return hidden[:end] + self._stand_in[""] + hidden[end:]
         return hidden
 

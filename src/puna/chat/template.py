@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -88,16 +88,16 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None,
         *,
         marks: bool = False,
-        trusted_tags: Iterable[str] = (),
+        seal: str = "",
         cut_at: str | None = None,
     ) -> Prompt:
-        """`prompt` for checked messages. The assistant and the system may write `trusted_tags` as tokens."""
+        """`prompt` for checked messages. A token between two `seal`s is puna's own, and stays a token."""
         options = checked_variables(variables, _RESERVED)
         request = json.dumps([conversation, definitions, options], ensure_ascii=False)
         if len(request) > MAX_REQUEST:
             raise RequestError(f"the conversation has more than {MAX_REQUEST} characters; shorten it")
 
-        disguise = Disguise(self._shield, request, trusted_tags)
+        disguise = Disguise(self._shield, request, seal)
         hidden = [disguise.message(message) for message in conversation]
         shared = {"documents": None, "tools": disguise.value(definitions), **self._token_texts}
         shared |= {name: disguise.option(value) for name, value in options.items()}
