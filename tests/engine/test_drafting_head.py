@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from support import relative_error
+from support.blobs import Blob
 from support.edits import loaded_with
 from support.stepping import Stepper, assert_no_leak, bits, ids
 from support.tiny import VARIANTS, build, tiny
@@ -80,6 +81,37 @@ def test_the_heads_logits_are_those_of_transformers_layers(name, device):
         own, expected = head_output(name, states, job.tokens[1:] + draft[:i])
         assert relative_error(logits, expected[-1:].numpy()) < 1e-3 and draft[i] == logits.argmax()
         states = torch.cat([states, own[-1:]])
+
+
+def first_logits_of_head(path):
+    stepper, seen = Stepper(path, speculate=True, device="reference"), []
+    drafter = stepper.scheduler._speculator._drafter
+    decode = drafter._runner.decode
+    drafter._runner.decode = lambda runs: seen.append(decode(runs)[:1].copy())
+    stepper.submit(ids(20), temperature=0)
+    stepper.scheduler.step()
+    (job,) = stepper.scheduler.running
+    drafter.draft([job], 1)
+    return job.tokens, seen[-1]
+
+
+def split_experts(blob, layer, prefix):
+    for name in [name for name in blob.tensors if name.startswith(layer) and "_exps." in name]:
+        for i, expert in enumerate(blob.tensors.pop(name)):
+            blob.tensors[f"{prefix}.experts.{i}.{name.split('_')[1]}_proj.weight"] = expert
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
+def test_a_qwen_head_drafts_under_ollamas_names(name, tmp_path):
+    path = with_head(name)[0].gguf
+    blob = Blob.of(path)
+    blob.tensors.update({key: x - 1 for key, x in blob.tensors.items() if "blk.2." in key and "norm" in key})
+    split_experts(blob, "blk.2.", "mtp.layers.0.mlp")
+    own = ["nextn.eh_proj", "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"]
+    blob.rename({f"blk.2.{ours}": theirs for ours, theirs in zip(own, _QWEN[1:])} | {"blk.2": _QWEN[0]})
+    blob.drop("nextn_predict_layers")
+    blob.keys["block_count"] = 2
+    assert relative_error(first_logits_of_head(blob.write(tmp_path, name))[1], first_logits_of_head(path)[1]) < 1e-3
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -2,8 +2,10 @@
 
 import gguf
 import numpy as np
+import pytest
 from support.stores import write_gguf
 
+from puna.errors import UnsupportedError
 from puna.gguf import read, read_metadata
 
 ROW = np.ones(4)
@@ -44,3 +46,14 @@ def test_a_hybrid_states_its_heads_once(tmp_path):
 def test_llama_cpps_own_file_is_left_alone(tmp_path):
     file = read(write_gguf(tmp_path / "m.gguf", "gemma3", {"gemma3.context_length": 131072}, {"output.weight": ROW}))
     assert set(file.metadata) == {"general.architecture", "gemma3.context_length"}
+
+
+def test_the_first_gpt_oss_files_are_refused(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", "gptoss", {}, {"blk.0.ffn_gate_up_exps.weight": np.ones((2, 8, 4))})
+    with pytest.raises(UnsupportedError, match="pull the model again"):
+        read(path)
+
+
+def test_the_first_llama_3_files_name_no_pretokenizer(tmp_path):
+    metadata = {"tokenizer.ggml.tokens": ["a"] * 128009 + ["<|eot_id|>"]}
+    assert read_metadata(write_gguf(tmp_path / "m.gguf", "llama", metadata))["tokenizer.ggml.pre"] == "llama-bpe"

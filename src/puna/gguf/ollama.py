@@ -1,5 +1,6 @@
 """Files that Ollama converted itself have some names of its own. This gives them llama.cpp's."""
 
+import base64
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from puna.errors import ModelFileError, UnsupportedError
 from puna.gguf.metadata import Metadata
+from puna.quant import FORMATS
 
 if TYPE_CHECKING:
     from puna.gguf.reader import Tensor
@@ -18,6 +21,17 @@ _ARCHITECTURE, _TOKENIZER = "general.architecture", "tokenizer.ggml."
 _VISION = ("v.", "mm.")
 _NORMAL_TOKEN, _BYTE_TOKEN = 1, 6
 _LLAMA3_END_OF_TURN = 128009
+_KV_HEADS = "attention.head_count_kv"
+# Qwen's names for the parts of a drafting head besides its layer. GGUF's follow DeepSeek's.
+QWEN_HEAD_PARTS = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
+    "embed_tokens": "embed_tokens",
+    "shared_head.norm": "shared_head_norm",
+    "shared_head.head": "shared_head_head",
+}
 
 
 class _File:
@@ -71,6 +85,22 @@ class _File:
         self.embedded |= {name: self.tensors.pop(name) for name in names}
         return bool(names)
 
+    def add_head(self) -> str | None:
+        """Make room after the stack for the drafting head under `mtp.`, if there is one. Gives its layer's prefix."""
+        if self.has("nextn_predict_layers") and any(".nextn." in name for name in self.tensors):
+            return None
+        if not any(name.startswith("mtp.layers.0.") for name in self.tensors):
+            return None
+        layers = len({name.split(".")[1] for name in self.tensors if name.startswith("blk.")})
+        self.set("block_count", layers + 1)
+        self.set("nextn_predict_layers", 1)
+        for name in (_KV_HEADS, "feed_forward_length"):
+            if isinstance(self.values.get(self.key(name)), np.ndarray):
+                sizes = self.metadata.integers(self.key(name))[:layers]
+                self.set(name, np.append(sizes, sizes.max(initial=0)))
+        self.rename(r"^(mtp\.layers\.\d+)\.\w+\.experts\.(\d+)\.(gate|up|down)_proj\.", r"\1.ffn_\3_exps.\2.")
+        return f"blk.{layers}."
+
     def name_pretokenizer(self, name: str) -> None:
         if self.metadata.text(_TOKENIZER + "pre", "") in ("", "default"):
             self.values[_TOKENIZER + "pre"] = name
@@ -88,6 +118,8 @@ class _File:
 
 
 def _gpt_oss(file: _File) -> None:
+    if "blk.0.ffn_gate_up_exps.weight" in file.tensors:
+        raise UnsupportedError("this file has the layout of Ollama's first gpt-oss models; pull the model again")
     file.become("gpt-oss")
     file.default("expert_feed_forward_length", file.rows("blk.0.ffn_gate_exps.weight"))
     file.default("rope.scaling.type", "yarn")
@@ -103,6 +135,7 @@ def _gemma3(file: _File) -> None:
         return
     marked = file.has("mm.tokens_per_image", "rope.global.freq_base", "rope.local.freq_base")
     marked |= any(f"{_TOKENIZER}add_{kind}_token" in file.values for kind in ("padding", "unknown"))
+    marked |= file.has("block_count") and not file.has("attention.layer_norm_rms_epsilon")
     if not file.set_aside(*_VISION) and not marked:
         return
     file.alias("rope.global.freq_base", "rope.freq_base")
@@ -154,12 +187,24 @@ def _gemma4(file: _File) -> None:
 
 
 def _qwen_hybrid(file: _File) -> None:
+    if head := file.add_head():
+        _qwen_head(file, head)
     file.set_aside("mtp.", *_VISION)
     file.four_rope_sections("rope.dimension_sections")
     if any(name.endswith(".ssm_dt") for name in file.tensors):
         file.rename(r"\.ssm_dt$", ".ssm_dt.bias")
-        if isinstance(file.values.get(key := file.key("attention.head_count_kv")), np.ndarray):
+        if isinstance(file.values.get(key := file.key(_KV_HEADS)), np.ndarray):
             file.values[key] = int(file.metadata.integers(key).max(initial=0))  # the recurrent layers state none
+
+
+def _qwen_head(file: _File, head: str) -> None:
+    file.rename(r"^mtp\.layers\.0\.", head)
+    for theirs, ours in QWEN_HEAD_PARTS.items():
+        file.rename(rf"^mtp\.{re.escape(theirs)}\.", f"{head}nextn.{ours}.")
+    for name, tensor in file.tensors.items():
+        if name.startswith(head) and name.endswith("norm.weight") and len(tensor.shape) == 1:
+            gain = tensor.format.decode(tensor.data).ravel() + 1  # Ollama adds the 1 only in the main stack
+            file.tensors[name] = replace(tensor, format=FORMATS["F32"], data=gain.view(np.uint8), mapping=None)
 
 
 def _qwen25_vl(file: _File) -> None:
@@ -196,6 +241,16 @@ def _glm4_moe_lite(file: _File) -> None:
     file.values[_TOKENIZER + "pre"] = "glm4"
 
 
+def _glm_ocr(file: _File) -> None:
+    file.become("glm4")
+    file.set_aside(*_VISION)
+    file.four_rope_sections("rope.mrope_section")
+    file.values[_TOKENIZER + "pre"] = "chatglm-bpe"
+    file.rename(r"\.attn_out\.", ".attn_output.")
+    file.rename(r"\.post_attn_norm\.", ".post_attention_norm.")
+    file.rename(r"\.post_ffn_norm\.", ".post_ffw_norm.")
+
+
 def _lfm2(file: _File) -> None:
     if "output_norm.weight" in file.tensors and "token_embd_norm.weight" not in file.tensors:
         file.rename(r"^output_norm\.", "token_embd_norm.")
@@ -205,12 +260,32 @@ def _lfm2(file: _File) -> None:
 
 
 def _nemotron_h_moe(file: _File) -> None:
+    if head := file.add_head():  # a layer of attention and a layer of experts, which GGUF makes one
+        file.rename(r"^mtp\.layers\.0\.(eh_proj|enorm|hnorm)\.", rf"{head}nextn.\1.")
+        file.rename(r"^mtp\.layers\.1\.final_layernorm\.", f"{head}nextn.shared_head_norm.")
+        file.rename(r"^mtp\.layers\.1\.attn_norm\.", f"{head}post_attention_norm.")
+        file.rename(r"^mtp\.layers\.[01]\.", head)
     file.set_aside("mtp.")
     for name in file.tensors:
         if name.endswith(".ffn_latent_in.weight"):
             file.default("moe_latent_size", file.rows(name))
     file.rename(r"\.ffn_latent_in\.", ".ffn_latent_down.")
     file.rename(r"\.ffn_latent_out\.", ".ffn_latent_up.")
+
+
+def _nemotron_h_omni(file: _File) -> None:
+    file.set_aside("a.", *_VISION)
+    file.become("nemotron_h_moe" if file.has("expert_count") and file.count("expert_count") else "nemotron_h")
+    _nemotron_h_moe(file)
+
+
+def _bert(file: _File) -> None:
+    """Snowflake's Arctic Embed 2 has its character map in base 64, a letter to an entry."""
+    if isinstance(file.values.get(key := _TOKENIZER + "precompiled_charsmap"), list):
+        try:
+            file.values[key] = np.frombuffer(base64.b64decode("".join(file.metadata.texts(key))), np.uint8)
+        except ValueError as error:
+            raise ModelFileError(f"the model's {key} is not base 64; download the model again") from error
 
 
 def _llama(file: _File) -> None:
@@ -221,16 +296,19 @@ def _llama(file: _File) -> None:
 
 
 _FIXES: dict[str, Callable[[_File], object]] = {
+    "bert": _bert,
     "gemma3": _gemma3,
     "gemma3n": _gemma3n,
     "gemma4": _gemma4,
     "glm4moelite": _glm4_moe_lite,
+    "glmocr": _glm_ocr,
     "gptoss": _gpt_oss,
     "lfm2": _lfm2,
     "llama": _llama,
     "llama4": lambda file: file.set_aside(*_VISION),
     "mistral3": _mistral3,
     "nemotron_h_moe": _nemotron_h_moe,
+    "nemotron_h_omni": _nemotron_h_omni,
     "olmo3": lambda file: file.become("olmo2"),
     "qwen25vl": _qwen25_vl,
     **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), _qwen3_vl),

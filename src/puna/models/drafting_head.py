@@ -1,21 +1,16 @@
 """Converts the layer that some checkpoints have for drafting. GGUF puts it after the main stack."""
 
+from puna.gguf.ollama import QWEN_HEAD_PARTS
 from puna.models.checkpoint import Checkpoint
 
 _OWN_PARTS = r"eh_proj|enorm|hnorm|embed_tokens|shared_head_\w+"
-_QWEN_NAMES = {
-    "fc": "eh_proj",
-    "pre_fc_norm_embedding": "enorm",
-    "pre_fc_norm_hidden": "hnorm",
-    "norm": "shared_head.norm",
-}
 
 
 def move_after_stack(model: Checkpoint) -> None:
     """Give Qwen's head the place and the names that DeepSeek's has."""
     layer = f"model.layers.{model.config.count('num_hidden_layers')}."
     model.rename(r"^(model\.)?mtp\.layers\.0\.", layer)
-    for theirs, usual in _QWEN_NAMES.items():
+    for theirs, usual in QWEN_HEAD_PARTS.items():
         model.rename(rf"^(model\.)?mtp\.{theirs}\.", f"{layer}{usual}.")
     model.drop(r"^(model\.)?mtp\.layers\.")  # The first head drafts any number of tokens.
 

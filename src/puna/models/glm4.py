@@ -15,7 +15,8 @@ def glm4(w: Weights, c: Config, batch: Batch) -> Value:
     for layer in w.layers:
         attended = nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.rms_norm(layer.post_attention_norm, attended)
-        x += nn.rms_norm(layer.post_ffw_norm, nn.fused_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu))
+        mlp = nn.gated_mlp if layer.ffn_gate else nn.fused_mlp  # Ollama keeps the gate apart
+        x += nn.rms_norm(layer.post_ffw_norm, mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu))
     return nn.head(w, x, batch)
 
 

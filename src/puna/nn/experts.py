@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from puna.gguf import Tensor
 from puna.graph.ops import ExpertMatMul, Softmax, Take, TopK
 from puna.graph.value import Value, constant, derive, require
 from puna.nn.config import Config
@@ -101,7 +102,7 @@ def expert_results(
         both = _project(layer.ffn_gate_up_exps, x, choices, 2 * inner, width)
         gate, up = both.split(used * inner, used * inner, groups=used)
         hidden = activation(gate) * adjust_up(up)
-    elif layer.ffn_gate_exps:
+    elif layer.ffn_gate_exps or layer.ffn_gate_exps["0"]:
         gate, up = (_project(w, x, choices, inner, width) for w in (layer.ffn_gate_exps, layer.ffn_up_exps))
         hidden = activation(gate) * adjust_up(up)
     else:
@@ -115,10 +116,19 @@ def _inner_width(c: Config) -> int:
 
 def _project(w: Weights, x: Value, choices: Value, width: int, depth: int) -> Value:
     count = w.config.experts
-    y = derive(ExpertMatMul(w.matrix(count, width, depth)), x, choices, width=choices.width * width)
+    y = derive(ExpertMatMul(_matrices(w, count, width, depth)), x, choices, width=choices.width * width)
     if (scales := second_scale(w, count)) is not None:
         y *= _take(constant(scales.repeat(width)), choices, width)
     return y + _take(w.vector(count, width, name="bias"), choices, width) if "bias" in w else y
+
+
+def _matrices(w: Weights, count: int, width: int, depth: int) -> Tensor:
+    """The drafting heads of Ollama's files have a tensor for each expert."""
+    if w or not w["0"]:
+        return w.matrix(count, width, depth)
+    first, *_ = parts = [w[str(i)].matrix(width, depth) for i in range(count)]
+    require(all(part.format == first.format for part in parts), f"{first.name} and its fellows differ in format")
+    return Tensor(first.name, (count, width, depth), first.format, np.concat([part.data for part in parts]))
 
 
 def shared_expert(layer: Weights, x: Value, activation: Activation) -> Value:
