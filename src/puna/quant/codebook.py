@@ -62,10 +62,10 @@ _IQ1, _IQ2_XXS, _IQ2_XS, _IQ2_S, _IQ3_XXS, _IQ3_S = map(
 _IQ2_LEVELS = (8, 25, 43, 0, 0, 0, 0, 0)
 
 
-def _eights(b: Block, table: Table, indices: Sequence[Word]) -> list[Word]:
-    """The ranks of points that have eight coordinates."""
+def _eights(b: Block, table: Table, indices: Sequence[Word], to: int = 0) -> list[Word]:
+    """The ranks of points that have eight coordinates, at bit `to` of each byte."""
     points = [b.look_up(table, index) for index in indices]
-    return [each(point | point << 14, shift, 2) for point in points for shift in (0, 4)]
+    return [each(point | point << 14, shift, 2, to) for point in points for shift in (0, 4)]
 
 
 def _four(b: Block, table: Table, index: Word) -> Word:
@@ -154,7 +154,7 @@ def iq3_s(b: Block, g: int) -> Group:
 
 def _nudged(b: Block, index: Word, down: Word) -> list[Word]:
     """Eight of -1, 0 and 1, all moved an eighth up or down, in eighths from -9."""
-    return [ranks << 3 | (down ^ 1) * (2 * ONES) for ranks in _eights(b, _IQ1, [index])]
+    return [ranks | down - 1 & 2 * ONES for ranks in _eights(b, _IQ1, [index], to=3)]
 
 
 @weight_format(19, 256, top=18, zero=9, d=HALF, qs=Field(1, 32), qh=Field(2, 8))

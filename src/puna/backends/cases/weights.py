@@ -8,8 +8,8 @@ from puna.graph.value import Rows, Value, derive
 from puna.quant import FORMATS, Format
 
 
-def _depth(rig: Rig, format: Format) -> int:
-    return rig.size(3 * format.block if format.quantized else 37, 4096)
+def _depth(rig: Rig, format: Format, least: int = 0) -> int:
+    return rig.size(least + (3 * format.block if format.quantized else 37), 4096)
 
 
 def _embed(rig: Rig, format: Format) -> Value:
@@ -17,7 +17,8 @@ def _embed(rig: Rig, format: Format) -> Value:
 
 
 def _matmul(rig: Rig, format: Format) -> Value:
-    weight = rig.weight(format, rig.size(75, (256 << 20) * format.block // format.size // 4096), _depth(rig, format))
+    rows = rig.size(75, (256 << 20) * format.block // format.size // 4096)
+    weight = rig.weight(format, rows, _depth(rig, format, least=512))  # so that it is taken in several spans
     rig.multiplies = weight.shape[0] * weight.shape[1]
     return derive(ops.MatMul(weight), rig.exact_input(weight.shape[1]), width=weight.shape[0])
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from puna.kernels.form import I8, I16, I32, I64, Type
-from puna.kernels.language import intrinsic, join, pin, select, zeros
+from puna.kernels.language import intrinsic, join, pin, zeros
 from puna.kernels.values import Pointer, Value, constant
 
 Cell = tuple[int, int]  # a vector of rows, and a token
-Step = Callable[[Value, Value, Value], Value]  # (sum, weights, activations) to the new sum
+Step = Callable[..., Value]  # (sum, weights, each part of the activations) to the new sum
 
 
 @dataclass(frozen=True)
@@ -26,33 +26,34 @@ class Operands:
     weights: Callable[[int], list[Value]]  # the vectors of a step
     activations: Sequence[Pointer]  # each token's words
 
-    def sweep(self, steps: Iterable[int], step: Step, sums: dict[Cell, Value]) -> dict[Cell, Value]:
+    def sweep(self, steps: Iterable[int], step: Step, sums: dict[Cell, Value], parts: int = 1) -> dict[Cell, Value]:
         for i in steps:
             vectors = [pin(vector) for vector in self.weights(i)]
             for t, words in enumerate(self.activations):
-                x = words[i].repeat(self.lanes)
-                x = pin(x) if len(vectors) > 1 else x
+                x = [pin(words[part * self.steps + i].repeat(self.lanes)) for part in range(parts)]
                 for r, vector in enumerate(vectors):
-                    sums[r, t] = pin(step(sums[r, t], vector, x))
+                    sums[r, t] = pin(step(sums[r, t], vector, *x))
         return sums
 
 
 class Dot(Protocol):
-    def signed(self, top: int) -> bool:
+    @property
+    def signed(self) -> bool:
         """Whether it takes weights less their zero point. If not, the sums start at a correction for it."""
+
+    def splits(self, top: int) -> bool:
+        """Whether it takes activations as magnitudes and masks."""
+        return False
 
     def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]: ...
 
 
 @dataclass(frozen=True)
-class Stepwise:
+class Stepwise(Dot):
     """One instruction, or a few, does a whole step."""
 
     step: Step
-    takes_signed: bool
-
-    def signed(self, top: int) -> bool:
-        return self.takes_signed
+    signed: bool = False
 
     def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]:
         return operands.sweep(range(operands.steps), self.step, sums)
@@ -76,17 +77,20 @@ def portable(total: Value, w: Value, x: Value) -> Value:
     return total + (pairs << 16 >> 16) + (pairs >> 16)
 
 
-class Paired:
+class Paired(Dot):
     """x86 without VNNI multiplies into sums of pairs in 16 bits, which are widened just before they could overflow."""
 
-    def signed(self, top: int) -> bool:
+    signed = False
+
+    def splits(self, top: int) -> bool:
         return self._safe_steps(top) == 0
 
     def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]:
         safe = self._safe_steps(operands.top)
-        if safe <= 1:
-            multiply = self._pairs if safe else self._signed_pairs
-            return operands.sweep(range(operands.steps), lambda s, w, x: s + self._widen(multiply(w, x)), sums)
+        if safe == 0:
+            return operands.sweep(range(operands.steps), self._split_step, sums, parts=2)
+        if safe == 1:
+            return operands.sweep(range(operands.steps), lambda s, w, x: s + self._widen(self._pairs(w, x)), sums)
         for first in range(0, operands.steps, safe):
             steps = range(first, min(first + safe, operands.steps))
             short = dict.fromkeys(sums, zeros(I16 * (2 * operands.lanes)))
@@ -101,22 +105,23 @@ class Paired:
         name = {32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}[w.type.size]
         return _instruction(name, I16, w.view(I8), x.view(I8))
 
-    def _signed_pairs(self, w: Value, x: Value) -> Value:
-        """Moves the weights' signs to the activations, since only one operand may be signed."""
-        w, x = w.view(I8), x.view(I8)
-        moved = _instruction("x86.avx2.psign.b", I8, x, w) if w.type.size == 32 else select(w < 0, -x, x)
-        return self._pairs(select(w < 0, -w, w), moved)
+    def _split_step(self, total: Value, w: Value, magnitudes: Value, masks: Value) -> Value:
+        """Pairs of whole bytes would overflow, so the activations' signs move to the weights.
+
+        A mask takes 128 from a weight and, for a negative activation, complements it. That is one short of negating,
+        which the sums' start makes up for, and unlike negating it leaves the multipliers free.
+        """
+        return total + self._widen(self._pairs(magnitudes, w ^ masks))
 
     def _widen(self, pairs: Value) -> Value:
         name = {32: "x86.avx2.pmadd.wd", 64: "x86.avx512.pmaddw.d.512"}[pairs.type.size]
         return _instruction(name, I32, pairs, constant(pairs.type, 1))
 
 
-class MatrixMultiply:
+class MatrixMultiply(Dot):
     """Arm's smmla does two steps of two rows for two tokens at once."""
 
-    def signed(self, top: int) -> bool:
-        return True
+    signed = True
 
     def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]:
         tokens = len(operands.activations)

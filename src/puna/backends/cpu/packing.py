@@ -133,17 +133,27 @@ class Activations(NamedTuple):
     """A block of quantized activations: the codes and a word for each group, then a float32 scale.
 
     The word is what a group's sum contributes: as a float to be multiplied by the weights' offset, or as an integer
-    that corrects for the weights' zero point.
+    that corrects for the weights' zero point. If `split`, the codes are magnitudes and then masks, as `dots` explains.
     """
 
     block: int
     group: int
     offsets: bool
     zero: int
+    split: bool
 
     @classmethod
     def for_format(cls, target: Target, format: Format) -> "Activations":
-        return cls(format.block, format.group, format.offsets, 0 if target.dot.signed(format.top) else format.zero)
+        zero = 0 if target.dot.signed else format.zero
+        return cls(format.block, format.group, format.offsets, zero, target.dot.splits(format.top))
+
+    @property
+    def corrects(self) -> bool:
+        return bool(self.zero) or self.split
+
+    @property
+    def _code_bytes(self) -> int:
+        return self.group * (1 + self.split)
 
     @property
     def groups(self) -> int:
@@ -151,16 +161,26 @@ class Activations(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.block + 4 * self.groups + 4
+        return self.groups * (self._code_bytes + 4) + 4
 
     def codes(self, block: Pointer, g: Index) -> Pointer:
-        return (block + g * (self.group + 4)).cast(I8)
+        return (block + g * (self._code_bytes + 4)).cast(I8)
 
     def word(self, block: Pointer, g: Index) -> Pointer:
-        return (self.codes(block, g) + self.group).cast(F32 if self.offsets else I32)
+        return (self.codes(block, g) + self._code_bytes).cast(F32 if self.offsets else I32)
 
     def scale(self, block: Pointer) -> Pointer:
         return (block + (self.size - 4)).cast(F32)
+
+    def write(self, block: Pointer, g: Index, codes: Value) -> None:
+        if self.split:
+            self.codes(block, g)[0] = maximum(codes, -codes).to(I8)
+            self.codes(block, g)[self.group] = (codes >> 31 ^ 128).to(I8)
+            self.word(block, g)[0] = total(maximum(-codes, 0) + codes * (128 - self.zero))
+            return
+        self.codes(block, g)[0] = codes.to(I8)
+        if self.offsets or self.zero:
+            self.word(block, g)[0] = (-total(codes)).to(F32) if self.offsets else total(codes) * -self.zero
 
 
 @kernel
@@ -175,7 +195,4 @@ def quantize(target: Target, row: Value, out: Matrix, x: Matrix, blocks: Value, 
         layout.scale(block)[0] = largest * (1 / 127)
         inverse = select(largest > 1e-30, 127 / largest, 0.0)
         for g in loop(layout.groups):
-            codes = nearest(numbers.load(g * layout.group, layout.group) * inverse)
-            layout.codes(block, g)[0] = codes.to(I8)
-            if layout.offsets or layout.zero:
-                layout.word(block, g)[0] = (-total(codes)).to(F32) if layout.offsets else total(codes) * -layout.zero
+            layout.write(block, g, nearest(numbers.load(g * layout.group, layout.group) * inverse))

@@ -37,6 +37,10 @@ class Target:
         return f"{self.name} on {self.processor}"
 
     @property
+    def registers(self) -> int:
+        return 16 if self.processor.architecture == "x86_64" and self.lanes < 16 else 32
+
+    @property
     def _converts_halves(self) -> bool:
         return self.processor.architecture == "aarch64" or "f16c" in self.processor.features
 
@@ -79,7 +83,7 @@ _SHUFFLES = (
 )
 _AVX2 = "avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
-_VNNI, _SDOT = dots.Stepwise(dots.vnni, takes_signed=False), dots.Stepwise(dots.sdot, takes_signed=True)
+_VNNI, _SDOT = dots.Stepwise(dots.vnni), dots.Stepwise(dots.sdot, signed=True)
 
 # The best comes first.
 TARGETS = {
@@ -91,7 +95,7 @@ TARGETS = {
         ("avx2", _AVX2, 8, dots.Paired(), (2, 4), (2, 6)),
         ("neon-i8mm", "neon dotprod i8mm", 4, dots.MatrixMultiply(), (2, 6), (4, 5)),
         ("neon-dotprod", "neon dotprod", 4, _SDOT, (2, 6), (4, 5)),
-        ("portable", "", 4, dots.Stepwise(dots.portable, takes_signed=True), (2, 3), (2, 4)),
+        ("portable", "", 4, dots.Stepwise(dots.portable, signed=True), (2, 3), (2, 4)),
     )
 }
 

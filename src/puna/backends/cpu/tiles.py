@@ -3,7 +3,8 @@
 Every path adds a row's products in the same order, whatever the number of tokens, so all give the same bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -18,8 +19,8 @@ from puna.kernels.language import fma, loop, pin, prefetch, zeros
 from puna.kernels.values import Index, Pointer, Value, Var
 from puna.quant.format import Format, Group
 
-# (weights, blocks, each token's activations, each token's results, where to prefetch, bytes between prefetches)
-tile_routine = routine(U8, None, ADDRESS, ADDRESS, U8, None)
+# (weights, blocks, each token's activations, the totals to add to, where to prefetch, bytes between prefetches)
+tile_routine = routine(U8, None, ADDRESS, F32, U8, None)
 
 
 def prefetches(target: Target, format: Format) -> int:
@@ -27,65 +28,15 @@ def prefetches(target: Target, format: Format) -> int:
     return -(-format.size * stripe_rows(target, format) // 64)
 
 
-def panel_passes(target: Target, format: Format) -> int:
-    """From how many passes over a stripe it pays to unpack it first."""
+def panel_tokens(target: Target, format: Format) -> int | None:
+    """From how many tokens it pays to unpack weights into a panel first, if ever."""
     if format.size > format.block:
-        return 2**31  # it has a byte for each weight already
-    if format.block < 256:
-        return target.lanes  # these take little more than a mask, which wide registers hide
-    return 2 if 8 * format.size < 3.5 * format.block else 3
-
-
-class _Accumulator:
-    """The sums of a register tile, and the prefetching that goes on beside them."""
-
-    def __init__(self, target: Target, vectors: int, tokens: int, inputs: Pointer, ahead: Pointer, step: Value) -> None:
-        self.target, self.ahead, self.step, self.fetched = target, ahead, step, Var(0)
-        self.cells = list(product(range(vectors), range(tokens)))
-        self.inputs = [inputs.follow(t, U8) for t in range(tokens)]
-        self.totals = self.fresh()
-
-    def fresh(self) -> dict[Cell, Var]:
-        return {cell: Var(zeros(F32 * self.target.lanes)) for cell in self.cells}
-
-    def prefetch(self, lines: range, of: int) -> None:
-        """Some of a few consecutive lines. After the last it moves on, by less than a line each if `step` says so."""
-        for line in lines:
-            prefetch(self.ahead + self.fetched + 64 * line)
-        if lines and lines.stop == of:
-            self.fetched += self.step * of
-
-    def store(self, outputs: Pointer) -> None:
-        for (r, t), total in self.totals.items():
-            outputs.follow(t, F32)[r * self.target.lanes] = total
-
-
-@tile_routine
-def float_tile(
-    target: Target,
-    stripe: Pointer,
-    depth: Value,
-    xs: Pointer,
-    outs: Pointer,
-    ahead: Pointer,
-    step: Value,
-    *,
-    format: Format,
-    tokens: int,
-) -> None:
-    height, vectors = stripe_rows(target, format), target.float_tile.vectors
-    tile = _Accumulator(target, vectors, tokens, xs, ahead, step)
-    lines = prefetches(target, format)
-    for k in loop(depth):
-        tile.prefetch(range(lines), lines)
-        at = stripe + k * (format.size * height)
-        blocks = [PackedBlock(target, format, at, height, r * target.lanes, target.lanes) for r in range(vectors)]
-        weights = [format.describe(block, 0).codes[0] for block in blocks]
-        for t, inputs in enumerate(tile.inputs):
-            x = inputs.cast(F32)[k].repeat(target.lanes)
-            for r, vector in enumerate(weights):
-                tile.totals[r, t].set(fma(vector, x, tile.totals[r, t]))
-    tile.store(outs)
+        return None  # it has a byte for each weight already
+    if format.block >= 256:
+        return 4
+    if target.lanes < 16:
+        return target.integer_tile.tokens + 1
+    return 48 if format.top < 16 else 13  # these take little more than a mask, which wide registers hide
 
 
 class Product(NamedTuple):
@@ -104,12 +55,12 @@ class Product(NamedTuple):
 
     @property
     def prefetches(self) -> int:
-        """How many a panel's tile issues for each group: enough for a few passes to cover the next stripe."""
-        return self.steps // 2
+        """How many a panel's tile issues for each group: enough for one pass to cover most of the next span."""
+        return self.steps
 
     @property
     def panel_words(self) -> int:
-        """A panel is a stripe unpacked. Each group of each row has its codes, its scale and any offset."""
+        """A panel is some blocks of a stripe, unpacked. Each group of a row has its codes, scale and any offset."""
         return self.steps + 1 + self.activations.offsets
 
 
@@ -117,11 +68,91 @@ class Product(NamedTuple):
 Words = Callable[[int], list[Value]]
 
 
+class _Prefetcher:
+    def __init__(self, ahead: Pointer, step: Value) -> None:
+        self._ahead, self._step, self._fetched = ahead, step, Var(0)
+
+    def fetch(self, lines: range, of: int) -> None:
+        """Some of a few consecutive lines. After the last it moves on, by less than a line each if `step` says so."""
+        for line in lines:
+            prefetch(self._ahead + self._fetched + 64 * line)
+        if lines and lines.stop == of:
+            self._fetched += self._step * of
+
+    def beside(self, words: Words, g: int, shape: Product, lines: int) -> Words:
+        """Fetches a group's share of a block's lines as its words are read. A burst would fill the queue of misses."""
+        groups = shape.activations.groups
+        share = (g + 1) * lines // groups - g * lines // groups
+
+        def fetching(i: int) -> list[Value]:
+            if i < shape.steps:
+                self.fetch(range(i * share // shape.steps, (i + 1) * share // shape.steps), share)
+            return words(i)
+
+        return fetching
+
+
+class _Accumulator:
+    """The cells of a register tile. Their totals lie in memory, a stripe's height for each token."""
+
+    def __init__(self, target: Target, vectors: int, tokens: int, inputs: Pointer, totals: Pointer) -> None:
+        self.target, self.cells = target, list(product(range(vectors), range(tokens)))
+        self.inputs = [inputs.follow(t, U8) for t in range(tokens)]
+        self.totals = {(r, t): totals + (t * vectors + r) * target.lanes for r, t in self.cells}
+
+    def fresh(self) -> dict[Cell, Var]:
+        return {cell: Var(zeros(F32 * self.target.lanes)) for cell in self.cells}
+
+    @contextmanager
+    def adding(self, in_registers: bool) -> Iterator[Callable[[Cell, Value, Value], None]]:
+        """Gives a function that adds a product to a cell's total."""
+        lanes = self.target.lanes
+        held = {cell: Var(place.load(0, lanes)) for cell, place in self.totals.items() if in_registers}
+
+        def add(cell: Cell, a: Value, b: Value) -> None:
+            if in_registers:
+                held[cell].set(fma(a, b, held[cell]))
+            else:
+                self.totals[cell][0] = fma(a, b, self.totals[cell].load(0, lanes))
+
+        yield add
+        for cell, total in held.items():
+            self.totals[cell][0] = total
+
+
+@tile_routine
+def float_tile(
+    target: Target,
+    stripe: Pointer,
+    depth: Value,
+    xs: Pointer,
+    totals: Pointer,
+    ahead: Pointer,
+    step: Value,
+    *,
+    format: Format,
+    tokens: int,
+) -> None:
+    height, vectors = stripe_rows(target, format), target.float_tile.vectors
+    tile, prefetcher = _Accumulator(target, vectors, tokens, xs, totals), _Prefetcher(ahead, step)
+    lines = prefetches(target, format)
+    with tile.adding(in_registers=True) as add:
+        for k in loop(depth):
+            prefetcher.fetch(range(lines), lines)
+            at = stripe + k * (format.size * height)
+            blocks = [PackedBlock(target, format, at, height, r * target.lanes, target.lanes) for r in range(vectors)]
+            weights = [format.describe(block, 0).codes[0] for block in blocks]
+            for t, inputs in enumerate(tile.inputs):
+                x = inputs.cast(F32)[k].repeat(target.lanes)
+                for r, vector in enumerate(weights):
+                    add((r, t), vector, x)
+
+
 def _unpacker(target: Target, format: Format, at: Pointer) -> Callable[[int], Words]:
     height, deferred, lookups = stripe_rows(target, format), Deferred(), Lookups(target)
 
     def words_of(group: Group) -> list[Value]:
-        zero = format.zero if target.dot.signed(format.top) else 0
+        zero = format.zero if target.dot.signed else 0
         codes = [(word.view(I8) - zero).view(U32) for word in group.codes]
         return [*codes, *(x.view(U32) for x in (group.scale, group.offset) if x is not None)]
 
@@ -143,7 +174,7 @@ def _add_group(
     tile: _Accumulator, shape: Product, words: Words, blocks: list[Pointer], g: Index, sums: dict[Cell, Var]
 ) -> None:
     layout, lanes = shape.activations, tile.target.lanes
-    starts = [layout.word(block, g)[0].repeat(lanes) if layout.zero else zeros(I32 * lanes) for block in blocks]
+    starts = [layout.word(block, g)[0].repeat(lanes) if layout.corrects else zeros(I32 * lanes) for block in blocks]
     operands = Operands(lanes, shape.steps, shape.top, words, [layout.codes(block, g).cast(U32) for block in blocks])
     dots = tile.target.dot.add(operands, {(r, t): starts[t] for r, t in tile.cells})
     scales = [pin(word.view(F32)) for word in words(shape.steps)]
@@ -157,10 +188,28 @@ def _add_group(
                 sums[r, t].set(pin(fma(offset, weight, sums[r, t])))
 
 
-def _add_block(tile: _Accumulator, layout: Activations, blocks: list[Pointer], sums: dict[Cell, Var]) -> None:
-    scales = [layout.scale(block)[0] for block in blocks]
-    for r, t in tile.cells:
-        tile.totals[r, t].set(fma(sums[r, t], scales[t], tile.totals[r, t]))
+def _add_blocks(
+    tile: _Accumulator, shape: Product, count: Value, groups: Callable[[Value], Iterator[tuple[Index, Words]]]
+) -> None:
+    layout = shape.activations
+    roomy = layout.groups == 1 and 2 * len(tile.cells) < tile.target.registers
+    with tile.adding(in_registers=roomy) as add:
+        for b in loop(count):
+            blocks, sums = [inputs + b * layout.size for inputs in tile.inputs], tile.fresh()
+            for g, words in groups(b):
+                _add_group(tile, shape, words, blocks, g, sums)
+            scales = [layout.scale(block)[0] for block in blocks]
+            for r, t in tile.cells:
+                add((r, t), sums[r, t].get(), scales[t])
+
+
+def _stripe_groups(
+    target: Target, format: Format, stripe: Pointer, prefetcher: _Prefetcher, b: Value
+) -> Iterator[tuple[int, Words]]:
+    shape, lines = Product.for_format(target, format), prefetches(target, format)
+    unpack = _unpacker(target, format, stripe + b * (format.size * stripe_rows(target, format)))
+    for g in range(shape.activations.groups):
+        yield g, prefetcher.beside(unpack(g), g, shape, lines)
 
 
 @tile_routine
@@ -169,7 +218,7 @@ def packed_tile(
     stripe: Pointer,
     count: Value,
     xs: Pointer,
-    outs: Pointer,
+    totals: Pointer,
     ahead: Pointer,
     step: Value,
     *,
@@ -177,33 +226,20 @@ def packed_tile(
     tokens: int,
 ) -> None:
     """Unpacks the weights in registers as they stream by."""
-    shape, lines = Product.for_format(target, format), prefetches(target, format)
-    layout = shape.activations
-    tile = _Accumulator(target, target.integer_tile.vectors, tokens, xs, ahead, step)
-    for b in loop(count):
-        unpack = _unpacker(target, format, stripe + b * (format.size * stripe_rows(target, format)))
-        blocks, sums = [inputs + b * layout.size for inputs in tile.inputs], tile.fresh()
-        for g in range(layout.groups):
-            words, share = unpack(g), (g + 1) * lines // layout.groups - g * lines // layout.groups
-
-            def fetching(i: int) -> list[Value]:
-                if i < shape.steps:  # evenly, since a burst would fill the queue of misses
-                    tile.prefetch(range(i * share // shape.steps, (i + 1) * share // shape.steps), share)
-                return words(i)
-
-            _add_group(tile, shape, fetching, blocks, g, sums)
-        _add_block(tile, layout, blocks, sums)
-    tile.store(outs)
+    tile = _Accumulator(target, target.integer_tile.vectors, tokens, xs, totals)
+    groups = partial(_stripe_groups, target, format, stripe, _Prefetcher(ahead, step))
+    _add_blocks(tile, Product.for_format(target, format), count, groups)
 
 
-@routine(U32, U8, None)
-def unpack_panel(target: Target, panel: Pointer, stripe: Pointer, count: Value, *, format: Format) -> None:
+@routine(U32, U8, None, U8, None)
+def unpack_panel(
+    target: Target, panel: Pointer, stripe: Pointer, count: Value, ahead: Pointer, step: Value, *, format: Format
+) -> None:
     shape, height = Product.for_format(target, format), stripe_rows(target, format)
-    groups = shape.activations.groups
+    prefetcher = _Prefetcher(ahead, step)
     for b in loop(count):
-        unpack = _unpacker(target, format, stripe + b * (format.size * height))
-        for g in range(groups):
-            words, place = unpack(g), panel + (b * groups + g) * (shape.panel_words * height)
+        for g, words in _stripe_groups(target, format, stripe, prefetcher, b):
+            place = panel + (b * shape.activations.groups + g) * (shape.panel_words * height)
             for i in range(shape.panel_words):
                 for r, vector in enumerate(words(i)):
                     place[i * height + r * target.lanes] = vector
@@ -215,25 +251,24 @@ def panel_tile(
     panel: Pointer,
     count: Value,
     xs: Pointer,
-    outs: Pointer,
+    totals: Pointer,
     ahead: Pointer,
     step: Value,
     *,
     shape: Product,
     tokens: int,
 ) -> None:
-    """For many tokens, the weights are unpacked once, into the cache."""
-    layout, vectors = shape.activations, target.integer_tile.vectors
-    tile, height = _Accumulator(target, vectors, tokens, xs, ahead, step), vectors * target.lanes
-    for b in loop(count):
-        blocks, sums = [inputs + b * layout.size for inputs in tile.inputs], tile.fresh()
-        for g in loop(layout.groups) if layout.groups > 1 else [0]:
-            place = panel.cast(U32) + (b * layout.groups + g) * (shape.panel_words * height)
+    """For several tokens, the weights are unpacked once, into the cache."""
+    vectors, per_block = target.integer_tile.vectors, shape.activations.groups
+    height, prefetcher = vectors * target.lanes, _Prefetcher(ahead, step)
+
+    def groups(b: Value) -> Iterator[tuple[Index, Words]]:
+        for g in loop(per_block) if per_block > 1 else [0]:
+            place = panel.cast(U32) + (b * per_block + g) * (shape.panel_words * height)
 
             def words(i: int) -> list[Value]:
                 return [place.load(i * height + r * target.lanes, target.lanes) for r in range(vectors)]
 
-            tile.prefetch(range(shape.prefetches), shape.prefetches)
-            _add_group(tile, shape, words, blocks, g, sums)
-        _add_block(tile, layout, blocks, sums)
-    tile.store(outs)
+            yield g, prefetcher.beside(words, 0, shape, per_block * shape.prefetches)
+
+    _add_blocks(_Accumulator(target, vectors, tokens, xs, totals), shape, count, groups)
