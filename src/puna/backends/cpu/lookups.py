@@ -8,6 +8,7 @@ from puna.quant.format import Table
 
 _LANES = 32  # of 16 bits, in an AVX-512 register
 _TOGETHER = 2 * _LANES
+_LONG = 2048  # entries from which permuting is so slow that the scalar units should take half of the lookups
 
 
 class Lookups:
@@ -28,15 +29,16 @@ class Lookups:
             deferred.need(index.op)
             self._places[i * self._target.lanes] = index
         entries, count = table(self._entries()), len(self._indices) * self._target.lanes
-        for first in loop(0, count, _TOGETHER):
+        size = len(self._entries())
+        permuted = _TOGETHER if "avx512bw" in self._target.processor.features else 0
+        single = _TOGETHER if size >= _LONG or not permuted else 0
+        for first in loop(0, count, permuted + single):
             places = self._places + first
-            if "avx512bw" in self._target.processor.features:
-                indices = [places.load(at, _LANES) for at in range(0, _TOGETHER, _LANES)]
-                for i, result in enumerate(_permuted(entries, len(self._entries()), indices)):
-                    places[i * _LANES] = result
-            else:
-                for i in range(_TOGETHER):
-                    places[i] = entries[places[i]]
+            indices = [places.load(at, _LANES) for at in range(0, permuted, _LANES)]
+            for i, result in enumerate(_permuted(entries, size, indices)):
+                places[i * _LANES] = result
+            for i in range(permuted, permuted + single):
+                places[i] = entries[places[i]]
 
 
 def _permuted(entries: Pointer, size: int, indices: list[Value]) -> list[Value]:
