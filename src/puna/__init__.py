@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         load_tokenizer,
     )
     from puna.api.editing import edit, merge, show, split
+    from puna.api.measuring import Perplexity, perplexity
     from puna.tools.convert import convert
 
 __version__ = "0.1.0"
@@ -38,6 +39,7 @@ __all__ = [
     "Model",
     "ModelFileError",
     "ModelNotFoundError",
+    "Perplexity",
     "Piece",
     "Plan",
     "PunaError",
@@ -55,6 +57,7 @@ __all__ = [
     "load",
     "load_tokenizer",
     "merge",
+    "perplexity",
     "show",
     "split",
 ]
@@ -62,6 +65,7 @@ __all__ = [
 # The workshop's names, by the module that defines them. All others are in puna.api.
 _WORKSHOP = {
     "puna.api.editing": ["edit", "merge", "show", "split"],
+    "puna.api.measuring": ["Perplexity", "perplexity"],
     "puna.tools.convert": ["convert"],
 }
 

@@ -141,6 +141,10 @@ class Model:
             logits[rows.index : rows.index + len(rows.values)] = rows.values
         return logits
 
+    def predict(self, tokens: Input, *, start: int = 0, cache: bool = False) -> Floats:
+        """`logits` from index `start` on, of a model that reads from left to right."""
+        return self.logits(self._prompts.predicted(tokens).tokens)[start:]
+
     def score(self, tokens: Input, *, logprobs: int = 0) -> list[Logprob]:
         """The log-probability of each token after the first, with `logprobs` alternatives."""
         text = self._prompts.predicted(tokens)

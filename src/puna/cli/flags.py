@@ -45,6 +45,11 @@ def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[cli
     return [flag for flag in flags if wanted(str(flag.name))]
 
 
+def measuring_flags() -> list[click.Option]:
+    """The settings that matter where a model only reads."""
+    return setting_flags(lambda name: name not in ("context", "speculate", "draft", "chat_template"))
+
+
 def option_flags() -> list[click.Option]:
     """The options of a generation."""
     from puna.engine.options import Options
