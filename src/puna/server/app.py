@@ -58,7 +58,7 @@ def serve(
     with _listen(family, address) as listener:
         server = Server(Catalog(names), _pool(names, settings, keep_alive), guards, max_requests)
         config = uvicorn.Config(
-            _application(server),
+            application(server),
             loop="asyncio",
             http="h11",
             ws="none",
@@ -85,7 +85,7 @@ def _pool(names: Sequence[str], settings: Json, keep_alive: float) -> Pool:
     return Pool(shared, dict.fromkeys(names[:1], own), keep_alive)
 
 
-def _application(server: Server) -> Starlette:
+def application(server: Server) -> Starlette:
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         yield
