@@ -29,12 +29,14 @@ if TYPE_CHECKING:
         load_tokenizer,
     )
     from puna.api.editing import edit, merge, show, split
+    from puna.api.evaluating import Evaluation, evaluate
     from puna.api.measuring import Perplexity, perplexity
     from puna.tools.convert import convert
 
 __version__ = "0.1.0"
 __all__ = [
     "ContextError",
+    "Evaluation",
     "Logprob",
     "Model",
     "ModelFileError",
@@ -53,6 +55,7 @@ __all__ = [
     "Usage",
     "convert",
     "edit",
+    "evaluate",
     "fit",
     "load",
     "load_tokenizer",
@@ -65,6 +68,7 @@ __all__ = [
 # The workshop's names, by the module that defines them. All others are in puna.api.
 _WORKSHOP = {
     "puna.api.editing": ["edit", "merge", "show", "split"],
+    "puna.api.evaluating": ["Evaluation", "evaluate"],
     "puna.api.measuring": ["Perplexity", "perplexity"],
     "puna.tools.convert": ["convert"],
 }

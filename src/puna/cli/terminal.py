@@ -6,12 +6,9 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import click
-
-from puna.errors import RequestError
-
-MAX_INPUT = 1 << 26  # characters
 
 # Control characters but tab, line feed and carriage return, and the marks that reorder what a terminal shows.
 _UNSAFE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -64,18 +61,12 @@ def interactive() -> bool:
 
 
 def read_text(path: str = "-") -> str:
-    """A UTF-8 file or standard input, without a byte-order mark and with plain line feeds."""
-    name = "the input" if path == "-" else path
-    if path == "-" and sys.stdin is None:
-        return ""
-    with open(sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
-        try:
-            text = file.read(MAX_INPUT + 1)
-        except UnicodeDecodeError as error:
-            raise RequestError(f"{name} is not UTF-8 text; save it as UTF-8") from error
-    if len(text) > MAX_INPUT:
-        raise RequestError(f"{name} has more than {MAX_INPUT:,} characters; shorten it")
-    return text
+    """A file, or standard input."""
+    from puna.files import read_user_text
+
+    if path != "-":
+        return read_user_text(Path(path))
+    return "" if sys.stdin is None else read_user_text(sys.stdin.fileno())
 
 
 @contextmanager

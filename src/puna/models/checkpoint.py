@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,17 @@ class Tensor:
     shape: tuple[int, ...]
     load: Callable[[], Array]
     encoded: str | None = None  # The GGUF type, if `load` gives its bytes instead of numbers.
+    codes: "Codes | None" = None  # The same values as the checkpoint has them, if GGUF has that format too.
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Four-bit weights as one integer each, the group's scale byte above the code, so that they move as values do."""
+
+    format: str
+    group: int  # consecutive weights that share a scale
+    load: Callable[[], Array]
+    factors: dict[str, Tensor]  # one number for each matrix, by the ending of its GGUF name
 
 
 @dataclass
@@ -77,7 +88,8 @@ class Checkpoint:
         for name in self.matching(pattern):
             whole = self.tensors.pop(name)
             for replacement, move in parts.items():
-                part = Tensor(self._shape_after(name, whole, move), partial(_moved, whole, move))
+                shape = self._shape_after(name, whole, move)
+                part = Tensor(shape, partial(_moved, whole, move), codes=_moved_codes(whole, move, shape))
                 self.add(re.sub(pattern, replacement, name), part)
 
     def stack_experts(self, count: int) -> None:
@@ -90,7 +102,9 @@ class Checkpoint:
             experts = [group[str(i)] for i in range(len(group)) if str(i) in group]
             if not len(experts) == len(group) == count or len({expert.shape for expert in experts}) > 1:
                 raise ModelFileError(f"{self.folder} does not hold {count} experts of one shape for {name}")
-            self.add(name, Tensor((count, *experts[0].shape), partial(_stacked, experts)))
+            self.add(
+                name, Tensor((count, *experts[0].shape), partial(_stacked, experts), codes=_stacked_codes(experts))
+            )
 
     def _shape_after(self, name: str, tensor: Tensor, move: Change) -> tuple[int, ...]:
         try:
@@ -103,9 +117,30 @@ def _computed(tensor: Tensor, change: Change) -> Array:
     return change(tensor.load().astype(np.float32, copy=False))
 
 
-def _moved(tensor: Tensor, move: Change) -> Array:
+def _moved(tensor: Tensor | Codes, move: Change) -> Array:
     return move(tensor.load())
 
 
-def _stacked(tensors: list[Tensor]) -> Array:
+def _moved_codes(whole: Tensor, move: Change, shape: tuple[int, ...]) -> Codes | None:
+    """None unless every group stays whole, and every matrix apart."""
+    codes = whole.codes
+    if not codes or shape[-1] % codes.group or (shape[:-2], len(shape)) != (whole.shape[:-2], len(whole.shape)):
+        return None
+    places = np.tile(np.arange(codes.group, dtype=np.uint8), whole.shape[-1] // codes.group)
+    moved = move(np.broadcast_to(places, whole.shape)).reshape(-1, codes.group)
+    return replace(codes, load=partial(_moved, codes, move)) if (moved == places[: codes.group]).all() else None
+
+
+def _stacked(tensors: Sequence[Tensor | Codes]) -> Array:
     return np.stack([tensor.load() for tensor in tensors])
+
+
+def _stacked_codes(experts: list[Tensor]) -> Codes | None:
+    parts = [expert.codes for expert in experts if expert.codes]
+    if len(parts) < len(experts) or len({(part.format, *part.factors) for part in parts}) > 1:
+        return None
+    factors = {
+        ending: Tensor((len(parts),), partial(_stacked, [part.factors[ending] for part in parts]))
+        for ending in parts[0].factors
+    }
+    return replace(parts[0], load=partial(_stacked, parts), factors=factors)
