@@ -15,4 +15,5 @@ def home(tmp_path_factory):
         patch.setenv("PUNA_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         patch.setenv("PUNA_REGISTRY", "none")  # no test may reach Ollama's registry
+        patch.delenv("OLLAMA_HOST", raising=False)  # nor the user's server
         yield

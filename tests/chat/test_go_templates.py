@@ -5,6 +5,7 @@ from support.tiny import tiny
 
 from puna import gotemplate, load_tokenizer
 from puna.chat import ChatTemplate, sandbox
+from puna.chat.format import ChatFormat, ChatOptions
 from puna.chat.renderers import stored_template
 from puna.errors import ModelFileError
 
@@ -116,7 +117,24 @@ def test_time_and_size_are_bounded(tokenizer, monkeypatch, body, cause):
     ],
 )
 def test_a_renderer_stands_in_for_a_missing_template(tokenizer, renderer, call):
-    assert stored_template("{{ .Prompt }}", renderer, "own") == "own"
-    text = ChatTemplate(stored_template("{{ .Prompt }}", renderer, ""), tokenizer).prompt(MESSAGES, tools=TOOLS).text
-    assert f"A\n<tool_call>\n{call}" in text and "<tool_response>\nT\n</tool_response><|im_end|>" in text
+    assert stored_template("{{ .Prompt }}", renderer, "", "own") == "own"
+    text = (
+        ChatTemplate(stored_template("{{ .Prompt }}", renderer, "", ""), tokenizer).prompt(MESSAGES, tools=TOOLS).text
+    )
+    assert f"\n<tool_call>\n{call}" in text and "<tool_response>\nT\n</tool_response><|im_end|>" in text
     assert text.endswith("assistant\n<think>\n" if renderer == "qwen3.5" else "assistant\n")
+
+
+def test_calls_are_learnt_from_a_go_template_and_reasoning_from_a_parser(tokenizer):
+    """As in Ollama's library, tools are explained after the user's words, and the list of calls lacks its commas."""
+    template = (
+        '{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}{{ if and $.Tools (eq .Role "user") }}'
+        "<|im_start|>Use {{ $.Tools }}{{ end }}{{ if .ToolCalls }}[CALLS] [{{ range .ToolCalls }}"
+        '{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}{{ end }}]{{ end }}<|im_end|>'
+        "{{ end }}<|im_start|>assistant\n"
+    )
+    chat = ChatFormat(ChatTemplate(stored_template(template, "", "qwen3-thinking", ""), tokenizer))
+    call = '{"name": "add", "arguments": {"a": "x"}}'
+    parser = chat.exchange("Hi", ChatOptions(tools=TOOLS)).parser()
+    reply = parser.feed(f"<think>Hm.</think>[CALLS] [{call}, {call}]", ended=True)
+    assert (reply.reasoning, reply.text, [call.arguments for call in reply.tool_calls]) == ("Hm.", "", [{"a": "x"}] * 2)

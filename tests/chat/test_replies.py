@@ -15,6 +15,7 @@ from puna.chat.format import ChatFormat, ChatOptions
 from puna.chat.named import NAMED
 from puna.chat.parser import Delta
 from puna.chat.probes import after
+from puna.chat.renderers import RENDERERS
 from puna.text.grammar.constraint import Constraint
 
 PLACE = {"type": "object", "properties": {"city": {"type": "string"}, "exact": {"type": "boolean"}}}
@@ -74,6 +75,7 @@ SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in TEMPLATES} | 
         "<|py|>" + EACH + "{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}="
         "{{ ([v] | string)[1:-1] }}{{ ', ' * (not loop.last) }}{% endfor %}); {% endfor %}<|yp|>"
     ),
+    **{name: RENDERERS[name].template() for name in ("qwen3.5", "functiongemma", "deepseek3.1", "olmo3")},
     "chatml": NAMED["chatml"],
     "gemma": NAMED["gemma"],
 }

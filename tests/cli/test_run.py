@@ -90,7 +90,7 @@ def test_flags_that_cannot_be_honoured(path, flags):
 
 
 def test_a_model_that_cannot_generate():
-    assert "needs a model that" in refusal("run", tiny("bert").gguf, "Hi")
+    assert "needs a model that" in refusal("run", tiny("bert-classifier").gguf, "Hi")
 
 
 def start(*arguments):
@@ -112,3 +112,20 @@ def test_an_interrupt(path):
         process.send_signal(signal.SIGINT)
         assert process.stderr.read() == b"Error: interrupted\n"
     assert process.returncode == 130
+
+
+def test_the_flags_of_ollama(path, tmp_path):
+    template = tmp_path / "thinker.jinja"
+    template.write_text("{{ messages[0].content }} {{ reasoning_effort }}<think>{# </think> #}")
+    flags = ["--chat-template", template, "--reasoning-budget", 3, "--format", '{"const": 1}', "--temperature", 0]
+    out, err = puna_command("run", path, "--think", "Hi", *flags, "--hidethinking", "--nowordwrap", "--keepalive", "5m")
+    assert out.strip() == "1" and err.startswith("--keepalive") and err.count("\n") == 1
+    (high,), (off,) = (replies(path, "Hi", *flags, f"--think={level}") for level in ("high", "false"))
+    assert high["reasoning"] and not off["reasoning"]
+    assert high["usage"]["prompt_tokens"] > off["usage"]["prompt_tokens"]
+
+
+def test_an_embedding_model_prints_a_vector():
+    arguments = ["run", tiny("bert").gguf, "the dog " * 200, "--dimensions", 4]
+    assert sum(x * x for x in json.loads(puna_command(*arguments)[0])[:4]) == pytest.approx(1)
+    assert "the context holds" in refusal(*arguments, "--truncate=false")

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import ollama
 import pytest
+from click.testing import CliRunner
 from support.command import puna_command
 from support.hub import digest
+
+from puna.cli import main
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -86,3 +89,26 @@ def test_ps_and_stop_on_the_command_line(running, embedder, monkeypatch):
     assert embedder in puna_command("ps")[0]
     puna_command("stop", embedder)
     assert embedder not in running.loaded()
+
+
+def test_the_verbs_act_on_the_server_that_is_named(running, registry, model, greedy, tmp_path, monkeypatch):
+    def puna(*arguments, status=0):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.stderr if status else result.stdout
+
+    monkeypatch.setenv("OLLAMA_HOST", running.url)
+    monkeypatch.setenv("PUNA_HOME", str(tmp_path / "unused"))
+    registry.add("library/base:latest", model=Path(model).read_bytes(), license=b"MIT")
+    texts = {"named": "FROM base\nSYSTEM Be brief.", "drafted": f"FROM {model}\nDRAFT {greedy}\nPARAMETER top_k 3"}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+        puna("create", name, "-f", tmp_path / name, *["--draft-quantize", "f16"] * (name == "drafted"))
+    assert puna("show", "named", "--system") == "Be brief.\n" and "MIT" in puna("show", "named", "-v")
+    assert "DRAFT" in puna("show", "drafted", "--modelfile")
+    puna("cp", "named", "owner/sent")
+    puna("push", "owner/sent")
+    assert "owner/sent:latest" in registry.manifests and "owner/sent:latest" in puna("list")
+    assert "absent" in puna("pull", "absent", status=1)
+    puna("rm", "named", "drafted", "base", "owner/sent")
+    assert "not found" in puna("rm", "named", status=1) and not (tmp_path / "unused").exists()

@@ -30,12 +30,13 @@ def defaults(source: Source, metadata: Metadata) -> dict[str, Any]:
 
 
 def template(source: Source, metadata: Metadata) -> str | None:
-    if not source.template and not source.renderer:
+    if not (source.template or source.renderer or source.parser):
         return None
 
     from puna.chat.renderers import stored_template
 
-    return stored_template(source.template, source.renderer, metadata.text("tokenizer.chat_template", "")) or None
+    own = metadata.text("tokenizer.chat_template", "")
+    return stored_template(source.template, source.renderer, source.parser, own) or None
 
 
 def opening(source: Source) -> list[dict[str, Any]]:

@@ -77,9 +77,19 @@ def _trigger(start: str) -> str:
     return start[: tags[bool(closes)].end()]
 
 
+def _with_commas(calls: Calls) -> Calls:
+    """Some of Ollama's templates leave the commas out of a JSON list of calls. Their models do not."""
+    if not calls.between or "," in calls.between or not re.search(r"\[\s*\{[^{]*\Z", calls.start):
+        return calls
+    return replace(calls, between=re.sub(r"\}(\s*)", lambda gap: "}," + (gap[1] or " "), calls.between, count=1))
+
+
 class _CallProbe:
     def __init__(self, probe: Probe, habits: ToolFormat) -> None:
         self._probe, self._habits, self._counter = probe, habits, "(?!)"
+        # Some templates explain their tools after the user's words, and before the reply opens.
+        plain, offered = probe.tail(), probe.tail(tools=TOOLS)
+        self._reminder = offered.removesuffix(plain) if plain and offered.endswith(plain) else ""
 
     def learn(self) -> ToolFormat | None:
         try:
@@ -100,7 +110,7 @@ class _CallProbe:
         long_id = message | {"tool_calls": [message["tool_calls"][0] | {"id": _LONG_ID}]}
         return replace(
             self._habits,
-            calls=(calls, *others),
+            calls=(_with_commas(calls), *others),
             lead=lead,
             writes_results=_RESULT in probe.tail(message, result, tools=TOOLS),
             ids=self._habits.ids if probe.tail(long_id, tools=TOOLS) else "short",
@@ -120,6 +130,7 @@ class _CallProbe:
         """What the model would write for a call with each of those arguments."""
         probe, frame = self._probe, self._probe.frame
         text = probe.tail(self._message(arguments, **more), tools=TOOLS)
+        text = text.removeprefix(self._reminder)
         text = without(text, probe.header) if text.startswith(probe.header.rstrip()) else self._past_header(text)
         text = without(text, frame.think_open, frame.think_close, frame.text_open)
         last = max(text.rfind(mark) for mark in (FIRST, SECOND, _V, _W, str(_NUMBER), *_IDS))

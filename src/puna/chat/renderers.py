@@ -1,93 +1,280 @@
-"""The chat template of a stored model, which may carry a Go template or only the name of one of Ollama's renderers."""
+"""The chat template of a stored model, which may carry a Go template or only name Ollama's renderer or parser."""
 
-import json
+from collections.abc import Collection
+from dataclasses import replace
 
 from puna import gotemplate
-from puna.chat.named import NAMED, template_of
+from puna.chat.styles import Style, ToolStyle
 from puna.errors import UnsupportedError
 
 _PASSED_THROUGH = "{{ .Prompt }}"  # what Ollama writes for a model that has no template
-_JSON_CALLS = {
-    "explanation": (
-        "To call a function, write its name and arguments as a JSON object between these tags:\n<tool_call>\n"
-        '{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
+_VALUE = "(value if value is string else value | tojson)"
+_TAGS = "<think>{}</think>"
+
+_QWEN_JSON = ToolStyle(
+    listing=(
+        "# Tools\n\n<tools>\n{}</tools>\n\nTo call a function, write its name and arguments as a JSON object between "
+        'these tags:\n<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
     ),
-    "call": """{{ '{"name": "' + call.name + '", "arguments": ' + call.arguments | tojson + '}' }}""",
-}
-_XML_CALLS = {
-    "explanation": (
-        "To call a function, write this and nothing after it:\n<tool_call>\n<function=function_name>\n"
-        "<parameter=parameter_name>\nvalue\n</parameter>\n</function>\n</tool_call>"
+    lead="\n",
+    call=r"'<tool_call>\n' + {'name': call.name, 'arguments': call.arguments} | tojson + '\n</tool_call>'",
+    between="\n",
+    results="<|im_start|>user{}<|im_end|>\n",
+    result=r"'\n<tool_response>\n' + message.content + '\n</tool_response>'",
+)
+_QWEN_XML = replace(
+    _QWEN_JSON,
+    listing=(
+        "# Tools\n\n<tools>\n{}</tools>\n\nTo call a function, write this and nothing after it:\n<tool_call>\n"
+        "<function=function_name>\n<parameter=parameter_name>\nvalue\n</parameter>\n</function>\n</tool_call>"
     ),
-    "call": (
-        r"{{ '<function=' + call.name + '>\n' }}{% for key, value in call.arguments.items() %}"
-        r"{{ '<parameter=' + key + '>\n' + (value if value is string else value | tojson) + '\n</parameter>\n' }}"
-        "{% endfor %}</function>"
+    lead="\n\n",
+    call=r"'<tool_call>\n<function=' + call.name + '>\n' + arguments + '</function>\n</tool_call>'",
+    pair=rf"'<parameter=' + key + '>\n' + {_VALUE} + '\n</parameter>\n'",
+)
+_CHATML = Style(
+    user="<|im_start|>user\n{}<|im_end|>\n",
+    assistant="<|im_start|>assistant\n{}<|im_end|>\n",
+    system="<|im_start|>system\n{}<|im_end|>\n",
+)
+_QWEN = replace(
+    _CHATML,
+    thinking="<think>\n",
+    not_thinking="<think>\n\n</think>\n\n",
+    thought="<think>\n{}\n</think>\n\n",
+    tools=_QWEN_XML,
+)
+_ORNITH = replace(_QWEN, no_thought=_QWEN.not_thinking, keeps_thoughts=True)
+_NEMOTRON = replace(
+    _QWEN,
+    always_system=True,
+    not_thinking="<think></think>",
+    no_thought="<think></think>",
+    thought="<think>\n{}\n</think>\n",
+    tools=replace(_QWEN_XML, lead="", calls="\n{}\n", results="<|im_start|>user{}\n<|im_end|>\n"),
+)
+
+_OLMO_TOOLS = ToolStyle(
+    listing="<functions>[{}]</functions>",
+    definition="tool | tojson + ('' if loop.last else ', ')",
+    calls="<function_calls>{}</function_calls>",
+    call="call.name + '(' + arguments + ')'",
+    between="\n",
+    pair="key + '=' + value | tojson",
+    comma=", ",
+    result=r"'<|im_start|>environment\n' + message.content + '<|im_end|>\n'",
+)
+_OLMO_THINK = replace(_CHATML, thinking="<think>", not_thinking="<think>")
+_LFM2 = replace(
+    _CHATML,
+    begin="<|startoftext|>",
+    tools=replace(
+        _OLMO_TOOLS,
+        listing="List of tools: <|tool_list_start|>[{}]<|tool_list_end|>",
+        definition="tool.function | tojson + ('' if loop.last else ', ')",
+        calls="<|tool_call_start|>[{}]<|tool_call_end|>",
+        between=",",
+        comma=",",
+        result=r"'<|im_start|>tool\n<|tool_response_start|>' + message.content + '<|tool_response_end|><|im_end|>\n'",
     ),
-}
+)
 
 
-def _chatml(calls: dict[str, str], thinks: bool) -> str:
-    """ChatML with tools, and with reasoning that is kept from the last user's message on."""
-    thought = (
-        r"{% if message.reasoning_content and 'user' not in turns[loop.index:] | map(attribute='role') %}"
-        r"{{ '<think>\n' + message.reasoning_content + '\n</think>\n\n' }}{% endif %}"
+def _gemma_tools(quote: str, definition: str, call: str, result: str) -> ToolStyle:
+    """Gemma writes JSON with bare keys, and a token for its quotes. Results are part of the model's turn."""
+
+    def wrapped(form: str, expression: str) -> str:
+        return "'" + form.replace("{}", f"' + {expression} + '") + "'"
+
+    macros = (
+        "{% macro spelled(value) %}{% if value is mapping %}{{ '{' }}{% for key, inner in value | dictsort %}"
+        "{{ ('' if loop.first else ',') + key + ':' + spelled(inner) }}{% endfor %}{{ '}' }}"
+        "{% elif value is string %}QUOTE{{ value }}QUOTE{% elif value is iterable %}[{% for inner in value %}"
+        "{{ ('' if loop.first else ',') + spelled(inner) }}{% endfor %}]{% else %}{{ value | tojson }}{% endif %}"
+        "{% endmacro %}"
     )
-    opening = r"{{ '<think>\n' + ('\n</think>\n\n' if enable_thinking is false else '') }}"
-    pieces = [
-        "{% set system = messages[0].content if messages[0].role == 'system' else '' %}",
-        r"{% if tools %}{{ '<|im_start|>system\n' + (system + '\n\n' if system else '') + '# Tools\n\n<tools>\n' }}",
-        r"{% for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}",
-        "{{ " + json.dumps(f"</tools>\n\n{calls['explanation']}<|im_end|>\n") + " }}{% endif %}",
-        "{% set turns = messages[1:] if tools and system else messages %}",
-        "{% for message in turns %}{% if message.role == 'tool' %}",
-        "{% if loop.first or loop.previtem.role != 'tool' %}<|im_start|>user{% endif %}",
-        r"{{ '\n<tool_response>\n' + message.content + '\n</tool_response>' }}",
-        r"{% if loop.last or loop.nextitem.role != 'tool' %}{{ '<|im_end|>\n' }}{% endif %}",
-        r"{% else %}{{ '<|im_start|>' + message.role + '\n' }}",
-        thought * thinks,
-        "{{ message.content or '' }}{% for call in (message.tool_calls or []) | map(attribute='function') %}",
-        r"{{ ('\n' if message.content or not loop.first else '') + '<tool_call>\n' }}",
-        calls["call"],
-        r"{{ '\n</tool_call>' }}{% endfor %}{{ '<|im_end|>\n' }}{% endif %}{% endfor %}",
-        r"{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}",
-        opening * thinks,
-        "{% endif %}",
-    ]
-    return "".join(pieces)
+    described = "{'description': tool.function.description or '', 'parameters': tool.function.parameters or {}}"
+    return ToolStyle(
+        macros=macros.replace("QUOTE", quote),
+        listing="{}",
+        definition=wrapped(definition, f"'declaration:' + tool.function.name + spelled({described})"),
+        call=wrapped(call, "'call:' + call.name + spelled(call.arguments)"),
+        result=wrapped(result, "'response:' + (message.name or '') + spelled({'value': message.content})"),
+        turn_end="",
+        reopens=False,
+    )
 
 
-_GEMMA4 = ("<|turn>user\n{}<turn|>\n", "<|turn>model\n{}<turn|>\n", "<|turn>system\n{}<turn|>\n")
-_GLM = ("<|user|>{}", "<|assistant|></think>{}", "<|system|>{}")
-_DEEPSEEK = ("<｜User｜>{}", "<｜Assistant｜></think>{}<｜end▁of▁sentence｜>", "{}")
-# For files without a template of their own. None is for a renderer that has no stand-in.
-_RENDERERS = {
-    "qwen3-vl-instruct": _chatml(_JSON_CALLS, thinks=False),
-    "qwen3-vl-thinking": _chatml(_JSON_CALLS, thinks=True),
-    "qwen3-coder": _chatml(_XML_CALLS, thinks=False),
-    **dict.fromkeys(("qwen3.5", "qwen3.8", "ornith"), _chatml(_XML_CALLS, thinks=True)),
-    **dict.fromkeys(("nemotron-3-nano", "nemotron-3.5-nano"), _chatml(_XML_CALLS, thinks=True)),
-    **dict.fromkeys(("olmo3", "olmo3.1", "lfm2"), NAMED["chatml"]),
-    **dict.fromkeys(("olmo3-think", "olmo3-32b-think"), NAMED["chatml"] + "{{ '<think>' if add_generation_prompt }}"),
-    "lfm2-thinking": NAMED["chatml"] + "{# Replies may hold <think> and </think>. #}",
-    **dict.fromkeys(("gemma4", "gemma4-small"), template_of(*_GEMMA4)),
-    "gemma4-large": template_of(*_GEMMA4, "<|turn>model\n<|channel>thought\n<channel|>"),
-    "deepseek3.1": template_of(*_DEEPSEEK),
-    "cogito": NAMED["deepseek3"],
-    "glm-4.7": "[gMASK]<sop>" + template_of(*_GLM),
-    **dict.fromkeys(("glm-ocr", "functiongemma", "laguna", "poolside-v1", "cohere", "glimmer")),
+_GEMMA4 = Style(
+    begin="<bos>",
+    user="<|turn>user\n{}<turn|>\n",
+    assistant="<|turn>model\n{}<turn|>\n",
+    system="<|turn>system\n{}<turn|>\n",
+    switch="<|think|>\n",
+    thinks=False,
+    thought="<|channel>thought\n{}\n<channel|>",
+    tools=_gemma_tools('<|"|>', "<|tool>{}<tool|>", "<|tool_call>{}<tool_call|>", "<|tool_response>{}<tool_response|>"),
+)
+_FUNCTION_GEMMA = Style(
+    begin="<bos>",
+    user="<start_of_turn>user\n{}<end_of_turn>\n",
+    assistant="<start_of_turn>model\n{}<end_of_turn>\n",
+    system="<start_of_turn>developer\n{}<end_of_turn>\n",
+    tools=_gemma_tools(
+        "<escape>",
+        *(f"<start_function_{part}>{{}}<end_function_{part}>" for part in ("declaration", "call", "response")),
+    ),
+)
+
+_DEEPSEEK = Style(
+    begin="<｜begin▁of▁sentence｜>",
+    user="<｜User｜>{}",
+    assistant="<｜Assistant｜>{}<｜end▁of▁sentence｜>",
+    system="{}",
+    thinks=False,
+)
+_DEEPSEEK_TOOLS = ToolStyle(
+    listing="## Tools\n{}",
+    calls="<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>",
+    call="'<｜tool▁call▁begin｜>' + call.name + '<｜tool▁sep｜>' + call.arguments | tojson + '<｜tool▁call▁end｜>'",
+    result="'<｜tool▁output▁begin｜>' + message.content + '<｜tool▁output▁end｜>'",
+    reopens=False,
+)
+
+_GLM_TOOLS = ToolStyle(
+    listing="# Tools\n\n<tools>\n{}</tools>",
+    call="'<tool_call>' + call.name + arguments + '</tool_call>'",
+    pair=f"'<arg_key>' + key + '</arg_key><arg_value>' + {_VALUE} + '</arg_value>'",
+    results="<|observation|>{}",
+    result="'<tool_response>' + message.content + '</tool_response>'",
+)
+_GLM = Style(
+    begin="[gMASK]<sop>",
+    user="<|user|>{}",
+    assistant="<|assistant|>{}",
+    system="<|system|>{}",
+    thinking="<think>",
+    not_thinking="</think>",
+    thought=_TAGS,
+    no_thought="</think>",
+    keeps_thoughts=True,
+    tools=_GLM_TOOLS,
+)
+_GLM_OCR = replace(
+    _GLM,
+    user="<|user|>\n{}",
+    assistant="<|assistant|>\n{}\n",
+    system="<|system|>\n{}\n",
+    text="\n{}",
+    thinking="",
+    not_thinking="<think></think>\n",
+    no_thought="<think></think>",
+)
+_POOLSIDE = replace(
+    _GLM,
+    begin="〈|EOS|〉",
+    user="<user>{}</user>\n",
+    assistant="<assistant>{}</assistant>\n",
+    system="<system>{}</system>\n",
+    thinks=False,
+    tools=replace(
+        _GLM_TOOLS,
+        listing="### Tools\n\n<available_tools>\n{}</available_tools>",
+        results="{}",
+        result=rf"{_GLM_TOOLS.result} + '\n'",
+    ),
+)
+_LAGUNA = replace(
+    _POOLSIDE,
+    user="<user>\n{}\n</user>\n",
+    assistant="<assistant>\n{}</assistant>\n",
+    system="<system>\n\n{}\n</system>\n",
+    text="{}\n",
+    thought="<think>\n{}\n</think>\n",
+    no_thought="</think>\n",
+    tools=ToolStyle(
+        listing="### Tools\n\n<available_tools>\n{}</available_tools>",
+        call=r"'<tool_call>' + call.name + '\n' + arguments + '</tool_call>\n'",
+        pair=rf"'<arg_key>' + key + '</arg_key>\n<arg_value>' + {_VALUE} + '</arg_value>\n'",
+        result=r"'<tool_response>\n' + message.content + '\n</tool_response>\n'",
+    ),
+)
+
+_COHERE = Style(
+    user="<|START_OF_TURN_TOKEN|><|USER_TOKEN|><|START_TEXT|>{}<|END_TEXT|><|END_OF_TURN_TOKEN|>",
+    assistant="<|START_OF_TURN_TOKEN|><|CHATBOT_TOKEN|>{}<|END_OF_TURN_TOKEN|>",
+    system="<|START_OF_TURN_TOKEN|><|SYSTEM_TOKEN|><|START_TEXT|>{}<|END_TEXT|><|END_OF_TURN_TOKEN|>",
+    text="<|START_TEXT|>{}<|END_TEXT|>",
+    thinking="<|START_THINKING|>",
+    not_thinking="<|START_THINKING|><|END_THINKING|>",
+    thought="<|START_THINKING|>{}<|END_THINKING|>",
+    keeps_thoughts=True,
+)
+_GLIMMER = Style(
+    begin="<|begin_of_text|>",
+    user="<|start|>user<|message|>{}<|eot|>",
+    assistant="<|start|>assistant{}<|eot|>",
+    system='<|start|>system<|message|>{}\n\nReasoning strength: high.\n\n# Valid recipients: "self", "user".<|eot|>',
+    always_system=True,
+    text=" to=user<|message|>{}",
+    thought=" to=self<|message|>{}<|eom|><|start|>assistant",
+    keeps_thoughts=True,
+)
+
+# For files without a template of their own.
+RENDERERS = {
+    "qwen3-vl-instruct": replace(_CHATML, tools=_QWEN_JSON),
+    "qwen3-vl-thinking": replace(_QWEN, tools=_QWEN_JSON),
+    "qwen3-coder": replace(_CHATML, tools=_QWEN_XML),
+    "qwen3.5": _QWEN,
+    **dict.fromkeys(("qwen3.8", "ornith"), _ORNITH),
+    **dict.fromkeys(("nemotron-3-nano", "nemotron-3.5-nano"), _NEMOTRON),
+    **dict.fromkeys(("olmo3", "olmo3.1"), replace(_CHATML, tools=_OLMO_TOOLS)),
+    **dict.fromkeys(("olmo3-think", "olmo3-32b-think"), _OLMO_THINK),
+    "lfm2": _LFM2,
+    "lfm2-thinking": replace(_LFM2, thought=_TAGS),
+    **dict.fromkeys(("gemma4", "gemma4-small"), _GEMMA4),
+    "gemma4-large": replace(_GEMMA4, not_thinking="<|channel>thought\n<channel|>"),
+    "functiongemma": _FUNCTION_GEMMA,
+    "deepseek3.1": replace(
+        _DEEPSEEK, thinking="<think>", not_thinking="</think>", no_thought="</think>", tools=_DEEPSEEK_TOOLS
+    ),
+    "cogito": replace(_DEEPSEEK, switch="Enable deep thinking subroutine.\n\n", thinking="<think>\n"),
+    "glm-4.7": _GLM,
+    "glm-ocr": _GLM_OCR,
+    "laguna": _LAGUNA,
+    "poolside-v1": _POOLSIDE,
+    "cohere": _COHERE,
+    "glimmer": _GLIMMER,
+}
+# The renderer whose replies each parser reads. Most have its name, and some models come only with a template.
+_PARSERS = {name: name for name in RENDERERS} | {
+    "qwen3": "qwen3-vl-instruct",
+    "qwen3-thinking": "qwen3-vl-thinking",
+    "deepseek3": "deepseek3.1",
+    "gemma4-no-thinking": "gemma4",
+    **dict.fromkeys(("harmony", "ministral", "passthrough"), ""),
 }
 
 
 def check_renderer(name: str) -> None:
-    if name and name not in _RENDERERS:
-        raise UnsupportedError(f"there is no renderer {name[:80]!r}; there are {', '.join(_RENDERERS)}")
+    _check("renderer", name, RENDERERS)
 
 
-def stored_template(template: str, renderer: str, own: str) -> str:
+def check_parser(name: str) -> None:
+    _check("parser", name, _PARSERS)
+
+
+def _check(kind: str, name: str, known: Collection[str]) -> None:
+    if name and name not in known:
+        raise UnsupportedError(f"there is no {kind} {name[:80]!r}; there are {', '.join(known)}")
+
+
+def stored_template(template: str, renderer: str, parser: str, own: str) -> str:
     """The source to use, given the GGUF file's `own`, or nothing. A renderer imitates that one, so that one wins."""
-    if renderer:
-        return own or _RENDERERS.get(renderer) or ""
-    if not template or (own and template.strip() == _PASSED_THROUGH):
-        return own
-    return gotemplate.MARK + template
+    style = RENDERERS.get(renderer or _PARSERS.get(parser, ""))
+    if renderer or not template or (template.strip() == _PASSED_THROUGH and (own or style)):
+        return own or (style.template() if style else "")
+    # Replies are read as the template shows them, and one that leaves reasoning to its parser may not show any.
+    reasons = style and "<think>" in style.thinking + style.thought
+    return gotemplate.MARK + template + ("{{/* <think></think> */}}" if reasons else "")

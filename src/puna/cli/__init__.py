@@ -55,7 +55,7 @@ class _Verbs(click.Group):
 
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
-@click.version_option(puna.__version__, message="puna %(version)s")
+@click.version_option(puna.__version__, "--version", "-v", message="puna %(version)s")
 def main() -> None:
     """Run language models on this machine.
 

@@ -2,19 +2,33 @@
 
 import http.client
 import os
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
 from datetime import datetime
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, BinaryIO, Generic, TypeVar
 from urllib.parse import SplitResult, urlsplit
 
 import msgspec
 
-from puna.errors import PunaError, RequestError
+from puna.errors import ModelNotFoundError, PunaError, RequestError
+from puna.store import Event, Recipe
+from puna.store.model import SUCCESS, Report
 
 T = TypeVar("T")
+Body = dict[str, Any] | BinaryIO | None
 
-_PORT, _SECONDS, _MAX_ANSWER = 11434, 60, 1 << 24
+_PORT, _SECONDS, _MAX_ANSWER = 11434, 600, 1 << 26
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Listed(msgspec.Struct):
+    name: str
+    digest: str
+    size: int
+    modified: datetime = msgspec.field(name="modified_at")
+    origin: str = "server"
 
 
 class Running(msgspec.Struct):
@@ -31,21 +45,99 @@ class Running(msgspec.Struct):
         return {0: "100% CPU", 100: "100% GPU"}.get(share, f"{100 - share}%/{share}% CPU/GPU")
 
 
-class _Answer(msgspec.Struct):
-    models: list[Running]
+class _Details(msgspec.Struct):
+    parameter_size: str = ""
+    quantization_level: str = ""
+
+
+class Shown(msgspec.Struct):
+    details: _Details
+    license: str = ""
+    modelfile: str = ""
+    parameters: str = ""
+    system: str = ""
+    template: str = ""
+    requires: str = ""
+    capabilities: list[str] = []
+    model_info: dict[str, Any] = {}
+    tensors: list[dict[str, Any]] = []
+
+
+class _Models(msgspec.Struct, Generic[T]):
+    models: list[T]
+
+
+class _Step(msgspec.Struct):
+    status: str = ""
+    digest: str = ""
+    total: int = 0
+    completed: int = 0
+    error: str = ""
+
+
+def is_named() -> bool:
+    """Whether the store's verbs are for a server, and not for this machine's store."""
+    return bool(_setting())
+
+
+def models() -> list[Listed]:
+    return _ask("GET", "/api/tags", _Models[Listed]).models
 
 
 def running() -> list[Running]:
-    return _ask("/api/ps", _Answer).models
+    return _ask("GET", "/api/ps", _Models[Running]).models
+
+
+def show(name: str, *, verbose: bool = False) -> Shown:
+    return _ask("POST", "/api/show", Shown, {"model": name, "verbose": verbose})
 
 
 def unload(name: str) -> None:
-    _ask("/api/generate", dict, {"model": name, "keep_alive": 0, "stream": False})
+    _send("POST", "/api/generate", {"model": name, "keep_alive": 0, "stream": False})
+
+
+def copy(source: str, destination: str) -> None:
+    _send("POST", "/api/copy", {"source": source, "destination": destination})
+
+
+def delete(name: str) -> None:
+    _send("DELETE", "/api/delete", {"model": name})
+
+
+def pull(name: str, progress: Report, insecure: bool = False) -> None:
+    _follow("/api/pull", {"model": name, "insecure": insecure}, progress)
+
+
+def push(name: str, progress: Report, insecure: bool) -> None:
+    _follow("/api/push", {"model": name, "insecure": insecure}, progress)
+
+
+def upload(file: Path, digest: str) -> None:
+    try:
+        _send("HEAD", f"/api/blobs/{digest}")
+    except ModelNotFoundError:
+        with file.open("rb") as stream:
+            _send("POST", f"/api/blobs/{digest}", stream)
+
+
+def create(name: str, recipe: Recipe, progress: Report) -> None:
+    if recipe.base:
+        try:
+            show(recipe.base)
+        except ModelNotFoundError:
+            pull(recipe.base, progress)
+    renamed = {"base": "from", "licenses": "license"}
+    fields = {renamed.get(field, field): value for field, value in asdict(recipe).items() if value}
+    _follow("/api/create", fields | {"model": name}, progress)
+
+
+def _setting() -> str:
+    return os.environ.get("OLLAMA_HOST", "").strip().strip("\"'")
 
 
 def server_address() -> tuple[SplitResult, str, int]:
     """OLLAMA_HOST, with its host and port. As for Ollama, a scheme brings its own default port."""
-    text = os.environ.get("OLLAMA_HOST", "").strip().strip("\"'")
+    text = _setting()
     bare_ipv6 = text.count(":") > 1 and "[" not in text and "/" not in text
     try:
         url = urlsplit(text if "://" in text else f"//[{text}]" if bare_ipv6 else f"//{text}")
@@ -55,25 +147,53 @@ def server_address() -> tuple[SplitResult, str, int]:
     return url, url.hostname or "127.0.0.1", port
 
 
-def _ask(path: str, answer: type[T], body: dict[str, Any] | None = None) -> T:
-    """No proxy is used and no redirect is followed, so the key goes to that server alone."""
+def _ask(method: str, path: str, answer: type[T], body: Body = None) -> T:
+    with _open(method, path, body) as response:
+        return msgspec.json.decode(response.read(_MAX_ANSWER), type=answer)
+
+
+def _send(method: str, path: str, body: Body = None) -> None:
+    with _open(method, path, body):
+        pass
+
+
+def _follow(path: str, body: Body, progress: Report) -> None:
+    """Report the steps of a long job."""
+    step = _Step()
+    with _open("POST", path, body) as response:
+        while line := response.readline(_MAX_ANSWER):
+            if (step := msgspec.json.decode(line, type=_Step)).error:
+                raise PunaError(step.error)
+            progress(Event(step.status, step.digest, step.total, step.completed))
+    if step.status != SUCCESS.status:
+        raise PunaError("the server stopped before the job was done; try again")
+
+
+@contextmanager
+def _open(method: str, path: str, body: Body) -> Iterator[http.client.HTTPResponse]:
+    """A successful response. No proxy is used and no redirect is followed, so the key goes to that server alone."""
     url, host, port = server_address()
     connect = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    headers = {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/json" if isinstance(body, dict) else "application/octet-stream"}
     if key := os.environ.get("PUNA_ADMIN_KEY") or os.environ.get("PUNA_API_KEY"):
         headers["Authorization"] = f"Bearer {key}"
+    content = msgspec.json.encode(body) if isinstance(body, dict) else body
     try:
-        with closing(connect(_ANY_ADDRESS.get(host, host), port, timeout=_SECONDS)) as connection:
-            method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        with closing(connect(_ANY_ADDRESS.get(host, host), port, timeout=_SECONDS, blocksize=1 << 20)) as connection:
             connection.request(method, url.path.rstrip("/") + path, content, headers)
-            response = connection.getresponse()
-            text = response.read(_MAX_ANSWER)
+            if (response := connection.getresponse()).status not in (200, 201):
+                raise _refusal(response, f"{host}:{port}")
+            yield response
     except (OSError, http.client.HTTPException) as error:
         raise PunaError(
-            f"no server answers at {host}:{port}; start one with `puna serve`, or set OLLAMA_HOST"
+            f"no server answers at {host}:{port}; start one with `puna serve`, or check OLLAMA_HOST"
         ) from error
-    with suppress(msgspec.DecodeError, KeyError):
-        if response.status == 200:
-            return msgspec.json.decode(text, type=answer)
-        raise PunaError(msgspec.json.decode(text, type=dict)["error"])
-    raise PunaError(f"the server at {host}:{port} answered {response.status}, and not as Ollama's API does")
+    except msgspec.DecodeError as error:
+        raise PunaError(f"the server at {host}:{port} does not answer as Ollama's API does: {error}") from error
+
+
+def _refusal(response: http.client.HTTPResponse, place: str) -> PunaError:
+    message = f"the server at {place} answered {response.status} {response.reason}"
+    with suppress(msgspec.DecodeError):
+        message = msgspec.json.decode(response.read(_MAX_ANSWER), type=_Step).error or message
+    return ModelNotFoundError(message) if response.status == 404 else PunaError(message)

@@ -14,7 +14,7 @@ from puna.errors import ContextError
 from puna.files import home
 
 if TYPE_CHECKING:
-    from puna import Model, Piece
+    from puna import Piece
 
 Turns = list[dict[str, str]]
 Ask = Callable[[Turns], Generator["Piece", None, None]]
@@ -26,7 +26,7 @@ _HELP = (
 )
 
 
-def converse(model: "Model", ask: Ask, verbose: bool) -> None:
+def converse(ask: Ask, printer: Callable[[], Printer]) -> None:
     turns: Turns = []
     note("Send a message, or /help.")
     for message in _messages():
@@ -42,7 +42,7 @@ def converse(model: "Model", ask: Ask, verbose: bool) -> None:
             case word if re.fullmatch(r"/\w+", word):
                 note(f"{word} is not a command; see /help.")
             case _:
-                turns = _exchange(turns, message, ask, Printer(model, verbose))
+                turns = _exchange(turns, message, ask, printer())
 
 
 def _exchange(earlier: Turns, message: str, ask: Ask, printer: Printer) -> Turns:

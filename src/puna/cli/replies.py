@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 class Printer:
     """Shows one reply. Its `text` is what has been shown, also after an interrupt."""
 
-    def __init__(self, model: "Model", verbose: bool) -> None:
-        self._context, self._verbose = model.context, verbose
+    def __init__(self, model: "Model", verbose: bool, shows_reasoning: bool) -> None:
+        self._context, self._verbose, self._shows_reasoning = model.context, verbose, shows_reasoning
         self._texts: list[str] = []
         self._start = time.perf_counter()
 
@@ -31,7 +31,9 @@ class Printer:
             with closing(pieces):
                 for piece in pieces:
                     first = first or time.perf_counter()
-                    if piece.reasoning or (reasoning and (piece.text or piece.finish_reason)):
+                    if (piece.reasoning and self._shows_reasoning) or (
+                        reasoning and (piece.text or piece.finish_reason)
+                    ):
                         reasoning = not piece.text and not piece.finish_reason
                         write_reasoning(piece.reasoning + "\n" * (not reasoning))
                     calls += piece.tool_calls

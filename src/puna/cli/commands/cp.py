@@ -7,6 +7,8 @@ import click
 def cp(source: str, destination: str) -> None:
     """Give a model a second name."""
     from puna import store
+    from puna.cli import client
 
-    store.copy(source, destination)
+    copy = client.copy if client.is_named() else store.copy
+    copy(source, destination)
     click.echo(f"copied '{source}' to '{destination}'")

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import click
 
 from puna.cli.jobs import amount, relative, write_table
@@ -6,12 +8,14 @@ from puna.cli.jobs import amount, relative, write_table
 @click.command()
 @click.argument("prefix", default="")
 def list(prefix: str) -> None:
-    """List the models on this machine, or those whose names begin with PREFIX."""
+    """List the stored models, or those whose names begin with PREFIX."""
     from puna import store
+    from puna.cli import client
 
+    models: Sequence[client.Listed | store.StoredModel] = client.models() if client.is_named() else store.models()
     rows = [
         [model.name, model.digest[:12], amount(model.size), relative(model.modified), model.origin]
-        for model in store.models()
+        for model in models
         if model.name.lower().startswith(prefix.lower())
     ]
     write_table([["NAME", "ID", "SIZE", "MODIFIED", "FOLDER"], *rows])

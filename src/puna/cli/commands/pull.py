@@ -9,6 +9,10 @@ from puna.cli.jobs import insecure_flag, showing_progress
 def pull(name: str, insecure: bool) -> None:
     """Download a model from Hugging Face or an Ollama registry, or bring it up to date."""
     from puna import store
+    from puna.cli import client
 
     with showing_progress() as progress:
-        store.pull(name, progress=progress, insecure=insecure, any_host=True)
+        if client.is_named():
+            client.pull(name, progress, insecure)
+        else:
+            store.pull(name, progress=progress, insecure=insecure, any_host=True)

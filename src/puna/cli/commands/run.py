@@ -1,19 +1,21 @@
 import time
 from collections.abc import Generator
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from puna.cli.flags import WithFlags, given, load, option_flags, setting_flags, structure_flags
+from puna.cli.flags import given, load, option_flags, setting_flags, structure_flags
+from puna.cli.ollama_flags import WithOllamaFlags, ollama_flags, pull_insecurely, translated
 from puna.cli.replies import Printer, write_calls
 from puna.cli.terminal import interactive, note, read_text, write, write_json, write_reasoning
 
 if TYPE_CHECKING:
-    from puna import Piece, Reply
+    from puna import Model, Piece, Reply
 
 
-@click.command(cls=WithFlags, flags=lambda: setting_flags() + option_flags() + structure_flags())
+@click.command(cls=WithOllamaFlags, flags=lambda: setting_flags() + option_flags() + structure_flags() + ollama_flags())
 @click.argument("name", metavar="MODEL")
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @click.option("--system", help="A system prompt.")
@@ -25,10 +27,11 @@ def run(
 ) -> None:
     """Answer a prompt, or chat.
 
-    Piped input comes after PROMPT. With neither, a chat begins. The defaults in brackets apply where the model states
-    none.
+    Piped input comes after PROMPT. With neither, a chat begins. An embedding model prints the prompt's vector. The
+    defaults in brackets apply where the model states none.
     """
-    options, chatting = given(values, option_flags() + structure_flags()), not words and interactive()
+    options = translated(given(values, option_flags() + structure_flags()), values)
+    chatting = not words and interactive()
     whole = as_json or options.get("n", 1) > 1
     if raw and (system is not None or values["chat_template"]):
         raise click.UsageError("--raw uses no template, so it takes neither --system nor --chat-template")
@@ -37,10 +40,20 @@ def run(
     if chatting and whole:
         raise click.UsageError("--json and --n need a PROMPT or piped input")
 
+    if values["insecure"]:
+        pull_insecurely(name)
     start = time.perf_counter()
     with load(name, values) as model:
         if verbose:
             note(f"Loaded in {time.perf_counter() - start:.2f} s, with a context of {model.context} tokens")
+        if model.embeds:
+            if options or raw or system is not None:
+                raise click.UsageError("an embedding model takes no flags that are for writing text")
+            write_json(_embedding(model, _prompt(words), values["truncate"] is not False, values["dimensions"]))
+            return
+        if values["truncate"] is not None or values["dimensions"] is not None:
+            raise click.UsageError("--truncate and --dimensions are for embedding models")
+        new_printer = partial(Printer, model, verbose, not values["hidethinking"])
         opening = [] if system is None else [{"role": "system", "content": system}]
 
         def ask(turns: list[dict[str, str]]) -> Generator["Piece", None, None]:
@@ -51,16 +64,16 @@ def run(
         if chatting:
             from puna.cli.conversation import converse
 
-            converse(model, ask, verbose)
+            converse(ask, new_printer)
             return
         prompt = _prompt(words)  # only now, so that whatever feeds the pipe has worked while the model loaded
-        turns, printer = [{"role": "user", "content": prompt}], Printer(model, verbose)
+        turns, printer = [{"role": "user", "content": prompt}], new_printer()
         if not whole:
             printer.stream(ask(turns))
             return
         reply = model.generate(prompt, **options) if raw else model.chat([*opening, *turns], **options)
         for number, choice in enumerate(reply.choices, 1):
-            _show(choice, number, as_json)
+            _show(replace(choice, reasoning="") if values["hidethinking"] else choice, number, as_json)
             printer.report(choice)
 
 
@@ -69,6 +82,12 @@ def _prompt(words: tuple[str, ...]) -> str:
     if not prompt and not words:
         raise click.ClickException("there is no prompt; give one as an argument or pipe it in")
     return prompt
+
+
+def _embedding(model: "Model", text: str, truncate: bool, dimensions: int | None) -> list[float]:
+    ids = model.tokenize(text, add_special=True)
+    (vector,) = model.embed([model.truncate(ids, model.context) if truncate else ids], dimensions=dimensions)
+    return vector.tolist()
 
 
 def _show(choice: "Reply", number: int, as_json: bool) -> None:

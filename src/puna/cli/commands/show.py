@@ -9,7 +9,9 @@ from puna.cli.jobs import amount, write_table
 from puna.cli.terminal import write, write_json
 
 if TYPE_CHECKING:
-    from puna.store import Description
+    from puna.cli.client import Shown
+
+Tables = dict[str, list[list[str]]]
 
 _PREVIEW_LINES, _PREVIEW_ITEMS, _WIDEST_VALUE = 2, 8, 80
 _TEMPLATE = "tokenizer.chat_template"
@@ -28,65 +30,59 @@ _TEMPLATE = "tokenizer.chat_template"
 @click.option("--verbose", "-v", is_flag=True, help="Also show the metadata and the tensors.")
 def show(name: str, verbose: bool, **wanted: bool) -> None:
     """Describe a stored model or a GGUF file."""
+    import msgspec
+
     from puna import store
-    from puna.store.cache import model_of
+    from puna.cli import client
 
-    if sum(wanted.values()) > 1:
-        raise click.UsageError(f"give only one of {', '.join(f'--{part}' for part in wanted if wanted[part])}")
-    model = model_of(name, [Path(name).absolute()], []) if os.path.isfile(name) else store.find(name)
-    shown = store.show(model, verbose=wanted["json"])
-    if wanted["json"]:
-        template = puna.show(model.path).metadata.get(_TEMPLATE)
-        write_json(
-            {"metadata": shown.model_info | ({_TEMPLATE: template} if template else {}), "tensors": shown.tensors}
-        )
-        return
-    if wanted["metadata"] or wanted["tensors"]:
-        write_table(_tables(model.path)["Metadata" if wanted["metadata"] else "Tensors"])
-        return
-    texts = {
-        "license": "\n".join(shown.model.licenses),
-        "modelfile": shown.modelfile,
-        "parameters": shown.parameters,
-        "system": shown.model.system,
-        "template": shown.template,
-    }
-    if chosen := [text for part, text in texts.items() if wanted[part]]:
-        write(chosen[0].removesuffix("\n") + "\n" if chosen[0] else "")
-        return
-    for title, rows in _sections(shown, verbose).items():
-        if rows:
-            click.echo(f"  {title}")
-            write_table(rows, "    ")
-            click.echo()
+    if len(parts := [part for part in wanted if wanted[part]]) > 1:
+        raise click.UsageError(f"give only one of {', '.join(f'--{part}' for part in parts)}")
+    part, is_file = next(iter(parts), None), os.path.isfile(name)
+    if client.is_named() and not is_file:
+        shown = client.show(name, verbose=part == "json")
+        metadata, tensors = shown.model_info, [[t["name"], t["type"], str(t["shape"])] for t in shown.tensors]
+    else:
+        model = store.under_name(name, store.Source(path=Path(name).absolute())) if is_file else store.find(name)
+        shown = msgspec.convert(store.show(model, verbose=part == "json").plain(), client.Shown, from_attributes=True)
+        file = puna.show(model.path)
+        metadata = dict(file.metadata)
+        tensors = [[key, t.type, str(list(t.shape[::-1])), amount(t.size)] for key, t in file.tensors.items()]
+    tables = {"Metadata": [[key, _short(value)] for key, value in sorted(metadata.items())], "Tensors": tensors}
+
+    if part == "json":
+        template = {_TEMPLATE: metadata[_TEMPLATE]} if _TEMPLATE in metadata else {}
+        write_json({"metadata": shown.model_info | template, "tensors": shown.tensors})
+    elif part in ("metadata", "tensors"):
+        write_table(tables[part.title()])
+    elif part:
+        text = getattr(shown, part)
+        write(text and text.removesuffix("\n") + "\n")
+    else:
+        for title, rows in _sections(shown, tables if verbose else {}).items():
+            if rows:
+                click.echo(f"  {title}")
+                write_table(rows, "    ")
+                click.echo()
 
 
-def _sections(shown: "Description", verbose: bool) -> dict[str, list[list[str]]]:
-    model, info = shown.model, shown.model_info
-    architecture = info["general.architecture"]
+def _sections(shown: "Shown", tables: Tables) -> Tables:
+    info = shown.model_info
+    architecture = info.get("general.architecture")
     facts = {
         "architecture": architecture,
-        "parameters": model.details.parameter_size,
+        "parameters": shown.details.parameter_size,
         "context length": info.get(f"{architecture}.context_length"),
         "embedding length": info.get(f"{architecture}.embedding_length"),
-        "quantization": model.details.quantization_level,
-        "requires": model.requires,
+        "quantization": shown.details.quantization_level,
+        "requires": shown.requires,
     }
     return {
         "Model": [[name, str(value)] for name, value in facts.items() if value],
         "Capabilities": [[capability] for capability in shown.capabilities],
         "Parameters": [line.split(None, 1) for line in shown.parameters.split("\n") if line],
-        **(_tables(model.path) if verbose else {}),
-        "System": _preview(model.system),
-        "License": _preview("\n".join(model.licenses)),
-    }
-
-
-def _tables(path: Path) -> dict[str, list[list[str]]]:
-    file = puna.show(path)
-    return {
-        "Metadata": [[key, _short(value)] for key, value in sorted(file.metadata.items())],
-        "Tensors": [[name, t.type, str(list(t.shape[::-1])), amount(t.size)] for name, t in file.tensors.items()],
+        **tables,
+        "System": _preview(shown.system),
+        "License": _preview(shown.license),
     }
 
 
