@@ -9,17 +9,20 @@ from puna.graph.plan import Life, plan
 from puna.graph.step import MAX_RUNS
 from puna.graph.value import Rows
 from puna.models.trace import Traced
+from puna.nn.vision import Stage
 from puna.state.store import bytes_for
 
 STEP_TOKENS = 512
+ENCODED_BYTES = 128 << 20  # of the latest images' rows
+CUT_BYTES = 64 << 20  # of the latest images' views
 _RUNTIME = 96 << 20  # the tokenizer, the kernels and the template's process
 _SAFE_SHARE = 0.9  # of the available memory
 _USEFUL_CONTEXT = 2048  # weights stay in their file rather than leave less than this
 
 
 def capacity(model: Traced, context: int) -> int:
-    """The most tokens in a step. An encoder must have its whole text in one."""
-    return max(STEP_TOKENS, context) if model.encoder else STEP_TOKENS
+    """The most tokens in a step. An encoder must have its whole text in one, and a decoder a whole span."""
+    return max(STEP_TOKENS, context) if model.encoder else STEP_TOKENS + model.layout.longest_span
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,24 @@ def _scratch(graph: Graph, tokens: int, outputs: int) -> int:
     return plan(lives)[1]
 
 
+def _for_images(stages: list[Stage]) -> int:
+    def size(stage: Stage) -> int:
+        rows = stage.most_rows
+        inputs = 4 * rows * stage.layout.supplied_width
+        return inputs + _scratch(stage.graph, rows, rows) + bytes_for(stage.layout, rows, rows)
+
+    return sum(map(size, stages)) + ENCODED_BYTES + CUT_BYTES if stages else 0
+
+
 def plan_memory(models: list[Traced], context: int | None, available: int) -> Plan:
     """For a model and any draft model, which have the same context and share the cache budget."""
     trained = models[0].config.context
     if context is not None and context > trained:
         raise RequestError(f"a context of {context} tokens was asked for, but the model was trained on {trained}")
     wanted = context or trained
-    weights = sum({t.data.ctypes.data: t.data.size for m in models for g in m.graphs for t in g.tensors}.values())
+    stages = models[0].vision.stages if models[0].vision else []
+    graphs, images = [g for m in models for g in m.graphs] + [stage.graph for stage in stages], _for_images(stages)
+    weights = sum({t.data.ctypes.data: t.data.size for g in graphs for t in g.tensors}.values())
 
     def scratch(tokens: int) -> int:
         sizes = [
@@ -60,7 +74,7 @@ def plan_memory(models: list[Traced], context: int | None, available: int) -> Pl
             for m in models
             for g in m.graphs
         ]
-        return sum(_scratch(*size) for size in sizes)
+        return images + sum(_scratch(*size) for size in sizes)
 
     def cache(tokens: int) -> int:
         return sum(bytes_for(model.layout, tokens, STEP_TOKENS) for model in models)

@@ -5,13 +5,13 @@ import queue
 import secrets
 import threading
 from collections.abc import Callable
-from itertools import zip_longest
+from itertools import repeat, zip_longest
 from pathlib import Path
 from typing import NoReturn
 
 from puna.engine.denoising import Denoising
 from puna.engine.jobs import Encoding, Generation, Job, Saving, Scoring, Ticket
-from puna.engine.messages import Encode, Event, Generate, Request, Restore, Save, Score, Usage
+from puna.engine.messages import Encode, Event, Generate, Request, Restore, Save, Score, Text, Usage
 from puna.engine.scheduler import Scheduler
 from puna.errors import RequestError
 from puna.state import saved
@@ -101,15 +101,15 @@ class Engine:
                     for i, guide in zip_longest(range(options.n), guides)
                 ]
             case Score(text) if runner.model.diffusion:
-                return [Encoding(ticket, 0, text.tokens, None, "none")]
+                return [Encoding(ticket, 0, Text([], text.tokens), None, "none")]
             case Save() | Restore() if runner.model.diffusion:
                 raise RequestError("save_state and load_state need a cache, and a diffusion model keeps none")
             case Score(text):
                 return [Scoring(ticket, text)]
-            case Encode(texts, pooling, segments):
+            case Encode(texts, pooling, segments, insets):
                 return [
-                    Encoding(ticket, i, text, segments[i] if segments else None, pooling)
-                    for i, text in enumerate(texts)
+                    Encoding(ticket, i, Text([], ids, insets=own), kinds, pooling)
+                    for i, (ids, kinds, own) in enumerate(zip(texts, segments or repeat(None), insets or repeat(())))
                 ]
             case Save(text, path):
                 return [Saving(ticket, text, path, self.fingerprint())]

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from puna.engine.images import Insets
 from puna.engine.lookup import Lookup
 from puna.engine.messages import Event, FinishReason, Generate, Logprob, Piece, Rows, Text, Usage
 from puna.engine.options import check_length
@@ -44,6 +45,9 @@ class Job:
     def __init__(self, ticket: Ticket, text: Text) -> None:
         self.ticket, self.tokens, self.source = ticket, list(text.tokens), text.source
         self.marks = {*text.marks, *range(_SNAPSHOT_INTERVAL, len(self.tokens), _SNAPSHOT_INTERVAL)}
+        self.insets = Insets(text.insets)
+        # All that its state depends on besides its tokens. Only jobs of the same scope share a prefix.
+        self.scope = self.insets.keys(self.source)
         self.cached: int | None = None
         self.follows: tuple[Job, int] | None = None  # it waits for that job to read that many tokens
         self.finished = False
@@ -59,17 +63,22 @@ class Job:
 
     @property
     def reusable(self) -> list[int]:
-        """The tokens whose state may come from the cache."""
-        return self.tokens[: len(self.tokens) - self.has_results]
+        """The keys of the tokens whose state may come from the cache."""
+        return self.keys(len(self.tokens) - self.has_results)
+
+    def keys(self, length: int) -> list[int]:
+        """Its first tokens as the prefix tree knows them."""
+        return self.tokens[:length] if self.source else self.insets.keys(self.tokens[:length])
 
     def source_run(self) -> Run:
-        return Run(self.sequence, self.source, 0, len(self.source))
+        return Run(self.sequence, self.source, 0, len(self.source), insets=self.insets)
 
     def take_source(self, run: Run, results: NDArray[np.float32], runner: Runner) -> None:
         pass
 
     def run(self, count: int, draft: list[int]) -> Run:
-        return Run(self.sequence, self.tokens, self.sequence.length, self.sequence.length + count, draft=draft)
+        start, insets = self.sequence.length, None if self.source else self.insets
+        return Run(self.sequence, self.tokens, start, start + count, draft=draft, insets=insets)
 
     def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
         """Use a step's results. Returns the length to commit."""
@@ -82,14 +91,14 @@ class Job:
 class Encoding(Job):
     uses_cache = False
 
-    def __init__(self, ticket: Ticket, index: int, tokens: list[int], segments: list[int] | None, pooling: str) -> None:
-        super().__init__(ticket, Text([], tokens))
+    def __init__(self, ticket: Ticket, index: int, text: Text, segments: list[int] | None, pooling: str) -> None:
+        super().__init__(ticket, text)
         self._index, self._segments, self._pooling = index, segments, pooling
 
     def source_run(self) -> Run:
         every = range(len(self.source))
         outputs = {"cls": every[:1], "last": every[-1:]}.get(self._pooling, every)
-        return Run(self.sequence, self.source, 0, len(every), outputs, segments=self._segments)
+        return Run(self.sequence, self.source, 0, len(every), outputs, segments=self._segments, insets=self.insets)
 
     def take_source(self, run: Run, results: NDArray[np.float32], runner: Runner) -> None:
         self.ticket.emit(Rows(self._index, results.copy() if self._pooling == "none" else results.mean(0)))
@@ -118,12 +127,12 @@ class Saving(Job):
 
     def __init__(self, ticket: Ticket, text: Text, path: str, model: str) -> None:
         super().__init__(ticket, text)
-        self.tokens.pop()
+        del self.tokens[-1 if self.source else self.insets.stops_around(len(self.tokens) - 1)[0] :]
         self._path, self._model = Path(path), model
 
     def settle(self, runner: Runner) -> None:
         if not self.unread:
-            saved.save(self._path, runner.store, self.sequence, self.source, self.tokens, self._model)
+            saved.save(self._path, runner.store, self.sequence, self.scope, self.keys(len(self.tokens)), self._model)
             self.ticket.emit(Usage(len(self.source or self.tokens), cached_tokens=self.cached or 0))
             self.finished = True
 

@@ -4,7 +4,7 @@ import hashlib
 import logging
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -18,6 +18,7 @@ from puna.errors import RequestError, UnsupportedError
 from puna.gguf import ModelFile
 from puna.models.trace import Traced, trace
 from puna.nn import Task
+from puna.nn.vision import Vision
 from puna.nn.weights import Source
 from puna.state.store import bytes_for
 from puna.system import available_memory, usable_cores
@@ -35,6 +36,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     device: Literal["auto", "cpu", "cuda", "webgpu", "reference"] = "auto"
     speculate: bool = True
     kv_type: Literal["f16", "q8_0", "q4_0"] = "f16"
+    image_tokens: Positive | None = None
+
+
+class Projector(NamedTuple):
+    file: ModelFile
+    vision: Vision
 
 
 @dataclass(frozen=True)
@@ -45,20 +52,24 @@ class Prepared:
     models: list[Traced]
     settings: Settings
     plan: Plan
+    projector: Projector | None = None
 
 
-def prepare(file: ModelFile, draft: ModelFile | None, settings: Settings) -> Prepared:
-    with_head = settings.speculate and not draft
-    models = [trace(f.metadata, Source(f.tensors), settings.kv_type, with_head) for f in (file, draft) if f]
+def prepare(
+    file: ModelFile, draft: ModelFile | None, settings: Settings, projector: Projector | None = None
+) -> Prepared:
+    with_head, vision = settings.speculate and not draft, projector.vision if projector else None
+    models = [trace(file.metadata, Source(file.tensors), settings.kv_type, with_head, vision)]
+    if draft:
+        models.append(trace(draft.metadata, Source(draft.tensors), settings.kv_type))
     if head := models[0].head:
         models.append(head)
     if models[0].diffusion and settings.kv_type != "f16":
         raise RequestError("kv_type has no use with a diffusion model, which keeps no cache; leave it out")
     if draft:
         _check_draft(*models, settings=settings)
-    return Prepared(
-        file, models, settings, plan_memory(models, settings.context, settings.memory or available_memory())
-    )
+    plan = plan_memory(models, settings.context, settings.memory or available_memory())
+    return Prepared(file, models, settings, plan, projector)
 
 
 def _check_draft(*models: Traced, settings: Settings) -> None:
@@ -100,17 +111,19 @@ def load_scheduler(prepared: Prepared, backend: Backend | None = None) -> Schedu
 
 
 def start(prepared: Prepared, scheduler: Scheduler, tokenizer: Tokenizer) -> Engine:
-    return Engine(scheduler, tokenizer, cache(partial(_fingerprint, prepared.file, prepared.models[0])))
+    return Engine(scheduler, tokenizer, cache(partial(_fingerprint, prepared)))
 
 
-def _fingerprint(file: ModelFile, model: Traced) -> str:
+def _fingerprint(prepared: Prepared) -> str:
     """Covers every weight, since a fine-tuned model can differ from its base in nothing else."""
-    prefix = model.config.key("")
-    digest = hashlib.sha256(
-        repr(sorted((k, str(v)) for k, v in file.metadata.items() if k.startswith(prefix))).encode()
-    )
-    for name, tensor in sorted(file.tensors.items()):
-        digest.update(f"{name} {tensor.format}".encode())
-        digest.update(tensor.data.data)
-        tensor.drop_pages()
+    digest, files = hashlib.sha256(), {prepared.models[0].config.key(""): prepared.file}
+    if prepared.projector:
+        digest.update(f"{prepared.settings.image_tokens} tokens an image".encode())
+        files["clip."] = prepared.projector.file
+    for prefix, file in files.items():
+        digest.update(repr(sorted((k, str(v)) for k, v in file.metadata.items() if k.startswith(prefix))).encode())
+        for name, tensor in sorted(file.tensors.items()):
+            digest.update(f"{name} {tensor.format}".encode())
+            digest.update(tensor.data.data)
+            tensor.drop_pages()
     return digest.hexdigest()

@@ -1,5 +1,6 @@
 """What goes to the engine and what comes back. All of it is plain data, already checked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -7,20 +8,46 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.engine.options import Options
+from puna.nn.vision import Slots
 from puna.text.calls import ToolCallDelta
 from puna.text.guide import Guidance
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """An image as a model's family has cut it."""
+
+    digest: bytes  # SHA-256 of its content
+    views: Sequence[NDArray[Any]]
+    rows: int  # that all its views give
+
+
+@dataclass(frozen=True)
+class Inset:
+    """The tokens from `start` on take a picture's rows from `first_row` on."""
+
+    start: int
+    slots: Slots
+    picture: Picture
+    first_row: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.slots.length
 
 
 @dataclass(frozen=True)
 class Text:
     """Tokens for the model, and for an encoder-decoder model the `source` that its encoder reads.
 
-    `marks` are lengths at which later prompts are likely to part from this one.
+    `marks` are lengths at which later prompts are likely to part from this one. `insets`, in order, are in the
+    source if there is one.
     """
 
     tokens: list[int]
     source: list[int] = field(default_factory=list)
     marks: tuple[int, ...] = ()
+    insets: tuple[Inset, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +70,7 @@ class Encode:
     texts: list[list[int]]
     pooling: str
     segments: list[list[int]] | None = None
+    insets: list[tuple[Inset, ...]] | None = None
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from puna.backends import Backend, Memory
 from puna.engine.budget import STEP_TOKENS, capacity
+from puna.engine.images import Insets, Viewer
 from puna.engine.sampler import DraftSampler, Sampler
-from puna.graph.step import NONE, Step
+from puna.graph.step import AS_TEXT, NONE, Step
 from puna.models.trace import Traced
 from puna.nn import Task
 from puna.state.store import Sequence, Store
@@ -28,6 +29,7 @@ class Run:
     sampler: Sampler | DraftSampler | None = None
     segments: list[int] | None = None
     guide: Guide | None = None
+    insets: Insets | None = None
     first_token: int = 0  # its first row among the step's tokens, once it has run
     first_output: int = 0  # its first row among the step's results, once it has run
 
@@ -48,6 +50,7 @@ class Runner:
         self._encoder, self._decoder = (
             backend.compile(graph, self.step, memory) if graph else None for graph in (model.encoder, model.decoder)
         )
+        self.viewer = Viewer(model.vision, backend) if model.vision else None
 
     def encode(self, runs: list[Run]) -> NDArray[np.float32]:
         assert self._encoder
@@ -66,7 +69,7 @@ class Runner:
         for r, run in enumerate(runs):
             sequence, first, slots = run.sequence, len(tokens), run.sequence.slots
             tokens += [
-                (token, i, i, run.segments[i] if run.segments else 0, r, slots.get(i + 1, NONE))
+                (token, i, i, run.segments[i] if run.segments else 0, r, slots.get(i + 1, NONE), *AS_TEXT)
                 for i, token in enumerate(run.tokens[run.start : run.end] + run.draft, run.start)
             ]
             step.runs[r] = first, len(tokens) - first, sequence.source_length, sequence.start_slot
@@ -81,6 +84,9 @@ class Runner:
             else:
                 step.sampling[r]["sample"] = 0
         step.tokens[: len(tokens)] = tokens
+        for run in runs:
+            if run.insets:
+                run.insets.write(step, run.first_token, run.start, run.end + len(run.draft))
         if outputs:
             step.outputs[: len(outputs)] = outputs
         step.token_count[0], step.run_count[0], step.output_count[0] = len(tokens), len(runs), len(outputs)

@@ -15,6 +15,7 @@ from puna.state.tree import shared_length
 
 _BUSY_STEP_TOKENS = 128  # while others are decoding, so that a long prompt delays their tokens only a little
 _WORTH_WAITING = 16  # shared tokens for which a job waits until another has read them
+_STEPS_BETWEEN_VIEWS = 16  # that other jobs get while one waits for an image, each view of which takes far longer
 
 
 class Scheduler:
@@ -22,6 +23,7 @@ class Scheduler:
         self.runner, self.store, self._speculator = runner, runner.store, speculator
         self.waiting: deque[Ticket] = deque()
         self.running: list[Job] = []  # the oldest is first
+        self._steps_since_view = _STEPS_BETWEEN_VIEWS
 
     @property
     def idle(self) -> bool:
@@ -38,10 +40,11 @@ class Scheduler:
         for job in [job for job in self.running if job.ticket.cancelled]:
             self._retire(job)
         self._admit()
-        if unencoded := [job for job in self.running if len(job.source) > job.sequence.source_length]:
+        ready = self._look()
+        if unencoded := [job for job in ready if len(job.source) > job.sequence.source_length]:
             self._encode(unencoded)
-        elif self.running:
-            self._decode()
+        elif ready:
+            self._decode(ready)
 
     def fail_all(self, error: Exception) -> None:
         for ticket in {*self.waiting, *(job.ticket for job in self.running)}:
@@ -77,7 +80,7 @@ class Scheduler:
     def _start(self, job: Job) -> bool:
         if job.follows and job.follows[0] in self.running and job.follows[0].progress < job.follows[1]:
             return False
-        job.sequence = self.store.match(job.source, job.reusable) if job.uses_cache else self.store.empty()
+        job.sequence = self.store.match(job.scope, job.reusable) if job.uses_cache else self.store.empty()
         job.follows = self._leader(job) if job.uses_cache else None
         if job.follows:
             self.store.release(job.sequence)
@@ -90,15 +93,38 @@ class Scheduler:
 
     def _leader(self, job: Job) -> tuple[Job, int] | None:
         """A running job that is about to read much of this one's prompt, and how much."""
-        key = prefix_key(job.source, job.reusable)
+        key = prefix_key([], job.reusable)
         for other in self.running:
-            if other.uses_cache and other.source == job.source and (other.unread > 1 or not other.progress):
-                shared = shared_length(key, prefix_key(other.source, other.tokens)) - 1
+            if other.uses_cache and other.scope == job.scope and (other.unread > 1 or not other.progress):
+                shared = len(job.source) + shared_length(key, prefix_key([], other.keys(len(other.tokens)))) - 1
                 least = 1 if other.ticket is job.ticket else _WORTH_WAITING
                 if shared > other.progress and shared - job.progress >= least:
                     other.marks.add(shared - len(job.source))
                     return other, shared
         return None
+
+    def _look(self) -> list[Job]:
+        """The jobs that have the images which they may read in this step. It encodes a view for the oldest other."""
+        if not (viewer := self.runner.viewer):
+            return list(self.running)
+        missing = {job: viewer.missing(job.insets, *self._ahead(job)) for job in self.running if job.insets}
+        ready = [job for job in self.running if not missing.get(job)]
+        self._steps_since_view += 1
+        for job, picture in missing.items():
+            if picture and (not ready or self._steps_since_view > _STEPS_BETWEEN_VIEWS):
+                self._steps_since_view = 0
+                try:
+                    viewer.encode_next_view(picture, job.insets.held[picture.digest])
+                except PunaError as error:
+                    self._fail(job.ticket, error)
+                return []
+        return ready
+
+    def _ahead(self, job: Job) -> tuple[int, int]:
+        """The most that a job can read in its next step, of the text that has its images."""
+        if job.source:
+            return job.sequence.source_length, len(job.source)
+        return job.sequence.length, job.sequence.length + self.runner.step_tokens
 
     def _encode(self, jobs: list[Job]) -> None:
         runs: dict[Job, Run] = {}
@@ -121,14 +147,16 @@ class Scheduler:
                 continue
             self.store.commit(job.sequence, 0)
             if job.uses_cache:
-                self.store.remember(job.sequence, job.source, [])
+                self.store.remember(job.sequence, job.scope, [])
             self._settle(job)
             if job in self.running and not job.sequence.source_length:  # it will read again, once the others have
                 self.running.remove(job)
                 self.running.append(job)
 
-    def _decode(self) -> None:
-        counts = self._share_out()
+    def _decode(self, ready: list[Job]) -> None:
+        counts = self._share_out(ready)
+        if self.store.layout.longest_span:
+            counts = self._in_whole_spans(counts)
         decoding = [job for job in counts if isinstance(job, Generation) and job.unread == 1]
         speculator = self._speculator if len(decoding) == len(counts) else None
         drafts = speculator.propose(decoding) if speculator else {}
@@ -149,16 +177,16 @@ class Scheduler:
                 self._fail(job.ticket, error)
                 continue
             for mark in self._marks(job, run):
-                self.store.remember(job.sequence, job.source, job.tokens[:mark])
+                self.store.remember(job.sequence, job.scope, job.keys(mark))
             self.store.commit(job.sequence, length)
             if self._speculator and self.runner.model.head:
                 self._speculator.follow(job, self.runner.step.states[run.first_token :][: length - run.start])
             self._settle(job)
 
-    def _share_out(self) -> dict[Job, int]:
+    def _share_out(self, ready: list[Job]) -> dict[Job, int]:
         """How many tokens each job reads. The oldest prompt always gets some, and then the shortest go first."""
-        counts = {job: 1 for job in self.running if job.unread == 1}
-        prompts = [job for job in self.running if job.unread > 1]
+        counts = {job: 1 for job in ready if job.unread == 1}
+        prompts = [job for job in ready if job.unread > 1]
         if prompts:
             room = min(self.runner.step_tokens - len(counts), _BUSY_STEP_TOKENS if counts else STEP_TOKENS)
             counts[prompts[0]] = min(prompts[0].unread, max(1, room // 4))
@@ -167,6 +195,17 @@ class Scheduler:
                 if more := min(room, job.unread - counts.get(job, 0)):
                     counts[job], room = counts.get(job, 0) + more, room - more
         return counts
+
+    def _in_whole_spans(self, counts: dict[Job, int]) -> dict[Job, int]:
+        """A run that would end within a span goes on to its end, or else stops before it. The oldest has room."""
+        spare, whole = self.runner.step.capacity - sum(counts.values()), {}
+        for job, count in counts.items():
+            before, after = (
+                stop - job.sequence.length for stop in job.insets.stops_around(job.sequence.length + count)
+            )
+            if (kept := after if after - count <= spare else before) > 0:
+                whole[job], spare = kept, spare - (kept - count)
+        return whole
 
     def _marks(self, job: Job, run: Run) -> list[int]:
         """The lengths within a run at which the state is worth remembering."""
@@ -212,7 +251,7 @@ class Scheduler:
 
     def _retire(self, job: Job) -> None:
         if job.uses_cache and job.sequence.length:
-            self.store.remember(job.sequence, job.source, job.tokens[: job.sequence.length])
+            self.store.remember(job.sequence, job.scope, job.keys(job.sequence.length))
         self._release(job)
 
     def _release(self, job: Job) -> None:

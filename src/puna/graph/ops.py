@@ -73,10 +73,14 @@ class Mix(Op):
 
 @dataclass(frozen=True, eq=False)
 class Angles(Joint):
-    """The cosines, then the sines, of each token's position times each frequency, all times `magnitude`."""
+    """The cosines, then the sines, of each token's position times each frequency, all times `magnitude`.
+
+    `axes` says for each frequency what is added to the position: 0 for nothing, 1 for `down` and 2 for `across`.
+    """
 
     frequencies: NDArray[np.float32]
     magnitude: float
+    axes: NDArray[np.int32] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,11 +115,13 @@ class Visibility:
     """Which keys a query sees. A window counts the query's own token.
 
     If `chunked`, the window does not slide: it starts at the last multiple of its length.
+    With `spans`, "earlier" goes on to the end of the token's span if it has one, and the others are its span alone.
     """
 
     keys: Literal["earlier", "all", "source"] = "earlier"
     window: int | None = None
     chunked: bool = False
+    spans: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +142,16 @@ class Attention(Joint):
 
 class Select(Joint):
     """The rows of the tokens whose results were asked for."""
+
+
+@dataclass(frozen=True)
+class Supplied(Joint):
+    """For each token that has one, its row of the step's `supplied`, from column `first` on.
+
+    The others get their row of the input, or zeros if there is none.
+    """
+
+    first: int
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,22 @@ def _record(**fields: str) -> np.dtype[np.void]:
 
 # `index` is the place in the sequence and the cache, and `position` is what rotary and learned embeddings see.
 # The recurrent state after a token is written to slot `save`, unless that is NONE.
-TOKEN = _record(id="i4", index="i4", position="i4", segment="i4", run="i4", save="i4")
+# The rest is zero for text. A `supplied` token has a row in the step's array of that name, lies `down` and `across`
+# from its position on rope's other axes, and may belong to a span of indices whose tokens see each other.
+TOKEN = _record(
+    id="i4",
+    index="i4",
+    position="i4",
+    segment="i4",
+    run="i4",
+    save="i4",
+    supplied="i4",
+    down="i4",
+    across="i4",
+    span_start="i4",
+    span_end="i4",
+)
+AS_TEXT = (0, 0, 0, 0, 0)
 # The run's tokens start at row `first`. Its recurrent state is read from `slot`, or is zero if that is NONE.
 RUN = _record(first="i4", length="i4", source_length="i4", slot="i4")
 # The sampler knows the first `seen` tokens of its run's history, and `random` keys its random numbers.
@@ -69,6 +84,7 @@ class Step:
         self.outputs = np.zeros(capacity, OUTPUT)
         self.pages = [np.zeros((MAX_RUNS, math.ceil(context / PAGE)), np.int32) for _ in layout.caches]
         self.states = np.zeros((capacity, layout.state_width), np.float32)
+        self.supplied = np.zeros((capacity, layout.supplied_width), np.float32)
 
         self.sampling = np.zeros(MAX_RUNS, SAMPLING)
         self.history = np.zeros((MAX_RUNS, context + 1), np.int32)

@@ -19,7 +19,7 @@ def gemma(w: Weights, c: Config, batch: Batch) -> Value:
 
 
 def embed(w: Weights, batch: Batch) -> Value:
-    return nn.embed(w.token_embd, batch) * math.sqrt(w.config.width)
+    return nn.embed(w.token_embd, batch, scale=math.sqrt(w.config.width))
 
 
 def head(w: Weights, x: Value, batch: Batch, cap: float | None = None) -> Value:

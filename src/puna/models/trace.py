@@ -12,6 +12,7 @@ from puna.graph.value import Value, derive, require
 from puna.models.registry import forward
 from puna.nn import Batch, Config, Task, Weights
 from puna.nn.batch import Diffusion, Outcome, pooling
+from puna.nn.vision import Vision
 from puna.nn.weights import HeadWeights, Source
 
 
@@ -25,28 +26,33 @@ class Traced:
     encoder: Graph | None  # runs whole texts
     diffusion: Diffusion | None = None  # then the encoder samples, and there is no decoder
     head: "Traced | None" = None  # from a hidden state and the token picked from it, drafts the token after that
+    vision: Vision | None = None
 
     @property
     def graphs(self) -> list[Graph]:
         return [graph for graph in (self.encoder, self.decoder) if graph]
 
 
-def trace(metadata: Metadata, source: Source, kv_type: str = "f16", with_head: bool = False) -> Traced:
+def trace(
+    metadata: Metadata, source: Source, kv_type: str = "f16", with_head: bool = False, vision: Vision | None = None
+) -> Traced:
     config = Config(metadata, metadata.text("general.architecture"))
     function, causal = forward(config.architecture), config.flag("attention.causal", True)
     batch = Batch(Layout(kv_type), Outcome(), causal, "tokens" if causal and pooling(config) == "none" else "step")
+    if vision:
+        batch.layout.supplied_width, batch.layout.longest_span = vision.width, vision.longest_span
     result = function(Weights(source, config), config, batch)
     source.finish()
     outcome = batch.outcome
     if outcome.task is not Task.GENERATE:
-        return Traced(config, outcome.task, outcome.pooling, batch.layout, None, build(result))
+        return Traced(config, outcome.task, outcome.pooling, batch.layout, None, build(result), vision=vision)
     if outcome.diffusion:
         return Traced(config, Task.GENERATE, "none", batch.layout, None, _sampling(result, batch), outcome.diffusion)
     require(batch.holds == "tokens", "it generates text, yet its attention is not causal")
     head = _trace_head(config, source, kv_type) if with_head and outcome.state else None
     decoder, stores = _sampling(result, batch, keep=bool(head)), source_stores(result)
     encoder = build(None, stores) if stores else None
-    return Traced(config, Task.GENERATE, "none", batch.layout, decoder, encoder, head=head)
+    return Traced(config, Task.GENERATE, "none", batch.layout, decoder, encoder, head=head, vision=vision)
 
 
 def _sampling(logits: Value, batch: Batch, keep: bool = False) -> Graph:

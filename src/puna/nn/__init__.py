@@ -4,7 +4,7 @@ from puna.graph.value import Value, require
 from puna.nn.attention import Keys, attend, cross_attention, project_qkv, remember, self_attention
 from puna.nn.batch import Batch, Task, denoising
 from puna.nn.config import Config
-from puna.nn.ends import embed, embed_positions, embed_segments, encoder_head, head, logits
+from puna.nn.ends import embed, embed_positions, embed_segments, encoder_head, head, logits, supplied
 from puna.nn.experts import (
     SIGMOID,
     SOFTMAX,
@@ -93,6 +93,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "softcap",
+    "supplied",
     "tanh",
     "total",
     "yarn_growth",

@@ -33,6 +33,7 @@ def self_attention(
     *,
     scale: float | None = None,
     window: int | None = None,
+    spans: bool = False,
     softcap: float | None = None,
     bias: NDArray[np.float32] | None = None,
     gated: bool = False,
@@ -42,6 +43,7 @@ def self_attention(
     """The usual layer. Head norms and sinks are applied if the file has them.
 
     With `gated`, each query head comes with a gate for its result. `sharpness` multiplies each token's queries.
+    With `spans`, an image's tokens see each other, and an image encoder's stay within their windows.
     """
     c = layer.config
     q, k, v = project_qkv(layer, x, gated)
@@ -52,7 +54,8 @@ def self_attention(
     if rope:
         q, k = rope(q, c.key_width), rope(k, c.key_width)
     sinks = layer.attn_sinks.array(c.heads) if layer.attn_sinks else None
-    attended = attend(q * sharpness, remember(k, v, c.kv_heads, batch, window), scale, softcap, bias, sinks)
+    keys = remember(k, v, c.kv_heads, batch, window, spans=spans)
+    attended = attend(q * sharpness, keys, scale, softcap, bias, sinks)
     return linear(layer[output], attended * sigmoid(gate) if gated else attended, x.width)
 
 
@@ -75,10 +78,17 @@ def project_qkv(layer: Weights, x: Value, gated: bool = False) -> list[Value]:
 
 
 def remember(
-    k: Value, v: Value | int, heads: int, batch: Batch, window: int | None = None, chunked: bool = False
+    k: Value,
+    v: Value | int,
+    heads: int,
+    batch: Batch,
+    window: int | None = None,
+    chunked: bool = False,
+    spans: bool = False,
 ) -> Keys:
     """Put keys and values in the cache. If `v` is a number, the values are so many first columns of each key."""
-    return _store(k, v, heads, batch, batch.holds, Visibility("earlier" if batch.causal else "all", window, chunked))
+    visibility = Visibility("earlier" if batch.causal else "all", window, chunked, spans)
+    return _store(k, v, heads, batch, batch.holds, visibility)
 
 
 def _store(k: Value, v: Value | int, heads: int, batch: Batch, holds: Holds, visibility: Visibility) -> Keys:

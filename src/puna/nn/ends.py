@@ -5,8 +5,8 @@ A drafting head is one more layer of its family between other ends, so these blo
 
 from typing import Literal
 
-from puna.graph.ops import Embed, Given, Select
-from puna.graph.value import Rows, Value
+from puna.graph.ops import Embed, Given, Select, Supplied
+from puna.graph.value import Rows, Value, require
 from puna.nn.batch import Batch, Task, pooling
 from puna.nn.functions import Activation, side_by_side, sigmoid, tanh
 from puna.nn.layers import linear, product, rms_norm
@@ -20,11 +20,21 @@ def _look_up(
     return Value(Embed(w.matrix(entries, width), field), (), width, batch.rows)
 
 
-def embed(w: Weights, batch: Batch, width: int | None = None) -> Value:
-    """In a drafting head, each token is merged with the hidden state from which it was picked."""
+def supplied(batch: Batch, first: int, width: int, otherwise: Value | None = None) -> Value:
+    """Columns of the rows that come with some tokens, such as an image's. Other tokens get `otherwise`, or zeros."""
+    require(first + width <= batch.layout.supplied_width, "the rows of its images are too narrow")
+    return Value(Supplied(first), (otherwise,) if otherwise else (), width, batch.rows)
+
+
+def embed(w: Weights, batch: Batch, width: int | None = None, scale: float = 1) -> Value:
+    """An image's rows, which are not scaled, take the place of those of the main table: the one given no `width`.
+
+    In a drafting head, each token is merged with the hidden state from which it was picked.
+    """
     if (nextn := batch.nextn) is None:
-        return _look_up(w, batch, w.config.vocabulary, "id", width)
-    x = _look_up(nextn.embed_tokens or w, batch, w.config.vocabulary, "id")
+        x = _look_up(w, batch, w.config.vocabulary, "id", width) * scale
+        return supplied(batch, 0, x.width, x) if batch.layout.supplied_width and width is None else x
+    x = _look_up(nextn.embed_tokens or w, batch, w.config.vocabulary, "id") * scale
     state = Value(Given(), (), x.width, batch.rows)
     return linear(nextn.eh_proj, side_by_side([rms_norm(nextn.enorm, x), rms_norm(nextn.hnorm, state)]), x.width)
 

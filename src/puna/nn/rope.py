@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,11 +28,18 @@ class Rope:
 
 
 def rope(
-    w: Weights, batch: Batch, neighbours: bool = False, *, whole_pairs: bool = True, magnitude: float | None = None
+    w: Weights,
+    batch: Batch,
+    neighbours: bool = False,
+    *,
+    whole_pairs: bool = True,
+    magnitude: float | None = None,
+    axes: Literal["in sections", "in turn"] | None = None,
 ) -> Rope:
     """One table of angles, for all the layers that are given it.
 
-    For YaRN, `whole_pairs` rounds the ends of its ramp, and `magnitude` replaces what the file implies.
+    For YaRN, `whole_pairs` rounds the ends of its ramp, and `magnitude` replaces what the file implies. `axes`
+    says how the frequencies are shared among an image's axes; for text, which has one position on all, it is no matter.
     """
     c = w.config
     width, base = c.count("rope.dimension_count", c.key_width), c.positive("rope.freq_base", 10000)
@@ -48,7 +56,8 @@ def rope(
             raise UnsupportedError(
                 f"the model asks for {other[:80]!r} rope scaling; puna has linear, longrope and yarn"
             )
-    return _table(frequencies, magnitude * c.positive("rope.scaling.attn_factor", 1), batch, neighbours)
+    shared = _axes(c, len(frequencies), axes == "in turn") if axes and batch.layout.supplied_width else None
+    return _table(frequencies, magnitude * c.positive("rope.scaling.attn_factor", 1), batch, neighbours, shared)
 
 
 def local_rope(c: Config, batch: Batch, base: float = 10000) -> Rope:
@@ -78,10 +87,25 @@ def _frequencies(width: int, base: float) -> NDArray[np.float64]:
     return base ** (-np.arange(0, width, 2) / width)
 
 
-def _table(frequencies: NDArray[np.float64], magnitude: float, batch: Batch, neighbours: bool) -> Rope:
-    return Rope(
-        Value(Angles(frequencies.astype(np.float32), magnitude), (), 2 * len(frequencies), batch.rows), neighbours
-    )
+def _table(
+    frequencies: NDArray[np.float64],
+    magnitude: float,
+    batch: Batch,
+    neighbours: bool,
+    axes: NDArray[np.int32] | None = None,
+) -> Rope:
+    angles = Angles(frequencies.astype(np.float32), magnitude, axes)
+    return Rope(Value(angles, (), 2 * len(frequencies), batch.rows), neighbours)
+
+
+def _axes(c: Config, pairs: int, in_turn: bool) -> NDArray[np.int32]:
+    """The axis of each frequency. Those that the second and third sections leave over follow the first."""
+    sections = c.metadata.integers(c.key("rope.dimension_sections"), low=0, high=_WIDEST)
+    require(len(sections) >= 3 and sections.sum() == pairs, f"rope's sections do not add up to {pairs}")
+    places = np.arange(pairs)
+    axes = places % 3 * (places // 3 < sections[places % 3]) if in_turn else np.repeat(range(3), sections[:3])
+    require(len(axes) == pairs, "rope has more than three sections")
+    return axes.astype(np.int32)
 
 
 def _divisors(w: Weights, pairs: int) -> NDArray[np.float32] | float:

@@ -1,7 +1,8 @@
 """Strict binding of a file's tensors. Asking for one states its name and shape, and none may be left unasked."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,14 @@ class Source:
     def has(self, name: str) -> bool:
         return name in self.tensors
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """Axes of length 1 do not count, since files differ in whether they write them."""
+    def find(self, name: str) -> Tensor:
         if name not in self.tensors:
             raise ModelFileError(f"the model lacks the tensor {name}; download or convert it again")
-        tensor = self.tensors[name]
+        return self.tensors[name]
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Axes of length 1 do not count, since files differ in whether they write them."""
+        tensor = self.find(name)
         if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1] or shape[-1] % tensor.format.block:
             raise ModelFileError(
                 f"the tensor {name} has the shape {tensor.shape}, but the model's settings need {shape}"
@@ -45,6 +49,10 @@ class Source:
                 f"puna has no use for the tensor {unclaimed[0]!r} (and {len(unclaimed) - 1} more), "
                 "so it does not know this variant of the architecture"
             )
+
+
+def _decoded(tensor: Tensor) -> NDArray[np.float32]:
+    return tensor.format.decode(tensor.data).reshape(tensor.shape)
 
 
 class Weights:
@@ -90,8 +98,16 @@ class Weights:
         return self._source.take(f"{self._prefix}weight", shape)
 
     def array(self, *shape: int, name: str = "weight") -> NDArray[np.float32]:
+        return _decoded(self._source.take(self._prefix + name, shape))
+
+    def later(self, *shape: int, name: str = "weight") -> Callable[[], NDArray[np.float32]]:
+        """An array that is checked now, but read only when it is first wanted."""
         tensor = self._source.take(self._prefix + name, shape)
-        return tensor.format.decode(tensor.data).reshape(shape)
+        return cache(lambda: _decoded(tensor))
+
+    def shape_of(self, name: str = "weight") -> tuple[int, ...]:
+        """For a size that no setting states."""
+        return self._source.find(self._prefix + name).shape
 
     def vector(self, *shape: int, name: str = "weight") -> Value:
         return constant(self.array(*shape, name=name))

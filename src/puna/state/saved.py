@@ -1,7 +1,8 @@
 """A sequence's state as a file.
 
-Version 1 is a safetensors file. It holds the source and the tokens, each cache's pages from the first that is still
-in its window, and the recurrent slot. Its metadata names the format and the model, and has a SHA-256 of the arrays.
+Version 1 is a safetensors file. It holds the source and the tokens, with an image's as the prefix tree knows them, each
+cache's pages from the first that is still in its window, and the recurrent slot. Its metadata names the format and the
+model, and has a SHA-256 of the arrays.
 """
 
 import hashlib

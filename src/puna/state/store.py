@@ -26,9 +26,18 @@ class Sequence:
     start_slot: int = NONE  # what the reserved step reads
 
 
-def prefix_key(source: list[int], tokens: list[int]) -> Key:
-    """All that a state depends on. The length comes first, so that no source is a prefix of another."""
-    return np.array([len(source), *source, *tokens], np.int64)
+def prefix_key(scope: list[int], tokens: list[int]) -> Key:
+    """All that a state depends on: its tokens, and in `scope` whatever bears on all of them, such as a source.
+
+    The length comes first, so that no scope is a prefix of another.
+    """
+    return np.array([len(scope), *scope, *tokens], np.int64)
+
+
+def content_keys(digest: bytes, first: int = 0, count: int = 4) -> list[int]:
+    """What stands in a key for content that is known by its SHA-256: its words in turn, made unlike any token id."""
+    words = ~(np.frombuffer(digest, "<u8") >> 1).astype(np.int64)
+    return words.take(np.arange(first, first + count), mode="wrap").tolist()
 
 
 def _pages(tokens: int) -> int:
@@ -42,6 +51,7 @@ def _first_page(cache: Cache, length: int) -> int:
 
 def bytes_for(layout: Layout, tokens: int, step: int) -> int:
     """The most that one sequence needs, when it reads up to `step` tokens at a time."""
+    step += layout.longest_span
     pages = (_pages(min(tokens, cache.window + step + PAGE) if cache.window else tokens) for cache in layout.caches)
     return sum(count * cache.page_bytes for count, cache in zip(pages, layout.caches)) + 4 * layout.slot_floats
 
@@ -65,10 +75,10 @@ class Store:
         self._live.add(sequence)
         return sequence
 
-    def match(self, source: list[int], tokens: list[int]) -> Sequence:
+    def match(self, scope: list[int], tokens: list[int]) -> Sequence:
         """A new sequence that holds the longest remembered prefix of some tokens."""
-        best, longest, header = None, -1 if source else 0, 1 + len(source)  # a source alone is worth having
-        for node, shared in self.tree.near(prefix_key(source, tokens)):
+        best, longest, header = None, -1 if scope else 0, 1 + len(scope)  # a source alone is worth having
+        for node, shared in self.tree.near(prefix_key(scope, tokens)):
             if shared >= header and (length := self._usable(self.tree.values[node], shared - header)) > longest:
                 best, longest = node, length
             if longest == shared - header and node.depth > shared:
@@ -140,9 +150,9 @@ class Store:
                     pool.drop(piece)
         sequence.pages, sequence.slots = [], {}
 
-    def remember(self, sequence: Sequence, source: list[int], tokens: list[int]) -> None:
+    def remember(self, sequence: Sequence, scope: list[int], tokens: list[int]) -> None:
         """Let later sequences match the state after `tokens`, with which this one begins."""
-        key, snapshot = prefix_key(source, tokens), self.fork(sequence, len(tokens))
+        key, snapshot = prefix_key(scope, tokens), self.fork(sequence, len(tokens))
         self._live.remove(snapshot)
         for node, shared in list(self.tree.near(key)):
             earlier = self.tree.values[node]

@@ -45,6 +45,8 @@ _ATTENTIONS: dict[str, Callable[[Rig], Value]] = {
     "latent q4_0 cache": partial(_attention, visibility=_CAUSAL, widths=(96, 64), kv_type="q4_0", latent=True),
     "bidirectional": partial(_attention, visibility=ops.Visibility("all")),
     "bidirectional window": partial(_attention, visibility=ops.Visibility("all", window=9)),
+    "bidirectional within spans": partial(_attention, visibility=ops.Visibility("all", spans=True)),
+    "bidirectional spans in a causal window": partial(_attention, visibility=ops.Visibility(window=9, spans=True)),
     "source": partial(_attention, visibility=ops.Visibility("source")),
     "soft cap": partial(_attention, visibility=_CAUSAL, softcap=1.5),
     "relative bias": partial(_attention, visibility=ops.Visibility("all"), reach=11),

@@ -17,6 +17,7 @@ from puna.quant import FORMATS, Format
 from puna.quant.random import random_weights
 
 DISTINCT_ROWS = 61
+_SPAN = 23  # tokens that see each other, unless their run ends sooner
 
 
 class Rig:
@@ -86,7 +87,10 @@ class Trial:
             for table in step.pages:
                 table[r] = self._tables[sequence]
             for i in span:
-                step.tokens[row] = (i + 7 * sequence) % DISTINCT_ROWS, i, i, 0, r, sequence if i == span[-1] else NONE
+                token = (i + 7 * sequence) % DISTINCT_ROWS
+                image = i % 3 > 0, i % 5, i % 7, i // _SPAN * _SPAN, min(span.stop, (i // _SPAN + 1) * _SPAN)
+                step.tokens[row] = token, i, i, 0, r, sequence if i == span[-1] else NONE, *image
+                step.supplied[row] = np.sin(token + np.arange(step.supplied.shape[1]))
                 row += 1
         step.outputs["token"][:row] = np.arange(row)[::-1]
         step.token_count[0], step.output_count[0], step.run_count[0] = row, row, len(runs)

@@ -23,9 +23,16 @@ def _choices(rig: Rig) -> tuple[Value, Value]:
     return scores, derive(ops.TopK(), scores, width=rig.size(5, 8))
 
 
-def _angles(rig: Rig) -> Value:
+def _angles(rig: Rig, several_axes: bool = False) -> Value:
     frequencies = np.geomspace(1000, 1e-4, rig.size(19, 64), dtype=np.float32)
-    return Value(ops.Angles(frequencies, 1.25), (), 2 * len(frequencies), Rows.TOKENS)
+    axes = rig.rng.integers(3, size=len(frequencies), dtype=np.int32) if several_axes else None
+    return Value(ops.Angles(frequencies, 1.25, axes), (), 2 * len(frequencies), Rows.TOKENS)
+
+
+def _supplied(rig: Rig, others: bool) -> Value:
+    width = rig.size(83, 4096)
+    rig.layout.supplied_width = width + 9
+    return Value(ops.Supplied(5), (rig.input(width),) if others else (), width, Rows.TOKENS) + 1
 
 
 def _rotate(rig: Rig, neighbours: bool) -> Value:
@@ -55,6 +62,9 @@ CASES = [
         lambda rig: derive(ops.Mix(), rig.input(3 * rig.size(83, 4096)), rig.input(3), width=rig.size(83, 4096)),
     ),
     Case("Angles", "", _angles),
+    Case("Angles", "several axes", partial(_angles, several_axes=True)),
+    Case("Supplied", "or another row", partial(_supplied, others=True), 0),
+    Case("Supplied", "or zeros", partial(_supplied, others=False), 0),
     Case("ByPosition", "", lambda rig: Value(ops.ByPosition(rig.normal(9), 7, 1), (), 1, Rows.TOKENS), 0),
     Case("Rotate", "neighbours", partial(_rotate, neighbours=True)),
     Case("Rotate", "halves", partial(_rotate, neighbours=False)),

@@ -69,6 +69,10 @@ def _plan(
             ends = {"earlier": index + 1, "all": index + first + length - row, "source": runs[r].source_length.to(I64)}
             seen[row].first = _first_seen(sees, index)
             seen[row].end = minimum(ends[sees.keys], index + sees.window) if sees.window else ends[sees.keys]
+            if sees.spans and sees.keys == "earlier":
+                seen[row].end = maximum(index + 1, tokens[row].span_end.to(I64))
+            elif sees.spans:
+                seen[row].first, seen[row].end = tokens[row].span_start.to(I64), tokens[row].span_end.to(I64)
         for row in loop(first, first + length, together):
             size = minimum(together, first + length - row)
             block, end_block = seen[row].first // BLOCK, (seen[row + size - 1].end + BLOCK - 1) // BLOCK

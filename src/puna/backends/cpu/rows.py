@@ -25,6 +25,7 @@ from puna.kernels.language import (
     sqrt,
     total,
     vectors,
+    when,
     zeros,
 )
 from puna.kernels.values import Pointer, Records, Value, Var, constant
@@ -185,16 +186,30 @@ def _lower_mix(op: ops.Mix, to: Lowering, parts: Buffer, weights: Buffer) -> Buf
 
 @kernel
 def _angles(
-    target: Target, row: Value, out: Matrix, tokens: Records, frequencies: Pointer, *, pairs: int, magnitude: float
+    target: Target,
+    row: Value,
+    out: Matrix,
+    tokens: Records,
+    frequencies: Pointer,
+    axes: Pointer | None,
+    *,
+    pairs: int,
+    magnitude: float,
 ) -> None:
     for at, lanes in vectors(pairs, target.lanes):
-        cosine, sine = maths.cosine_and_sine(frequencies.load(at, lanes) * tokens[row].position.to(F32))
+        position = tokens[row].position.repeat(lanes)
+        if axes is not None:
+            for axis, offset in enumerate([tokens[row].down, tokens[row].across], 1):
+                position += select(axes.load(at, lanes) == axis, offset.repeat(lanes), 0)
+        cosine, sine = maths.cosine_and_sine(frequencies.load(at, lanes) * position.to(F32))
         out[row][at], out[row][at + pairs] = cosine * magnitude, sine * magnitude
 
 
 @lower.register
 def _lower_angles(op: ops.Angles, to: Lowering) -> Buffer:
-    return to.each_row(_angles, to.step.tokens, op.frequencies, pairs=op.frequencies.size, magnitude=op.magnitude)
+    return to.each_row(
+        _angles, to.step.tokens, op.frequencies, op.axes, pairs=op.frequencies.size, magnitude=op.magnitude
+    )
 
 
 @kernel
@@ -241,6 +256,22 @@ def _select(target: Target, row: Value, out: Matrix, x: Matrix, outputs: Records
 @lower.register
 def _lower_select(op: ops.Select, to: Lowering, x: Buffer) -> Buffer:
     return to.each_row(_select, x, to.step.outputs, width=to.value.width)
+
+
+@kernel
+def _supplied(
+    target: Target, row: Value, out: Matrix, rows: Matrix, others: Matrix | None, tokens: Records, *, width: int
+) -> None:
+    with when(tokens[row].supplied != 0):
+        _copy(target, out[row], rows[row], width)
+    with when(tokens[row].supplied == 0):
+        for at, lanes in vectors(width, target.lanes):
+            out[row][at] = zeros(F32 * lanes) if others is None else others[row].load(at, lanes)
+
+
+@lower.register
+def _lower_supplied(op: ops.Supplied, to: Lowering, others: Buffer | None = None) -> Buffer:
+    return to.each_row(_supplied, to.step.supplied[:, op.first :], others, to.step.tokens, width=to.value.width)
 
 
 @lower.register

@@ -50,9 +50,12 @@ def _visible(visibility: ops.Visibility, scene: Scene, token: Any) -> Array:
     last = scene.tokens[scene.rows_of(run)[-1]]
     ends = {"earlier": token["index"] + 1, "all": last["index"] + 1, "source": run["source_length"]}
     indices = np.arange(ends[visibility.keys])
+    if visibility.spans and visibility.keys != "earlier":
+        return indices[token["span_start"] : token["span_end"]]
     if visibility.window and visibility.chunked:
         indices = indices[indices >= token["index"] // visibility.window * visibility.window]
-    return indices[abs(indices - token["index"]) < (visibility.window or math.inf)]
+    indices = indices[abs(indices - token["index"]) < (visibility.window or math.inf)]
+    return np.append(indices, np.arange(token["index"] + 1, token["span_end"])) if visibility.spans else indices
 
 
 @compute.register

@@ -151,7 +151,9 @@ def _mix(op: ops.Mix, scene: Scene, parts: Array, weights: Array) -> Array:
 
 @compute.register
 def _angles(op: ops.Angles, scene: Scene) -> Array:
-    angles = (scene.tokens["position"].astype(np.float32)[:, None] * op.frequencies).astype(float)
+    tokens = scene.tokens[:, None]
+    offsets = 0 if op.axes is None else np.choose(op.axes, [0, tokens["down"], tokens["across"]])
+    angles = ((tokens["position"] + offsets).astype(np.float32) * op.frequencies).astype(float)
     return np.hstack([np.cos(angles), np.sin(angles)]) * op.magnitude
 
 
@@ -174,6 +176,12 @@ def _rotate(op: ops.Rotate, scene: Scene, x: Array, angles: Array) -> Array:
 @compute.register
 def _select(op: ops.Select, scene: Scene, x: Array) -> Array:
     return x[scene.outputs["token"]]
+
+
+@compute.register
+def _supplied(op: ops.Supplied, scene: Scene, others: Array | float = 0) -> Array:
+    rows = scene.step.supplied[: len(scene.tokens), op.first : op.first + scene.width]
+    return np.where(scene.tokens["supplied"][:, None], rows, others)
 
 
 @compute.register

@@ -1,0 +1,146 @@
+"""Images in a prompt: what they make of its tokens and its cache key, and when they are encoded."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from puna.backends import Backend, Memory
+from puna.engine.budget import ENCODED_BYTES
+from puna.engine.messages import Inset, Picture
+from puna.errors import ModelFileError
+from puna.graph.layout import PAGE
+from puna.graph.step import NONE, TOKEN, Step
+from puna.nn.vision import Floats, Stage, Vision
+from puna.state.store import content_keys
+from puna.system import Reserved
+
+
+class Encoded:
+    """An image's rows, made a view at a time."""
+
+    def __init__(self, picture: Picture, width: int) -> None:
+        self.rows: Floats = np.empty((picture.rows, width), np.float32)
+        self.filled = self.views = 0
+
+    @property
+    def ready(self) -> bool:
+        return self.filled == len(self.rows)
+
+
+class Insets:
+    """The images of one text. It holds on to the rows of those that it is about to read."""
+
+    def __init__(self, insets: Sequence[Inset]) -> None:
+        self._insets, self.held = insets, dict[bytes, Encoded]()
+        # The fields of the tokens up to the end of the last image, and how far later positions are from their indices.
+        self._tokens, self._shift = np.zeros(insets[-1].end if insets else 0, TOKEN), 0
+        self._tokens["position"] = np.arange(len(self._tokens))
+        for inset in insets:
+            self._describe(inset)
+
+    def __bool__(self) -> bool:
+        return bool(self._insets)
+
+    def _describe(self, inset: Inset) -> None:
+        own, slots = self._tokens[inset.start : inset.end], inset.slots
+        own["supplied"] = 1
+        if slots.both_ways:
+            own["span_start"], own["span_end"] = inset.start, inset.end
+        if slots.columns:
+            own["down"], own["across"] = np.divmod(np.arange(slots.length), slots.columns)
+            own["position"] = own["position"][0]
+            saved = slots.length - max(slots.columns, math.ceil(slots.length / slots.columns))
+            self._tokens["position"][inset.end :] -= saved
+            self._shift -= saved
+
+    def keys(self, tokens: list[int]) -> list[int]:
+        """The first tokens of the text as the prefix tree knows them."""
+        keys = list(tokens)
+        for inset in self.within(0, len(tokens)):
+            end = min(inset.end, len(tokens))
+            keys[inset.start : end] = content_keys(inset.picture.digest, inset.first_row, end - inset.start)
+        return keys
+
+    def within(self, start: int, end: int) -> list[Inset]:
+        return [inset for inset in self._insets if inset.start < end and start < inset.end]
+
+    def stops_around(self, length: int) -> tuple[int, int]:
+        """The nearest lengths on each side at which a run may end, since tokens that see each other go together."""
+        if 0 < length < len(self._tokens) and (token := self._tokens[length - 1])["span_end"] > length:
+            return int(token["span_start"]), int(token["span_end"])
+        return length, length
+
+    def write(self, step: Step, first: int, start: int, end: int) -> None:
+        """Complete the step's rows from `first` on, which hold the tokens from `start` to `end` as if all were text."""
+        tokens, known = step.tokens[first : first + end - start], self._tokens[start:end]
+        tokens["position"][len(known) :] += self._shift
+        if not len(known):
+            return
+        for field in ("position", "down", "across", "supplied", "span_start", "span_end"):
+            tokens[field][: len(known)] = known[field]
+        for inset in self.within(start, end):
+            low, high = max(start, inset.start), min(end, inset.end)
+            rows = self.held[inset.picture.digest].rows[inset.first_row + low - inset.start :]
+            step.supplied[first + low - start : first + high - start] = rows[: high - low]
+
+
+class _CompiledStage:
+    def __init__(self, stage: Stage, backend: Backend) -> None:
+        self._stage, self._step = stage, Step(stage.layout, stage.most_rows, stage.most_rows, 0)
+        count = math.ceil(stage.most_rows / PAGE)
+        pages = [Reserved(count * cache.page_bytes).bytes.reshape(count, -1) for cache in stage.layout.caches]
+        for table in self._step.pages:
+            table[0] = np.arange(count)
+        self._program = backend.compile(stage.graph, self._step, Memory(pages, np.zeros((1, 0), np.float32)))
+
+    def run(self, inputs: Sequence[ArrayLike], windows: ArrayLike | None) -> Floats:
+        step, count, widths = self._step, len(np.asarray(inputs[0])), self._stage.widths
+        lengths = np.asarray([count] if windows is None else windows)
+        assert 0 < count <= step.capacity and lengths.sum() == count  # native code checks nothing
+        for columns, values in zip(np.hsplit(step.supplied[:count], np.cumsum(widths[:-1])), inputs, strict=True):
+            columns[:] = values
+        tokens, ends = step.tokens[:count], np.cumsum(lengths)
+        tokens["index"] = tokens["position"] = step.outputs["token"][:count] = np.arange(count)
+        tokens["supplied"], tokens["save"] = 1, NONE
+        tokens["span_start"], tokens["span_end"] = np.repeat(ends - lengths, lengths), np.repeat(ends, lengths)
+        step.runs["length"][0], step.runs["slot"][0] = count, NONE
+        step.token_count[0], step.output_count[0], step.run_count[0] = count, count, 1
+        return self._program.run()[:count]
+
+
+class Viewer:
+    """Runs the image encoder, which is compiled when the first image comes, and keeps its latest results."""
+
+    def __init__(self, vision: Vision, backend: Backend) -> None:
+        self._vision, self._backend = vision, backend
+        self._stages: dict[Stage, _CompiledStage] = {}
+        self._latest: OrderedDict[bytes, Encoded] = OrderedDict()
+
+    def missing(self, insets: Insets, start: int, end: int) -> Picture | None:
+        """Make a text hold just the images of these tokens, and return the first that is not yet encoded."""
+        pictures = {inset.picture.digest: inset.picture for inset in insets.within(start, end)}
+        insets.held = {digest: insets.held.get(digest) or self._recall(p) for digest, p in pictures.items()}
+        return next((picture for digest, picture in pictures.items() if not insets.held[digest].ready), None)
+
+    def encode_next_view(self, picture: Picture, encoded: Encoded) -> None:
+        rows = self._vision.encode(picture.views[encoded.views], self._compute)
+        end, last = encoded.filled + len(rows), encoded.views + 1 == len(picture.views)
+        if rows.shape[1] != self._vision.width or end > picture.rows or last != (end == picture.rows):
+            raise ModelFileError("the image encoder's results do not fit the model; use the projector made for it")
+        encoded.rows[encoded.filled : end] = rows
+        encoded.filled, encoded.views = end, encoded.views + 1
+
+    def _recall(self, picture: Picture) -> Encoded:
+        encoded = self._latest.pop(picture.digest, None) or Encoded(picture, self._vision.width)
+        while self._latest and sum(e.rows.nbytes for e in (*self._latest.values(), encoded)) > ENCODED_BYTES:
+            self._latest.popitem(last=False)
+        self._latest[picture.digest] = encoded
+        return encoded
+
+    def _compute(self, stage: Stage, *inputs: ArrayLike, windows: ArrayLike | None = None) -> Floats:
+        if stage not in self._stages:
+            self._stages[stage] = _CompiledStage(stage, self._backend)
+        return self._stages[stage].run(inputs, windows).copy()
