@@ -10,7 +10,7 @@ import sys
 from ctypes import POINTER, c_bool, c_float, c_int32, c_void_p
 from pathlib import Path
 
-_SCALARS = {"bool": c_bool, "float": c_float, "int32_t": c_int32, "uint32_t": c_int32, "enum": c_int32}
+_SCALARS = {"bool": c_bool, "float": c_float, "int": c_int32, "int32_t": c_int32, "uint32_t": c_int32, "enum": c_int32}
 _F32, _FLASH_ATTENTION_OFF, _NO_POOLING, _RANK_POOLING = 0, 0, 0, 4
 
 
@@ -24,29 +24,39 @@ def structure(header, name):
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-def run(prefix, path, tokens, decoder_tokens=None, pooling=None):
-    library = ctypes.CDLL(str(min(prefix.glob("lib/libllama.*"))))
-    header = (prefix / "include" / "llama.h").read_text()
+def caller(prefix, stem):
+    library = ctypes.CDLL(str(min(prefix.glob(f"lib/lib{stem}.*"))))
 
     def call(name, result, *arguments):
-        function = getattr(library, f"llama_{name}")
+        function = getattr(library, f"{stem}_{name}")
         function.restype = result
         value = function(*arguments)
-        return c_void_p(value or sys.exit(f"llama_{name} failed")) if result is c_void_p else value
+        return c_void_p(value or sys.exit(f"{stem}_{name} failed")) if result is c_void_p else value
 
+    return call
+
+
+def opened(prefix, path, length, pooling=None):
+    """The function that calls the library, a model, and a context for so many tokens."""
+    call, header = caller(prefix, "llama"), (prefix / "include" / "llama.h").read_text()
     call("backend_init", None)
     model_options = call("model_default_params", structure(header, "llama_model_params"))
     model_options.n_gpu_layers = 0
     model = call("model_load_from_file", c_void_p, path.encode(), model_options)
 
     options = call("context_default_params", structure(header, "llama_context_params"))
-    options.n_ctx = options.n_batch = options.n_ubatch = max(256, len(tokens), len(decoder_tokens or []))
+    options.n_ctx = options.n_batch = options.n_ubatch = length
     options.n_threads = options.n_threads_batch = 1
     options.type_k = options.type_v = _F32
     options.flash_attn_type = _FLASH_ATTENTION_OFF
     if pooling is not None:
         options.embeddings, options.pooling_type = True, pooling
-    context = call("init_from_model", c_void_p, model, options)
+    return call, model, call("init_from_model", c_void_p, model, options)
+
+
+def run(prefix, path, tokens, decoder_tokens=None, pooling=None):
+    call, model, context = opened(prefix, path, max(256, len(tokens), len(decoder_tokens or [])), pooling)
+    header = (prefix / "include" / "llama.h").read_text()
 
     def step(name, ids):
         values, wanted = (c_int32 * len(ids))(*ids), (c_bool * len(ids))(*[True] * len(ids))

@@ -27,6 +27,13 @@ def scores(path, tokens):
     return embedding(path, tokens, "rank")
 
 
+def seen(path, projector, text, images):
+    """The `rows` of all views of the images, and the last token's `logits`. The text has <__media__> for each image."""
+    bitmaps = [(*image.size, image.tobytes().hex()) for image in images]
+    result = _ask("libmtmd.py", path, {"projector": str(projector), "text": text, "images": bitmaps})
+    return {name: np.array(values, np.float32) for name, values in result.items()}
+
+
 def tokenize(path, text):
     """The ids of a text, with no special tokens added."""
     command = [_program("llama-tokenize"), "--model", path, "--stdin", "--ids", "--no-escape", "--no-bos"]
@@ -44,12 +51,16 @@ def _program(name):
 
 
 def _run(path, **job):
+    return np.array(_ask("libllama.py", path, job), np.float32)
+
+
+def _ask(script, path, job):
     # No program of llama.cpp's takes token ids and gives all logits, so this calls the library beside them.
     prefix = Path(_program("llama-quantize")).resolve().parents[1]
     if not (prefix / "include" / "llama.h").exists():
         pytest.skip(f"{prefix} lacks llama.cpp's library and header")
-    command = [sys.executable, Path(__file__).with_name("libllama.py"), prefix, path]
-    return np.array(json.loads(_output(command, json.dumps(job, default=lambda ids: ids.tolist()))), np.float32)
+    command = [sys.executable, Path(__file__).with_name(script), prefix, path]
+    return json.loads(_output(command, json.dumps(job, default=lambda ids: ids.tolist())))
 
 
 def _output(command, text=""):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from puna import gguf
+from puna.api.images import find_projector
 from puna.api.prompts import Prompts
 from puna.api.replies import gather
 from puna.engine.jobs import Generation, Ticket
@@ -38,9 +39,11 @@ class Call(NamedTuple):
 class Stepper:
     """With `room`, the cache holds that many times the whole context. `steps` lists the runs of each step so far."""
 
-    def __init__(self, path, draft=None, room=None, speculate=False, **settings):
+    def __init__(self, path, draft=None, room=None, speculate=False, projector=None, **settings):
         settings = Settings(speculate=speculate or bool(draft), **settings)
-        prepared = prepare(gguf.read(path), draft and gguf.read(draft), settings)
+        file = gguf.read(path)
+        seeing = projector and find_projector(file, [projector], None)
+        prepared = prepare(file, draft and gguf.read(draft), settings, seeing)
         if room:
             prepared = replace(prepared, plan=replace(prepared.plan, cache_budget=int(room * prepared.plan.cache)))
         self.scheduler = load_scheduler(prepared)
@@ -61,11 +64,11 @@ class Stepper:
     def tokens_drafted(self):
         return sum(len(run.draft) for runs in self.steps for run in runs)
 
-    def submit(self, prompt, **given):
+    def submit(self, prompt, images=None, **given):
         tokenizer, events = self.prompts.tokenizer, []
         defaults = {"max_tokens": 12, "seed": 1, "logprobs": 3, "ignore_eos": True}
         options, ticket = parse_options(given, defaults, tokenizer.size), Ticket(events.append)
-        request = Generate(self.prompts.completion(prompt), options, continues=True)
+        request = Generate(self.prompts.completion(prompt, images), options, continues=True)
         jobs = [Generation(ticket, request, options.seed, i, tokenizer, self.runner.context) for i in range(options.n)]
         self.scheduler.add(ticket, jobs)
         return Call(ticket, events)

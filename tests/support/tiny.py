@@ -90,12 +90,12 @@ def _resized(variant, settings):
 def build(variant):
     """A new model. Tensors of the same name and shape get the same values in every model."""
     torch.manual_seed(0)  # some classes draw the vectors that are only added to below
-    folder = Path(tempfile.mkdtemp(dir=_scratch()))
+    folder = Path(tempfile.mkdtemp(dir=scratch()))
     tokenizer, files = _tokenizer(variant.vocabulary)
     shutil.copytree(files, folder, dirs_exist_ok=True)
     special = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
     settings = dict(copy.deepcopy(variant.config), vocab_size=vocabularies.SIZE, **special)
-    model = (_save_shapes if variant.shapes else _save_model)(variant, settings, folder)
+    model = (save_shapes if variant.shapes else save_model)(variant, settings, folder)
     if variant.output in _POOLINGS:
         _save_pooling(folder, variant.output)
 
@@ -104,7 +104,7 @@ def build(variant):
     return Tiny(variant, model, tokenizer, folder, ids[:40], decoder_tokens)
 
 
-def _save_model(variant, settings, folder):
+def save_model(variant, settings, folder):
     model_class = getattr(transformers, variant.model_class)
     # Only eager attention applies soft caps.
     model = model_class(model_class.config_class(**settings, attn_implementation="eager")).eval()
@@ -120,7 +120,7 @@ def _save_model(variant, settings, folder):
     return model
 
 
-def _save_shapes(variant, settings, folder):
+def save_shapes(variant, settings, folder):
     usual = {
         name: torch.full(shape, float(name.endswith("weight"))) for name, shape in variant.shapes(settings).items()
     }
@@ -156,14 +156,14 @@ def _save_pooling(folder, mode):
 
 @cache
 def _tokenizer(vocabulary):
-    folder = Path(tempfile.mkdtemp(dir=_scratch()))
+    folder = Path(tempfile.mkdtemp(dir=scratch()))
     tokenizer = vocabulary(folder)
     tokenizer.save_pretrained(folder)
     return tokenizer, folder
 
 
 @cache
-def _scratch():
+def scratch():
     transformers.logging.disable_progress_bar()
     folder = tempfile.mkdtemp(prefix="puna-tiny-")
     atexit.register(shutil.rmtree, folder)

@@ -5,10 +5,12 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from puna import gguf, text
 from puna.api import stored
+from puna.api.images import find_projector, optional_projector
 from puna.api.model import Model
 from puna.api.prompts import Prompts
 from puna.engine.budget import Plan
@@ -29,13 +31,21 @@ def _resolve(name: Name | Source, progress: Progress | None = None) -> Source:
     return resolve(name, progress)
 
 
-def _prepare(source: Source, draft: Name | None, progress: Progress | None, **settings: Any) -> Prepared:
+def _prepare(
+    source: Source, draft: Name | None, projector: Name | None, progress: Progress | None, **settings: Any
+) -> Prepared:
     file = gguf.read(source.path)
     settings = stored.settings(source, file.metadata, settings)
     chosen = checked({**settings, "kv_type": str(settings["kv_type"]).lower()}, Settings, "setting")
     if draft is None and chosen.speculate:
         draft = source.draft
-    return prepare(file, None if draft is None else gguf.read(_resolve(draft, progress).path), chosen)
+    if projector is None:
+        seeing = optional_projector(file, source.projectors, chosen.image_tokens)
+    elif isinstance(projector, str | os.PathLike):
+        seeing = find_projector(file, [Path(projector).expanduser()], chosen.image_tokens)
+    else:
+        raise RequestError(f"a projector is named by a path, not by a {type(projector).__name__}")
+    return prepare(file, None if draft is None else gguf.read(_resolve(draft, progress).path), chosen, seeing)
 
 
 @contextmanager
@@ -62,13 +72,16 @@ def load(
     draft: Name | None = None,
     kv_type: str = "f16",
     chat_template: Name | None = None,
+    projector: Name | None = None,
+    image_tokens: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder or a named model, downloading and converting it once if need be.
 
     `threads` defaults to the usable physical cores, `context` to what the model was trained on, and `memory`, in
     bytes, to what is available. `draft` names a small model of the same vocabulary to guess ahead. `chat_template` is
-    used instead of the model's: a name such as "chatml", a path, or Jinja source. `progress` is called with bytes done
+    used instead of the model's: a name such as "chatml", a path, or Jinja source. `projector` is the mmproj file, if it
+    is not beside the model's, and `image_tokens` the most that an image may take. `progress` is called with bytes done
     and their total while downloading or converting.
     """
     if chat_template is not None:
@@ -79,6 +92,7 @@ def load(
     prepared = _prepare(
         source,
         draft,
+        projector,
         progress,
         threads=threads,
         context=context,
@@ -86,6 +100,7 @@ def load(
         device=device,
         speculate=speculate,
         kv_type=kv_type,
+        image_tokens=image_tokens,
     )
     metadata = prepared.file.metadata
     defaults, template = stored.defaults(source, metadata), chat_template or stored.template(source, metadata)
@@ -106,10 +121,13 @@ def fit(
     memory: int | None = None,
     draft: Name | None = None,
     kv_type: str = "f16",
+    projector: Name | None = None,
+    image_tokens: int | None = None,
     progress: Progress | None = None,
 ) -> Plan:
     """The memory plan that `load` would follow. No weights are loaded."""
-    return _prepare(_resolve(name, progress), draft, progress, context=context, memory=memory, kv_type=kv_type).plan
+    settings = {"context": context, "memory": memory, "kv_type": kv_type, "image_tokens": image_tokens}
+    return _prepare(_resolve(name, progress), draft, projector, progress, **settings).plan
 
 
 def load_tokenizer(name: Name) -> text.Tokenizer:

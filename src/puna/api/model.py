@@ -36,7 +36,7 @@ class Model:
     def __init__(self, engine: Engine, prompts: Prompts, plan: Plan, defaults: Mapping[str, Any]) -> None:
         self._engine, self._prompts, self._defaults = engine, prompts, defaults
         self.plan, self.context, self.tokenizer = plan, plan.context, prompts.tokenizer
-        self.embeds = prompts.task is Task.EMBED
+        self.embeds, self.sees = prompts.task is Task.EMBED, prompts.images.vision is not None
         self._close = weakref.finalize(self, _close, engine, prompts)
 
     @property
@@ -133,9 +133,9 @@ class Model:
         """The tokens that `rerank` reads for one document."""
         return self._prompts.pair(query, document)[0]
 
-    def logits(self, tokens: Input, *, source: Input | None = None) -> Floats:
+    def logits(self, tokens: Input, *, source: Input | None = None, images: Any = None) -> Floats:
         """The logits after each token. An encoder-decoder model reads `source` with its encoder."""
-        text = self._prompts.scored(tokens, source)
+        text = self._prompts.scored(tokens, source, images)
         logits = np.empty((len(text.tokens), self.tokenizer.size), np.float32)
         for rows in self._events(Score(text)):
             logits[rows.index : rows.index + len(rows.values)] = rows.values

@@ -4,10 +4,13 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 
+from puna.api.images import Attached, Images, listed
 from puna.engine.engine import refuse_closed
 from puna.engine.messages import Text
 from puna.engine.options import check_ids, check_length, checked
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 Input = str | Sequence[int]
 Messages = str | Sequence[Mapping[str, Any]]
 
+_ANY_IMAGE = "<__media__>"  # llama.cpp's placeholder, for a text that is to suit every model
+
 
 class Prompts:
     def __init__(
@@ -45,6 +50,7 @@ class Prompts:
         self._rerank_prompt = config.metadata.text("tokenizer.chat_template.rerank", None)
         self.width = model.encoder.result.width if model.encoder and model.encoder.result else 0  # of an embedding
         self._lock, self._closed = threading.Lock(), False
+        self.images = Images(model.vision, context)
         self._wants_marks = not model.layout.cuts_anywhere
         self._start: int | None = None  # the token that an encoder-decoder model's decoder begins with
         if model.encoder and model.decoder:
@@ -81,15 +87,32 @@ class Prompts:
         )
         return ids, [0] * len(ids)
 
-    def completion(self, prompt: Input) -> Text:
+    def illustrated(self, text: object, images: object, what: str = "the prompt") -> Text:
+        """A text with an image at each placeholder, or with all of them in front if it has none."""
+        shown, attached = self.images.attach(listed(images))
+        written = checked(text, str, "text to go with images").replace(_ANY_IMAGE, shown.placeholder)
+        if shown.placeholder not in written:
+            written = shown.placeholder * len(shown.parts) + written
+        vocabulary, opening = self.tokenizer.vocabulary, [self.tokenizer.bos or 0] * self.tokenizer.add_bos
+        parts = shown.filled(
+            written, range(len(shown.parts)), SpecialFinder(vocabulary.controls | vocabulary.markers).split
+        )
+        ids, insets = attached.placed(opening + self.tokenizer.tokenize_parts(parts), self.tokenizer)
+        return Text(self.fitting(ids, what), insets=insets)
+
+    def completion(self, prompt: Input, images: object = None) -> Text:
         self.require(Task.GENERATE)
+        if listed(images):
+            return self.illustrated(prompt, images)
         empty = isinstance(prompt, str) and not prompt and self.tokenizer.bos is not None and self._start is None
         return self._text(self.ids([self.tokenizer.bos or 0] if empty else prompt))
 
-    def scored(self, tokens: Input, source: Input | None) -> Text:
+    def scored(self, tokens: Input, source: Input | None, images: object = None) -> Text:
         self.require(Task.GENERATE)
         if (source is None) != (self._start is None):
             raise RequestError("`source` is what an encoder-decoder model's encoder reads; only such a model needs it")
+        if listed(images):
+            return self.illustrated(tokens, images)
         return Text(self.ids(tokens), [] if source is None else self.ids(source, "the source"))
 
     def predicted(self, tokens: Input) -> Text:
@@ -107,21 +130,35 @@ class Prompts:
     def exchange(
         self, messages: Messages, options: "ChatOptions", constraint: "Constraint | None"
     ) -> "tuple[Exchange, Text]":
+        messages, options, attached = self._with_images(messages, options)
         exchange = self.format().exchange(messages, options, constraint, marks=self._wants_marks)
-        return exchange, self._conversation(exchange.prompt)
+        return exchange, self._conversation(exchange.prompt, attached)
+
+    def opened(self, messages: Messages, options: "ChatOptions") -> "Prompt":
+        """The prompt that `exchange` would give, whether or not it fits."""
+        messages, options, attached = self._with_images(messages, options)
+        prompt = self.format().opened(messages, options)
+        return replace(prompt, tokens=attached.placed(prompt.tokens, self.tokenizer)[0])
+
+    def _with_images(self, messages: Messages, options: "ChatOptions") -> "tuple[Messages, ChatOptions, Attached]":
+        from puna.chat.images import take_images
+
+        messages, images = take_images(messages, listed(options.images))
+        shown, attached = self.images.attach(images) if images else (None, Attached())
+        return messages, msgspec.structs.replace(options, images=shown), attached
 
     def history(self, messages: Messages) -> Text:
         """The tokens that a conversation shares with any that goes on from it."""
         from puna.chat.format import ChatOptions
 
-        turns, chat, options = checked(messages, list[dict[str, Any]], "messages"), self.format(), ChatOptions()
+        messages, options, attached = self._with_images(messages, ChatOptions())
+        turns, chat = checked(messages, list[dict[str, Any]], "messages"), self.format()
         if turns[-1].get("role") != "assistant" or self._start is not None:
-            return self._conversation(chat.prompt(turns, options, marks=self._wants_marks))
+            return self._conversation(chat.prompt(turns, options, marks=self._wants_marks), attached)
         # Templates may write the last reply differently once another turn follows it.
-        one, other = (
-            self._conversation(chat.opened([*turns, {"role": "user", "content": text}], options)) for text in "a1"
-        )
-        return self._text(one.tokens[: shared_length(np.array(one.tokens), np.array(other.tokens))])
+        one, other = (chat.opened([*turns, {"role": "user", "content": text}], options) for text in "a1")
+        shared = one.tokens[: shared_length(np.array(one.tokens), np.array(other.tokens))]
+        return self._conversation(replace(one, tokens=shared), attached)
 
     def warm_up(self) -> None:
         """Start the template's process ahead of the first chat, which is where any fault in it is reported."""
@@ -152,8 +189,9 @@ class Prompts:
         if self._format:
             self._format.template.close()
 
-    def _conversation(self, prompt: "Prompt") -> Text:
-        return self._text(self.fitting(prompt.tokens, "the conversation"), prompt.marks)
+    def _conversation(self, prompt: "Prompt", attached: Attached) -> Text:
+        ids, insets = attached.placed(self.fitting(prompt.tokens, "the conversation"), self.tokenizer)
+        return replace(self._text(ids, prompt.marks), insets=insets)
 
     def _text(self, ids: list[int], marks: tuple[int, ...] = ()) -> Text:
         return Text(ids, marks=marks) if self._start is None else Text([self._start], ids)

@@ -51,9 +51,11 @@ def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaul
     rest, tokenizer = dict(given), prompts.tokenizer
     constraint, suffix = _constraint(prompts, rest), rest.pop("suffix", None)
     around = {} if suffix is None else {name: rest.pop(name) for name in ("middle", "files") if name in rest}
+    if (images := rest.pop("images", None)) is not None and suffix is not None:
+        raise RequestError("images cannot go with a suffix; leave out one or the other")
     options = parse_options(rest, defaults, tokenizer.size)
     check_options(prompts.diffusion, given, options)
-    text = prompts.completion(prompt) if suffix is None else prompts.infill(prompt, suffix, **around)
+    text = prompts.completion(prompt, images) if suffix is None else prompts.infill(prompt, suffix, **around)
     # A constraint describes a leading space too.
     continues = bool(constraint or suffix is not None or (not text.source and tokenizer.detokenize(text.tokens[-2:])))
     guidance = Guidance(constraint.lark.source(constraint.rule) if constraint else None)
@@ -78,7 +80,7 @@ def rendered(prompts: Prompts, messages: Messages, given: Mapping[str, Any]) -> 
     options = chat_options(rest)
     if rest:
         raise RequestError(f"the option {next(iter(rest))} has no bearing on a prompt; leave it out")
-    return prompts.format().opened(messages, options)
+    return prompts.opened(messages, options)
 
 
 def chat_options(given: dict[str, Any]) -> "ChatOptions":
@@ -86,7 +88,9 @@ def chat_options(given: dict[str, Any]) -> "ChatOptions":
     from puna.chat.format import ChatOptions
 
     taken = {name: value for name in ChatOptions.__struct_fields__ if (value := given.pop(name, None)) is not None}
-    objects = {name: taken.pop(name) for name in ("tools", "tool_choice", "template_variables") if name in taken}
+    objects = {
+        name: taken.pop(name) for name in ("tools", "tool_choice", "template_variables", "images") if name in taken
+    }
     return msgspec.structs.replace(checked(taken, ChatOptions, "option"), **objects)
 
 

@@ -34,6 +34,7 @@ class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_budget: Annotated[int, msgspec.Meta(ge=0)] | None = None
     reasoning_message: Annotated[str, msgspec.Meta(max_length=4096)] = ""
     template_variables: Any = None
+    images: Any = None  # as the caller gave them, and by the time of rendering as they are `Shown`
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class ChatFormat:
     def prompt(self, messages: object, options: ChatOptions, *, marks: bool = False) -> Prompt:
         """The conversation alone, with no reply opened."""
         conversation, tools = self._checked(messages), read_tools(options.tools)
-        return self._render(conversation, tools, _variables(options), False, marks=marks)
+        return self._render(conversation, tools, _variables(options), False, marks=marks, images=options.images)
 
     def opened(self, messages: object, options: ChatOptions) -> Prompt:
         """The prompt that `exchange` would give."""
@@ -110,18 +111,18 @@ class ChatFormat:
     def _opened(
         self, messages: list[Json], tools: list[Tool], options: ChatOptions, marks: bool
     ) -> tuple[Prompt, Place]:
-        last, variables = messages[-1], _variables(options)
+        last, variables, how = messages[-1], _variables(options), {"marks": marks, "images": options.images}
         if last["role"] == "assistant" and not last.get("tool_calls"):
             text, mark = history.text_of(last), secrets.token_hex(16)
             if text or last.get("thinking"):
                 marked = {"content": text + mark} if text else dict.fromkeys(REASONING_KEYS, last["thinking"] + mark)
                 messages = [*messages[:-1], *self._turns([last | {"content": ""} | marked])]
-                prompt = self._render(messages, tools, variables, False, marks=marks, cut_at=mark)
+                prompt = self._render(messages, tools, variables, False, cut_at=mark, **how)
                 return prompt, "text" if text and not self._inside_reasoning(text) else "reasoning"
             messages = messages[:-1] or messages
-        prompt = self._render(messages, tools, variables, True, marks=marks)
+        prompt = self._render(messages, tools, variables, True, **how)
         if options.reasoning and self._place(prompt) == "answer":  # some templates have only this switch
-            prompt = self._render(messages, tools, {"reasoning_effort": "high"} | variables, True, marks=marks)
+            prompt = self._render(messages, tools, {"reasoning_effort": "high"} | variables, True, **how)
         return prompt, self._place(prompt)
 
     def _inside_reasoning(self, text: str) -> bool:

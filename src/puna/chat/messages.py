@@ -65,7 +65,9 @@ def _content(content: Any, where: str, join_parts: bool) -> str | list[Json]:
         raise RequestError(f"{where} must be text or a list of parts")
     for index, part in enumerate(content):
         if part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise RequestError(f'{where}[{index}] must be a text part, like {{"type": "text", "text": "Hello"}}')
+            raise RequestError(
+                f'{where}[{index}] must be a text part, like {{"type": "text", "text": "Hi"}}, or an image'
+            )
     return "\n".join(part["text"] for part in content) if join_parts else list(content)
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from puna.chat.images import Shown
 from puna.chat.messages import Json, checked_messages, checked_tools, checked_variables
 from puna.chat.sandbox import Sandbox
 from puna.chat.shield import Disguise, Shield
@@ -90,6 +91,7 @@ class ChatTemplate:
         marks: bool = False,
         seal: str = "",
         cut_at: str | None = None,
+        images: Shown | None = None,
     ) -> Prompt:
         """`prompt` for checked messages. A token between two `seal`s is puna's own, and stays a token."""
         options = checked_variables(variables, _RESERVED)
@@ -103,13 +105,15 @@ class ChatTemplate:
         shared |= {name: disguise.option(value) for name, value in options.items()}
 
         def render(turns: list[Json], opens_reply: bool) -> Prompt:
-            job = shared | {"messages": turns, "add_generation_prompt": opens_reply}
+            shown, order = images.for_template(turns, self._shows(images.placeholder)) if images else (turns, [])
+            job = shared | {"messages": shown, "add_generation_prompt": opens_reply}
             rendered = self._sandbox.render(job, disguise.stand_ins, len(request))
             if cut_at and turns is hidden:
                 if cut_at not in rendered:
                     raise RequestError("the chat template does not show the last message, so it cannot be continued")
                 rendered = rendered.partition(cut_at)[0]
-            tokens = self.tokenizer.tokenize_parts(disguise.parts(rendered))
+            parts = images.filled(rendered, order, disguise.parts) if images else disguise.parts(rendered)
+            tokens = self.tokenizer.tokenize_parts(parts)
             return Prompt(disguise.reveal(rendered), self._opened(tokens, rendered))
 
         prompt = render(hidden, add_generation_prompt)
@@ -124,6 +128,14 @@ class ChatTemplate:
     def close(self) -> None:
         """End the child process."""
         self._sandbox.close()
+
+    def _shows(self, placeholder: str) -> bool:
+        """Whether it writes this for an image part."""
+        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}
+        try:
+            return self.text([message], None, True, {}).count(placeholder) == 1
+        except (RequestError, ModelFileError):
+            return False
 
     def _opened(self, tokens: list[int], text: str) -> list[int]:
         """The tokens with exactly one opening token, if the model expects it or the template wrote it."""

@@ -1,6 +1,5 @@
 """Steps of conversion that several families share."""
 
-import logging
 import math
 from functools import partial
 from typing import Any, Literal
@@ -156,13 +155,12 @@ def keep_text_model(model: Checkpoint) -> None:
     """Of a model that also sees or hears, keep the part that reads and writes text."""
     if "text_config" not in model.config:
         return
-    logging.getLogger("puna").warning("%s also takes images or sound; only its text model is converted", model.folder)
     whole, model.config = model.config, model.config.section("text_config")
     if "tie_word_embeddings" in whole:
         model.config.assume(tie_word_embeddings=whole.get("tie_word_embeddings", bool))
-    model.drop(r"^(model\.)?(vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
+    model.drop(r"^(model\.)?(vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|connector|visual)\.")
     model.rename(r"^language_model\.", "")
-    model.rename(r"^model\.language_model\.", "model.")
+    model.rename(r"^model\.(language|text)_model\.", "model.")
 
 
 def restore_prefix(model: Checkpoint) -> None:

@@ -26,6 +26,14 @@ def convert(model: Checkpoint) -> None:
     hugging_face.interleave_rope(model)
 
 
+@converts("llama", "Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
+def convert_smolvlm(model: Checkpoint) -> None:
+    hugging_face.keep_text_model(model)
+    model.config.require(model_type="llama")
+    model.config.assume(hidden_size=4096, num_attention_heads=32, intermediate_size=11008, num_hidden_layers=32)
+    convert(model)
+
+
 @converts("llama", "MistralForCausalLM", "MinistralForCausalLM")
 def convert_mistral(model: Checkpoint) -> None:
     convert(model)

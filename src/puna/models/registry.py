@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 from puna import models
@@ -45,10 +46,10 @@ def converts(architecture: str, *classes: str) -> Callable[[Rewrite], Rewrite]:
     return register
 
 
-def import_families() -> None:
-    """Import every file of this package, so that a new family needs no edit elsewhere."""
-    for module in pkgutil.iter_modules(models.__path__):
-        importlib.import_module(f"{models.__name__}.{module.name}")
+def import_families(package: ModuleType = models) -> None:
+    """Import every file of a package, so that a new family needs no edit elsewhere."""
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
 
 
 def forward(architecture: str) -> Forward:

@@ -31,7 +31,7 @@ class Slots(NamedTuple):
     """Consecutive tokens of a prompt, whose embeddings are an image's next rows."""
 
     length: int
-    token: int = 0  # the id that they have, which only tables other than the main embedding see
+    token: str  # the control token that they count as, for penalties and for tables other than the main one
     columns: int = 0  # if given, they lie in a grid for rope, and use up only as many positions as its longer side
     both_ways: bool = False  # they see each other, in layers that allow it
 

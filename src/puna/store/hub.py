@@ -42,8 +42,8 @@ def convert_cached(name: Name, report: Report) -> StoredModel | None:
         tokenizer = folder.tokenizer_files({path.name for path in snapshot.glob("*")})
         if all((snapshot / file).exists() for file in ["config.json", *tokenizer, *folder.shards(snapshot)]):
             with blobs.locked(name.key, report), blobs.scratch() as scratch:
-                part = making.converted(snapshot, scratch, _tag(name), name.model, report)
-                return making.assemble(name, [part], Customs(), report)
+                parts = making.converted(snapshot, scratch, _tag(name), name.model, report)
+                return making.assemble(name, parts, Customs(), report)
     return None
 
 
@@ -104,8 +104,8 @@ class _Repository:
             self._gather(sorted({"config.json", *folder.tokenizer_files(self._files), *descriptions}), checkpoint)
             folder.find_converter(Settings.read(checkpoint / "config.json"))
             self._gather([folder.WEIGHTS] if folder.WEIGHTS in self._files else folder.shards(checkpoint), checkpoint)
-            part = making.converted(checkpoint, scratch, self._tag, self._name.model, self._report)
-            model = making.assemble(self._name, [part], Customs(), self._report, converted_from=state)
+            parts = making.converted(checkpoint, scratch, self._tag, self._name.model, self._report)
+            model = making.assemble(self._name, parts, Customs(), self._report, converted_from=state)
         shelf.release(f"sha256:{lfs.sha256}" for file in sources if (lfs := self._files[file].lfs))
         return model
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from puna.errors import ModelNotFoundError, RequestError
-from puna.store import blobs, catalog, names, remote, shelf
+from puna.store import blobs, catalog, names, projectors, remote, shelf
 from puna.store.model import Event, Report, Source, StoredModel
 
 Progress = Callable[[int, int], None]
@@ -23,12 +23,12 @@ def resolve(name: str | os.PathLike[str], progress: Progress | None = None) -> S
     """
     name = os.fspath(name)
     if os.path.isfile(path := os.path.expanduser(name)):
-        return Source(path=Path(path))
+        return _with_projector(Path(path))
     tagged = None if os.path.isdir(path) else _TAGGED.fullmatch(path)
     folder, tag = (tagged["base"], tagged["tag"].lower()) if tagged else (path, names.LATEST)
     # A Modelfile is often kept in a folder that has its model's name.
     if os.path.isdir(folder) and (os.path.exists(os.path.join(folder, "config.json")) or not _is_stored(name)):
-        return Source(path=_from_folder(Path(folder), tag, progress))
+        return _with_projector(_from_folder(Path(folder), tag, progress))
     if not is_name(name) and not _is_stored(name):
         raise ModelNotFoundError(f"{name!r} is no file or folder, nor a name of the form [owner/]model[:tag]")
 
@@ -85,6 +85,10 @@ def obtain(text: str, report: Report) -> StoredModel:
         raise
 
 
+def _with_projector(path: Path) -> Source:
+    return Source(path=path, projectors=projectors.beside(path))
+
+
 def _is_stored(text: str) -> bool:
     try:
         return catalog.entry(text) is not None
@@ -105,8 +109,8 @@ def _from_folder(folder: Path, tag: str, progress: Progress | None) -> Path:
 
     with blobs.locked(str(converted.parent)), blobs.disk():
         if not converted.exists():
-            convert(folder, blobs.made_room_for(converted), None if tag == names.LATEST else tag, progress)
-            for stale in set(converted.parent.iterdir()) - {converted}:
+            made = convert(folder, blobs.made_room_for(converted), None if tag == names.LATEST else tag, progress)
+            for stale in set(converted.parent.iterdir()) - set(made):
                 stale.unlink()
     return converted
 

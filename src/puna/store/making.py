@@ -68,7 +68,7 @@ def parts_of(model: StoredModel, report: Report) -> list[Part]:
 def from_path(path: Path, scratch: Path, type: str, name: str, report: Report) -> list[Part]:
     """The weights in a GGUF file, a folder of them, or a checkpoint. What is in `scratch` need not be copied."""
     if _is_checkpoint(path):
-        return [converted(path, scratch, type or None, name, report)]
+        return converted(path, scratch, type or None, name, report)
     if type:
         raise UnsupportedError(f"only safetensors are quantized as a model is created; {path.name} holds none")
     parts = []
@@ -116,16 +116,20 @@ def laid_out(files: Mapping[str, str], folder: Path) -> Path:
     return folder
 
 
-def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, report: Report) -> Part:
+def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, report: Report) -> list[Part]:
+    """The model, and its projector if it has one."""
     from tempfile import mkdtemp
 
     from puna.tools.convert import convert
 
     out = Path(mkdtemp(dir=scratch)) / "model.gguf"
-    convert(checkpoint, out, type, lambda done, total: report(Event("converting model", "", total, done)), name=name)
-    with out.open("r+b") as stream:
-        blobs.settle(stream)
-    return blobs.linked(Layer(manifest.MODEL, blobs.measure(out, report), out.stat().st_size), out)
+    made = convert(checkpoint, out, type, lambda done, of: report(Event("converting model", "", of, done)), name=name)
+    parts = []
+    for media_type, path in zip((manifest.MODEL, manifest.PROJECTOR), made):
+        with path.open("r+b") as stream:
+            blobs.settle(stream)
+        parts.append(blobs.linked(Layer(media_type, blobs.measure(path, report), path.stat().st_size), path))
+    return parts
 
 
 def with_draft(parts: list[Part], draft: list[Part]) -> list[Part]:

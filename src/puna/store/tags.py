@@ -40,6 +40,11 @@ def shortest(models: list[str], model: str) -> str | None:
 
 def projector(files: Iterable[str]) -> list[str]:
     """The file, if any, that lets the models beside it see."""
+    return projectors(files)[:1]
+
+
+def projectors(files: Iterable[str]) -> list[str]:
+    """The usual precisions come first."""
     found = sorted(filter(_PROJECTOR.fullmatch, files))
     preferred = [file for tag in _PROJECTOR_TAGS for file in found if re.search(rf"[._-]{tag}[._-]", file.lower())]
-    return (preferred or found)[:1]
+    return list(dict.fromkeys(preferred + found))

@@ -1,5 +1,6 @@
-"""Turns a Hugging Face folder into a GGUF file, one tensor at a time."""
+"""Turns a Hugging Face folder into a GGUF file, and a projector if the model sees, one tensor at a time."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -12,6 +13,7 @@ from puna.errors import ModelFileError, ModelNotFoundError, UnsupportedError
 from puna.files import check_output
 from puna.models.checkpoint import Checkpoint, Tensor
 from puna.models.settings import Real, Settings, Whole
+from puna.models.vision import registry as vision
 from puna.tools.encoding import weight_type, write
 from puna.tools.folder import find_converter, read_weights, sources
 from puna.tools.vocabulary import describe_vocabulary
@@ -29,10 +31,11 @@ def convert(
     progress: Progress | None = None,
     *,
     name: str | None = None,
-) -> None:
+) -> list[Path]:
     """Write the model in `folder` to `out`, with weights of `type` (by default, the precision they are stored in).
 
-    `progress` is called with the bytes of weights written and their total. `name` defaults to the folder's.
+    Returns the files written. An image encoder goes beside `out`, with "mmproj-" before the name, in 8 bits or more.
+    `progress` is called with the bytes of a file's weights written and their total. `name` defaults to the folder's.
     """
     folder, out = Path(folder), Path(out)
     asked = None if type is None else weight_type(type)
@@ -41,8 +44,10 @@ def convert(
     architecture, rewrite = find_converter(config)
     tensors, stored = read_weights(folder)
     model = Checkpoint(folder, config, tensors, name=name or folder.resolve().name)
+    projector = _projector(Checkpoint(folder, Settings.read(config.path), dict(tensors), name=model.name))
     rewrite(model)
-    model.tensors = _with_gguf_names(model, architecture)
+    layers = max(model.metadata["block_count"], model.metadata.get("decoder_block_count", 0))
+    model.tensors = _with_gguf_names(model, architecture, layers)
 
     generation = Settings.read(folder / "generation_config.json", optional=True)
     metadata = {
@@ -52,7 +57,32 @@ def convert(
         **{key if key.startswith(_UNPREFIXED) else f"{architecture}.{key}": v for key, v in model.metadata.items()},
         **describe_vocabulary(config, generation, _vocabulary_size(model), model.metadata.get("tokenizer.ggml.model")),
     }
-    write(out, architecture, metadata, model.tensors, weight_type(stored) if asked is None else asked, progress)
+    wanted = weight_type(stored) if asked is None else asked
+    write(out, architecture, metadata, model.tensors, wanted, progress)
+    if not projector:
+        return [out]
+    beside = out.with_name(f"mmproj-{out.name}")
+    described = {f"clip.{key}": value for key, value in projector.metadata.items()}
+    described |= {"general.type": "mmproj", "general.name": model.name}
+    described["clip.vision.projection_dim"] = model.metadata["embedding_length"]
+    fine = wanted if gguf.GGML_QUANT_SIZES[wanted][0] == 1 else weight_type("q8_0")
+    write(beside, "clip", described, projector.tensors, fine, progress)
+    return [out, beside]
+
+
+def _projector(model: Checkpoint) -> Checkpoint | None:
+    found = (
+        vision.converter(model.config.get("architectures", list[str])[0]) if "vision_config" in model.config else None
+    )
+    if "audio_config" in model.config or ("text_config" in model.config and not found):
+        kept = "its text model and its image encoder are" if found else "its text model is"
+        logging.getLogger("puna").warning("%s takes more than text; only %s converted", model.folder, kept)
+    if not found:
+        return None
+    model.metadata |= {"has_vision_encoder": True, "projector_type": found.kind}
+    found.rewrite(model)
+    model.tensors = _with_gguf_names(model, "clip", model.metadata["vision.block_count"])
+    return model
 
 
 def _check_paths(folder: Path, out: Path) -> None:
@@ -61,16 +91,19 @@ def _check_paths(folder: Path, out: Path) -> None:
     check_output(out, sources(folder))
 
 
-def _with_gguf_names(model: Checkpoint, architecture: str) -> dict[str, Tensor]:
+def _with_gguf_names(model: Checkpoint, architecture: str, layers: int) -> dict[str, Tensor]:
     """The tensors under their GGUF names, layer by layer."""
-    layers = max(model.metadata["block_count"], model.metadata.get("decoder_block_count", 0))
     names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], layers)
     renamed: dict[str, Tensor] = {}
     for theirs, tensor in model.tensors.items():
         ours = names.get_name(theirs, try_suffixes=(".weight", ".bias", ".scale"))
         # A family gives GGUF's own names to what the map lacks: fused tensors, classifiers and drafting heads.
         classifies = theirs.startswith("cls.") and "classifier.output_labels" in model.metadata
-        if classifies or (ours is None and _is_gguf_name(theirs, layers)):
+        if (
+            classifies
+            or (architecture == "clip" and theirs.startswith(("v.", "mm.")))
+            or (ours is None and _is_gguf_name(theirs, layers))
+        ):
             ours = theirs
         if ours is None:
             raise UnsupportedError(f"the tensor {theirs!r} has no place in a {architecture} model of {layers} layers")

@@ -26,7 +26,7 @@ _FILE_TYPES = {
     Type.Q5_1: gguf.LlamaFileType.MOSTLY_Q5_1,
 }
 _FLOATS: dict[Type, Any] = {Type.F32: np.float32, Type.F16: np.float16, Type.BF16: ml_dtypes.bfloat16}
-# Small matrices that llama.cpp keeps in F32, and some of whose operations need it.
+# Small matrices that llama.cpp keeps in F32, as it does the kernels of convolutions. Some of its operations need it.
 _ALWAYS_F32 = re.compile(
     r"(_norm|ffn_gate_inp(_shexp)?|position_embd|token_types|ssm_conv1d(_[qkv])?|shortconv\.conv"
     r"|altup_(correct|predict)_coef|time_mix_(first|lerp_fused|w[12]|decay_w[12]))\.weight$"
@@ -68,7 +68,7 @@ def write(
 def _tensor_type(name: str, tensor: Tensor, wanted: Type) -> Type:
     if tensor.encoded:
         return Type[tensor.encoded]
-    if len(tensor.shape) < 2 or not name.endswith(".weight") or _ALWAYS_F32.search(name):
+    if len(tensor.shape) not in (2, 3) or not name.endswith(".weight") or _ALWAYS_F32.search(name):
         return Type.F32
     block, _ = gguf.GGML_QUANT_SIZES[wanted]
     return Type.F16 if tensor.shape[-1] % block else wanted

@@ -19,6 +19,7 @@ INDEX = "model.safetensors.index.json"
 
 _DESCRIPTION = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules)\.json"
+    r"|(pre)?processor_config\.json"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|\d+_\w+/config\.json|\d+_Dense/model\.safetensors|"
     r"rwkv_vocab_v\d+\.txt|tokenization_dream\.py|" + re.escape(INDEX)
 )

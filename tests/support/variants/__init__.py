@@ -56,8 +56,8 @@ YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_p
 LLAMA3 = dict(YARN, rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)
 
 
-def discover():
-    modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+def discover(package=__name__, path=__path__):
+    modules = [importlib.import_module(f"{package}.{module.name}") for module in pkgutil.iter_modules(path)]
     entries = [entry for module in modules for entry in module.VARIANTS.items()]
     assert len(dict(entries)) == len(entries), "two variants have one name"
     return dict(entries)

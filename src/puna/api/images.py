@@ -1,0 +1,118 @@
+"""From the images that a caller gives to the parts of a prompt, and the pictures that the engine encodes."""
+
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from puna import gguf
+from puna.engine.budget import CUT_BYTES
+from puna.engine.loading import Projector
+from puna.engine.messages import Inset, Picture
+from puna.errors import ContextError, PunaError, RequestError
+from puna.nn.vision import Cut, Slots, Vision
+from puna.text import Tokenizer
+
+if TYPE_CHECKING:
+    from puna.chat.images import Shown
+
+MOST_IMAGES = 1024  # in one request
+
+
+def find_projector(file: gguf.ModelFile, paths: Sequence[Path], most_tokens: int | None) -> Projector | None:
+    if not paths and not file.embedded:
+        return None
+    from puna.models.vision.projector import embedded_projector, trace_vision
+
+    found = gguf.read(paths[0]) if paths else embedded_projector(file)
+    return Projector(found, trace_vision(found, file.metadata, most_tokens)) if found else None
+
+
+def optional_projector(file: gguf.ModelFile, paths: Sequence[Path], most_tokens: int | None) -> Projector | None:
+    """The model is whole without a projector that nobody named, so one that cannot be used is only warned of."""
+    try:
+        return find_projector(file, paths, most_tokens)
+    except PunaError as error:
+        logging.getLogger("puna").warning("the model cannot take images: %s", error)
+        return None
+
+
+@dataclass
+class Attached:
+    """The images of one prompt. Until it is placed, the nth run of slots is so many tokens with the id ~n."""
+
+    parts: list[list[str | int]] = field(default_factory=list)  # for each image
+    runs: list[tuple[Slots, Picture, int]] = field(default_factory=list)  # each with its picture's first row
+
+    def add(self, picture: Picture, parts: Sequence[str | int | Slots]) -> None:
+        self.parts.append([])
+        row = 0
+        for part in parts:
+            if isinstance(part, Slots):
+                self.parts[-1] += [~len(self.runs)] * part.length
+                self.runs.append((part, picture, row))
+                row += part.length
+            else:
+                self.parts[-1].append(part)
+
+    def placed(self, ids: list[int], tokenizer: Tokenizer) -> tuple[list[int], tuple[Inset, ...]]:
+        known = tokenizer.vocabulary.controls | tokenizer.vocabulary.markers if self.runs else {}
+        own = [known.get(slots.token, 0) for slots, _, _ in self.runs]
+        starts = [i for i, token in enumerate(ids) if token < 0 and (not i or ids[i - 1] != token)]
+        return [own[~token] if token < 0 else token for token in ids], tuple(
+            Inset(i, *self.runs[~ids[i]]) for i in starts
+        )
+
+
+class Images:
+    """Keeps the latest images as they were cut, so that a conversation does not decode its own again in each turn."""
+
+    def __init__(self, vision: Vision | None, context: int) -> None:
+        self.vision, self._context = vision, context
+        self._latest: OrderedDict[bytes, Cut] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def attach(self, images: Mapping[str, object]) -> "tuple[Shown, Attached]":
+        """The keys say in messages which image is meant."""
+        from puna.chat.images import Shown
+
+        if not self.vision:
+            raise RequestError("this model cannot take images; use one that can, and keep its mmproj file beside it")
+        if len(images) > MOST_IMAGES:
+            raise RequestError(f"there are more than {MOST_IMAGES} images; leave some out")
+        attached, tokens = Attached(), 0
+        for what, image in images.items():
+            digest, cut = self._cut(self.vision, image, what)
+            rows = sum(part.length for part in cut.parts if isinstance(part, Slots))
+            if (tokens := tokens + rows) > self._context:
+                raise ContextError(
+                    f"the images take {tokens} tokens or more, but the context holds {self._context}; "
+                    "leave some out, or load the model with fewer image_tokens"
+                )
+            attached.add(Picture(digest, cut.views, rows), cut.parts)
+        return Shown(self.vision.placeholder, attached.parts), attached
+
+    def _cut(self, vision: Vision, image: object, what: str) -> tuple[bytes, Cut]:
+        from puna.media.images import given
+
+        named = given(image, what)
+        with self._lock:  # one at a time, which also bounds the memory that decoding takes
+            cut = self._latest.pop(named.digest, None) or vision.cut(named.pixels())
+            self._latest[named.digest] = cut
+            while sum(view.nbytes for kept in self._latest.values() for view in kept.views) > CUT_BYTES:
+                self._latest.popitem(last=False)
+        return named.digest, cut
+
+
+def listed(images: Any) -> dict[str, object]:
+    """The option `images`, in which text that is not a URL is a path."""
+    several = isinstance(images, list | tuple)
+    each = images if several else [] if images is None else [images]
+    return {f"images[{i}]": Path(x) if isinstance(x, str) and not _is_url(x) else x for i, x in enumerate(each)}
+
+
+def _is_url(text: str) -> bool:
+    return text[:8].lower().startswith(("data:", "http://", "https://"))

@@ -1,0 +1,110 @@
+"""Images on their way through a template.
+
+Each becomes a mark in its message's text, which survives every rewriting of a conversation. The template then sees
+an image part if it knows those, or else the placeholder that the model's own template writes for one. In what it
+renders, each placeholder gives way to that image's part of the prompt.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from puna.chat.messages import Json
+from puna.errors import RequestError
+
+Part = str | int
+
+_SECRET = secrets.token_hex(16)  # never rendered, so no text can spell a mark
+# Parts are joined by line ends for some templates, but nothing stands between an image and its neighbours.
+_MARK = re.compile(rf"\n?{_SECRET}(\d+){_SECRET}\n?")
+
+
+def take_images(messages: Any, more: Mapping[str, object]) -> tuple[Any, dict[str, object]]:
+    """The messages with marks for their images, and those images by where they were. `more` open the last user's turn.
+
+    Whatever is malformed is left for the checks that all messages get.
+    """
+    if isinstance(messages, str) and more:
+        messages = [{"role": "user", "content": messages}]
+    if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
+        return messages, {}
+    asking = max((i for i, message in enumerate(messages) if message.get("role") == "user"), default=None)
+    if more and asking is None:
+        raise RequestError("images go with a user's message, and there is none")
+    found: dict[str, object] = {}
+    return [_marked(m, f"messages[{i}]", more if i == asking else {}, found) for i, m in enumerate(messages)], found
+
+
+def _marked(message: Mapping[str, Any], where: str, more: Mapping[str, object], found: dict[str, object]) -> Json:
+    def mark(what: str, image: object) -> Json:
+        found[what] = image
+        return {"type": "text", "text": f"{_SECRET}{len(found) - 1}{_SECRET}"}
+
+    marked = dict(message)
+    own = marked.pop("images", None)
+    if not isinstance(own, list | tuple | None):
+        raise RequestError(f"{where}.images must be a list")
+    opening = {f"{where}.images[{i}]": image for i, image in enumerate(own or [])} | dict(more)
+    marks, content = [mark(*item) for item in opening.items()], marked.get("content")
+    if marks and isinstance(content, str | None):
+        content = [{"type": "text", "text": content}] if content else []
+    if isinstance(content, list | tuple):
+        parts = [mark(f"{where}.content[{i}]", _image_of(p)) if _is_image(p) else p for i, p in enumerate(content)]
+        marked["content"] = marks + parts
+    return marked
+
+
+def _is_image(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
+def _image_of(part: Mapping[str, Any]) -> object:
+    image = part.get(part["type"])
+    return image.get("url") if isinstance(image, Mapping) else image
+
+
+@dataclass(frozen=True)
+class Shown:
+    """What a prompt holds for each image. Its texts may spell control tokens, and its ids pass unchanged."""
+
+    placeholder: str
+    parts: Sequence[Sequence[Part]]
+
+    def for_template(self, messages: list[Json], takes_parts: bool) -> tuple[list[Json], list[int]]:
+        """The messages without their marks, and the order of their images."""
+        order: list[int] = []
+
+        def text(marked: str) -> str:
+            order.extend(map(int, _MARK.findall(marked)))
+            return _MARK.sub(lambda _: self.placeholder, marked)
+
+        def parts(marked: str) -> list[Json]:
+            pieces = _MARK.split(marked)
+            order.extend(map(int, pieces[1::2]))
+            return [{"type": "image"} if i % 2 else {"type": "text", "text": x} for i, x in enumerate(pieces) if x]
+
+        def shown(message: Json) -> Json:
+            content = message.get("content") or ""
+            if _SECRET not in str(content):
+                return message
+            if not takes_parts or message["role"] != "user":
+                whole = content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+                return message | {"content": text(whole)}
+            texts = [content] if isinstance(content, str) else [part["text"] for part in content]
+            return message | {"content": [part for each in texts for part in parts(each)]}
+
+        return [shown(message) for message in messages], order
+
+    def filled(self, text: str, order: Iterable[int], split: Callable[[str], Iterable[Part]]) -> Iterator[Part]:
+        """The parts of a text with an image at each placeholder. `split` finds the special tokens of a text."""
+        first, *rest = text.split(self.placeholder)
+        images = [self.parts[number] for number in order]
+        if len(rest) != len(images):
+            raise RequestError(f"the prompt has {len(rest)} of {self.placeholder}, but there are {len(images)} images")
+        parts = [first, *(part for image, after in zip(images, rest) for part in (*image, after))]
+        for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+            run = list(group)
+            yield from split("".join(map(str, run))) if is_text else run

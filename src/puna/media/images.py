@@ -1,0 +1,115 @@
+"""From whatever a caller calls an image to upright 8-bit RGB."""
+
+import base64
+import hashlib
+import io
+import os
+import re
+import reprlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from puna.errors import RequestError
+
+MOST_BYTES = 128 << 20
+MOST_PIXELS = 80_000_000  # below the size at which Pillow warns
+MOST_ASPECT = 1000
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow knows others, some by running programs
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Given:
+    """An image that has been named by its content, but perhaps not yet decoded."""
+
+    digest: bytes
+    content: bytes | NDArray[np.uint8]
+    what: str  # for messages
+
+    def pixels(self) -> NDArray[np.uint8]:
+        return _decoded(self.content, self.what) if isinstance(self.content, bytes) else self.content
+
+
+def given(image: Any, what: str) -> Given:
+    """A file's bytes or path, a data URL, a Pillow image or an array. Text is never taken for a path or an address."""
+    if isinstance(image, np.ndarray):
+        image = _from_array(image, what)
+    if isinstance(image, Image.Image):
+        pixels = _decoded(image, what)
+        digest = hashlib.sha256(f"pixels {pixels.shape}".encode())
+        digest.update(pixels.data)
+        return Given(digest.digest(), pixels, what)
+    data = _bytes_of(image, what)
+    if len(data) > MOST_BYTES:
+        raise RequestError(f"{what} has more than {MOST_BYTES >> 20} MiB; scale it down")
+    digest = hashlib.sha256(b"file ")
+    digest.update(data)
+    return Given(digest.digest(), data, os.fsdecode(image) if isinstance(image, os.PathLike) else what)
+
+
+def _bytes_of(image: object, what: str) -> bytes:
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, os.PathLike):
+        try:
+            with open(os.path.expanduser(image), "rb") as file:
+                return file.read(MOST_BYTES + 1)
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise RequestError(f"cannot read the image {os.fsdecode(image)!r}: {reason}") from error
+    if not isinstance(image, str):
+        raise RequestError(f"{what} is a {type(image).__name__}; give a path, bytes, a Pillow image or an array")
+    if not (header := _DATA_URL.match(image)):
+        raise RequestError(
+            f"{what} is {reprlib.repr(image)}, but puna fetches no images: give it inline, as a base64 data URL, "
+            "or in Python as bytes or a pathlib.Path"
+        )
+    try:
+        return base64.b64decode("".join(image[header.end() :].split()), validate=True)
+    except ValueError as error:
+        raise RequestError(f"{what} is not valid base64: {error}") from error
+
+
+def _from_array(array: NDArray[Any], what: str) -> Image.Image:
+    if array.dtype != np.uint8 or array.shape[2:] not in ((), (3,), (4,)) or array.ndim < 2:
+        raise RequestError(f"{what} must be an array of uint8 that is [row, column] or [row, column, 3 or 4]")
+    return Image.fromarray(array)
+
+
+def _decoded(image: bytes | Image.Image, what: str) -> NDArray[np.uint8]:
+    """Of an animation, the first frame."""
+    too_large = RequestError(f"{what} has more than {MOST_PIXELS // 10**6} million pixels; scale it down")
+    try:
+        opened = Image.open(io.BytesIO(image), formats=_FORMATS) if isinstance(image, bytes) else image
+        if opened.width * opened.height > MOST_PIXELS:
+            raise too_large
+        if not 0 < max(opened.size) <= MOST_ASPECT * min(opened.size):
+            raise RequestError(f"{what} is {opened.width} by {opened.height} pixels, which is too thin; crop or pad it")
+        if opened is image:
+            opened = ImageOps.exif_transpose(opened)
+        else:
+            ImageOps.exif_transpose(opened, in_place=True)
+        return np.asarray(_in_rgb(opened))
+    except RequestError:
+        raise
+    except UnidentifiedImageError as error:
+        raise RequestError(f"{what} is not an image that puna reads; use one of {', '.join(_FORMATS)}") from error
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise too_large from error
+    except Exception as error:  # Pillow's readers raise nearly every kind on a damaged file
+        raise RequestError(f"{what} is damaged: {error}; save it again") from error
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip instead of scaling
+        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
+    elif image.mode == "F":
+        image = image.point(lambda x: x * 255)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

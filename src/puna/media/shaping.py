@@ -1,0 +1,75 @@
+"""The steps that image processors share. An image or a grid of patches is an array of [row, column, channel]."""
+
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Number = TypeVar("Number", bound=np.generic)
+
+
+def resized(
+    image: NDArray[np.uint8], height: int, width: int, method: Literal["bilinear", "bicubic", "lanczos"]
+) -> NDArray[np.uint8]:
+    from PIL import Image
+
+    if image.shape[:2] == (height, width):
+        return image
+    return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling[method.upper()]))
+
+
+def padded(image: NDArray[np.uint8], height: int, width: int, colour: ArrayLike = 0) -> NDArray[np.uint8]:
+    """With more below it and to its right."""
+    canvas = np.full((height, width, 3), colour, np.uint8)
+    canvas[: image.shape[0], : image.shape[1]] = image
+    return canvas
+
+
+def tiles(grid: NDArray[Number], size: int) -> NDArray[Number]:
+    """Its squares, row by row: [tile, row, column, channel]."""
+    height, width, channels = grid.shape
+    squares = grid.reshape(height // size, size, width // size, size, channels).swapaxes(1, 2)
+    return squares.reshape(-1, size, size, channels)
+
+
+def merged(grid: NDArray[Number], size: int, channels_first: bool = False) -> NDArray[Number]:
+    """A row for each square: a pixel shuffle or, with each channel's numbers together, what a convolution reads."""
+    squares = tiles(grid, size)
+    return (squares.transpose(0, 3, 1, 2) if channels_first else squares).reshape(len(squares), -1)
+
+
+def patches(image: NDArray[np.uint8], size: int, mean: ArrayLike, deviation: ArrayLike) -> NDArray[np.float32]:
+    """A row for each patch, of its colours from 0 to 1, less the mean and over the deviation."""
+    rows = merged(image, size, channels_first=True).astype(np.float32)
+    rows /= 255
+    rows -= np.asarray(mean, np.float32).repeat(size * size)
+    rows /= np.asarray(deviation, np.float32).repeat(size * size)
+    return rows
+
+
+def interpolated(
+    grid: NDArray[Any],
+    height: int,
+    width: int,
+    method: Literal["bilinear", "bicubic"],
+    *,
+    corners: bool = False,
+    antialias: bool = False,
+) -> NDArray[np.float32]:
+    """Position embeddings at another size, as PyTorch's `interpolate` gives them. `corners` is `align_corners`."""
+    for size in (width, height):
+        weights = _weights(grid.shape[1], size, method == "bicubic", corners, antialias)
+        grid = np.einsum("ij,hjc->ihc", weights, grid)  # not a matrix product, whose bits depend on BLAS's threads
+    return grid.astype(np.float32)
+
+
+def _weights(old: int, new: int, cubic: bool, corners: bool, antialias: bool) -> NDArray[np.float32]:
+    """[new, old]. Without `antialias`, points past an edge count as the edge; with it they are left out."""
+    centres = np.linspace(0, old - 1, new) if corners else (np.arange(new) + 0.5) * old / new - 0.5
+    points = np.arange(old) if antialias else np.arange(-2, old + 2)
+    x = abs(centres[:, None] - points) / (max(1, old / new) if antialias else 1)
+    a = -0.5 if antialias else -0.75
+    curve = np.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a * (x < 2))
+    weights = np.zeros((new, old))
+    np.add.at(weights.T, points.clip(0, old - 1), (curve if cubic else np.maximum(0, 1 - x)).T)
+    return (weights / weights.sum(1, keepdims=True)).astype(np.float32)

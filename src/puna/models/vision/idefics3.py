@@ -1,0 +1,93 @@
+"""SmolVLM and Idefics3: SigLIP on each tile of an image and on the whole of it, then a pixel shuffle."""
+
+import math
+
+from puna import nn
+from puna.media import shaping
+from puna.models.checkpoint import Checkpoint
+from puna.models.vision import hugging_face
+from puna.models.vision.registry import converts_projector, projector
+from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
+
+_BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
+_LONGEST = 4096  # side, to which the processor enlarges
+
+
+@projector("idefics3")
+class Idefics3(Vision):
+    placeholder = "<image>"
+
+    def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
+        super().__init__(w, text, most_tokens)
+        c = w.config
+        self._tile, self._shuffle = c.count("image_size", high=_LONGEST), c.count("projector.scale_factor", 2)
+        nn.require(self._tile % (self.patch * self._shuffle) == 0, "an image's patches do not form whole groups")
+        self._side = self._tile // self.patch
+        self._slots = Slots((self._side // self._shuffle) ** 2, self.placeholder)
+        self._longest = min(c.count("preproc_image_size", self._tile), _LONGEST)
+        if most_tokens:  # a square of tiles, and the whole
+            self._longest = min(
+                self._longest, self._tile * max(1, math.isqrt(max(0, most_tokens // self._slots.length - 1)))
+            )
+        self._positions = w.v.position_embd.later(self._side**2, c.width)
+
+        def see(batch: Batch, patches: Value, positions: Value) -> Value:
+            x = tower.convolution(w.v.patch_embd, patches, c.width, self.patch) + positions
+            for layer in w.v.layers:
+                x = tower.block(layer, x, batch, nn.gelu)
+            return nn.layer_norm(w.v.post_ln, x)
+
+        def project(batch: Batch, x: Value) -> Value:
+            return nn.linear(w.mm.model.fc, x, text.width)
+
+        self._see = self.stage(see, self._side**2, 3 * self.patch**2, c.width)
+        self._project = self.stage(project, self._slots.length, c.width * self._shuffle**2)
+
+    def cut(self, image: Pixels) -> Cut:
+        image = shaping.resized(image, *self._fitted(*image.shape[:2]), "lanczos")
+        rows, columns = self._grid(*image.shape[:2])
+        image = shaping.resized(image, rows * self._tile, columns * self._tile, "lanczos")
+        whole = shaping.resized(image, self._tile, self._tile, "lanczos")
+        if rows * columns == 1:
+            return Cut([whole], [_BORDER + _WHOLE, self._slots, _BORDER])
+        parts: list[str | Slots] = []
+        for row in range(1, rows + 1):
+            for column in range(1, columns + 1):
+                parts += [f"{_BORDER}<row_{row}_col_{column}>", self._slots]
+            parts.append("\n")
+        return Cut([*shaping.tiles(image, self._tile), whole], [*parts, f"\n{_BORDER}{_WHOLE}", self._slots, _BORDER])
+
+    def _fitted(self, height: int, width: int) -> tuple[int, int]:
+        """The longer side is set, and the other is even. The rounding is the processor's."""
+        aspect = width / height
+        other = int(self._longest / aspect if width >= height else self._longest * aspect)
+        other = max(1, other + other % 2)
+        return (other, self._longest) if width >= height else (self._longest, other)
+
+    def _grid(self, height: int, width: int) -> tuple[int, int]:
+        aspect, along = width / height, math.ceil(max(height, width) / self._tile)
+        other = int(along * self._tile / aspect if width >= height else along * self._tile * aspect)
+        across = max(1, math.ceil(other / self._tile))
+        return (across, along) if width >= height else (along, across)
+
+    def encode(self, view: Pixels, compute: Compute) -> Floats:
+        x = compute(self._see, shaping.patches(view, self.patch, self.mean, self.deviation), self._positions())
+        return compute(self._project, shaping.merged(x.reshape(self._side, self._side, -1), self._shuffle))
+
+
+@converts_projector("idefics3", "Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
+def convert(model: Checkpoint) -> None:
+    whole, model.config = model.config, model.config.section("vision_config")
+    config, processor = model.config, hugging_face.processor(model)
+    config.assume(hidden_size=1152, intermediate_size=3072, num_hidden_layers=12, num_attention_heads=16)
+    config.assume(image_size=224, patch_size=32)
+    config.require(hidden_act="gelu_pytorch_tanh")
+    processor.require(resample=1, max_image_size={"longest_edge": config.count("image_size")}, do_image_splitting=True)
+    hugging_face.describe_tower(model)
+    model.metadata |= {
+        "use_gelu": True,
+        "vision.projector.scale_factor": whole.count("scale_factor", 2),
+        "vision.preproc_image_size": processor.section("size").count("longest_edge"),
+    }
+    model.drop(r"^(?!model\.(vision_model|connector)\.)")

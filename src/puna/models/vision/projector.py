@@ -1,0 +1,52 @@
+"""Traces the image encoder of a projector file, or the one that Ollama keeps in the model's own file."""
+
+from puna.errors import ModelFileError, UnsupportedError
+from puna.gguf import Metadata, ModelFile
+from puna.gguf.ollama import Draft
+from puna.models.vision import registry
+from puna.nn import Config, Weights
+from puna.nn.vision import Vision
+from puna.nn.weights import Source
+
+_SOUND = ("a.", "mm.a.")
+
+
+def embedded_projector(model: ModelFile) -> ModelFile | None:
+    """The encoder within one of Ollama's files, as the projector that llama.cpp would have for it."""
+    text = Config(model.metadata, model.metadata.text("general.architecture"))
+    if not any(name.startswith("v.") for name in model.embedded):
+        return None
+    if not (found := registry.translator(text.architecture)):
+        raise UnsupportedError(f"puna does not run the image encoder in Ollama's {text.architecture[:80]} files")
+    prefix = text.key("")
+    stated = {f"clip.{key.removeprefix(prefix)}": v for key, v in model.metadata.items() if key.startswith(prefix)}
+    tensors = {name: tensor for name, tensor in model.embedded.items() if not name.startswith("mtp.")}
+    draft = Draft(Metadata(stated | {"general.architecture": "clip"}), tensors)
+    draft.set("projector_type", found.kind)
+    draft.set("vision.projection_dim", text.width)
+    found.translate(draft)
+    return ModelFile(model.paths, draft.metadata, draft.tensors)
+
+
+def trace_vision(projector: ModelFile, model: Metadata, most_tokens: int | None) -> Vision:
+    metadata, text = projector.metadata, Config(model, model.text("general.architecture"))
+    kind = metadata.text("clip.vision.projector_type", None) or metadata.text("clip.projector_type", None)
+    if kind is None:
+        raise ModelFileError(f"{projector.path} is not a projector for images; use the model's mmproj file")
+    family, config = registry.family(kind), Config(metadata, "clip.vision")
+    if config.count("projection_dim", text.width) != text.width:
+        raise ModelFileError(f"{projector.path} is the projector of another model; use this one's")
+    draft = Draft(metadata, projector.tensors)
+    draft.set_aside(*_SOUND)
+    _unswap(draft, config.width)
+    source = Source(draft.tensors)
+    vision = family(Weights(source, config), text, most_tokens)
+    source.finish()
+    return vision
+
+
+def _unswap(draft: Draft, width: int) -> None:
+    """Early files call the first matrix of a feed-forward layer `ffn_down`, and the second `ffn_up`."""
+    if draft.rows("v.blk.0.ffn_down.weight") not in (None, width):
+        for old, new in (("down", "first"), ("up", "down"), ("first", "up")):
+            draft.rename(rf"^(v\.blk\.\d+\.ffn_){old}\.", rf"\g<1>{new}.")

@@ -1,0 +1,44 @@
+"""The layers of an image encoder, under the names that llama.cpp's projector files give them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from puna.graph.ops import MatMul
+from puna.graph.value import Value, derive
+from puna.nn.attention import self_attention
+from puna.nn.batch import Batch
+from puna.nn.functions import Activation
+from puna.nn.layers import gated_mlp, layer_norm, mlp
+from puna.nn.rope import Rope
+from puna.nn.weights import Weights
+
+
+def convolution(w: Weights, x: Value, width: int, size: int) -> Value:
+    """Each row of x is a square of this size, with its channels first."""
+    kernel = w.matrix(width, x.width // size**2, size, size)
+    y = derive(MatMul(replace(kernel, shape=(width, x.width))), x, width=width)
+    return y + w.vector(width, name="bias") if "bias" in w else y
+
+
+def block(
+    layer: Weights,
+    x: Value,
+    batch: Batch,
+    activation: Activation,
+    rope: Rope | None = None,
+    *,
+    norm: Callable[[Weights, Value], Value] = layer_norm,
+    windowed: bool = False,
+) -> Value:
+    """The usual layer, with its norms first. Its feed-forward part is gated if the file has a gate."""
+    x += self_attention(layer, norm(layer.ln1, x), batch, rope, spans=windowed, output="attn_out")
+    return x + (gated_mlp if layer.ffn_gate else mlp)(layer, norm(layer.ln2, x), activation)
+
+
+def turns(angles: ArrayLike) -> NDArray[np.float32]:
+    """From each patch's angle for each pair of a head's numbers, the input of a stage that `Rope` takes."""
+    exact = np.asarray(angles, np.float64)
+    return np.hstack([np.cos(exact), np.sin(exact)]).astype(np.float32)

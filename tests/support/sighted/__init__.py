@@ -1,0 +1,90 @@
+"""Tiny random models that see. Each module here has a dict `VARIANTS`, whose entries join all of tests/vision.
+
+model = sighted("smolvlm")
+model.folder, model.gguf, model.projector   # as transformers saved it, and as puna converted it to F32
+model.prompt, model.images                  # a text with two placeholders, and two images of different shapes
+model.expected                              # the oracle's logits for them
+"""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import puna
+from support import llama_cpp, tiny, vocabularies
+from support.variants import Variant, discover
+
+
+@dataclass(frozen=True)
+class Sighted:
+    model_class: str
+    tokens: list[str]  # The control tokens that images add to the vocabulary.
+    placeholder: str
+    config: Callable  # From the tokenizer, the whole config. Give it a context of 1024 or more.
+    image_processor: Callable  # Makes the processor, in its Pillow variant.
+    # From the tokenizer, the image processor, a text and its images, the keywords of the model's `forward`.
+    inputs: Callable
+    template: str  # The family's chat template, or as much of it as bears on images.
+    sizes: tuple = ((70, 45), (33, 90))  # Of the two images, width first. Neither should be the encoder's own.
+    plain_size: tuple | None = None  # Of an image that llama.cpp does not resize, or resizes as transformers does.
+    vocabulary: Callable = vocabularies.byte_level
+    adjust: Callable | None = None  # As in `support.variants`.
+    idle: str = r"\.attn_k\.bias$"  # A pattern for the projector's tensors that have too little effect.
+    # For a class that transformers lacks: from the config, the shape of each tensor. Its oracle is llama.cpp.
+    shapes: Callable | None = None
+    departure: str = ""  # Why llama.cpp is no oracle, if it is not.
+
+
+def picture(width, height, seed=0):
+    """Smooth colours with some noise, so that both its layout and its resizing matter."""
+    random = np.random.default_rng(seed)
+    smooth = Image.fromarray(random.integers(0, 224, (4, 5, 3), np.uint8)).resize((width, height))
+    return Image.fromarray(np.asarray(smooth).clip(0, 223) + random.integers(0, 32, (height, width, 3), np.uint8))
+
+
+class Model:
+    def __init__(self, variant):
+        self.variant, self.image_processor = variant, variant.image_processor()
+        self.tokenizer = variant.vocabulary(Path(tempfile.mkdtemp(dir=tiny.scratch())))
+        self.tokenizer.add_tokens(variant.tokens, special_tokens=True)
+        self.tokenizer.chat_template = variant.template
+        self.folder, settings = Path(tempfile.mkdtemp(dir=tiny.scratch())), variant.config(self.tokenizer)
+        self.tokenizer.save_pretrained(self.folder)
+        self.image_processor.save_pretrained(self.folder)
+        torch.manual_seed(0)
+        plain = Variant(variant.model_class, None, settings, shapes=variant.shapes, adjust=variant.adjust)
+        self.model = (tiny.save_shapes if variant.shapes else tiny.save_model)(plain, settings, self.folder)
+        self.gguf, self.projector = puna.convert(self.folder, self.folder.with_suffix(".gguf"), "f32")
+        self.prompt = f"Why is {variant.placeholder} the sky blue?\n{variant.placeholder}Because air scatters light."
+        self.images = [picture(*size, seed) for seed, size in enumerate(variant.sizes)]
+
+    @cached_property
+    def expected(self):
+        """Of every token, or from llama.cpp of the last."""
+        if not self.model:
+            return self.from_llama_cpp(self.prompt, self.images)["logits"][None]
+        return self.reference(self.prompt, self.images)
+
+    def inputs(self, text, images):
+        return self.variant.inputs(self.tokenizer, self.image_processor, text, images)
+
+    def reference(self, text, images):
+        with torch.no_grad():
+            return self.model(**self.inputs(text, images)).logits[0].numpy()
+
+    def from_llama_cpp(self, text, images):
+        return llama_cpp.seen(self.gguf, self.projector, text.replace(self.variant.placeholder, "<__media__>"), images)
+
+
+VARIANTS = discover(__name__, __path__)
+
+
+@cache
+def sighted(name):
+    return Model(VARIANTS[name])

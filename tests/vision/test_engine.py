@@ -1,0 +1,113 @@
+"""Images in the engine: no way of computing a reply changes its bits, and no image is encoded twice."""
+
+from functools import cache
+
+import pytest
+from support.sighted import VARIANTS, picture, sighted
+from support.stepping import Stepper, assert_no_leak, bits, ids
+
+import puna
+
+pytestmark = pytest.mark.parametrize("name", VARIANTS)
+FEW_TOKENS = dict.fromkeys([20, 21], 30)  # so that the reply repeats itself, but not always
+
+
+class Watched(Stepper):
+    """Counts the views that it encodes."""
+
+    views = 0
+
+    def __init__(self, name, **settings):
+        super().__init__(sighted(name).gguf, projector=sighted(name).projector, threads=1, **settings)
+        encode = self.runner.viewer.encode_next_view
+
+        def counted(*arguments):
+            self.views += 1
+            encode(*arguments)
+
+        self.runner.viewer.encode_next_view = counted
+
+
+@cache
+def plain(name):
+    return Watched(name)
+
+
+def alone(name, prompt, **options):
+    return bits(plain(name).generate(prompt, cache=False, **options))
+
+
+def test_threads_and_chunks(name):
+    model, results = sighted(name), set()
+    for threads, chunk in [(1, 512), (3, 37), (2, 1)]:
+        with puna.load(model.gguf, threads=threads) as loaded:
+            loaded._engine._scheduler.runner.step_tokens = chunk
+            results.add(loaded.logits(model.prompt, images=model.images).tobytes())
+    assert len(results) == 1
+
+
+def test_among_texts_and_other_images(name):
+    model, engine = sighted(name), Watched(name)
+    others = [picture(40, 40, seed) for seed in (7, 8)]
+    requests = [(model.prompt, model.images), (ids(300), None), (model.prompt, others), (ids(3), None)] * 2
+    calls = [engine.submit(prompt, images=images, max_tokens=300) for prompt, images in requests]
+    engine.finish()
+    assert any({bool(run.insets) for run in runs} == {True, False} for runs in engine.steps)
+    assert [bits(call.reply) for call in calls] == [alone(name, p, images=x, max_tokens=300) for p, x in requests]
+    assert_no_leak(engine.store)
+
+
+def test_a_follow_up_reads_no_image_again_and_another_image_never_hits(name):
+    model, engine = sighted(name), Watched(name)
+    first = engine.generate(model.prompt, images=model.images)
+    views, text = engine.views, engine.prompts.completion(model.prompt, model.images)
+    engine.runner.viewer._latest.clear()
+    again = engine.generate(model.prompt, images=[image.copy() for image in model.images])
+    assert (engine.views, again.usage.cached_tokens) == (views, len(text.tokens) - 1)
+    assert bits(again) == bits(first)
+
+    changed = [model.images[0], model.images[1].copy()]
+    changed[1].putpixel((5, 5), (255, 0, 255))
+    other = engine.generate(model.prompt, images=changed)
+    second = next(inset for inset in text.insets if inset.picture is not text.insets[0].picture)
+    assert other.usage.cached_tokens <= second.start
+    assert bits(other) == alone(name, model.prompt, images=changed) != bits(first)
+
+
+def test_an_image_after_other_text_is_not_encoded_again(name):
+    model, engine = sighted(name), Watched(name)
+    engine.generate(model.prompt, images=model.images)
+    views, reply = engine.views, engine.generate(f"So {model.prompt}", images=model.images[::-1])
+    assert engine.views == views
+    assert bits(reply) == alone(name, f"So {model.prompt}", images=model.images[::-1])
+
+
+def test_with_drafts(name):
+    model, engine = sighted(name), Watched(name, speculate=True)
+    options = {"images": model.images, "max_tokens": 100, "logit_bias": FEW_TOKENS, "frequency_penalty": 0.1}
+    reply = engine.generate(model.prompt, **options)
+    assert reply.usage.drafted_tokens
+    assert bits(reply) == alone(name, model.prompt, **options)
+
+
+def test_when_memory_is_short_and_prompts_are_read_again(name):
+    model, engine = sighted(name), Watched(name, context=900, room=1.1)
+    prompts, options = [f"{i} {model.prompt}" for i in range(3)], {"images": model.images, "max_tokens": 700}
+    calls = [engine.submit(prompt, **options) for prompt in prompts]
+    engine.finish()
+    assert engine.tokens_read > sum(call.reply.usage.prompt_tokens + len(call.reply.tokens) for call in calls)
+    assert [bits(call.reply) for call in calls] == [alone(name, prompt, **options) for prompt in prompts]
+
+
+def test_a_saved_state_knows_its_images(name, tmp_path):
+    model, options = sighted(name), {"max_tokens": 4, "seed": 1, "logprobs": 2}
+    messages = [{"role": "user", "content": "Why is the sky blue?", "images": model.images[:1]}]
+    messages += [{"role": "assistant", "content": "Air scatters light."}]
+    later = [*messages, {"role": "user", "content": "And the snow?"}]
+    with puna.load(model.gguf) as first, puna.load(model.gguf) as second:
+        saved = first.save_state(tmp_path / "state", messages)
+        second.load_state(tmp_path / "state")
+        reply = second.chat(later, **options)
+        assert reply.usage.cached_tokens == saved.prompt_tokens
+        assert not second._engine._scheduler.runner.viewer._stages  # the encoder was never even compiled
+        assert bits(reply) == bits(first.chat(later, cache=False, **options))
