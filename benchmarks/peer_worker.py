@@ -49,10 +49,10 @@ class Peer:
         length = llama.llama_chat_apply_template(template, array, len(turns), True, text, len(text))
         return text[:length] if length > 0 else sys.exit("llama.cpp does not know this chat template")
 
-    def run(self, streams, position=0, all_outputs=False):
+    def run(self, streams, position=0, all_outputs=False, skipped=0):
         """Read some tokens of each stream. Yields the batch index of each output, while that output is there."""
         rows = [
-            (token, position + i, stream, all_outputs or i == len(ids) - 1)
+            (token, position + i, stream, (all_outputs and i >= skipped) or i == len(ids) - 1)
             for stream, ids in enumerate(streams)
             for i, token in enumerate(ids)
         ]
@@ -130,6 +130,17 @@ def logits(path, threads, flash, ids, out, float32_cache=False):
     return {"rate": len(ids) / (time.perf_counter() - start)}
 
 
+def chunks(path, threads, flash, rows):
+    """The model's part of llama-perplexity: the logits of each chunk's second half, with no arithmetic on them."""
+    peer, times = Peer(path, threads, flash, len(rows[0])), []
+    for ids in rows[:1] + rows:
+        peer.forget()
+        list(peer.run([ids], all_outputs=True, skipped=len(ids) // 2))
+        llama.llama_synchronize(peer.context)
+        times.append(time.perf_counter())
+    return {"seconds": times[-1] - times[0]}
+
+
 def quantize(source, out, type):
     options = llama.llama_model_quantize_default_params()
     options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{type.upper()}")
@@ -144,5 +155,5 @@ def version():
 
 if __name__ == "__main__":
     llama.llama_backend_init()
-    jobs = {job.__name__: job for job in (generate, embed, chat, logits, quantize, version)}
+    jobs = {job.__name__: job for job in (generate, embed, chat, logits, chunks, quantize, version)}
     json.dump(jobs[sys.argv[1]](**json.load(sys.stdin)), sys.stdout)
