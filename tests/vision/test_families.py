@@ -64,7 +64,9 @@ def test_llama_cpp_encodes_the_same_from_punas_files(name):
     with puna.load(model.gguf) as loaded:
         loaded.logits(text, images=[image])
         (encoded,) = loaded._engine._scheduler.runner.viewer._latest.values()
-    assert relative_error(encoded.rows, theirs) < 3e-3  # its GELU and its convolutions have 16 bits
+    assert encoded.rows.shape == theirs.shape
+    rows = slice(model.variant.plain_rows)
+    assert relative_error(encoded.rows[rows], theirs[rows]) < 3e-3  # its GELU and its convolutions have 16 bits
 
 
 @each_family

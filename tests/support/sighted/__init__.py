@@ -33,6 +33,7 @@ class Sighted:
     template: str  # The family's chat template, or as much of it as bears on images.
     sizes: tuple = ((70, 45), (33, 90))  # Of the two images, width first. Neither should be the encoder's own.
     plain_size: tuple | None = None  # Of an image that llama.cpp does not resize, or resizes as transformers does.
+    plain_rows: int | None = None  # How many of its first rows to compare, if llama.cpp resizes it for the others.
     vocabulary: Callable = vocabularies.byte_level
     adjust: Callable | None = None  # As in `support.variants`.
     idle: str = r"\.attn_k\.bias$"  # A pattern for the projector's tensors that have too little effect.

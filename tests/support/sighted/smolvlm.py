@@ -34,6 +34,7 @@ VARIANTS = {
         "{% else %}{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
         "{% endif %}<|im_end|>\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}",
         plain_size=(64, 64),
+        plain_rows=64,
         vocabulary=lambda folder: vocabularies.byte_level(folder, vocabularies.CORPUS + ["\n\n"] * 20),  # for llama.cpp
     )
 }
