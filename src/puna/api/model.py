@@ -135,15 +135,14 @@ class Model:
 
     def logits(self, tokens: Input, *, source: Input | None = None, images: Any = None) -> Floats:
         """The logits after each token. An encoder-decoder model reads `source` with its encoder."""
-        text = self._prompts.scored(tokens, source, images)
-        logits = np.empty((len(text.tokens), self.tokenizer.size), np.float32)
-        for rows in self._events(Score(text)):
-            logits[rows.index : rows.index + len(rows.values)] = rows.values
-        return logits
+        return self._logits(Score(self._prompts.scored(tokens, source, images)))
 
     def predict(self, tokens: Input, *, start: int = 0, cache: bool = False) -> Floats:
-        """`logits` from index `start` on, of a model that reads from left to right."""
-        return self.logits(self._prompts.predicted(tokens).tokens)[start:]
+        """`logits(tokens)[start:]`, with no others computed. With `cache`, a known beginning is not read again."""
+        text, start = self._prompts.predicted(tokens), checked(start, int, "start")
+        if not 0 <= start < len(text.tokens):
+            raise RequestError(f"start must be from 0 to {len(text.tokens) - 1}, the last token's index, not {start}")
+        return self._logits(Score(text, start, checked(cache, bool, "cache")))
 
     def score(self, tokens: Input, *, logprobs: int = 0) -> list[Logprob]:
         """The log-probability of each token after the first, with `logprobs` alternatives."""
@@ -194,6 +193,16 @@ class Model:
             async for rows in stream:
                 scores += await asyncio.to_thread(scored, rows, text.tokens, logprobs)
         return scores
+
+    def _logits(self, request: Score) -> Floats:
+        shape = len(request.text.tokens) - request.start, self.tokenizer.size
+        logits = np.empty(shape, np.float32)
+        for rows in self._events(request):
+            if rows.values.shape == shape:  # one step made them all, so they need no copying
+                logits = rows.values
+            else:
+                logits[rows.index - request.start :][: len(rows.values)] = rows.values
+        return logits
 
     def _transfer(self, request: Save | Restore) -> Usage:
         self._engine.fingerprint()  # here, since it takes a while and would stall the engine

@@ -104,8 +104,8 @@ class Engine:
                 return [Encoding(ticket, 0, Text([], text.tokens), None, "none")]
             case Save() | Restore() if runner.model.diffusion:
                 raise RequestError("save_state and load_state need a cache, and a diffusion model keeps none")
-            case Score(text):
-                return [Scoring(ticket, text)]
+            case Score():
+                return [Scoring(ticket, request)]
             case Encode(texts, pooling, segments, insets):
                 return [
                     Encoding(ticket, i, Text([], ids, insets=own), kinds, pooling)

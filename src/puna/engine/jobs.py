@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from puna.engine.images import Insets
 from puna.engine.lookup import Lookup
-from puna.engine.messages import Event, FinishReason, Generate, Logprob, Piece, Rows, Text, Usage
+from puna.engine.messages import Event, FinishReason, Generate, Logprob, Piece, Rows, Score, Text, Usage
 from puna.engine.options import check_length
 from puna.engine.runner import Run, Runner
 from puna.engine.sampler import Sampler
@@ -106,8 +106,14 @@ class Encoding(Job):
 
 
 class Scoring(Job):
-    uses_cache = False
-    _reported = 0
+    def __init__(self, ticket: Ticket, request: Score) -> None:
+        super().__init__(ticket, request.text)
+        self.uses_cache, self._reported = request.cache, request.start
+        self.marks.add(request.start)
+
+    @property
+    def reusable(self) -> list[int]:
+        return self.keys(self._reported)
 
     def run(self, count: int, draft: list[int]) -> Run:
         run = super().run(count, draft)

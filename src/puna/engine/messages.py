@@ -60,9 +60,11 @@ class Generate:
 
 @dataclass(frozen=True)
 class Score:
-    """Asks for the logits after every token."""
+    """Asks for the logits after every token from index `start` on."""
 
     text: Text
+    start: int = 0
+    cache: bool = False  # whether the tokens before `start` may come from the cache, and all go into it
 
 
 @dataclass(frozen=True)
