@@ -168,3 +168,11 @@ def test_engines_do_not_outlive_a_killed_server(model):
                 streamed.read()
         assert len(children) == 2
         eventually(lambda: all(map(gone, children)))
+
+
+def test_a_draft_model_changes_no_reply(own, model):
+    body = {"prompt": "Hi", "n_predict": 200, "ignore_eos": True, "temperature": 1, "seed": 1}
+    with serving(model, "--threads", 1, "--draft", model) as drafting:
+        assert drafting.http.post("/completion", body)["content"] == own.http.post("/completion", body)["content"]
+        sizes = [each.http.client.get("/api/ps").json()["models"][0]["size"] for each in (drafting, own)]
+    assert sizes[0] > sizes[1]

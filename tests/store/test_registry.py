@@ -187,3 +187,15 @@ def test_a_push_is_signed_and_sends_only_what_is_missing(registry, tmp_path, mon
     empty = base64.b64encode(hashlib.sha256().hexdigest().encode()).decode()
     signature = base64.b64decode(headers["Authorization"].partition(":")[2])
     key.public_key().verify(signature, f"GET,{registry.url}{path},{empty}".encode())
+
+
+def test_a_sign_in_that_is_denied_names_the_key(registry, monkeypatch):
+    registry.token, respond = "secret", registry.respond
+    monkeypatch.setattr(
+        registry,
+        "respond",
+        lambda request, path: request.answer(401, b"") if path == "/token" else respond(request, path),
+    )
+    with pytest.raises(ModelNotFoundError, match=r"denies access.*id_ed25519\.pub"):
+        store.pull("tiny")
+    assert [path.partition("?")[0] for _, path, _ in registry.requests][1:] == ["/token"]

@@ -194,6 +194,7 @@ def _open(method: str, path: str, body: Body) -> Iterator[http.client.HTTPRespon
 
 def _refusal(response: http.client.HTTPResponse, place: str) -> PunaError:
     message = f"the server at {place} answered {response.status} {response.reason}"
+    message += "; check PUNA_ADMIN_KEY" * (response.status in (401, 403))
     with suppress(msgspec.DecodeError):
         message = msgspec.json.decode(response.read(_MAX_ANSWER), type=_Step).error or message
     return ModelNotFoundError(message) if response.status == 404 else PunaError(message)

@@ -225,4 +225,4 @@ def timings(end: End) -> Json:
     for name, (count, seconds) in phases.items():
         figures[f"{name}_n"], figures[f"{name}_ms"] = count, 1000 * seconds
         figures[f"{name}_per_token_ms"], figures[f"{name}_per_second"] = 1000 * seconds / max(count, 1), count / seconds
-    return figures
+    return figures | stated(draft_n_accepted=end.drafted_tokens or None)
