@@ -46,12 +46,12 @@ def with_head(name):
 
 
 @torch.no_grad()
-def head_output(name, states, tokens):
+def head_output(name, states, tokens, sign=1):
     """The head's own states and its logits."""
     model, (projection, token_norm, state_norm, last_norm) = with_head(name)
     body, tensors = model.model.model, saved(model)
     table = tensors.get("model.layers.2.embed_tokens.weight", body.embed_tokens.weight)
-    x = projection(torch.cat([token_norm(table[tokens]), state_norm(states)], -1))[None]
+    x = sign * projection(torch.cat([token_norm(table[tokens]), state_norm(states)], -1))[None]
     positions = torch.arange(len(tokens))[None]
     angles = body.rotary_emb(x, positions.expand(3, 1, -1) if name.startswith("qwen35") else positions)
     mask = torch.full((1, 1, len(tokens), len(tokens)), -torch.inf).triu(1)
@@ -83,8 +83,8 @@ def test_the_heads_logits_are_those_of_transformers_layers(name, device):
         states = torch.cat([states, own[-1:]])
 
 
-def first_logits_of_head(path):
-    stepper, seen = Stepper(path, speculate=True, device="reference"), []
+def first_logits_of_head(path, draft=None):
+    stepper, seen = Stepper(path, draft, speculate=True, device="reference"), []
     drafter = stepper.scheduler._speculator._drafter
     decode = drafter._runner.decode
     drafter._runner.decode = lambda runs: seen.append(decode(runs)[:1].copy())
@@ -114,9 +114,100 @@ def test_a_qwen_head_drafts_under_ollamas_names(name, tmp_path):
     assert relative_error(first_logits_of_head(blob.write(tmp_path, name))[1], first_logits_of_head(path)[1]) < 1e-3
 
 
-@pytest.mark.parametrize("name", NAMES)
+@cache
+def nemotron_with_head():
+    """The head has the weights of the model's attention and of its experts. Also gives its other parts."""
+    model, random = build(VARIANTS["nemotron_h_moe-latent"]), torch.Generator().manual_seed(0)
+    tensors = saved(model)
+    for own, main in enumerate([".layers.2.", ".layers.1."]):
+        tensors |= {f"mtp.layers.{own}.{key.split(main)[1]}": x.clone() for key, x in tensors.items() if main in key}
+    parts = {key: 1 + torch.randn(64, generator=random) / 3 for key in ("0.enorm", "0.hnorm", "1.final_layernorm")}
+    parts["0.eh_proj"] = torch.randn((64, 128), generator=random) / 11
+    tensors |= {f"mtp.layers.{key}.weight": x for key, x in parts.items()}
+    safetensors.torch.save_file(tensors, model.folder / "model.safetensors")
+    return model, parts
+
+
+@torch.no_grad()
+def test_nemotrons_head_is_a_layer_of_attention_and_a_layer_of_experts():
+    model, parts = nemotron_with_head()
+    (tokens, logits), body = first_logits_of_head(model.gguf), model.model.model
+
+    def norm(x, name):
+        return torch.nn.functional.rms_norm(x, [64], parts[name], 1e-5)
+
+    states = body(torch.tensor([tokens[:-1]])).last_hidden_state
+    x = torch.cat([norm(body.embeddings(torch.tensor([tokens[1:]])), "0.enorm"), norm(states, "0.hnorm")], -1)
+    mask = torch.full((1, 1, 20, 20), -torch.inf).triu(1)
+    x = body.layers[1](body.layers[2](x @ parts["0.eh_proj"].T, attention_mask=mask))
+    assert relative_error(logits, model.model.lm_head(norm(x, "1.final_layernorm"))[0, -1:].numpy()) < 1e-3
+
+
+def test_nemotrons_head_drafts_under_ollamas_names(tmp_path):
+    path = nemotron_with_head()[0].gguf
+    blob = Blob.of(path)
+    split_experts(blob, "blk.3.", "mtp.layers.1.mixer")
+    names = {
+        "blk.3.post_attention_norm": "mtp.layers.1.attn_norm",
+        "blk.3.nextn.shared_head_norm": "mtp.layers.1.final_layernorm",
+        r"blk.3.(nextn\.|(?=attn))": "mtp.layers.0.",
+        "blk.3.": "mtp.layers.1.",
+    }
+    blob.rename(names | {"latent_down": "latent_in", "latent_up": "latent_out"})
+    blob.drop("nextn_predict_layers")
+    blob.keys.update({key: blob.keys[key][:3] for key in ("attention.head_count_kv", "feed_forward_length")})
+    blob.keys["block_count"] = 3
+    theirs = blob.write(tmp_path, "nemotron_h_moe")
+    np.testing.assert_array_equal(first_logits_of_head(theirs)[1], first_logits_of_head(path)[1])
+
+
+def test_a_head_in_a_file_of_its_own_drafts(tmp_path):
+    path = with_head("qwen35")[0].gguf
+    blob = Blob.of(path)
+    for name in [name for name in blob.tensors if name.startswith(("blk.0.", "blk.1."))]:
+        del blob.tensors[name]
+    head = blob.write(tmp_path, "qwen35")
+    np.testing.assert_array_equal(first_logits_of_head(tiny("qwen35").gguf, head)[1], first_logits_of_head(path)[1])
+    with pytest.raises(puna.RequestError, match="head of another model"):
+        puna.load(tiny("llama").gguf, draft=head)
+
+
+@cache
+def with_two_heads():
+    """The second is the first with the sign of its projection turned."""
+    model, tensors = build(VARIANTS["deepseek2"]), saved(with_head("deepseek2")[0])
+    tensors |= {key.replace("layers.2.", "layers.3."): x.clone() for key, x in tensors.items() if "layers.2." in key}
+    tensors["model.layers.3.eh_proj.weight"] *= -1
+    safetensors.torch.save_file(tensors, model.folder / "model.safetensors")
+    return model.gguf
+
+
+def test_each_head_drafts_a_token_and_the_last_drafts_the_rest():
+    stepper = Stepper(with_two_heads(), speculate=True)
+    stepper.submit(ids(100), temperature=0)
+    stepper.scheduler.step()
+    (job,), drafter, seen = stepper.scheduler.running, stepper.scheduler._speculator._drafter, []
+    decode = drafter._next._runner.decode
+    drafter._next._runner.decode = lambda runs: seen.append(decode(runs)[:1].copy())
+    draft = drafter.draft([job], 3)[job]
+
+    with torch.no_grad():
+        states = with_head("deepseek2")[0].model.model(torch.tensor([job.tokens[:-1]])).last_hidden_state[0]
+    for i, sign in enumerate([1, -1, -1]):
+        own, expected = head_output("deepseek2", states, job.tokens[1:] + draft[:i], sign)
+        assert draft[i] == expected[-1].argmax()
+        assert not i or relative_error(seen[i - 3], expected[-1:].numpy()) < 1e-3
+        states = torch.cat([states, own[-1:]])
+
+
+@pytest.mark.parametrize("name", [*NAMES, "nemotron_h_moe-latent", "two heads"])
 def test_a_head_changes_no_bit(name):
-    plain, busy = Stepper(tiny(name).gguf), Stepper(with_head(name)[0].gguf, speculate=True, room=2)
+    others = {"nemotron_h_moe-latent": lambda: nemotron_with_head()[0].gguf, "two heads": with_two_heads}
+    path = others[name]() if name in others else with_head(name)[0].gguf
+    plain, busy = (
+        Stepper(tiny("deepseek2" if name == "two heads" else name).gguf),
+        Stepper(path, speculate=True, room=2),
+    )
     prompts = [ids(length, seed=length) for length in (1, 20, 140, 200, 230)]
     expected = [bits(plain.generate(prompt, max_tokens=30)) for prompt in prompts]
     for _ in ("read", "from the cache"):
@@ -124,7 +215,9 @@ def test_a_head_changes_no_bit(name):
         busy.finish()
         assert [bits(call.reply) for call in calls] == expected
     assert busy.tokens_drafted
-    assert_no_leak(busy.scheduler._speculator._drafter._runner.store)
+    drafter = busy.scheduler._speculator._drafter
+    for head in filter(None, [drafter, drafter._next]):
+        assert_no_leak(head._runner.store)
 
 
 @cache

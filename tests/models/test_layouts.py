@@ -9,11 +9,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import llama_cpp, relative_error
+from support.blobs import Blob
 from support.edits import loaded_with
 from support.tiny import VARIANTS, build, tiny
+from support.variants import YARN
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import puna
+from puna.engine.loading import Settings, _fingerprint, prepare
 from puna.gguf import read
 from puna.tools.convert import convert
 
@@ -70,10 +73,38 @@ def test_longrope_takes_the_short_factors_if_the_file_has_no_long_context():
     assert agrees(model)
 
 
-def test_longrope_does_not_depend_on_the_context_that_is_asked_for():
-    model = tiny("phi3")
-    with puna.load(model.gguf, context=16) as short, puna.load(model.gguf) as long:
-        assert np.array_equal(short.logits(model.tokens[:16]), long.logits(model.tokens)[:16])
+@pytest.mark.parametrize("context", [32, 33])
+def test_longrope_follows_the_context_that_is_loaded(context):
+    model = tiny("phi3")  # transformers goes by the length of the text, and its original context is 32
+    with puna.load(model.gguf, context=context) as loaded:
+        logits = loaded.logits(model.tokens[:context])
+        assert relative_error(logits, model.reference(model.tokens[:context])) < 1e-3
+        assert np.array_equal(loaded.logits(model.tokens[:16]), logits[:16])
+
+
+def test_a_state_saved_with_the_short_factors_does_not_suit_the_long_ones():
+    file = read(tiny("phi3").gguf)
+    short, shorter, long = (_fingerprint(prepare(file, None, Settings(context=context))) for context in (32, 16, 33))
+    assert short == shorter != long
+
+
+@pytest.mark.parametrize("factor", [0.8, 1.0, 1.2])
+def test_vllms_attn_factor_multiplies_as_llama_cpps_own_factor_does(factor, tmp_path):
+    model = tiny("llama-yarn")
+    path = edited(model, tmp_path / "m", lambda config: config | {"rope_parameters": YARN | {"attn_factor": factor}})
+    blob = Blob.of(model.gguf)
+    blob.keys["rope.scaling.attn_factor"] = factor
+    expected = llama_cpp.logits(blob.write(tmp_path, "llama"), model.tokens)
+    assert relative_error(puna.load(path).logits(model.tokens), expected) < 1e-3
+
+
+def test_an_original_context_of_zero_is_one_that_is_not_stated():
+    assert agrees(tiny("llama"), metadata={"llama.rope.scaling.original_context_length": 0})
+
+
+def test_a_rope_base_for_gpt_osss_windows_is_not_ignored():
+    with pytest.raises(puna.ModelFileError, match="rope base of their own"):
+        loaded_with(tiny("gpt-oss").gguf, {"gpt-oss.rope.freq_base_swa": 77.0})
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

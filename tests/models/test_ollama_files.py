@@ -37,13 +37,6 @@ def gemma4(blob):
     blob.tokenizer["model"] = "llama"
 
 
-def mistral3(blob):
-    names = {"attention.temperature_scale": "rope.scaling_beta", "yarn_log_multiplier": "mscale_all_dim"}
-    blob.rename(names)
-    blob.drop("rope.scaling.yarn_attn_factor")
-    blob.tensors.update(MEDIA)
-
-
 def qwen_hybrid(blob):
     blob.rename({"ssm_dt.bias": "ssm_dt"})
     heads, layers = blob.keys["attention.head_count_kv"], range(blob.keys["block_count"])
@@ -90,7 +83,6 @@ def results(path):
         ("gemma3", "gemma3", gemma3),
         ("gemma3n", "gemma3n", gemma3n),
         ("gemma4-experts", "gemma4", gemma4),
-        ("mistral3", "mistral3", mistral3),
         ("llama4", "llama4", with_media),
         ("olmo3", "olmo3", lambda blob: None),
         ("lfm2", "lfm2", lfm2),
@@ -106,6 +98,15 @@ def test_the_same_logits(name, architecture, change, tmp_path):
     blob = Blob.of(tiny(name).gguf)
     change(blob)
     np.testing.assert_array_equal(results(blob.write(tmp_path, architecture)), results(tiny(name).gguf))
+
+
+def test_mistral3_has_other_names_for_its_rope(tmp_path):
+    blob = Blob.of(tiny("mistral3").gguf)
+    blob.drop("rope.scaling.yarn_attn_factor")  # which only puna's conversion states
+    expected = results(blob.write(tmp_path, "mistral3"))
+    blob.rename({"attention.temperature_scale": "rope.scaling_beta", "yarn_log_multiplier": "mscale_all_dim"})
+    with_media(blob)
+    np.testing.assert_array_equal(results(blob.write(tmp_path, "mistral3")), expected)
 
 
 def test_glm4moelite_states_the_widths_of_heads_the_other_way_round(tmp_path):

@@ -15,6 +15,7 @@ from puna.store.tags import choose, gguf_models
 SHARDS = {f"Q8_0/m-Q8_0-0000{i}-of-00002.gguf": data for i, data in enumerate(shards(2, 2), 1)}
 FILES = {
     "m-Q4_K_M.gguf": weights(1),
+    "mtp-m-Q4_K_M.gguf": weights(9),
     "mmproj-BF16.gguf": weights(3, "clip"),
     "mmproj-F16.gguf": weights(4, "clip"),
     **SHARDS,

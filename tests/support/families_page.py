@@ -23,6 +23,25 @@ puna agrees with the oracle that is named.
 
 | GGUF architecture | Test model | Oracle | Why |
 |---|---|---|---|"""
+_FILES = """
+## Files from elsewhere
+
+No published file of these kinds has been run. The tests rebuild each layout from llama.cpp's or Ollama's source.
+
+- **LongRoPE (Phi-3 and Phi-4-mini with 128k).** As in llama.cpp, the short factors are used if the model is loaded
+  with no more than its original context (4,096), and otherwise the long ones. The default context is the whole
+  128k.
+- **YaRN with `rope.scaling.yarn_attn_factor`.** llama.cpp ignores the key. Its converter puts either transformers'
+  `attention_factor` or vLLM's `attn_factor` there. puna reads a value above 1 as the former, the whole magnitude,
+  and any other as the latter, a factor on the usual magnitude.
+- **Bamba, from llama.cpp's converter.** Wrong results, in puna as in llama.cpp. That converter reorders whole
+  heads, though rope turns half of each; a tiny model's logits were 20% off. Nothing in the file shows this. Use
+  `puna convert`, whose file is right in both engines.
+- **Ollama's own.** `gptoss`, `gemma3` (with EmbeddingGemma), `gemma3n`, `gemma4`, `glm4moelite`, `glmocr`, `lfm2`,
+  `llama4`, `mistral3`, `nemotron_h_moe`, `nemotron_h_omni`, `olmo3`, `qwen3next`, `qwen35`, `qwen35moe`, the first
+  Llama 3 files and Arctic Embed 2 load as text models.
+- **Refused, as by llama.cpp.** Mixtral files with a tensor for each expert, and Ollama's first `gptoss` files.
+- **Refused, though llama.cpp runs them.** LFM2's embedding and ColBERT models, and gpt-oss with a second rope base."""
 
 
 def render():
@@ -33,7 +52,7 @@ def render():
         if variant.oracle != "both":
             departures.append(_row(f"`{architecture}`", name, variant.oracle, variant.departure))
     rows = [_family(architecture, variants) for architecture, variants in sorted(families.items())]
-    return "\n".join([_INTRODUCTION, *rows, _DEPARTURES, *sorted(departures), ""])
+    return "\n".join([_INTRODUCTION, *rows, _DEPARTURES, *sorted(departures), _FILES, ""])
 
 
 def _family(architecture, variants):

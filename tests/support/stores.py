@@ -13,7 +13,8 @@ from support.hub import COMMIT, digest
 def write_gguf(path, architecture, metadata=(), tensors=(), **keywords):
     writer = gguf.GGUFWriter(path, architecture, **keywords)
     for key, value in dict(metadata).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        unsigned = type(value) is int and value >= 0  # as llama.cpp wants it
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value))
     for name, array in dict(tensors).items():
         writer.add_tensor(name, array.astype(np.float32))
     writer.write_header_to_file()

@@ -14,6 +14,7 @@ from puna.engine.jobs import Generation, Job
 from puna.engine.runner import Run, Runner
 from puna.engine.sampler import DraftSampler
 from puna.graph.step import NONE
+from puna.models.trace import LONGEST_MODEL_DRAFT
 from puna.state.store import Sequence
 
 _LONGEST_DRAFT = 23
@@ -62,9 +63,9 @@ class _Shadow:
     sampler: DraftSampler
     tokens: list[int]
     rate: float = 0.6  # of drafted tokens that are kept
-    # For a drafting head: the main model's states before the last of `tokens`, and its own after its last pick.
+    # For a drafting head: the main model's states before the last of `tokens`, and those that drafts came from.
     states: deque[NDArray[np.float32]] = field(default_factory=lambda: deque(maxlen=STEP_TOKENS + _MOST_UNREAD))
-    own_state: NDArray[np.float32] | None = None
+    draft_states: list[NDArray[np.float32]] = field(default_factory=list)
 
 
 class ModelDrafter:
@@ -84,20 +85,25 @@ class ModelDrafter:
 
     def draft(self, jobs: list[Generation], length: int) -> dict[Job, list[int]]:
         """Drafts for those of the jobs that it has caught up with."""
+        drafts = {job: [token] for job, token in self._catch_up(jobs).items()}
+        self._extend(drafts, 1, length)
+        return drafts
+
+    def _extend(self, drafts: dict[Job, list[int]], drafted: int, length: int) -> None:
+        """Bring the drafts that have `drafted` tokens to a greater length."""
         store = self._runner.store
-        drafts: dict[Job, list[int]] = {job: [token] for job, token in self._catch_up(jobs).items()}
         forks = {job: store.fork(self._shadows[job].sequence, len(job.tokens) - self._shift) for job in drafts}
-        for i in range(1, length):
+        for i in range(drafted, length):
             runs = {}
             for job, fork in forks.items():
-                end, shadow = len(job.tokens) - self._shift + i, self._shadows[job]
+                start, end = fork.length, len(job.tokens) - self._shift + i
                 if len(drafts[job]) == i and end <= self._runner.context and store.reserve(fork, end):
-                    runs[job] = Run(fork, [], end - 1, end - 1, range(end - 1, end), drafts[job][-1:], shadow.sampler)
+                    unread, sampler = drafts[job][start - end :], self._shadows[job].sampler
+                    runs[job] = Run(fork, [], start, start, range(end - 1, end), unread, sampler)
             for job, token in self._run(runs).items():
                 drafts[job].append(token)
         for fork in forks.values():
             store.release(fork)
-        return drafts
 
     def follow(self, job: Generation, states: NDArray[np.float32]) -> None:
         """Given the main model's hidden states for the tokens that it has just read and kept."""
@@ -160,11 +166,34 @@ class HeadDrafter(ModelDrafter):
     """Drafts with the model's own head, which reads each token beside the hidden state from which it was picked.
 
     Zeros stand in for states that are gone, as when the main model's cache had more of a prompt than the head's.
+    Of several heads, each reads the whole text and adds one token to the draft, and the last adds the rest.
     """
 
     _shift = 1
 
+    def __init__(self, runner: Runner, *later: Runner) -> None:
+        super().__init__(runner)
+        self._next = HeadDrafter(*later) if later else None
+
+    def draft(self, jobs: list[Generation], length: int) -> dict[Job, list[int]]:
+        drafts = super().draft(jobs, 1 if self._next else length)
+        head, drafted = self, 1
+        while (following := head._next) and drafted < length:
+            ready = following._catch_up([job for job in jobs if len(drafts.get(job, ())) == drafted])
+            for job in ready:
+                following._shadows[job].draft_states = head._shadows[job].draft_states
+            following._extend({job: drafts[job] for job in ready}, drafted, drafted + 1 if following._next else length)
+            head, drafted = following, drafted + 1
+        return drafts
+
+    def release(self, job: Job) -> None:
+        super().release(job)
+        if self._next:
+            self._next.release(job)
+
     def follow(self, job: Generation, states: NDArray[np.float32]) -> None:
+        if self._next:
+            self._next.follow(job, states)
         shadow = self._shadow(job)
         shadow.states.extend(states.copy())
         while len(shadow.states) > len(shadow.tokens) - shadow.sequence.length:  # its own cache had these
@@ -178,13 +207,14 @@ class HeadDrafter(ModelDrafter):
             states[row] = 0 if state is None else state
         picks = super()._run(runs)
         for job in picks:
-            self._shadows[job].own_state = states[runs[job].first_output].copy()
+            earlier = self._shadows[job].draft_states if runs[job].draft else []
+            self._shadows[job].draft_states = [*earlier, states[runs[job].first_output].copy()]
         return picks
 
     def _take_states(self, job: Job, run: Run) -> list[NDArray[np.float32] | None]:
         shadow = self._shadows[job]
         if run.draft:
-            return [shadow.own_state]
+            return list(shadow.draft_states[-len(run.draft) :])
         first = len(shadow.tokens) - len(shadow.states)
         return [shadow.states.popleft() if i >= first else None for i in range(run.start, run.end)]
 
@@ -235,7 +265,7 @@ class Speculator:
             expected = rows + sum(rate**i for rate in rates.values() for i in range(1, length + 1))
             return expected / (self.cost(rows + length * len(jobs)) + length * drafter.cost(len(jobs)))
 
-        length = max(range(8), key=speed) if jobs else 0
+        length = max(range(LONGEST_MODEL_DRAFT + 1), key=speed) if jobs else 0
         drafts = drafter.draft(jobs, length) if length else {}
         return {
             job: [

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Annotated, Literal, NamedTuple
 
@@ -15,9 +15,9 @@ from puna.engine.engine import Engine
 from puna.engine.runner import Runner
 from puna.engine.scheduler import Scheduler
 from puna.errors import RequestError, UnsupportedError
-from puna.gguf import ModelFile
+from puna.gguf import Metadata, ModelFile
 from puna.models.trace import Traced, trace
-from puna.nn import Task
+from puna.nn import Config, Task
 from puna.nn.vision import Vision
 from puna.nn.weights import Source
 from puna.state.store import bytes_for
@@ -25,6 +25,8 @@ from puna.system import available_memory, usable_cores
 from puna.text import Tokenizer
 
 log = logging.getLogger("puna")
+
+_LAYER_KEYS = ("block_count", "nextn_predict_layers", "feed_forward_length", "attention.head_count_kv")
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -58,18 +60,40 @@ class Prepared:
 def prepare(
     file: ModelFile, draft: ModelFile | None, settings: Settings, projector: Projector | None = None
 ) -> Prepared:
-    with_head, vision = settings.speculate and not draft, projector.vision if projector else None
-    models = [trace(file.metadata, Source(file.tensors), settings.kv_type, with_head, vision)]
-    if draft:
-        models.append(trace(draft.metadata, Source(draft.tensors), settings.kv_type))
-    if head := models[0].head:
-        models.append(head)
+    if draft and settings.speculate and _is_only_heads(draft):
+        file, draft = _joined(file, draft), None
+    vision = projector.vision if projector else None
+
+    def traced(context: int | None) -> list[Traced]:
+        with_head = settings.speculate and not draft
+        main = trace(file.metadata, Source(file.tensors), settings.kv_type, with_head, vision, context)
+        if draft:
+            return [main, trace(draft.metadata, Source(draft.tensors), settings.kv_type, context=context)]
+        return [main, *main.heads]
+
+    models = traced(settings.context)
     if models[0].diffusion and settings.kv_type != "f16":
         raise RequestError("kv_type has no use with a diffusion model, which keeps no cache; leave it out")
     if draft:
         _check_draft(*models, settings=settings)
     plan = plan_memory(models, settings.context, settings.memory or available_memory())
+    if plan.context <= models[0].config.original_context < plan.wanted_context:  # LongRoPE depends on which side it is
+        models = traced(plan.context)
     return Prepared(file, models, settings, plan, projector)
+
+
+def _is_only_heads(file: ModelFile) -> bool:
+    """llama.cpp's converter can put drafting heads in a file of their own."""
+    return "blk.0.attn_norm.weight" not in file.tensors and any(".nextn." in name for name in file.tensors)
+
+
+def _joined(file: ModelFile, heads: ModelFile) -> ModelFile:
+    own, theirs = (Config(each.metadata, each.metadata.text("general.architecture")) for each in (file, heads))
+    if (own.architecture, own.width, own.depth) != (theirs.architecture, theirs.width, theirs.depth):
+        raise RequestError("the draft file holds the drafting head of another model; give the one made with this model")
+    counts = {key: heads.metadata[key] for key in map(own.key, _LAYER_KEYS) if key in heads.metadata}
+    layers = {name: tensor for name, tensor in heads.tensors.items() if name.startswith("blk.")}
+    return replace(file, metadata=Metadata({**file.metadata, **counts}), tensors=file.tensors | layers)
 
 
 def _check_draft(*models: Traced, settings: Settings) -> None:
@@ -106,7 +130,7 @@ def load_scheduler(prepared: Prepared, backend: Backend | None = None) -> Schedu
         for m in prepared.models
     ]
     runner, *drafts = (Runner(model, backend, plan.context, budget) for model, budget in zip(prepared.models, budgets))
-    drafter = (HeadDrafter if runner.model.head else ModelDrafter)(drafts[0]) if drafts else None
+    drafter = (HeadDrafter if runner.model.heads else ModelDrafter)(*drafts) if drafts else None
     return Scheduler(runner, Speculator(runner, drafter) if settings.speculate else None)
 
 
@@ -117,6 +141,8 @@ def start(prepared: Prepared, scheduler: Scheduler, tokenizer: Tokenizer) -> Eng
 def _fingerprint(prepared: Prepared) -> str:
     """Covers every weight, since a fine-tuned model can differ from its base in nothing else."""
     digest, files = hashlib.sha256(), {prepared.models[0].config.key(""): prepared.file}
+    if "rope_factors_long.weight" in prepared.file.tensors:
+        digest.update(bytes([prepared.models[0].config.stretched]))
     if prepared.projector:
         digest.update(f"{prepared.settings.image_tokens} tokens an image".encode())
         files["clip."] = prepared.projector.file

@@ -179,7 +179,7 @@ class Scheduler:
             for mark in self._marks(job, run):
                 self.store.remember(job.sequence, job.scope, job.keys(mark))
             self.store.commit(job.sequence, length)
-            if self._speculator and self.runner.model.head:
+            if self._speculator and self.runner.model.heads:
                 self._speculator.follow(job, self.runner.step.states[run.first_token :][: length - run.start])
             self._settle(job)
 

@@ -1,4 +1,6 @@
-"""Converts the layer that some checkpoints have for drafting. GGUF puts it after the main stack."""
+"""Converts the layers that some checkpoints have for drafting. GGUF puts them after the main stack."""
+
+from itertools import count, takewhile
 
 from puna.gguf.ollama import QWEN_HEAD_PARTS
 from puna.models.checkpoint import Checkpoint
@@ -7,20 +9,23 @@ _OWN_PARTS = r"eh_proj|enorm|hnorm|embed_tokens|shared_head_\w+"
 
 
 def move_after_stack(model: Checkpoint) -> None:
-    """Give Qwen's head the place and the names that DeepSeek's has."""
-    layer = f"model.layers.{model.config.count('num_hidden_layers')}."
-    model.rename(r"^(model\.)?mtp\.layers\.0\.", layer)
-    for theirs, usual in QWEN_HEAD_PARTS.items():
-        model.rename(rf"^(model\.)?mtp\.{theirs}\.", f"{layer}{usual}.")
-    model.drop(r"^(model\.)?mtp\.layers\.")  # The first head drafts any number of tokens.
+    """Give Qwen's heads the places and the names that DeepSeek's have. They share all but their layers."""
+    main = model.config.count("num_hidden_layers")
+    model.rename(r"^model\.mtp\.", "mtp.")
+    for i in takewhile(lambda i: model.matching(rf"^mtp\.layers\.{i}\."), count()):
+        layer = f"model.layers.{main + i}."
+        model.rename(rf"^mtp\.layers\.{i}\.", layer)
+        for theirs, usual in QWEN_HEAD_PARTS.items():
+            if tensor := model.tensors.get(f"mtp.{theirs}.weight"):
+                model.add(f"{layer}{usual}.weight", tensor)
+    model.drop(rf"^mtp\.({'|'.join(QWEN_HEAD_PARTS)})\.weight$")
 
 
 def describe(model: Checkpoint) -> None:
-    """State the head if there is one. `block_count` then includes it, so this comes after all that uses that."""
+    """State the heads if there are any. `block_count` then includes them, so this comes after all that uses that."""
     main = model.metadata["block_count"]
-    layer = rf"^model\.layers\.{main}\."
-    if not model.matching(layer + r"eh_proj\."):
-        return
-    model.rename(layer + r"shared_head\.", f"model.layers.{main}.shared_head_")
-    model.rename(rf"{layer}({_OWN_PARTS})\.", rf"blk.{main}.nextn.\1.")
-    model.metadata |= {"block_count": main + 1, "nextn_predict_layers": 1}
+    for i in takewhile(lambda i: f"model.layers.{i}.eh_proj.weight" in model.tensors, count(main)):
+        layer = rf"^model\.layers\.{i}\."
+        model.rename(layer + r"shared_head\.", f"model.layers.{i}.shared_head_")
+        model.rename(rf"{layer}({_OWN_PARTS})\.", rf"blk.{i}.nextn.\1.")
+        model.metadata |= {"block_count": i + 1, "nextn_predict_layers": i + 1 - main}

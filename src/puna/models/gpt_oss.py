@@ -16,6 +16,8 @@ _PERIOD, _LIMIT, _SLOPE = 2, 7.0, 1.702
 
 @family("gpt-oss")
 def gpt_oss(w: Weights, c: Config, batch: Batch) -> Value:
+    base = c.positive("rope.freq_base", 10000)
+    nn.require(c.positive("rope.freq_base_swa", base) == base, "its windowed layers have a rope base of their own")
     x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, whole_pairs=False)
     for layer in w.layers:
         window = layer.config.own_window(_PERIOD)

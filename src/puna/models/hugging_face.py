@@ -111,10 +111,11 @@ def _yarn(rope: Settings) -> dict[str, Any]:
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
         keys["yarn_log_multiplier"] = rope.real("mscale_all_dim")
         magnitude = magnitude or (1 + growth * rope.real("mscale")) / (1 + growth * rope.real("mscale_all_dim"))
-    if magnitude:  # Below 1, the key holds a factor on the usual magnitude.
-        keys["yarn_attn_factor"] = magnitude if magnitude >= 1 else magnitude / (1 + growth)
+    if "attn_factor" in rope:  # vLLM's key, which transformers ignores
+        magnitude = magnitude or rope.real("attn_factor") * (1 + growth)
+    if magnitude:  # Up to 1, the key holds a factor on the usual magnitude.
+        keys["yarn_attn_factor"] = magnitude if magnitude > 1 else magnitude / (1 + growth)
     optional = {
-        "attn_factor": "yarn_attn_factor",
         "extrapolation_factor": "yarn_ext_factor",
         "beta_fast": "yarn_beta_fast",
         "beta_slow": "yarn_beta_slow",
@@ -197,9 +198,7 @@ def gather_experts(model: Checkpoint, count: int) -> None:
 
 def describe_deepseek_experts(model: Checkpoint, gating: int, grouped: bool = True) -> None:
     """State the experts of a model that is set up as DeepSeek's are: some dense layers first, and a shared expert."""
-    config, layers = model.config, model.metadata["block_count"]
-    for extra in range(1, min(config.get("num_nextn_predict_layers", Whole, 1), len(model.tensors))):
-        model.drop(rf"^model\.layers\.{layers + extra}\.")  # The first head drafts any number of tokens.
+    config = model.config
     drafting_head.describe(model)
     gather_experts(model, config.count("n_routed_experts"))
     model.rename(r"\.e_score_correction_bias$", ".e_score_correction.bias")

@@ -2,7 +2,7 @@
 
 from puna import nn
 from puna.errors import UnsupportedError
-from puna.models import hugging_face, recurrence
+from puna.models import drafting_head, hugging_face, recurrence
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
@@ -17,7 +17,10 @@ def nemotron_h(w: Weights, c: Config, batch: Batch) -> Value:
     x = nn.embed(w.token_embd, batch)
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
-        if layer.config.count("feed_forward_length", low=0):
+        if batch.nextn is not None:  # a drafting head is two layers in one
+            x += nn.self_attention(layer, normed, batch)
+            x += _experts(layer, nn.rms_norm(layer.post_attention_norm, x))
+        elif layer.config.count("feed_forward_length", low=0):
             x += _experts(layer, normed) if layer.ffn_gate_inp else nn.mlp(layer, normed, _squared_relu)
         else:
             x += (nn.self_attention if layer.config.kv_heads else nn.mamba2)(layer, normed, batch)
@@ -43,8 +46,8 @@ def convert(model: Checkpoint) -> None:
     config.require(mlp_hidden_act="relu2", mamba_hidden_act="silu", use_bias=False)
     config.assume(**{key: config.values[old] for key, old in _OLD_KEYS.items() if old in config})
     config.values |= {"num_hidden_layers": len(pattern), "rms_norm_eps": config.real("layer_norm_epsilon", 1e-5)}
-    model.drop(r"^mtp\.")  # A head for drafting, which transformers does not load either.
     model.rename(r"^model\.", "backbone.")
+    has_head = _place_head(model, len(pattern))
     hugging_face.describe_decoder(model)
     recurrence.place_attention(model, (letter == "*" for letter in pattern))
     heads = config.count("mamba_num_heads")
@@ -55,15 +58,32 @@ def convert(model: Checkpoint) -> None:
     model.metadata["feed_forward_length"] = [width if letter in "-E" else 0 for letter in pattern]
     if "E" in pattern:
         _convert_experts(model)
+    if has_head:
+        for key in ("attention.head_count_kv", "feed_forward_length"):
+            model.metadata[key].append(max(model.metadata[key]))
+        drafting_head.describe(model)
 
 
-def _pattern(model: Checkpoint) -> str:
+def _place_head(model: Checkpoint, layer: int) -> bool:
+    """Make the drafting head, a layer of attention and a layer of experts, one layer after the stack."""
+    if not model.matching(r"^mtp\."):
+        return False
+    if _pattern(model, "mtp_") != "*E":
+        raise UnsupportedError(f"{model.config.path} has a drafting head of other layers than attention, then experts")
+    model.rename(r"^mtp\.layers\.0\.(?=(eh_proj|enorm|hnorm)\.)", f"model.layers.{layer}.")
+    model.rename(r"^mtp\.layers\.1\.final_layernorm\.", f"model.layers.{layer}.shared_head_norm.")
+    model.rename(r"^mtp\.layers\.1\.norm\.", f"blk.{layer}.post_attention_norm.")
+    model.rename(r"^mtp\.layers\.[01]\.", f"backbone.layers.{layer}.")
+    return True
+
+
+def _pattern(model: Checkpoint, prefix: str = "") -> str:
     """A letter for each layer."""
     config = model.config
-    if "layers_block_type" in config:
-        pattern = "".join(_LETTERS.get(kind, "?") for kind in config.get("layers_block_type", list[str]))
+    if (key := f"{prefix}layers_block_type") in config:
+        pattern = "".join(_LETTERS.get(kind, "?") for kind in config.get(key, list[str]))
     else:
-        pattern = config.get("hybrid_override_pattern", str)
+        pattern = config.get(f"{prefix}hybrid_override_pattern", str)
     if not any(set(pattern) <= set(letters) for letters in ("M*-", "M*E")):
         raise UnsupportedError(f"{config.path} has unknown layers, or feed-forward layers beside layers of experts")
     return pattern

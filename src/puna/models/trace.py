@@ -1,6 +1,7 @@
 """Run a family's forward function once, on symbolic values."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from puna.errors import PunaError
@@ -15,6 +16,8 @@ from puna.nn.batch import Diffusion, Outcome, pooling
 from puna.nn.vision import Vision
 from puna.nn.weights import HeadWeights, Source
 
+LONGEST_MODEL_DRAFT = 7  # tokens from a draft model or from heads, of which no more are then of use
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -25,7 +28,7 @@ class Traced:
     decoder: Graph | None  # runs a few tokens at a time, and samples
     encoder: Graph | None  # runs whole texts
     diffusion: Diffusion | None = None  # then the encoder samples, and there is no decoder
-    head: "Traced | None" = None  # from a hidden state and the token picked from it, drafts the token after that
+    heads: tuple["Traced", ...] = ()  # from a hidden state and the token picked from it, each drafts the next token
     vision: Vision | None = None
 
     @property
@@ -34,9 +37,14 @@ class Traced:
 
 
 def trace(
-    metadata: Metadata, source: Source, kv_type: str = "f16", with_head: bool = False, vision: Vision | None = None
+    metadata: Metadata,
+    source: Source,
+    kv_type: str = "f16",
+    with_head: bool = False,
+    vision: Vision | None = None,
+    context: int | None = None,
 ) -> Traced:
-    config = Config(metadata, metadata.text("general.architecture"))
+    config = Config(metadata, metadata.text("general.architecture"), loaded_context=context)
     function, causal = forward(config.architecture), config.flag("attention.causal", True)
     batch = Batch(Layout(kv_type), Outcome(), causal, "tokens" if causal and pooling(config) == "none" else "step")
     if vision:
@@ -49,10 +57,10 @@ def trace(
     if outcome.diffusion:
         return Traced(config, Task.GENERATE, "none", batch.layout, None, _sampling(result, batch), outcome.diffusion)
     require(batch.holds == "tokens", "it generates text, yet its attention is not causal")
-    head = _trace_head(config, source, kv_type) if with_head and outcome.state else None
-    decoder, stores = _sampling(result, batch, keep=bool(head)), source_stores(result)
+    heads = tuple(_trace_heads(config, source, kv_type)) if with_head and outcome.state else ()
+    decoder, stores = _sampling(result, batch, keep=bool(heads)), source_stores(result)
     encoder = build(None, stores) if stores else None
-    return Traced(config, Task.GENERATE, "none", batch.layout, decoder, encoder, head=head, vision=vision)
+    return Traced(config, Task.GENERATE, "none", batch.layout, decoder, encoder, heads=heads, vision=vision)
 
 
 def _sampling(logits: Value, batch: Batch, keep: bool = False) -> Graph:
@@ -64,20 +72,19 @@ def _sampling(logits: Value, batch: Batch, keep: bool = False) -> Graph:
     return build(logits, effects)
 
 
-def _trace_head(config: Config, source: Source, kv_type: str) -> Traced | None:
-    """The model is whole without its drafting head, so one that cannot be used is only warned of."""
+def _trace_heads(config: Config, source: Source, kv_type: str) -> Iterator[Traced]:
+    """The model is whole without its drafting heads, so one that cannot be used is only warned of."""
     if not config.count("nextn_predict_layers", 0, low=0):
-        return None
-    w = HeadWeights(source, config)
-    (layer,) = w.layers
-    if not layer.nextn.eh_proj:  # some files state a head that was taken out of them
-        return None
-    batch = Batch(Layout(kv_type), Outcome(), True, "tokens", nextn=layer.nextn)
-    layer.expect()
-    try:
-        logits = forward(config.architecture)(w, config, batch)
-        source.finish()
-    except PunaError as error:
-        logging.getLogger("puna").warning("the model's drafting head is not used: %s", error)
-        return None
-    return Traced(config, Task.GENERATE, "none", batch.layout, _sampling(logits, batch, keep=True), None)
+        return
+    for layer in Weights(source, config).stacks()[1][:LONGEST_MODEL_DRAFT]:
+        if not layer.nextn.eh_proj:  # some files state a head that was taken out of them
+            return
+        batch = Batch(Layout(kv_type), Outcome(), True, "tokens", nextn=layer.nextn)
+        layer.expect()
+        try:
+            logits = forward(config.architecture)(HeadWeights(source, layer.config), config, batch)
+            source.finish()
+        except PunaError as error:
+            logging.getLogger("puna").warning("the model's drafting head is not used: %s", error)
+            return
+        yield Traced(config, Task.GENERATE, "none", batch.layout, _sampling(logits, batch, keep=True), None)

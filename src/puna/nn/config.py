@@ -21,6 +21,7 @@ class Config:
     metadata: Metadata
     architecture: str
     layer: int = 0
+    loaded_context: int | None = None  # if it is not the file's
 
     def key(self, name: str) -> str:
         return f"{self.architecture}.{name}"
@@ -57,8 +58,24 @@ class Config:
         return self.count("context_length")
 
     @property
+    def original_context(self) -> int:
+        """Before rope was stretched."""
+        return self.count("rope.scaling.original_context_length", 0, low=0) or self.context
+
+    @property
+    def stretched(self) -> bool:
+        """Whether the model is loaded with more than its original context."""
+        return (self.loaded_context or self.context) > self.original_context
+
+    @property
     def width(self) -> int:
         return self.count("embedding_length")
+
+    @property
+    def depth(self) -> int:
+        """How many layers there are before any drafting heads."""
+        layers = self.count("block_count")
+        return layers - self.count("nextn_predict_layers", 0, low=0, high=layers - 1)
 
     @property
     def ffn_width(self) -> int:

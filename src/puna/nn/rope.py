@@ -70,7 +70,7 @@ def sharpness(c: Config, batch: Batch, offset: int = 0) -> Value | float:
     """A factor for queries that grows in steps with the position, so that attention does not flatten far on."""
     if not (rate := c.positive("attention.temperature_scale", 0)):
         return 1
-    period = c.count("attention.temperature_length", _original_context(c))
+    period = c.count("attention.temperature_length", c.original_context)
     require(c.context // period <= _MOST_STEPS, f"the temperature of attention changes every {period} tokens")
     table = 1 + rate * np.log1p(np.arange(c.context // period + 1))
     return Value(ByPosition(table.astype(np.float32), period, offset), (), 1, batch.rows)
@@ -109,11 +109,10 @@ def _axes(c: Config, pairs: int, in_turn: bool) -> NDArray[np.int32]:
 
 
 def _divisors(w: Weights, pairs: int) -> NDArray[np.float32] | float:
-    """LongRoPE has two sets. The file's own context picks one, so results depend on neither text nor settings."""
+    """LongRoPE has two sets. As in llama.cpp, the loaded context picks one, so no result depends on later text."""
     chosen = w.rope_freqs
     if w.rope_factors_long:
-        is_long = w.config.context > _original_context(w.config)
-        chosen, other = (w.rope_factors_long, w.rope_factors_short)[:: 1 if is_long else -1]
+        chosen, other = (w.rope_factors_long, w.rope_factors_short)[:: 1 if w.config.stretched else -1]
         other.array(pairs)
     elif not chosen:
         return 1
@@ -126,15 +125,11 @@ def _factor(c: Config) -> float:
     return c.positive("rope.scaling.factor", c.positive("rope.scale_linear", 1))
 
 
-def _original_context(c: Config) -> int:
-    return c.count("rope.scaling.original_context_length", c.context)
-
-
 def _yarn_kept(c: Config, pairs: int, base: float, whole_pairs: bool) -> NDArray[np.float64]:
     """How much of each frequency escapes scaling: all if it turned often in the original context, none if seldom."""
 
     def pair_with(turns: float) -> float:
-        return pairs * math.log(_original_context(c) / (2 * math.pi * turns)) / math.log(base)
+        return pairs * math.log(c.original_context / (2 * math.pi * turns)) / math.log(base)
 
     low = max(0, pair_with(c.positive("rope.scaling.yarn_beta_fast", 32)))
     high = min(2 * pairs - 1, pair_with(c.positive("rope.scaling.yarn_beta_slow", 1)))
@@ -151,4 +146,5 @@ def _yarn_magnitude(c: Config) -> float:
     if stated is None:
         return usual
     # One key holds both transformers' whole magnitude and vLLM's factor on the usual one, which damps it.
-    return stated if stated >= 1 else stated * (1 + growth)
+    # llama.cpp ignores the key; its own factor is `rope.scaling.attn_factor`.
+    return stated if stated > 1 else stated * (1 + growth)

@@ -87,8 +87,7 @@ class Weights:
     def stacks(self) -> tuple[list["Weights"], list["Weights"]]:
         """The main layers, and those for drafting."""
         stack = self.stack(self.config.count("block_count"))
-        main = len(stack) - self.config.count("nextn_predict_layers", 0, low=0, high=len(stack) - 1)
-        return stack[:main], stack[main:]
+        return stack[: self.config.depth], stack[self.config.depth :]
 
     def stack(self, count: int) -> list["Weights"]:
         require(count <= 4096, f"{count} layers")
@@ -122,8 +121,8 @@ class Weights:
 
 
 class HeadWeights(Weights):
-    """A model's weights with its first drafting layer in place of the main stack."""
+    """A model's weights with the drafting layer that their config names in place of the main stack."""
 
     @property
     def layers(self) -> list[Weights]:
-        return self.stacks()[1][:1]
+        return [self.stack(self.config.count("block_count"))[self.config.layer]]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 DEFAULT = "Q4_K_M"
 
 _GGUF = re.compile(r"(?P<model>.+?)(?:-\d{5}-of-(?P<shards>\d{5}))?\.gguf", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"mmproj|(^|[./_-])imatrix\.gguf$", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|(^|/)mtp-|(^|[./_-])imatrix\.gguf$", re.IGNORECASE)
 _PROJECTOR = re.compile(r".*mmproj.*\.gguf", re.IGNORECASE)
 _PROJECTOR_TAGS = ("f16", "bf16", "f32", "q8_0")
 
