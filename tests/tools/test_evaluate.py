@@ -11,12 +11,13 @@ from support.command import puna_command
 from support.tiny import long
 
 import puna
+from puna.engine.runner import Runner
 from puna.tools import questions
 from puna.tools.questions import Question
 
 ASKED = [
     {
-        "question": "The river is low, so the ferry " * 5 + "will",
+        "question": "The river is low, so the ferry " * 9 + "will",
         "choices": ["wait", "cross by boat", "go"],
         "answer": 1,
     },
@@ -53,6 +54,23 @@ def test_scores_are_those_of_transformers(name):
         each = np.divide(scores, list(map(len, asked["choices"])))
         right.append([np.argmax(scores) == asked["answer"], each.argmax() == asked["answer"]])
     assert [found.accuracy, found.normalized, found.chance] == pytest.approx([*np.mean(right, 0), 4 / 9])
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "mamba2"])
+def test_a_question_is_read_once_and_gives_the_same_bits(name, monkeypatch):
+    counts, decode = [], Runner.decode
+
+    def counted(runner, runs):
+        counts.extend(run.end - run.start for run in runs)
+        return decode(runner, runs)
+
+    monkeypatch.setattr(Runner, "decode", counted)
+    with puna.load(long(name).gguf, threads=1) as model:
+        ids = model.tokenize(ASKED[0]["question"])
+        puna.evaluate(model, [ASKED[0] | {"answer": "A"}])
+        assert len(ids) < sum(counts) < 1.5 * len(ids)
+        for start in (0, 70, len(ids) - 1, 70):
+            assert np.array_equal(model.predict(ids, start=start, cache=True), model.logits(ids)[start:])
 
 
 def test_the_command(tmp_path):

@@ -16,6 +16,8 @@ from puna.models.settings import Real, Settings, Whole
 from puna.models.vision import registry as vision
 from puna.tools.encoding import weight_type, write
 from puna.tools.folder import find_converter, read_weights, sources
+from puna.tools.scaled import repacked
+from puna.tools.schemes import read_scheme
 from puna.tools.vocabulary import describe_vocabulary
 from puna.tools.writer import Progress
 
@@ -42,12 +44,12 @@ def convert(
     _check_paths(folder, out)
     config = Settings.read(folder / "config.json")
     architecture, rewrite = find_converter(config)
-    tensors, stored = read_weights(folder)
+    tensors, stored = read_weights(folder, read_scheme(config))
     model = Checkpoint(folder, config, tensors, name=name or folder.resolve().name)
     projector = _projector(Checkpoint(folder, Settings.read(config.path), dict(tensors), name=model.name))
     rewrite(model)
     layers = max(model.metadata["block_count"], model.metadata.get("decoder_block_count", 0))
-    model.tensors = _with_gguf_names(model, architecture, layers)
+    model.tensors = repacked(_with_gguf_names(model, architecture, layers))
 
     generation = Settings.read(folder / "generation_config.json", optional=True)
     metadata = {
@@ -56,6 +58,7 @@ def convert(
         **_sampling_defaults(generation),
         **{key if key.startswith(_UNPREFIXED) else f"{architecture}.{key}": v for key, v in model.metadata.items()},
         **describe_vocabulary(config, generation, _vocabulary_size(model), model.metadata.get("tokenizer.ggml.model")),
+        **_four_bit_type(model),
     }
     wanted = weight_type(stored) if asked is None else asked
     write(out, architecture, metadata, model.tensors, wanted, progress)
@@ -124,6 +127,14 @@ def _vocabulary_size(model: Checkpoint) -> int:
     if shape != (size, model.metadata["embedding_length"]):
         raise ModelFileError(f"the token embeddings have the shape {shape}, against {model.config.path}")
     return size
+
+
+def _four_bit_type(model: Checkpoint) -> dict[str, int]:
+    """Weights that were kept as FP4 give the file its type."""
+    kept = {tensor.encoded for tensor in model.tensors.values()}
+    types = {"MXFP4": gguf.LlamaFileType.MOSTLY_MXFP4_MOE, "NVFP4": gguf.LlamaFileType.MOSTLY_NVFP4}
+    found = [int(type) for format, type in types.items() if format in kept]
+    return {"general.file_type": found[-1]} if found else {}
 
 
 def _sampling_defaults(generation: Settings) -> dict[str, Any]:

@@ -1,28 +1,33 @@
 """The files of a Hugging Face model folder, and its weights as lazy tensors."""
 
+import json
 import math
 import re
 from collections import Counter
 from collections.abc import Container, Iterable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+import numpy as np
 
 from puna.errors import ModelFileError, UnsupportedError
 from puna.models.checkpoint import Array, Tensor
 from puna.models.registry import Converter, converter
 from puna.models.settings import Settings
-from puna.tools import dream_vocabulary
+from puna.tools import dream_vocabulary, scaled
+from puna.tools.schemes import Scheme, read_scheme
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _DESCRIPTION = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules)\.json"
-    r"|(pre)?processor_config\.json"
+    r"|(pre)?processor_config\.json|hf_quant_config\.json"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|\d+_\w+/config\.json|\d+_Dense/model\.safetensors|"
     r"rwkv_vocab_v\d+\.txt|tokenization_dream\.py|" + re.escape(INDEX)
 )
+_FLOATS = ("F32", "F16", "BF16")
 _MXFP4_PART = re.compile(r"_proj_(blocks|scales)$")
 _SHARD = re.compile(r"\w[\w.-]*\.safetensors")
 
@@ -57,38 +62,76 @@ def sources(folder: Path) -> list[Path]:
 
 def find_converter(config: Settings) -> Converter:
     """The converter for the model that a config.json describes."""
-    if "quantization_config" in config and config.section("quantization_config").values.get("quant_method") != "mxfp4":
-        raise UnsupportedError(f"{config.path} describes quantized weights; use the original model or a GGUF file")
+    read_scheme(config)  # so that an unknown one is refused before any weights are downloaded
     classes = config.get("architectures", list[str])
     return converter(classes[0] if classes else "")
 
 
-def read_weights(folder: Path) -> tuple[dict[str, Tensor], str]:
-    """The folder's tensors by name, and the precision in which most of their values are stored."""
-    tensors: dict[str, Tensor] = {}
-    values: Counter[str] = Counter()
+def read_weights(folder: Path, scheme: Scheme | None) -> tuple[dict[str, Tensor], str]:
+    """The folder's tensors by name, joined with their scales, and the precision of most values that have none."""
+    stored: scaled.Stored = {}
     # The projections of a sentence-transformers model have files of their own, whose folder starts their names.
     modules = {path: f"{path.parent.name}/" for path in sorted(folder.glob(f"*_Dense/{WEIGHTS}"))}
     for path in [folder / shard for shard in shards(folder)] + list(modules):
-        for key, (tensor, stored) in read_safetensors(path).items():
-            name = modules.get(path, "") + key
-            if name in tensors:
+        for key, found in _stored(path).items():
+            if stored.setdefault(name := modules.get(path, "") + key, found) is not found:
                 raise ModelFileError(f"{folder} holds the tensor {name!r} twice")
-            tensors[name] = tensor
-            values[stored] += math.prod(tensor.shape)
-    return tensors, max(("F32", "F16", "BF16"), key=values.__getitem__)
+    tensors = scaled.join(stored, scheme) if scheme else {}
+    values: Counter[str] = Counter()
+    for name, (tensor, type) in stored.items():
+        tensors[name] = _plain(folder, name, tensor, type)
+        values[type] += math.prod(tensor.shape)
+    return tensors, max(_FLOATS, key=values.__getitem__)
 
 
 def read_safetensors(path: Path) -> dict[str, tuple[Tensor, str]]:
     """Each tensor of one file, with the type that it is stored in."""
-    file, tensors = _open(path), {}
+    return {name: (_plain(path, name, tensor, type), type) for name, (tensor, type) in _stored(path).items()}
+
+
+def _stored(path: Path) -> scaled.Stored:
+    """Types of one byte are loaded as bytes."""
+    file, tensors, starts = _open(path), {}, cache(partial(_starts, path))
+
+    def load(name: str, type: str, shape: tuple[int, ...]) -> Array:
+        if type in scaled.BYTES:  # the library cannot give FP8 to NumPy
+            return np.fromfile(path, np.uint8, math.prod(shape), offset=starts()[name]).reshape(shape)
+        return file.get_tensor(name) if type in _FLOATS else _refuse(name, type)
+
     for name in file.offset_keys():
         header = file.get_slice(name)
-        shape = tuple(header.get_shape())
-        if not 0 < len(shape) <= 4 or 0 in shape:
-            raise ModelFileError(f"{path} gives the tensor {name!r} the unusable shape {shape}")
-        tensors[name] = Tensor(shape, partial(_load, file, name)), header.get_dtype()
+        shape, type = tuple(header.get_shape()), header.get_dtype()
+        if len(shape) > 4 or 0 in shape:
+            raise _unusable(path, name, shape)
+        tensors[name] = Tensor(shape, partial(load, name, type, shape)), type
     return tensors
+
+
+def _starts(path: Path) -> dict[str, int]:
+    """Where each tensor's bytes begin, in a file that the library has checked."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        return {
+            name: file.tell() + entry["data_offsets"][0] for name, entry in header.items() if name != "__metadata__"
+        }
+
+
+def _plain(path: Path, name: str, tensor: Tensor, type: str) -> Tensor:
+    """A type is refused only if the tensor is used: some checkpoints hold buffers of integers."""
+    if not tensor.shape:
+        raise _unusable(path, name, tensor.shape)
+    usable = ("U8",) if _MXFP4_PART.search(name) else _FLOATS
+    return tensor if type in usable else Tensor(tensor.shape, partial(_refuse, name, type))
+
+
+def _unusable(path: Path, name: str, shape: tuple[int, ...]) -> ModelFileError:
+    return ModelFileError(f"{path} gives the tensor {name!r} the unusable shape {shape}")
+
+
+def _refuse(name: str, type: str) -> NoReturn:
+    raise UnsupportedError(
+        f"the tensor {name!r} is stored as {type}; puna converts F32, F16 and BF16, and FP8 or FP4 with their scales"
+    )
 
 
 def _open(path: Path) -> Any:
@@ -102,11 +145,3 @@ def _open(path: Path) -> Any:
         return safe_open(path, "numpy", backend="pread")
     except (SafetensorError, OSError) as error:
         raise ModelFileError(f"cannot read {path} ({error}); download it again") from error
-
-
-def _load(file: Any, name: str) -> Array:
-    stored = file.get_slice(name).get_dtype()
-    if stored not in (("U8",) if _MXFP4_PART.search(name) else ("F32", "F16", "BF16")):
-        raise UnsupportedError(f"the tensor {name!r} is stored as {stored}; puna converts F32, F16 and BF16")
-    values: Array = file.get_tensor(name)
-    return values
