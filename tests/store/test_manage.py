@@ -90,6 +90,7 @@ def test_any_text_survives_a_modelfile(base):
         ("MESSAGE robot hi", RequestError, "role"),
         ("TEMPLATE {{ if .System }}", RequestError, "no end"),
         ("REQUIRES soon", RequestError, "version"),
+        ("PARSER odd", UnsupportedError, "no parser"),
         ("RENDERER odd", UnsupportedError, "odd"),
         ("ADAPTER draft.gguf", UnsupportedError, "ADAPTER"),
         ("FROM draft.gguf", ModelFileError, "more than one model"),

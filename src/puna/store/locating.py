@@ -4,11 +4,11 @@ import hashlib
 import os
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime
+from dataclasses import replace
 from pathlib import Path
 
 from puna.errors import ModelNotFoundError, RequestError
-from puna.store import blobs, catalog, names, projectors, remote, shelf
+from puna.store import blobs, cache, catalog, names, projectors, remote
 from puna.store.model import Event, Report, Source, StoredModel
 
 Progress = Callable[[int, int], None]
@@ -45,19 +45,8 @@ def locate(name: str | os.PathLike[str], progress: Progress | None = None) -> Pa
 
 
 def under_name(name: str, source: Source) -> StoredModel:
-    """A file outside the store, described as those in it are. Hashing it is slow, so its digest is of its place."""
-    from puna.store import weights
-
-    stat = source.path.stat()
-    return StoredModel(
-        name=name,
-        path=source.path,
-        digest=hashlib.sha256(ascii((source.path.resolve(), stat.st_size, stat.st_mtime_ns)).encode()).hexdigest(),
-        size=stat.st_size,
-        modified=datetime.fromtimestamp(stat.st_mtime, UTC),
-        details=shelf.details(weights.describe(source.path, has_projector=False)),
-        origin="puna",
-    )
+    """A file outside the store, described as those in it are."""
+    return replace(cache.model_of(name, [source.path], source.projectors), origin="puna")
 
 
 def is_name(text: str) -> bool:

@@ -24,7 +24,7 @@ _NAMED_BY_DIGEST = re.compile(r"(?:sha256-)?([0-9a-f]{64})")
 
 def checked(customs: Customs, adapters: Iterable[object]) -> Customs:
     """What a user states, refused before any file is copied."""
-    from puna.chat.renderers import check_renderer
+    from puna.chat.renderers import check_parser, check_renderer
 
     if any(True for _ in adapters):
         raise UnsupportedError("ADAPTER is not supported; merge the adapter into the model's weights first")
@@ -38,6 +38,7 @@ def checked(customs: Customs, adapters: Iterable[object]) -> Customs:
     except gotemplate.TemplateError as error:
         raise RequestError(f"the TEMPLATE {error}") from error
     check_renderer(customs.renderer)
+    check_parser(customs.parser)
     return dataclasses.replace(customs, parameters=checked_parameters(customs.parameters))
 
 
