@@ -88,8 +88,8 @@ def quantized(model, quantize):
     return packed, plain
 
 
-def converted(folder):
-    puna.convert(folder, folder / "model.gguf", "f32")
+def converted(folder, type=None):
+    puna.convert(folder, folder / "model.gguf", type)
     return folder / "model.gguf"
 
 
@@ -147,6 +147,13 @@ def test_fp4_is_repacked_without_loss(name, quantize, stated, type, tmp_path):
     for key in ours:
         np.testing.assert_allclose(ours[key], expected[key], rtol=1e-6)
     assert {t.type for key, t in types.items() if re.search(r"(attn_output|ffn_(up|down)\w*)\.weight", key)} == {type}
+
+
+def test_a_stated_type_widens_fp4_and_a_family_keeps_its_own_scales(tmp_path):
+    expected = weights(both(tiny("gemma3n", wide=True), nvfp4, MODELOPT, tmp_path)[1])
+    ours = weights(converted(tmp_path / "a", "f32"))
+    assert ours.keys() == expected.keys() and all(np.allclose(ours[key], expected[key], 1e-6, 0) for key in ours)
+    assert {tensor.type for tensor in puna.show(tmp_path / "a" / "model.gguf").tensors.values()} == {"F32"}
 
 
 def test_nvfp4_runs_here_and_in_llama_cpp(tmp_path):

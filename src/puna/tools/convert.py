@@ -49,7 +49,9 @@ def convert(
     projector = _projector(Checkpoint(folder, Settings.read(config.path), dict(tensors), name=model.name))
     rewrite(model)
     layers = max(model.metadata["block_count"], model.metadata.get("decoder_block_count", 0))
-    model.tensors = repacked(_with_gguf_names(model, architecture, layers))
+    model.tensors = _with_gguf_names(model, architecture, layers)
+    if type is None:
+        model.tensors = repacked(model.tensors)
 
     generation = Settings.read(folder / "generation_config.json", optional=True)
     metadata = {

@@ -24,7 +24,7 @@ _FP4_FORMATS = {"F8_E4M3": ("NVFP4", 16), "U8": ("MXFP4", 32), "F8_E8M0": ("MXFP
 _BLOCKS = {"NVFP4": 64, "MXFP4": 32}
 # ModelOpt's names for the numbers that multiply a whole matrix, and compressed-tensors' for their reciprocals.
 _FACTORS = {"scale": ("weight_scale_2", "weight_global_scale"), "input_scale": ("input_scale", "input_global_scale")}
-_FOR_ACTIVATIONS = re.compile(r"[._](input|activation|output|[qkv]|kv|prob)(_global)?_(scale(_ub)?|zero_point)$")
+_FOR_ACTIVATIONS = re.compile(r"(\.|_proj_)(input|activation|output|[qkv]|kv|prob)(_global)?_(scale(_ub)?|zero_point)$")
 # The matrices for which llama.cpp reads a scale.
 _TAKES_CODES = re.compile(
     r"blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta))\.weight"
