@@ -89,8 +89,9 @@ def convert(model: Checkpoint) -> None:
 def _convert_common(model: Checkpoint) -> None:
     config = model.config
     # GGUF states neither the distance nor the activation, which follows from whether there is a gate.
-    gated = bool(model.matching(r"\.wi_0\."))
-    config.require(relative_attention_max_distance=128, feed_forward_proj="gated-gelu" if gated else "relu")
+    config.require(relative_attention_max_distance=128)
+    if model.matching(r"\.wi(_\d)?\."):  # An adapter may leave them alone.
+        config.require(feed_forward_proj="gated-gelu" if model.matching(r"\.wi_\d\.") else "relu")
     epsilon = config.real("layer_norm_epsilon", 1e-6)
     model.metadata |= {
         "block_count": hugging_face.layer_count(model, "num_layers"),

@@ -1,16 +1,19 @@
 """Run a family's forward function once, on symbolic values."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from puna.errors import PunaError
 from puna.gguf import Metadata
+from puna.gguf.adapters import AdapterFile
 from puna.graph.build import Graph, build, source_stores
 from puna.graph.layout import Layout
 from puna.graph.ops import Keep, Sample
 from puna.graph.value import Value, derive, require
+from puna.models.adapting import adapt
 from puna.models.registry import forward
+from puna.models.sketch import Sketch
 from puna.nn import Batch, Config, Task, Weights
 from puna.nn.batch import Diffusion, Outcome, pooling
 from puna.nn.vision import Vision
@@ -30,6 +33,7 @@ class Traced:
     diffusion: Diffusion | None = None  # then the encoder samples, and there is no decoder
     heads: tuple["Traced", ...] = ()  # from a hidden state and the token picked from it, each drafts the next token
     vision: Vision | None = None
+    sketch: Sketch | None = None  # of any but a drafting head
 
     @property
     def graphs(self) -> list[Graph]:
@@ -43,7 +47,9 @@ def trace(
     with_head: bool = False,
     vision: Vision | None = None,
     context: int | None = None,
+    adapters: Sequence[AdapterFile] = (),
 ) -> Traced:
+    """The first columns of the step's `states` are to hold the scales of the adapters."""
     config = Config(metadata, metadata.text("general.architecture"), loaded_context=context)
     function, causal = forward(config.architecture), config.flag("attention.causal", True)
     batch = Batch(Layout(kv_type), Outcome(), causal, "tokens" if causal and pooling(config) == "none" else "step")
@@ -51,24 +57,28 @@ def trace(
         batch.layout.supplied_width, batch.layout.longest_span = vision.width, vision.longest_span
     result = function(Weights(source, config), config, batch)
     source.finish()
-    outcome = batch.outcome
+    outcome, sketch = batch.outcome, Sketch.of(result, source.applied)
+    if adapters:
+        new = adapt(sketch, adapters, config.architecture, source.tensors)
+        result, sketch, outcome.state = new[result], sketch.mapped(new), outcome.state and new[outcome.state]
+        batch.layout.state_width = len(adapters)
+    traced = Traced(config, outcome.task, outcome.pooling, batch.layout, None, None, vision=vision, sketch=sketch)
     if outcome.task is not Task.GENERATE:
-        return Traced(config, outcome.task, outcome.pooling, batch.layout, None, build(result), vision=vision)
+        return replace(traced, encoder=build(result))
     if outcome.diffusion:
-        return Traced(config, Task.GENERATE, "none", batch.layout, None, _sampling(result, batch), outcome.diffusion)
+        return replace(traced, encoder=_sampling(result, batch), diffusion=outcome.diffusion)
     require(batch.holds == "tokens", "it generates text, yet its attention is not causal")
     heads = tuple(_trace_heads(config, source, kv_type)) if with_head and outcome.state else ()
     decoder, stores = _sampling(result, batch, keep=bool(heads)), source_stores(result)
-    encoder = build(None, stores) if stores else None
-    return Traced(config, Task.GENERATE, "none", batch.layout, decoder, encoder, heads=heads, vision=vision)
+    return replace(traced, decoder=decoder, encoder=build(None, stores) if stores else None, heads=heads)
 
 
 def _sampling(logits: Value, batch: Batch, keep: bool = False) -> Graph:
     """With `keep`, it also leaves its hidden states in the step."""
     effects = [derive(Sample(), logits, width=0)]
     if keep and (state := batch.outcome.state):
-        batch.layout.state_width = state.width
-        effects.append(derive(Keep(), state, width=0))
+        effects.append(derive(Keep(batch.layout.state_width), state, width=0))
+        batch.layout.state_width += state.width
     return build(logits, effects)
 
 

@@ -13,7 +13,7 @@ from puna.nn.weights import Weights
 
 def product(w: Weights, x: Value, width: int) -> Value:
     """With the matrix alone."""
-    return derive(MatMul(w.matrix(width, x.width)), x, width=width)
+    return w.applied(x, derive(MatMul(w.matrix(width, x.width)), x, width=width))
 
 
 def products(matrices: Tensor, x: Value) -> Value:
@@ -51,7 +51,7 @@ def _affine(w: Weights, x: Value, group: int) -> Value:
 
 def rms_norm(w: Weights, x: Value, group: int | None = None) -> Value:
     """With `group`, each so many columns are normed apart, and share the weight."""
-    return _affine(w, plain_norm(w.config, x, group), group or x.width)
+    return w.applied(x, _affine(w, plain_norm(w.config, x, group), group or x.width))
 
 
 def plain_norm(c: Config, x: Value, group: int | None = None) -> Value:
@@ -60,7 +60,8 @@ def plain_norm(c: Config, x: Value, group: int | None = None) -> Value:
 
 
 def layer_norm(w: Weights, x: Value) -> Value:
-    return _affine(w, normalize(x, x.width, w.config.epsilon("layer_norm_epsilon"), centred=True), x.width)
+    normed = normalize(x, x.width, w.config.epsilon("layer_norm_epsilon"), centred=True)
+    return w.applied(x, _affine(w, normed, x.width))
 
 
 def mlp(layer: Weights, x: Value, activation: Activation, width: int | None = None, suffix: str = "") -> Value:

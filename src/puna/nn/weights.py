@@ -18,6 +18,7 @@ from puna.nn.config import Config
 class Source:
     tensors: Mapping[str, Tensor]
     claimed: set[str] = field(default_factory=set)
+    applied: dict[str, tuple[Value, Value]] = field(default_factory=dict)  # each prefix's first argument and result
 
     def has(self, name: str) -> bool:
         return name in self.tensors
@@ -110,6 +111,11 @@ class Weights:
 
     def vector(self, *shape: int, name: str = "weight") -> Value:
         return constant(self.array(*shape, name=name))
+
+    def applied(self, x: Value, result: Value) -> Value:
+        """Note what these weights have made of x, from which the hidden states between layers are found."""
+        self._source.applied.setdefault(self._prefix, (x, result))
+        return result
 
     def discard(self) -> None:
         """Say that these tensors, if there are any, are known to have no effect."""

@@ -1,0 +1,143 @@
+"""llama.cpp's files of LoRA adapters and of control vectors."""
+
+import hashlib
+import logging
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.errors import ModelFileError, RequestError, UnsupportedError
+from puna.gguf.reader import ModelFile, Tensor, read
+
+CONTROL_VECTOR = "controlvector"  # in the place of an architecture
+EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+_TABLES = ("token_embd.weight", "position_embd.weight", "token_types.weight")
+
+
+def is_table(name: str) -> bool:
+    """Whether a weight's rows are looked up, rather than multiplied."""
+    return name.endswith(_TABLES)
+
+
+class Pair(NamedTuple):
+    """A weight gains `factor` times b a. A table gains that times a bᵀ, so that its rows can be looked up in a."""
+
+    a: Tensor
+    b: Tensor
+    factor: float
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    path: Path
+    architecture: str
+    pairs: dict[str, Pair]  # by the name of the weight
+
+    @cached_property
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for name, (a, b, factor) in sorted(self.pairs.items()):
+            digest.update(f"{name} {a.format.name} {b.format.name} {a.shape} {b.shape} {factor}".encode())
+            digest.update(a.data.data)
+            digest.update(b.data.data)
+        return digest.digest()
+
+    def misfit(self, problem: str) -> RequestError:
+        return RequestError(f"the adapter {self.path} {problem}; use it with the model that it was made for")
+
+    def misplaced(self, name: str) -> RequestError:
+        return self.misfit(f"changes {name!r}, which is not among this model's matrices")
+
+    def check_architecture(self, architecture: str) -> None:
+        if self.architecture != architecture:
+            raise self.misfit(f"is for a {self.architecture[:80]!r} model, and this is a {architecture!r} one")
+
+    def pair_for(self, name: str, weight: Tensor) -> Pair:
+        """With the shapes that this weight needs. Axes of length 1 do not count, since files differ in those."""
+        (a, b, factor), stack = self.pairs[name], weight.shape[:-2]
+        rows, depth, rank = math.prod(weight.shape[-2:-1]), weight.shape[-1], b.shape[-1]
+        shapes = [(rows, rank), (depth, rank)] if is_table(name) else [(*stack, rank, depth), (*stack, rows, rank)]
+        for tensor, shape in zip((a, b), shapes):
+            if [n for n in tensor.shape if n > 1] != [n for n in shape if n > 1] or shape[-1] % tensor.format.block:
+                raise self.misfit(f"has the shape {tensor.shape} in {tensor.name}, where the model needs {shape}")
+        return Pair(replace(a, shape=shapes[0]), replace(b, shape=shapes[1]), factor)
+
+
+@dataclass(frozen=True, eq=False)
+class ControlVector:
+    path: Path
+    directions: dict[int, NDArray[np.float32]]  # by the layer, from 0, to whose output each is added
+
+    @cached_property
+    def digest(self) -> bytes:
+        rows = [f"{layer}:".encode() + row.tobytes() for layer, row in sorted(self.directions.items())]
+        return hashlib.sha256(b"".join(rows)).digest()
+
+    def within(self, first: int, last: int) -> "ControlVector":
+        directions = {layer: row for layer, row in self.directions.items() if first <= layer <= last}
+        if not directions:
+            raise RequestError(
+                f"{self.path} has nothing for layers {first} to {last};"
+                f" choose some from {min(self.directions)} to {max(self.directions)}"
+            )
+        return ControlVector(self.path, directions)
+
+
+AdapterFile = Lora | ControlVector
+
+
+def read_adapter(path: Path) -> AdapterFile:
+    file = read(path)
+    if file.metadata.get("general.type") == "adapter":
+        return _lora(file)
+    if file.metadata.get("general.architecture") == CONTROL_VECTOR:
+        return _control_vector(file)
+    raise RequestError(f"{path} is neither a LoRA adapter nor a control vector; check the path")
+
+
+def second_scales(weight: Tensor, tensors: Mapping[str, Tensor]) -> NDArray[np.float32] | None:
+    """What an NVFP4 matrix, or each expert's, is multiplied by afterwards. An adapter's change is not."""
+    scales = tensors.get(weight.name.removesuffix("weight") + "scale") if weight.format.name == "NVFP4" else None
+    return None if scales is None else scales.format.decode(scales.data).ravel()
+
+
+def _damaged(file: ModelFile, problem: str) -> ModelFileError:
+    return ModelFileError(f"{file.path} is damaged: {problem}; download or make it again")
+
+
+def _lora(file: ModelFile) -> Lora:
+    metadata, tensors = file.metadata, file.tensors
+    if (kind := metadata.text("adapter.type", "lora")) != "lora":
+        raise UnsupportedError(f"{file.path} is an adapter of the type {kind[:80]!r}; puna has only LoRA")
+    if "adapter.alora.invocation_tokens" in metadata:
+        raise UnsupportedError(f"{file.path} is an activated LoRA (aLoRA), which puna does not have")
+    if norms := [name for name in tensors if name.endswith("_norm.weight")]:
+        logging.getLogger("puna").warning("the %d norms in %s are not used, as in llama.cpp", len(norms), file.path)
+    alpha, pairs = metadata.number("adapter.lora.alpha", 0), {}
+    for name in dict.fromkeys(re.sub(r"\.lora_[ab]$", "", name) for name in tensors if name not in norms):
+        a, b = tensors.get(f"{name}.lora_a"), tensors.get(f"{name}.lora_b")
+        if not a or not b or name in tensors:
+            raise _damaged(file, f"{name!r} is not a pair of a lora_a and a lora_b")
+        pairs[name] = Pair(a, b, alpha / b.shape[-1] if alpha else 1)
+    if not pairs:
+        raise _damaged(file, "it changes no weight")
+    return Lora(file.path, metadata.text("general.architecture"), pairs)
+
+
+def _control_vector(file: ModelFile) -> ControlVector:
+    directions = {}
+    for name, tensor in file.tensors.items():
+        found, row = re.fullmatch(r"direction\.([1-9][0-9]{0,8})", name), tensor.format.decode(tensor.data).ravel()
+        if not found or row.size != tensor.shape[-1] or not np.isfinite(row).all():
+            raise _damaged(file, f"{name!r} is not the direction of a layer from 1 on")
+        directions[int(found[1])] = row
+    if not directions:
+        raise _damaged(file, "it has no direction")
+    return ControlVector(file.path, directions)

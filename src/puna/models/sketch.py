@@ -1,0 +1,68 @@
+"""A traced model before it is built, in which adapters find what they change and callers what they read."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from puna.graph.build import Graph, build, ordered
+from puna.graph.ops import ExpertMatMul, Join, MatMul, Select
+from puna.graph.value import Rows, Value, derive
+
+_LAYER = re.compile(r"(.*\bblk\.)(\d+)\.")
+
+
+class Stack(NamedTuple):
+    """The residual stream of an encoder or a decoder."""
+
+    between: list[Value]  # what each layer is given, and then what the last one gives
+    final: Value  # after the last norm, if there is one
+
+
+@dataclass(frozen=True)
+class Sketch:
+    result: Value
+    stacks: list[Stack]  # an encoder's comes before its decoder's
+
+    @classmethod
+    def of(cls, result: Value, applied: Mapping[str, tuple[Value, Value]]) -> "Sketch":
+        """The stream is found with no help from the family: it is what a layer first applies a weight to.
+
+        `applied` has, in order of time, the argument and the result of each weight.
+        """
+        inputs: dict[str, dict[str, Value]] = {}
+        ends: dict[str, tuple[Value, Value]] = {}
+        stack = None
+        for name, (x, y) in applied.items():
+            if found := _LAYER.match(name):
+                stack = found[1]
+                inputs.setdefault(stack, {}).setdefault(found[2], x)
+                ends.pop(stack, None)
+            elif stack and name.endswith("norm."):
+                ends.setdefault(stack, (x, y))
+        last = next(value.inputs[0] for value in ordered([result]) if isinstance(value.op, Select))
+        pairs = [(list(layers.values()), *ends.get(stack, (last, last))) for stack, layers in inputs.items()]
+        return cls(result, [Stack([*before, after], final) for before, after, final in pairs])
+
+    def mapped(self, new: Mapping[Value, Value]) -> "Sketch":
+        return Sketch(new[self.result], [Stack([new[x] for x in s.between], new[s.final]) for s in self.stacks])
+
+    @cached_property
+    def numbers(self) -> dict[Value, int]:
+        """Every value in order, with a number that is the same in each trace of the model."""
+        return {value: number for number, value in enumerate(ordered([self.result]))}
+
+    @property
+    def products(self) -> list[Value]:
+        return [value for value in self.numbers if isinstance(value.op, MatMul | ExpertMatMul)]
+
+    def numbered(self, numbers: Sequence[int]) -> tuple[Value, ...]:
+        values = list(self.numbers)
+        return tuple(values[number] for number in numbers)
+
+
+def reading(values: Sequence[Value]) -> Graph:
+    """The graph whose result is these values side by side. It computes only what they need."""
+    rows = [x if x.rows is Rows.OUTPUTS else Value(Select(), (x,), x.width, Rows.OUTPUTS) for x in values]
+    return build(derive(Join(), *rows, width=sum(x.width for x in rows)))
