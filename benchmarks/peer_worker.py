@@ -141,12 +141,34 @@ def chunks(path, threads, flash, rows):
     return {"seconds": times[-1] - times[0]}
 
 
-def quantize(source, out, type):
+def quantize(source, out, type, threads=0, importance=None):
+    """`importance` is an archive of each tensor's mean squares."""
     options = llama.llama_model_quantize_default_params()
-    options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{type.upper()}")
+    options.ftype, options.nthread = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{type.upper()}"), threads
+    if importance:
+        arrays, floats = dict(np.load(importance)), ctypes.POINTER(ctypes.c_float)
+        entries = [(name.encode(), array.ctypes.data_as(floats), array.size) for name, array in arrays.items()]
+        options.imatrix = (llama.llama_model_imatrix_data * (len(entries) + 1))(*entries)
+    wall, processor = time.perf_counter(), time.process_time()
     if llama.llama_model_quantize(source.encode(), out.encode(), ctypes.byref(options)):
         sys.exit(f"cannot quantize {source}")
-    return {}
+    return {"seconds": time.perf_counter() - wall, "processor": time.process_time() - processor}
+
+
+def encode(rows, out, type_id, block, size, weighted):
+    """Encode each matrix of an archive on one thread, and save the bytes. The time leaves out building tables."""
+    ggml, archive = llama.llama_cpp._lib, np.load(rows)
+    ggml.ggml_quantize_chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    ggml.ggml_quantize_init(type_id)
+    weights, importance = archive["weights"].astype(np.float32), archive["importance"]
+    encoded = np.ones((len(weights), weights[0].size // block * size), np.uint8)
+    start = time.process_time()
+    for matrix, columns, data in zip(weights, importance, encoded):
+        given = columns.ctypes.data if weighted else None
+        ggml.ggml_quantize_chunk(type_id, matrix.ctypes.data, data.ctypes.data, 0, *matrix.shape, given)
+    seconds = time.process_time() - start
+    encoded.tofile(out)
+    return {"processor": seconds}
 
 
 def version():
@@ -155,5 +177,5 @@ def version():
 
 if __name__ == "__main__":
     llama.llama_backend_init()
-    jobs = {job.__name__: job for job in (generate, embed, chat, logits, chunks, quantize, version)}
+    jobs = {job.__name__: job for job in (generate, embed, chat, logits, chunks, quantize, encode, version)}
     json.dump(jobs[sys.argv[1]](**json.load(sys.stdin)), sys.stdout)

@@ -50,6 +50,14 @@ def answer(path, threads, request, tokens, speculate):
     return rates(start, [[(time.perf_counter(), piece) for piece in pieces]])._asdict()
 
 
+def quantize(source, out, type, threads, imatrix):
+    """The time leaves out importing, as llama.cpp's leaves out loading its library."""
+    run = puna.quantize
+    wall, processor = time.perf_counter(), time.process_time()
+    run(source, out, type, threads=threads, imatrix=imatrix)
+    return {"seconds": time.perf_counter() - wall, "processor": time.process_time() - processor}
+
+
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (generate, embed, chat, logits, answer)}
+    jobs = {job.__name__: job for job in (generate, embed, chat, logits, answer, quantize)}
     json.dump(jobs[sys.argv[1]](**json.load(sys.stdin)), sys.stdout)
