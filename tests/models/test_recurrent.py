@@ -72,13 +72,16 @@ def test_qwen35_converts_from_a_checkpoint_with_a_vision_tower(tmp_path):
     np.testing.assert_array_equal(logits(model, path), logits(model))
 
 
-def test_nemotron_h_converts_from_its_first_settings_and_runs_under_its_first_name(tmp_path):
+def test_nemotron_h_converts_from_its_first_settings(tmp_path):
     model = tiny("nemotron_h")
     first = {"hybrid_override_pattern": "M*-", "attention_head_dim": 16, "time_step_limit": [0.0, float("inf")]}
     path = reconverted(model, tmp_path, layers_block_type=None, head_dim=None, **first)
-    renamed = {key.replace("_moe.", "."): value for key, value in read(path).metadata.items()}
-    result = logits(model, path, metadata=renamed | {"general.architecture": "nemotron_h"})
-    np.testing.assert_array_equal(result, logits(model))
+    np.testing.assert_array_equal(logits(model, path), logits(model))
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "nemotron_h_moe"])
+def test_nemotron_h_is_named_for_whether_it_has_experts(name):
+    assert read(tiny(name).gguf).metadata["general.architecture"] == name
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ No published file of these kinds has been run. The tests rebuild each layout fro
 def render():
     families, departures = defaultdict(list), []
     for name, variant in discover().items():
-        architecture = converter(variant.model_class).architecture
+        architecture = variant.architecture or converter(variant.model_class).architecture
         families[architecture].append(variant)
         if variant.oracle != "both":
             departures.append(_row(f"`{architecture}`", name, variant.oracle, variant.departure))

@@ -51,6 +51,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     metadata: dict[str, Any] = field(default_factory=dict)
     name: str = ""
+    architecture: str | None = None  # if it is not the one that the class is registered under
 
     def matching(self, pattern: str) -> list[str]:
         return list(filter(re.compile(pattern).search, self.tensors))

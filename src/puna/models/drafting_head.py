@@ -16,9 +16,9 @@ def move_after_stack(model: Checkpoint) -> None:
         layer = f"model.layers.{main + i}."
         model.rename(rf"^mtp\.layers\.{i}\.", layer)
         for theirs, usual in QWEN_HEAD_PARTS.items():
-            if tensor := model.tensors.get(f"mtp.{theirs}.weight"):
-                model.add(f"{layer}{usual}.weight", tensor)
-    model.drop(rf"^mtp\.({'|'.join(QWEN_HEAD_PARTS)})\.weight$")
+            for name in model.matching(rf"^mtp\.{theirs}\."):
+                model.add(name.replace(f"mtp.{theirs}", layer + usual), model.tensors[name])
+    model.drop(rf"^mtp\.({'|'.join(QWEN_HEAD_PARTS)})\.")
 
 
 def describe(model: Checkpoint) -> None:

@@ -39,8 +39,7 @@ def _experts(layer: Weights, x: Value) -> Value:
     return (nn.linear(layer.ffn_latent_up, y, x.width) if latent else y) + nn.shared_expert(layer, x, _squared_relu)
 
 
-# One class serves models with and without experts, and this architecture holds both.
-@converts("nemotron_h_moe", "NemotronHForCausalLM")
+@converts("nemotron_h", "NemotronHForCausalLM")
 def convert(model: Checkpoint) -> None:
     config, pattern = model.config, _pattern(model)
     config.require(mlp_hidden_act="relu2", mamba_hidden_act="silu", use_bias=False)
@@ -90,7 +89,7 @@ def _pattern(model: Checkpoint, prefix: str = "") -> str:
 
 
 def _convert_experts(model: Checkpoint) -> None:
-    config = model.config
+    config, model.architecture = model.config, "nemotron_h_moe"
     model.rename(r"\.experts\.(up|down)_proj$", r"\g<0>.weight")
     hugging_face.gather_experts(model, config.count("n_routed_experts"))
     model.rename(r"^backbone\.(layers\.\d+)\.mixer\.experts", r"model.\1.mlp.experts")

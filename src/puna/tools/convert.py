@@ -48,6 +48,7 @@ def convert(
     model = Checkpoint(folder, config, tensors, name=name or folder.resolve().name)
     projector = _projector(Checkpoint(folder, Settings.read(config.path), dict(tensors), name=model.name))
     rewrite(model)
+    architecture = model.architecture or architecture
     layers = max(model.metadata["block_count"], model.metadata.get("decoder_block_count", 0))
     model.tensors = _with_gguf_names(model, architecture, layers)
     if type is None:

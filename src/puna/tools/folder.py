@@ -15,7 +15,7 @@ from puna.errors import ModelFileError, UnsupportedError
 from puna.models.checkpoint import Array, Tensor
 from puna.models.registry import Converter, converter
 from puna.models.settings import Settings
-from puna.tools import dream_vocabulary, scaled
+from puna.tools import scaled, scripted_vocabulary
 from puna.tools.schemes import Scheme, read_scheme
 
 WEIGHTS = "model.safetensors"
@@ -25,7 +25,7 @@ _DESCRIPTION = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules)\.json"
     r"|(pre)?processor_config\.json|hf_quant_config\.json"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|\d+_\w+/config\.json|\d+_Dense/model\.safetensors|"
-    r"rwkv_vocab_v\d+\.txt|tokenization_dream\.py|" + re.escape(INDEX)
+    r"rwkv_vocab_v\d+\.txt|tokenization_(dream|kimi|moonshot)\.py|" + re.escape(INDEX)
 )
 _FLOATS = ("F32", "F16", "BF16")
 _MXFP4_PART = re.compile(r"_proj_(blocks|scales)$")
@@ -40,7 +40,7 @@ def descriptions(names: Iterable[str]) -> list[str]:
 
 def tokenizer_files(names: Container[str]) -> list[str]:
     """Those that a folder or repository with these files cannot be converted without."""
-    return dream_vocabulary.FILES if dream_vocabulary.is_among(names) else ["tokenizer.json"]
+    return scripted_vocabulary.tables(names) or ["tokenizer.json"]
 
 
 def shards(folder: Path) -> list[str]:

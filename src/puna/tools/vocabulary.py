@@ -11,7 +11,7 @@ from gguf import TokenType
 from puna.errors import ModelFileError, UnsupportedError
 from puna.models.settings import Settings, Whole, read_text
 from puna.text.pretokenizers import identify
-from puna.tools import dream_vocabulary, rwkv_vocabulary
+from puna.tools import rwkv_vocabulary, scripted_vocabulary
 
 _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -56,8 +56,8 @@ def describe_vocabulary(config: Settings, generation: Settings, size: int, kind:
 
 
 def _read_tokenizer(folder: Path, options: Settings) -> Settings:
-    if dream_vocabulary.is_among({path.name for path in folder.iterdir()}):
-        return dream_vocabulary.as_tokenizer_json(folder, options)
+    if tables := scripted_vocabulary.tables({path.name for path in folder.iterdir()}):
+        return scripted_vocabulary.as_tokenizer_json(tables, options)
     return Settings.read(folder / "tokenizer.json")
 
 

@@ -21,6 +21,7 @@ class Variant:
     shapes: Callable[[dict], dict] | None = None
     adjust: Callable | None = None  # Given each parameter's name and random values, returns values that suit it.
     idle: str = "$^"  # A pattern for the GGUF tensors that have too little effect for a test to notice.
+    architecture: str = ""  # If its settings choose another than its class is registered under.
 
     # `but` does not carry these over.
     oracle: Literal["both", "transformers", "llama.cpp"] = "both"

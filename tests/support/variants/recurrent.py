@@ -59,6 +59,7 @@ _NEMOTRON_H = LLAMA.but(
     wide=LLAMA.wide | {"head_dim": 64, "mamba_head_dim": 64},
 )
 _NEMOTRON_H_MOE = _NEMOTRON_H.but(
+    architecture="nemotron_h_moe",
     hybrid_override_pattern="ME*",
     n_routed_experts=8,
     moe_intermediate_size=32,
