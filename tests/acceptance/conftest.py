@@ -13,6 +13,7 @@ MODELS = {
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "t5": "google/flan-t5-small",
+    "vision": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
 
 
@@ -22,7 +23,7 @@ def pytest_itemcollected(item):
 
 @pytest.fixture(scope="package")
 def base_url(home):
-    with serving(*MODELS.values(), "--context", CONTEXT) as running:
+    with serving(*MODELS.values(), "--context", CONTEXT, "--image-tokens", 64) as running:
         yield running.url
 
 
@@ -53,7 +54,7 @@ def t5_model():
 
 @pytest.fixture
 def vision_model():
-    pytest.skip("puna runs no vision model yet; these tests are for SmolVLM-256M-Instruct")
+    return MODELS["vision"]
 
 
 @pytest.fixture

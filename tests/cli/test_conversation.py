@@ -3,6 +3,7 @@ import re
 import pexpect
 import pytest
 from support.command import COMMAND
+from support.sighted import picture, sighted
 from support.tiny import VARIANTS, build
 
 from puna.files import home
@@ -84,3 +85,15 @@ def test_an_interrupt_stops_only_the_reply(start, model):
     assert "Stopped." in chat.wait()
     assert "Alt-Enter" in chat.say("/help")
     chat.leave("\x04")
+
+
+def test_an_image_goes_with_the_next_message_and_stays(start, tmp_path):
+    picture(40, 40).save(file := tmp_path / "My photo.png")
+    (tmp_path / "empty.png").touch()
+    chat = start(sighted("smolvlm").gguf, "--max-tokens", 1, "--image", file)
+    first = chat.tokens_of("What?")
+    assert "no file" in chat.say("/image missing.png")
+    chat.say(f"/image {tmp_path / 'empty.png'}")
+    assert "Not sent" in chat.say("What?")
+    chat.say(f"/image '{file}' ")
+    assert first > 80 and chat.tokens_of("What?") >= 2 * first

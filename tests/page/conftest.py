@@ -44,5 +44,5 @@ def page(context, server):
     yield page
     page.evaluate("localStorage.clear()")
     page.close()
-    assert all(url.startswith(server.url + "/") for url in requests)
+    assert all(url.startswith((server.url + "/", "data:")) for url in requests)
     assert [message for message in messages if "Failed to load resource" not in message] == []

@@ -129,7 +129,7 @@ def test_unknown_routes_and_methods_get_errors_of_their_dialect(server):
         ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, "web_search"),
         ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
-        ("/api/chat", {"messages": [HI[0] | {"images": ["AA=="]}]}, "messages.images"),
+        ("/api/chat", {"messages": [HI[0] | {"images": ["AA=="]}]}, "cannot take images"),
         ("/api/generate", {"template": "{{ .Prompt }}"}, "template"),
         ("/api/generate", {"keep_alive": "soon"}, "keep_alive"),
         ("/api/chat", {"options": {"vocab_only": True}}, "options.vocab_only"),

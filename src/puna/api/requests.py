@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from puna.api.images import listed
 from puna.api.prompts import Input, Messages, Prompts
 from puna.engine.denoising import check_options
 from puna.engine.messages import Generate, Piece
@@ -51,7 +52,7 @@ def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaul
     rest, tokenizer = dict(given), prompts.tokenizer
     constraint, suffix = _constraint(prompts, rest), rest.pop("suffix", None)
     around = {} if suffix is None else {name: rest.pop(name) for name in ("middle", "files") if name in rest}
-    if (images := rest.pop("images", None)) is not None and suffix is not None:
+    if listed(images := rest.pop("images", None)) and suffix is not None:
         raise RequestError("images cannot go with a suffix; leave out one or the other")
     options = parse_options(rest, defaults, tokenizer.size)
     check_options(prompts.diffusion, given, options)

@@ -1,8 +1,12 @@
 """The interactive chat."""
 
+import os
 import re
-from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING
+import shlex
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
@@ -10,44 +14,59 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from puna.cli.replies import Printer
 from puna.cli.terminal import note
-from puna.errors import ContextError
+from puna.errors import ContextError, RequestError
 from puna.files import home
 
 if TYPE_CHECKING:
     from puna import Piece
 
-Turns = list[dict[str, str]]
+Turns = list[dict[str, Any]]
 Ask = Callable[[Turns], Generator["Piece", None, None]]
 
 _QUOTES = '"""'
 _HELP = (
     f"Enter sends. Alt-Enter starts a new line; so does Enter between {_QUOTES} and {_QUOTES}.",
+    "/image PATH adds an image to the next message.",
     "Ctrl-C stops a reply. /clear forgets the conversation. /bye or Ctrl-D leaves.",
 )
 
 
-def converse(ask: Ask, printer: Callable[[], Printer]) -> None:
+def converse(ask: Ask, printer: Callable[[], Printer], first_images: Sequence[Path] = ()) -> None:
     turns: Turns = []
+    images = list(first_images)
     note("Send a message, or /help.")
     for message in _messages():
         match message.lower().strip():
             case "/bye" | "/exit" | "/quit":
                 return
             case "/clear":
-                turns = []
+                turns, images = [], []
                 note("The conversation is forgotten.")
             case "/help" | "/?":
                 for line in _HELP:
                     note(line)
+            case word if word.split()[0] == "/image":
+                images += _image(message.strip()[len("/image") :].strip())
             case word if re.fullmatch(r"/\w+", word):
                 note(f"{word} is not a command; see /help.")
             case _:
-                turns = _exchange(turns, message, ask, printer())
+                question, images = {"role": "user", "content": message, "images": images}, []
+                turns = _exchange(turns, question, ask, printer())
 
 
-def _exchange(earlier: Turns, message: str, ask: Ask, printer: Printer) -> Turns:
+def _image(name: str) -> list[Path]:
+    """Terminals quote or escape the name of a file that is dropped on them."""
+    names = [name]
+    with suppress(ValueError):
+        names.append(" ".join(shlex.split(name)))
+    found = [Path(path) for path in map(os.path.expanduser, names) if os.path.isfile(path)][:1]
+    note("It goes with the next message." if found else f"There is no file {name!r}; write /image and a path.")
+    return found
+
+
+def _exchange(earlier: Turns, question: dict[str, Any], ask: Ask, printer: Printer) -> Turns:
     """The conversation after one more message. If nothing of a reply comes, it stays as it was."""
-    kept, question = earlier, {"role": "user", "content": message}
+    kept = earlier
     try:
         while True:
             try:
@@ -61,7 +80,7 @@ def _exchange(earlier: Turns, message: str, ask: Ask, printer: Printer) -> Turns
         if lost := len(earlier) - len(kept):
             note(f"The conversation outgrew the context, so its first {lost} messages are forgotten.")
         printer.stream(pieces)
-    except ContextError as error:
+    except RequestError as error:
         note(f"Not sent: {error}.")
         return earlier
     except KeyboardInterrupt:

@@ -26,7 +26,7 @@ def describe(model: StoredModel, verbose: bool) -> Description:
         modelfile=modelfile.write(model),
         parameters="\n".join(lines),
         template=model.template or own,
-        capabilities=_capabilities(model, file.metadata, template),
+        capabilities=_capabilities(model, file, template),
         model_info=info,
         projector_info=_plain(gguf.read_metadata(model.projectors[0]), verbose) if model.projectors else {},
         tensors=[
@@ -36,13 +36,14 @@ def describe(model: StoredModel, verbose: bool) -> Description:
     )
 
 
-def _capabilities(model: StoredModel, metadata: gguf.Metadata, template: str) -> list[str]:
+def _capabilities(model: StoredModel, file: gguf.ModelFile, template: str) -> list[str]:
+    metadata = file.metadata
     if f"{metadata.text('general.architecture')}.pooling_type" in metadata:
         return ["embedding"]
     found = ["completion", *(name for name, sign in _SIGNS.items() if re.search(sign, template))]
     if ".Suffix" in model.template or "tokenizer.ggml.fim_pre_token_id" in metadata:
         found.append("insert")
-    return [*found, "vision"] if model.projectors else found
+    return [*found, "vision"] if model.projectors or any(name.startswith("v.") for name in file.embedded) else found
 
 
 def _plain(metadata: gguf.Metadata, verbose: bool) -> dict[str, Any]:

@@ -6,6 +6,7 @@ model.prompt, model.images                  # a text with two placeholders, and 
 model.expected                              # the oracle's logits for them
 """
 
+import io
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,6 +48,11 @@ def picture(width, height, seed=0):
     random = np.random.default_rng(seed)
     smooth = Image.fromarray(random.integers(0, 224, (4, 5, 3), np.uint8)).resize((width, height))
     return Image.fromarray(np.asarray(smooth).clip(0, 223) + random.integers(0, 32, (height, width, 3), np.uint8))
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
 
 
 class Model:

@@ -2,6 +2,7 @@ import time
 from collections.abc import Generator
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,16 +15,26 @@ from puna.cli.terminal import interactive, note, read_text, write, write_json, w
 if TYPE_CHECKING:
     from puna import Model, Piece, Reply
 
+_IMAGE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
 
 @click.command(cls=WithOllamaFlags, flags=lambda: setting_flags() + option_flags() + structure_flags() + ollama_flags())
 @click.argument("name", metavar="MODEL")
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @click.option("--system", help="A system prompt.")
+@click.option("--image", "images", multiple=True, type=_IMAGE, help="An image for the first message. Repeatable.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print each choice whole, as a line of JSON.")
 @click.option("--verbose", "-v", is_flag=True, help="Report token counts and timings.")
 def run(
-    name: str, words: tuple[str, ...], system: str | None, raw: bool, as_json: bool, verbose: bool, **values: Any
+    name: str,
+    words: tuple[str, ...],
+    system: str | None,
+    images: tuple[Path, ...],
+    raw: bool,
+    as_json: bool,
+    verbose: bool,
+    **values: Any,
 ) -> None:
     """Answer a prompt, or chat.
 
@@ -47,7 +58,7 @@ def run(
         if verbose:
             note(f"Loaded in {time.perf_counter() - start:.2f} s, with a context of {model.context} tokens")
         if model.embeds:
-            if options or raw or system is not None:
+            if options or raw or images or system is not None:
                 raise click.UsageError("an embedding model takes no flags that are for writing text")
             write_json(_embedding(model, _prompt(words), values["truncate"] is not False, values["dimensions"]))
             return
@@ -56,22 +67,22 @@ def run(
         new_printer = partial(Printer, model, verbose, not values["hidethinking"])
         opening = [] if system is None else [{"role": "system", "content": system}]
 
-        def ask(turns: list[dict[str, str]]) -> Generator["Piece", None, None]:
+        def ask(turns: list[dict[str, Any]]) -> Generator["Piece", None, None]:
             if raw:
-                return model.stream(turns[-1]["content"], **options)
+                return model.stream(turns[-1]["content"], images=turns[-1]["images"], **options)
             return model.chat([*opening, *turns], stream=True, **options)
 
         if chatting:
             from puna.cli.conversation import converse
 
-            converse(ask, new_printer)
+            converse(ask, new_printer, images)
             return
         prompt = _prompt(words)  # only now, so that whatever feeds the pipe has worked while the model loaded
-        turns, printer = [{"role": "user", "content": prompt}], new_printer()
+        turns, printer = [{"role": "user", "content": prompt, "images": images}], new_printer()
         if not whole:
             printer.stream(ask(turns))
             return
-        reply = model.generate(prompt, **options) if raw else model.chat([*opening, *turns], **options)
+        reply = model.generate(prompt, images=images, **options) if raw else model.chat([*opening, *turns], **options)
         for number, choice in enumerate(reply.choices, 1):
             _show(replace(choice, reasoning="") if values["hidethinking"] else choice, number, as_json)
             printer.report(choice)

@@ -25,6 +25,20 @@ class Text(Fields, tag="text"):
     refused = {"citations": EMPTY}
 
 
+class Source(Fields):
+    type: Literal["base64"]
+    data: str
+    media_type: str | None = None  # the data says which it is
+
+
+class Image(Fields, tag="image"):
+    source: Source
+
+    @property
+    def url(self) -> str:
+        return common.data_url(self.source.data)
+
+
 class Thought(Fields, tag="thinking"):
     thinking: str
     signature: str | None = None  # puna signs nothing, so there is nothing to check
@@ -38,32 +52,29 @@ class ToolUse(Fields, tag="tool_use"):
 
 class ToolResult(Fields, tag="tool_result"):
     tool_use_id: str
-    content: str | list[Text] | None = None
+    content: str | list[Text | Image] | None = None
     is_error: bool | None = None
 
     refused = {"status": ("completed",)}
 
+    def plain(self) -> Json:
+        content, mark = common.content_of(self.content), "Error: " * bool(self.is_error)
+        marked = mark + content if isinstance(content, str) else [{"type": "text", "text": mark}] * bool(mark) + content
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": marked}
+
 
 class Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Text | Thought | ToolUse | ToolResult]
+    content: str | list[Text | Image | Thought | ToolUse | ToolResult]
 
     def plain(self) -> list[Json]:
         """Each tool result becomes a message of its own."""
         blocks = [Text(self.content)] if isinstance(self.content, str) else self.content
-        results = [
-            {
-                "role": "tool",
-                "tool_call_id": block.tool_use_id,
-                "content": ("Error: " if block.is_error else "") + common.text_of(block.content),
-            }
-            for block in blocks
-            if isinstance(block, ToolResult)
-        ]
+        results = [block.plain() for block in blocks if isinstance(block, ToolResult)]
         calls = [common.tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)]
         own = stated(
             role=self.role,
-            content=common.text_of([block for block in blocks if isinstance(block, Text)]),
+            content=common.content_of([block for block in blocks if isinstance(block, Text | Image)]),
             reasoning_content="\n".join(block.thinking for block in blocks if isinstance(block, Thought)) or None,
             tool_calls=calls or None,
         )

@@ -196,6 +196,28 @@ def text_of(content: str | list[Any] | None) -> str:
     return "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
 
 
+def content_of(content: str | list[Any] | None) -> str | list[Json]:
+    """The same, but a part with a `url` is an image."""
+    if not isinstance(content, list) or not any(getattr(part, "url", None) for part in content):
+        return text_of(content)
+    return [
+        {"type": "image", "image": url} if (url := getattr(part, "url", None)) else {"type": "text", "text": part.text}
+        for part in content
+    ]
+
+
+def inline(url: str) -> str:
+    """The server fetches nothing, and reads no file that a request names."""
+    if url[:5].lower() != "data:":
+        raise UnsupportedError("puna fetches no images; give each image_url inline, as a base64 data URL")
+    return url
+
+
+def data_url(base64: str) -> str:
+    """Some clients send a whole data URL where bare base64 is due."""
+    return base64 if base64[:5].lower() == "data:" else f"data:;base64,{base64}"
+
+
 def prompts_of(given: str | list[Any]) -> list[Prompt]:
     """A list with a token id in it is one prompt, and any other list is several."""
     if isinstance(given, str):

@@ -41,8 +41,13 @@ class Request(LlamaSampling):
     response_fields: list[str] = []
 
 
+class Illustrated(Fields):
+    prompt_string: str
+    multimodal_data: list[str] = []
+
+
 class Completion(Request, kw_only=True):
-    prompt: str | list[str | int | list[str | int]]
+    prompt: str | list[str | int | list[str | int]] | Illustrated
 
 
 class Extra(Fields):
@@ -76,6 +81,9 @@ class SlotFile(Fields):
 
 
 async def complete(exchange: Exchange, body: Completion) -> Json | list[Json] | Frames:
+    if isinstance(body.prompt, Illustrated):
+        images = list(map(common.data_url, body.prompt.multimodal_data))
+        return await _answer(exchange, body, [body.prompt.prompt_string], body.options() | {"images": images})
     return await _answer(exchange, body, common.prompts_of(body.prompt), body.options())
 
 
@@ -174,7 +182,8 @@ async def props(exchange: Exchange) -> Json:
         "model_alias": resident.model.name,
         "model_path": resident.model.name,
         "chat_template": shown.template,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": resident.footprint.sees, "audio": False},
+        "media_marker": "<__media__>",
         "build_info": f"puna {puna.__version__}",
         "is_sleeping": False,
     }

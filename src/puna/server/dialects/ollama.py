@@ -1,6 +1,7 @@
 """Ollama's generate and chat."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -65,7 +66,7 @@ class Request(ModelRequest):
     top_logprobs: TopCount = 0
 
     refused = {
-        **dict.fromkeys(["images", "template", "width", "height", "steps", "_debug_render_only"], EMPTY),
+        **dict.fromkeys(["template", "width", "height", "steps", "_debug_render_only"], EMPTY),
         "shift": (False,),
     }
 
@@ -89,15 +90,22 @@ class Prompt(Request):
     system: str = ""
     context: list[int] = []
     raw: bool = False
+    images: list[str] = []
 
     def call(self) -> Generate:
+        images = list(map(common.data_url, self.images))
+        if images and self.context:
+            raise RequestError("context is only tokens, so it cannot go with images; use /api/chat")
         if not self.raw and not self.suffix:
             messages = [{"role": "system", "content": self.system}] if self.system else []
             messages.append({"role": "user", "content": self.prompt})
-            return Generate(messages=messages, options=self.chat_options(), earlier=self.context, with_prompt=True)
+            options = self.chat_options() | stated(images=images or None)
+            return Generate(messages=messages, options=options, earlier=self.context, with_prompt=not images)
         if self.system or self.context or self.think:
             raise RequestError("system, context and think need the template, so they cannot go with raw or suffix")
-        return Generate(prompts=[self.prompt], options=self.writing_options() | stated(suffix=self.suffix or None))
+        prompt = re.sub(r"\[img-\d+\]", "<__media__>", self.prompt) if images else self.prompt
+        options = self.writing_options() | stated(suffix=self.suffix or None, images=images or None)
+        return Generate(prompts=[prompt], options=options)
 
 
 class Arguments(Fields):
@@ -119,8 +127,7 @@ class Message(Fields):
     tool_calls: list[ToolCall] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
-
-    refused = {"images": EMPTY}
+    images: list[str] | None = None
 
     def plain(self) -> Json:
         calls = [common.tool_call(c.id, c.function.name, c.function.arguments or {}) for c in self.tool_calls or []]
@@ -128,6 +135,7 @@ class Message(Fields):
             role=self.role.lower(),
             content=self.content or "",
             reasoning_content=self.thinking or None,
+            images=list(map(common.data_url, self.images or [])) or None,
             tool_calls=calls or None,
             name=self.tool_name or None,
             tool_call_id=self.tool_call_id or None,
@@ -138,13 +146,15 @@ class Chat(Request):
     messages: list[Message] = []
     tools: list[Tool] = []
 
+    refused = {**Request.refused, "images": EMPTY}  # they belong in a message
+
     def call(self) -> Generate:
         options = self.chat_options() | {"tools": [tool.function.definition() for tool in self.tools]}
         return Generate(messages=[each.plain() for each in self.messages], options=options, drop_turns=self.truncate)
 
 
 async def generate(exchange: Exchange, body: Prompt) -> Json | Frames:
-    if not body.prompt and not body.suffix:
+    if not (body.prompt or body.suffix or body.images):
         return await _load_or_unload(exchange, body) | {"response": ""}
     return await _answer(exchange, body, lambda event: stated(response=event.text, thinking=event.reasoning or None))
 

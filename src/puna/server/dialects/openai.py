@@ -24,9 +24,20 @@ Choice = Literal["auto", "none", "required"]
 _COMPLETION_TOKENS = 16  # the default that OpenAI documents
 
 
-class Part(Fields):
-    type: Literal["text"]
+class Text(Fields, tag="text"):
     text: str
+
+
+class Url(Fields):
+    url: str
+
+
+class Image(Fields, tag="image_url"):
+    image_url: Url | str
+
+    @property
+    def url(self) -> str:
+        return common.inline(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
 
 
 class Arguments(Fields):
@@ -42,7 +53,7 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[Text | Image] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -56,7 +67,7 @@ class Message(Fields):
         calls = [common.tool_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or []]
         return stated(
             role=self.role,
-            content=common.text_of(self.content or self.refusal),
+            content=common.content_of(self.content or self.refusal),
             name=self.name,
             tool_calls=calls or None,
             tool_call_id=self.tool_call_id,

@@ -24,8 +24,19 @@ _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 
 class Part(Fields):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "input_image"]
+    text: str | None = None
+    image_url: str | None = None
+
+    refused = {"file_id": NEVER}
+
+    def __post_init__(self) -> None:
+        if self.type != "input_image" and self.text is None:
+            raise ValueError("Object missing required field `text`")
+
+    @property
+    def url(self) -> str | None:
+        return common.inline(self.image_url or "") if self.type == "input_image" else None
 
 
 class Item(Fields):
@@ -45,14 +56,14 @@ class Item(Fields):
     def plain(self) -> Json:
         match self.type:
             case "reasoning":
-                return {"role": "assistant", "reasoning_content": common.text_of(self.content or self.summary)}
+                return {"role": "assistant", "reasoning_content": common.content_of(self.content or self.summary)}
             case "function_call":
                 return {"role": "assistant", "tool_calls": [common.tool_call(self.call_id, self.name, self.arguments)]}
             case "function_call_output":
-                return {"role": "tool", "tool_call_id": self.call_id, "content": common.text_of(self.output)}
+                return {"role": "tool", "tool_call_id": self.call_id, "content": common.content_of(self.output)}
         if self.role is None:
             raise RequestError("a message in input has no role; give it one")
-        return {"role": self.role, "content": common.text_of(self.content)}
+        return {"role": self.role, "content": common.content_of(self.content)}
 
 
 class Tool(Function, kw_only=True):

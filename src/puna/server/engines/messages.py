@@ -122,6 +122,7 @@ class Footprint(Data):
     wanted_context: int
     mapped: bool
     defaults: Json = {}  # of the options, once it is loaded
+    sees: bool = False
 
 
 class Token(Data):

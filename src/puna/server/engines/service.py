@@ -13,7 +13,7 @@ from puna.server.engines.slots import Slots
 from puna.server.engines.writing import generate, token_ids
 from puna.store import StoredModel
 
-_PLANNED = {"context", "memory", "draft", "kv_type"}  # the settings that `fit` takes
+_PLANNED = {"context", "memory", "draft", "kv_type", "projector", "image_tokens"}  # the settings that `fit` takes
 
 
 class Service:
@@ -39,7 +39,8 @@ class Service:
         match call:
             case m.Load():
                 self._model = puna.load(call.model, **_settings(call))
-                return msgspec.structs.replace(_footprint(self._model.plan), defaults=self._model.defaults)
+                footprint = _footprint(self._model.plan)
+                return msgspec.structs.replace(footprint, defaults=self._model.defaults, sees=self._model.sees)
             case m.Fit():
                 return _footprint(_plan(call.model, _settings(call)))
             case m.Render():
@@ -62,7 +63,9 @@ class Service:
 
     def _save(self, call: m.SaveSlot) -> int:
         if not (tokens := self._slots.tokens.get(call.slot)):
-            raise RequestError(f"slot {call.slot} has had no request; send one with that id_slot, and then save it")
+            raise RequestError(
+                f"slot {call.slot} holds no request of text alone; send one with that id_slot, and then save it"
+            )
         try:
             call.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:

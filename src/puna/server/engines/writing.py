@@ -62,13 +62,20 @@ async def _write(
             async for piece in pieces:
                 if start is None:
                     start = replace(await _start(model, call, piece.prompt), dropped=dropped, slot=slot)
-                    held = slots.tokens[slot] = list(piece.prompt)
+                    held = list(piece.prompt)
+                    slots.tokens[slot] = [] if _has_images(call) else held  # ids do not say what an image showed
                 if piece.choice == 0:
                     held += piece.tokens
                 event = _event(model, piece, counts[piece.choice])
                 event.choice += index * call.options.get("n", 1)
                 event.start = start if piece.prompt else None
                 give(event)
+
+
+def _has_images(call: Generate) -> bool:
+    """The dialects give content as parts only where one is an image."""
+    own = any("images" in message or isinstance(message.get("content"), list) for message in call.messages)
+    return own or bool(call.options.get("images"))
 
 
 def _begin(model: puna.Model, call: Generate, prompt: Prompt | None) -> tuple[AsyncGenerator[puna.Piece, None], int]:

@@ -33,12 +33,17 @@ async function* events(response) {
   }
 }
 
+function message({ role, content, images = [] }) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: parts.length ? [...parts, { type: "text", text: content }] : content };
+}
+
 /** Stream an answer to `history` into `reply`, calling `changed` as it grows. */
 export async function complete(reply, history, settings, signal, changed) {
   const system = settings.system ? [{ role: "system", content: settings.system }] : [];
   const body = {
     model: reply.model,
-    messages: [...system, ...history.map(({ role, content }) => ({ role, content }))],
+    messages: [...system, ...history.map(message)],
     stream: true,
     stream_options: { include_usage: true },
     ...Object.fromEntries(NUMBERS.filter((name) => settings[name]).map((name) => [name, Number(settings[name])])),

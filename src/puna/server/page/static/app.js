@@ -1,12 +1,15 @@
 // The open conversation, and the controls around it.
 
 import { complete, listModels } from "./api.js";
+import * as attachments from "./attachments.js";
 import { element, iconButton, submitOnEnter } from "./dom.js";
 import { replyView, userView } from "./messages.js";
 import * as storage from "./storage.js";
 
 const $ = (id) => document.getElementById(id);
 const NEAR_THE_END = 80; // pixels within which the view follows a growing reply
+
+const newName = () => crypto.getRandomValues(new Uint32Array(2)).join("");
 
 let conversation;
 let running = null; // the reply on its way: its controller, and a promise of its end
@@ -18,8 +21,7 @@ async function stop() {
 
 async function open() {
   await stop();
-  const id = crypto.getRandomValues(new Uint32Array(2)).join("");
-  conversation = storage.loadConversation(location.hash.slice(1)) ?? { id, messages: [] };
+  conversation = storage.loadConversation(location.hash.slice(1)) ?? { id: newName(), messages: [] };
   $("sidebar").hidePopover();
   showMessages();
   showSaved();
@@ -38,16 +40,20 @@ function report(error) {
   $("notice").textContent = error.message;
 }
 
+const imagesOf = ({ images = [] }) => images.map((name) => storage.loadImage(conversation.id, name));
+
 function showMessages() {
   const view = (message, i) =>
-    message.role === "user" ? userView(message, (text) => ask(text, i)) : replyView(message, () => answer(i)).node;
+    message.role === "user"
+      ? userView(message, imagesOf(message), (text) => ask(text, message.images, i))
+      : replyView(message, () => answer(i)).node;
   $("messages").replaceChildren(...conversation.messages.map(view));
   $("scroller").scrollTop = $("scroller").scrollHeight;
 }
 
 function showSaved() {
   const entry = ({ id, messages }) => {
-    const title = messages[0].content.slice(0, 100);
+    const title = messages[0].content.slice(0, 100) || "An image";
     return element("li", {}, [
       element("a", { href: `#${id}`, ariaCurrent: id === conversation.id ? "page" : null }, [title]),
       iconButton("delete", "Delete", () => confirm(`Delete “${title}”?`) && remove(id)),
@@ -58,8 +64,9 @@ function showSaved() {
 
 async function remove(id) {
   if (id === conversation.id) await startNew();
-  storage.deleteConversation(id);
+  const deleting = storage.deleteConversation(id);
   showSaved();
+  await deleting;
 }
 
 async function startNew() {
@@ -70,9 +77,9 @@ async function startNew() {
 }
 
 /** Put a message at a place in the conversation, instead of all that was there and after. */
-async function ask(content, place) {
+async function ask(content, images, place) {
   await stop();
-  conversation.messages.splice(place, Infinity, { role: "user", content });
+  conversation.messages.splice(place, Infinity, { role: "user", content, images });
   answer(place + 1);
 }
 
@@ -101,7 +108,8 @@ async function write(signal) {
   messages.push(reply);
   following(() => $("messages").append(view.node));
   try {
-    await complete(reply, earlier, storage.loadSettings(), signal, redraw);
+    const shown = earlier.map(async (message) => ({ ...message, images: await Promise.all(imagesOf(message)) }));
+    await complete(reply, await Promise.all(shown), storage.loadSettings(), signal, redraw);
   } catch (error) {
     if (!signal.aborted) reply.error = error.message;
   }
@@ -146,11 +154,15 @@ settingsForm.onsubmit = async () => {
   await applySettings();
 };
 $("model").onchange = async () => storage.changeSettings({ model: $("model").value });
-$("composer").onsubmit = (event) => {
+$("composer").onsubmit = async (event) => {
   event.preventDefault();
-  if (running || !$("prompt").value.trim()) return;
-  ask($("prompt").value, conversation.messages.length);
+  const text = $("prompt").value;
+  if (running || !(text.trim() || attachments.any())) return;
   $("prompt").value = "";
+  const urls = await attachments.take();
+  const names = urls.map(newName);
+  await Promise.all(urls.map((url, i) => storage.saveImage(conversation.id, names[i], url)));
+  await ask(text, names, conversation.messages.length);
 };
 $("stop").onclick = stop;
 $("new").onclick = startNew;

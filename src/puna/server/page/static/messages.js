@@ -5,13 +5,20 @@ import { markdown } from "./markdown.js";
 
 const ENDINGS = { length: "cut at the token limit", stopped: "stopped" };
 
-export function userView(message, resend) {
+/** `images` are promises of data URLs. */
+export function userView(message, images, resend) {
+  const picture = (loading) => {
+    const image = element("img", { alt: "An attached image" });
+    loading.then((url) => (image.src = url));
+    return image;
+  };
   const edit = () => {
     const cancel = () => node.replaceChildren(...parts);
     node.replaceChildren(editor(message.content, resend, cancel));
     node.querySelector("textarea").focus();
   };
   const parts = [
+    element("div", { className: "images" }, images.map(picture)),
     element("div", { className: "bubble", dir: "auto" }, [message.content]),
     element("div", { className: "actions" }, [
       iconButton("edit", "Edit", edit, "changes"),

@@ -18,7 +18,27 @@ export const changeSettings = (changes) => write(SETTINGS, { ...loadSettings(), 
 
 export const loadConversation = (id) => read(CONVERSATION + id);
 export const saveConversation = (it) => write(CONVERSATION + it.id, { ...it, changed: Date.now() });
-export const deleteConversation = (id) => localStorage.removeItem(CONVERSATION + id);
+
+export function deleteConversation(id) {
+  localStorage.removeItem(CONVERSATION + id);
+  return images((store) => store.delete(IDBKeyRange.bound([id], [id, []])));
+}
+
+// Images would soon fill localStorage, so a message holds only their names.
+export const saveImage = (conversation, name, url) => images((store) => store.put(url, [conversation, name]));
+export const loadImage = (conversation, name) => images((store) => store.get([conversation, name]));
+
+const done = (request) =>
+  new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
+
+async function images(use) {
+  const opening = indexedDB.open("puna", 1);
+  opening.onupgradeneeded = () => opening.result.createObjectStore("images");
+  return done(use((await done(opening)).transaction("images", "readwrite").objectStore("images")));
+}
 
 export function listConversations() {
   const keys = Object.keys(localStorage).filter((key) => key.startsWith(CONVERSATION));

@@ -1,0 +1,84 @@
+"""Where a projector comes from."""
+
+import shutil
+
+import numpy as np
+import pytest
+from support.edits import loaded_with
+from support.sighted import sighted
+from support.tiny import tiny
+
+import puna
+from puna import gguf, store
+from puna.store.projectors import beside
+
+
+@pytest.fixture
+def model():
+    return sighted("smolvlm")
+
+
+def logits(model, loaded):
+    with loaded:
+        return loaded.logits(model.prompt, images=model.images)
+
+
+@pytest.mark.parametrize(
+    ("name", "others", "found"),
+    [
+        ("SmolVLM-256M-Instruct-Q8_0", ["mmproj-SmolVLM-256M-Instruct-f16", "mmproj-SmolVLM-500M-Instruct-f16"], 0),
+        ("gemma-3-4b-it-UD-Q4_K_XL", ["mmproj-BF16", "mmproj-F16", "gemma-3-4b-it-Q8_0"], 1),
+        ("Qwen2.5-VL-7B.IQ4_XS", ["Qwen2.5-VL-7B.mmproj-Q8_0", "llama"], 0),
+        ("big-Q4_K_M-00001-of-00002", ["MMPROJ-model-f16", "big-Q4_K_M-00002-of-00002"], 0),
+        ("model", ["mmproj-f16", "mmproj-model"], 1),
+        ("SmolLM2-135M-Q8_0", ["mmproj-SmolVLM-256M-Instruct-f16"], None),
+    ],
+)
+def test_the_names_that_publishers_give(tmp_path, name, others, found):
+    paths = [tmp_path / f"{stem}.gguf" for stem in (name, *others)]
+    for path in paths:
+        path.touch()
+    assert beside(paths[0]) == ([] if found is None else [paths[1 + found]])
+
+
+def test_among_other_models_a_nameless_one_must_fit(model, tmp_path):
+    sources = {"seeing": model.gguf, "wider": tiny("llama", wide=True).gguf, "mmproj-F16": model.projector}
+    seeing, wider, projector = (shutil.copy(path, tmp_path / f"{name}.gguf") for name, path in sources.items())
+    assert (beside(seeing), beside(wider)) == ([projector], [])
+    with pytest.raises(puna.ModelFileError, match="projector of another model"):
+        puna.load(wider, projector=projector)
+
+
+def test_one_that_cannot_be_used_leaves_the_text_model(model, caplog):
+    with loaded_with(model.gguf, {"clip.projector_type": "periscope"}, edited=model.projector) as loaded:
+        assert "cannot take images" in caplog.text and "periscope" in caplog.text
+        assert not loaded.sees and loaded.generate("Why", max_tokens=1).tokens
+
+
+def test_early_files_swap_the_feed_forward_matrices(model):
+    tensors = gguf.read(model.projector).tensors
+    swapped = {
+        name.replace(old, new): tensor.data.view(np.float32).reshape(tensor.shape)
+        for name, tensor in tensors.items()
+        for old, new in [("ffn_up", "ffn_down"), ("ffn_down", "ffn_up")]
+        if old in name
+    }
+    early = loaded_with(model.gguf, tensors=swapped, edited=model.projector)
+    assert np.array_equal(logits(model, early), logits(model, puna.load(model.gguf)))
+
+
+def test_a_folder_and_a_stored_model_keep_theirs(model):
+    stored = store.create_from_modelfile("seeing", f"FROM {model.folder}", model.folder)
+    assert "vision" in store.show(stored).capabilities
+    expected = logits(model, puna.load(model.gguf))
+    for name in (model.folder, "seeing"):
+        assert np.array_equal(logits(model, puna.load(name)), expected)
+    store.delete("seeing")
+
+
+def test_it_is_planned_for_but_compiled_only_for_an_image(model, tmp_path):
+    with_it, without = puna.fit(model.gguf), puna.fit(shutil.copy(model.gguf, tmp_path))
+    assert with_it.weights > without.weights and with_it.scratch > without.scratch
+    with puna.load(model.gguf) as loaded:
+        loaded.generate("Why", max_tokens=1)
+        assert not loaded._engine._scheduler.runner.viewer._stages
