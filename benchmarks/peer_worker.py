@@ -14,6 +14,10 @@ import numpy as np
 BATCH = 2048  # llama.cpp's default; it computes 512 tokens at a time
 
 
+def _flash_attention(flash):
+    return llama.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+
+
 class Peer:
     def __init__(self, path, threads, flash, length, streams=1, **settings):
         model_settings = llama.llama_model_default_params()
@@ -25,7 +29,7 @@ class Peer:
         options = llama.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.n_batch = streams * length, streams, BATCH
         options.n_threads = options.n_threads_batch = threads
-        options.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        options.flash_attn_type = _flash_attention(flash)
         for name, value in settings.items():
             setattr(options, name, value)
         self.context = llama.llama_init_from_model(self.model, options) or sys.exit("cannot make a context")
@@ -141,6 +145,28 @@ def chunks(path, threads, flash, rows):
     return {"seconds": times[-1] - times[0]}
 
 
+def see(path, projector, threads, flash, text, photo):
+    from llama_cpp import mtmd_cpp as mtmd
+
+    peer, options = Peer(path, threads, flash, BATCH), mtmd.mtmd_context_params_default()
+    options.use_gpu, options.n_threads, options.flash_attn_type = False, threads, _flash_attention(flash)
+    seeing = mtmd.mtmd_init_from_file(projector.encode(), peer.model, options) or sys.exit(f"cannot load {projector}")
+    peer.complete([peer.tokenize(b"Hello")], 0)
+    peer.forget()
+    start, parts = time.perf_counter(), mtmd.mtmd_input_chunks_init()
+    bitmaps = (ctypes.c_void_p * 1)(mtmd.mtmd_helper_bitmap_init_from_file(seeing, photo.encode(), False))
+    marked = text.encode().replace(b"<image>", mtmd.mtmd_default_marker())
+    prompt, end = mtmd.mtmd_input_text(marked, len(marked), False, True), ctypes.byref(llama.llama_pos())
+    if mtmd.mtmd_tokenize(seeing, parts, ctypes.byref(prompt), bitmaps, 1):
+        sys.exit(f"cannot read {photo}")
+    if mtmd.mtmd_helper_eval_chunks(seeing, peer.context, parts, 0, 0, BATCH, True, end):
+        sys.exit("mtmd_helper_eval_chunks failed")
+    llama.llama_synchronize(peer.context)
+    seconds, each = time.perf_counter() - start, range(mtmd.mtmd_input_chunks_size(parts))
+    views = filter(mtmd.mtmd_input_chunk_get_type, (mtmd.mtmd_input_chunks_get(parts, i) for i in each))  # 0 is text
+    return {"seconds": seconds, "image_tokens": sum(map(mtmd.mtmd_input_chunk_get_n_tokens, views))}
+
+
 def quantize(source, out, type, threads=0, importance=None):
     """`importance` is an archive of each tensor's mean squares."""
     options = llama.llama_model_quantize_default_params()
@@ -177,5 +203,5 @@ def version():
 
 if __name__ == "__main__":
     llama.llama_backend_init()
-    jobs = {job.__name__: job for job in (generate, embed, chat, logits, chunks, quantize, encode, version)}
+    jobs = {job.__name__: job for job in (generate, embed, chat, logits, chunks, see, quantize, encode, version)}
     json.dump(jobs[sys.argv[1]](**json.load(sys.stdin)), sys.stdout)

@@ -58,6 +58,15 @@ def quantize(source, out, type, threads, imatrix):
     return {"seconds": time.perf_counter() - wall, "processor": time.process_time() - processor}
 
 
+def see(path, projector, threads, text, photo):
+    model = puna.load(path, projector=projector, threads=threads)
+    model.generate("Hello", max_tokens=1)
+    start = time.perf_counter()
+    (piece, *_) = model.stream(text, images=photo, max_tokens=1, temperature=0)
+    slots = piece.prompt.count(*model.tokenize("<image>", parse_special=True))
+    return {"seconds": time.perf_counter() - start, "image_tokens": slots}
+
+
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (generate, embed, chat, logits, answer, quantize)}
+    jobs = {job.__name__: job for job in (generate, embed, chat, logits, answer, see, quantize)}
     json.dump(jobs[sys.argv[1]](**json.load(sys.stdin)), sys.stdout)
