@@ -49,8 +49,8 @@ class Stepper:
         self.scheduler = load_scheduler(prepared)
         self.store, self.runner, self.steps = self.scheduler.store, self.scheduler.runner, []
         self.prompts = Prompts(prepared.models[0], Tokenizer(prepared.file.metadata), prepared.plan.context, None)
-        write = self.runner._write
-        self.runner._write = lambda runs: (self.steps.append(runs), write(runs))
+        write = self.runner.write
+        self.runner.write = lambda runs: (self.steps.append(runs), write(runs))
         if speculator := self.scheduler._speculator:  # drafts must not depend on the clock
             speculator.cost.observe = lambda rows, seconds: None
             if speculator._drafter:

@@ -5,8 +5,10 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from puna import gguf, text
 from puna.api import stored
@@ -21,6 +23,7 @@ from puna.store import Source, resolve
 
 Name = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
+S = TypeVar("S", bound=Source)
 
 
 def _resolve(name: Name | Source, progress: Progress | None = None) -> Source:
@@ -46,6 +49,24 @@ def _prepare(
     else:
         raise RequestError(f"a projector is named by a path, not by a {type(projector).__name__}")
     return prepare(file, None if draft is None else gguf.read(_resolve(draft, progress).path), chosen, seeing)
+
+
+def portable(source: S, settings: dict[str, Any]) -> tuple[S, dict[str, Any], list[Path]]:
+    """A model and keywords of `load` that mean the same on another machine, and the files that it must have."""
+    draft, projector = settings.get("draft"), settings.get("projector")
+    named = {
+        "draft": draft and _resolve(draft).path.absolute(),
+        "projector": isinstance(projector, str | os.PathLike) and Path(projector).expanduser().absolute(),
+    }
+    own = {name: str(path) for name, path in named.items() if path}
+    source = replace(
+        source,
+        path=source.path.absolute(),
+        draft=source.draft and source.draft.absolute(),
+        projectors=[path.absolute() for path in source.projectors],
+    )
+    paths = [*gguf.read(source.path).paths, *source.projectors, source.draft, *map(Path, own.values())]
+    return source, settings | own, list(filter(None, paths))
 
 
 @contextmanager
@@ -74,6 +95,9 @@ def load(
     chat_template: Name | None = None,
     projector: Name | None = None,
     image_tokens: int | None = None,
+    cluster: str | None = None,
+    replicas: int | None = None,
+    stages: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder or a named model, downloading and converting it once if need be.
@@ -82,36 +106,47 @@ def load(
     bytes, to what is available. `draft` names a small model of the same vocabulary to guess ahead. `chat_template` is
     used instead of the model's: a name such as "chatml", a path, or Jinja source. `projector` is the mmproj file, if it
     is not beside the model's, and `image_tokens` the most that an image may take. `progress` is called with bytes done
-    and their total while downloading or converting.
+    and their total while downloading or converting. docs/cluster.md has `cluster`, `replicas` and `stages`.
     """
+    template = None
     if chat_template is not None:
         from puna.chat.named import template_source
 
-        chat_template = template_source(chat_template)
+        template = template_source(chat_template)
     source = _resolve(name, progress)
-    prepared = _prepare(
-        source,
-        draft,
-        projector,
-        progress,
-        threads=threads,
-        context=context,
-        memory=memory,
-        device=device,
-        speculate=speculate,
-        kv_type=kv_type,
-        image_tokens=image_tokens,
-    )
-    metadata = prepared.file.metadata
-    defaults, template = stored.defaults(source, metadata), chat_template or stored.template(source, metadata)
+    settings: dict[str, Any] = {"threads": threads, "context": context, "memory": memory, "device": device}
+    settings |= {"speculate": speculate, "draft": draft, "kv_type": kv_type}
+    settings |= {"projector": projector, "image_tokens": image_tokens}
+    if cluster is not None:
+        return _on_cluster(source, settings, {"cluster": cluster, "replicas": replicas, "stages": stages}, template)
+    if replicas is not None or stages is not None:
+        raise RequestError("replicas and stages need a cluster; give its address, or local")
+    prepared = _prepare(source, progress=progress, **settings)
+    defaults = stored.defaults(source, prepared.file.metadata)
     backend = open_backend(prepared.settings, prepared.plan.mapped)  # first, so that repacking can start at once
     with ThreadPoolExecutor(1) as pool:  # the weights are repacked by native threads while the rest is made ready
         loading = pool.submit(load_scheduler, prepared, backend)
-        tokenizer = text.Tokenizer(metadata)
-        prompts = Prompts(prepared.models[0], tokenizer, prepared.plan.context, template, stored.opening(source))
-        prompts.warm_up()
+        prompts = _prompts(source, prepared, template)
         scheduler = loading.result()
     return Model(start(prepared, scheduler, prompts.tokenizer), prompts, prepared.plan, defaults)
+
+
+def _prompts(source: Source, prepared: Prepared, chat_template: str | None) -> Prompts:
+    metadata = prepared.file.metadata
+    template, tokenizer = chat_template or stored.template(source, metadata), text.Tokenizer(metadata)
+    prompts = Prompts(prepared.models[0], tokenizer, prepared.plan.context, template, stored.opening(source))
+    prompts.warm_up()
+    return prompts
+
+
+def _on_cluster(source: Source, settings: dict[str, Any], spread: dict[str, Any], chat_template: str | None) -> Model:
+    """Templates, tokenizing and the parsing of replies stay in this process."""
+    from puna.cluster import loading
+
+    source, settings, paths = portable(source, settings)
+    prepared, starting = loading.prepare(partial(_prepare, source, progress=None, **settings), paths, spread)
+    prompts, defaults = _prompts(source, prepared, chat_template), stored.defaults(source, prepared.file.metadata)
+    return Model(starting(), prompts, prepared.plan, defaults)
 
 
 def fit(

@@ -15,7 +15,7 @@ from puna.api.prompts import Input, Messages, Prompts
 from puna.api.replies import Reply, async_events, events, gather, scored
 from puna.api.requests import Writing, answer, completion, rendered
 from puna.engine.budget import Plan
-from puna.engine.engine import Engine
+from puna.engine.engine import Answering
 from puna.engine.messages import Encode, Logprob, Piece, Request, Restore, Rows, Save, Score, Text, Usage
 from puna.engine.options import check_ids, checked, parse_options
 from puna.errors import RequestError
@@ -33,7 +33,7 @@ class Model:
     Methods that begin with `a` are the asyncio forms. `options` are those of docs/python.md and docs/structured.md.
     """
 
-    def __init__(self, engine: Engine, prompts: Prompts, plan: Plan, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, engine: Answering, prompts: Prompts, plan: Plan, defaults: Mapping[str, Any]) -> None:
         self._engine, self._prompts, self._defaults = engine, prompts, defaults
         self.plan, self.context, self.tokenizer = plan, plan.context, prompts.tokenizer
         self.embeds, self.sees = prompts.task is Task.EMBED, prompts.images.vision is not None
@@ -257,7 +257,7 @@ class Model:
         return Encode(texts, self._prompts.pooling, [segments for _, segments in pairs])
 
 
-def _close(engine: Engine, prompts: Prompts) -> None:
+def _close(engine: Answering, prompts: Prompts) -> None:
     engine.close()
     prompts.close()
 

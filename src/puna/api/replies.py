@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from puna.engine.engine import Engine
+from puna.engine.engine import Answering
 from puna.engine.messages import Event, FinishReason, Logprob, Piece, Request, Rows, Usage
 from puna.errors import RequestError
 from puna.graph.step import MAX_TOP
@@ -79,7 +79,7 @@ def scored(rows: Rows, tokens: list[int], alternatives: int) -> list[Logprob]:
     return scores
 
 
-def events(engine: Engine, request: Request, owner: object) -> Generator[Any, None, None]:
+def events(engine: Answering, request: Request, owner: object) -> Generator[Any, None, None]:
     """Closing or dropping the generator cancels the request. Until then it keeps `owner` alive."""
     inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
     ticket = engine.submit(request, inbox.put)
@@ -93,7 +93,7 @@ def events(engine: Engine, request: Request, owner: object) -> Generator[Any, No
 
 
 async def async_events(
-    engine: Engine, request: Request, owner: object, interval: float = 0
+    engine: Answering, request: Request, owner: object, interval: float = 0
 ) -> AsyncGenerator[Any, None]:
     """A piece within `interval` seconds of the last delivery waits for a later one, unless it ends its choice."""
     import asyncio

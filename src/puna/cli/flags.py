@@ -41,6 +41,13 @@ def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[cli
         *(memory if flag.name == memory.name else flag for flag in _struct_flags(Settings)),
         click.Option(["--draft"], metavar="MODEL", help="A small model of the same vocabulary, to guess ahead."),
         click.Option(["--chat-template"], metavar="NAME|FILE", help="A template to use instead of the model's."),
+        click.Option(["--cluster"], metavar="ADDRESS", help="Run on Ray: the head's HOST:PORT, auto, or local."),
+        click.Option(
+            ["--replicas"], type=click.IntRange(min=1), help="Copies of the model. [one a node, or 1 with --stages]"
+        ),
+        click.Option(
+            ["--stages"], type=click.IntRange(min=1), help="Split each copy by layers over so many nodes. [1]"
+        ),
     ]
     return [flag for flag in flags if wanted(str(flag.name))]
 

@@ -5,9 +5,9 @@ import queue
 import secrets
 import threading
 from collections.abc import Callable
-from itertools import repeat, zip_longest
+from itertools import repeat
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from puna.engine.denoising import Denoising
 from puna.engine.jobs import Encoding, Generation, Job, Saving, Scoring, Ticket
@@ -21,6 +21,17 @@ from puna.text.guide import Guide, Guides
 
 def refuse_closed() -> NoReturn:
     raise RequestError("the model is closed; load it again")
+
+
+class Answering(Protocol):
+    """An engine, or several that act as one."""
+
+    @property
+    def fingerprint(self) -> Callable[[], str]: ...
+
+    def submit(self, request: Request, emit: Callable[[Event], None]) -> Ticket: ...
+
+    def close(self) -> None: ...
 
 
 class Engine:
@@ -92,13 +103,14 @@ class Engine:
         match request:
             case Generate(options=options):
                 seed = secrets.randbits(64) if options.seed is None else options.seed
+                choices = range(options.n) if request.written is None else request.written
                 if runner.model.diffusion:
                     if guides:
                         raise RequestError("a diffusion model cannot be held to a grammar; leave out what asks for one")
-                    return [Denoising(ticket, request, seed, i, self._tokenizer, runner) for i in range(options.n)]
+                    return [Denoising(ticket, request, seed, i, self._tokenizer, runner) for i in choices]
                 return [
-                    Generation(ticket, request, seed, i, self._tokenizer, runner.context, guide)
-                    for i, guide in zip_longest(range(options.n), guides)
+                    Generation(ticket, request, seed, i, self._tokenizer, runner.context, guides[i] if guides else None)
+                    for i in choices
                 ]
             case Score(text) if runner.model.diffusion:
                 return [Encoding(ticket, 0, Text([], text.tokens), None, "none")]

@@ -172,6 +172,8 @@ class Generation(Job):
         self.drafted = 0
         self._choice, self._ends, self._guide = choice, tokenizer.end_tokens, guide
         self._stream = TextStream(tokenizer, options.stop, continues=request.continues, special=request.guidance.shown)
+        for token in request.written[choice] if request.written else ():
+            self._append(token, [])
 
     @property
     def reusable(self) -> list[int]:

@@ -118,12 +118,16 @@ def open_backend(settings: Settings, mapped: bool) -> Backend:
     return CpuBackend(checked_target(), settings.threads or usable_cores(), mapped)
 
 
-def load_scheduler(prepared: Prepared, backend: Backend | None = None) -> Scheduler:
-    plan, settings = prepared.plan, prepared.settings
+def warn_of(plan: Plan) -> None:
     if plan.context < plan.wanted_context:
         log.warning("the context is %d tokens, not %d, to fit in memory", plan.context, plan.wanted_context)
     if plan.mapped:
         log.warning("the weights do not fit in memory, so they are read from the file as needed, which is slow")
+
+
+def load_scheduler(prepared: Prepared, backend: Backend | None = None) -> Scheduler:
+    plan, settings = prepared.plan, prepared.settings
+    warn_of(plan)
     backend = backend or open_backend(settings, plan.mapped)
     budgets = [
         bytes_for(m.layout, plan.context, STEP_TOKENS) * plan.cache_budget // max(1, plan.cache)

@@ -56,6 +56,7 @@ class Generate:
     options: Options
     continues: bool  # whether the reply goes on from the prompt's text, rather than starting a message
     guidance: Guidance = field(default_factory=Guidance)
+    written: dict[int, list[int]] | None = None  # to go on with only these choices, each after these tokens
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Run:
     segments: list[int] | None = None
     guide: Guide | None = None
     insets: Insets | None = None
+    marks: list[int] = field(default_factory=list)  # the lengths within it at which the state will be remembered
     first_token: int = 0  # its first row among the step's tokens, once it has run
     first_output: int = 0  # its first row among the step's results, once it has run
 
@@ -54,15 +55,15 @@ class Runner:
 
     def encode(self, runs: list[Run]) -> NDArray[np.float32]:
         assert self._encoder
-        self._write(runs)
+        self.write(runs)
         return self._encoder.run()
 
     def decode(self, runs: list[Run]) -> NDArray[np.float32]:
         assert self._decoder
-        self._write(runs)
+        self.write(runs)
         return self._decoder.run()
 
-    def _write(self, runs: list[Run]) -> None:
+    def write(self, runs: list[Run]) -> None:
         step = self.step
         tokens: list[tuple[int, ...]] = []
         outputs: list[tuple[int, ...]] = []

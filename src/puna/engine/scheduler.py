@@ -4,6 +4,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from puna.engine.budget import STEP_TOKENS
 from puna.engine.drafting import Speculator
 from puna.engine.jobs import Generation, Job, Ticket
@@ -154,6 +157,14 @@ class Scheduler:
                 self.running.append(job)
 
     def _decode(self, ready: list[Job]) -> None:
+        if runs := self._runs(ready):
+            start = time.perf_counter()
+            results = self.runner.decode(list(runs.values()))
+            self._observe(runs, time.perf_counter() - start)
+            self._take(runs, results)
+
+    def _runs(self, ready: list[Job]) -> dict[Job, Run]:
+        """Those of the next step, with their state reserved."""
         counts = self._share_out(ready)
         if self.store.layout.longest_span:
             counts = self._in_whole_spans(counts)
@@ -161,13 +172,14 @@ class Scheduler:
         speculator = self._speculator if len(decoding) == len(counts) else None
         drafts = speculator.propose(decoding) if speculator else {}
         jobs = [job for job in self.running if job in counts]  # by age, so that none loses what it has just reserved
-        runs = {job: run for job in jobs if (run := self._reserve(job, counts[job], drafts.get(job, [])))}
-        if not runs:
-            return
-        start = time.perf_counter()
-        results = self.runner.decode(list(runs.values()))
-        if speculator:
-            speculator.cost.observe(int(self.runner.step.token_count[0]), time.perf_counter() - start)
+        return {job: run for job in jobs if (run := self._reserve(job, counts[job], drafts.get(job, [])))}
+
+    def _observe(self, runs: dict[Job, Run], seconds: float) -> None:
+        """Learn what drafts cost, from a step that only decodes."""
+        if self._speculator and runs and all(run.sampler and run.end - run.start == 1 for run in runs.values()):
+            self._speculator.cost.observe(sum(len(run.outputs) for run in runs.values()), seconds)
+
+    def _take(self, runs: dict[Job, Run], results: NDArray[np.float32]) -> None:
         for job, run in runs.items():
             if job not in self.running:  # another of its request has failed
                 continue
@@ -176,7 +188,7 @@ class Scheduler:
             except PunaError as error:
                 self._fail(job.ticket, error)
                 continue
-            for mark in self._marks(job, run):
+            for mark in run.marks:
                 self.store.remember(job.sequence, job.scope, job.keys(mark))
             self.store.commit(job.sequence, length)
             if self._speculator and self.runner.model.heads:
@@ -218,11 +230,12 @@ class Scheduler:
         if job not in self.running:
             return None
         run = job.run(count, draft)
-        end = run.end + len(draft)
-        if self.store.reserve(job.sequence, end, [*self._marks(job, run), *range(run.end, end)]):
+        end, run.marks = run.end + len(draft), self._marks(job, run)
+        if self.store.reserve(job.sequence, end, [*run.marks, *range(run.end, end)]):
             return run
         job.marks = {mark for mark in job.marks if mark > run.end}  # neither snapshots nor drafts are needed
         run = job.run(count, [])
+        run.marks = self._marks(job, run)
         return run if self._make_room(job, lambda: self.store.reserve(job.sequence, run.end)) else None
 
     def _make_room(self, job: Job, reserve: Callable[[], bool]) -> bool:

@@ -131,7 +131,8 @@ def with_own_state(graphs: list[Graph], whole: Layout) -> tuple[list[Graph], Lay
 
     It has the same caches as the whole, some of them empty, so pages and slots have the same numbers in every place.
     """
-    layout = Layout(whole.kv_type, [Cache(cache.holds, cache.window) for cache in whole.caches])
+    empty = [Cache(cache.holds, cache.window) for cache in whole.caches]
+    layout = replace(whole, caches=empty, slot_floats=0, slot_parts={})
     regions: dict[Region, Region] = {}
 
     def moved(op: Op) -> Op:

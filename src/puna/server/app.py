@@ -30,6 +30,7 @@ from puna.server.guards import Guards, Right
 from puna.server.wire import error_response
 
 _DIALECTS = (openai, responses, anthropic, ollama, ollama_store, llama, embeddings)
+_FOR_THE_FIRST = ("draft", "chat_template", "cluster", "replicas", "stages")
 _BACKLOG = 2048
 _STALLED_SECONDS = 300
 _OPEN_FILES = 10240  # the most that macOS allows
@@ -77,9 +78,9 @@ def serve(
 
 def _pool(names: Sequence[str], settings: Json, keep_alive: float) -> Pool:
     shared = dict(settings)
-    own: Json = {name: shared.pop(name) for name in ("draft", "chat_template") if name in shared}
+    own: Json = {name: shared.pop(name) for name in _FOR_THE_FIRST if name in shared}
     if own and not names:
-        raise RequestError("--draft and --chat-template are for the first MODEL; name one")
+        raise RequestError(f"--{next(iter(own)).replace('_', '-')} is for the first MODEL; name one")
     if "draft" in own:
         own["draft"] = str(store.locate(own["draft"]))  # now, since a request must never start a download
     return Pool(shared, dict.fromkeys(names[:1], own), keep_alive)

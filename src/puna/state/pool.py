@@ -35,6 +35,9 @@ class Pool:
         self.holders[piece] += 1
         return piece
 
+    def copy(self, to: int, source: int) -> None:
+        self.memory[to] = self.memory[source]
+
     def drop(self, piece: int) -> None:
         self.holders[piece] -= 1
         if self.holders[piece]:

@@ -206,7 +206,7 @@ class Store:
         pool, table = self.pools[c], sequence.pages[c]
         if self._must_copy(c, sequence):
             shared, table[-1] = table[-1], pool.take()
-            pool.memory[table[-1]] = pool.memory[shared]
+            pool.copy(table[-1], shared)
             pool.drop(shared)
         table += [pool.take() for _ in range(_pages(end) - len(table))]
         for page in table[sequence.length // PAGE :]:

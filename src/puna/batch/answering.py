@@ -1,0 +1,75 @@
+"""Answers requests with the server's own application, which is called directly and listens nowhere."""
+
+import asyncio
+import math
+import threading
+from collections.abc import Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
+
+import httpx2
+
+from puna.batch import results
+from puna.batch.requests import Request
+from puna.batch.results import Result
+from puna.server.app import application
+from puna.server.catalog import Catalog
+from puna.server.engines.messages import SLOTS, Json
+from puna.server.engines.pool import Pool, Wishes
+from puna.server.errors import log
+from puna.server.exchange import Server
+from puna.server.guards import Guards
+from puna.store import StoredModel
+
+AT_ONCE = 2 * SLOTS  # for each copy of the model, so that a full step of requests always waits
+_TRIES = 3
+
+
+class _OneModel(Catalog):
+    def __init__(self, model: StoredModel) -> None:
+        super().__init__([])
+        self._model = model
+
+    def find(self, name: str) -> StoredModel:
+        return self._model
+
+
+class Answerer:
+    """Threads may share it. `settings` are keywords of `puna.load`."""
+
+    def __init__(self, model: StoredModel, settings: Json) -> None:
+        self._model, self._at_once = model, AT_ONCE * settings.get("replicas", 1)
+        self._pool, self._unused = Pool(settings, {}, math.inf), set[str]()
+        server = Server(_OneModel(model), self._pool, Guards(), max_requests=2 * self._at_once)
+        transport = httpx2.ASGITransport(application(server))
+        self._client = httpx2.AsyncClient(transport=transport, base_url="http://localhost", trust_env=False)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="puna batch", daemon=True).start()
+
+    def answers(self, requests: Iterable[Request]) -> Generator[Result, None, None]:
+        """In the order in which they finish. Closing the generator cancels the rest."""
+        running: set[Future[Result]] = set()
+        try:
+            for request in requests:
+                running.add(asyncio.run_coroutine_threadsafe(self._answer(request), self._loop))
+                if len(running) >= self._at_once:
+                    done, running = wait(running, return_when=FIRST_COMPLETED)
+                    yield from (future.result() for future in done)
+            yield from (future.result() for future in as_completed(running))
+        finally:
+            for future in running:
+                future.cancel()
+
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._pool.close(), self._loop).result()
+
+    async def _answer(self, request: Request) -> Result:
+        """A model that cannot be loaded ends the job. A request is tried again if the model's process ends under it."""
+        for _ in range(_TRIES):
+            async with self._pool.use(self._model, Wishes()):
+                response = await self._client.post(request.url, content=request.body)
+            if response.status_code < 500:
+                break
+        for name in set(response.headers.get_list("Puna-Unused-Fields", split_commas=True)) - self._unused:
+            self._unused.add(name)
+            log.warning("the field %s has no effect", name)
+        return results.answer(request, response.status_code, response.content)

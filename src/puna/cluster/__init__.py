@@ -1,0 +1,1 @@
+"""A model on several machines. Ray starts the workers, carries their messages and authenticates them."""

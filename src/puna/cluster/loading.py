@@ -1,0 +1,63 @@
+"""From a model's files to its workers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from puna.cluster.joining import join
+from puna.cluster.splitting import Preparing, split
+from puna.engine.engine import Answering
+from puna.engine.loading import Positive, Prepared, warn_of
+from puna.engine.options import checked
+from puna.errors import RequestError, UnsupportedError
+
+_AMPLE = 1 << 50  # bytes
+_MOST_WORKERS = 1024
+
+
+class Spread(msgspec.Struct, frozen=True):
+    cluster: str
+    replicas: Positive | None
+    stages: Positive | None
+
+
+def prepare(
+    preparing: Preparing, paths: Sequence[Path], asked: Mapping[str, Any]
+) -> tuple[Prepared, Callable[[], Answering]]:
+    """The model with the plan of its smallest replica, whose context all of them take, and what starts the workers."""
+    spread = checked(asked, Spread, "setting")
+    stages, given = spread.stages or 1, preparing.keywords
+    if (spread.replicas or 1) * stages > _MOST_WORKERS:
+        raise RequestError(f"replicas times stages may be up to {_MOST_WORKERS}; use fewer")
+    if stages > 1:
+        if given["draft"]:
+            raise UnsupportedError("a model in stages takes no draft model; leave one or the other out")
+        if given["device"] not in ("auto", "cpu"):
+            raise UnsupportedError("stages run on the CPU; leave out the device, or use replicas")
+        preparing = partial(preparing, device="cpu")
+    _plan(
+        preparing, [checked(given["memory"] or _AMPLE, int, "memory")] * stages
+    )  # to fail before a cluster is started
+    join(spread.cluster)
+    from puna.cluster.nodes import Nodes
+    from puna.cluster.replicas import Replicas
+
+    nodes = Nodes(paths, given["threads"], given["memory"])
+    seats = nodes.seats((spread.replicas or (1 if stages > 1 else len(nodes.first))) * stages)
+    groups = [seats[first : first + stages] for first in range(0, len(seats), stages)]
+    kinds = {tuple(seat.memory for seat in group) for group in groups}
+    prepared = min((_plan(preparing, list(kind)) for kind in kinds), key=lambda each: each.plan.context)
+    warn_of(prepared.plan)
+    fixed = partial(preparing, context=prepared.plan.context)
+    return prepared, partial(Replicas, fixed, nodes, groups, diffusion=bool(prepared.models[0].diffusion))
+
+
+def _plan(preparing: Preparing, memories: list[int]) -> Prepared:
+    if len(memories) == 1:
+        return preparing(memory=memories[0])
+    prepared = preparing(memory=sum(memories), speculate=False)
+    return replace(prepared, plan=split(prepared.models[0], prepared.settings.context, memories).whole)

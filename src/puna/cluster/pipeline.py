@@ -1,0 +1,144 @@
+"""A model in stages. One scheduler decides everything, and keeps a step in flight for each stage."""
+
+import math
+import time
+from collections import deque
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+from numpy.typing import NDArray
+
+from puna.cluster import patches
+from puna.cluster.nodes import Seat, on
+from puna.cluster.splitting import Preparing, check_context, piece_bytes, split
+from puna.cluster.stage import Change, Stage
+from puna.engine.drafting import Speculator
+from puna.engine.jobs import Job
+from puna.engine.loading import open_backend
+from puna.engine.runner import Run, Runner
+from puna.engine.scheduler import Scheduler
+from puna.state.pool import Pool
+
+_STEP_TOKENS = 128  # so that the chunks of even a short prompt are in different stages at once
+_NO_RESULTS = np.zeros((0, 0), np.float32)
+
+
+class _Ledger(Pool):
+    """A pool whose memory is in the stages. Theirs make the same changes, and so hand out the same numbers."""
+
+    def __init__(self, piece_bytes: int, budget: int, number: int, changes: list[Change]) -> None:
+        super().__init__(piece_bytes, budget)
+        self._number, self._changes = number, changes
+
+    def take(self) -> int:
+        self._changes.append((self._number, "take", ()))
+        return super().take()
+
+    def drop(self, piece: int) -> None:
+        super().drop(piece)
+        if piece not in self.holders:
+            self._changes.append((self._number, "drop", (piece,)))
+
+    def copy(self, to: int, source: int) -> None:
+        self._changes.append((self._number, "copy", (to, source)))
+
+
+class Pipeline:
+    """Ray ends the stages with the process that made them."""
+
+    def __init__(self, preparing: Preparing, seats: list[Seat], speculate: bool) -> None:
+        self._stages: list[Any] = [ray.remote(Stage).options(**on(seat.node.id)).remote() for seat in seats]
+        preparing = partial(preparing, speculate=False)  # a draft model or a drafting head would have no stage
+        prepared = preparing()
+        model = prepared.models[0]
+        parts = split(model, prepared.settings.context, [seat.memory for seat in seats])
+        check_context(plan := parts.whole)
+        backend = open_backend(prepared.settings, mapped=False)  # for images
+        self._runner = runner = Runner(replace(model, decoder=None), backend, plan.context, plan.cache_budget)
+        runner.step_tokens = _STEP_TOKENS
+        self._changes: list[Change] = []
+        pools = [_Ledger(size, plan.cache_budget, i, self._changes) for i, size in enumerate(piece_bytes(model.layout))]
+        runner.store.pools, runner.store.slots = list(pools[:-1]), pools[-1]
+        counts = [len(pool.memory) for pool in pools]
+        ray.get(
+            [
+                stage.load.remote(partial(preparing, threads=seat.threads), parts, index, counts)
+                for index, (stage, seat) in enumerate(zip(self._stages, seats))
+            ]
+        )
+        self.scheduler = _Overlapping(self, len(seats), runner, Speculator(runner, None) if speculate else None)
+
+    def launch(self, runs: list[Run]) -> Any:
+        """Ray hands each stage's result to the next."""
+        self._runner.write(runs)
+        step, changes, before = self._runner.step, list(self._changes), list[Any]()
+        self._changes.clear()
+        pages = max((len(table) for run in runs for table in run.sequence.pages), default=0)
+        common = patches.taken(step, patches.for_layers(step, pages))
+        for stage in self._stages[:-1]:
+            before = [stage.relay.remote(changes, common, *before)]
+        sampling = patches.taken(step, patches.for_sampling(step))
+        with_logits = any(run.outputs and not run.sampler for run in runs)
+        return self._stages[-1].finish.remote(with_logits, changes, common + sampling, *before)
+
+    def land(self, launched: Any) -> NDArray[np.float32]:
+        """Waits, and leaves the picks in the step."""
+        picks, logits = ray.get(launched)
+        patches.apply(self._runner.step, picks)
+        return logits
+
+    def check(self) -> None:
+        """Raises Ray's error if a stage has been lost."""
+        ray.get([stage.ping.remote() for stage in self._stages])
+
+
+class _Flight(NamedTuple):
+    launched: Any
+    runs: dict[Job, Run]  # that wait for its results
+    began: float
+
+
+class _Overlapping(Scheduler):
+    """Stages run steps in order, so a chunk of a prompt counts as read once it is sent, and the next can follow it."""
+
+    def __init__(self, pipeline: Pipeline, depth: int, runner: Runner, speculator: Speculator | None) -> None:
+        super().__init__(runner, speculator)
+        self._pipeline, self._depth = pipeline, depth
+        self._flights: deque[_Flight] = deque()
+
+    def _flying(self, job: Job) -> bool:
+        return any(job in flight.runs for flight in self._flights)
+
+    def _decode(self, ready: list[Job]) -> None:
+        if not (len(self._flights) < self._depth and self._launch(ready)) and self._flights:
+            self._land(self._flights.popleft())
+
+    def _launch(self, ready: list[Job]) -> bool:
+        """The jobs that decode are dealt evenly among the steps in flight."""
+        share = math.ceil(sum(job.unread == 1 for job in ready) / self._depth)
+        free = [job for job in ready if not self._flying(job)]
+        left_out = [job for job in free if job.unread == 1][share:]
+        if not (free and (runs := self._runs([job for job in free if job not in left_out]))):
+            return False
+        awaited = {job: run for job, run in runs.items() if run.outputs}
+        self._flights.append(_Flight(self._pipeline.launch(list(runs.values())), awaited, time.perf_counter()))
+        self._take({job: run for job, run in runs.items() if not run.outputs}, _NO_RESULTS)
+        return True
+
+    def _land(self, flight: _Flight) -> None:
+        results = self._pipeline.land(flight.launched)
+        self._observe(flight.runs, time.perf_counter() - flight.began)
+        self._take(flight.runs, results)
+
+    def _retire(self, job: Job) -> None:
+        """One that was cancelled waits for its step, so that its state is whole when it is remembered."""
+        if not self._flying(job):
+            super()._retire(job)
+
+    def _release(self, job: Job) -> None:
+        for flight in self._flights:
+            flight.runs.pop(job, None)
+        super()._release(job)

@@ -1,0 +1,52 @@
+"""The Ray actor that holds some layers of a model: their weights, and their part of every page and slot."""
+
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.backends import Memory
+from puna.cluster import patches
+from puna.cluster.patches import Patch
+from puna.cluster.splitting import Preparing, Split, piece_bytes, shares
+from puna.engine.budget import capacity
+from puna.engine.loading import open_backend
+from puna.graph.step import Step
+from puna.state.pool import Pool
+
+# The number of a pool, one of its methods, and the arguments.
+Change = tuple[int, Literal["take", "drop", "copy"], tuple[int, ...]]
+
+
+class Stage:
+    """It decides nothing. Steps come in the same order to every stage, each with the changes to the pools before it."""
+
+    def load(self, preparing: Preparing, split: Split, index: int, counts: list[int]) -> None:
+        """`counts` are the numbers of pieces in the pools."""
+        prepared, context = preparing(), split.whole.context
+        model, self._passed = shares(prepared.models[0], split.cuts)[index]
+        assert model.decoder
+        self._pools = [Pool(size, size * count) for size, count in zip(piece_bytes(model.layout), counts)]
+        *pages, slots = (pool.memory for pool in self._pools)
+        self._step = Step(model.layout, capacity(model, context), context, model.config.vocabulary)
+        backend = open_backend(prepared.settings, split.stages[index].mapped)
+        self._program = backend.compile(model.decoder, self._step, Memory(pages, slots.view(np.float32)))
+
+    def relay(self, changes: list[Change], *given: Patch) -> Patch:
+        self._run(changes, given)
+        return patches.taken(self._step, patches.crossing(self._step, self._passed))
+
+    def finish(self, with_logits: bool, changes: list[Change], *given: Patch) -> tuple[Patch, NDArray[np.float32]]:
+        logits = self._run(changes, given)[: self._step.output_count[0] if with_logits else 0]
+        return patches.taken(self._step, patches.picks(self._step)), logits.copy()
+
+    def ping(self) -> None:
+        pass
+
+    def _run(self, changes: list[Change], given: tuple[Patch, ...]) -> NDArray[np.float32]:
+        for number, method, arguments in changes:
+            if self._pools[number].piece_bytes:
+                getattr(self._pools[number], method)(*arguments)
+        for patch in given:
+            patches.apply(self._step, patch)
+        return self._program.run()

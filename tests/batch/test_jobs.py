@@ -1,0 +1,137 @@
+"""`puna batch` on one machine."""
+
+import json
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
+from support.batches import chat, expected, read, texts, write
+from support.command import COMMAND, puna_command, refusal
+from support.serving import eventually
+from support.tiny import long
+
+import puna
+from puna.batch import requests, results
+from puna.batch.requests import Requests
+
+
+@pytest.fixture(scope="module")
+def path():
+    return str(long("llama").gguf)
+
+
+def test_each_line_gets_its_answer_or_its_error(path, tmp_path):
+    good = [chat(1, path), chat(2, path)]
+    other = {"method": "POST", "body": {"model": path, "max_output_tokens": 4, "input": "hi", "store": False}}
+    routes = [
+        {"custom_id": "text", "url": "/v1/completions", "body": {"model": path, "prompt": "a", "colour": 1}},
+        other | {"custom_id": "response", "url": "/v1/responses"},
+    ]
+    bad = {
+        "invalid_json_line": [b'{"custom_id": "cut', b'{"custom_id": "\xff"}', b'{"x":' + b"[" * 100_000],
+        "invalid_request": [b"[]", chat(3, path) | {"url": "/api/pull"}, chat(4, path, stream=True)],
+        "duplicate_custom_id": [good[0], good[0]],
+        "mismatched_model": [chat(5, "another")],
+        "missing_model": [chat(6, None)],
+        "invalid_request_error": [chat(7, path, temperature=-1)],
+        "context_length_exceeded": [chat(8, path, messages=[{"role": "user", "content": "x y " * 3000}])],
+    }
+    lines = [*good, *routes, *(line for some in bad.values() for line in some)]
+    _, notes = puna_command("batch", write(tmp_path / "in", lines), "-o", tmp_path / "out", "--threads", 1)
+    assert "16 results: 12 are errors" in notes and "the field colour has no effect" in notes
+    written = read(tmp_path / "out")
+    codes = sorted(each["error"]["code"] for each in written if each["error"])
+    assert codes == sorted(code for code, some in bad.items() for _ in some)
+    bodies = {each["custom_id"]: each["response"]["body"] for each in written if not each["error"]}
+    Completion.model_validate(bodies.pop("text"))
+    Response.model_validate(bodies.pop("response"))
+    with puna.load(path, threads=1) as model:
+        replies = {
+            name: ChatCompletion.model_validate(body).choices[0].message.content for name, body in bodies.items()
+        }
+        assert replies == expected(model, good)
+
+
+def test_a_killed_job_resumes_with_no_result_lost_or_repeated(path, tmp_path):
+    lines, output = [chat(i, max_tokens=1 + i % 90) for i in range(600)], tmp_path / "out"
+    arguments = ["batch", write(tmp_path / "in", lines), "-o", output, "--model", path, "--threads", 1]
+    with subprocess.Popen([*COMMAND, *map(str, arguments)]) as job:
+        eventually(lambda: output.exists() and output.stat().st_size)
+        job.kill()
+    before = output.read_bytes()
+    assert before.count(b"\n") < len(lines)
+    output.write_bytes(before + before[:50])  # as if it had died within a write
+    puna_command(*arguments)
+    assert output.read_bytes().startswith(before)
+    with puna.load(path, threads=1) as model:
+        replies = texts(output)
+        assert len(replies) == len(lines) and expected(model, lines[::20]).items() <= replies.items()
+    assert "600 were there before" in puna_command(*arguments)[1]
+
+
+def test_a_job_that_cannot_start_says_why_and_harms_no_file(path, tmp_path):
+    source, output = write(tmp_path / "in", [chat(1)]), tmp_path / "out"
+    assert "is the input" in refusal("batch", source, "-o", source)
+    assert "absent.gguf" in refusal("batch", source, "-o", output, "--model", tmp_path / "absent.gguf")
+    assert "MiB are available" in refusal("batch", source, "-o", output, "--model", path, "--memory", "1M")
+    assert not output.read_bytes()
+    with results.resuming(output, set()):
+        assert "another job" in refusal("batch", source, "-o", output)
+    output.write_text("my notes")
+    assert "no result of this input" in refusal("batch", source, "-o", output) and output.read_text() == "my notes"
+
+
+def test_a_mended_line_loses_its_error_but_an_answer_is_never_dropped(tmp_path):
+    source, output = write(tmp_path / "in", [chat(1), b"{"]), tmp_path / "out"
+    good, bad = Requests(source, None)
+    with results.resuming(output, {good.id, bad.id}) as written:
+        written.add(results.refusal(bad))
+        written.add(results.answer(good, 200, b"{}"))
+    whole = output.read_bytes()
+    for size in range(len(whole)):
+        output.write_bytes(whole[:size])
+        with results.resuming(output, {good.id, bad.id}) as written:
+            assert len(written.failed) == len(read(output)) == whole[: size + 1].count(b"\n")
+    with results.resuming(output, {good.id}) as written:
+        assert written.failed == {good.id: False} and len(read(output)) == 1
+    with pytest.raises(puna.RequestError, match="no result of this input"), results.resuming(output, set()):
+        pass
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: b"\xef\xbb\xbf" + text,
+        lambda text: text.replace(b"\n", b"\r\n"),
+        lambda text: text.replace(b"\n", b"\r"),
+        lambda text: b"\n" + text.replace(b"\n", b" \t\n\n"),
+        lambda text: text.rstrip(),
+    ],
+)
+def test_files_as_editors_save_them_give_the_same_requests(saved, tmp_path):
+    source = write(tmp_path / "in", [chat(1), json.dumps(chat(2, user="é\u2028"), ensure_ascii=False).encode()])
+    clean = list(Requests(source, None))
+    source.write_bytes(saved(source.read_bytes()))
+    assert list(Requests(source, None)) == clean and not any(request.problem for request in clean)
+
+
+def test_utf_16_and_a_line_that_is_too_long_are_named(tmp_path, monkeypatch):
+    (source := tmp_path / "in").write_text(json.dumps(chat(1)) + "\n", encoding="utf-16")
+    with pytest.raises(puna.RequestError, match="save it as UTF-8"):
+        list(Requests(source, None))
+    monkeypatch.setattr(requests, "MAX_BODY", 300)
+    first, second = Requests(write(source, [chat(1, user="x" * 2000), chat(2)]), None)
+    assert (first.problem[0], second.problem) == ("line_too_long", None)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.integers(1, 200), st.integers(0, 20), st.binary(max_size=8).filter(lambda x: not set(x) & set(b"\r\n")))
+def test_any_damage_to_a_line_leaves_one_request_or_one_error(tmp_path_factory, at, lost, added):
+    line = json.dumps(chat(1)).encode()
+    source = write(tmp_path_factory.getbasetemp() / "damaged", [chat(2), line[:at] + added + line[at + lost :]])
+    first, second = Requests(source, "model")
+    assert not first.problem and (second.problem or json.loads(second.body)["model"] == "model")
