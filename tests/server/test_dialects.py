@@ -203,6 +203,10 @@ def test_infill_as_llama_vim_asks(server, coder):
     assert reply["prompt"].endswith(project + "<|fim_prefix|>a\n<|fim_suffix|>\nb<|fim_middle|>  c")
     assert reply["tokens_evaluated"] > len(server.tokenize(coder, reply["prompt"])), "a file's text stays text"
     assert reply["content"] and reply["timings"]["predicted_n"] == 5
+    lines = body | {"grammar": 'root ::= "x\\n   y\\n z\\n"', "n_predict": 128}
+    for indent, limit, text in ((2, 10**6, "x\n   y\n "), (0, 1e-6, "x\n")):
+        reply = server.post("/infill", lines | {"n_indent": indent, "t_max_predict_ms": limit})
+        assert (reply["content"], reply["stop_type"], reply["has_new_line"]) == (text, "limit", True)
     warming = body | {"n_predict": 0, "samplers": [], "response_fields": [""]}
     assert server.post("/infill", warming) == {}
 

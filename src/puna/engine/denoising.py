@@ -22,7 +22,7 @@ from puna.text import Tokenizer
 _USUAL_LENGTH = 256
 _LAST_TIME = 1e-3  # Dream's time runs from 1 down to this
 # These depend on the tokens before the one that is picked, which a diffusion model has not written yet.
-_FEATURES = ("schema", "regex", "grammar", "tools", "reasoning_budget", "suffix")
+_FEATURES = ("schema", "regex", "grammar", "tools", "reasoning_budget", "suffix", "min_indent", "line_deadline")
 _NEUTRAL = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "dry_multiplier": 0, "mirostat": 0}
 
 

@@ -20,6 +20,7 @@ from puna.state import saved
 from puna.state.store import Sequence
 from puna.text import TextStream, Tokenizer
 from puna.text.guide import Guide
+from puna.text.lines import LineLimits
 
 _SNAPSHOT_INTERVAL = 4096  # tokens between the states kept of a long prompt, where states cannot be cut
 _NEAR_END = 16
@@ -171,6 +172,7 @@ class Generation(Job):
         self.lookup = Lookup(self.tokens)
         self.drafted = 0
         self._choice, self._ends, self._guide = choice, tokenizer.end_tokens, guide
+        self._lines = LineLimits(options.min_indent, options.line_deadline)
         self._stream = TextStream(tokenizer, options.stop, continues=request.continues, special=request.guidance.shown)
         for token in request.written[choice] if request.written else ():
             self._append(token, [])
@@ -214,7 +216,7 @@ class Generation(Job):
             self._guide.advance(token)
         if token in self._ends:
             return "stop"
-        texts.append(self._stream.push(token))
+        texts.append(self._lines.cut(self._stream.push(token)))
         return "stop" if self._stream.stopped or (self._guide and self._guide.finished) else self._length_reason()
 
     def settle(self, runner: Runner) -> None:
@@ -222,13 +224,13 @@ class Generation(Job):
             self._emit("", [], [], reason)
 
     def _length_reason(self) -> FinishReason | None:
-        return "length" if len(self.tokens) >= self.limit else None
+        return "length" if len(self.tokens) >= self.limit or self._lines.reached else None
 
     def _emit(self, text: str, tokens: list[int], logprobs: list[Logprob], reason: FinishReason | None) -> None:
         usage, now, prompt = None, time.perf_counter(), [] if self._answered else list(self._prompt)
         self._answered = self._answered or now
         if reason:
-            text, self.finished = text + self._stream.finish(), True
+            text, self.finished = text + self._lines.cut(self._stream.finish()), True
             counts = len(self._prompt), len(self.tokens) - self.prompt_length, self.cached or 0, self.drafted
             usage = Usage(*counts, self._answered - self._began, now - self._answered)
         stop = self._stream.stop

@@ -29,6 +29,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: Count | None = None
     max_context: Annotated[int, Meta(ge=1, le=_MOST)] | None = None
     stop: Texts = msgspec.field(default_factory=list)
+    min_indent: Count = 0
+    line_deadline: Amount | None = None
     ignore_eos: bool = False
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     seed: int | None = None

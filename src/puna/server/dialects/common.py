@@ -75,6 +75,8 @@ class LlamaSampling(Sampling):
     n: Positive | None = None
     n_cmpl: Positive | None = None
     n_probs: TopCount = 0
+    n_indent: Count = 0
+    t_max_predict_ms: float = 0
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
     cache: bool | None = None  # puna's own
@@ -95,8 +97,6 @@ class LlamaSampling(Sampling):
     refused = {
         "dynatemp_range": (0,),
         "min_keep": (0, 1),
-        "n_indent": (0,),
-        "t_max_predict_ms": (0, -1),
         "sse_ping_interval": (0, -1),
         "post_sampling_probs": EMPTY,
         "timings_per_token": EMPTY,
@@ -114,6 +114,8 @@ class LlamaSampling(Sampling):
             max_tokens=None if limit is None or limit < 0 else limit,
             n=self.n_cmpl or self.n,
             logprobs=self.n_probs or None,
+            min_indent=self.n_indent or None,
+            line_deadline=self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
             ignore_eos=self.ignore_eos,
             reuse=self.cache_prompt,
             cache=self.cache,

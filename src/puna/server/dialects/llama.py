@@ -28,6 +28,7 @@ from puna.server.streams import Frames
 _NAMES = {
     "max_tokens": "n_predict",
     "n": "n_cmpl",
+    "min_indent": "n_indent",
     "logprobs": "n_probs",
     "reuse": "cache_prompt",
     "schema": "json_schema",
