@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from puna.api.editing import edit, merge, show, split
     from puna.api.evaluating import Evaluation, evaluate
     from puna.api.measuring import Perplexity, perplexity
+    from puna.api.quantizing import Quantization, quantize
     from puna.tools.convert import convert
 
 __version__ = "0.1.0"
@@ -45,6 +46,7 @@ __all__ = [
     "Piece",
     "Plan",
     "PunaError",
+    "Quantization",
     "Reply",
     "RequestError",
     "ResourceError",
@@ -61,6 +63,7 @@ __all__ = [
     "load_tokenizer",
     "merge",
     "perplexity",
+    "quantize",
     "show",
     "split",
 ]
@@ -70,6 +73,7 @@ _WORKSHOP = {
     "puna.api.editing": ["edit", "merge", "show", "split"],
     "puna.api.evaluating": ["Evaluation", "evaluate"],
     "puna.api.measuring": ["Perplexity", "perplexity"],
+    "puna.api.quantizing": ["Quantization", "quantize"],
     "puna.tools.convert": ["convert"],
 }
 

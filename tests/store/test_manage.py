@@ -113,8 +113,8 @@ def test_a_model_inherits_and_shares(base, blobs):
     )
     assert (child.system, child.licenses, child.details.parent_model) == ("New.", ["MIT", "More"], "base:latest")
     assert child.parameters == base.parameters | {"stop": ["c"]}
-    with pytest.raises(UnsupportedError, match="q4_K_M"):
-        store.create("child", Recipe(base="base", quantize="q4_K_M"))
+    with pytest.raises(UnsupportedError, match="q4_X"):
+        store.create("child", Recipe(base="base", quantize="q4_X"))
 
     assert store.copy("child", "ada/copy:v1").digest == child.digest
     store.delete("base")
@@ -130,6 +130,18 @@ def test_a_model_from_uploaded_blobs(blobs):
     checkpoint = uploaded(files_of(tiny("llama").folder))
     assert store.create("made", Recipe(files=checkpoint, quantize="q8_0")).details.quantization_level == "Q8_0"
     assert not store.has_blob(checkpoint["model.safetensors"])
+
+
+def test_gguf_files_and_stored_models_are_quantized(blobs):
+    model = tiny("llama", wide=True)
+    store.create_from_modelfile("floats", f"FROM {model.gguf}\nSYSTEM Kept.", model.folder)
+    small = store.create("small", Recipe(base="floats", quantize="q4_K_M"))
+    assert (small.details.quantization_level, small.system) == ("Q4_K_M", "Kept.")
+    assert read(small.path).tensors["blk.0.ffn_up.weight"].format.name == "Q4_K"
+    assert store.create_from_modelfile("file", f"FROM {model.gguf}", model.folder, quantize="q4_k").path == small.path
+    assert store.create("again", Recipe(base="small", quantize="Q4_K_M")).path == small.path
+    with pytest.raises(RequestError, match="already Q"):
+        store.create("twice", Recipe(base="small", quantize="q2_k"))
 
 
 def test_a_blob_must_match_its_digest(blobs):

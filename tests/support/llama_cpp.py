@@ -1,6 +1,7 @@
 """llama.cpp as an oracle. Each function skips the test when conda-forge's build is not on PATH."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -46,6 +47,25 @@ def quantize(source, out, type, pure=False):
     return out
 
 
+def planned_formats(source, type, imatrix=None):
+    """The formats of the tensors that llama.cpp's recipe would change."""
+    command = [_program("llama-quantize"), "--dry-run", *(["--imatrix", imatrix] if imatrix else []), source, type]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {name: format.upper() for name, format in re.findall(r"\] (\S+) +- \[.* MiB \((\w+)\)", log)}
+
+
+def library(name):
+    """The path of one of its shared libraries."""
+    return min(_prefix().glob(f"lib/lib{name}.*"))
+
+
+def _prefix():
+    prefix = Path(_program("llama-quantize")).resolve().parents[1]
+    if not (prefix / "include" / "llama.h").exists():
+        pytest.skip(f"{prefix} lacks llama.cpp's library and header")
+    return prefix
+
+
 def _program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not on PATH")
 
@@ -56,10 +76,7 @@ def _run(path, **job):
 
 def _ask(script, path, job):
     # No program of llama.cpp's takes token ids and gives all logits, so this calls the library beside them.
-    prefix = Path(_program("llama-quantize")).resolve().parents[1]
-    if not (prefix / "include" / "llama.h").exists():
-        pytest.skip(f"{prefix} lacks llama.cpp's library and header")
-    command = [sys.executable, Path(__file__).with_name(script), prefix, path]
+    command = [sys.executable, Path(__file__).with_name(script), _prefix(), path]
     return json.loads(_output(command, json.dumps(job, default=lambda ids: ids.tolist())))
 
 

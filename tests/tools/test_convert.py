@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from support import llama_cpp, relative_error, vocabularies
 from support.tiny import VARIANTS, build, tiny
 
+import puna
 from puna.errors import PunaError
 from puna.gguf import read
 from puna.tools.convert import convert
@@ -50,8 +51,8 @@ def types(path):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
 
 
-@pytest.mark.parametrize("type", ["f16", "BF16", "q8_0", "Q4_0", "q4_1", "q5_0", "q5_1"])
-def test_weights_are_encoded_as_llama_cpp_encodes_them(type, tmp_path):
+@pytest.mark.parametrize("type", ["f16", "BF16"])
+def test_floats_are_encoded_as_llama_cpp_encodes_them(type, tmp_path):
     model = tiny("llama", wide=True)
     convert(model.folder, tmp_path / "ours.gguf", type)
     ours = read(tmp_path / "ours.gguf")
@@ -60,13 +61,12 @@ def test_weights_are_encoded_as_llama_cpp_encodes_them(type, tmp_path):
     assert contents(ours) == contents(theirs)
 
 
-def test_a_tensor_of_several_chunks(tmp_path):
-    model = build(VARIANTS["llama"].but(intermediate_size=4128, num_hidden_layers=1))
-    convert(model.folder, tmp_path / "out.gguf", "q8_0")
-    expected = gguf.quantize(
-        model.model.model.layers[0].mlp.up_proj.weight.detach().numpy(), gguf.GGMLQuantizationType.Q8_0
-    )
-    assert read(tmp_path / "out.gguf").tensors["blk.0.ffn_up.weight"].data.tobytes() == expected.tobytes()
+@pytest.mark.parametrize("type", ["q8_0", "Q4_K_M", "nvfp4"])
+def test_converting_to_a_mix_is_converting_and_then_quantizing(type, tmp_path):
+    model = tiny("llama", wide=True)
+    convert(model.folder, tmp_path / "direct.gguf", type)
+    puna.quantize(model.gguf, tmp_path / "later.gguf", type)
+    assert (tmp_path / "direct.gguf").read_bytes() == (tmp_path / "later.gguf").read_bytes()
 
 
 def test_small_tensors_stay_f32_and_odd_widths_get_f16(tmp_path):
@@ -245,7 +245,7 @@ def test_a_bad_folder_gives_one_line_and_leaves_the_output_alone(folder, damage,
 
 def test_bad_arguments(folder, tmp_path):
     for out, type, message in [
-        (tmp_path / "out.gguf", "Q4_K_M", "'Q4_K_M'; choose one of f32"),
+        (tmp_path / "out.gguf", "Q4_X", "'Q4_X'; choose one of F32"),
         (folder / "model.safetensors", None, "own files"),
         (tmp_path, None, "is a folder"),
         (tmp_path / "absent" / "out.gguf", None, "cannot write"),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from puna.errors import ModelNotFoundError, RequestError, UnsupportedError
+from puna.errors import ModelNotFoundError, RequestError
 from puna.store import blobs, catalog, locating, names, shelf
 from puna.store.blobs import Part
 from puna.store.model import SUCCESS, Customs, Recipe, Report, StoredModel, reporter
@@ -26,7 +26,8 @@ def create(
     with blobs.scratch() as scratch:
         if recipe.base:
             base = catalog.find(recipe.base)
-            parts, customs = _shared(base, recipe.quantize, report), making.inherited(base, customs)
+            parts = making.from_model(base, scratch, recipe.quantize, report)
+            customs = making.inherited(base, customs)
         else:
             folder = making.laid_out(recipe.files, scratch / "model")
             parts = making.from_path(folder, scratch, recipe.quantize, target.model, report)
@@ -56,7 +57,7 @@ def create_from_modelfile(
             if path := _path(source, folder):
                 return making.from_path(path, scratch, type, target.model, report), Customs()
             model = locating.obtain(source, report)
-            return _shared(model, type, report), model
+            return making.from_model(model, scratch, type, report), model
 
         parts: list[Part] = []
         for number, source in enumerate(stated.sources):
@@ -115,11 +116,3 @@ def copy(source: str, destination: str) -> StoredModel:
     if entry := catalog.entry(source):
         return shelf.publish(target, entry.text(), entry.parts())
     return create(destination, Recipe(base=source))
-
-
-def _shared(base: StoredModel, type: str, report: Report) -> list[Part]:
-    from puna.store import making
-
-    if type and type.upper() != base.details.quantization_level:
-        raise UnsupportedError(f"cannot quantize {base.name} to {type}; only safetensors are quantized by create")
-    return making.parts_of(base, report)

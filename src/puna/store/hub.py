@@ -20,7 +20,7 @@ from puna.store.manifest import Layer
 from puna.store.model import Customs, Event, Report, StoredModel
 from puna.store.names import Name
 from puna.tools import folder
-from puna.tools.encoding import weight_type
+from puna.tools.quantizing.mixes import find_mix
 
 _MAX_SMALL_FILE = 1 << 26  # Hugging Face keeps larger ones apart, by their SHA-256
 
@@ -93,7 +93,7 @@ class _Repository:
     def _convert(self) -> StoredModel:
         """Whatever can be refused is refused before the weights are downloaded."""
         if self._tag is not None:
-            weight_type(self._tag)
+            find_mix(self._tag)
         descriptions = folder.descriptions(self._files)
         sources = descriptions + sorted(file for file in self._files if file.endswith(".safetensors"))
         state = blobs.digest_of(ascii([(file, self._files[file].blob_id) for file in sources]).encode())

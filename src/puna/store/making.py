@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from tempfile import mkdtemp
 
 import msgspec
 from msgspec.structs import replace
@@ -49,15 +50,16 @@ def inherited(base: Customs, new: Customs) -> Customs:
     return dataclasses.replace(Customs(**stated), parameters=base.parameters | new.parameters, licenses=licenses)
 
 
-def parts_of(model: StoredModel, report: Report) -> list[Part]:
-    """The weights of a stored model, for another to share."""
+def from_model(model: StoredModel, scratch: Path, type: str, report: Report) -> list[Part]:
+    """The weights of a stored model, for another to share unless they are to be of another type."""
+    main = gguf.read(model.path)
+    parts = _quantized(main, scratch, type, report)
     files = {
-        manifest.MODEL: gguf.read(model.path).paths,
+        manifest.MODEL: () if parts else main.paths,
         manifest.DRAFT: gguf.read(model.draft).paths if model.draft else (),
         manifest.PROJECTOR: model.projectors,
         manifest.ADAPTER: model.adapters,
     }
-    parts = []
     for media_type, paths in files.items():
         for path in paths:
             named = _NAMED_BY_DIGEST.fullmatch(path.resolve().name)
@@ -70,10 +72,11 @@ def from_path(path: Path, scratch: Path, type: str, name: str, report: Report) -
     """The weights in a GGUF file, a folder of them, or a checkpoint. What is in `scratch` need not be copied."""
     if _is_checkpoint(path):
         return converted(path, scratch, type or None, name, report)
-    if type:
-        raise UnsupportedError(f"only safetensors are quantized as a model is created; {path.name} holds none")
     parts = []
     for file in _gguf_files(path):
+        if made := _quantized(file, scratch, type, report):
+            parts += made
+            continue
         for shard in file.paths:
             layer = Layer(weights.media_type(file), blobs.measure(shard, report), shard.stat().st_size)
             parts.append(blobs.linked(layer, shard) if scratch in shard.parents else blobs.copied(layer, shard, report))
@@ -119,18 +122,31 @@ def laid_out(files: Mapping[str, str], folder: Path) -> Path:
 
 def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, report: Report) -> list[Part]:
     """The model, and its projector if it has one."""
-    from tempfile import mkdtemp
-
     from puna.tools.convert import convert
 
     out = Path(mkdtemp(dir=scratch)) / "model.gguf"
     made = convert(checkpoint, out, type, lambda done, of: report(Event("converting model", "", of, done)), name=name)
-    parts = []
-    for media_type, path in zip((manifest.MODEL, manifest.PROJECTOR), made):
-        with path.open("r+b") as stream:
-            blobs.settle(stream)
-        parts.append(blobs.linked(Layer(media_type, blobs.measure(path, report), path.stat().st_size), path))
-    return parts
+    return [_written(media_type, path, report) for media_type, path in zip((manifest.MODEL, manifest.PROJECTOR), made)]
+
+
+def _quantized(file: gguf.ModelFile, scratch: Path, type: str, report: Report) -> list[Part]:
+    """A language model in another type, or nothing if the file can stay as it is."""
+    if not type or weights.media_type(file) != manifest.MODEL:
+        return []
+
+    from puna.tools.quantizing import job, mixes
+
+    mix, out = mixes.find_mix(type), Path(mkdtemp(dir=scratch)) / "model.gguf"
+    if mix.file_type == file.metadata.integer("general.file_type", None):
+        return []
+    job.quantize(file, out, job.Request(mix=mix), lambda done, of: report(Event("quantizing model", "", of, done)))
+    return [_written(manifest.MODEL, out, report)]
+
+
+def _written(media_type: str, path: Path, report: Report) -> Part:
+    with path.open("r+b") as stream:
+        blobs.settle(stream)
+    return blobs.linked(Layer(media_type, blobs.measure(path, report), path.stat().st_size), path)
 
 
 def with_draft(parts: list[Part], draft: list[Part]) -> list[Part]:

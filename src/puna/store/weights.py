@@ -7,6 +7,7 @@ from pathlib import Path
 from puna import gguf
 from puna.store import manifest
 from puna.store.manifest import Config
+from puna.tools.quantizing.mixes import MIXES
 
 
 def describe(path: Path, has_projector: bool) -> Config:
@@ -30,10 +31,8 @@ def parameter_count(file: gguf.ModelFile) -> int:
 
 @lru_cache(1024)  # a server lists the Hugging Face cache again and again
 def _summary(path: Path, modified: int) -> tuple[str, str, str]:
-    from gguf.constants import LlamaFileType
-
     file = gguf.read(path)
-    types = {type.value: type.name.partition("_")[2] for type in LlamaFileType}
+    types = {mix.file_type: name for name, mix in MIXES.items()}
     file_type = types.get(file.metadata.integer("general.file_type", -1)) or "unknown"
     return file.metadata.text("general.architecture"), _rounded(parameter_count(file)), file_type
 

@@ -14,8 +14,9 @@ from puna.files import check_output
 from puna.models.checkpoint import Checkpoint, Tensor
 from puna.models.settings import Real, Settings, Whole
 from puna.models.vision import registry as vision
-from puna.tools.encoding import weight_type, write
+from puna.tools.encoding import write
 from puna.tools.folder import find_converter, read_weights, sources
+from puna.tools.quantizing.mixes import find_mix
 from puna.tools.scaled import repacked
 from puna.tools.schemes import read_scheme
 from puna.tools.vocabulary import describe_vocabulary
@@ -40,7 +41,7 @@ def convert(
     `progress` is called with the bytes of a file's weights written and their total. `name` defaults to the folder's.
     """
     folder, out = Path(folder), Path(out)
-    asked = None if type is None else weight_type(type)
+    asked = None if type is None else find_mix(type)
     _check_paths(folder, out)
     config = Settings.read(folder / "config.json")
     architecture, rewrite = find_converter(config)
@@ -63,7 +64,7 @@ def convert(
         **describe_vocabulary(config, generation, _vocabulary_size(model), model.metadata.get("tokenizer.ggml.model")),
         **_four_bit_type(model),
     }
-    wanted = weight_type(stored) if asked is None else asked
+    wanted = find_mix(stored) if asked is None else asked
     write(out, architecture, metadata, model.tensors, wanted, progress)
     if not projector:
         return [out]
@@ -71,7 +72,7 @@ def convert(
     described = {f"clip.{key}": value for key, value in projector.metadata.items()}
     described |= {"general.type": "mmproj", "general.name": model.name}
     described["clip.vision.projection_dim"] = model.metadata["embedding_length"]
-    fine = wanted if gguf.GGML_QUANT_SIZES[wanted][0] == 1 else weight_type("q8_0")
+    fine = find_mix("Q8_0") if wanted.main.quantized else wanted
     write(beside, "clip", described, projector.tensors, fine, progress)
     return [out, beside]
 

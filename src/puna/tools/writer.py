@@ -46,18 +46,31 @@ def rewrite(
 
     A value of None removes its key. A tensor replaces the one of its name in `source.tensors`, or else comes last.
     """
-    values = {**source.stored_metadata, **(metadata or {})}
-    kept = {key: value for key, value in values.items() if value is not None and not key.startswith("split.")}
-    originals = {_place(tensor): name for name, tensor in source.stored_tensors.items()}
-    stored_names = {name: originals[_place(tensor)] for name, tensor in source.tensors.items()}  # Ollama's differ
-    written = {name: Tensor(t.shape, t.data.view, t.format.name) for name, t in source.stored_tensors.items()}
-    written |= {stored_names.get(name, name): tensor for name, tensor in (tensors or {}).items()}
+    kept, written = _edited(source, metadata or {}, tensors or {})
 
     def forget(name: str) -> None:
         if name in source.stored_tensors:
             source.stored_tensors[name].drop_pages()
 
     return write_file(out, kept, written, progress, shards=shards, inputs=[*source.paths, *inputs], after=forget)
+
+
+def rewritten_size(source: gguf.ModelFile, *, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:
+    """The bytes of the one file that `rewrite` would write."""
+    kept, written = _edited(source, metadata, tensors)
+    return _lay_out(source.path, _packed(kept), written, None)[source.path].size
+
+
+def _edited(
+    source: gguf.ModelFile, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    values = {**source.stored_metadata, **metadata}
+    kept = {key: value for key, value in values.items() if value is not None and not key.startswith("split.")}
+    originals = {_place(tensor): name for name, tensor in source.stored_tensors.items()}
+    stored_names = {name: originals[_place(tensor)] for name, tensor in source.tensors.items()}  # Ollama's differ
+    written = {name: Tensor(t.shape, t.data.view, t.format.name) for name, t in source.stored_tensors.items()}
+    written |= {stored_names.get(name, name): tensor for name, tensor in tensors.items()}
+    return kept, written
 
 
 def write_file(

@@ -6,7 +6,7 @@ from puna.cli.terminal import converting
 @click.command()
 @click.argument("folder")
 @click.option("--output", "-o", required=True, metavar="OUT.gguf", help="The file to write.")
-@click.option("--type", help="Such as f32, f16, bf16, q8_0 or q4_0. By default, the precision of the folder's weights.")
+@click.option("--type", help="Such as f16, q8_0 or q4_k_m. By default, the precision of the folder's weights.")
 def convert(folder: str, output: str, type: str | None) -> None:
     """Convert a Hugging Face folder to a GGUF file."""
     from puna.tools.convert import convert

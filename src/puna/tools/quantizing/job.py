@@ -1,0 +1,210 @@
+"""Writes a GGUF file again with its matrices in other formats."""
+
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from puna import gguf
+from puna.backends.cpu.encoding import FLOAT_TYPES, Bytes, Encoder, unfit
+from puna.errors import RequestError, UnsupportedError
+from puna.files import check_output
+from puna.models.checkpoint import Tensor
+from puna.quant import FORMATS, Format
+from puna.tools import imatrix_file
+from puna.tools.quantizing import mixes, sensitivity, sizing
+from puna.tools.quantizing.mixes import Mix, Shape
+from puna.tools.quantizing.tensors import Recoder
+from puna.tools.writer import Progress, rewrite, rewritten_size, stored_size
+
+log = logging.getLogger("puna")
+
+_IMATRIX_KEYS = [f"quantize.imatrix.{key}" for key in ("file", "dataset", "entries_count", "chunks_count")]
+
+
+class Change(NamedTuple):
+    shape: Shape
+    before: str
+    after: str
+    size: int  # in bytes, after
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What was written, or would be."""
+
+    size: int  # of the file, in bytes
+    tensors: dict[str, Change] = field(repr=False)
+
+    @property
+    def bits_per_weight(self) -> float:
+        changes = self.tensors.values()
+        return 8 * sum(change.size for change in changes) / sum(math.prod(change.shape) for change in changes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The keywords of `puna.quantize`, which explains them."""
+
+    mix: Mix | None = None
+    size: int | None = None
+    imatrix: Path | None = None
+    overrides: Mapping[str, str] = field(default_factory=dict)
+    pure: bool = False
+    requantize: bool = False
+    threads: int | None = None
+
+
+def quantize(
+    source: gguf.ModelFile,
+    out: Path | None,
+    request: Request,
+    progress: Progress | None = None,
+    measuring: Progress | None = None,
+) -> Quantization:
+    """With no `out`, nothing is written."""
+    inputs = [request.imatrix] if request.imatrix else []
+    imatrix = imatrix_file.read(request.imatrix) if request.imatrix else None
+    if out:
+        check_output(out, [*source.paths, *inputs])
+    with Encoder(request.threads, quick=not imatrix) as encoder:
+        job = _Job(source, request, imatrix, encoder)
+        formats = job.mixed(request.mix) if request.mix else job.sized(measuring)
+        if not imatrix:
+            mixes.warn_if_coarse(formats.values())
+        edits = job.edits(formats)
+        if out:
+            rewrite(source, out, **edits, progress=progress, inputs=inputs)
+    changes = {
+        name: Change(
+            t.shape,
+            source.tensors[name].format.name if name in source.tensors else "",
+            t.encoded or "F32",
+            stored_size(t),
+        )
+        for name, t in edits["tensors"].items()
+    }
+    return Quantization(rewritten_size(source, **edits), changes)
+
+
+class _Job:
+    def __init__(
+        self, source: gguf.ModelFile, request: Request, imatrix: imatrix_file.Imatrix | None, encoder: Encoder
+    ) -> None:
+        self._source, self._request = source, request
+        self._shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
+        self._matrices = [name for name, shape in self._shapes.items() if mixes.is_quantizable(name, shape)]
+        if not self._matrices:
+            raise RequestError(f"{source.path} has no matrices to quantize; give a model's file")
+        lazy = {name: Tensor(t.shape, t.data.view, t.format.name) for name, t in source.tensors.items()}
+        self._recoder = Recoder(lazy, imatrix, encoder)
+        self._overridden = self._overrides()
+        if imatrix:
+            self._check_imatrix(imatrix)
+
+    def mixed(self, mix: Mix) -> dict[str, Format]:
+        if self._request.pure:
+            formats = dict.fromkeys(self._matrices, mix.main)
+        else:
+            formats = mixes.choose(mix, self._shapes, self._source.metadata, bool(self._recoder.imatrix))
+        formats = mixes.fitted(formats | self._overridden, self._shapes)
+        self._check_sources(name for name in formats if formats[name] is not self._source.tensors[name].format)
+        return formats
+
+    def sized(self, progress: Progress | None) -> dict[str, Format]:
+        assert self._request.size
+        fixed = mixes.fitted(self._overridden, self._shapes)
+        shapes = {name: self._shapes[name] for name in self._matrices if name not in fixed}
+        self._check_sources(
+            [*shapes, *(name for name in fixed if fixed[name] is not self._source.tensors[name].format)]
+        )
+        smallest = {name: sizing.candidates(shape)[0] for name, shape in shapes.items()}
+        least = rewritten_size(self._source, **self.edits(smallest | fixed))
+        if least > self._request.size:
+            raise RequestError(
+                f"this model needs at least {math.ceil(least / 2**20):,} MiB ({least:,} bytes); allow more"
+            )
+        probes = {name: sizing.probe(shape) for name, shape in shapes.items()}
+        harms = sensitivity.measure(self._source, self._recoder, probes, self._request.threads, progress)
+        options = {name: self._options(name, harms[name]) for name in shapes}
+        return sizing.allocate(options, self._request.size - least) | fixed
+
+    def edits(self, formats: Mapping[str, Format]) -> dict[str, Any]:
+        """The arguments for `rewrite`."""
+        architecture = self._source.metadata.text("general.architecture")
+        kept = {
+            name: Tensor(tensor.shape, partial(_checked, tensor), tensor.format.name)
+            for name, tensor in self._source.tensors.items()
+        }
+        changed = {name: format for name, format in formats.items() if format.name != kept[name].encoded}
+        metadata = (self._request.mix or self._nearest_mix(formats)).metadata | self._imatrix_metadata()
+        return {"metadata": metadata, "tensors": kept | self._recoder.recoded(changed, architecture)}
+
+    def _options(self, name: str, harm: float) -> dict[Format, tuple[int, float]]:
+        alignment, weights = self._source.metadata.integer("general.alignment", 32), math.prod(self._shapes[name])
+        errors = sizing.relative_errors(self._recoder, name)
+        self._source.tensors[name].drop_pages()
+        return {f: (-(-weights // f.block * f.size // alignment) * alignment, harm * errors[f]) for f in errors}
+
+    def _overrides(self) -> dict[str, Format]:
+        """The first pattern that is found in a tensor's name gives its format."""
+        formats: dict[str, Format] = {}
+        for pattern, type in self._request.overrides.items():
+            if type.upper() not in FORMATS:
+                raise UnsupportedError(f"there is no format {type[:40]!r}; choose one of {', '.join(FORMATS)}")
+            names = [name for name in filter(_searcher(pattern), self._matrices) if name not in formats]
+            if not names:
+                raise RequestError(f"the override {pattern[:80]!r} finds no matrix that is left; a dry run lists them")
+            formats |= dict.fromkeys(names, FORMATS[type.upper()])
+        return formats
+
+    def _check_sources(self, names: Iterable[str]) -> None:
+        for tensor in (self._source.tensors[name] for name in names):
+            if tensor.format.quantized and not self._request.requantize:
+                raise RequestError(
+                    f"{tensor.name} is already {tensor.format}, and quantizing twice adds errors;"
+                    " start from a file of floats, or pass --requantize to `puna quantize`"
+                )
+
+    def _check_imatrix(self, imatrix: imatrix_file.Imatrix) -> None:
+        missing = [name for name in self._matrices if imatrix.importance(name, self._shapes[name]) is None]
+        if len(missing) == len(self._matrices):
+            raise RequestError("the importance matrix has none of this model's tensors; make one from this model")
+        if inner := [name for name in missing if mixes.role_of(name) not in ("head", "embedding")]:
+            log.warning("the importance matrix lacks %d tensors, such as %s", len(inner), inner[0])
+
+    def _imatrix_metadata(self) -> dict[str, Any]:
+        """None removes what the source said of an earlier one."""
+        imatrix, path = self._recoder.imatrix, self._request.imatrix
+        if not (imatrix and path):
+            return dict.fromkeys(_IMATRIX_KEYS)
+        name = path.name.encode(errors="replace").decode()
+        values = name, next(iter(imatrix.datasets), None), len(imatrix.entries), imatrix.chunk_count or None
+        return dict(zip(_IMATRIX_KEYS, values))
+
+    def _nearest_mix(self, formats: Mapping[str, Format]) -> Mix:
+        """A file must name a mix, so it names one whose main format is the one that holds most of its weights."""
+        weights = Counter[Format]()
+        for name, format in formats.items():
+            weights[format] += math.prod(self._shapes[name])
+        return max(mixes.MIXES.values(), key=lambda mix: weights[mix.main])
+
+
+def _searcher(pattern: str) -> Callable[[str], object]:
+    try:
+        return re.compile(pattern).search
+    except (re.error, RecursionError, OverflowError) as error:
+        raise RequestError(f"the override {pattern[:80]!r} is not a regular expression: {error}") from error
+
+
+def _checked(tensor: gguf.Tensor) -> Bytes:
+    if not tensor.format.quantized and not np.isfinite(tensor.data.view(FLOAT_TYPES[tensor.format])).all():
+        raise unfit(tensor, tensor.format)
+    return tensor.data
