@@ -1,6 +1,7 @@
 """Where a projector comes from."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support.tiny import tiny
 
 import puna
 from puna import gguf, store
+from puna.models.vision import registry
 from puna.store.projectors import beside
 
 
@@ -82,3 +84,16 @@ def test_it_is_planned_for_but_compiled_only_for_an_image(model, tmp_path):
     with puna.load(model.gguf) as loaded:
         loaded.generate("Why", max_tokens=1)
         assert not loaded._engine._scheduler.runner.viewer._stages
+
+
+def test_an_encoder_within_the_models_own_file(model, tmp_path, monkeypatch):
+    text, projector = gguf.read(shutil.copy(model.gguf, tmp_path)), gguf.read(model.projector)
+    keys = {key.replace("clip.", "llama."): value for key, value in projector.metadata.items() if ".vision." in key}
+    tensors = {name.replace(".ln1.", ".layer_norm1."): tensor for name, tensor in projector.tensors.items()}
+    combined = replace(text, metadata=gguf.Metadata({**text.metadata, **keys}), embedded=tensors)
+    expected = logits(model, puna.load(model.gguf))
+    monkeypatch.setattr(gguf, "read", lambda path: combined)
+    assert not puna.load(text.path).sees
+    translator = registry.Translator("idefics3", lambda draft: draft.rename(r"\.layer_norm1\.", ".ln1."))
+    monkeypatch.setitem(registry._translators, "llama", translator)
+    assert np.array_equal(logits(model, puna.load(text.path)), expected)

@@ -1,6 +1,7 @@
 """Every way of sending an image gives the model the same prompt."""
 
 import base64
+from unittest import mock
 
 import pytest
 from support.command import puna_command, refusal
@@ -75,6 +76,16 @@ def test_a_template_that_knows_no_images_and_a_tools_result(path):
         assert model.chat(messages, max_tokens=1).usage.prompt_tokens == len(model.chat_tokens(messages))
 
 
+def test_an_image_is_decoded_again_only_if_it_must_be_encoded(path, expected, monkeypatch):
+    monkeypatch.setattr("puna.api.images.CUT_BYTES", 0)
+    with puna.load(path) as model:
+        vision = model._prompts.images.vision
+        monkeypatch.setattr(vision, "cut", cut := mock.Mock(wraps=vision.cut))
+        model.chat_tokens(QUESTION, images=DATA)
+        assert [model.chat(QUESTION, images=DATA, **GREEDY).tokens for _ in range(3)] == [expected.tokens] * 3
+    assert cut.call_count == 2
+
+
 def test_limits(path, model):
     with pytest.raises(puna.RequestError, match="2 of <image>, but there are 1 images"):
         model.generate("<image><image>", images=DATA)
@@ -119,6 +130,12 @@ def test_ollama(ollama_client, model, path, expected):
     assert (
         ollama_client.generate(path, raw, images=[DATA], raw=True, options=options).response.lstrip() == expected.text
     )
+    crowded = [
+        *said("?", images=[DATA] * 100),
+        {"role": "assistant", "content": "Many."},
+        *said(QUESTION, images=[DATA]),
+    ]
+    assert ollama_client.chat(path, crowded, options=options).message.content == expected.text
     assert "vision" in ollama_client.show(path).capabilities
     assert {each.model for each in ollama_client.list().models if "clip" in each.details.families} == {path}
 

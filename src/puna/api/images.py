@@ -3,8 +3,9 @@
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,12 +68,26 @@ class Attached:
         )
 
 
+class _Views(Sequence[Any]):
+    """Views that are made only if the engine turns out to need them."""
+
+    def __init__(self, count: int, make: Callable[[], Sequence[Any]]) -> None:
+        self._count, self._make = count, cache(make)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._make()[index]
+
+
 class Images:
-    """Keeps the latest images as they were cut, so that a conversation does not decode its own again in each turn."""
+    """Remembers how images were cut, and the views of the latest, so that a conversation's are decoded only once."""
 
     def __init__(self, vision: Vision | None, context: int) -> None:
         self.vision, self._context = vision, context
-        self._latest: OrderedDict[bytes, Cut] = OrderedDict()
+        self._outlines: OrderedDict[bytes, tuple[int, Sequence[str | int | Slots]]] = OrderedDict()
+        self._views: OrderedDict[bytes, Sequence[Any]] = OrderedDict()
         self._lock = threading.Lock()
 
     def attach(self, images: Mapping[str, object]) -> "tuple[Shown, Attached]":
@@ -100,11 +115,20 @@ class Images:
 
         named = given(image, what)
         with self._lock:  # one at a time, which also bounds the memory that decoding takes
-            cut = self._latest.pop(named.digest, None) or vision.cut(named.pixels())
-            self._latest[named.digest] = cut
-            while sum(view.nbytes for kept in self._latest.values() for view in kept.views) > CUT_BYTES:
-                self._latest.popitem(last=False)
-        return named.digest, cut
+            if named.digest not in self._outlines:
+                return named.digest, self._remembered(named.digest, vision.cut(named.pixels()))
+            self._outlines.move_to_end(named.digest)
+            count, parts = self._outlines[named.digest]
+            views = self._views.get(named.digest) or _Views(count, lambda: vision.cut(named.pixels()).views)
+        return named.digest, Cut(views, parts)
+
+    def _remembered(self, digest: bytes, cut: Cut) -> Cut:
+        self._outlines[digest], self._views[digest] = (len(cut.views), cut.parts), list(cut.views)
+        if len(self._outlines) > MOST_IMAGES:
+            self._outlines.popitem(last=False)
+        while sum(view.nbytes for views in self._views.values() for view in views) > CUT_BYTES:
+            self._views.popitem(last=False)
+        return cut
 
 
 def listed(images: Any) -> dict[str, object]:

@@ -10,7 +10,7 @@ def _config(tokenizer):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     return {
         "text_config": text | {"pad_token_id": 0},
-        "vision_config": sizes | {"image_size": 32, "patch_size": 4},
+        "vision_config": sizes | {"image_size": 34, "patch_size": 4},
         "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
         "pad_token_id": 0,
     }
@@ -28,12 +28,12 @@ VARIANTS = {
         + [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)],
         "<image>",
         _config,
-        lambda: transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32}),
+        lambda: transformers.Idefics3ImageProcessorPil(size={"longest_edge": 68}, max_image_size={"longest_edge": 34}),
         _inputs,
         "{% for message in messages %}{{ message.role }}:{% if message.content is string %} {{ message.content }}"
         "{% else %}{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
         "{% endif %}<|im_end|>\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}",
-        plain_size=(64, 64),
+        plain_size=(68, 68),
         plain_rows=64,
         vocabulary=lambda folder: vocabularies.byte_level(folder, vocabularies.CORPUS + ["\n\n"] * 20),  # for llama.cpp
     )

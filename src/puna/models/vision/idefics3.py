@@ -22,8 +22,8 @@ class Idefics3(Vision):
         super().__init__(w, text, most_tokens)
         c = w.config
         self._tile, self._shuffle = c.count("image_size", high=_LONGEST), c.count("projector.scale_factor", 2)
-        nn.require(self._tile % (self.patch * self._shuffle) == 0, "an image's patches do not form whole groups")
         self._side = self._tile // self.patch
+        nn.require(self._side and self._side % self._shuffle == 0, "an image's patches do not form whole groups")
         self._slots = Slots((self._side // self._shuffle) ** 2, self.placeholder)
         self._longest = min(c.count("preproc_image_size", self._tile), _LONGEST)
         if most_tokens:  # a square of tiles, and the whole
@@ -72,7 +72,9 @@ class Idefics3(Vision):
         return (across, along) if width >= height else (along, across)
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
-        x = compute(self._see, shaping.patches(view, self.patch, self.mean, self.deviation), self._positions())
+        covered = slice(self._side * self.patch)  # a tile may end in part of a patch
+        patches = shaping.patches(view[covered, covered], self.patch, self.mean, self.deviation)
+        x = compute(self._see, patches, self._positions())
         return compute(self._project, shaping.merged(x.reshape(self._side, self._side, -1), self._shuffle))
 
 
@@ -83,11 +85,12 @@ def convert(model: Checkpoint) -> None:
     config.assume(hidden_size=1152, intermediate_size=3072, num_hidden_layers=12, num_attention_heads=16)
     config.assume(image_size=224, patch_size=32)
     config.require(hidden_act="gelu_pytorch_tanh")
-    processor.require(resample=1, max_image_size={"longest_edge": config.count("image_size")}, do_image_splitting=True)
+    processor.require(resample=1, max_image_size={"longest_edge": config.count("image_size")})
     hugging_face.describe_tower(model)
+    size = processor.section("size" if processor.get("do_image_splitting", bool, True) else "max_image_size")
     model.metadata |= {
         "use_gelu": True,
         "vision.projector.scale_factor": whole.count("scale_factor", 2),
-        "vision.preproc_image_size": processor.section("size").count("longest_edge"),
+        "vision.preproc_image_size": size.count("longest_edge"),
     }
     model.drop(r"^(?!model\.(vision_model|connector)\.)")

@@ -95,7 +95,7 @@ def _begin(model: puna.Model, call: Generate, prompt: Prompt | None) -> tuple[As
     if call.drop_turns:
         context: int = min(model.context, options.get("max_context", model.context))
         room = context - min(context // _REPLY_SHARE, options.get("max_tokens", context) or 0)
-        messages = _newest(messages, lambda kept: len(model.chat_tokens(kept, **shaping)) <= room)
+        messages = _newest(messages, lambda kept: _fits(model, kept, shaping, room))
     return model.achat_stream(messages, **options), len(call.messages) - len(messages)
 
 
@@ -106,6 +106,13 @@ def _refuse_far_too_long(model: puna.Model, contents: list[Any]) -> None:
         raise puna.ContextError(
             f"the prompt has over {least} tokens, but the context holds {model.context}; shorten it"
         )
+
+
+def _fits(model: puna.Model, messages: list[Json], options: Json, room: int) -> bool:
+    try:
+        return len(model.chat_tokens(messages, **options)) <= room
+    except puna.ContextError:  # their images alone are too many
+        return False
 
 
 def _newest(messages: list[Json], fits: Callable[[list[Json]], bool]) -> list[Json]:
