@@ -49,6 +49,8 @@ class Function:
 
 
 _block: ContextVar[list[Op]] = ContextVar("block")
+# Whether the kernel being traced is for a GPU, whose plain integers have 32 bits and which has an exponential.
+for_gpu = ContextVar("for_gpu", default=False)
 
 
 def emit(name: str, type: Type | None, *operands: Op, detail: Any = None) -> Op:

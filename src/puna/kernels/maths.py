@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from puna.kernels.form import F32, F64, I32, I64, U16, U32
+from puna.kernels.form import F32, F64, I32, I64, U16, U32, for_gpu
 from puna.kernels.language import fma, maximum, minimum, select
-from puna.kernels.values import Value, constant
+from puna.kernels.values import Value, apply, constant
 
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float32's low bits
 
@@ -26,6 +26,8 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def exp(x: Value) -> Value:
     """Exactly 1 at 0, exactly 0 below -87, and finite above 88."""
     bounded = minimum(88.0, x)
+    if for_gpu.get():  # whose compilers would also simplify the rounding away
+        return select(x < -87.0, 0.0, apply("exp2", bounded * (1 / math.log(2))))
     shifted = fma(bounded, 1 / math.log(2), _ROUNDER)
     power = shifted - _ROUNDER
     rest = fma(power, 0.693359375 - math.log(2), fma(power, -0.693359375, bounded))
@@ -68,7 +70,11 @@ def erf(x: Value) -> Value:
 def cosine_and_sine(angle: Value) -> tuple[Value, Value]:
     """For angles that are not negative. Whole turns are removed in float64, so large ones lose nothing."""
     turns = angle.to(F64) * (0.5 / math.pi)
-    half = (turns - (turns + 0.5).to(I64).to(F64)) * math.pi
+    return from_half_angle((turns - (turns + 0.5).to(I64).to(F64)) * math.pi)
+
+
+def from_half_angle(half: Value) -> tuple[Value, Value]:
+    """The cosine and sine of twice an angle that is within a quarter of a turn of zero."""
     series = [(-1) ** (n // 2) / math.factorial(n) for n in range(14)]
     cosine, sine = polynomial(half * half, series[0::2]), half * polynomial(half * half, series[1::2])
     return (cosine * cosine - sine * sine).to(F32), (2.0 * sine * cosine).to(F32)
@@ -83,8 +89,12 @@ def widen_half(bits: Value) -> Value:
 
 
 def narrow_half(x: Value) -> Value:
+    return half_bits(x).to(U16)
+
+
+def half_bits(x: Value) -> Value:
     """The bits of the nearest float16 to a number in its range, without an instruction for it."""
     word, magnitude = x.view(U32), abs(x).view(U32)
     normal = magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1) >> 13
     subnormal = nearest(abs(x) * 2.0**24).view(U32)
-    return (select(abs(x) < 2.0**-14, subnormal, normal) | word >> 16 & 0x8000).to(U16)
+    return select(abs(x) < 2.0**-14, subnormal, normal) | word >> 16 & 0x8000

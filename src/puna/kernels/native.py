@@ -17,7 +17,7 @@ LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 # Kernels are tiled and vectorized by hand, so they need only cleaning up.
 _PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "new_gvn", "instruction_combine")
 
-_lock = threading.Lock()
+llvm_lock = threading.Lock()
 _libraries: list[Any] = []  # code is unloaded when its library is collected
 
 
@@ -85,12 +85,12 @@ def _optimized(function: Function, processor: Processor) -> Any:
 
 
 def compile_object(function: Function, processor: Processor) -> bytes:
-    with _lock:
+    with llvm_lock:
         return bytes(_machine(processor).emit_object(_optimized(function, processor)))
 
 
 def assembly(function: Function, processor: Processor) -> str:
-    with _lock:
+    with llvm_lock:
         return str(_machine(processor).emit_assembly(_optimized(function, processor)))
 
 
@@ -104,7 +104,7 @@ def _linker() -> Any:
 
 def load_object(code: bytes) -> int:
     """The address of an object's function, which stays valid for the life of the process."""
-    with _lock:
+    with llvm_lock:
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(ENTRY)
         _libraries.append(builder.link(_linker(), f"puna{len(_libraries)}"))
         return int(_libraries[-1][ENTRY])

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from puna.kernels.form import ADDRESS, BOOL, I64, Op, Type, emit
+from puna.kernels.form import ADDRESS, BOOL, I32, I64, Op, Type, emit, for_gpu
 
 
 def _binary(name: str, swap: bool = False) -> Callable[[Value, Operand], Value]:
@@ -105,7 +105,8 @@ def as_type(type: Type, operand: Operand) -> Value:
 
 
 def alike(*operands: Operand) -> list[Value]:
-    type = max((x.type for x in operands if isinstance(x, Value)), key=lambda t: t.lanes, default=I64)
+    types = [x.type for x in operands if isinstance(x, Value)] or [I32 if for_gpu.get() else I64]
+    type = max(types, key=lambda t: t.lanes)
     return [as_type(type, operand) for operand in operands]
 
 

@@ -1,0 +1,171 @@
+"""The kernel language on a GPU, where many threads run one function on scalars, in teams that share some memory.
+
+Only what both CUDA and WebGPU have is here. All memory is arrays of 32-bit words, there are no 64-bit numbers, and an
+integer that is divided is never negative. Nothing depends on how a GPU groups its threads, except `multiply_tiles`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.kernels.form import ADDRESS, F32, I32, U32, Function, Op, Type, emit, for_gpu
+from puna.kernels.language import trace
+from puna.kernels.values import Index, Operand, Pointer, Record, Value, as_type, element_of
+
+QUAD = 4  # words in the widest load
+WARP = 32  # threads that multiply tiles together
+WRITES = ("write", "add_atomically", "raise_atomically")  # the operations that change the array that is their operand
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Each parameter of the function is an array."""
+
+    function: Function
+    threads: int  # in a team
+
+    def operations(self) -> Iterator[Op]:
+        waiting = list(self.function.body)
+        while waiting:
+            yield (op := waiting.pop())
+            waiting += op.body or ()
+
+    def written(self) -> set[Op]:
+        return {op.operands[0] for op in self.operations() if op.name in WRITES}
+
+
+def trace_kernel(body: Callable[[list[Op]], None], arrays: int, threads: int) -> Kernel:
+    token = for_gpu.set(True)
+    try:
+        return Kernel(trace(lambda *values: body([x.op for x in values]), [ADDRESS] * arrays), threads)
+    finally:
+        for_gpu.reset(token)
+
+
+class Words(Pointer):
+    """A place in an array. A store of several words, or a load, must start at a multiple of their number."""
+
+    def __init__(self, op: Op, element: Type, start: Index = 0) -> None:
+        super().__init__(op, element)
+        self.start = start
+
+    def __add__(self, index: Index) -> "Words":
+        return Words(self.op, self.element, self.start + index)
+
+    def _index(self, index: Index) -> Op:
+        return as_type(I32, self.start + index).op
+
+    def __getitem__(self, index: Index) -> Value:
+        return Value(emit("read", U32, self.op, self._index(index))).view(self.element)
+
+    def __setitem__(self, index: Index, value: Operand) -> None:
+        self.put(index, [value])
+
+    def load(self, index: Index, lanes: int) -> Value:
+        assert lanes == 1
+        return self[index]
+
+    def quad(self, index: Index) -> list[Value]:
+        words = Value(emit("read", U32 * QUAD, self.op, self._index(index)))
+        return [words[i].view(self.element) for i in range(QUAD)]
+
+    def put(self, index: Index, values: Sequence[Operand]) -> None:
+        """Store one word, or a quad."""
+        emit("write", None, self.op, self._index(index), *(as_type(self.element, x).view(U32).op for x in values))
+
+    def cast(self, element: Type) -> "Words":
+        return Words(self.op, element, self.start)
+
+    def add_atomically(self, index: Index, amount: Index) -> Value:
+        """Add to an integer, and return what was there before."""
+        return self._atomically("add_atomically", index, amount)
+
+    def raise_atomically(self, index: Index, least: Index) -> Value:
+        """The same for the larger of two integers that are not negative."""
+        return self._atomically("raise_atomically", index, least)
+
+    def _atomically(self, name: str, index: Index, x: Index) -> Value:
+        return Value(emit(name, U32, self.op, self._index(index), as_type(I32, x).view(U32).op)).view(I32)
+
+
+class Fields(Record):
+    """One record of a NumPy structured array."""
+
+    def __init__(self, array: Words, dtype: np.dtype[Any], index: Index) -> None:
+        vars(self).update(_words=array + index * (dtype.itemsize // 4), _fields=dtype.fields)
+
+    def _pointer(self, name: str) -> Words:
+        dtype, offset = vars(self)["_fields"][name]
+        return (vars(self)["_words"] + offset // 4).cast(element_of(dtype))
+
+    def halves(self, name: str) -> tuple[Value, Value]:
+        """The low and the high word of a 64-bit field."""
+        words = self._pointer(name).cast(U32)
+        return words[0], words[1]
+
+
+def shared(element: Type, count: int) -> Words:
+    """An array for the threads of one team."""
+    return Words(emit("shared", ADDRESS, detail=-(-count // QUAD) * QUAD), element)
+
+
+def constants(array: NDArray[np.uint32]) -> Words:
+    return Words(Op("table", ADDRESS, detail=array.tobytes()), U32)
+
+
+def thread_number() -> Value:
+    return Value(emit("thread", I32))
+
+
+def team_number(axis: int) -> Value:
+    """The team's place along one of the three axes of its launch."""
+    return Value(emit("team", I32, detail=axis))
+
+
+def barrier(storage: bool = False) -> None:
+    """Wait for the whole team, and see its writes to shared arrays or, with `storage`, to all arrays."""
+    emit("barrier", None, detail=storage)
+
+
+def agreed(array: Words) -> Value:
+    """A shared array's first word, read between two barriers. WebGPU lets a barrier depend on no other shared word."""
+    return Value(emit("agreed", U32, array.op)).view(array.element)
+
+
+def four_bytes(numbers: Sequence[Value]) -> Value:
+    """A word of the low bytes of four integers."""
+    a, b, c, d = ((number.view(U32) & 255) << 8 * i for i, number in enumerate(numbers))
+    return a | b | c | d
+
+
+def dot_bytes(a: Value, b: Value, total: Value) -> Value:
+    """A total plus the products of the four signed bytes of two words."""
+    return Value(emit("dot_bytes", I32, a.op, b.op, total.op))
+
+
+def half_of(word: Value, which: int = 0) -> Value:
+    """The low or the high float16 of a word."""
+    return Value(emit("half_of", F32, word.op, detail=which))
+
+
+def two_halves(low: Value, high: Value) -> Value:
+    """A word of two float16. WebGPU may round them either way, and the numbers must be within their range."""
+    return Value(emit("two_halves", U32, low.op, high.op))
+
+
+def translate(table: Sequence[int], word: Value) -> Value:
+    """Each byte, which is under 16, replaced by its entry of 16."""
+    return Value(emit("translate", U32, word.op, detail=np.array(table, np.uint8).view("<u4").tolist()))
+
+
+def multiply_tiles(a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
+    """Sums [16, 8] plus a [16, 16] times the transpose of b [8, 16], on NVIDIA's tensor cores.
+
+    Thread 4 * g + t of a warp has words of two float16. Its `a` are words t of rows g and g + 8, then words t + 4 of
+    those rows. Its `b` are words t and t + 4 of row g. Its sums are columns 2t and 2t + 1 of row g, then of row g + 8.
+    """
+    result = Value(emit("multiply_tiles", F32 * 4, *(x.op for x in (*a, *b, *sums))))
+    return [result[i] for i in range(4)]
