@@ -19,6 +19,8 @@ from shapes import SHAPES, write_random_model
 from puna.files import replacing
 from puna.tools.convert import convert
 
+os.environ["PUNA_DEVICE"] = "cpu"  # as for the peers, even where a GPU could be used
+
 CACHE = platformdirs.user_cache_path("puna-benchmarks", appauthor=False)
 REPOSITORIES = {
     "1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",

@@ -4,12 +4,13 @@ from collections import defaultdict
 
 from puna.backends.cases import CASES, Trial
 from puna.backends.cpu.lowering import lower
+from puna.backends.gpu.lowering import lower as gpu_lower
 from puna.backends.reference import ReferenceBackend
 from puna.backends.reference.operations import compute
 from puna.quant import FORMATS
 
 # The function with which each back end registers its operations.
-BACKENDS = {"reference": compute, "cpu": lower}
+BACKENDS = {"reference": compute, "cpu": lower, "gpu": gpu_lower}
 
 INTRODUCTION = """\
 # Operations and formats

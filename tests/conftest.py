@@ -16,4 +16,5 @@ def home(tmp_path_factory):
         patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         patch.setenv("PUNA_REGISTRY", "none")  # no test may reach Ollama's registry
         patch.delenv("OLLAMA_HOST", raising=False)  # nor the user's server
+        patch.setenv("PUNA_DEVICE", "cpu")  # tests of GPUs name them
         yield

@@ -25,5 +25,9 @@ class ContextError(RequestError):
     """A prompt has more tokens than the context holds."""
 
 
+class DeviceError(PunaError):
+    """A GPU is missing or cannot be used."""
+
+
 class ResourceError(PunaError):
     """The machine lacks the memory, disk space or permission for the job."""

@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support.gpus import web
 
 from puna.backends import Memory
 from puna.backends.cases.rig import Rig
 from puna.backends.cpu import CpuBackend
 from puna.backends.cpu.target import supported
+from puna.backends.gpu import GpuBackend
 from puna.backends.reference import ReferenceBackend
 from puna.graph.build import build
 from puna.graph.layout import Layout
@@ -37,6 +39,7 @@ LOGITS[3] = np.round(LOGITS[3])  # many ties
 LOGITS[4, -1], LOGITS[5, 17] = np.nan, np.inf
 HISTORY = np.argsort(-LOGITS[0])[np.random.default_rng(1).integers(0, 4, 64)]  # likely tokens, with repetitions
 BACKENDS = {"reference": ReferenceBackend} | {t.name: lambda t=t: CpuBackend(t, threads=2) for t in supported()}
+BACKENDS["webgpu"] = lambda: GpuBackend(web())
 BEST = supported()[0].name
 
 
@@ -51,7 +54,7 @@ def sample(backend, logits=0, rows=ROWS, bias=None, allowed=None, seen=None, **s
     """Draws from one row of logits with many different random keys."""
     step, program = compiled(backend)
     bias, masked = bias or {}, allowed is not None
-    step.token_count[0] = step.output_count[0] = rows
+    step.token_count[0], step.output_count[0], step.run_count[0] = rows, rows, 1
     step.tokens["id"], step.outputs["token"] = logits, np.arange(ROWS)
     step.outputs["seen"] = 40 + np.arange(ROWS) % 24 if seen is None else seen
     step.outputs["random"] = np.arange(ROWS, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
@@ -126,7 +129,7 @@ def test_draws_follow_the_softmax():
     assert ((counts - expected) ** 2 / expected).sum() < 15.1  # the 99th percentile of chi-squared with 5 degrees
 
 
-@pytest.mark.parametrize("backend", ["reference", BEST])
+@pytest.mark.parametrize("backend", ["reference", BEST, "webgpu"])
 @pytest.mark.parametrize(("logits", "count"), [(0, 1), (0, 128), (3, 20)])
 def test_top_logprobs_are_the_models_own_and_ties_go_by_id(backend, logits, count):
     sample(backend, logits, rows=1, top_logprobs=count, bias={9: 50.0}, temperature=0.3)
@@ -135,7 +138,7 @@ def test_top_logprobs_are_the_models_own_and_ties_go_by_id(backend, logits, coun
     np.testing.assert_allclose(step.top_logprobs[0, :count], expected[step.top_ids[0, :count]], atol=1e-5)
 
 
-@pytest.mark.parametrize("backend", ["reference", BEST])
+@pytest.mark.parametrize("backend", ["reference", BEST, "webgpu"])
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("case", [{"logits": 4}, {"logits": 5}, {"allowed": []}], ids=str)
 def test_nothing_is_picked_from_damaged_logits_or_an_empty_mask(backend, temperature, case):

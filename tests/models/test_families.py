@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from support import llama_cpp, relative_error
 from support.edits import loaded_with
+from support.outputs import puna_output
 from support.tiny import FAMILIES, STATES, VARIANTS, build, tiny
 
 import puna
-from puna.engine.messages import Encode
 from puna.gguf import read
 
 BOTH = [name for name, variant in VARIANTS.items() if variant.oracle == "both"]
@@ -19,18 +19,6 @@ def llama_cpp_output(model, path=None):
     if model.variant.output == "logits":
         return llama_cpp.logits(path or model.gguf, model.tokens, model.decoder_tokens)
     return llama_cpp.embedding(path or model.gguf, model.tokens)
-
-
-def puna_output(model, loaded):
-    with loaded:
-        if model.decoder_tokens:
-            return loaded.logits(model.decoder_tokens, source=model.tokens)
-        if model.variant.output == "logits":
-            return loaded.logits(model.tokens)
-        # `embed` and `rerank` take only text.
-        pooling = "none" if model.variant.output == "states" else loaded._prompts.pooling
-        (rows,) = loaded._events(Encode([model.tokens], pooling))
-        return rows.values
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])

@@ -16,7 +16,7 @@ from puna.api.images import find_projector, optional_projector
 from puna.api.model import Model
 from puna.api.prompts import Prompts
 from puna.engine.budget import Plan
-from puna.engine.loading import Prepared, Settings, load_scheduler, open_backend, prepare, start
+from puna.engine.loading import Prepared, Settings, load_scheduler, planned_backend, prepare, start
 from puna.engine.options import checked
 from puna.errors import RequestError
 from puna.store import Source, resolve
@@ -89,6 +89,7 @@ def load(
     context: int | None = None,
     memory: int | None = None,
     device: str = "auto",
+    gpu_memory: int | None = None,
     speculate: bool = True,
     draft: Name | None = None,
     kv_type: str = "f16",
@@ -106,7 +107,8 @@ def load(
     bytes, to what is available. `draft` names a small model of the same vocabulary to guess ahead. `chat_template` is
     used instead of the model's: a name such as "chatml", a path, or Jinja source. `projector` is the mmproj file, if it
     is not beside the model's, and `image_tokens` the most that an image may take. `progress` is called with bytes done
-    and their total while downloading or converting. docs/cluster.md has `cluster`, `replicas` and `stages`.
+    and their total while downloading or converting. docs/gpu.md has `device` and `gpu_memory`, and docs/cluster.md
+    has `cluster`, `replicas` and `stages`.
     """
     template = None
     if chat_template is not None:
@@ -115,7 +117,7 @@ def load(
         template = template_source(chat_template)
     source = _resolve(name, progress)
     settings: dict[str, Any] = {"threads": threads, "context": context, "memory": memory, "device": device}
-    settings |= {"speculate": speculate, "draft": draft, "kv_type": kv_type}
+    settings |= {"speculate": speculate, "draft": draft, "kv_type": kv_type, "gpu_memory": gpu_memory}
     settings |= {"projector": projector, "image_tokens": image_tokens}
     if cluster is not None:
         return _on_cluster(source, settings, {"cluster": cluster, "replicas": replicas, "stages": stages}, template)
@@ -123,7 +125,7 @@ def load(
         raise RequestError("replicas and stages need a cluster; give its address, or local")
     prepared = _prepare(source, progress=progress, **settings)
     defaults = stored.defaults(source, prepared.file.metadata)
-    backend = open_backend(prepared.settings, prepared.plan.mapped)  # first, so that repacking can start at once
+    backend = planned_backend(prepared)  # first, so that repacking can start at once
     with ThreadPoolExecutor(1) as pool:  # the weights are repacked by native threads while the rest is made ready
         loading = pool.submit(load_scheduler, prepared, backend)
         prompts = _prompts(source, prepared, template)
@@ -154,6 +156,8 @@ def fit(
     *,
     context: int | None = None,
     memory: int | None = None,
+    device: str = "auto",
+    gpu_memory: int | None = None,
     draft: Name | None = None,
     kv_type: str = "f16",
     projector: Name | None = None,
@@ -162,6 +166,7 @@ def fit(
 ) -> Plan:
     """The memory plan that `load` would follow. No weights are loaded."""
     settings = {"context": context, "memory": memory, "kv_type": kv_type, "image_tokens": image_tokens}
+    settings |= {"device": device, "gpu_memory": gpu_memory}
     return _prepare(_resolve(name, progress), draft, projector, progress, **settings).plan
 
 

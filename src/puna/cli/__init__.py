@@ -61,4 +61,6 @@ def main() -> None:
 
     A MODEL is a GGUF file, a Hugging Face folder, or a Hugging Face or Ollama name: [owner/]model[:tag].
     """
-    logging.getLogger("puna").addHandler(Notes(logging.WARNING))
+    log = logging.getLogger("puna")
+    log.setLevel(logging.INFO)
+    log.addHandler(Notes())

@@ -36,9 +36,14 @@ def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[cli
     """The keywords of `puna.load`."""
     from puna.engine.loading import Settings
 
-    memory = click.Option(["--memory"], type=parse_size, metavar="SIZE", help="The most to use, such as 6G or 500M.")
+    sizes = {
+        "memory": click.Option(
+            ["--memory"], type=parse_size, metavar="SIZE", help="The most to use, such as 6G or 500M."
+        ),
+        "gpu_memory": click.Option(["--gpu-memory"], type=parse_size, metavar="SIZE", help="The same for each GPU."),
+    }
     flags = [
-        *(memory if flag.name == memory.name else flag for flag in _struct_flags(Settings)),
+        *(sizes.get(flag.name or "", flag) for flag in _struct_flags(Settings)),
         click.Option(["--draft"], metavar="MODEL", help="A small model of the same vocabulary, to guess ahead."),
         click.Option(["--chat-template"], metavar="NAME|FILE", help="A template to use instead of the model's."),
         click.Option(["--cluster"], metavar="ADDRESS", help="Run on Ray: the head's HOST:PORT, auto, or local."),

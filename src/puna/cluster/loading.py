@@ -57,6 +57,7 @@ def prepare(
 
 
 def _plan(preparing: Preparing, memories: list[int]) -> Prepared:
+    preparing = partial(preparing, device="cpu", gpu_memory=None)  # this machine's GPUs say nothing of the nodes'
     if len(memories) == 1:
         return preparing(memory=memories[0])
     prepared = preparing(memory=sum(memories), speculate=False)

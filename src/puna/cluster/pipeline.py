@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from puna.cluster import patches
 from puna.cluster.nodes import Seat, on
-from puna.cluster.splitting import Preparing, check_context, piece_bytes, split
+from puna.cluster.splitting import Preparing, check_context, split
 from puna.cluster.stage import Change, Stage
 from puna.engine.drafting import Speculator
 from puna.engine.jobs import Job
@@ -21,6 +21,7 @@ from puna.engine.loading import open_backend
 from puna.engine.runner import Run, Runner
 from puna.engine.scheduler import Scheduler
 from puna.state.pool import Pool
+from puna.state.store import piece_bytes
 
 _STEP_TOKENS = 128  # so that the chunks of even a short prompt are in different stages at once
 _NO_RESULTS = np.zeros((0, 0), np.float32)

@@ -14,7 +14,7 @@ from puna.graph.build import Graph, tensors_of
 from puna.graph.layout import Layout
 from puna.graph.partition import layers, partition, with_own_state
 from puna.models.trace import Traced
-from puna.state.store import bytes_for
+from puna.state.store import bytes_for, piece_bytes
 
 # Prepares the model, with the settings that it is given in place of the caller's.
 Preparing = partial[Prepared]
@@ -72,11 +72,6 @@ def shares(model: Traced, cuts: list[int]) -> list[Share]:
         layout.state_width, vision = whole.state_width, None if segment.place else model.vision
         parts.append(Share(replace(model, decoder=graph, layout=layout, vision=vision), segment.passed))
     return parts
-
-
-def piece_bytes(layout: Layout) -> list[int]:
-    """Of a page of each cache, and then of a slot."""
-    return [*(cache.page_bytes for cache in layout.caches), 4 * layout.slot_floats]
 
 
 def check_context(plan: Plan) -> None:

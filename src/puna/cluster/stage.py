@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from puna.backends import Memory
 from puna.cluster import patches
 from puna.cluster.patches import Patch
-from puna.cluster.splitting import Preparing, Split, piece_bytes, shares
+from puna.cluster.splitting import Preparing, Split, shares
 from puna.engine.budget import capacity
 from puna.engine.loading import open_backend
 from puna.graph.step import Step
 from puna.state.pool import Pool
+from puna.state.store import piece_bytes
 
 # The number of a pool, one of its methods, and the arguments.
 Change = tuple[int, Literal["take", "drop", "copy"], tuple[int, ...]]

@@ -1,13 +1,16 @@
 """The memory plan, made before anything is loaded."""
 
 from bisect import bisect_right
+from collections.abc import Container
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from puna.errors import RequestError, ResourceError
-from puna.graph.build import Graph
+from puna.graph.build import Graph, tensors_of
+from puna.graph.keepers import state_of
 from puna.graph.plan import Life, plan
 from puna.graph.step import MAX_RUNS
-from puna.graph.value import Rows
+from puna.graph.value import Rows, Value
 from puna.models.trace import Traced
 from puna.nn.vision import Stage
 from puna.state.store import bytes_for
@@ -25,9 +28,30 @@ def capacity(model: Traced, context: int) -> int:
     return max(STEP_TOKENS, context) if model.encoder else STEP_TOKENS + model.layout.longest_span
 
 
+class Limits(NamedTuple):
+    """What GPUs allow a model."""
+
+    pieces: list[int | None]  # of each cache, and then of the slots
+    step_tokens: int
+
+
+NO_LIMITS = Limits([], STEP_TOKENS)
+
+
+@dataclass(frozen=True)
+class GpuPlan:
+    name: str
+    layers: int
+    expert_layers: int  # whose experts it has
+    available: int
+    weights: int
+    scratch: int
+    cache: int
+
+
 @dataclass(frozen=True)
 class Plan:
-    """Sizes are in bytes."""
+    """Sizes are in bytes, and leave out what is on `gpus`."""
 
     available: int
     weights: int
@@ -37,6 +61,7 @@ class Plan:
     context: int
     wanted_context: int
     mapped: bool  # the weights do not fit, and are read from their file as they are needed
+    gpus: tuple[GpuPlan, ...] = ()
 
 
 def _scratch(graph: Graph, tokens: int, outputs: int) -> int:
@@ -49,35 +74,41 @@ def _scratch(graph: Graph, tokens: int, outputs: int) -> int:
     return plan(lives)[1]
 
 
-def _for_images(stages: list[Stage]) -> int:
-    def size(stage: Stage) -> int:
-        rows = stage.most_rows
-        inputs = 4 * rows * stage.layout.supplied_width
-        return inputs + _scratch(stage.graph, rows, rows) + bytes_for(stage.layout, rows, rows)
+def scratch_bytes(models: list[Traced], context: int) -> int:
+    sizes = [
+        (g, capacity(m, context), MAX_RUNS if g is m.decoder else capacity(m, context))
+        for m in models
+        for g in m.graphs
+    ]
+    return sum(_scratch(*size) for size in sizes)
 
-    return sum(map(size, stages)) + ENCODED_BYTES + CUT_BYTES if stages else 0
+
+def stage_bytes(stage: Stage) -> int:
+    """What a stage of an image encoder needs besides its weights."""
+    rows = stage.most_rows
+    inputs = 4 * rows * stage.layout.supplied_width
+    return inputs + _scratch(stage.graph, rows, rows) + bytes_for(stage.layout, rows, rows)
 
 
-def plan_memory(models: list[Traced], context: int | None, available: int) -> Plan:
+def plan_memory(models: list[Traced], context: int | None, available: int, on_gpus: Container[Value] = ()) -> Plan:
     """For a model and any draft model, which have the same context and share the cache budget."""
     trained = models[0].config.context
     if context is not None and context > trained:
         raise RequestError(f"a context of {context} tokens was asked for, but the model was trained on {trained}")
     wanted = context or trained
     stages = models[0].vision.stages if models[0].vision else []
-    graphs, images = [g for m in models for g in m.graphs] + [stage.graph for stage in stages], _for_images(stages)
-    weights = sum({t.data.ctypes.data: t.data.size for g in graphs for t in g.tensors}.values())
+    images = sum(map(stage_bytes, stages)) + ENCODED_BYTES + CUT_BYTES if stages else 0
+    graphs = [g for m in models for g in m.graphs] + [stage.graph for stage in stages]
+    own = [value for graph in graphs for value in graph.values if value not in on_gpus]
+    weights = sum({t.data.ctypes.data: t.data.size for value in own for t in tensors_of(value)}.values())
+    # With any of the cache, all of it is counted: layers share pages, and those share the system's huge pages.
+    caches = not on_gpus or any(map(state_of, own))
 
     def scratch(tokens: int) -> int:
-        sizes = [
-            (g, capacity(m, tokens), MAX_RUNS if g is m.decoder else capacity(m, tokens))
-            for m in models
-            for g in m.graphs
-        ]
-        return images + sum(_scratch(*size) for size in sizes)
+        return images + (scratch_bytes(models, tokens) if weights else 0)
 
     def cache(tokens: int) -> int:
-        return sum(bytes_for(model.layout, tokens, STEP_TOKENS) for model in models)
+        return sum(bytes_for(model.layout, tokens, STEP_TOKENS) for model in models) if caches else 0
 
     def need(tokens: int) -> int:
         return scratch(tokens) + cache(tokens)

@@ -2,27 +2,31 @@
 
 import hashlib
 import logging
+import os
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import msgspec
 
-from puna.backends import Backend
-from puna.engine.budget import STEP_TOKENS, Plan, plan_memory
+from puna.backends import Backend, devices
+from puna.engine.budget import NO_LIMITS, STEP_TOKENS, Limits, Plan, plan_memory
 from puna.engine.drafting import HeadDrafter, ModelDrafter, Speculator
 from puna.engine.engine import Engine
 from puna.engine.runner import Runner
 from puna.engine.scheduler import Scheduler
-from puna.errors import RequestError, UnsupportedError
+from puna.errors import DeviceError, RequestError, ResourceError, UnsupportedError
 from puna.gguf import Metadata, ModelFile
 from puna.models.trace import Traced, trace
 from puna.nn import Config, Task
 from puna.nn.vision import Vision
 from puna.nn.weights import Source
-from puna.state.store import bytes_for
+from puna.state.store import bytes_for, piece_bytes
 from puna.system import available_memory, usable_cores
 from puna.text import Tokenizer
+
+if TYPE_CHECKING:
+    from puna.engine.placement import Placement
 
 log = logging.getLogger("puna")
 
@@ -36,6 +40,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     context: Positive | None = None
     memory: Positive | None = None
     device: Literal["auto", "cpu", "cuda", "webgpu", "reference"] = "auto"
+    gpu_memory: Positive | None = None
     speculate: bool = True
     kv_type: Literal["f16", "q8_0", "q4_0"] = "f16"
     image_tokens: Positive | None = None
@@ -55,6 +60,7 @@ class Prepared:
     settings: Settings
     plan: Plan
     projector: Projector | None = None
+    placement: "Placement | None" = None
 
 
 def prepare(
@@ -76,10 +82,40 @@ def prepare(
         raise RequestError("kv_type has no use with a diffusion model, which keeps no cache; leave it out")
     if draft:
         _check_draft(*models, settings=settings)
-    plan = plan_memory(models, settings.context, settings.memory or available_memory())
+    plan, placement = _plan(models, settings)
     if plan.context <= models[0].config.original_context < plan.wanted_context:  # LongRoPE depends on which side it is
         models = traced(plan.context)
-    return Prepared(file, models, settings, plan, projector)
+        if placement:
+            again, placement = _plan(models, msgspec.structs.replace(settings, context=plan.context))
+            plan = replace(again, wanted_context=plan.wanted_context)
+    return Prepared(file, models, settings, plan, projector, placement)
+
+
+def _device(settings: Settings) -> str:
+    if settings.device != "auto":
+        return settings.device
+    if (device := os.environ.get("PUNA_DEVICE", "").lower() or "auto") not in ("auto", "cpu", *devices.DRIVERS):
+        raise RequestError(f"PUNA_DEVICE is {device!r}; set it to auto, cpu, {' or '.join(devices.DRIVERS)}")
+    return device
+
+
+def _plan(models: list[Traced], settings: Settings) -> tuple[Plan, "Placement | None"]:
+    """A GPU that is asked for by name must work. Otherwise the CPU stands in, and the reason is given."""
+    device, available = _device(settings), settings.memory or available_memory()
+    named = device in devices.DRIVERS
+    if named or (device == "auto" and devices.installed(devices.AUTOMATIC)):
+        from puna.engine.placement import place
+
+        try:
+            found = devices.usable(device if named else devices.AUTOMATIC, named)
+            return place(models, settings.context, available, found, settings.gpu_memory)
+        except (DeviceError, ResourceError) as error:
+            if named:
+                raise
+            log.warning("running on the CPU: %s", error)
+    elif settings.gpu_memory:
+        raise RequestError("gpu_memory has no use without a GPU; leave it out, or name the device 'webgpu' or 'cuda'")
+    return plan_memory(models, settings.context, available), None
 
 
 def _is_only_heads(file: ModelFile) -> bool:
@@ -107,15 +143,30 @@ def _check_draft(*models: Traced, settings: Settings) -> None:
 
 
 def open_backend(settings: Settings, mapped: bool) -> Backend:
+    """One device, which is the CPU unless another is named."""
     if settings.device == "reference":
         from puna.backends.reference import ReferenceBackend
 
         return ReferenceBackend()
-    if settings.device not in ("auto", "cpu"):
-        raise UnsupportedError(f"puna has no {settings.device} back end yet; use the device 'cpu'")
+    if settings.device in devices.DRIVERS:
+        from puna.backends.gpu import GpuBackend
+
+        return GpuBackend(devices.usable(settings.device, named=True)[0])
+    return _open_cpu(settings, mapped)
+
+
+def _open_cpu(settings: Settings, mapped: bool) -> Backend:
     from puna.backends.cpu import CpuBackend, checked_target
 
     return CpuBackend(checked_target(), settings.threads or usable_cores(), mapped)
+
+
+def planned_backend(prepared: Prepared) -> Backend:
+    settings, plan, placement = prepared.settings, prepared.plan, prepared.placement
+    if not placement:
+        return open_backend(settings, plan.mapped)
+    placement.announce(plan, prepared.models[0])
+    return placement.backend(partial(_open_cpu, settings, plan.mapped))
 
 
 def warn_of(plan: Plan) -> None:
@@ -125,15 +176,22 @@ def warn_of(plan: Plan) -> None:
         log.warning("the weights do not fit in memory, so they are read from the file as needed, which is slow")
 
 
+def _budget(model: Traced, plan: Plan, limits: Limits) -> int:
+    """A model's share of the processor's memory or, if that holds none of the cache, all that the GPUs do."""
+    if plan.gpus and not plan.cache:
+        return sum(size * (count or 0) for size, count in zip(piece_bytes(model.layout), limits.pieces))
+    return bytes_for(model.layout, plan.context, STEP_TOKENS) * plan.cache_budget // max(1, plan.cache)
+
+
 def load_scheduler(prepared: Prepared, backend: Backend | None = None) -> Scheduler:
     plan, settings = prepared.plan, prepared.settings
     warn_of(plan)
-    backend = backend or open_backend(settings, plan.mapped)
-    budgets = [
-        bytes_for(m.layout, plan.context, STEP_TOKENS) * plan.cache_budget // max(1, plan.cache)
-        for m in prepared.models
-    ]
-    runner, *drafts = (Runner(model, backend, plan.context, budget) for model, budget in zip(prepared.models, budgets))
+    backend = backend or planned_backend(prepared)
+    limits = prepared.placement.limits if prepared.placement else [NO_LIMITS] * len(prepared.models)
+    runner, *drafts = (
+        Runner(model, backend, plan.context, _budget(model, plan, own), own)
+        for model, own in zip(prepared.models, limits)
+    )
     drafter = (HeadDrafter if runner.model.heads else ModelDrafter)(*drafts) if drafts else None
     return Scheduler(runner, Speculator(runner, drafter) if settings.speculate else None)
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends import Backend, Memory
-from puna.engine.budget import STEP_TOKENS, capacity
+from puna.engine.budget import NO_LIMITS, STEP_TOKENS, Limits, capacity
 from puna.engine.images import Insets, Viewer
 from puna.engine.sampler import DraftSampler, Sampler
 from puna.graph.step import AS_TEXT, NONE, Step
@@ -41,13 +41,15 @@ class Run:
 
 
 class Runner:
-    def __init__(self, model: Traced, backend: Backend, context: int, budget: int) -> None:
+    def __init__(self, model: Traced, backend: Backend, context: int, budget: int, limits: Limits = NO_LIMITS) -> None:
         self.model, self.context = model, context
-        self.store = Store(model.layout, budget)
+        self.store = Store(model.layout, budget, limits.pieces)
         vocabulary = model.config.vocabulary if model.task is Task.GENERATE else 0
         self.step = Step(model.layout, capacity(model, context), context, vocabulary)
-        self.step_tokens = min(STEP_TOKENS, self.step.capacity)
-        memory = Memory([pool.memory for pool in self.store.pools], self.store.slots.memory.view(np.float32))
+        self.step_tokens = min(STEP_TOKENS, self.step.capacity, limits.step_tokens)
+        pages, slots = self.store.pools, self.store.slots
+        keepers = [pool.keepers for pool in (*pages, slots)]
+        memory = Memory([pool.memory for pool in pages], slots.memory.view(np.float32), keepers)
         self._encoder, self._decoder = (
             backend.compile(graph, self.step, memory) if graph else None for graph in (model.encoder, model.decoder)
         )

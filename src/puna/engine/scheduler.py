@@ -13,7 +13,7 @@ from puna.engine.jobs import Generation, Job, Ticket
 from puna.engine.runner import Run, Runner
 from puna.errors import PunaError
 from puna.graph.step import MAX_RUNS
-from puna.state.store import bytes_for, prefix_key
+from puna.state.store import pieces_for, prefix_key
 from puna.state.tree import shared_length
 
 _BUSY_STEP_TOKENS = 128  # while others are decoding, so that a long prompt delays their tokens only a little
@@ -60,20 +60,20 @@ class Scheduler:
         ticket.cancelled = True
         ticket.emit(error)
 
-    def _need(self, job: Job) -> int:
-        return bytes_for(self.store.layout, max(len(job.tokens), len(job.source)), STEP_TOKENS)
+    def _need(self, job: Job) -> list[int]:
+        return pieces_for(self.store.layout, max(len(job.tokens), len(job.source)), STEP_TOKENS)
 
     def _admit(self) -> None:
         """Requests take turns, so that one with many texts does not hold up the rest."""
-        promised, skipped = sum(map(self._need, self.running)) if self.waiting else 0, 0
+        promised, skipped = list(map(self._need, self.running)) if self.waiting else [], 0
         while skipped < len(self.waiting) and len(self.running) < MAX_RUNS:
             ticket = self.waiting[0]
             if not ticket.cancelled:
                 job = ticket.waiting[0]
-                if self.running and promised + self._need(job) > self.store.budget:
+                if self.running and not self.store.could_hold(map(sum, zip(*promised, self._need(job)))):
                     return
                 if self._start(job):
-                    promised, skipped = promised + self._need(job), 0
+                    promised, skipped = [*promised, self._need(job)], 0
                 else:
                     skipped += 1
             self.waiting.popleft()

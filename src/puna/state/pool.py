@@ -2,6 +2,10 @@
 
 from collections import Counter
 
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.graph.keepers import InMemory, Keeper
 from puna.system import Sparse
 
 _KEPT_FREE = 32  # one part in this many of a pool stays in memory when free, since touching new memory is slow
@@ -10,10 +14,12 @@ _KEPT_FREE = 32  # one part in this many of a pool stays in memory when free, si
 class Pool:
     """It has addresses for a whole budget, but takes memory only for the pieces in use."""
 
-    def __init__(self, piece_bytes: int, budget: int) -> None:
-        self.piece_bytes, self._count = piece_bytes, max(1, budget // max(1, piece_bytes))
-        self._reserved = Sparse(self._count * piece_bytes)
-        self.memory = self._reserved.bytes.reshape(self._count, piece_bytes)
+    def __init__(self, piece_bytes: int, budget: int, most: int | None = None) -> None:
+        fitting = max(1, budget // max(1, piece_bytes))
+        self.piece_bytes, self.count = piece_bytes, min(fitting, most or fitting)
+        self._reserved = Sparse(self.count * piece_bytes)
+        self.memory = self._reserved.bytes.reshape(self.count, piece_bytes)
+        self.keepers: list[Keeper] = []  # if back ends add any, the bytes are with those instead
         self.holders: Counter[int] = Counter()
         self._warm: list[int] = []
         self._cold: list[int] = []
@@ -25,7 +31,7 @@ class Pool:
     def take(self) -> int:
         free = self._warm or self._cold
         piece = free[-1] if free else len(self.holders)
-        assert piece < self._count
+        assert piece < self.count
         self._reserved.claim(piece * self.piece_bytes, (piece + 1) * self.piece_bytes)  # may fail, so comes first
         del free[-1:]
         self.holders[piece] = 1
@@ -36,14 +42,30 @@ class Pool:
         return piece
 
     def copy(self, to: int, source: int) -> None:
-        self.memory[to] = self.memory[source]
+        for keeper in self._keepers():
+            keeper.copy(to, source)
+
+    def read(self, piece: int) -> NDArray[np.uint8]:
+        if not self.keepers:
+            return self.memory[piece]
+        data = np.zeros(self.piece_bytes, np.uint8)
+        for keeper in self.keepers:
+            data[keeper.span] = keeper.read(piece)
+        return data
+
+    def write(self, piece: int, data: NDArray[np.uint8]) -> None:
+        for keeper in self._keepers():
+            keeper.write(piece, data[keeper.span])
+
+    def _keepers(self) -> list[Keeper]:
+        return self.keepers or [InMemory(self.memory, slice(None))]
 
     def drop(self, piece: int) -> None:
         self.holders[piece] -= 1
         if self.holders[piece]:
             return
         del self.holders[piece]
-        if len(self._warm) <= self._count // _KEPT_FREE:
+        if len(self._warm) <= self.count // _KEPT_FREE:
             self._warm.append(piece)
         else:
             self._reserved.give_back(piece * self.piece_bytes, (piece + 1) * self.piece_bytes)

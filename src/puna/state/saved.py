@@ -16,6 +16,7 @@ from puna.errors import ModelFileError, RequestError, ResourceError
 from puna.files import replacing
 from puna.graph.layout import PAGE
 from puna.graph.step import NONE
+from puna.state.pool import Pool
 from puna.state.store import Sequence, Store
 
 FORMAT, VERSION = "puna state", "1"
@@ -31,11 +32,11 @@ def _checksum(arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def _pieces(store: Store, sequence: Sequence) -> Arrays:
-    """Views of the state. Pages are numbered back from the last."""
-    pieces = {"slot": [store.slots.memory[slot] for slot in sequence.slots.values()]}
+def _pieces(store: Store, sequence: Sequence) -> dict[str, tuple[Pool, int]]:
+    """Where each part of the state is. Pages are numbered back from the last."""
+    pieces = {"slot": [(store.slots, slot) for slot in sequence.slots.values()]}
     for c, (pool, table) in enumerate(zip(store.pools, sequence.pages)):
-        pieces[f"cache {c}"] = [pool.memory[page] for page in table if page != NONE]
+        pieces[f"cache {c}"] = [(pool, page) for page in table if page != NONE]
     return {f"{name}, {len(some) - i}": piece for name, some in pieces.items() for i, piece in enumerate(some)}
 
 
@@ -46,7 +47,7 @@ def save(path: Path, store: Store, sequence: Sequence, source: list[int], tokens
     arrays: Arrays = {
         "source": np.array(source, np.int64),
         "tokens": np.array(tokens, np.int64),
-        **_pieces(store, sequence),
+        **{name: pool.read(piece) for name, (pool, piece) in _pieces(store, sequence).items()},
     }
     for c, cache in enumerate(store.layout.caches):
         # The rest of the last page may hold someone else's conversation.
@@ -102,10 +103,11 @@ def restore(path: Path, store: Store, context: int, model: str) -> int:
         if not _make_room(store, sequence, len(source), len(tokens)):
             raise ResourceError(f"there is no room in the cache for {path} just now; try again when fewer requests run")
         pieces = _pieces(store, sequence)
-        if {n: (a.shape, a.dtype) for n, a in arrays.items()} != {n: (a.shape, a.dtype) for n, a in pieces.items()}:
+        wanted = {name: ((pool.piece_bytes,), np.dtype(np.uint8)) for name, (pool, _) in pieces.items()}
+        if {name: (array.shape, array.dtype) for name, array in arrays.items()} != wanted:
             raise damaged
-        for name, piece in pieces.items():
-            piece[:] = arrays[name]
+        for name, (pool, piece) in pieces.items():
+            pool.write(piece, arrays[name])
         store.remember(sequence, source, tokens)
     finally:
         store.release(sequence)

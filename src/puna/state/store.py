@@ -6,6 +6,7 @@ Pages can be cut at any token. A recurrent state cannot, so `reserve` is told at
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 
@@ -49,18 +50,29 @@ def _first_page(cache: Cache, length: int) -> int:
     return max(0, length - cache.window) // PAGE if cache.window else 0
 
 
-def bytes_for(layout: Layout, tokens: int, step: int) -> int:
-    """The most that one sequence needs, when it reads up to `step` tokens at a time."""
+def pieces_for(layout: Layout, tokens: int, step: int) -> list[int]:
+    """The most pages of each cache, and then slots, that one sequence needs when it reads up to `step` at a time."""
     step += layout.longest_span
     pages = (_pages(min(tokens, cache.window + step + PAGE) if cache.window else tokens) for cache in layout.caches)
-    return sum(count * cache.page_bytes for count, cache in zip(pages, layout.caches)) + 4 * layout.slot_floats
+    return [*pages, int(layout.slot_floats > 0)]
+
+
+def piece_bytes(layout: Layout) -> list[int]:
+    """Of a page of each cache, and then of a slot."""
+    return [*(cache.page_bytes for cache in layout.caches), 4 * layout.slot_floats]
+
+
+def bytes_for(layout: Layout, tokens: int, step: int) -> int:
+    return sum(count * size for count, size in zip(pieces_for(layout, tokens, step), piece_bytes(layout)))
 
 
 class Store:
-    def __init__(self, layout: Layout, budget: int) -> None:
+    """The pools share one budget. Those on a GPU also have `limits`, in pieces."""
+
+    def __init__(self, layout: Layout, budget: int, limits: Iterable[int | None] = ()) -> None:
         self.layout, self.budget = layout, budget
-        self.pools = [Pool(cache.page_bytes, budget) for cache in layout.caches]
-        self.slots = Pool(4 * layout.slot_floats, budget if layout.slot_floats else 0)
+        sizes = zip_longest(piece_bytes(layout), limits)
+        *self.pools, self.slots = (Pool(size, budget if size else 0, most) for size, most in sizes)
         self.tree: PrefixTree[Sequence] = PrefixTree()
         self._live: set[Sequence] = set()
         # The length up to which each page is spoken for. Only a sequence of just that length may write on in it.
@@ -69,6 +81,15 @@ class Store:
     @property
     def used_bytes(self) -> int:
         return sum(pool.used_bytes for pool in (*self.pools, self.slots))
+
+    def could_hold(self, pieces: Iterable[int]) -> bool:
+        """Whether so many pieces of each pool are within the budget and the limits."""
+        wanted = list(zip(pieces, (*self.pools, self.slots)))
+        size = sum(count * pool.piece_bytes for count, pool in wanted)
+        return size <= self.budget and all(count <= pool.count for count, pool in wanted)
+
+    def _has_room(self, pieces: Iterable[int]) -> bool:
+        return self.could_hold(more + len(pool.holders) for more, pool in zip(pieces, (*self.pools, self.slots)))
 
     def empty(self) -> Sequence:
         sequence = Sequence([[] for _ in self.pools])
@@ -103,7 +124,7 @@ class Store:
     def reserve(self, sequence: Sequence, end: int, stops: Iterable[int] = ()) -> bool:
         """Make room, if there is any, to extend a sequence to `end` and to fork or commit it at any of `stops`."""
         stops = sorted({*stops, end}) if self.layout.slot_floats else []
-        while self._needed(sequence, end, len(stops)) > self.budget - self.used_bytes:
+        while not self._has_room(self._needed(sequence, end, len(stops))):
             if not self._evict():
                 return False
         for c, cache in enumerate(self.layout.caches):
@@ -118,7 +139,7 @@ class Store:
     def reserve_source(self, sequence: Sequence, length: int) -> bool:
         """Make room for an encoder to read a whole text."""
         caches = [c for c, cache in enumerate(self.layout.caches) if cache.holds != "tokens"]
-        while _pages(length) * sum(self.pools[c].piece_bytes for c in caches) > self.budget - self.used_bytes:
+        while not self._has_room(_pages(length) * (c in caches) for c in range(len(self.pools) + 1)):
             if not self._evict():
                 return False
         for c in caches:
@@ -195,12 +216,12 @@ class Store:
         last = sequence.pages[c][-1] if sequence.length % PAGE else NONE
         return last != NONE and self.pools[c].holders[last] > 1 and self._filled[c][last] != sequence.length
 
-    def _needed(self, sequence: Sequence, end: int, slots: int) -> int:
-        needed = (slots - self._owns_slot(sequence)) * self.slots.piece_bytes
-        for c, cache in enumerate(self.layout.caches):
-            if cache.holds == "tokens":
-                needed += (_pages(end) - len(sequence.pages[c]) + self._must_copy(c, sequence)) * cache.page_bytes
-        return needed
+    def _needed(self, sequence: Sequence, end: int, slots: int) -> list[int]:
+        pages = [
+            _pages(end) - len(sequence.pages[c]) + self._must_copy(c, sequence) if cache.holds == "tokens" else 0
+            for c, cache in enumerate(self.layout.caches)
+        ]
+        return [*pages, slots - self._owns_slot(sequence)]
 
     def _extend(self, c: int, sequence: Sequence, end: int) -> None:
         pool, table = self.pools[c], sequence.pages[c]

@@ -4,10 +4,13 @@ import os
 import platform
 import re
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from puna.backends import devices
 from puna.backends.cpu.target import choose, supported
+from puna.errors import PunaError
 from puna.files import home
 from puna.kernels.native import LLVM_VERSION, host
 
@@ -40,6 +43,20 @@ def check_kernels() -> None:
     from puna.backends.cpu.check import verify
 
     verify(choose())
+
+
+def gpus() -> Iterator[dict[str, str]]:
+    """For each GPU driver, what it finds and whether that works, or else why it cannot be used."""
+    for driver, title in (("webgpu", "WebGPU"), ("cuda", "CUDA")):
+        try:
+            for device in devices.find(driver, named=True):
+                yield {title: f"{device.name}, {device.free_memory() >> 20:,} MiB free"}
+                devices.verify(device)
+                automatic = driver == devices.AUTOMATIC and not device.imitated
+                use = "is used by default" if automatic else f"is used only as the device {driver!r}"
+                yield {"": f"agrees with the reference, and {use}"}
+        except PunaError as error:
+            yield {title: f"not usable: {error}"}
 
 
 def _described(folder: Path) -> str:

@@ -1,5 +1,6 @@
 """The CPU back end: kernels compiled for this processor, run by native threads, one native call a step."""
 
+import functools
 import logging
 from typing import Any
 
@@ -15,6 +16,7 @@ from puna.errors import UnsupportedError
 from puna.graph.build import Graph
 from puna.graph.step import Step
 from puna.graph.value import Value
+from puna.system import Reserved
 
 log = logging.getLogger("puna")
 
@@ -43,6 +45,7 @@ class CpuBackend:
         self._library = Library(target)
         self._workers = Workers(self._library, threads)
         self._weights = WeightStore(self._library, self._workers, mapped)
+        self._shared_arena = functools.cache(Reserved)
 
     def compile(self, graph: Graph, step: Step, memory: Memory) -> CpuProgram:
         self._weights.load(graph.tensors)
@@ -50,4 +53,6 @@ class CpuBackend:
         for to.value in graph.values:
             results[to.value] = lower(to.value.op, to, *(results[x] for x in to.value.inputs))
         width = graph.result.width if graph.result else 0
-        return CpuProgram(to.schedule, self._library, self._workers, results[graph.result], width)
+        # Nothing outlasts a run of a graph with no result, so the many like segments of a model can share memory.
+        reserve = Reserved if graph.result else self._shared_arena
+        return CpuProgram(to.schedule, self._library, self._workers, results[graph.result], width, reserve)

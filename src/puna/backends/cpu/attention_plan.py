@@ -8,10 +8,11 @@ from puna.backends.cpu.calls import buffer, kernel
 from puna.backends.cpu.lowering import Lowering
 from puna.backends.cpu.program import ONCE
 from puna.backends.cpu.target import Target
+from puna.backends.shared.sight import seen_keys
 from puna.graph.layout import PAGE
 from puna.graph.ops import Visibility
-from puna.kernels.form import I64
-from puna.kernels.language import loop, maximum, minimum, select
+from puna.kernels.form import I32, I64
+from puna.kernels.language import loop, minimum, select
 from puna.kernels.values import Pointer, Records, Value, Var
 
 BLOCK = 4 * PAGE
@@ -43,12 +44,6 @@ class Plan(NamedTuple):
         return to.once((visibility, together), make)
 
 
-def _first_seen(sees: Visibility, index: Value) -> Value | int:
-    if not sees.window:
-        return 0
-    return index // sees.window * sees.window if sees.chunked else maximum(0, index - sees.window + 1)
-
-
 @kernel
 def _plan(
     target: Target,
@@ -65,14 +60,8 @@ def _plan(
     for r in loop(count[0]):
         first, length = runs[r].first.to(I64), runs[r].length.to(I64)
         for row in loop(first, first + length):
-            seen[row].index = index = tokens[row].index.to(I64)
-            ends = {"earlier": index + 1, "all": index + first + length - row, "source": runs[r].source_length.to(I64)}
-            seen[row].first = _first_seen(sees, index)
-            seen[row].end = minimum(ends[sees.keys], index + sees.window) if sees.window else ends[sees.keys]
-            if sees.spans and sees.keys == "earlier":
-                seen[row].end = maximum(index + 1, tokens[row].span_end.to(I64))
-            elif sees.spans:
-                seen[row].first, seen[row].end = tokens[row].span_start.to(I64), tokens[row].span_end.to(I64)
+            sight = tokens[row].index, *seen_keys(sees, tokens[row], runs[r], row.to(I32))
+            seen[row].index, seen[row].first, seen[row].end = (number.to(I64) for number in sight)
         for row in loop(first, first + length, together):
             size = minimum(together, first + length - row)
             block, end_block = seen[row].first // BLOCK, (seen[row + size - 1].end + BLOCK - 1) // BLOCK

@@ -1,6 +1,7 @@
 """Schedule kernel calls into phases, place their buffers, and write the command table."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -99,11 +100,17 @@ class Arena:
 
 class CpuProgram:
     def __init__(
-        self, schedule: Schedule, library: Library, workers: Workers, result: Buffer | None = None, width: int = 0
+        self,
+        schedule: Schedule,
+        library: Library,
+        workers: Workers,
+        result: Buffer | None = None,
+        width: int = 0,
+        reserve: Callable[[int], Reserved] = Reserved,
     ) -> None:
         self._workers, self.schedule = workers, schedule  # the schedule keeps every argument alive
         arena = Arena(schedule, workers.threads, result.storage if result else None)
-        self.memory = Reserved(arena.size).bytes
+        self.memory = reserve(arena.size).bytes
         arena.place(self.memory.ctypes.data)
         self._write_table(sorted(schedule.jobs, key=lambda job: job.phase), library)
         self._result: NDArray[np.float32] = np.zeros((0, 0), np.float32)

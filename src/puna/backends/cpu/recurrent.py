@@ -9,12 +9,13 @@ import numpy as np
 from puna.backends.cpu.calls import Buffer, Matrix, buffer, kernel
 from puna.backends.cpu.lowering import Lowering, lower
 from puna.backends.cpu.target import Target
+from puna.backends.shared.recurrent import Filter, rows_of
 from puna.graph.recurrent import Convolve, Recur
 from puna.graph.step import NONE
-from puna.kernels.form import F32, I64
+from puna.kernels.form import F32
 from puna.kernels.language import fma, loop, maximum, select, when, zeros
 from puna.kernels.maths import exp
-from puna.kernels.values import Index, Pointer, Record, Records, Value, Var
+from puna.kernels.values import Index, Pointer, Records, Value, Var
 
 _CHANNELS = 256  # of a convolution, in one tile
 
@@ -30,10 +31,6 @@ def _pieces(target: Target, width: int) -> tuple[int, int]:
 def _saved(slots: Matrix, slot: Value, offset: Value) -> Pointer:
     """Where a slot's part starts. For NONE it is some address that is safe to read."""
     return slots[maximum(slot, 0)] + offset
-
-
-def _rows(run: Record) -> Iterator[Value]:
-    return loop(run.first.to(I64), (run.first + run.length).to(I64))
 
 
 @kernel
@@ -58,18 +55,8 @@ def _convolve(
     for piece in loop(tile % tiles * together, (tile % tiles + 1) * together):
         with when(piece < pieces):
             at = piece * lanes
-            before = _saved(slots, run.slot, offset + at)
-            earlier = [Var(select(run.slot == NONE, 0.0, before.load(i * width, lanes))) for i in range(length - 1)]
-            for row in _rows(run):
-                window, result = [*(old.get() for old in earlier), x[row].load(at, lanes)], zeros(F32 * lanes)
-                for i, value in enumerate(window):
-                    result = fma(value, taps[i].load(at, lanes), result)
-                out[row][at] = result
-                for old, value in zip(earlier, window[1:]):
-                    old.set(value)
-                with when(tokens[row].save != NONE):
-                    for i, old in enumerate(earlier):
-                        _saved(slots, tokens[row].save, offset + at)[i * width] = old
+            filter = Filter(taps, length, width, at, lanes)
+            filter.run(out, x, run, tokens.__getitem__, lambda slot: _saved(slots, slot, offset))
 
 
 def _state(to: Lowering, offset: int) -> tuple[Any, ...]:
@@ -117,7 +104,7 @@ def _recur(
         return select(slot == NONE, scratch[0].address, _saved(slots, slot, offset + head * size).address)
 
     state = Var(place(run.slot))
-    for row in _rows(run):
+    for row in rows_of(run):
         old, new = Pointer(state.op, F32), Pointer(place(tokens[row].save).op, F32)
         query, key, *pair = (x[row] + head // sharing * key_width for x in (queries, keys, *erasing))
         strength = strengths[row][head]

@@ -8,6 +8,7 @@ import numpy as np
 from puna.backends.cpu.calls import Buffer, Matrix, kernel
 from puna.backends.cpu.lowering import Lowering, lower
 from puna.backends.cpu.target import Target
+from puna.backends.shared.formulas import FUNCTIONS
 from puna.graph import ops
 from puna.graph.value import Columns, Constant, Formula, Map, evaluate
 from puna.kernels import maths
@@ -30,16 +31,6 @@ from puna.kernels.language import (
 )
 from puna.kernels.values import Pointer, Records, Value, Var, constant
 
-_FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "div": lambda a, b: a / b,
-    "max": lambda a, b: maximum(b, a),
-    "min": lambda a, b: minimum(b, a),
-    **{name: getattr(maths, name) for name in ("exp", "sigmoid", "softplus", "tanh", "erf")},
-}
-
 
 @lower.register
 def _constant(op: Constant, to: Lowering) -> Any:
@@ -53,7 +44,7 @@ def _map(
     rows, result = [x[row] for x in inputs], out[row]
     for at, lanes in vectors(max(widths), target.lanes):
         values = [x[0].repeat(lanes) if width == 1 else x.load(at, lanes) for x, width in zip(rows, widths)]
-        result[at] = evaluate(formula, values, _FUNCTIONS)
+        result[at] = evaluate(formula, values, FUNCTIONS)
 
 
 @lower.register

@@ -1,22 +1,20 @@
-"""Sampling, without sorting. Every cut is a threshold, found by bisection over the candidates that are left."""
+"""Sampling, with the candidates in the lanes of vectors."""
 
-import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from puna.backends.cpu.calls import Buffer, Matrix, buffer, kernel
 from puna.backends.cpu.lowering import Lowering, lower
 from puna.backends.cpu.target import Target
+from puna.backends.shared.sampling import NEVER, Candidates, Function, itself, penalties, pick
 from puna.graph import ops
-from puna.graph.random import XTC_DRAW, uniform
-from puna.graph.step import DRY_LONGEST, MIROSTAT_SAMPLE, NONE
+from puna.graph.step import NONE
 from puna.kernels.form import F32, I32, I64, U16, U32
 from puna.kernels.language import (
     any_lane,
-    forever,
     lane_numbers,
-    leave_if,
     local,
     loop,
     maximum,
@@ -24,23 +22,20 @@ from puna.kernels.language import (
     reduce,
     return_if,
     select,
-    sqrt,
     total,
     when,
     zeros,
 )
-from puna.kernels.maths import exp, log
-from puna.kernels.values import Pointer, Record, Records, Value, Var, constant
+from puna.kernels.values import Pointer, Records, Value, Var, constant
 
 _LANES, _FLAGS = 16, U16  # a bit for each lane
-_PEAKS = 256  # the vocabulary is dealt into this many hands; the kth best hand's peak bounds the kth best logit
-_NEVER = -math.inf
-
-Function = Callable[[Value], Value]
+_HANDS = 256
 
 
-class _Candidates:
-    """Tokens in order of id, and their logits. Both are padded to whole vectors with logits that never count."""
+class _Candidates(Candidates):
+    """They are in order of id, and padded to whole vectors with logits that never count."""
+
+    lanes = _LANES
 
     def __init__(self, ids: Pointer, logits: Pointer, count: Value) -> None:
         self.ids, self.logits, self.count = ids, logits, Var(count)
@@ -49,44 +44,16 @@ class _Candidates:
         for at in loop(0, self.count, _LANES):
             yield at, self.logits.load(at, _LANES)
 
-    def sum(self, term: Function) -> Value:
-        sums = Var(zeros(F32 * _LANES))
-        for _, x in self.vectors():
-            sums += select(x > _NEVER, term(x), 0.0)
-        return total(sums)
+    def reduce(self, combine: Callable[[Value, Value], Value], x: Value) -> Value:
+        return reduce(combine, x)
 
-    def peak(self, rank: Function = lambda x: x) -> Value:
-        peaks = Var(constant(F32 * _LANES, _NEVER))
-        for _, x in self.vectors():
-            peaks.set(maximum(select(x > _NEVER, rank(x), _NEVER), peaks))
-        return reduce(maximum, peaks)
+    def size(self) -> Value:
+        return self.count.to(F32)
 
-    def probability(self, scale: Value | float = 1.0) -> Function:
-        peak = self.peak()
-        mass = self.sum(lambda x: exp((x - peak) * scale))
-        return lambda x: exp((x - peak) * scale) / mass
-
-    def level(self, goal: Value, rank: Function = lambda x: x, weights: Pointer | None = None) -> Value:
-        """The highest rank at which the candidates from there up weigh `goal`, or NaN if all together weigh less."""
-        key = Var(constant(U32, 0))  # floats in their order, as unsigned integers
-
-        def number(key: Value) -> Value:
-            return select(key.view(I32) < 0, key ^ 1 << 31, ~key).view(F32)
-
-        for bit in loop(32):
-            trial, sums = key | constant(U32, 1 << 31) >> bit.to(U32), Var(zeros(F32 * _LANES))
-            for at, x in self.vectors():
-                sums += select(
-                    rank(x) >= number(trial), 1.0 if weights is None else weights.load(at, _LANES), zeros(F32)
-                )
-            key.set(select(total(sums) >= goal, trial, key))
-        return number(key)
-
-    def keep_from(self, level: Value, rank: Function = lambda x: x, every: "_Candidates | None" = None) -> None:
-        """Keep those that do not rank below a level, of these or of `every` token."""
+    def keep_from(self, level: Value, rank: Function = itself, every: Candidates | None = None) -> None:
         kept, source = Var(0), every or self
         for at, x in source.vectors():
-            good = ~(rank(x) < level) & (x > _NEVER)
+            good = ~(rank(x) < level) & (x > NEVER)
             with when(any_lane(good)):
                 flags, ids, logits = good.view(_FLAGS).to(I64), local(I32, _LANES), local(F32, _LANES)
                 ids[0], logits[0] = lane_numbers(I32 * _LANES) + at.to(I32) if every else self.ids.load(at, _LANES), x
@@ -94,26 +61,16 @@ class _Candidates:
                     self.ids[kept], self.logits[kept] = ids[lane], logits[lane]
                     kept += flags >> lane & 1
         self.count.set(kept)
-        self.logits[kept] = constant(F32 * _LANES, _NEVER)
+        self.logits[kept] = constant(F32 * _LANES, NEVER)
 
-    def keep_mass(self, goal: Value, weights: Pointer, rank: Function = lambda x: x) -> None:
-        probability = self.probability()
-        for at, x in self.vectors():
-            weights[at] = probability(x)
-        self.keep_from(self.level(goal, rank, weights), rank)
-
-    def keep_best(self, every: "_Candidates", count: Value, floor: Value | float = _NEVER) -> None:
-        """Become the `count` best of every token that reach a floor, or all of those if `count` is 0."""
-        hands = _Candidates(self.ids, local(F32, _PEAKS), constant(I64, _PEAKS))
-        for at in loop(0, _PEAKS, _LANES):
-            hands.logits[at] = every.logits.load(at, _LANES)
-        for start in loop(_PEAKS, every.count, _PEAKS):
-            for i in range(0, _PEAKS, _LANES):
-                hands.logits[i] = maximum(every.logits.load(start + i, _LANES), hands.logits.load(i, _LANES))
-        goal = select(count > 0, count.to(F32), math.inf)
-        self.keep_from(maximum(hands.level(goal), floor), every=every)
-        with when((count > 0) & (self.count > count.to(I64))):
-            self.keep_from(self.level(goal))
+    def hands(self) -> Candidates:
+        hands = _Candidates(self.ids, local(F32, _HANDS), constant(I64, _HANDS))
+        for at in loop(0, _HANDS, _LANES):
+            hands.logits[at] = self.logits.load(at, _LANES)
+        for start in loop(_HANDS, self.count, _HANDS):
+            for i in range(0, _HANDS, _LANES):
+                hands.logits[i] = maximum(self.logits.load(start + i, _LANES), hands.logits.load(i, _LANES))
+        return hands
 
 
 def _penalize(
@@ -121,110 +78,17 @@ def _penalize(
     marks: Pointer,
     history: Pointer,
     span: tuple[Value, Value],
-    mark: Callable[[Value], Value],
+    mark: Function | None,
     change: Callable[[Value, Value], Value],
 ) -> None:
-    """Mark each token in a span of the history, then change the logit of each that has a mark, once."""
     for place in loop(*span):
         marks[history[place]] = 0
     for place in loop(*span):
-        marks[history[place]] = mark(place)
+        marks[history[place]] = maximum(marks[history[place]], mark(place)) if mark else marks[history[place]] + 1
     for place in loop(*span):
         token = history[place]
         with when(marks[token] > 0):
             logits[token], marks[token] = change(logits[token], marks[token].to(F32)), 0
-
-
-def _penalties(
-    logits: Pointer, marks: Pointer, settings: Record, history: Pointer, seen: Value, breakers: Pointer
-) -> None:
-    def count(place: Value) -> Value:
-        return marks[history[place]] + 1
-
-    with when(settings.repeat_penalty != 1):
-        span, factor = (maximum(0, seen - settings.repeat_last_n), seen), settings.repeat_penalty
-        _penalize(logits, marks, history, span, count, lambda x, _: select(x > 0, x / factor, x * factor))
-    with when((settings.frequency_penalty != 0) | (settings.presence_penalty != 0)):
-        each, once = settings.frequency_penalty, settings.presence_penalty
-        _penalize(logits, marks, history, (settings.reply_start, seen), count, lambda x, n: x - (n * each + once))
-    with when(settings.dry_multiplier != 0):
-        first = maximum(0, seen - settings.dry_last_n)
-
-        def longest(place: Value) -> Value:
-            length = Var(zeros(I32))
-            with forever():
-                leave_if(length >= minimum(place - first, DRY_LONGEST))
-                last = history[seen - 1 - length]
-                leave_if((history[place - 1 - length] != last) | (breakers[last] != 0))
-                length += 1
-            return maximum(marks[history[place]], select(breakers[history[place]] != 0, 0, length))
-
-        def lowered(x: Value, length: Value) -> Value:
-            excess = length - settings.dry_allowed_length.to(F32)
-            return select(
-                excess < 0, x, x - settings.dry_multiplier * exp(minimum(60.0, excess * log(settings.dry_base)))
-            )
-
-        _penalize(logits, marks, history, (first, seen), longest, lowered)
-
-
-def _sigma_floor(every: _Candidates, sigmas: Value) -> Value:
-    floor = Var(constant(F32, _NEVER))
-    with when(sigmas > 0):
-        count = every.sum(lambda x: constant(x.type, 1))
-        mean = every.sum(lambda x: x) / count
-        floor.set(every.peak() - sigmas * sqrt(every.sum(lambda x: (x - mean) * (x - mean)) / count))
-    return floor
-
-
-def _zipf_count(top: _Candidates, vocabulary: Value, settings: Record) -> Value:
-    """How many tokens to keep for the surprise limit, if probabilities follow Zipf's law. Sorts `top`'s logits."""
-    size, products, squares = minimum(top.count, MIROSTAT_SAMPLE), Var(zeros(F32)), Var(zeros(F32))
-    for i in loop(size):
-        for j in loop(i + 1, top.count):
-            a, b = top.logits[i], top.logits[j]
-            top.logits[i], top.logits[j] = maximum(a, b), minimum(a, b)
-    for i in loop(1, size):
-        step = log(1 + 1 / i.to(F32))
-        products += step * (top.logits[i - 1] - top.logits[i]) / settings.temperature
-        squares += step * step
-    power = products / squares
-    ratio = (power - 1) / (1 - exp((1 - power) * log(vocabulary)))
-    count = exp((log(ratio) + settings.surprise_limit * math.log(2)) / power)
-    return select((ratio > 0) & (count > 1), minimum(count, vocabulary), 1.0).to(I32)
-
-
-def _draw(left: _Candidates, weights: Pointer, settings: Record, random: Value) -> tuple[Value, Value]:
-    """The place of the drawn candidate, and its surprise."""
-
-    def chance(counter: Value) -> Value:
-        return uniform(counter, random.to(U32), (random >> 32).to(U32)).view(I32).to(F32) * 2**-24
-
-    with when(settings.typical_p < 1):
-        probability = left.probability()
-        typical = left.sum(lambda x: probability(x) * x)
-        left.keep_mass(settings.typical_p, weights, lambda x: -abs(x - typical))
-    with when(settings.top_p < 1):
-        left.keep_mass(maximum(settings.top_p, 1e-30), weights)
-    with when(settings.min_p > 0):
-        left.keep_from(left.peak() + log(settings.min_p))
-    with when(chance(constant(U32, XTC_DRAW)) < settings.xtc_probability):
-        probability = left.probability()
-        least = left.peak(lambda x: select(probability(x) >= settings.xtc_threshold, -x, _NEVER))
-        left.keep_from(least, lambda x: -x)
-    scale, peak = 1 / settings.temperature, left.peak()
-    with when(settings.mirostat == 2):
-        probability = left.probability(scale)
-        least = exp(settings.surprise_limit * -math.log(2))
-        left.keep_from(least, lambda x: select(x == peak, math.inf, probability(x)))
-
-    best, places = Var(constant(F32 * _LANES, _NEVER)), Var(zeros(I32 * _LANES))
-    for at, x in left.vectors():
-        noisy = (x - peak) * scale - log(-log(chance(left.ids.load(at, _LANES).view(U32))))
-        places.set(select(noisy > best, lane_numbers(I32 * _LANES) + at.to(I32), places))
-        best.set(maximum(noisy, best))
-    place = reduce(minimum, select(best == reduce(maximum, best), places, 2**31 - 1))
-    return place, log(left.probability(scale)(left.logits[place])) * (-1 / math.log(2))
 
 
 def _report_top(left: _Candidates, count: Value, shift: Value, ids: Pointer, logprobs: Pointer) -> None:
@@ -255,43 +119,33 @@ def _sample(
     vocabulary: Value,
     padded: Value,
 ) -> None:
-    run, pick = tokens[outputs[row].token].run, picks[row]
+    run, picked = tokens[outputs[row].token].run, picks[row]
     settings, raw, (history, bias_ids, bias_values, breakers) = sampling[run], x[row], (rows[run] for rows in by_run)
     return_if(settings.sample == 0)
     logits, kept_logits, weights, kept_ids = (scratch[0] + i * (padded + _LANES) for i in range(4))
     every, left = _Candidates(kept_ids, logits, padded), _Candidates(kept_ids.cast(I32), kept_logits, zeros(I64))
 
-    pick.token = NONE
+    picked.token = NONE
     return_if(_copy(logits, raw, vocabulary, padded) != 0)
     shift = Var(zeros(F32))
     with when(settings.top_logprobs >= 0):
-        peak = every.peak()
-        shift.set(peak + log(every.sum(lambda x: exp(x - peak))))
+        shift.set(every.log_mass())
         with when(settings.top_logprobs > 0):
             left.keep_best(every, settings.top_logprobs)
             _report_top(left, settings.top_logprobs, shift, top_ids[row], top_logprobs[row])
 
     for i in loop(settings.biases):
         logits[bias_ids[i]] += bias_values[i]
-    _penalties(logits, weights.cast(I32), settings, history, outputs[row].seen, breakers)
+    penalize = partial(_penalize, logits, weights.cast(I32), history)
+    penalties(penalize, settings, history, outputs[row].seen, lambda token: breakers[token] != 0)
     with when(settings.masked != 0):
         for at in loop(0, vocabulary, _LANES):
             allowed = masks[row].cast(_FLAGS)[at // _LANES].to(U32) >> lane_numbers(U32 * _LANES) & 1
-            logits[at] = select(allowed != 0, logits.load(at, _LANES), _NEVER)
+            logits[at] = select(allowed != 0, logits.load(at, _LANES), NEVER)
 
-    greedy = settings.temperature == 0
-    count = Var(select(greedy, 1, settings.top_k))
-    with when(~greedy & (settings.mirostat == 1)):
-        left.keep_best(every, constant(I32, MIROSTAT_SAMPLE))
-        count.set(_zipf_count(left, vocabulary.to(F32), settings))
-    left.keep_best(every, count.get(), _sigma_floor(every, settings.top_n_sigma))
-    return_if(left.count == 0)
-    place, pick.surprise = Var(zeros(I32)), zeros(F32)
-    with when(~greedy):
-        drawn, pick.surprise = _draw(left, weights, settings, outputs[row].random)
-        place.set(drawn)
-    with when(place.to(I64) < left.count):  # unless the adjusted logits overflowed
-        pick.token, pick.logprob = left.ids[place], raw[left.ids[place]] - shift
+    key = outputs[row].random.to(U32), (outputs[row].random >> 32).to(U32)
+    token, picked.surprise = pick(every, left, weights, settings, key, vocabulary.to(F32))
+    picked.token, picked.logprob = token, raw[maximum(token, 0)] - shift
 
 
 def _copy(logits: Pointer, raw: Pointer, vocabulary: Value, padded: Value) -> Value:
@@ -302,7 +156,7 @@ def _copy(logits: Pointer, raw: Pointer, vocabulary: Value, padded: Value) -> Va
         faults.set(select(x - x == 0, faults, 1.0))
     for at in loop(whole, padded):
         x = raw[minimum(at, vocabulary - 1)]
-        logits[at] = select(at < vocabulary, x, _NEVER)
+        logits[at] = select(at < vocabulary, x, NEVER)
         faults.set(select(x - x == 0, faults, 1.0))
     return total(faults)
 
@@ -310,7 +164,7 @@ def _copy(logits: Pointer, raw: Pointer, vocabulary: Value, padded: Value) -> Va
 @lower.register
 def _lower_sample(op: ops.Sample, to: Lowering, logits: Buffer) -> Buffer:
     step, vocabulary = to.step, to.value.inputs[0].width
-    padded = -(-vocabulary // _PEAKS) * _PEAKS
+    padded = -(-vocabulary // _HANDS) * _HANDS
     by_run = [step.history, step.bias_ids, step.bias_values, step.breakers]
     results = step.picks, step.top_ids, step.top_logprobs
     arguments = (

@@ -22,3 +22,5 @@ def doctor() -> None:
     write_fields({"Target": machine.targets()})
     machine.check_kernels()
     write_fields({"Kernels": "compile, run and agree with the reference"})
+    for fields in machine.gpus():
+        write_fields(fields)

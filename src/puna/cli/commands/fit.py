@@ -29,3 +29,7 @@ def fit(name: str, as_json: bool, **values: Any) -> None:
             "Context": f"{plan.context} tokens{shrunk}",
         }
     )
+    for gpu in plan.gpus:
+        experts = f", the experts of {gpu.expert_layers}" if gpu.expert_layers else ""
+        sizes = f"{size(gpu.weights)} of weights, {size(gpu.scratch)} of scratch and {size(gpu.cache)} of cache"
+        write_fields({"GPU": f"{gpu.name}: {gpu.layers} layers{experts}; {sizes}, in {size(gpu.available)}"})

@@ -113,8 +113,8 @@ async def ps(exchange: Exchange) -> Json:
     models = [
         _listed(resident.model)
         | {
-            "size": resident.footprint.size,
-            "size_vram": 0,
+            "size": resident.footprint.size + resident.footprint.on_gpus,
+            "size_vram": resident.footprint.on_gpus,
             "context_length": resident.footprint.context,
             "expires_at": datetime.fromtimestamp(min(resident.expires_at, _NEVER), UTC),
         }

@@ -55,6 +55,7 @@ class Child:
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
+    logging.getLogger("puna").setLevel(logging.INFO)  # which says what a model runs on
     results = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints must not reach the pipe
     Child(results).serve(sys.stdin.buffer)

@@ -121,6 +121,8 @@ class Footprint(Data):
     context: int
     wanted_context: int
     mapped: bool
+    on_gpus: int = 0  # more bytes
+    uses_cpu: bool = True
     defaults: Json = {}  # of the options, once it is loaded
     sees: bool = False
 

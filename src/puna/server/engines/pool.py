@@ -136,12 +136,14 @@ class Pool:
         log.info("loaded %s with a context of %d", resident.model.name, resident.footprint.context)
 
     async def _make_room(self, resident: Resident) -> None:
-        """Idle models make way for a longer context. Busy ones are waited for only if the weights would not fit."""
+        """Idle models make way for a longer context or a GPU. Busy ones are awaited only if weights would not fit."""
         while others := self._others(resident):
             plan = await self._plan(resident)
             cramped = plan is None or plan.mapped
             ample = self._settings.get("context", _AMPLE_CONTEXT)
-            if plan and not cramped and plan.context >= min(plan.wanted_context, ample):
+            asks_for_cpu = self._share(resident).get("device") == "cpu"
+            crowded = plan and plan.uses_cpu and not asks_for_cpu and any(other.footprint.on_gpus for other in others)
+            if plan and not cramped and not crowded and plan.context >= min(plan.wanted_context, ample):
                 return
             oldest = min(others, key=lambda other: (other.users > 0, self._holds(other), other.used_at))
             if oldest.users and not cramped:

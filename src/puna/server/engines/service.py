@@ -13,7 +13,8 @@ from puna.server.engines.slots import Slots
 from puna.server.engines.writing import generate, token_ids
 from puna.store import StoredModel
 
-_PLANNED = {"context", "memory", "draft", "kv_type", "projector", "image_tokens"}  # the settings that `fit` takes
+# The settings that `fit` takes.
+_PLANNED = {"context", "memory", "device", "gpu_memory", "draft", "kv_type", "projector", "image_tokens"}
 
 
 class Service:
@@ -109,4 +110,12 @@ def _plan(model: StoredModel, settings: m.Json) -> puna.Plan:
 
 def _footprint(plan: puna.Plan) -> m.Footprint:
     size = plan.weights + plan.scratch + plan.cache
-    return m.Footprint(size=size, context=plan.context, wanted_context=plan.wanted_context, mapped=plan.mapped)
+    on_gpus = sum(gpu.weights + gpu.scratch + gpu.cache for gpu in plan.gpus)
+    return m.Footprint(
+        size=size,
+        context=plan.context,
+        wanted_context=plan.wanted_context,
+        mapped=plan.mapped,
+        on_gpus=on_gpus,
+        uses_cpu=plan.weights > 0,
+    )

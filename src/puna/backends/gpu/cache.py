@@ -1,0 +1,95 @@
+"""Write keys and values to their pages, and read them back."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from puna.backends.gpu.calls import Buffer, Matrix, kernel
+from puna.backends.gpu.descriptor import Descriptor
+from puna.backends.gpu.lowering import Lowering, lower
+from puna.backends.gpu.state import head_words, planes_of
+from puna.backends.gpu.team import Team, tree
+from puna.graph import ops
+from puna.graph.layout import KV_GROUP, PAGE, Head, Region
+from puna.kernels.form import F32, I32, U32
+from puna.kernels.language import maximum, minimum, select
+from puna.kernels.maths import half_bits, nearest
+from puna.kernels.threads import QUAD, Words, four_bytes, half_of
+from puna.kernels.values import Index, Value
+
+_LARGEST_HALF = float(np.finfo(np.float16).max)
+_HALF_GROUP = KV_GROUP // 2
+
+
+class Paged:
+    """One head of one page, inside a kernel."""
+
+    def __init__(self, head: Head, start: Words) -> None:
+        self._bits, self._planes, self._start = head.bits, planes_of(head), start
+
+    def _word(self, name: str, token: Index, word: Index) -> Words:
+        return self._start + self._planes[name].place(token, word)
+
+    def write(self, name: str, token: Value, line: Value, numbers: list[Value]) -> None:
+        """Two numbers, or one group if the cache is quantized."""
+        # What is stored is always finite, so that a weight of zero cancels it.
+        numbers = [minimum(maximum(x, -_LARGEST_HALF), _LARGEST_HALF) for x in numbers]
+        if self._bits == 16:
+            self._word(name, token, line // 2)[0] = half_bits(numbers[0]) | half_bits(numbers[1]) << 16
+            return
+        high, low, half = tree(maximum, numbers), tree(minimum, numbers), 2 ** (self._bits - 1)
+        self._word(f"{name} scales", token, line // KV_GROUP)[0] = stored = half_bits(
+            select(high >= -low, high, low) * (-1 / half)
+        )
+        inverse = select(half_of(stored) != 0, 1 / half_of(stored), 0)
+        codes = [nearest(minimum(maximum(x * inverse, -half), half - 1)).view(U32) for x in numbers]
+        if self._bits == 4:
+            codes = [a + 8 | b + 8 << 4 for a, b in zip(codes, codes[_HALF_GROUP:])]
+        for i in range(0, len(codes), 4):
+            self._word(name, token, line * self._bits // 32 + i // 4)[0] = four_bytes(codes[i : i + 4])
+
+    def read(self, name: str, token: Index, line: Value, count: int) -> list[Value]:
+        """Two numbers or eight, from a line that is a multiple of that."""
+        if self._bits == 16:
+            place = self._word(name, token, line // 2)
+            return [half_of(word, i) for word in (place.quad(0) if count == 2 * QUAD else [place[0]]) for i in (0, 1)]
+        byte = line if self._bits == 8 else line // KV_GROUP * _HALF_GROUP + line % _HALF_GROUP
+        words = [self._word(name, token, byte // 4 + i).cast(I32)[0] >> byte % 4 * 8 for i in range(-(-count // 4))]
+        if self._bits == 8:
+            codes = [words[i // 4] << 24 - i % 4 * 8 >> 24 for i in range(count)]
+        else:
+            codes = [(words[i // 4] >> (line & _HALF_GROUP) // 4 + i % 4 * 8 & 15) - 8 for i in range(count)]
+        scale = half_of(self._word(f"{name} scales", token, line // KV_GROUP)[0])
+        return [code.to(F32) * scale for code in codes]
+
+
+class Cached(NamedTuple):
+    """One layer's region of a cache, as a kernel's argument."""
+
+    pages: Any
+    cache: int
+    heads: int
+    head: Head
+
+    @classmethod
+    def of(cls, to: Lowering, region: Region) -> "Cached":
+        return cls(to.state.pages(region), region.cache, region.heads, region.head)
+
+    def page(self, step: Descriptor, run: Value, number: Value, head: Value) -> Paged:
+        return Paged(self.head, self.pages[step.pages(self.cache, run)[number]] + head * head_words(self.head))
+
+
+@kernel
+def _store(team: Team, row: Value, cache: Cached, inputs: list[Matrix], step: Descriptor) -> None:
+    token, together = step.token(row), 2 if cache.head.bits == 16 else KV_GROUP
+    for name, x, width in zip(("keys", "values"), inputs, (cache.head.key_width, cache.head.value_width)):
+        pieces = -(-width // together)
+        for at in team.each(cache.heads * pieces):
+            head, line = at // pieces, at % pieces * together
+            numbers = [x[row][head * width + minimum(line + i, width - 1)] for i in range(together)]
+            cache.page(step, token.run, token.index // PAGE, head).write(name, token.index % PAGE, line, numbers)
+
+
+@lower.register
+def _lower_store(op: ops.Store, to: Lowering, *inputs: Buffer) -> None:
+    to.chain(_store(Cached.of(to, op.region), list(inputs), to.step), to.value.inputs[0].width)

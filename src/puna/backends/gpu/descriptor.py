@@ -1,0 +1,119 @@
+"""The step on the device: one block, which is written once a step."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.backends.gpu.calls import Buffer
+from puna.backends.gpu.device import Heap
+from puna.backends.gpu.team import power_of_two
+from puna.graph.step import MAX_RUNS, OUTPUT, RUN, SAMPLING, TOKEN, Step
+from puna.graph.value import Rows
+from puna.kernels.form import I32
+from puna.kernels.threads import Fields, Words
+from puna.kernels.values import Index, Value
+
+PARTIALS = 512  # results of attention that a step may have, unless it has more tokens
+_MOST_SPLITS = 32
+
+_HEADER = np.dtype([(name, "i4") for name in ("tokens", "outputs", "runs", "splits", "table_width", "padding")])
+# Where the arrays that a run's sampler needs start, after the page tables.
+_EXTRAS = np.dtype([(name, "i4") for name in ("bias_ids", "bias_values", "history", "breakers", "masks")])
+
+
+def bucket(count: int, capacity: int) -> int:
+    """The number of rows for which a step's launches are recorded. Teams beyond the true number do nothing."""
+    return min(power_of_two(count), -(-capacity // 16) * 16) if count else 0
+
+
+def splits(tokens: int) -> int:
+    """Among how many teams a token's pages are dealt, in a step of this bucket."""
+    return max(1, min(_MOST_SPLITS, PARTIALS // tokens))
+
+
+@cache
+def _fixed(capacity: int) -> np.dtype[Any]:
+    sizes = {"tokens": (TOKEN, capacity), "outputs": (OUTPUT, capacity), "runs": (RUN, MAX_RUNS)}
+    sizes |= {"sampling": (SAMPLING, MAX_RUNS), "extras": (_EXTRAS, MAX_RUNS)}
+    return np.dtype([("header", _HEADER, 1), *((name, *size) for name, size in sizes.items())])
+
+
+class Descriptor(NamedTuple):
+    """As a kernel's argument."""
+
+    words: Any
+    capacity: int
+
+    def _record(self, name: str, index: Index) -> Fields:
+        dtype, offset = _fixed(self.capacity).fields[name]  # type: ignore[index, misc]
+        return Fields(self.words[0] + offset // 4, dtype.base, index)
+
+    @property
+    def header(self) -> Fields:
+        return self._record("header", 0)
+
+    def row_count(self, rows: Rows) -> Value:
+        return self.header.outputs if rows is Rows.OUTPUTS else self.header.tokens
+
+    def token(self, row: Index) -> Fields:
+        return self._record("tokens", row)
+
+    def output(self, row: Index) -> Fields:
+        return self._record("outputs", row)
+
+    def run(self, number: Index) -> Fields:
+        return self._record("runs", number)
+
+    def sampling(self, run: Index) -> Fields:
+        return self._record("sampling", run)
+
+    def pages(self, cache: int, run: Value) -> Words:
+        start = _fixed(self.capacity).itemsize // 4
+        return self.words[0] + start + (self.header.runs * cache + run) * self.header.table_width
+
+    def extra(self, name: str, run: Value) -> Words:
+        """A run's part of the step's array of this name. For masks, the rows of all outputs count from here."""
+        return self.words[0] + getattr(self._record("extras", run), name)
+
+
+class Uploader:
+    def __init__(self, heap: Heap, step: Step) -> None:
+        self._heap, self._step, self._fixed = heap, step, np.zeros((), _fixed(step.capacity))
+        self._block = heap.block(self._fixed.nbytes + sum(table.nbytes for table in step.pages) + (64 << 10))
+        self.descriptor = Descriptor(Buffer(self._block, element=I32), step.capacity)
+
+    def upload(self) -> None:
+        step, fixed = self._step, self._fixed
+        tokens, outputs, runs = (int(count[0]) for count in (step.token_count, step.output_count, step.run_count))
+        width = step.pages[0].shape[1] if step.pages else 0
+        fixed["header"] = tokens, outputs, runs, splits(bucket(tokens, step.capacity)), width, 0
+        for name, count in (("tokens", tokens), ("outputs", outputs), ("runs", runs), ("sampling", runs)):
+            fixed[name][:count] = getattr(step, name)[:count]
+        parts = [fixed.reshape(1).view(np.int32), *(table[:runs].ravel() for table in step.pages)]
+        self._add_extras(parts, step.sampling[:runs], step.outputs[:outputs])
+        words = np.concatenate(parts)
+        self._heap.grow(self._block, words.nbytes, self._heap.device.largest_block)
+        self._heap.device.write(self._block.handle, 0, words)
+
+    def _add_extras(self, parts: list[NDArray[np.int32]], settings: NDArray[Any], outputs: NDArray[Any]) -> None:
+        step, end = self._step, sum(map(len, parts))
+
+        def add(name: str, run: int | slice, array: NDArray[Any]) -> None:
+            nonlocal end
+            parts.append(np.resize(array, -(-array.nbytes // 4) * 4 // array.itemsize).view(np.int32))
+            self._fixed["extras"][name][run], end = end, end + len(parts[-1])
+
+        if settings["masked"].any():
+            add("masks", slice(None), step.masks[: len(outputs)])
+        penalized = (settings["repeat_penalty"] != 1) | (settings["dry_multiplier"] != 0)
+        penalized |= (settings["presence_penalty"] != 0) | (settings["frequency_penalty"] != 0)
+        for run in np.flatnonzero((penalized | (settings["biases"] > 0)) & (settings["sample"] != 0)).tolist():
+            add("bias_ids", run, step.bias_ids[run, : settings["biases"][run]])
+            add("bias_values", run, step.bias_values[run, : settings["biases"][run]])
+            if penalized[run]:
+                seen = outputs["seen"][step.tokens["run"][outputs["token"]] == run]
+                add("history", run, step.history[run, : seen.max(initial=0)])
+            if settings["dry_multiplier"][run]:
+                add("breakers", run, step.breakers[run])

@@ -1,0 +1,66 @@
+"""A lowered graph: its launches, recorded once for each size of step, and what is copied before and after them."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.backends.gpu.descriptor import PARTIALS, bucket
+from puna.backends.gpu.device import Block
+from puna.backends.gpu.lowering import Lowering, Transfer
+from puna.graph.step import MAX_RUNS
+from puna.graph.value import Rows
+
+
+class GpuProgram:
+    def __init__(self, to: Lowering, result: NDArray[np.float32]) -> None:
+        self._to, self._heap, self._step, self._result = to, to.heap, to.host, result
+        self._homes = to.schedule.homes({transfer.block for transfer in (*to.uploads, *to.downloads)})
+        self._memory: dict[Block, Block] = {}
+        self._recorded: dict[tuple[int, int], Callable[[], None]] = {}
+        self._moves = 0
+        self._make_room(bucket(PARTIALS, to.host.capacity), bucket(MAX_RUNS, to.host.capacity))
+
+    def run(self) -> NDArray[np.float32]:
+        to, device, step = self._to, self._heap.device, self._step
+        counts = {Rows.TOKENS: int(step.token_count[0]), Rows.OUTPUTS: int(step.output_count[0])}
+        to.state.make_room(step)
+        to.uploader.upload()
+        start = self.recorded(*(bucket(count, step.capacity) for count in counts.values()))
+
+        def live(transfers: list[Transfer]) -> list[tuple[object, NDArray[np.float32]]]:
+            return [
+                (self._handle(t.block), t.array[: counts[t.rows]]) for t in transfers if counts[t.rows] and t.needed()
+            ]
+
+        for handle, rows in live(to.uploads):
+            device.write(handle, 0, np.ascontiguousarray(rows))
+        start()
+        for handle, rows in live(to.downloads):
+            packed = np.ascontiguousarray(rows)
+            device.read(handle, 0, packed)
+            rows[:] = packed
+        return self._result
+
+    def recorded(self, tokens: int, outputs: int) -> Callable[[], None]:
+        """The launches for buckets of these sizes."""
+        if (tokens, outputs) not in self._recorded:
+            self._make_room(tokens, outputs)
+        if self._moves != self._heap.moves:
+            self._recorded, self._moves = {}, self._heap.moves
+        if (tokens, outputs) not in self._recorded:
+            schedule, sizes = self._to.schedule, {Rows.TOKENS: tokens, Rows.OUTPUTS: outputs}
+            launches = [schedule.launch(stage, sizes[stage.rows], self._handle) for stage in schedule.stages]
+            self._recorded[tokens, outputs] = self._heap.device.record([launch for launch in launches if launch])
+        return self._recorded[tokens, outputs]
+
+    def _handle(self, block: Block) -> object:
+        return (self._memory[self._homes[block]] if block in self._homes else block).handle
+
+    def _make_room(self, tokens: int, outputs: int) -> None:
+        taken: Counter[tuple[Rows | None, int]] = Counter()
+        for home in dict.fromkeys(self._homes.values()):
+            taken[kind := (home.rows, home.size)] += 1
+            size = home.size * {Rows.TOKENS: tokens, Rows.OUTPUTS: outputs, None: 1}[home.rows]
+            self._memory[home] = self._heap.scratch((kind, taken[kind]), size)

@@ -1,0 +1,111 @@
+"""Recurrent layers. A run goes token by token, with its state in registers."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from puna.backends.gpu.calls import Buffer, Matrix, kernel
+from puna.backends.gpu.descriptor import Descriptor
+from puna.backends.gpu.lowering import Lowering, lower
+from puna.backends.gpu.team import Team, power_of_two, tree
+from puna.backends.shared.recurrent import Filter, rows_of
+from puna.graph.keepers import slot_span
+from puna.graph.recurrent import Convolve, Recur
+from puna.graph.step import MAX_RUNS, NONE
+from puna.kernels.language import fma, maximum, minimum, return_if, select, when
+from puna.kernels.maths import exp
+from puna.kernels.threads import Words, team_number
+from puna.kernels.values import Value, Var
+
+_THREADS = 128
+_MOST_LINES = 32  # of a state's column, in one thread
+
+
+@kernel
+def _convolve(
+    team: Team, out: Matrix, x: Matrix, taps: Matrix, slots: Matrix, step: Descriptor, length: int, width: int
+) -> None:
+    at = team_number(1) * team.threads + team.thread
+    return_if((team_number(0) >= step.header.runs) | (at >= width))
+    Filter(taps, length, width, at, 1).run(out, x, step.run(team_number(0)), step.token, lambda n: slots[maximum(n, 0)])
+
+
+@lower.register
+def _lower_convolve(op: Convolve, to: Lowering, x: Buffer) -> Buffer:
+    out, (length, width) = to.rows(), op.taps.shape
+    slots = to.state.slots(slot_span(to.value))
+    call = _convolve(out, x, to.constant(op.taps), slots, to.step, length, width)
+    to.schedule.spread(to.kind, call, _THREADS, lambda size: (min(size, MAX_RUNS), -(-width // _THREADS), 1))
+    return out
+
+
+class _Heads(NamedTuple):
+    """A team has some `columns` of one head's state, and `hands` of its threads share the lines of each."""
+
+    key_width: int
+    value_width: int
+    decay_width: int
+    sharing: int
+    delta: bool
+    rates: Any
+
+    @property
+    def hands(self) -> int:
+        return power_of_two(-(-self.key_width // _MOST_LINES))
+
+    @property
+    def columns(self) -> int:
+        return min(power_of_two(self.value_width), _THREADS // self.hands)
+
+
+@kernel
+def _recur(team: Team, out: Matrix, inputs: list[Matrix], slots: Matrix, step: Descriptor, heads: _Heads) -> None:
+    return_if(team_number(0) >= step.header.runs)
+    queries, keys, values, decays, strengths, *erasing = inputs
+    run, head, (key_width, value_width, decay_width, *_) = step.run(team_number(0)), team_number(1), heads
+    hand, column = team.thread // heads.columns, team_number(2) * heads.columns + team.thread % heads.columns
+    real, column = column < value_width, minimum(column, value_width - 1)
+    wanted = [hand + first for first in range(0, key_width, heads.hands)]
+    # Only a thread's last line can be past the end. It repeats another, and counts for nothing.
+    lines, whole = [*wanted[:-1], minimum(wanted[-1], key_width - 1)], wanted[-1] < key_width
+    cells = [(head * key_width + line) * value_width + column for line in lines]
+    state = [Var(select(run.slot == NONE, 0.0, slots[maximum(run.slot, 0)][cell])) for cell in cells]
+
+    def weighted(weights: Words) -> Value:
+        terms = [number * weights[line] for number, line in zip(state, lines)]
+        return team.total(tree(Value.__add__, [*terms[:-1], select(whole, terms[-1], 0.0)]), heads.hands, heads.columns)
+
+    def change(function: Callable[[Value, Value, Value], Value]) -> None:
+        for number, line, cell in zip(state, lines, cells):
+            number.set(function(number, line, cell))
+
+    for row in rows_of(run):
+        query, key, *pair = (x[row] + head // heads.sharing * key_width for x in (queries, keys, *erasing))
+        recalled, decay = weighted(pair[0]) if pair else None, decays[row] + head * decay_width
+        if heads.rates:
+            change(lambda number, line, cell: number * exp(decay[column] * heads.rates[0][cell]))
+        else:
+            change(lambda number, line, cell: number * decay[line if decay_width > 1 else 0])
+        news = values[row][head * value_width + column]
+        news = (news - weighted(key) if heads.delta else news) * strengths[row][head]
+        change(lambda number, line, cell: fma(news, key[line], number))
+        if recalled is not None:
+            change(lambda number, line, cell: fma(recalled, pair[1][line], number))
+        result, save = weighted(query), step.token(row).save
+        with when(real & (hand == 0)):
+            out[row][head * value_width + column] = result
+        with when(real & (save != NONE)):
+            for number, cell in zip(state, cells):
+                with when(whole) if cell is cells[-1] else nullcontext():
+                    slots[save][cell] = number
+
+
+@lower.register
+def _lower_recur(op: Recur, to: Lowering, *inputs: Buffer) -> Buffer:
+    _, keys, values, decays, count, *_ = (x.width for x in to.value.inputs)
+    out, rates = to.rows(), None if op.rates is None else to.constant(op.rates.ravel())
+    heads = _Heads(op.key_width, values // count, decays // count, count * op.key_width // keys, op.delta, rates)
+    call = _recur(out, list(inputs), to.state.slots(slot_span(to.value)), to.step, heads)
+    across = -(-heads.value_width // heads.columns)
+    to.schedule.spread(to.kind, call, heads.hands * heads.columns, lambda size: (min(size, MAX_RUNS), count, across))
+    return out

@@ -1,0 +1,137 @@
+"""Pages and slots on a device. Each layer has a block of its own, which grows with the number of pieces in use."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.backends import Memory
+from puna.backends.gpu.calls import Buffer
+from puna.backends.gpu.device import Heap
+from puna.graph.keepers import SLOTS
+from puna.graph.layout import PAGE, Head, Region
+from puna.graph.step import Step
+from puna.kernels.form import U32
+from puna.kernels.threads import QUAD
+
+_FIRST_BYTES = 4 << 20  # of a layer's block; growing makes programs record their launches again
+
+
+class Plane(NamedTuple):
+    """A plane of one head in a page. Unlike in `graph.layout` no two tokens share a word, since threads would race.
+
+    Keys lie as [quad, token, word], so that threads with a token each read together. Values lie as [token, word].
+    Scales take a word each.
+    """
+
+    offset: int
+    words: int  # of a token, in whole quads
+    by_quad: bool
+
+    def place(self, token: Any, word: Any) -> Any:
+        """For NumPy arrays, or in a kernel."""
+        if self.by_quad:
+            return self.offset + (word // QUAD * PAGE + token) * QUAD + word % QUAD
+        return self.offset + token * self.words + word
+
+
+def planes_of(head: Head) -> dict[str, Plane]:
+    planes: dict[str, Plane] = {}
+    for name, plane in head.planes.items():
+        size = plane.lines * (4 if name.endswith("scales") else np.dtype(plane.dtype).itemsize)
+        planes[name] = Plane(PAGE * sum(p.words for p in planes.values()), -(-size // 16) * QUAD, plane.tokens_last)
+    return planes
+
+
+def head_words(head: Head) -> int:
+    return PAGE * sum(plane.words for plane in planes_of(head).values())
+
+
+class _Part:
+    """A layer's part of every slot."""
+
+    def __init__(self, heap: Heap, span: slice, size: int, most: int) -> None:
+        self.span, self._heap, self._size, self._limit = span, heap, size, min(most * size, heap.device.largest_block)
+        self.buffer = Buffer(heap.block(min(self._limit, max(size, _FIRST_BYTES))), size // 4)
+
+    def reach(self, piece: int) -> Any:
+        """The handle, once the block holds this piece."""
+        self._heap.grow(self.buffer.block, (piece + 1) * self._size, self._limit)
+        return self.buffer.block.handle
+
+    def copy(self, to: int, source: int) -> None:
+        handle = self.reach(max(to, source))
+        self._heap.device.copy(handle, to * self._size, handle, source * self._size, self._size)
+
+    def read(self, piece: int) -> NDArray[np.uint8]:
+        data = np.empty(self._size, np.uint8)
+        self._heap.device.read(self.reach(piece), piece * self._size, data)
+        return data
+
+    def write(self, piece: int, data: NDArray[np.uint8]) -> None:
+        self._heap.device.write(self.reach(piece), piece * self._size, data)
+
+
+class _PagePart(_Part):
+    """A layer's part of every page of a cache."""
+
+    def __init__(self, heap: Heap, region: Region, most: int) -> None:
+        super().__init__(heap, slice(region.offset, region.end), 4 * region.heads * head_words(region.head), most)
+        self._region = Region(region.cache, 0, region.heads, region.head)
+
+    def _pairs(self, here: NDArray[np.uint8], there: NDArray[np.uint8]) -> list[tuple[NDArray[Any], Any, Any]]:
+        """For each plane, its numbers in the usual layout, and the array and the places of the same on the device."""
+        pairs, heads = [], np.arange(self._region.heads)[:, None] * head_words(self._region.head)
+        for (name, plane), usual in zip(planes_of(self._region.head).items(), self._region.view(here).values()):
+            apart = 4 // usual.itemsize
+            word, within = np.divmod(np.arange(usual.shape[2]), 1 if name.endswith("scales") else apart)
+            places = (plane.place(np.arange(PAGE)[:, None, None], word) + heads) * apart + within
+            pairs.append((usual, there.view(usual.dtype), places))
+        return pairs
+
+    def read(self, piece: int) -> NDArray[np.uint8]:
+        data = np.empty(self._region.end, np.uint8)
+        for usual, numbers, places in self._pairs(data, super().read(piece)):
+            usual[:] = numbers[places]
+        return data
+
+    def write(self, piece: int, data: NDArray[np.uint8]) -> None:
+        stored = np.zeros(self._size, np.uint8)
+        for usual, numbers, places in self._pairs(data, stored):
+            numbers[places] = usual
+        super().write(piece, stored)
+
+
+class State:
+    """Stands in for the arrays of a `Memory`, which are never touched."""
+
+    def __init__(self, heap: Heap, memory: Memory) -> None:
+        self._heap, self._memory = heap, memory
+        self._parts: dict[int, dict[Any, _Part]] = {pool: {} for pool in (*range(len(memory.pages)), SLOTS)}
+        self._reached = dict.fromkeys(self._parts, -1)
+
+    def pages(self, region: Region) -> Buffer:
+        if region not in self._parts[region.cache]:
+            self._add(region.cache, region, _PagePart(self._heap, region, len(self._memory.pages[region.cache])))
+        part = self._parts[region.cache][region]
+        return Buffer(part.buffer.block, part.buffer.stride, element=U32)
+
+    def slots(self, span: slice) -> Buffer:
+        if span.start not in self._parts[SLOTS]:
+            self._add(SLOTS, span.start, _Part(self._heap, span, span.stop - span.start, len(self._memory.slots)))
+        return self._parts[SLOTS][span.start].buffer
+
+    def _add(self, pool: int, key: Any, part: _Part) -> None:
+        self._parts[pool][key], self._reached[pool] = part, -1
+        if self._memory.keepers and part.span.stop > part.span.start:
+            self._memory.keepers[pool].append(part)
+
+    def make_room(self, step: Step) -> None:
+        for pool, parts in self._parts.items():
+            used = (
+                step.tokens["save"][: step.token_count[0]] if pool == SLOTS else step.pages[pool][: step.run_count[0]]
+            )
+            if parts and (highest := int(used.max(initial=-1))) > self._reached[pool]:
+                for part in parts.values():
+                    part.reach(highest)
+                self._reached[pool] = highest

@@ -1,0 +1,55 @@
+"""Run a graph on several back ends in turn. What crosses between them goes through the processor's memory."""
+
+import copy
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.backends import Backend, Memory, Program
+from puna.graph.build import Graph
+from puna.graph.keepers import InMemory, state_of
+from puna.graph.partition import partition
+from puna.graph.step import Step
+from puna.graph.value import Value
+
+HOST = 0  # the place whose back end keeps its state in the arrays of a `Memory`
+
+
+class PlacedProgram:
+    def __init__(self, programs: list[Program], answering: int, step: Step, wider: Step) -> None:
+        self._programs, self._answering = programs, answering
+        self._step, self._states = step, wider.states[:, : step.states.shape[1]]
+
+    def run(self) -> NDArray[np.float32]:
+        rows = slice(self._step.token_count[0])
+        self._states[rows] = self._step.states[rows]
+        results = [program.run() for program in self._programs]
+        self._step.states[rows] = self._states[rows]
+        return results[self._answering]
+
+
+class PlacedBackend:
+    """`places` gives the number of a back end for at least each operation that has weights or state."""
+
+    def __init__(self, backends: Mapping[int, Backend], places: Mapping[Value, int]) -> None:
+        self._backends, self._places = backends, places
+
+    def compile(self, graph: Graph, step: Step, memory: Memory) -> Program:
+        places = {value: self._places[value] for value in graph.values if value in self._places}
+        used = set(places.values()) or {max(self._backends)}
+        if len(used) == 1:
+            return self._compile(used.pop(), graph, step, memory)
+        cut, wider = partition(graph, places, step.states.shape[1]), copy.copy(step)
+        wider.states = np.zeros((step.capacity, cut.state_width), np.float32)
+        programs = [self._compile(segment.place, segment.graph, wider, memory) for segment in cut.segments]
+        answering = next((i for i, segment in enumerate(cut.segments) if segment.graph.result), -1)
+        return PlacedProgram(programs, answering, step, wider)
+
+    def _compile(self, place: int, graph: Graph, step: Step, memory: Memory) -> Program:
+        if place == HOST and memory.keepers:
+            arrays: Sequence[NDArray[np.uint8]] = [*memory.pages, memory.slots.view(np.uint8)]
+            for pool, span in filter(None, map(state_of, graph.values)):
+                if not any(isinstance(other, InMemory) and other.span == span for other in memory.keepers[pool]):
+                    memory.keepers[pool].append(InMemory(arrays[pool], span))
+        return self._backends[place].compile(graph, step, memory)

@@ -1,0 +1,45 @@
+"""The part of recurrent layers that is the same everywhere."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+from puna.graph.step import NONE
+from puna.kernels.form import F32
+from puna.kernels.language import fma, loop, select, when, zeros
+from puna.kernels.values import Index, Pointer, Record, Value, Var
+
+
+class Matrix(Protocol):
+    def __getitem__(self, row: Index) -> Pointer: ...
+
+
+def rows_of(run: Record) -> Iterator[Value]:
+    return loop(run.first, run.first + run.length)
+
+
+class Filter(NamedTuple):
+    """`lanes` columns of a convolution, from `at` on."""
+
+    taps: Matrix
+    length: int
+    width: int
+    at: Value
+    lanes: int
+
+    def run(
+        self, out: Matrix, x: Matrix, run: Record, token: Callable[[Value], Record], saved: Callable[[Value], Pointer]
+    ) -> None:
+        """`saved` gives the layer's part of a slot and, for NONE, something that is safe to read."""
+        taps, length, width, at, lanes = self
+        before = saved(run.slot) + at
+        earlier = [Var(select(run.slot == NONE, 0.0, before.load(i * width, lanes))) for i in range(length - 1)]
+        for row in rows_of(run):
+            window, result = [*(old.get() for old in earlier), x[row].load(at, lanes)], zeros(F32 * lanes)
+            for i, value in enumerate(window):
+                result = fma(value, taps[i].load(at, lanes), result)
+            out[row][at] = result
+            for old, value in zip(earlier, window[1:]):
+                old.set(value)
+            with when(token(row).save != NONE):
+                for i, old in enumerate(earlier):
+                    saved(token(row).save)[i * width + at] = old

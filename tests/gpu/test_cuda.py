@@ -1,0 +1,126 @@
+"""The CUDA path without a GPU: its PTX runs in an interpreter, and NVIDIA's assembler takes it."""
+
+import gc
+import re
+import shutil
+import subprocess
+import threading
+
+import numpy as np
+import pytest
+from support.cuda import stand_in
+from support.gpus import BY_NAME, EVERY_SIZE, FEW, HALF_ROUNDING, LARGE, MIDDLE, ONE, assert_matches
+
+from puna.backends import devices
+from puna.backends.cases import CASES, Trial, rig
+from puna.backends.gpu import GpuBackend, check, cuda, weights
+from puna.backends.reference import ReferenceBackend
+from puna.errors import DeviceError, ResourceError
+from puna.quant import FORMATS
+
+ARCHITECTURES = ("sm_80", "sm_90", "sm_120")
+MOST_SPILLED = 64  # bytes of a thread, at the 128 registers that let two teams share a multiprocessor
+# Attention's options change a few lines of one kernel, and the tests of WebGPU have them all.
+OPERATIONS = [
+    *(case for case in CASES if case.operation not in ("Embed", "MatMul", "ExpertMatMul", "Attention")),
+    *(BY_NAME[f"Attention {name}"] for name in ("sinks", "relative bias", "latent q4_0 cache")),
+    *(BY_NAME[name] for name in ("MatMul F32", "MatMul F16", "MatMul Q4_K", "ExpertMatMul Q4_K, an input each")),
+]
+
+
+def assemble(texts, folder):
+    """The bytes that any kernel spills on any architecture. They are put in one file, which is quicker."""
+    if not shutil.which("ptxas"):
+        pytest.skip("ptxas, from NVIDIA's package nvidia-cuda-nvcc, is not on the path")
+    head = texts[0][: texts[0].index("\n", texts[0].index(".address_size"))]
+    bodies = (re.sub(r"\b(kernel|table\d)", rf"\g<1>_{i}", text[len(head) :]) for i, text in enumerate(texts))
+    (source := folder / "kernels.ptx").write_text(head + "".join(bodies))
+    spilled = []
+    for architecture in ARCHITECTURES:
+        command = ["ptxas", "--verbose", "--warning-as-error", "-arch", architecture, source, "-o", folder / "kernels"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        spilled += re.findall(r"(\d+) bytes spill stores", done.stderr)
+    assert len(spilled) == len(ARCHITECTURES) * len(texts)
+    return max(map(int, spilled))
+
+
+@pytest.fixture(scope="module")
+def card():
+    return stand_in(), cuda.devices()[0]
+
+
+def run_and_assemble(card, case, steps, folder):
+    driver, device = card
+    known = len(driver.texts)
+    for some in [steps] if "MatMul" not in case.operation else ([spans] for spans in steps):
+        rounds = "MatMul" in case.operation and some[0] in (LARGE, MIDDLE) and case.variant != "F32"
+        assert_matches(case, device, some, HALF_ROUNDING if rounds else None)
+    if driver.texts[known:]:
+        assert assemble(driver.texts[known:], folder) <= MOST_SPILLED
+
+
+@pytest.mark.parametrize("case", OPERATIONS, ids=str)
+def test_operations(card, case, tmp_path):
+    run_and_assemble(card, case, EVERY_SIZE, tmp_path)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats(card, name, tmp_path):
+    run_and_assemble(card, BY_NAME[f"MatMul {name}"], [MIDDLE, ONE], tmp_path)
+
+
+def test_sampling(tmp_path):
+    driver = stand_in()
+    np.testing.assert_array_equal(check.draws(GpuBackend(cuda.devices()[0])), check.draws(ReferenceBackend()))
+    assert assemble(driver.texts, tmp_path) == 0
+
+
+@pytest.mark.parametrize("name", ["MatMul Q4_0", "Attention causal", "Recur delta rule"])
+def test_kernels_of_a_real_size_keep_to_their_registers(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(rig, "random_weights", lambda *arguments: np.zeros(0, np.uint8))
+    monkeypatch.setattr(weights, "_pieces", lambda *arguments: [])
+    driver = stand_in()
+    program = Trial(BY_NAME[name], GpuBackend(cuda.devices()[0]), large=True).program
+    for rows in (1, 4, 32, 512):
+        program.recorded(rows, rows)
+    assert assemble(driver.texts, tmp_path) == 0
+
+
+def test_a_step_is_one_graph_that_is_replayed_from_any_thread():
+    driver = stand_in()
+    trial, right = (Trial(BY_NAME["Norm centred"], b) for b in (GpuBackend(cuda.devices()[0]), ReferenceBackend()))
+    trial.run(FEW)
+    results = []
+    (thread := threading.Thread(target=lambda: results.append(trial.run([range(9, 15)])))).start()
+    thread.join()
+    np.testing.assert_allclose(results[0], right.run([range(9, 15)]), atol=1e-5)
+    assert len(driver.launched) == 2 and len(set(driver.launched)) == 1
+
+
+def test_memory_and_graphs_are_given_back():
+    driver = stand_in()
+    Trial(BY_NAME["Convolve"], GpuBackend(cuda.devices()[0])).run(ONE)
+    gc.collect()
+    assert not driver.memory[0] and {kind.__name__ for _, kind, _ in driver.objects.values()} == {
+        "CUmodule",
+        "CUfunction",
+    }
+
+
+def test_failures_name_their_cause():
+    stand_in(memory=100_000)
+    with pytest.raises(ResourceError, match="Stand-in 0 through CUDA has run out of memory"):
+        Trial(BY_NAME["MatMul Q4_0"], GpuBackend(cuda.devices()[0]))
+    stand_in(capability=(7, 5))
+    with pytest.raises(DeviceError, match=r"compute capability 7\.5, and puna needs 8\.0"):
+        devices.find("cuda", named=True)
+    stand_in(cards=0)
+    with pytest.raises(DeviceError, match="CUDA_ERROR_NO_DEVICE"):
+        devices.find("cuda", named=True)
+    from cuda.bindings import driver as real
+
+    gc.collect()
+    cuda.driver = real
+    with pytest.raises(DeviceError, match="NVIDIA's driver is not installed"):
+        devices.find("cuda", named=True)

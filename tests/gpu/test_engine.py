@@ -1,0 +1,100 @@
+"""Whole models on WebGPU. benchmarks/gpu.py has every family, and every family in every format."""
+
+import numpy as np
+import pytest
+from support import relative_error
+from support.gpus import web
+from support.outputs import puna_output
+from support.sighted import sighted
+from support.stepping import Stepper, assert_no_leak, bits, ids
+from support.tiny import long, tiny
+
+import puna
+from puna.backends.gpu import state
+from puna.backends.gpu.matmul import FEW
+
+OPTIONS = {"max_tokens": 12, "logit_bias": dict.fromkeys([20, 21], 30), "frequency_penalty": 0.1, "temperature": 0.5}
+pytestmark = pytest.mark.usefixtures("webgpu")
+
+
+@pytest.fixture
+def webgpu():
+    return web()
+
+
+@pytest.mark.parametrize("name", ["t5", "bert-reranker", "deepseek2", "qwen3next"])
+def test_each_kind_of_state_agrees_with_the_oracle(name):
+    model = tiny(name)
+    assert relative_error(puna_output(model, puna.load(model.gguf, device="webgpu")), model.expected) < 1e-3
+
+
+def test_images():
+    model = sighted("smolvlm")
+    with puna.load(model.gguf, device="webgpu") as loaded:
+        ours = loaded.logits(model.prompt, images=model.images)
+    assert relative_error(ours[-len(model.expected) :], model.expected) < 1e-3
+
+
+def in_small_steps(name, **settings):
+    """Such steps give the same bits, however they are made up."""
+    engine = Stepper(long(name).gguf, device="webgpu", **settings)
+    engine.runner.step_tokens = FEW
+    if speculator := engine.scheduler._speculator:
+        speculator._room = FEW
+    return engine
+
+
+@pytest.mark.parametrize("name", ["gemma2", "granitehybrid"])
+def test_alone_is_as_batched_drafted_and_cached_and_as_on_the_cpu(name, monkeypatch):
+    monkeypatch.setattr(state, "_FIRST_BYTES", 0)  # so that the cache has to grow
+    plain, busy, cpu = in_small_steps(name), in_small_steps(name, speculate=True), Stepper(long(name).gguf)
+    prompts = [ids(3), ids(70, seed=1), ids(70, seed=1)[:66] + ids(9)]
+    expected = [plain.generate(prompt, cache=False, **OPTIONS) for prompt in prompts]
+    calls = [busy.submit(prompt, **OPTIONS) for prompt in prompts]
+    busy.finish()
+    assert busy.tokens_drafted and [bits(call.reply) for call in calls] == list(map(bits, expected))
+    again = busy.generate(prompts[1], **OPTIONS)
+    assert again.usage.cached_tokens > 60 and bits(again) == bits(expected[1])
+    assert [cpu.generate(prompt, **OPTIONS).tokens for prompt in prompts] == [reply.tokens for reply in expected]
+    assert_no_leak(busy.store)
+    assert not any(pool.memory[:8].any() for pool in (*busy.store.pools, busy.store.slots))  # all was on the device
+
+
+def test_a_draft_model_and_a_grammar():
+    path, options = long("gemma2").gguf, {"max_tokens": 12, "temperature": 0, "grammar": "root ::= [a-m ]+"}
+    with puna.load(path, device="webgpu", draft=path) as ours, puna.load(path, speculate=False) as cpu:
+        assert ours.generate(ids(5), **options).tokens == cpu.generate(ids(5), **options).tokens
+        assert ours.generate(ids(5), max_tokens=12, temperature=0).usage.drafted_tokens
+
+
+@pytest.mark.parametrize(("name", "kv_type"), [("granitehybrid", "f16"), ("gemma2", "q4_0")])
+@pytest.mark.parametrize("devices", [("cpu", "webgpu"), ("webgpu", "cpu")], ids=" to ".join)
+def test_a_saved_state_moves_between_devices(name, kv_type, devices, tmp_path):
+    def likeliest(model):
+        reply = model.generate(ids(70), max_tokens=1, temperature=0, logprobs=5)
+        return reply.usage.cached_tokens, list(reply.choices[0].logprobs[0].top.values())
+
+    saving, restoring = (puna.load(long(name).gguf, kv_type=kv_type, device=device) for device in devices)
+    with saving, restoring:
+        held = saving.save_state(tmp_path / "state", ids(70)).prompt_tokens
+        restoring.load_state(tmp_path / "state")
+        (cached, actual), (_, expected) = likeliest(restoring), likeliest(saving)
+    assert cached == held >= 69
+    np.testing.assert_allclose(actual, expected, atol=1e-2 if kv_type == "q4_0" else 1e-3)
+
+
+@pytest.mark.real
+def test_smollm2():
+    """Many tokens are multiplied as floats. A few are rounded to 8 bits, as they are on the CPU."""
+    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct:q8_0", "The capital of France is Paris. " * 2 + "The capital of"
+    logits = {}
+    for device in ("reference", "cpu", "webgpu"):
+        with puna.load(name, device=device, context=128, speculate=False) as model:
+            logits[device] = model.logits(text)
+            if device == "webgpu":
+                few = model.logits(model.tokenize(text)[:4])
+                written = model.generate(text, max_tokens=3, temperature=0).text
+    right = logits["reference"]
+    assert len(right) > FEW and relative_error(logits["webgpu"], right) < 1e-3
+    assert relative_error(few, right[:4]) < 2 * relative_error(logits["cpu"][:4], right[:4])
+    assert written == " France is Paris"

@@ -1,0 +1,37 @@
+"""Cases on a GPU. WebGPU's is whatever it offers, which in CI is Mesa's driver for processors."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from puna.backends.cases import CASES, Trial
+from puna.backends.gpu import GpuBackend, webgpu
+from puna.backends.reference import ReferenceBackend
+from support import relative_error
+
+BY_NAME = {repr(case): case for case in CASES}
+# Each size takes other kernels. The sequences cross pages, and the last two steps read what the others wrote.
+LARGE, MIDDLE = [range(125), range(1), range(20)], [range(125, 145), range(1, 4)]
+FEW, ONE = [range(145, 150), range(4, 6), range(20, 21)], [range(0), range(6, 7)]
+EVERY_SIZE = [LARGE, MIDDLE, FEW, ONE]
+HALF_ROUNDING = 2**-11  # tensor cores multiply float16
+
+
+def web():
+    if not webgpu.adapters():
+        pytest.skip("WebGPU has no driver here; Debian's mesa-vulkan-drivers has one for processors")
+    return webgpu.devices()[0]
+
+
+@cache
+def _expected(case, steps):
+    trial = Trial(case, ReferenceBackend())
+    return [trial.run(spans) for spans in steps]
+
+
+def assert_matches(case, device, steps=EVERY_SIZE, tolerance=None):
+    trial = Trial(case, GpuBackend(device))
+    for spans, wanted in zip(steps, _expected(case, tuple(map(tuple, steps)))):
+        actual = trial.run(spans)
+        assert np.array_equal(actual, wanted) or relative_error(actual, wanted) <= (tolerance or case.tolerance)
