@@ -211,10 +211,13 @@ def _qwen25_vl(file: Draft) -> None:
     file.become("qwen2vl")
     file.set_aside(*_VISION)
     file.four_rope_sections("rope.mrope_section")
+    file.default("rope.dimension_sections", np.array([16, 24, 24, 0]))
 
 
 def _qwen3_vl(file: Draft) -> None:
     file.set_aside(*_VISION)
+    file.default("expert_feed_forward_length", file.rows("blk.0.ffn_gate_exps.weight"))
+    file.four_rope_sections("rope.mrope_section")
     file.default("rope.dimension_sections", np.array([24, 20, 20, 0]))
     file.default("n_deepstack_layers", len(file.metadata.integers(file.key("vision.deepstack_visual_indexes"), ())))
 

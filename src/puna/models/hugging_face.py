@@ -12,7 +12,7 @@ from puna.models import drafting_head
 from puna.models.checkpoint import Array, Change, Checkpoint, Tensor
 from puna.models.settings import Positive, Settings, Whole, read_json
 
-_POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
+POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 _RANK_POOLING = 4
 
 
@@ -69,8 +69,10 @@ def _describe_rope(model: Checkpoint, head_width: int) -> None:
     base = rope.real("rope_theta", 10000)
     width = int(head_width * rope.real("partial_rotary_factor", 1))
     model.metadata |= {"rope.freq_base": base, "rope.dimension_count": width}
+    if "mrope_section" in rope:
+        model.metadata["rope.dimension_sections"] = [*rope.get("mrope_section", tuple[Whole, Whole, Whole]), 0]
     match rope.get("rope_type", str, rope.get("type", str, "default")):
-        case "default":
+        case "default" | "mrope":
             pass
         case "linear":
             model.metadata |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope.real("factor")}
@@ -247,9 +249,9 @@ def _pooling_type(pooling: Settings) -> int:
     flagged = [key.removeprefix("pooling_mode_") for key, on in pooling.values.items() if "_mode_" in key and on]
     stated = pooling.get("pooling_mode", str | list[str], flagged)
     mode = stated if isinstance(stated, str) else " and ".join(stated)
-    if mode not in _POOLING_TYPES:
+    if mode not in POOLING_TYPES:
         raise UnsupportedError(f"{pooling.path} asks for {mode!r} pooling; GGUF has mean, cls and lasttoken")
-    return _POOLING_TYPES[mode]
+    return POOLING_TYPES[mode]
 
 
 def describe_classifier(model: Checkpoint) -> None:

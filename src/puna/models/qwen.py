@@ -7,23 +7,32 @@ from puna.models.registry import converts, family
 from puna.models.settings import Settings, Whole
 from puna.nn import Batch, Config, Value, Weights
 
-_RERANK_PROMPT = (  # The words that the reranker was trained on.
+JUDGE = (  # The words that the rerankers were trained on.
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+)
+_RERANK_PROMPT = JUDGE + (
     "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
     "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
-_RERANKS = {"tokenizer.chat_template.rerank": _RERANK_PROMPT}
+_RERANK_KEY = "tokenizer.chat_template.rerank"
 
 
 @family("qwen2")
 @family("qwen3")
 @family("qwen3moe")
 def qwen(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
-    for layer in w.layers:
+    return decoder(w, batch, nn.rope(w, batch))
+
+
+def decoder(w: Weights, batch: Batch, rope: nn.Rope) -> Value:
+    """The stack, which the models that see share. Their images may have rows to add after each of the first layers."""
+    x = nn.embed(w.token_embd, batch)
+    for i, layer in enumerate(w.layers, 1):
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
+        if batch.layout.supplied_width > i * x.width:
+            x += nn.supplied(batch, i * x.width, x.width)
     return nn.head(w, x, batch)
 
 
@@ -46,10 +55,10 @@ def convert(model: Checkpoint) -> None:
 def convert_qwen3(model: Checkpoint) -> None:
     model.config.assume(head_dim=128)
     is_reranker = "qwen3-reranker" in model.name.lower()  # Nothing else tells it from a model that generates.
-    (_convert_reranker if is_reranker else convert)(model)
+    (convert_reranker if is_reranker else convert)(model)
 
 
-def _convert_reranker(model: Checkpoint) -> None:
+def convert_reranker(model: Checkpoint, prompt: str = _RERANK_PROMPT) -> None:
     _convert_decoder(model)
     words = Settings.read(model.folder / "tokenizer.json").section("model").section("vocab")
     rows = [words.get(word, Whole) for word in ("yes", "no")]
@@ -57,7 +66,7 @@ def _convert_reranker(model: Checkpoint) -> None:
         model.add("lm_head.weight", model.tensor("model.embed_tokens.weight"))
     model.split(r"^lm_head\.", {"cls.output.": lambda head: head[rows]})
     hugging_face.describe_classifier(model)
-    model.metadata |= {"classifier.output_labels": ["yes", "no"], **_RERANKS}
+    model.metadata |= {"classifier.output_labels": ["yes", "no"], _RERANK_KEY: prompt}
 
 
 @converts("qwen3", "Qwen3ForSequenceClassification")
@@ -66,7 +75,7 @@ def convert_classifier(model: Checkpoint) -> None:
     hugging_face.describe_classifier(model)
     _convert_decoder(model)
     model.rename(r"^score\.", "cls.output.")
-    model.metadata |= _RERANKS
+    model.metadata[_RERANK_KEY] = _RERANK_PROMPT
 
 
 @converts("qwen2moe", "Qwen2MoeForCausalLM")

@@ -1,4 +1,4 @@
-"""Qwen3.5, for text: the layers of Qwen3-Next with their projections apart, with or without experts."""
+"""Qwen3.5: the layers of Qwen3-Next with their projections apart, with or without experts."""
 
 from functools import partial
 
@@ -8,14 +8,12 @@ from puna import nn
 from puna.models import hugging_face, qwen3next
 from puna.models.checkpoint import Array, Checkpoint
 from puna.models.registry import converts, family
-from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights
 
 
 @family("qwen35")
 @family("qwen35moe")
 def qwen35(w: Weights, c: Config, batch: Batch) -> Value:
-    # Rope has a section for each axis of an image. Text has one position on all axes, which makes it plain rope.
     return qwen3next.decoder(w, batch, _delta_net)
 
 
@@ -30,11 +28,9 @@ def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:
 def convert(model: Checkpoint) -> None:
     hugging_face.keep_text_model(model)
     config = model.config
-    config.assume(intermediate_size=config.values.get("shared_expert_intermediate_size"))
+    config.assume(intermediate_size=config.values.get("shared_expert_intermediate_size"), mrope_section=[11, 11, 10])
     model.drop(r"^model\.visual\.")
     s = qwen3next.convert_decoder(model)
-    sections = config.section("rope_parameters").get("mrope_section", tuple[Whole, Whole, Whole], (11, 11, 10))
-    model.metadata["rope.dimension_sections"] = [*sections, 0]
 
     def in_turn(rows: Array, start: int = 0) -> Array:
         """Reorder the heads from row `start` on, so that they take the keys in turn."""

@@ -18,7 +18,7 @@ def qwen3next(w: Weights, c: Config, batch: Batch) -> Value:
 
 def decoder(w: Weights, batch: Batch, delta_net: Callable[[Weights, Value, Batch], Value]) -> Value:
     """The stack, which Qwen3.5 shares."""
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, axes="in turn")
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
         if layer.attn_output:

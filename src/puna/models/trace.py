@@ -15,7 +15,7 @@ from puna.models.adapting import adapt
 from puna.models.registry import forward
 from puna.models.sketch import Sketch
 from puna.nn import Batch, Config, Task, Weights
-from puna.nn.batch import Diffusion, Outcome, pooling
+from puna.nn.batch import Diffusion, Framing, Outcome, pooling
 from puna.nn.vision import Vision
 from puna.nn.weights import HeadWeights, Source
 
@@ -34,6 +34,7 @@ class Traced:
     heads: tuple["Traced", ...] = ()  # from a hidden state and the token picked from it, each drafts the next token
     vision: Vision | None = None
     sketch: Sketch | None = None  # of any but a drafting head
+    framing: Framing | None = None
 
     @property
     def graphs(self) -> list[Graph]:
@@ -64,7 +65,7 @@ def trace(
         batch.layout.state_width = len(adapters)
     traced = Traced(config, outcome.task, outcome.pooling, batch.layout, None, None, vision=vision, sketch=sketch)
     if outcome.task is not Task.GENERATE:
-        return replace(traced, encoder=build(result))
+        return replace(traced, encoder=build(result), framing=outcome.framing)
     if outcome.diffusion:
         return replace(traced, encoder=_sampling(result, batch), diffusion=outcome.diffusion)
     require(batch.holds == "tokens", "it generates text, yet its attention is not causal")

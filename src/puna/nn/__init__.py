@@ -17,7 +17,21 @@ from puna.nn.experts import (
     routed_experts,
     shared_expert,
 )
-from puna.nn.functions import clip, exact_gelu, gelu, mean, mix, relu, side_by_side, sigmoid, silu, softcap, tanh, total
+from puna.nn.functions import (
+    clip,
+    exact_gelu,
+    gelu,
+    mean,
+    mix,
+    quick_gelu,
+    relu,
+    side_by_side,
+    sigmoid,
+    silu,
+    softcap,
+    tanh,
+    total,
+)
 from puna.nn.latent import latent_attention
 from puna.nn.layers import (
     fused_mlp,
@@ -78,6 +92,7 @@ __all__ = [
     "product",
     "products",
     "project_qkv",
+    "quick_gelu",
     "relu",
     "remember",
     "require",

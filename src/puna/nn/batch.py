@@ -31,6 +31,14 @@ class Diffusion:
     timed: bool  # whether each step fills a share of the open places, rather than an even number
 
 
+@dataclass(frozen=True)
+class Framing:
+    """The prompt that a model was trained to embed a `{text}` in, or to rank a `{query}` and a `{document}`."""
+
+    prompt: str
+    instruction: str | None = None  # the usual one, if the prompt has an `{instruction}`
+
+
 @dataclass
 class Outcome:
     """What the model's result is, which its head decides."""
@@ -38,6 +46,7 @@ class Outcome:
     task: Task = Task.GENERATE
     pooling: str = "none"  # how a text's row comes from those of its tokens
     diffusion: Diffusion | None = None
+    framing: Framing | None = None
     state: Value | None = None  # what a decoder's logits are made from
 
 

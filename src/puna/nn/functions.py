@@ -36,6 +36,10 @@ def gelu(x: Value) -> Value:
     return x * sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
 
 
+def quick_gelu(x: Value) -> Value:
+    return x * sigmoid(x * 1.702)
+
+
 def exact_gelu(x: Value) -> Value:
     return x * (apply("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
 

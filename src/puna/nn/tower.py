@@ -1,5 +1,6 @@
 """The layers of an image encoder, under the names that llama.cpp's projector files give them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,11 +17,11 @@ from puna.nn.rope import Rope
 from puna.nn.weights import Weights
 
 
-def convolution(w: Weights, x: Value, width: int, size: int) -> Value:
-    """Each row of x is a square of this size, with its channels first."""
-    kernel = w.matrix(width, x.width // size**2, size, size)
+def convolution(w: Weights, x: Value, width: int, size: int, name: str = "weight") -> Value:
+    """Each row of x is a square of this size, with its channels first. A second kernel has no bias."""
+    kernel = w.matrix(width, x.width // size**2, size, size, name=name)
     y = derive(MatMul(replace(kernel, shape=(width, x.width))), x, width=width)
-    return y + w.vector(width, name="bias") if "bias" in w else y
+    return y + w.vector(width, name="bias") if "bias" in w and name == "weight" else y
 
 
 def block(
@@ -35,7 +36,8 @@ def block(
 ) -> Value:
     """The usual layer, with its norms first. Its feed-forward part is gated if the file has a gate."""
     x += self_attention(layer, norm(layer.ln1, x), batch, rope, spans=windowed, output="attn_out")
-    return x + (gated_mlp if layer.ffn_gate else mlp)(layer, norm(layer.ln2, x), activation)
+    inner = math.prod(layer.ffn_up.shape_of()) // x.width  # some files state none, or a wrong one
+    return x + (gated_mlp if layer.ffn_gate else mlp)(layer, norm(layer.ln2, x), activation, inner)
 
 
 def turns(angles: ArrayLike) -> NDArray[np.float32]:

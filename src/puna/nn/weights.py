@@ -94,8 +94,8 @@ class Weights:
         require(count <= 4096, f"{count} layers")
         return [Weights(self._source, replace(self.config, layer=i), f"{self._prefix}blk.{i}.") for i in range(count)]
 
-    def matrix(self, *shape: int) -> Tensor:
-        return self._source.take(f"{self._prefix}weight", shape)
+    def matrix(self, *shape: int, name: str = "weight") -> Tensor:
+        return self._source.take(self._prefix + name, shape)
 
     def array(self, *shape: int, name: str = "weight") -> NDArray[np.float32]:
         return _decoded(self._source.take(self._prefix + name, shape))

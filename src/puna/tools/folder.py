@@ -101,7 +101,7 @@ def _stored(path: Path) -> scaled.Stored:
     for name in file.offset_keys():
         header = file.get_slice(name)
         shape, type = tuple(header.get_shape()), header.get_dtype()
-        if len(shape) > 4 or 0 in shape:
+        if len(shape) > 5 or 0 in shape:  # a kernel for video has five axes
             raise _unusable(path, name, shape)
         tensors[name] = Tensor(shape, partial(load, name, type, shape)), type
     return tensors

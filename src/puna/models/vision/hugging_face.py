@@ -12,9 +12,12 @@ def processor(model: Checkpoint) -> Settings:
     return nested if nested.values else own
 
 
-def describe_tower(model: Checkpoint) -> None:
-    """State the usual sizes and colours. `model.config` must be the encoder's own section by now."""
-    config, settings = model.config, processor(model)
+def describe_tower(model: Checkpoint, settings: Settings | None = None) -> None:
+    """State the usual sizes and colours. `model.config` must be the encoder's own section by now.
+
+    `settings` are the processor's, for a family that assumes some.
+    """
+    config, settings = model.config, settings or processor(model)
     settings.require(do_resize=True, do_rescale=True, rescale_factor=1 / 255, do_normalize=True)
     config.require(num_channels=3)
     model.metadata |= {

@@ -1,0 +1,77 @@
+"""The language models of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: Qwen 2 and 3, with rope on an image's three axes."""
+
+from functools import partial
+
+from puna import nn
+from puna.models import hugging_face, qwen
+from puna.models.checkpoint import Array, Checkpoint
+from puna.models.registry import converts, family
+from puna.models.settings import Whole
+from puna.nn import Batch, Config, Task, Value, Weights
+from puna.nn.batch import Framing
+
+_ANSWER = "<|im_end|>\n<|im_start|>assistant\n"
+_EMBEDS = Framing(
+    "<|im_start|>system\n{instruction}<|im_end|>\n<|im_start|>user\n{text}" + _ANSWER, "Represent the user's input."
+)
+_USUAL_SEARCH = "Given a search query, retrieve relevant candidates that answer the query."
+_RERANKS = Framing(
+    qwen.JUDGE + "<Instruct>: {instruction}<Query>:{query}\n<Document>:{document}" + _ANSWER, _USUAL_SEARCH
+)
+
+
+@family("qwen2vl")
+def qwen2vl(w: Weights, c: Config, batch: Batch) -> Value:
+    return qwen.decoder(w, batch, nn.rope(w, batch, axes="in sections"))
+
+
+@family("qwen3vl")
+@family("qwen3vlmoe")
+def qwen3vl(w: Weights, c: Config, batch: Batch) -> Value:
+    result = qwen.decoder(w, batch, nn.rope(w, batch, axes="in turn"))
+    # llama.cpp's converter gives the embedder no prompt, and the reranker that of Qwen3-Reranker.
+    batch.outcome.framing = {Task.EMBED: _EMBEDS, Task.RERANK: _RERANKS}.get(batch.outcome.task)
+    return result
+
+
+@converts("qwen2vl", "Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration")
+def convert_qwen2(model: Checkpoint) -> None:
+    hugging_face.keep_text_model(model)
+    model.drop(r"^(model\.)?visual\.")  # the published configs have no section for the text
+    model.config.assume(mrope_section=[16, 24, 24], rope_theta=1e6, rms_norm_eps=1e-5)
+    qwen.convert(model)
+
+
+@converts("qwen3vl", "Qwen3VLForConditionalGeneration")
+def convert_qwen3(model: Checkpoint) -> None:
+    _keep_qwen3(model)
+    model.config.assume(head_dim=128)
+    name = model.name.lower()  # Nothing else tells these from a model that generates.
+    if "qwen3-vl-reranker" in name:
+        qwen.convert_reranker(model, _RERANKS.prompt.replace("{instruction}", _USUAL_SEARCH))
+        return
+    if "qwen3-vl-embedding" in name:
+        model.metadata["pooling_type"] = hugging_face.POOLING_TYPES["lasttoken"]
+    qwen.convert(model)
+
+
+@converts("qwen3vlmoe", "Qwen3VLMoeForConditionalGeneration")
+def convert_with_experts(model: Checkpoint) -> None:
+    def by_rows(depth: int, experts: Array) -> Array:
+        """The published matrices are transposed, and those that transformers saves may not be."""
+        return experts if experts.shape[-1] == depth else experts.swapaxes(1, 2)
+
+    _keep_qwen3(model)
+    config = model.config
+    config.assume(norm_topk_prob=True)
+    config.require(norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
+    model.rearrange(r"\.experts\.gate_up_proj$", partial(by_rows, config.count("hidden_size")))
+    model.rearrange(r"\.experts\.down_proj$", partial(by_rows, config.count("moe_intermediate_size")))
+    qwen.convert_experts(model)
+
+
+def _keep_qwen3(model: Checkpoint) -> None:
+    taps = model.config.section("vision_config").get("deepstack_visual_indexes", list[Whole], [8, 16, 24])
+    model.metadata["n_deepstack_layers"] = len(taps)
+    hugging_face.keep_text_model(model)
+    model.config.assume(mrope_section=[24, 20, 20], rope_theta=5e5)

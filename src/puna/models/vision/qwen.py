@@ -1,0 +1,99 @@
+"""What Qwen's image encoders share: an image keeps its shape, has 2-D rope, and gives a token for each few patches."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna import nn
+from puna.media import shaping
+from puna.models.checkpoint import Checkpoint
+from puna.models.vision import hugging_face
+from puna.nn import Config, Value, Weights, tower
+from puna.nn.vision import Cut, Floats, Pixels, Slots, Vision
+
+_START, _PAD, _END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
+_USUAL_MOST = 4096  # tokens, as in llama.cpp. The processors allow four times as many, whose attention takes minutes.
+_MOST = 16384
+CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+
+
+class QwenVision(Vision):
+    placeholder = _START + _PAD + _END
+    least_tokens: int  # the published processors', for files that do not say
+
+    def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
+        super().__init__(w, text, most_tokens)
+        c = w.config
+        self.merge, self.head_width = c.count("spatial_merge_size", 2, high=16), c.width // c.heads
+        nn.require(self.head_width % 4 == 0, "rope cannot turn an image's heads on two axes")
+        self.side = self.patch * self.merge  # of a token, in pixels
+        least, most = (c.count(f"image_{end}_pixels", 0, low=0, high=1 << 31) for end in ("min", "max"))
+        area = self.side**2
+        self._most_pixels = max(area, min(most or _MOST * area, (most_tokens or _USUAL_MOST) * area))
+        self._least_pixels = min(least or self.least_tokens * area, self._most_pixels)
+        self.most_tokens = self._most_pixels // area
+        self.most_patches = self.most_tokens * self.merge**2
+
+    def cut(self, image: Pixels) -> Cut:
+        rows, columns = self._grid(*image.shape[:2])
+        view = shaping.resized(image, rows * self.side, columns * self.side, "bicubic")
+        return Cut([view], [_START, Slots(rows * columns, _PAD, columns), _END])
+
+    def _grid(self, height: int, width: int) -> tuple[int, int]:
+        """Its tokens down and across. The rounding is the processor's."""
+        rows, columns = round(height / self.side), round(width / self.side)
+        if rows * columns * self.side**2 < self._least_pixels:
+            growth = math.sqrt(self._least_pixels / (height * width))
+            rows, columns = (math.ceil(length * growth / self.side) for length in (height, width))
+        if rows * columns > self.most_tokens:
+            excess = math.sqrt(height * width / self._most_pixels)
+            rows, columns = (math.floor(length / excess / self.side) for length in (height, width))
+        # A strip that is less than a token thick would otherwise pass the limit.
+        return min(max(1, rows), self.most_tokens), min(max(1, columns), self.most_tokens)
+
+    def tokens(self, view: Pixels) -> NDArray[np.intp]:
+        """[row, column, patch]: the numbers of each token's patches, which count along the view's rows."""
+        rows, columns = (length // self.patch for length in view.shape[:2])
+        groups = shaping.merged(np.arange(rows * columns).reshape(rows, columns, 1), self.merge)
+        return groups.reshape(rows // self.merge, columns // self.merge, -1)
+
+    def inputs(self, view: Pixels, order: NDArray[np.intp]) -> tuple[Floats, Floats]:
+        """The colours of the patches with these numbers, and how rope turns them."""
+        places = np.stack(np.divmod(order, view.shape[1] // self.patch), axis=1)
+        frequencies = 1e4 ** -np.linspace(0, 1, self.head_width // 4, endpoint=False)
+        angles = (places[..., None] * frequencies).reshape(len(order), -1)
+        return shaping.patches(view, self.patch, self.mean, self.deviation)[order], tower.turns(angles)
+
+    def embed(self, w: Weights, patches: Value) -> Value:
+        """There is a kernel for each of two frames of a video, and an image is both."""
+        first, second = (
+            tower.convolution(w.v.patch_embd, patches, w.config.width, self.patch, name)
+            for name in ("weight", "weight.1")
+        )
+        return first + second
+
+
+def merger(first: Weights, second: Weights, x: Value, width: int) -> Value:
+    return nn.linear(second, nn.exact_gelu(nn.linear(first, x, x.width)), width)
+
+
+def convert_tower(model: Checkpoint) -> None:
+    """`model.config` must be the encoder's own section by now."""
+    config, processor = model.config, hugging_face.processor(model)
+    config.assume(num_hidden_layers=config.count("depth"), num_attention_heads=config.count("num_heads", 16))
+    config.require(temporal_patch_size=2, in_channels=3, in_chans=3)
+    config.section("rope_parameters").require(rope_theta=1e4)
+    merge = config.count("spatial_merge_size", 2)
+    processor.assume(**CLIP_COLOURS)
+    processor.require(resample=3, patch_size=config.count("patch_size"), merge_size=merge, temporal_patch_size=2)
+    hugging_face.describe_tower(model, processor)
+    model.metadata["vision.spatial_merge_size"] = merge
+    for end, edge in (("min", "shortest_edge"), ("max", "longest_edge")):
+        if pixels := processor.count(f"{end}_pixels", processor.section("size").count(edge, 0)):
+            model.metadata[f"vision.image_{end}_pixels"] = pixels
+
+    model.rename(r"^model\.visual\.", "visual.")
+    model.drop(r"^(?!visual\.)")
+    frames = {"v.patch_embd.weight": lambda both: both[:, :, 0], "v.patch_embd.weight.1": lambda both: both[:, :, 1]}
+    model.split(r"^visual\.patch_embed\.proj\.weight$", frames)
