@@ -11,7 +11,8 @@ from support.sighted import VARIANTS, picture, sighted
 import puna
 from puna.gguf import read
 
-each_family = pytest.mark.parametrize("name", VARIANTS)
+ENCODERS = [name for name, variant in VARIANTS.items() if variant.own_encoder]
+each_encoder = pytest.mark.parametrize("name", ENCODERS)
 IN_TRANSFORMERS = [name for name, variant in VARIANTS.items() if not variant.shapes]
 
 
@@ -21,7 +22,7 @@ def error(model, loaded):
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
-@each_family
+@pytest.mark.parametrize("name", VARIANTS)
 def test_puna_agrees_with_the_oracle(name, device):
     assert error(sighted(name), puna.load(sighted(name).gguf, device=device)) < 1e-3
 
@@ -56,7 +57,7 @@ def test_a_conversation_has_the_processors_tokens(name):
     assert tokens.tolist() == theirs.tolist()
 
 
-@pytest.mark.parametrize("name", [name for name, variant in VARIANTS.items() if not variant.departure])
+@pytest.mark.parametrize("name", [name for name in ENCODERS if not VARIANTS[name].departure])
 def test_llama_cpp_encodes_the_same_from_punas_files(name):
     model = sighted(name)
     text, image = f"{model.variant.placeholder}Why?", picture(*model.variant.plain_size)
@@ -69,7 +70,7 @@ def test_llama_cpp_encodes_the_same_from_punas_files(name):
     assert relative_error(encoded.rows[rows], theirs[rows]) < 3e-3  # its GELU and its convolutions have 16 bits
 
 
-@each_family
+@each_encoder
 def test_disturbing_any_one_tensor_is_noticed(name):
     model, random = sighted(name), np.random.default_rng(0)
     tensors = read(model.projector).tensors
@@ -81,7 +82,7 @@ def test_disturbing_any_one_tensor_is_noticed(name):
             assert error(model, loaded) > 1e-3, key
 
 
-@each_family
+@each_encoder
 def test_eight_bit_weights_stay_close(name, tmp_path):
     model = sighted(name)
     path, projector = puna.convert(model.folder, tmp_path / "small.gguf", "q8_0")
@@ -89,13 +90,14 @@ def test_eight_bit_weights_stay_close(name, tmp_path):
     assert error(model, puna.load(path)) < 0.05
 
 
-@each_family
+@each_encoder
 def test_damaged_settings_are_refused_or_harmless(name):
     model = sighted(name)
+    settings = {"edited": model.projector, "projector": model.projector, "threads": 1}
     for key, value in read(model.projector).metadata.items():
         for wrong in [None, "x", 0, 1, 2**31] + ([value + 1] if type(value) is int else []):
             try:
-                with loaded_with(model.gguf, {key: wrong}, edited=model.projector, projector=model.projector) as loaded:
+                with loaded_with(model.gguf, {key: wrong}, **settings) as loaded:
                     loaded.logits(model.prompt, images=model.images)
             except puna.PunaError:
                 pass

@@ -112,7 +112,7 @@ def _with_gguf_names(model: Checkpoint, architecture: str, layers: int) -> dict[
             or (ours is None and _is_gguf_name(theirs, layers))
         ):
             ours = theirs
-        if ours is None:
+        if ours is None or len(tensor.shape) > 4:  # GGUF has no more axes
             raise UnsupportedError(f"the tensor {theirs!r} has no place in a {architecture} model of {layers} layers")
         if ours in renamed:
             raise ModelFileError(f"{model.folder} holds two tensors that are both {ours}")

@@ -41,6 +41,7 @@ class Sighted:
     # For a class that transformers lacks: from the config, the shape of each tensor. Its oracle is llama.cpp.
     shapes: Callable | None = None
     departure: str = ""  # Why llama.cpp is no oracle, if it is not.
+    own_encoder: bool = True  # If another variant has the same, its files are not tested again.
 
 
 def picture(width, height, seed=0):

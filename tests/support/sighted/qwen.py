@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import torch
 import transformers
 
@@ -47,7 +49,7 @@ def _sighted(model_class, text, tower, patch, **colours):
         _inputs,
         _TEMPLATE,
         sizes=((170, 145), (60, 200)),  # of several windows, not all whole
-        plain_size=(6 * side, 5 * side),
+        plain_size=(6 * side, 5 * side) if patch == 14 else (96, 96),  # older llama.cpp resizes positions otherwise
         vocabulary=vocabularies.answering,
         adjust=lambda name, values: values / (6 * patch) ** 0.5 if values.ndim == 5 else values,
     )
@@ -57,7 +59,7 @@ def _third(model_class, text, tower=TOWER3):
     return _sighted(model_class, text, tower, 16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
 
 
-_QWEN2, _QWEN3 = text_config([2, 3, 3]), text_config([8, 4, 4], head_dim=32)
+_QWEN2, _QWEN3 = text_config([2, 3, 3]), text_config([8, 4, 4], head_dim=32, num_hidden_layers=3)
 _UNTAPPED = TOWER3 | {"deepstack_visual_indexes": []}
 
 
@@ -68,7 +70,7 @@ def _hybrid(name):
 VARIANTS = {
     "qwen2.5vl": _sighted("Qwen2_5_VLForConditionalGeneration", _QWEN2, TOWER | {"fullatt_block_indexes": [1]}, 14),
     "qwen3vl": _third("Qwen3VLForConditionalGeneration", _QWEN3),
-    "qwen3.5": _third("Qwen3_5ForConditionalGeneration", _hybrid("qwen35"), _UNTAPPED),
+    "qwen3.5": replace(_third("Qwen3_5ForConditionalGeneration", _hybrid("qwen35"), _UNTAPPED), own_encoder=False),
 }
 # These differ too little from the others to need all their tests.
 RELATIVES = {

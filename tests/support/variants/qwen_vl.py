@@ -4,7 +4,7 @@ from support import vocabularies
 from support.variants import LLAMA, Variant
 
 TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 4, "out_hidden_size": 64}
-TOWER3 = TOWER | {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]}
+TOWER3 = TOWER | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 
 
