@@ -89,7 +89,7 @@ def _convert_tower(model: Checkpoint) -> None:
 
 @from_ollama("qwen2.5vl_merger", "qwen2vl")
 def translate(file: Draft) -> None:
-    whole = file.metadata.integers(file.key("vision.fullatt_block_indexes"), [])
+    whole = file.metadata.integers(file.key("vision.fullatt_block_indexes"), np.zeros(0, np.int64))
     file.set("vision.n_wa_pattern", int(min(whole, default=_PERIOD - 1)) + 1)
     for key, colours in qwen.CLIP_COLOURS.items():
         file.default(f"vision.{key}", colours)

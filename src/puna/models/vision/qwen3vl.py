@@ -27,8 +27,7 @@ class Qwen3VL(qwen.QwenVision):
         super().__init__(w, text, most_tokens)
         c = w.config
         side = math.isqrt(math.prod(w.v.position_embd.shape_of()) // c.width)
-        table = w.v.position_embd.later(side**2, c.width)
-        self._positions = lambda: table().reshape(side, side, -1)
+        self._positions, self._table_shape = w.v.position_embd.later(side**2, c.width), (side, side, c.width)
         taps = {i: tap for i in range(len(w.v.layers)) if (tap := w.v.deepstack[str(i)]).fc1}
         nn.require(len(taps) == text.count("n_deepstack_layers", 0, low=0), "its projector is another model's")
         self.width *= 1 + len(taps)
@@ -54,7 +53,8 @@ class Qwen3VL(qwen.QwenVision):
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         order = self.tokens(view).ravel()
         rows, columns = (length // self.patch for length in view.shape[:2])
-        positions = shaping.interpolated(self._positions(), rows, columns, "bilinear", corners=True)
+        table = self._positions().reshape(self._table_shape)
+        positions = shaping.interpolated(table, rows, columns, "bilinear", corners=True)
         x = compute(self._see, *self.inputs(view, order), positions.reshape(len(order), -1)[order])
         return compute(self._project, x.reshape(len(order) // self.merge**2, -1))
 
@@ -107,7 +107,7 @@ def translate(file: Draft) -> None:
     file.default("vision.attention.layer_norm_epsilon", 1e-6)
     for key in ("image_mean", "image_std"):
         file.default(f"vision.{key}", [0.5] * 3)
-    taps = file.metadata.integers(file.key("vision.deepstack_visual_indexes"), [])
+    taps = file.metadata.integers(file.key("vision.deepstack_visual_indexes"), np.zeros(0, np.int64))
     nn.require(len(taps) <= len(file.tensors), f"{len(taps)} layers of its image encoder give rows")
     for theirs, ours in _names(taps).items():
         file.rename(theirs, ours)
