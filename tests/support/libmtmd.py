@@ -16,6 +16,7 @@ def run(prefix, path, projector, text, images):
     call, header = caller(prefix, "mtmd"), (prefix / "include" / "mtmd.h").read_text()
     options = call("context_params_default", structure(header, "mtmd_context_params"))
     options.use_gpu, options.warmup, options.n_threads, options.flash_attn_type = False, False, 1, _FLASH_ATTENTION_OFF
+    options.image_min_tokens = 1  # so that it leaves a small image as it is
     seeing = call("init_from_file", c_void_p, projector.encode(), model, options)
     bitmaps = [call("bitmap_init", c_void_p, width, height, bytes.fromhex(data)) for width, height, data in images]
     spelt, given = ctypes.create_string_buffer(text.encode()), structure(header, "mtmd_input_text")()

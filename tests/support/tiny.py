@@ -134,7 +134,7 @@ def _random(variant, name, usual):
     noise = torch.randn(usual.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
     if name.endswith(("A_log", "dt_bias")):
         values = noise / 2 - 1  # Slow decay, so that recurrent state lasts for many tokens.
-    elif usual.ndim == 1:
+    elif usual.ndim <= 1:
         values = usual + 0.3 * noise
     elif "relative_attention_bias" in name:
         values = noise

@@ -38,6 +38,11 @@ def merged(grid: NDArray[Number], size: int, channels_first: bool = False) -> ND
     return (squares.transpose(0, 3, 1, 2) if channels_first else squares).reshape(len(squares), -1)
 
 
+def pooled(grid: NDArray[np.float32], size: int) -> NDArray[np.float32]:
+    """A row for each square: its mean."""
+    return np.asarray(tiles(grid, size).mean(axis=(1, 2)))
+
+
 def patches(image: NDArray[np.uint8], size: int, mean: ArrayLike, deviation: ArrayLike) -> NDArray[np.float32]:
     """A row for each patch, of its colours from 0 to 1, less the mean and over the deviation."""
     rows = merged(image, size, channels_first=True).astype(np.float32)

@@ -30,10 +30,11 @@ def embedding(w: Weights, c: Config, batch: Batch) -> Value:
 
 def _stack(w: Weights, c: Config, batch: Batch, window: int) -> Value:
     x, scale = gemma.embed(w, batch), _query_scalar(len(w.layers), c.width, c.heads, c.key_width) ** -0.5
-    full, local = nn.rope(w, batch), nn.local_rope(c, batch)
+    full, local, spans = nn.rope(w, batch), nn.local_rope(c, batch), batch.layout.longest_span > 0
     for layer in w.layers:
         rope, reach = (local, window) if layer.config.slides(_PERIOD) else (full, None)
-        attended = nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, scale=scale, window=reach)
+        normed = nn.rms_norm(layer.attn_norm, x)
+        attended = nn.self_attention(layer, normed, batch, rope, scale=scale, window=reach, spans=spans)
         x += nn.rms_norm(layer.post_attention_norm, attended)
         x += nn.rms_norm(layer.post_ffw_norm, nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu))
     return x

@@ -59,7 +59,8 @@ class SharedAttention:
             k = nn.linear(layer.attn_k, x, c.kv_heads * width)
             v = nn.linear(layer.attn_v, x, k.width) if layer.attn_v else k
             k, v = rope(nn.rms_norm(layer.attn_k_norm, k, width), width), nn.plain_norm(c, v, width)
-            self._keys[slides] = nn.remember(k, v, c.kv_heads, self._batch, c.own_window(self._period))
+            spans = slides and self._batch.layout.longest_span > 0  # the full layers are causal within an image too
+            self._keys[slides] = nn.remember(k, v, c.kv_heads, self._batch, c.own_window(self._period), spans=spans)
         else:
             nn.require(slides in self._keys, f"layer {c.layer} has no earlier layer to take its keys from")
             for unused in (layer.attn_k, layer.attn_v, layer.attn_k_norm):
@@ -108,6 +109,13 @@ def convert(model: Checkpoint) -> None:
     model.rename(r"\.layer_scalar$", ".layer_scalar.weight")
     if config.get("enable_moe_block", bool, False):
         _convert_experts(model)
+
+
+@converts("gemma4", "Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration")
+def convert_unified(model: Checkpoint) -> None:
+    hugging_face.keep_text_model(model)
+    model.config.assume(hidden_size_per_layer_input=0, sliding_window=1024)
+    convert(model)
 
 
 def _full_layers(config: Settings) -> Settings:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from puna.gguf import Tensor
 from puna.graph.ops import ExpertMatMul, MatMul, Norm
-from puna.graph.value import Value, constant, derive, require
+from puna.graph.value import Value, apply, constant, derive, require
 from puna.nn.config import Config
 from puna.nn.functions import Activation
 from puna.nn.weights import Weights
@@ -24,10 +24,17 @@ def products(matrices: Tensor, x: Value) -> Value:
 
 
 def linear(w: Weights, x: Value, width: int) -> Value:
-    y = product(w, x, width)
+    y = _bounded(w, product(w, _bounded(w, x, "input"), width), "output")
     if (scale := second_scale(w, 1)) is not None:
         y *= constant(scale)
     return y + w.vector(width, name="bias") if "bias" in w else y
+
+
+def _bounded(w: Weights, x: Value, end: str) -> Value:
+    """A matrix that was trained for phones may have bounds on what goes into it, and on what comes out."""
+    if f"{end}_min" not in w:
+        return x
+    return apply("min", apply("max", x, w.vector(1, name=f"{end}_min")), w.vector(1, name=f"{end}_max"))
 
 
 def second_scale(w: Weights, count: int) -> NDArray[np.float32] | None:

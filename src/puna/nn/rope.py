@@ -43,7 +43,7 @@ def rope(
     """
     c = w.config
     width, base = c.count("rope.dimension_count", c.key_width), c.positive("rope.freq_base", 10000)
-    frequencies = _frequencies(width, base) / _divisors(w, width // 2)
+    frequencies = base_frequencies(width, base) / _divisors(w, width // 2)
     match c.metadata.text(c.key("rope.scaling.type"), "linear"):
         case "none" | "longrope":
             magnitude = 1
@@ -63,7 +63,7 @@ def rope(
 def local_rope(c: Config, batch: Batch, base: float = 10000) -> Rope:
     """The angles of layers with a sliding window, which a longer context does not stretch."""
     width = c.count("rope.dimension_count_swa", c.count("rope.dimension_count", c.key_width))
-    return _table(_frequencies(width, c.positive("rope.freq_base_swa", base)), 1, batch, neighbours=False)
+    return _table(base_frequencies(width, c.positive("rope.freq_base_swa", base)), 1, batch, neighbours=False)
 
 
 def sharpness(c: Config, batch: Batch, offset: int = 0) -> Value | float:
@@ -82,7 +82,7 @@ def yarn_growth(c: Config) -> float:
     return 0.1 * math.log(max(_factor(c), 1)) if is_yarn else 0
 
 
-def _frequencies(width: int, base: float) -> NDArray[np.float64]:
+def base_frequencies(width: int, base: float) -> NDArray[np.float64]:
     require(width % 2 == 0 and width <= _WIDEST and base >= 2, f"rope turns {width} numbers with the base {base}")
     return base ** (-np.arange(0, width, 2) / width)
 

@@ -75,6 +75,11 @@ class Vision(ABC):
         self.width = text.width  # of its rows; wider ones also hold what later layers add
         self.stages: list[Stage] = []
 
+    def patches_along(self, size: int, group: int) -> int:
+        """Of a side of so many pixels, whose patches are to be merged in groups this wide."""
+        require(size % (self.patch * group) == 0, "an image's patches do not form whole groups")
+        return size // self.patch
+
     def stage(self, function: Callable[..., Value], most_rows: int, *widths: int) -> Stage:
         """Trace a function of a batch, whose rows all see each other, and of inputs that are this wide."""
         require(most_rows <= _MOST_ROWS, f"an image has {most_rows} patches")

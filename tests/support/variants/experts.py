@@ -38,7 +38,7 @@ _GPT_OSS = QWEN3.but(
         values * 6 if name.endswith("gate_up_proj") else values / 9 if name.endswith("down_proj") else values
     ),
 )
-_LLAMA4 = QWEN3.but(
+LLAMA4 = QWEN3.but(
     model_class="Llama4ForCausalLM",
     num_hidden_layers=4,
     num_local_experts=16,
@@ -125,8 +125,8 @@ VARIANTS = {
         oracle="transformers",
         departure="llama.cpp rounds the ends of YaRN's ramp.",
     ),
-    "llama4": _LLAMA4.but(tests="family"),
-    "llama4-chunks": _LLAMA4.but(
+    "llama4": LLAMA4.but(tests="family"),
+    "llama4-chunks": LLAMA4.but(
         attention_chunk_size=12,
         floor_scale=8,
         tests="family",

@@ -39,6 +39,10 @@ def trace_vision(projector: ModelFile, model: Metadata, most_tokens: int | None)
     draft = Draft(metadata, projector.tensors)
     draft.set_aside(*_SOUND)
     _unswap(draft, config.width)
+    if "v.blk.0.ln2.weight" not in draft.tensors:  # since Gemma 4, llama.cpp's converter gives Llama 4's this name
+        draft.rename(r"\.attn_post_norm\.", ".ln2.")
+    # These files have one key for the epsilon of both kinds of norm.
+    config = config.assuming({"attention.layer_norm_rms_epsilon": config.epsilon("layer_norm_epsilon")})
     source = Source(draft.tensors)
     vision = family(Weights(source, config), text, most_tokens)
     source.finish()
