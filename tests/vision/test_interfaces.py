@@ -1,6 +1,7 @@
 """Every way of sending an image gives the model the same prompt."""
 
 import base64
+import shutil
 from unittest import mock
 
 import pytest
@@ -96,7 +97,8 @@ def test_limits(path, model):
 
 
 def test_the_command(path, expected, file):
-    out, _ = puna_command("run", path, QUESTION, "--image", file, "--max-tokens", 8, "--temperature", 0, "--json")
+    apart = [shutil.copy(path, file.parent), "--projector", sighted("smolvlm").projector]
+    out, _ = puna_command("run", *apart, QUESTION, "--image", file, "--max-tokens", 8, "--temperature", 0, "--json")
     assert str(expected.tokens).replace(" ", "") in out.replace(" ", "")
     file.write_bytes(DATA[:100])
     assert f"{file} is damaged" in refusal("run", path, QUESTION, "--image", file)

@@ -46,6 +46,7 @@ def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[cli
         *(sizes.get(flag.name or "", flag) for flag in _struct_flags(Settings)),
         click.Option(["--draft"], metavar="MODEL", help="A small model of the same vocabulary, to guess ahead."),
         click.Option(["--chat-template"], metavar="NAME|FILE", help="A template to use instead of the model's."),
+        click.Option(["--projector"], type=FILE, help="The mmproj file for images, if it is not beside the model."),
         click.Option(["--cluster"], metavar="ADDRESS", help="Run on Ray: the head's HOST:PORT, auto, or local."),
         click.Option(
             ["--replicas"], type=click.IntRange(min=1), help="Copies of the model. [one a node, or 1 with --stages]"
@@ -59,7 +60,8 @@ def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[cli
 
 def measuring_flags() -> list[click.Option]:
     """The settings that matter where a model only reads."""
-    return setting_flags(lambda name: name not in ("context", "speculate", "draft", "chat_template"))
+    unused = ("context", "speculate", "draft", "chat_template", "projector", "image_tokens")
+    return setting_flags(lambda name: name not in unused)
 
 
 def option_flags() -> list[click.Option]:

@@ -30,7 +30,7 @@ from puna.server.guards import Guards, Right
 from puna.server.wire import error_response
 
 _DIALECTS = (openai, responses, anthropic, ollama, ollama_store, llama, embeddings)
-_FOR_THE_FIRST = ("draft", "chat_template", "cluster", "replicas", "stages")
+_FOR_THE_FIRST = ("draft", "chat_template", "projector", "cluster", "replicas", "stages")
 _BACKLOG = 2048
 _STALLED_SECONDS = 300
 _OPEN_FILES = 10240  # the most that macOS allows
