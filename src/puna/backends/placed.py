@@ -34,9 +34,12 @@ class PlacedBackend:
 
     def __init__(self, backends: Mapping[int, Backend], places: Mapping[Value, int]) -> None:
         self._backends, self._places = backends, places
+        # A graph that reads hidden states has other values, made by the same operations.
+        self._by_operation = {id(value.op): place for value, place in places.items()}
 
     def compile(self, graph: Graph, step: Step, memory: Memory) -> Program:
-        places = {value: self._places[value] for value in graph.values if value in self._places}
+        known = [value for value in graph.values if id(value.op) in self._by_operation]
+        places = {value: self._places.get(value, self._by_operation[id(value.op)]) for value in known}
         used = set(places.values()) or {max(self._backends)}
         if len(used) == 1:
             return self._compile(used.pop(), graph, step, memory)

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NoReturn, Protocol
 
 from puna.engine.denoising import Denoising
-from puna.engine.jobs import Encoding, Generation, Job, Saving, Scoring, Ticket
-from puna.engine.messages import Encode, Event, Generate, Request, Restore, Save, Score, Text, Usage
+from puna.engine.jobs import Encoding, Generation, Job, Reading, Saving, Scoring, Ticket
+from puna.engine.messages import Encode, Event, Generate, Read, Request, Restore, Save, Score, Text, Usage
 from puna.engine.scheduler import Scheduler
-from puna.errors import RequestError
+from puna.errors import RequestError, UnsupportedError
 from puna.state import saved
 from puna.text import Tokenizer
 from puna.text.guide import Guide, Guides
@@ -48,7 +48,7 @@ class Engine:
     def submit(self, request: Request, emit: Callable[[Event], None]) -> Ticket:
         if os.getpid() != self._process:
             raise RequestError("a model cannot be used after a fork; load it in the process that uses it")
-        ticket = Ticket(emit)
+        ticket = Ticket(emit, request.blend)
         if isinstance(request, Generate) and (request.guidance.grammar or request.guidance.budget):
             threading.Thread(target=self._guide, args=(request, ticket), name="puna grammar").start()
         else:
@@ -118,6 +118,13 @@ class Engine:
                 raise RequestError("save_state and load_state need a cache, and a diffusion model keeps none")
             case Score():
                 return [Scoring(ticket, request)]
+            case Read(text) if text.tokens and not runner.model.decoder:
+                raise UnsupportedError("hidden states cannot be read from a model in stages; load it without them")
+            case Read(text, numbers):
+                assert runner.model.sketch
+                job = Reading(ticket, Score(text)) if text.tokens else Encoding(ticket, 0, text, None, "none")
+                job.values = runner.model.sketch.numbered(numbers)
+                return [job]
             case Encode(texts, pooling, segments, insets):
                 return [
                     Encoding(ticket, i, Text([], ids, insets=own), kinds, pooling)
@@ -126,5 +133,6 @@ class Engine:
             case Save(text, path):
                 return [Saving(ticket, text, path, self.fingerprint())]
             case Restore(path):
-                ticket.emit(Usage(saved.restore(Path(path), runner.store, runner.context, self.fingerprint())))
+                origin = self.fingerprint(), ticket.blend.digest
+                ticket.emit(Usage(saved.restore(Path(path), runner.store, runner.context, *origin)))
                 return []

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,27 +11,29 @@ from numpy.typing import NDArray
 
 from puna.engine.images import Insets
 from puna.engine.lookup import Lookup
-from puna.engine.messages import Event, FinishReason, Generate, Logprob, Piece, Rows, Score, Text, Usage
+from puna.engine.messages import Blend, Event, FinishReason, Generate, Logprob, Piece, Rows, Score, Text, Usage
 from puna.engine.options import check_length
 from puna.engine.runner import Run, Runner
 from puna.engine.sampler import Sampler
 from puna.errors import RequestError
 from puna.graph.step import NONE
+from puna.graph.value import Value
 from puna.state import saved
-from puna.state.store import Sequence
+from puna.state.store import Sequence, scope_of
 from puna.text import TextStream, Tokenizer
 from puna.text.guide import Guide
 from puna.text.lines import LineLimits
 
 _SNAPSHOT_INTERVAL = 4096  # tokens between the states kept of a long prompt, where states cannot be cut
 _NEAR_END = 16
+_READ_BYTES, _LEAST_READ = 256 << 20, 32  # of values in a step, and the tokens that it has all the same
 
 
 class Ticket:
     """One request. Any thread may set `cancelled`."""
 
-    def __init__(self, emit: Callable[[Event], None]) -> None:
-        self.emit = emit
+    def __init__(self, emit: Callable[[Event], None], blend: Blend | None = None) -> None:
+        self.emit, self.blend = emit, blend or Blend()
         self.cancelled = False
         self.waiting: deque[Job] = deque()
         self.unfinished = 0
@@ -42,13 +45,14 @@ class Job:
     sequence: Sequence  # while it runs
     uses_cache = True
     has_results = False  # whether it must run its last token itself
+    values: tuple[Value, ...] = ()  # that it wants in place of the model's result
 
     def __init__(self, ticket: Ticket, text: Text) -> None:
         self.ticket, self.tokens, self.source = ticket, list(text.tokens), text.source
         self.marks = {*text.marks, *range(_SNAPSHOT_INTERVAL, len(self.tokens), _SNAPSHOT_INTERVAL)}
         self.insets = Insets(text.insets)
         # All that its state depends on besides its tokens. Only jobs of the same scope share a prefix.
-        self.scope = self.insets.keys(self.source)
+        self.scope = scope_of(ticket.blend.digest, self.insets.keys(self.source))
         self.cached: int | None = None
         self.follows: tuple[Job, int] | None = None  # it waits for that job to read that many tokens
         self.finished = False
@@ -72,14 +76,22 @@ class Job:
         return self.tokens[:length] if self.source else self.insets.keys(self.tokens[:length])
 
     def source_run(self) -> Run:
-        return Run(self.sequence, self.source, 0, len(self.source), insets=self.insets)
+        return Run(self.sequence, self.source, 0, len(self.source), insets=self.insets, scales=self.ticket.blend.scales)
 
     def take_source(self, run: Run, results: NDArray[np.float32], runner: Runner) -> None:
         pass
 
     def run(self, count: int, draft: list[int]) -> Run:
         start, insets = self.sequence.length, None if self.source else self.insets
-        return Run(self.sequence, self.tokens, start, start + count, draft=draft, insets=insets)
+        return Run(
+            self.sequence,
+            self.tokens,
+            start,
+            start + count,
+            draft=draft,
+            insets=insets,
+            scales=self.ticket.blend.scales,
+        )
 
     def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
         """Use a step's results. Returns the length to commit."""
@@ -99,7 +111,7 @@ class Encoding(Job):
     def source_run(self) -> Run:
         every = range(len(self.source))
         outputs = {"cls": every[:1], "last": every[-1:]}.get(self._pooling, every)
-        return Run(self.sequence, self.source, 0, len(every), outputs, segments=self._segments, insets=self.insets)
+        return replace(super().source_run(), outputs=outputs, segments=self._segments, values=self.values)
 
     def take_source(self, run: Run, results: NDArray[np.float32], runner: Runner) -> None:
         self.ticket.emit(Rows(self._index, results.copy() if self._pooling == "none" else results.mean(0)))
@@ -129,6 +141,12 @@ class Scoring(Job):
         return run.end
 
 
+class Reading(Scoring):
+    def run(self, count: int, draft: list[int]) -> Run:
+        most = max(_LEAST_READ, _READ_BYTES // (4 * sum(value.width for value in self.values)))
+        return replace(super().run(min(count, most), draft), values=self.values)
+
+
 class Saving(Job):
     """Leaves out the last token, which the same prompt must run for its logits and a longer one may spell otherwise."""
 
@@ -139,7 +157,8 @@ class Saving(Job):
 
     def settle(self, runner: Runner) -> None:
         if not self.unread:
-            saved.save(self._path, runner.store, self.sequence, self.scope, self.keys(len(self.tokens)), self._model)
+            source, tokens = self.insets.keys(self.source), self.keys(len(self.tokens))
+            saved.save(self._path, runner.store, self.sequence, source, tokens, self._model, self.ticket.blend.digest)
             self.ticket.emit(Usage(len(self.source or self.tokens), cached_tokens=self.cached or 0))
             self.finished = True
 

@@ -3,8 +3,10 @@
 import hashlib
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import msgspec
@@ -17,6 +19,7 @@ from puna.engine.runner import Runner
 from puna.engine.scheduler import Scheduler
 from puna.errors import DeviceError, RequestError, ResourceError, UnsupportedError
 from puna.gguf import Metadata, ModelFile
+from puna.gguf.adapters import AdapterFile
 from puna.models.trace import Traced, trace
 from puna.nn import Config, Task
 from puna.nn.vision import Vision
@@ -61,10 +64,19 @@ class Prepared:
     plan: Plan
     projector: Projector | None = None
     placement: "Placement | None" = None
+    adapters: Sequence[AdapterFile] = ()
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*self.file.paths, *(adapter.path for adapter in self.adapters)]
 
 
 def prepare(
-    file: ModelFile, draft: ModelFile | None, settings: Settings, projector: Projector | None = None
+    file: ModelFile,
+    draft: ModelFile | None,
+    settings: Settings,
+    projector: Projector | None = None,
+    adapters: Sequence[AdapterFile] = (),
 ) -> Prepared:
     if draft and settings.speculate and _is_only_heads(draft):
         file, draft = _joined(file, draft), None
@@ -72,7 +84,7 @@ def prepare(
 
     def traced(context: int | None) -> list[Traced]:
         with_head = settings.speculate and not draft
-        main = trace(file.metadata, Source(file.tensors), settings.kv_type, with_head, vision, context)
+        main = trace(file.metadata, Source(file.tensors), settings.kv_type, with_head, vision, context, adapters)
         if draft:
             return [main, trace(draft.metadata, Source(draft.tensors), settings.kv_type, context=context)]
         return [main, *main.heads]
@@ -88,7 +100,7 @@ def prepare(
         if placement:
             again, placement = _plan(models, msgspec.structs.replace(settings, context=plan.context))
             plan = replace(again, wanted_context=plan.wanted_context)
-    return Prepared(file, models, settings, plan, projector, placement)
+    return Prepared(file, models, settings, plan, projector, placement, adapters)
 
 
 def _device(settings: Settings) -> str:

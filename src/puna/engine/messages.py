@@ -51,7 +51,20 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Generate:
+class Blend:
+    """The scale of each of the model's adapters, for one request."""
+
+    scales: tuple[float, ...] = ()
+    digest: bytes = b""  # SHA-256 of those that are not zero and of their adapters, if there are any
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Request:
+    blend: Blend = Blend()
+
+
+@dataclass(frozen=True)
+class Generate(_Request):
     prompt: Text
     options: Options
     continues: bool  # whether the reply goes on from the prompt's text, rather than starting a message
@@ -60,7 +73,7 @@ class Generate:
 
 
 @dataclass(frozen=True)
-class Score:
+class Score(_Request):
     """Asks for the logits after every token from index `start` on."""
 
     text: Text
@@ -69,7 +82,15 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Encode:
+class Read(_Request):
+    """Asks for values of the model's sketch, side by side: at each token, or with none at each of the source's."""
+
+    text: Text
+    numbers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Encode(_Request):
     texts: list[list[int]]
     pooling: str
     segments: list[list[int]] | None = None
@@ -77,17 +98,17 @@ class Encode:
 
 
 @dataclass(frozen=True)
-class Save:
+class Save(_Request):
     text: Text
     path: str
 
 
 @dataclass(frozen=True)
-class Restore:
+class Restore(_Request):
     path: str
 
 
-Request = Generate | Score | Encode | Save | Restore
+Request = Generate | Score | Read | Encode | Save | Restore
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """Writes runs of tokens into the step descriptor, and runs a model's programs on it."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.backends import Backend, Memory
+from puna.backends import Backend, Memory, Program
 from puna.engine.budget import NO_LIMITS, STEP_TOKENS, Limits, capacity
 from puna.engine.images import Insets, Viewer
 from puna.engine.sampler import DraftSampler, Sampler
 from puna.graph.step import AS_TEXT, NONE, Step
+from puna.graph.value import Value
+from puna.models.sketch import reading
 from puna.models.trace import Traced
 from puna.nn import Task
 from puna.state.store import Sequence, Store
@@ -31,6 +34,8 @@ class Run:
     guide: Guide | None = None
     insets: Insets | None = None
     marks: list[int] = field(default_factory=list)  # the lengths within it at which the state will be remembered
+    scales: tuple[float, ...] = ()  # of the adapters
+    values: tuple[Value, ...] = ()  # that are wanted in place of the model's result
     first_token: int = 0  # its first row among the step's tokens, once it has run
     first_output: int = 0  # its first row among the step's results, once it has run
 
@@ -45,7 +50,7 @@ class Runner:
         self.model, self.context = model, context
         self.store = Store(model.layout, budget, limits.pieces)
         vocabulary = model.config.vocabulary if model.task is Task.GENERATE else 0
-        self.step = Step(model.layout, capacity(model, context), context, vocabulary)
+        self.step = step = Step(model.layout, capacity(model, context), context, vocabulary)
         self.step_tokens = min(STEP_TOKENS, self.step.capacity, limits.step_tokens)
         pages, slots = self.store.pools, self.store.slots
         keepers = [pool.keepers for pool in (*pages, slots)]
@@ -53,17 +58,21 @@ class Runner:
         self._encoder, self._decoder = (
             backend.compile(graph, self.step, memory) if graph else None for graph in (model.encoder, model.decoder)
         )
+        self._reader = lru_cache(1)(lambda values: backend.compile(reading(values), step, memory))
         self.viewer = Viewer(model.vision, backend) if model.vision else None
 
     def encode(self, runs: list[Run]) -> NDArray[np.float32]:
-        assert self._encoder
-        self.write(runs)
-        return self._encoder.run()
+        return self._run(self._encoder, runs)
 
     def decode(self, runs: list[Run]) -> NDArray[np.float32]:
-        assert self._decoder
+        return self._run(self._decoder, runs)
+
+    def _run(self, usual: Program | None, runs: list[Run]) -> NDArray[np.float32]:
+        """All the runs of a step want the same values."""
+        program = self._reader(runs[0].values) if runs[0].values else usual
+        assert program
         self.write(runs)
-        return self._decoder.run()
+        return program.run()
 
     def write(self, runs: list[Run]) -> None:
         step = self.step
@@ -76,6 +85,8 @@ class Runner:
                 for i, token in enumerate(run.tokens[run.start : run.end] + run.draft, run.start)
             ]
             step.runs[r] = first, len(tokens) - first, sequence.source_length, sequence.start_slot
+            if run.scales:
+                step.states[first : len(tokens), : len(run.scales)] = run.scales
             for table, pages in zip(step.pages, sequence.pages):
                 table[r, : len(pages)] = pages
             run.first_token, run.first_output, sampler = first, len(outputs), run.sampler

@@ -44,6 +44,8 @@ class Scheduler:
             self._retire(job)
         self._admit()
         ready = self._look()
+        if values := next((job.values for job in ready if job.values), None):  # they take a program of their own
+            ready = [job for job in ready if job.values == values]
         if unencoded := [job for job in ready if len(job.source) > job.sequence.source_length]:
             self._encode(unencoded)
         elif ready:
@@ -192,7 +194,8 @@ class Scheduler:
                 self.store.remember(job.sequence, job.scope, job.keys(mark))
             self.store.commit(job.sequence, length)
             if self._speculator and self.runner.model.heads:
-                self._speculator.follow(job, self.runner.step.states[run.first_token :][: length - run.start])
+                states = self.runner.step.states[run.first_token :, len(run.scales) :]
+                self._speculator.follow(job, states[: length - run.start])
             self._settle(job)
 
     def _share_out(self, ready: list[Job]) -> dict[Job, int]:

@@ -1,8 +1,8 @@
 """A sequence's state as a file.
 
 Version 1 is a safetensors file. It holds the source and the tokens, with an image's as the prefix tree knows them, each
-cache's pages from the first that is still in its window, and the recurrent slot. Its metadata names the format and the
-model, and has a SHA-256 of the arrays.
+cache's pages from the first that is still in its window, and the recurrent slot. Its metadata names the format, the
+model and any adapters, and has a SHA-256 of the arrays.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from puna.files import replacing
 from puna.graph.layout import PAGE
 from puna.graph.step import NONE
 from puna.state.pool import Pool
-from puna.state.store import Sequence, Store
+from puna.state.store import Sequence, Store, scope_of
 
 FORMAT, VERSION = "puna state", "1"
 
@@ -40,7 +40,15 @@ def _pieces(store: Store, sequence: Sequence) -> dict[str, tuple[Pool, int]]:
     return {f"{name}, {len(some) - i}": piece for name, some in pieces.items() for i, piece in enumerate(some)}
 
 
-def save(path: Path, store: Store, sequence: Sequence, source: list[int], tokens: list[int], model: str) -> None:
+def save(
+    path: Path,
+    store: Store,
+    sequence: Sequence,
+    source: list[int],
+    tokens: list[int],
+    model: str,
+    adapters: bytes = b"",
+) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
@@ -57,6 +65,7 @@ def save(path: Path, store: Store, sequence: Sequence, source: list[int], tokens
                 for plane in region.view(last).values():
                     plane[used:] = 0
     header = {"format": FORMAT, "version": VERSION, "model": model, "kv_type": store.layout.kv_type}
+    header |= {"adapters": adapters.hex()} if adapters else {}
     with replacing(path) as partial:
         try:
             save_file(arrays, partial, header | {"sha256": _checksum(arrays)})
@@ -64,7 +73,7 @@ def save(path: Path, store: Store, sequence: Sequence, source: list[int], tokens
             raise OSError(str(error)) from error
 
 
-def _read(path: Path, kv_type: str, model: str) -> Arrays:
+def _read(path: Path, kv_type: str, model: str, adapters: bytes) -> Arrays:
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -76,6 +85,8 @@ def _read(path: Path, kv_type: str, model: str) -> Arrays:
                 raise ModelFileError(f"{path} is not a state that this version of puna can read")
             if header.get("model") != model:
                 raise RequestError(f"{path} was saved from another model; load that model to restore it")
+            if header.get("adapters", "") != adapters.hex():
+                raise RequestError(f"{path} was saved with other adapters or scales; choose those to restore it")
             if header.get("kv_type") != kv_type:
                 raise RequestError(f"{path} was saved with kv_type {header.get('kv_type')!r}; load the model with that")
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -86,9 +97,9 @@ def _read(path: Path, kv_type: str, model: str) -> Arrays:
     return arrays
 
 
-def restore(path: Path, store: Store, context: int, model: str) -> int:
+def restore(path: Path, store: Store, context: int, model: str, adapters: bytes = b"") -> int:
     """Put a saved state in the prefix tree, and return the length of its source, or else its own."""
-    arrays = _read(path, store.layout.kv_type, model)
+    arrays = _read(path, store.layout.kv_type, model, adapters)
     damaged = ModelFileError(f"the saved state {path} does not have the arrays that this model needs")
     texts = [arrays.pop(name, np.zeros(())) for name in ("source", "tokens")]
     if any(text.ndim != 1 or text.dtype != np.int64 for text in texts):
@@ -108,7 +119,7 @@ def restore(path: Path, store: Store, context: int, model: str) -> int:
             raise damaged
         for name, (pool, piece) in pieces.items():
             pool.write(piece, arrays[name])
-        store.remember(sequence, source, tokens)
+        store.remember(sequence, scope_of(adapters, source), tokens)
     finally:
         store.release(sequence)
     return len(source or tokens)

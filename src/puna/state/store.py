@@ -41,6 +41,11 @@ def content_keys(digest: bytes, first: int = 0, count: int = 4) -> list[int]:
     return words.take(np.arange(first, first + count), mode="wrap").tolist()
 
 
+def scope_of(adapters: bytes, source: list[int]) -> list[int]:
+    """`adapters` is a digest of those in use, or empty."""
+    return content_keys(adapters) + source if adapters else source
+
+
 def _pages(tokens: int) -> int:
     return -(-tokens // PAGE)
 
