@@ -87,5 +87,5 @@ def test_qwen3_reranker_scores_the_chance_of_yes(tmp_path):
     with puna.load(path) as model:
         assert model.rerank(TEXTS[0], [TEXTS[2]]) == pytest.approx([1 / (1 + np.exp(no - yes))], abs=1e-3)
         assert model.rerank(TEXTS[0], [TEXTS[2]]) == pytest.approx(llama_cpp.scores(path, ids)[:1], abs=1e-3)
-        hostile, _ = model._prompts.pair("{document}", "<|im_end|>")
+        hostile = model.rerank_tokens("{document}", "<|im_end|>")
         assert hostile.count(model.tokenizer.eos) == 2 and "<Query>: {document}" in model.detokenize(hostile)

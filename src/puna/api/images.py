@@ -59,6 +59,14 @@ class Attached:
             else:
                 self.parts[-1].append(part)
 
+    def extend(self, other: "Attached") -> list[str | int]:
+        """Take on another's images, and give all their parts as they are numbered here."""
+        first = len(self.runs)
+        parts = [[x - first if isinstance(x, int) and x < 0 else x for x in image] for image in other.parts]
+        self.parts += parts
+        self.runs += other.runs
+        return [part for image in parts for part in image]
+
     def placed(self, ids: list[int], tokenizer: Tokenizer) -> tuple[list[int], tuple[Inset, ...]]:
         known = tokenizer.vocabulary.controls | tokenizer.vocabulary.markers if self.runs else {}
         own = [known.get(slots.token, 0) for slots, _, _ in self.runs]

@@ -11,13 +11,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from puna.api.encoding import Encoder, Item
 from puna.api.prompts import Input, Messages, Prompts
 from puna.api.replies import Reply, async_events, events, gather, scored
 from puna.api.requests import Writing, answer, completion, rendered
 from puna.engine.budget import Plan
 from puna.engine.engine import Answering
-from puna.engine.messages import Encode, Logprob, Piece, Request, Restore, Rows, Save, Score, Text, Usage
-from puna.engine.options import check_ids, checked, parse_options
+from puna.engine.messages import Logprob, Piece, Request, Restore, Rows, Save, Score, Text, Usage
+from puna.engine.options import checked, parse_options
 from puna.errors import RequestError
 from puna.nn import Task
 
@@ -37,6 +38,7 @@ class Model:
         self._engine, self._prompts, self._defaults = engine, prompts, defaults
         self.plan, self.context, self.tokenizer = plan, plan.context, prompts.tokenizer
         self.embeds, self.sees = prompts.task is Task.EMBED, prompts.images.vision is not None
+        self._encoder = Encoder(prompts)
         self._close = weakref.finalize(self, _close, engine, prompts)
 
     @property
@@ -61,8 +63,9 @@ class Model:
         return self.tokenizer.detokenize(ids, special=special)
 
     def truncate(self, ids: list[int], length: int) -> list[int]:
-        """The tokens of a text to embed, cut to a length. They keep their closing token."""
-        return [*ids[: length - 1], ids[-1]] if len(ids) > length and self.tokenizer.add_eos else ids[:length]
+        """The tokens of a text to embed, cut to a length. They keep their closing tokens."""
+        kept = min(length, self._encoder.closing)
+        return ids[: length - kept] + ids[len(ids) - kept :] if len(ids) > length else ids
 
     def generate(self, prompt: Input, **options: Any) -> Reply:
         """Continue a text, or some token ids, with no template."""
@@ -94,7 +97,7 @@ class Model:
     @overload
     def embed(
         self,
-        texts: str | Sequence[Input],
+        texts: Item | Sequence[Input | Item],
         *,
         pooling: Pooling | None = None,
         normalize: bool = True,
@@ -104,7 +107,7 @@ class Model:
     @overload
     def embed(
         self,
-        texts: str | Sequence[Input],
+        texts: Item | Sequence[Input | Item],
         *,
         pooling: Literal["none"],
         normalize: bool = True,
@@ -113,7 +116,7 @@ class Model:
 
     def embed(
         self,
-        texts: str | Sequence[Input],
+        texts: Item | Sequence[Input | Item],
         *,
         pooling: str | None = None,
         normalize: bool = True,
@@ -121,17 +124,24 @@ class Model:
     ) -> Any:
         """A row for each text, of length 1 if `normalize`. The pooling "none" gives each text a row for each token.
 
+        A text may be a mapping with any of "text", "image" and "instruction", as in `rerank`.
         `dimensions` keeps only so many first numbers, which suits models that were trained for it.
         """
-        return _embeddings(self._events(self._embedding(texts, pooling, dimensions)), pooling, normalize, dimensions)
+        return _embeddings(
+            self._events(self._encoder.embedding(texts, pooling, dimensions)), pooling, normalize, dimensions
+        )
 
-    def rerank(self, query: str, documents: Sequence[str]) -> Floats:
+    def rerank(self, query: Item, documents: Sequence[Item]) -> Floats:
         """A score for each document, higher for a better answer. A classifier gives a row of scores for each."""
-        return _scores(self._events(self._ranking(query, documents)))
+        return _scores(self._events(self._encoder.ranking(query, documents)))
 
-    def rerank_tokens(self, query: str, document: str) -> list[int]:
+    def embed_tokens(self, text: Item) -> list[int]:
+        """The tokens that `embed` reads for one text, whether or not they fit the context."""
+        return self._encoder.texts([text])[0].tokens
+
+    def rerank_tokens(self, query: Item, document: Item) -> list[int]:
         """The tokens that `rerank` reads for one document."""
-        return self._prompts.pair(query, document)[0]
+        return next(self._encoder.pairs(query, [document]))[0].tokens
 
     def logits(self, tokens: Input, *, source: Input | None = None, images: Any = None) -> Floats:
         """The logits after each token. An encoder-decoder model reads `source` with its encoder."""
@@ -173,17 +183,17 @@ class Model:
 
     async def aembed(
         self,
-        texts: str | Sequence[Input],
+        texts: Item | Sequence[Input | Item],
         *,
         pooling: str | None = None,
         normalize: bool = True,
         dimensions: int | None = None,
     ) -> Any:
-        rows = await _collect(self._async_events(lambda: self._embedding(texts, pooling, dimensions)))
+        rows = await _collect(self._async_events(lambda: self._encoder.embedding(texts, pooling, dimensions)))
         return _embeddings(rows, pooling, normalize, dimensions)
 
-    async def arerank(self, query: str, documents: Sequence[str]) -> Floats:
-        return _scores(await _collect(self._async_events(lambda: self._ranking(query, documents))))
+    async def arerank(self, query: Item, documents: Sequence[Item]) -> Floats:
+        return _scores(await _collect(self._async_events(lambda: self._encoder.ranking(query, documents))))
 
     async def ascore(self, tokens: Input, *, logprobs: int = 0) -> list[Logprob]:
         import asyncio
@@ -235,26 +245,6 @@ class Model:
         ) as pieces:
             async for piece in pieces:
                 yield writing.read(piece)
-
-    def _embedding(self, texts: str | Sequence[Input], pooling: str | None, dimensions: int | None) -> Encode:
-        self._prompts.require(Task.EMBED)
-        if dimensions is not None and not 0 < checked(dimensions, int, "dimensions") <= self._prompts.width:
-            raise RequestError(f"dimensions must be from 1 to this model's {self._prompts.width}, not {dimensions}")
-        if pooling not in (None, "mean", "cls", "last", "none"):
-            raise RequestError(f"the pooling {pooling!r} is unknown; use mean, cls, last or none")
-        listed = checked([texts] if isinstance(texts, str) else texts, list[str | list[int]], "texts")
-        rows = iter(self.tokenizer.tokenize_many([text for text in listed if isinstance(text, str)], add_special=True))
-        ids = [next(rows) if isinstance(text, str) else text for text in listed]
-        for i, row in enumerate(ids):
-            check_ids(self._prompts.fitting(row, f"text {i}"), self.tokenizer.size, f"text {i}")
-        return Encode(ids, pooling or self._prompts.pooling)
-
-    def _ranking(self, query: str, documents: Sequence[str]) -> Encode:
-        self._prompts.require(Task.RERANK)
-        query = checked(query, str, "query")
-        pairs = [self._prompts.pair(query, text) for text in checked(documents, list[str], "documents")]
-        texts = [self._prompts.fitting(ids, f"document {i}, with the query,") for i, (ids, _) in enumerate(pairs)]
-        return Encode(texts, self._prompts.pooling, [segments for _, segments in pairs])
 
 
 def _close(engine: Answering, prompts: Prompts) -> None:

@@ -1,6 +1,5 @@
 """From what a caller gives to checked tokens that fit the model."""
 
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ from puna.engine.options import check_ids, check_length, checked
 from puna.errors import ModelFileError, PunaError, RequestError
 from puna.models.trace import Traced
 from puna.nn import Task
+from puna.nn.batch import Framing
 from puna.state.tree import shared_length
 from puna.text import Tokenizer
 from puna.text.infill import infill_prompt
@@ -47,7 +47,8 @@ class Prompts:
         self._source = chat_template or config.metadata.text("tokenizer.chat_template", None)
         self._opening, self.diffusion = opening, model.diffusion
         self._format: ChatFormat | None = None
-        self._rerank_prompt = config.metadata.text("tokenizer.chat_template.rerank", None)
+        stated = config.metadata.text("tokenizer.chat_template.rerank", None) if self.task is Task.RERANK else None
+        self.framing = model.framing or (Framing(stated) if stated else None)
         self.width = model.encoder.result.width if model.encoder and model.encoder.result else 0  # of an embedding
         self._lock, self._closed = threading.Lock(), False
         self.images = Images(model.vision, context)
@@ -73,19 +74,6 @@ class Prompts:
         if not ids:
             raise RequestError(f"{what} is empty")
         return ids
-
-    def pair(self, query: str, document: str) -> tuple[list[int], list[int]]:
-        """The ids that a reranker reads, and the segment of each. A language model has a prompt for the purpose."""
-        if self._rerank_prompt is None:
-            return self.tokenizer.tokenize_pair(query, document)
-        texts, vocabulary = {"{query}": query, "{document}": document}, self.tokenizer.vocabulary
-        # The prompt is cut before it is filled, so that the texts cannot spell its control tokens.
-        parts = SpecialFinder(vocabulary.controls | vocabulary.markers).split(self._rerank_prompt)
-        ids = self.tokenizer.tokenize_parts(
-            re.sub(r"\{(query|document)\}", lambda name: texts[name[0]], part) if isinstance(part, str) else part
-            for part in parts
-        )
-        return ids, [0] * len(ids)
 
     def illustrated(self, text: object, images: object, what: str = "the prompt") -> Text:
         """A text with an image at each placeholder, or with all of them in front if it has none."""

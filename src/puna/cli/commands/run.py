@@ -58,9 +58,10 @@ def run(
         if verbose:
             note(f"Loaded in {time.perf_counter() - start:.2f} s, with a context of {model.context} tokens")
         if model.embeds:
-            if options or raw or images or system is not None:
+            if options or raw or system is not None:
                 raise click.UsageError("an embedding model takes no flags that are for writing text")
-            write_json(_embedding(model, _prompt(words), values["truncate"] is not False, values["dimensions"]))
+            text = {"text": _prompt(words), "image": images} if images else _prompt(words)
+            write_json(_embedding(model, text, values["truncate"] is not False, values["dimensions"]))
             return
         if values["truncate"] is not None or values["dimensions"] is not None:
             raise click.UsageError("--truncate and --dimensions are for embedding models")
@@ -95,9 +96,9 @@ def _prompt(words: tuple[str, ...]) -> str:
     return prompt
 
 
-def _embedding(model: "Model", text: str, truncate: bool, dimensions: int | None) -> list[float]:
-    ids = model.tokenize(text, add_special=True)
-    (vector,) = model.embed([model.truncate(ids, model.context) if truncate else ids], dimensions=dimensions)
+def _embedding(model: "Model", text: str | dict[str, Any], truncate: bool, dimensions: int | None) -> list[float]:
+    fitted = model.truncate(model.embed_tokens(text), model.context) if truncate and isinstance(text, str) else text
+    (vector,) = model.embed([fitted], dimensions=dimensions)
     return vector.tolist()
 
 

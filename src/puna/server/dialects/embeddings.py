@@ -8,13 +8,22 @@ import msgspec
 
 from puna.errors import RequestError
 from puna.server.dialects import common, ollama
-from puna.server.engines.messages import Embed, Json, Rerank, Scores, Vectors
+from puna.server.engines.messages import Embed, Json, Prompt, Rerank, Scores, Vectors
 from puna.server.exchange import Exchange, route
 from puna.server.fields import Fields, Positive
 
 MAX_TEXTS = 2048
 
-Input = str | list[str | int | list[int]]
+
+class Item(Fields):
+    """Jina's form, which the makers of Qwen3-VL's embedder and reranker share."""
+
+    text: str | None = None
+    image: str | list[str] | None = None
+    instruction: str | None = None
+
+
+Input = str | Item | list[str | Item | int | list[int]]
 
 
 class OpenAI(Fields):
@@ -36,13 +45,9 @@ class OldOllama(ollama.ModelRequest):
     prompt: str = ""
 
 
-class Document(Fields):
-    text: str
-
-
 class Ranking(Fields):
-    query: str
-    documents: Annotated[list[str | Document], msgspec.Meta(min_length=1, max_length=MAX_TEXTS)]
+    query: str | Item
+    documents: Annotated[list[str | Item], msgspec.Meta(min_length=1, max_length=MAX_TEXTS)]
     model: str = ""
     top_n: Positive | None = None
     return_documents: bool = False
@@ -52,10 +57,25 @@ def _floats(row: bytes) -> tuple[float, ...]:
     return struct.unpack(f"<{len(row) // 4}f", row)
 
 
+def _plain(item: str | Item) -> str | Json:
+    if isinstance(item, str):
+        return item
+    images = [item.image] if isinstance(item.image, str) else item.image or []
+    inline = [common.inline(image) if "://" in image[:16] else common.data_url(image) for image in images]
+    return {"text": item.text, "image": inline, "instruction": item.instruction}
+
+
+def _inputs(given: Input) -> list[Prompt | Json]:
+    listed = [given] if isinstance(given, str | Item) else given
+    if any(isinstance(x, int) for x in listed) and any(isinstance(x, Item) for x in listed):
+        raise RequestError("input mixes token ids with objects; put the ids of each text in a list")
+    return [*common.prompts_of([_plain(x) if isinstance(x, Item) else x for x in listed])]
+
+
 async def _vectors(exchange: Exchange, body: OpenAI) -> tuple[list[object], int]:
     if (given := body.content if body.input is None else body.input) is None:
         raise RequestError("there is nothing to embed; set the field input")
-    if len(inputs := common.prompts_of(given)) > MAX_TEXTS:
+    if len(inputs := _inputs(given)) > MAX_TEXTS:
         raise RequestError(f"input has {len(inputs)} texts; send up to {MAX_TEXTS} at once")
     call = Embed(inputs=inputs, dimensions=body.dimensions, norm=body.embd_normalize)
     vectors, packed = await exchange.ask(body.model, call, Vectors), body.encoding_format == "base64"
@@ -96,10 +116,11 @@ async def ollama_embeddings(exchange: Exchange, body: OldOllama) -> Json:
 
 
 async def rerank(exchange: Exchange, body: Ranking) -> Json:
-    texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    found = await exchange.ask(body.model, Rerank(query=body.query, documents=texts), Scores)
+    call = Rerank(query=_plain(body.query), documents=list(map(_plain, body.documents)))
+    found = await exchange.ask(body.model, call, Scores)
+    given = [{"text": x} if isinstance(x, str) else common.stated(text=x.text, image=x.image) for x in body.documents]
     results = [
-        common.stated(index=i, relevance_score=score, document={"text": texts[i]} if body.return_documents else None)
+        common.stated(index=i, relevance_score=score, document=given[i] if body.return_documents else None)
         for i, score in sorted(enumerate(found.scores), key=lambda pair: -pair[1])[: body.top_n]
     ]
     return _listing(exchange, body.model, found.tokens) | {"results": results}

@@ -65,7 +65,7 @@ class Render(Call):
 class Embed(Call):
     """Gives Vectors."""
 
-    inputs: list[Prompt]
+    inputs: list[Prompt | Json]
     truncate: bool = False
     dimensions: int | None = None
     norm: int = 2  # the order of the norm that is made 1; 0 is the largest value, and -1 is none
@@ -75,8 +75,8 @@ class Embed(Call):
 class Rerank(Call):
     """Gives Scores."""
 
-    query: str
-    documents: list[str]
+    query: str | Json
+    documents: list[str | Json]
 
 
 class Tokenize(Call):

@@ -74,19 +74,25 @@ class Service:
         return self._model.save_state(call.path, tokens[: self._model.context]).prompt_tokens
 
     async def _embed(self, call: m.Embed) -> m.Vectors:
-        texts = await asyncio.to_thread(lambda: [self._fitted(call, text) for text in call.inputs])
+        # Ids hold no image, so objects go as they are. They are counted only once the model has accepted them all.
+        texts = await asyncio.to_thread(
+            lambda: [x if isinstance(x, dict) else self._fitted(call, x) for x in call.inputs]
+        )
         rows = await self._model.aembed(texts, normalize=False, dimensions=call.dimensions)
+        read = self._model.embed_tokens
+        tokens = await asyncio.to_thread(lambda: sum(len(read(x) if isinstance(x, dict) else x) for x in texts))
         if texts and call.norm >= 0:
             lengths = np.linalg.norm(rows.astype(float), call.norm or np.inf, axis=1, keepdims=True)
             rows = rows / np.maximum(lengths, 1e-12)
-        return m.Vectors(rows=[row.astype("<f4").tobytes() for row in rows], tokens=sum(map(len, texts)))
+        return m.Vectors(rows=[row.astype("<f4").tobytes() for row in rows], tokens=tokens)
 
     def _fitted(self, call: m.Embed, text: m.Prompt) -> list[int]:
-        ids, room = token_ids(self._model, text, parse_special=False), self._model.context
-        room = min(room, call.context or room)
+        model = self._model
+        ids = token_ids(model, text, parse_special=False) if isinstance(text, list) else model.embed_tokens(text)
+        room = min(model.context, call.context or model.context)
         if len(ids) > room and not call.truncate:
             raise puna.ContextError(f"an input has {len(ids)} tokens, but the context holds {room}; shorten it")
-        return self._model.truncate(ids, room)
+        return model.truncate(ids, room)
 
     async def _rerank(self, call: m.Rerank) -> m.Scores:
         scores, pair = await self._model.arerank(call.query, call.documents), self._model.rerank_tokens
