@@ -31,7 +31,7 @@ def test_puna_agrees_with_the_oracle(name, device):
 def test_images_of_awkward_shapes(name):
     model = sighted(name)
     with puna.load(model.gguf) as loaded:
-        for size in [(1, 1), (500, 9), (31, 257), (301, 299)]:
+        for size in [model.variant.least_size, (500, 9), (31, 257), (301, 299)]:
             text, images = f"{model.variant.placeholder}What is this?", [picture(*size)]
             assert relative_error(loaded.logits(text, images=images), model.reference(text, images)) < 1e-3, size
 

@@ -159,8 +159,10 @@ def keep_text_model(model: Checkpoint) -> None:
     if "text_config" not in model.config:
         return
     whole, model.config = model.config, model.config.section("text_config")
-    if "tie_word_embeddings" in whole:
-        model.config.assume(tie_word_embeddings=whole.get("tie_word_embeddings", bool))
+    if whole.get("tie_word_embeddings", bool, False):  # then transformers saves no head, whatever the text's part says
+        model.config.values["tie_word_embeddings"] = True
+    elif "tie_word_embeddings" in whole:
+        model.config.assume(tie_word_embeddings=False)
     model.drop(r"^(model\.)?(vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|connector|visual)\.")
     model.rename(r"^language_model\.", "")
     model.rename(r"^model\.(language|text)_model\.", "model.")
@@ -171,12 +173,12 @@ def restore_prefix(model: Checkpoint) -> None:
     model.rename(r"^(?=(embed_tokens|layers|norm)\.)", "model.")
 
 
-def interleave_rope(model: Checkpoint) -> None:
+def interleave_rope(model: Checkpoint, head_width: int | None = None) -> None:
     """Reorder query and key rows so that rope turns neighbours, where transformers turns a head's two halves."""
-    head_width = model.metadata["attention.key_length"]
+    pairs = (head_width or model.metadata["attention.key_length"]) // 2
 
     def interleave(rows: Array) -> Array:
-        return rows.reshape(-1, 2, head_width // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+        return rows.reshape(-1, 2, pairs, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
     model.rearrange(r"\.[qk]_proj\.(weight|bias)$", interleave)
 

@@ -79,14 +79,14 @@ def read_weights(folder: Path, scheme: Scheme | None) -> tuple[dict[str, Tensor]
     tensors = scaled.join(stored, scheme) if scheme else {}
     values: Counter[str] = Counter()
     for name, (tensor, type) in stored.items():
-        tensors[name] = _plain(folder, name, tensor, type)
+        tensors[name] = _plain(name, tensor, type)
         values[type] += math.prod(tensor.shape)
     return tensors, max(_FLOATS, key=values.__getitem__)
 
 
 def read_safetensors(path: Path) -> dict[str, tuple[Tensor, str]]:
     """Each tensor of one file, with the type that it is stored in."""
-    return {name: (_plain(path, name, tensor, type), type) for name, (tensor, type) in _stored(path).items()}
+    return {name: (_plain(name, tensor, type), type) for name, (tensor, type) in _stored(path).items()}
 
 
 def _stored(path: Path) -> scaled.Stored:
@@ -116,10 +116,10 @@ def _starts(path: Path) -> dict[str, int]:
         }
 
 
-def _plain(path: Path, name: str, tensor: Tensor, type: str) -> Tensor:
+def _plain(name: str, tensor: Tensor, type: str) -> Tensor:
     """A type is refused only if the tensor is used: some checkpoints hold buffers of integers."""
-    if not tensor.shape:
-        raise _unusable(path, name, tensor.shape)
+    if not tensor.shape:  # GGUF has no scalars
+        return _plain(name, Tensor((1,), lambda: tensor.load().reshape(1)), type)
     usable = ("U8",) if _MXFP4_PART.search(name) else _FLOATS
     return tensor if type in usable else Tensor(tensor.shape, partial(_refuse, name, type))
 

@@ -6,6 +6,7 @@ model.prompt, model.images                  # a text with two placeholders, and 
 model.expected                              # the oracle's logits for them
 """
 
+import copy
 import io
 import tempfile
 from collections.abc import Callable
@@ -19,7 +20,9 @@ from PIL import Image
 
 import puna
 from support import llama_cpp, tiny, vocabularies
-from support.variants import Variant, discover
+from support.variants import LONG, Variant, discover
+
+TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "patch_size": 4}
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Sighted:
     inputs: Callable
     template: str  # The family's chat template, or as much of it as bears on images.
     sizes: tuple = ((70, 45), (33, 90))  # Of the two images, width first. Neither should be the encoder's own.
+    least_size: tuple = (1, 1)  # Of an image that transformers takes.
     plain_size: tuple | None = None  # Of an image that llama.cpp does not resize, or resizes as transformers does.
     plain_rows: int | None = None  # How many of its first rows to compare, if llama.cpp resizes it for the others.
     vocabulary: Callable = vocabularies.byte_level
@@ -42,6 +46,29 @@ class Sighted:
     shapes: Callable | None = None
     departure: str = ""  # Why llama.cpp is no oracle, if it is not.
     own_encoder: bool = True  # If another variant has the same, its files are not tested again.
+
+
+def text_config(variant, **changes):
+    """The settings of one of `support.variants`, as the language model of one that sees."""
+    usual = {"max_position_embeddings": LONG, "vocab_size": vocabularies.SIZE, "pad_token_id": 0}
+    return copy.deepcopy(variant.config) | usual | changes
+
+
+def template(placeholder):
+    """A chat template that writes this for an image."""
+    return (
+        "{% for message in messages %}{{ message.role }}:{% if message.content is string %} {{ message.content }}"
+        "{% else %}{% for part in message.content %}"
+        f"{{{{ '{placeholder}' if part.type == 'image' else part.text }}}}"
+        "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+
+
+def expanded(tokenizer, text, placeholder, spelt):
+    """The ids of a text in which each placeholder gives way to the next of these texts."""
+    first, *rest = text.split(placeholder)
+    whole = first + "".join(image + after for image, after in zip(spelt, rest, strict=True))
+    return tokenizer(whole, return_tensors="pt").input_ids
 
 
 def picture(width, height, seed=0):

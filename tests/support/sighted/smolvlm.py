@@ -1,7 +1,7 @@
 import transformers
 
 from support import vocabularies
-from support.sighted import Sighted
+from support.sighted import Sighted, template
 from support.variants import LLAMA, LONG
 
 
@@ -30,9 +30,7 @@ VARIANTS = {
         _config,
         lambda: transformers.Idefics3ImageProcessorPil(size={"longest_edge": 68}, max_image_size={"longest_edge": 34}),
         _inputs,
-        "{% for message in messages %}{{ message.role }}:{% if message.content is string %} {{ message.content }}"
-        "{% else %}{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
-        "{% endif %}<|im_end|>\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}",
+        template("<image>"),
         plain_size=(68, 68),
         plain_rows=64,
         vocabulary=lambda folder: vocabularies.byte_level(folder, vocabularies.CORPUS + ["\n\n"] * 20),  # for llama.cpp

@@ -31,3 +31,9 @@ def describe_tower(model: Checkpoint, settings: Settings | None = None) -> None:
         "vision.image_mean": list(settings.get("image_mean", tuple[Real, Real, Real])),
         "vision.image_std": list(settings.get("image_std", tuple[Positive, Positive, Positive])),
     }
+
+
+def describe_rope(model: Checkpoint, base: float) -> None:
+    """`base` is the family's usual one."""
+    stated = model.config.section("rope_parameters").real("rope_theta", model.config.real("rope_theta", base))
+    model.metadata["vision.rope.freq_base"] = stated

@@ -1,6 +1,7 @@
 """SmolVLM and Idefics3: SigLIP on each tile of an image and on the whole of it, then a pixel shuffle."""
 
 import math
+from functools import partial
 
 from puna import nn
 from puna.media import shaping
@@ -32,16 +33,10 @@ class Idefics3(Vision):
             )
         self._positions = w.v.position_embd.later(self._side**2, c.width)
 
-        def see(batch: Batch, patches: Value, positions: Value) -> Value:
-            x = tower.convolution(w.v.patch_embd, patches, c.width, self.patch) + positions
-            for layer in w.v.layers:
-                x = tower.block(layer, x, batch, nn.gelu)
-            return nn.layer_norm(w.v.post_ln, x)
-
         def project(batch: Batch, x: Value) -> Value:
             return nn.linear(w.mm.model.fc, x, text.width)
 
-        self._see = self.stage(see, self._side**2, 3 * self.patch**2, c.width)
+        self._see = self.stage(partial(tower.siglip, w.v), self._side**2, 3 * self.patch**2, c.width)
         self._project = self.stage(project, self._slots.length, c.width * self._shuffle**2)
 
     def cut(self, image: Pixels) -> Cut:

@@ -1,0 +1,134 @@
+"""Gemma 4: the image keeps its shape at a set area, passes layers like the text's, and is pooled."""
+
+import math
+
+import numpy as np
+
+from puna import nn
+from puna.gguf.ollama import Draft
+from puna.media import shaping
+from puna.models.checkpoint import Checkpoint
+from puna.models.vision import hugging_face, ollama
+from puna.models.vision.registry import converts_projector, from_ollama, projector
+from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
+
+_USUAL_TOKENS, _MOST_TOKENS = 280, 1120  # of the budgets that it was trained with
+
+
+class Gemma4Vision(Vision):
+    """What the models with an encoder share with the one that reads pixels itself."""
+
+    placeholder = "<|image|>"
+
+    def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
+        super().__init__(w, text, most_tokens)
+        c = w.config
+        self.pool = c.count("projector.scale_factor", 3, high=16)
+        self.side = self.patch * self.pool  # of a token, in pixels
+        stated = c.count("image_max_pixels", _USUAL_TOKENS * self.side**2, low=self.side**2) // self.side**2
+        self.most_tokens = min(most_tokens or stated, _MOST_TOKENS)
+        # llama.cpp's files do not say. Of the published models, those with inputs for each layer are causal.
+        if c.flag("bidirectional_tokens", not text.count("embedding_length_per_layer_input", 0, low=0)):
+            self.longest_span = self.most_tokens
+        places = math.prod(w.v.position_embd.shape_of()) // (2 * c.width)
+        self.places, self._tables = places, w.v.position_embd.matrix(2, places, c.width)
+
+    def cut(self, image: Pixels) -> Cut:
+        factor = math.sqrt(self.most_tokens * self.side**2 / (image.shape[0] * image.shape[1]))
+        rows, columns = (min(max(1, int(factor * n / self.side)), self.most_tokens) for n in image.shape[:2])
+        view = shaping.resized(image, rows * self.side, columns * self.side, "bicubic")
+        return Cut([view], ["<|image>", Slots(rows * columns, "<pad>", both_ways=self.longest_span > 0), "<image|>"])
+
+    def positions(self, rows: int, columns: int) -> Floats:
+        """The sum of a column's embedding and a row's. The tables are far longer than any image."""
+        tables, decode = self._tables.data.reshape(2, self.places, -1), self._tables.format.decode
+        across, down = (decode(table[:n].ravel()).reshape(n, -1) for table, n in zip(tables, (columns, rows)))
+        return (down[:, None] + across).reshape(rows * columns, -1)
+
+
+@projector("gemma4v")
+class Gemma4(Gemma4Vision):
+    def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
+        super().__init__(w, text, most_tokens)
+        c = w.config
+        nn.require(self.places >= self.most_tokens * self.pool, "an image may have more patches than positions")
+        self._frequencies = tower.axis_frequencies(c, 100)
+
+        def see(batch: Batch, patches: Value, positions: Value, turns: Value) -> Value:
+            x = tower.convolution(w.v.patch_embd, patches * 2 - 1, c.width, self.patch) + positions
+            for layer in w.v.layers:
+                x += nn.rms_norm(layer.attn_post_norm, _attention(layer, nn.rms_norm(layer.ln1, x), batch, turns))
+                x += nn.rms_norm(layer.ffn_post_norm, nn.gated_mlp(layer, nn.rms_norm(layer.ln2, x), nn.gelu))
+            return x
+
+        def project(batch: Batch, x: Value) -> Value:
+            x *= math.sqrt(x.width)
+            if "std_bias" in w.v:
+                x = (x - w.v.vector(x.width, name="std_bias")) * w.v.vector(x.width, name="std_scale")
+            return nn.linear(w.mm.input_projection, nn.plain_norm(c, x), text.width)
+
+        self._see = self.stage(see, self.most_tokens * self.pool**2, 3 * self.patch**2, c.width, c.key_width)
+        self._project = self.stage(project, self.most_tokens, c.width)
+
+    def encode(self, view: Pixels, compute: Compute) -> Floats:
+        grid = view.shape[0] // self.patch, view.shape[1] // self.patch
+        patches = shaping.patches(view, self.patch, self.mean, self.deviation)
+        turns = tower.grid_turns(np.indices(grid)[::-1], self._frequencies)
+        x = compute(self._see, patches, self.positions(*grid), turns)
+        return compute(self._project, shaping.pooled(x.reshape(*grid, -1), self.pool))
+
+
+def _attention(layer: Weights, x: Value, batch: Batch, turns: Value) -> Value:
+    """Each half of a head turns with one axis, by its own halves. In the order of one rope, scores are the same."""
+    c, (q, k, v), rope = layer.config, nn.project_qkv(layer, x), nn.Rope(turns, neighbours=False)
+    width, order = c.key_width, np.arange(q.width).reshape(c.heads, 2, 2, -1).swapaxes(1, 2)
+    q = rope(nn.rms_norm(layer.attn_q_norm, q, width).columns(order), width)
+    k = rope(nn.rms_norm(layer.attn_k_norm, k, width).columns(order), width)
+    keys = nn.remember(k, nn.plain_norm(c, v, width), c.heads, batch)
+    return nn.linear(layer.attn_out, nn.attend(q, keys, scale=1), x.width)
+
+
+@converts_projector("gemma4v", "Gemma4ForConditionalGeneration")
+def convert(model: Checkpoint) -> None:
+    describe(model)
+    config = model.config
+    heads, patch = config.count("num_attention_heads"), config.count("patch_size")
+    config.require(hidden_activation="gelu_pytorch_tanh", num_key_value_heads=heads)
+    config.require(head_dim=config.count("hidden_size") // heads)
+    hugging_face.describe_rope(model, 100)
+    model.drop(r"^(?!model\.(vision_tower|embed_vision)\.)")
+    model.rearrange(r"\.input_proj\.", lambda rows: rows.reshape(-1, patch, patch, 3).transpose(0, 3, 1, 2))
+    model.rename(r"_embedding_table$", r"\g<0>.weight")
+    model.rename(r"^model\.vision_tower\.encoder\.layers\.(\d+)\.(self_attn|mlp)\.", r"v.blk.\1.")
+    model.rename(r"\.([qkv])_proj\.(linear\.)?", r".attn_\1.")
+    model.rename(r"\.o_proj\.(linear\.)?", ".attn_out.")
+    model.rename(r"\.(gate|up|down)_proj\.(linear\.)?", r".ffn_\1.")
+    model.rename(r"\.([qk]_norm)\.", r".attn_\1.")
+    model.rename(r"^model\.vision_tower\.encoder\.", "vision_model.model.")
+
+
+def describe(model: Checkpoint, attention: str | None = None) -> None:
+    """State what every Gemma 4 has, and leave `model.config` as the encoder's section. `attention` is a default."""
+    both_ways = model.config.section("text_config").values.get("use_bidirectional_attention", attention) == "vision"
+    model.config = config = model.config.section("vision_config")
+    config.assume(hidden_size=768, intermediate_size=3072, num_hidden_layers=16, num_attention_heads=12, patch_size=16)
+    config.values |= {"layer_norm_eps": config.real("rms_norm_eps", 1e-6), "image_size": 224}  # llama.cpp wants a size
+    patch, pool = config.count("patch_size"), config.count("pooling_kernel_size", 3)
+    processor = hugging_face.processor(model)
+    processor.require(resample=3, do_normalize=False, patch_size=patch, pooling_kernel_size=pool)
+    processor.values |= {"do_normalize": True, "image_mean": [0, 0, 0], "image_std": [1, 1, 1]}
+    hugging_face.describe_tower(model, processor)
+    model.metadata |= {
+        "use_gelu": True,
+        "vision.projector.scale_factor": pool,
+        "vision.image_max_pixels": processor.count("max_soft_tokens", _USUAL_TOKENS) * (patch * pool) ** 2,
+        "vision.bidirectional_tokens": both_ways,
+    }
+
+
+@from_ollama("gemma4v", "gemma4")
+def translate(file: Draft) -> None:
+    ollama.describe_colours(file, [0, 0, 0], [1, 1, 1])
+    file.rename(r"^model\.vision_tower\.", "v.")
+    file.set_aside("v.clamp_data")  # a copy of the bounds that are beside each matrix

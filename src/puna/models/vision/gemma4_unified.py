@@ -1,0 +1,50 @@
+"""The Gemma 4 that has no encoder: each token is a projection of its own pixels and its place."""
+
+from puna import nn
+from puna.media import shaping
+from puna.models.checkpoint import Array, Checkpoint
+from puna.models.vision import gemma4
+from puna.models.vision.registry import converts_projector, projector
+from puna.nn import Batch, Config, Value, Weights
+from puna.nn.vision import Compute, Floats, Pixels
+
+
+@projector("gemma4uv")
+class Gemma4Unified(gemma4.Gemma4Vision):
+    def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
+        super().__init__(w, text, most_tokens)
+        c, norms = w.config, w.v.patch_norm
+        nn.require(self.places >= self.most_tokens, "an image may have more tokens than positions")
+
+        def see(batch: Batch, pixels: Value, positions: Value) -> Value:
+            x = nn.linear(w.v.patch_embd, _norm(norms["1"], pixels), c.width)
+            x = _norm(norms["3"], _norm(norms["2"], x) + positions)
+            return nn.linear(w.mm.input_projection, nn.plain_norm(c, x), text.width)
+
+        self._see = self.stage(see, self.most_tokens, 3 * self.side**2, c.width)
+
+    def encode(self, view: Pixels, compute: Compute) -> Floats:
+        positions = self.positions(view.shape[0] // self.side, view.shape[1] // self.side)
+        return compute(self._see, shaping.patches(view, self.side, self.mean, self.deviation), positions)
+
+
+def _norm(w: Weights, x: Value) -> Value:
+    """With PyTorch's usual epsilon. The file states that of the last norm."""
+    return nn.normalize(x, x.width, 1e-5, centred=True) * w.vector(x.width) + w.vector(x.width, name="bias")
+
+
+@converts_projector("gemma4uv", "Gemma4UnifiedForConditionalGeneration")
+def convert(model: Checkpoint) -> None:
+    def channels_first(values: Array) -> Array:
+        return values.reshape(*values.shape[:-1], -1, 3).swapaxes(-1, -2).reshape(values.shape)
+
+    width = model.config.section("vision_config").count("mm_embed_dim", 3840)
+    gemma4.describe(model, attention="vision")
+    model.metadata |= {f"vision.{key}": 0 for key in ("block_count", "feed_forward_length", "attention.head_count")}
+    model.metadata["vision.embedding_length"] = width
+    model.drop(r"^(?!model\.(vision_embedder|embed_vision)\.)")
+    model.rearrange(r"\.patch_ln1\.|\.patch_dense\.weight$", channels_first)
+    model.split(r".*\.pos_embedding$", {"v.position_embd.weight": lambda table: table.swapaxes(0, 1)})
+    model.rename(r".*\.patch_dense\.", "v.patch_embd.")
+    model.rename(r".*\.patch_ln", "v.patch_norm.")
+    model.rename(r".*\.pos_norm\.", "v.patch_norm.3.")

@@ -1,0 +1,123 @@
+"""Llama 4: tiles of the image on the canvas that suits it best, then the whole of it, each with a pixel shuffle."""
+
+import math
+
+import numpy as np
+
+from puna import nn
+from puna.gguf.ollama import Draft
+from puna.media import shaping
+from puna.models.checkpoint import Checkpoint
+from puna.models.vision import hugging_face, ollama
+from puna.models.vision.registry import converts_projector, from_ollama, projector
+from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
+
+_TILES = 16
+
+
+@projector("llama4")
+class Llama4(Vision):
+    placeholder = "<|image|>"
+
+    def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
+        super().__init__(w, text, most_tokens)
+        c = w.config
+        self._tile, self._shuffle = c.count("image_size"), c.count("projector.scale_factor", 2)
+        self._side = self.patches_along(self._tile, self._shuffle)
+        self._slots = Slots((self._side // self._shuffle) ** 2, "<|patch|>")
+        self._most_tiles = c.count("preproc_max_tiles", _TILES, high=256)
+        if most_tokens:
+            self._most_tiles = min(self._most_tiles, max(1, most_tokens // self._slots.length - 1))
+        self._frequencies = tower.axis_frequencies(c, 10000)
+        self._positions = w.v.position_embd.later(self._side**2 + 1, c.width)
+
+        def see(batch: Batch, patches: Value, positions: Value, turns: Value, is_class: Value) -> Value:
+            x = nn.linear(w.v.patch_embd, patches, c.width) + is_class * w.v.vector(c.width, name="class_embd")
+            x, rope = nn.layer_norm(w.v.pre_ln, x + positions), nn.Rope(turns, neighbours=True)
+            for layer in w.v.layers:
+                x = tower.block(layer, x, batch, nn.exact_gelu, rope)
+            return nn.layer_norm(w.v.post_ln, x)
+
+        def project(batch: Batch, x: Value) -> Value:
+            for layer in (w.mm.model.mlp["1"], w.mm.model.mlp["2"]):
+                x = nn.exact_gelu(nn.linear(layer, x, layer.shape_of()[0]))
+            return nn.linear(w.mm.model.fc, x, text.width)
+
+        self._see = self.stage(see, self._side**2 + 1, 3 * self.patch**2, c.width, c.key_width, 1)
+        self._project = self.stage(project, self._slots.length, c.width * self._shuffle**2)
+
+    def cut(self, image: Pixels) -> Cut:
+        rows, columns = self._grid(*image.shape[:2])
+        height, width = rows * self._tile, columns * self._tile
+        fitted = shaping.resized(image, *self._fitted(image, height, width), "bilinear")
+        views = list(shaping.tiles(shaping.padded(fitted, height, width), self._tile))
+        parts: list[str | Slots] = []
+        if len(views) > 1:
+            views.append(shaping.resized(image, self._tile, self._tile, "bilinear"))
+            for column in list(range(1, columns + 1)) * rows:
+                parts += [self._slots, "<|tile_x_separator|>" if column < columns else "<|tile_y_separator|>"]
+        return Cut(views, ["<|image_start|>", *parts, self.placeholder, self._slots, "<|image_end|>"])
+
+    def _grid(self, height: int, width: int) -> tuple[int, int]:
+        """The tightest canvas that holds the image or, if none does, the one for which it shrinks least."""
+
+        def misfit(grid: tuple[int, int]) -> tuple[bool, float, int]:
+            scale = min(grid[0] * self._tile / height, grid[1] * self._tile / width)
+            return scale < 1, abs(scale - 1), math.prod(grid)
+
+        counts = range(1, self._most_tiles + 1)
+        return min(((rows, columns) for rows in counts for columns in counts[: counts[-1] // rows]), key=misfit)
+
+    def _fitted(self, image: Pixels, most_height: int, most_width: int) -> tuple[int, int]:
+        """It keeps its shape, and grows no larger than a tile. The rounding is the processor's."""
+        height, width = image.shape[:2]
+        tall, wide = min(max(height, self._tile), most_height), min(max(width, self._tile), most_width)
+        if wide / width < tall / height:
+            return max(1, int(height * (wide / width))), wide
+        return tall, min(max(1, int(width * (tall / height))), wide)
+
+    def encode(self, view: Pixels, compute: Compute) -> Floats:
+        """A class token comes last. It has no pixels, and rope counts the patches from 1 to leave it 0."""
+        patches = np.pad(shaping.patches(view, self.patch, self.mean, self.deviation), [(0, 1), (0, 0)])
+        places = np.pad(np.indices((self._side, self._side))[::-1].reshape(2, -1) + 1, [(0, 0), (0, 1)])
+        turns, is_class = tower.grid_turns(places, self._frequencies), places[0, :, None] == 0
+        x = compute(self._see, patches, self._positions(), turns, is_class)[:-1]
+        return compute(self._project, shaping.merged(x.reshape(self._side, self._side, -1), self._shuffle))
+
+
+@converts_projector("llama4", "Llama4ForConditionalGeneration")
+def convert(model: Checkpoint) -> None:
+    model.config = config = model.config.section("vision_config")
+    config.assume(hidden_size=768, intermediate_size=5632, num_hidden_layers=34, num_attention_heads=16)
+    config.assume(image_size=448, patch_size=14, layer_norm_eps=1e-5)  # transformers never reads `norm_eps`
+    config.require(hidden_act="gelu", pixel_shuffle_ratio=0.5, vision_feature_select_strategy="default")
+    size, processor = config.count("image_size"), hugging_face.processor(model)
+    processor.require(resample=2, size={"height": size, "width": size}, resize_to_max_canvas=False)
+    hugging_face.describe_tower(model)
+    hugging_face.describe_rope(model, 10000)
+    model.metadata |= {
+        "use_gelu": True,
+        "vision.projector.scale_factor": 2,
+        "vision.preproc_max_tiles": processor.count("max_patches", _TILES),
+    }
+    model.drop(r"^(?!vision_model\.|multi_modal_projector\.)")
+    model.rename(r"_embedding_vlm$", r"\g<0>.weight")
+    model.rename(r"^vision_model\.model\.layers\.(\d+)\.post_attention_layernorm\.", r"v.blk.\1.ln2.")
+    _rename_projection(model, "vision_model", "multi_modal_projector")
+
+
+@from_ollama("llama4", "llama4")
+def translate(file: Draft) -> None:
+    ollama.describe_colours(file, [0.5] * 3, [0.5] * 3)
+    file.alias("vision.layer_norm_epsilon", "vision.attention.layer_norm_epsilon")
+    _rename_projection(file, "v", "mm")
+    ollama.rename_layers(file)
+    file.rename(r"^v\.(patch|class)_embedding", r"v.\1_embd")
+    file.rename(r"^v\.positional_embedding_vlm$", "v.position_embd.weight")
+    file.rename(r"^v\.layernorm_(pre|post)\.", r"v.\1_ln.")
+
+
+def _rename_projection(tensors: Checkpoint | Draft, encoder: str, projection: str) -> None:
+    tensors.rename(rf"^{encoder}\.vision_adapter\.mlp\.fc", "mm.model.mlp.")
+    tensors.rename(rf"^{projection}\.linear_1\.", "mm.model.fc.")
