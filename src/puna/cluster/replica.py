@@ -15,7 +15,7 @@ from puna.engine.loading import load_scheduler, start
 from puna.engine.messages import Event, Piece, Request
 from puna.text import Tokenizer
 
-_SECONDS_BETWEEN_DELIVERIES = 0.025  # each costs both ends some tenths of a millisecond
+_SECONDS_BETWEEN_DELIVERIES = 0.05  # each takes about a millisecond of processor time
 _SECONDS_OF_SILENCE = 0.5  # after which it asks what has been cancelled
 
 
