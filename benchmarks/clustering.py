@@ -15,7 +15,7 @@ import puna
 
 _FILE = click.argument("file", type=click.Path(exists=True, dir_okay=False))
 _RUNS = click.option("--runs", type=click.IntRange(min=1), default=5, show_default=True)
-_SETTINGS = {"threads": 1, "speculate": False, "context": 2048}
+_SETTINGS = {"device": "cpu", "threads": 1, "speculate": False, "context": 2048}
 _seeds = count()
 
 

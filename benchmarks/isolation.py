@@ -7,6 +7,7 @@ process numbers, so whatever it started ends with it. This needs Linux, with use
 
 import fcntl
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -30,6 +31,7 @@ def isolated() -> bool:
 
 
 def run(command: list[str]) -> int:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # which kills the command and removes its home
     with tempfile.TemporaryDirectory(prefix=_HOME_PREFIX) as home:
         Path(home, _BOOTSTRAP).write_text("{}\n")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}

@@ -1,5 +1,6 @@
 """A private Ray cluster on this machine. It has a process of its own, and lasts until the one that started it ends."""
 
+import atexit
 import logging
 import os
 import secrets
@@ -15,8 +16,6 @@ from puna.files import home
 
 _OBJECT_STORE = 512 << 20  # Ray would set aside 30% of the memory
 _SHORT_TEMPORARY = None if sys.platform == "win32" else "/tmp"  # the path of a socket holds about 100 bytes
-
-_keepers: list[subprocess.Popen[str]] = []  # each ends its cluster when its input closes
 
 
 def private_settings() -> dict[str, str]:
@@ -46,7 +45,7 @@ def start() -> str:
     command = [sys.executable, "-P", "-m", __name__, environment["HOME"]]
     # In a session of its own, so that Ctrl-C lets requests finish.
     keeper = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment, start_new_session=True)
-    _keepers.append(keeper)
+    atexit.register(keeper.communicate)  # it ends the cluster when its input closes, as it also does if we are killed
     assert keeper.stdout
     if not (address := keeper.stdout.readline().strip()):
         raise ResourceError(f"the local Ray cluster did not start (status {keeper.wait()}); see its message above")
