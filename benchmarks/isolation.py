@@ -37,6 +37,7 @@ def run(command: list[str]) -> int:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         environment = inherited | SETTINGS | {"HOME": home, "RAY_TMPDIR": home}
         environment["RAY_USAGE_STATS_REPORT_URL"] = ""  # or a head would try to report that its statistics are off
+        environment["RAY_worker_niceness"] = "0"  # or any other busy process would starve the workers
         return subprocess.run([*_UNSHARE, sys.executable, __file__, "--inside", *command], env=environment).returncode
 
 

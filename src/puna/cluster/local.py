@@ -61,6 +61,7 @@ def _keep(folder: str) -> None:
         ray.init(
             "local",
             include_dashboard=False,
+            _system_config={"worker_niceness": 0},  # or any other busy process would starve the workers
             resources={"TPU": 0},  # Ray would ask a metadata address about any that it found
             object_store_memory=_OBJECT_STORE,
             logging_level=logging.ERROR,
