@@ -15,6 +15,7 @@ from puna.errors import (
 
 if TYPE_CHECKING:
     from puna.api import (
+        Adapter,
         Logprob,
         Model,
         Piece,
@@ -30,12 +31,16 @@ if TYPE_CHECKING:
     )
     from puna.api.editing import edit, merge, show, split
     from puna.api.evaluating import Evaluation, evaluate
+    from puna.api.fusing import fuse
+    from puna.api.importance import imatrix
     from puna.api.measuring import Perplexity, perplexity
     from puna.api.quantizing import Quantization, quantize
+    from puna.api.steering import control_vector
     from puna.tools.convert import convert
 
 __version__ = "0.1.0"
 __all__ = [
+    "Adapter",
     "ContextError",
     "Evaluation",
     "Logprob",
@@ -55,10 +60,13 @@ __all__ = [
     "ToolCallDelta",
     "UnsupportedError",
     "Usage",
+    "control_vector",
     "convert",
     "edit",
     "evaluate",
     "fit",
+    "fuse",
+    "imatrix",
     "load",
     "load_tokenizer",
     "merge",
@@ -72,6 +80,9 @@ __all__ = [
 _WORKSHOP = {
     "puna.api.editing": ["edit", "merge", "show", "split"],
     "puna.api.evaluating": ["Evaluation", "evaluate"],
+    "puna.api.fusing": ["fuse"],
+    "puna.api.importance": ["imatrix"],
+    "puna.api.steering": ["control_vector"],
     "puna.api.measuring": ["Perplexity", "perplexity"],
     "puna.api.quantizing": ["Quantization", "quantize"],
     "puna.tools.convert": ["convert"],

@@ -92,7 +92,7 @@ def test_any_text_survives_a_modelfile(base):
         ("REQUIRES soon", RequestError, "version"),
         ("PARSER odd", UnsupportedError, "no parser"),
         ("RENDERER odd", UnsupportedError, "odd"),
-        ("ADAPTER draft.gguf", UnsupportedError, "ADAPTER"),
+        ("ADAPTER draft.gguf", RequestError, "neither a LoRA"),
         ("FROM draft.gguf", ModelFileError, "more than one model"),
         ("DRAFT absent.gguf", ModelNotFoundError, "nothing at"),
     ],

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from puna import gguf
+from puna.api.adapters import Mixer, located, opened
 from puna.api.images import find_projector
 from puna.api.prompts import Prompts
 from puna.api.replies import gather
@@ -39,11 +40,14 @@ class Call(NamedTuple):
 class Stepper:
     """With `room`, the cache holds that many times the whole context. `steps` lists the runs of each step so far."""
 
-    def __init__(self, path, draft=None, room=None, speculate=False, projector=None, **settings):
+    def __init__(self, path, draft=None, room=None, speculate=False, projector=None, adapters=(), **settings):
         settings = Settings(speculate=speculate or bool(draft), **settings)
         file = gguf.read(path)
         seeing = projector and find_projector(file, [projector], None)
-        prepared = prepare(file, draft and gguf.read(draft), settings, seeing)
+        adapters = located(adapters, path)
+        files = list(map(opened, adapters))
+        self.blend = Mixer(adapters, files).blend()
+        prepared = prepare(file, draft and gguf.read(draft), settings, seeing, files)
         if room:
             prepared = replace(prepared, plan=replace(prepared.plan, cache_budget=int(room * prepared.plan.cache)))
         self.scheduler = load_scheduler(prepared)
@@ -67,7 +71,7 @@ class Stepper:
     def submit(self, prompt, images=None, **given):
         tokenizer, events = self.prompts.tokenizer, []
         defaults = {"max_tokens": 12, "seed": 1, "logprobs": 3, "ignore_eos": True}
-        options, ticket = parse_options(given, defaults, tokenizer.size), Ticket(events.append)
+        options, ticket = parse_options(given, defaults, tokenizer.size), Ticket(events.append, self.blend)
         request = Generate(self.prompts.completion(prompt, images), options, continues=True)
         jobs = [Generation(ticket, request, options.seed, i, tokenizer, self.runner.context) for i in range(options.n)]
         self.scheduler.add(ticket, jobs)

@@ -1,5 +1,6 @@
 """The public Python interface."""
 
+from puna.api.adapters import Adapter
 from puna.api.loading import fit, load, load_tokenizer
 from puna.api.model import Model
 from puna.api.replies import Reply
@@ -9,6 +10,7 @@ from puna.text import Tokenizer
 from puna.text.calls import ToolCall, ToolCallDelta
 
 __all__ = [
+    "Adapter",
     "Logprob",
     "Model",
     "Piece",

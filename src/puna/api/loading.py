@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from puna import gguf, text
 from puna.api import stored
+from puna.api.adapters import Adapter, Adapters, Mixer, located, opened, stored_with
 from puna.api.images import find_projector, optional_projector
 from puna.api.model import Model
 from puna.api.prompts import Prompts
@@ -35,7 +36,12 @@ def _resolve(name: Name | Source, progress: Progress | None = None) -> Source:
 
 
 def _prepare(
-    source: Source, draft: Name | None, projector: Name | None, progress: Progress | None, **settings: Any
+    source: Source,
+    draft: Name | None,
+    projector: Name | None,
+    adapters: list[Adapter],
+    progress: Progress | None,
+    **settings: Any,
 ) -> Prepared:
     file = gguf.read(source.path)
     settings = stored.settings(source, file.metadata, settings)
@@ -48,7 +54,8 @@ def _prepare(
         seeing = find_projector(file, [Path(projector).expanduser()], chosen.image_tokens)
     else:
         raise RequestError(f"a projector is named by a path, not by a {type(projector).__name__}")
-    return prepare(file, None if draft is None else gguf.read(_resolve(draft, progress).path), chosen, seeing)
+    files = list(map(opened, adapters))
+    return prepare(file, None if draft is None else gguf.read(_resolve(draft, progress).path), chosen, seeing, files)
 
 
 def portable(source: S, settings: dict[str, Any]) -> tuple[S, dict[str, Any], list[Path]]:
@@ -59,14 +66,17 @@ def portable(source: S, settings: dict[str, Any]) -> tuple[S, dict[str, Any], li
         "projector": isinstance(projector, str | os.PathLike) and Path(projector).expanduser().absolute(),
     }
     own = {name: str(path) for name, path in named.items() if path}
+    adapters = located(settings.get("adapters"), source)
     source = replace(
         source,
         path=source.path.absolute(),
         draft=source.draft and source.draft.absolute(),
+        adapters=[path.absolute() for path in source.adapters],
         projectors=[path.absolute() for path in source.projectors],
     )
     paths = [*gguf.read(source.path).paths, *source.projectors, source.draft, *map(Path, own.values())]
-    return source, settings | own, list(filter(None, paths))
+    paths += [*source.adapters, *(Path(adapter.path) for adapter in adapters)]
+    return source, settings | own | {"adapters": adapters}, list(filter(None, paths))
 
 
 @contextmanager
@@ -92,6 +102,7 @@ def load(
     gpu_memory: int | None = None,
     speculate: bool = True,
     draft: Name | None = None,
+    adapters: Adapters = None,
     kv_type: str = "f16",
     chat_template: Name | None = None,
     projector: Name | None = None,
@@ -107,7 +118,8 @@ def load(
     bytes, to what is available. `draft` names a small model of the same vocabulary to guess ahead. `chat_template` is
     used instead of the model's: a name such as "chatml", a path, or Jinja source. `projector` is the mmproj file, if it
     is not beside the model's, and `image_tokens` the most that an image may take. `progress` is called with bytes done
-    and their total while downloading or converting. docs/gpu.md has `device` and `gpu_memory`, and docs/cluster.md
+    and their total while downloading or converting. `adapters` are LoRA adapters and control vectors, as paths or
+    `Adapter`s. docs/gpu.md has `device` and `gpu_memory`, and docs/cluster.md
     has `cluster`, `replicas` and `stages`.
     """
     template = None
@@ -119,6 +131,7 @@ def load(
     settings: dict[str, Any] = {"threads": threads, "context": context, "memory": memory, "device": device}
     settings |= {"speculate": speculate, "draft": draft, "kv_type": kv_type, "gpu_memory": gpu_memory}
     settings |= {"projector": projector, "image_tokens": image_tokens}
+    settings["adapters"] = stored_with(source) + located(adapters, name, progress)
     if cluster is not None:
         return _on_cluster(source, settings, {"cluster": cluster, "replicas": replicas, "stages": stages}, template)
     if replicas is not None or stages is not None:
@@ -129,8 +142,9 @@ def load(
     with ThreadPoolExecutor(1) as pool:  # the weights are repacked by native threads while the rest is made ready
         loading = pool.submit(load_scheduler, prepared, backend)
         prompts = _prompts(source, prepared, template)
+        mixer = Mixer(settings["adapters"], prepared.adapters)
         scheduler = loading.result()
-    return Model(start(prepared, scheduler, prompts.tokenizer), prompts, prepared.plan, defaults)
+    return Model(start(prepared, scheduler, prompts.tokenizer), prompts, prepared.plan, defaults, mixer, prepared.paths)
 
 
 def _prompts(source: Source, prepared: Prepared, chat_template: str | None) -> Prompts:
@@ -148,7 +162,9 @@ def _on_cluster(source: Source, settings: dict[str, Any], spread: dict[str, Any]
     source, settings, paths = portable(source, settings)
     prepared, starting = loading.prepare(partial(_prepare, source, progress=None, **settings), paths, spread)
     prompts, defaults = _prompts(source, prepared, chat_template), stored.defaults(source, prepared.file.metadata)
-    return Model(starting(), prompts, prepared.plan, defaults)
+    return Model(
+        starting(), prompts, prepared.plan, defaults, Mixer(settings["adapters"], prepared.adapters), prepared.paths
+    )
 
 
 def fit(
@@ -159,6 +175,7 @@ def fit(
     device: str = "auto",
     gpu_memory: int | None = None,
     draft: Name | None = None,
+    adapters: Adapters = None,
     kv_type: str = "f16",
     projector: Name | None = None,
     image_tokens: int | None = None,
@@ -167,7 +184,9 @@ def fit(
     """The memory plan that `load` would follow. No weights are loaded."""
     settings = {"context": context, "memory": memory, "kv_type": kv_type, "image_tokens": image_tokens}
     settings |= {"device": device, "gpu_memory": gpu_memory}
-    return _prepare(_resolve(name, progress), draft, projector, progress, **settings).plan
+    source = _resolve(name, progress)
+    listed = stored_with(source) + located(adapters, name, progress)
+    return _prepare(source, draft, projector, listed, progress, **settings).plan
 
 
 def load_tokenizer(name: Name) -> text.Tokenizer:

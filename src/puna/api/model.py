@@ -1,25 +1,31 @@
 """A loaded model."""
 
+import copy
 import os
 import reprlib
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from puna.api.adapters import Adapter, Choice, Mixer
 from puna.api.encoding import Encoder, Item
 from puna.api.prompts import Input, Messages, Prompts
 from puna.api.replies import Reply, async_events, events, gather, scored
 from puna.api.requests import Writing, answer, completion, rendered
 from puna.engine.budget import Plan
-from puna.engine.engine import Answering
-from puna.engine.messages import Logprob, Piece, Request, Restore, Rows, Save, Score, Text, Usage
+from puna.engine.engine import Answering, refuse_closed
+from puna.engine.messages import Logprob, Piece, Read, Request, Restore, Rows, Save, Score, Text, Usage
 from puna.engine.options import checked, parse_options
 from puna.errors import RequestError
+from puna.graph.value import Value
+from puna.models.sketch import Sketch
 from puna.nn import Task
 
 Pieces = Generator[Piece, None, None]
@@ -34,7 +40,18 @@ class Model:
     Methods that begin with `a` are the asyncio forms. `options` are those of docs/python.md and docs/structured.md.
     """
 
-    def __init__(self, engine: Answering, prompts: Prompts, plan: Plan, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        engine: Answering,
+        prompts: Prompts,
+        plan: Plan,
+        defaults: Mapping[str, Any],
+        mixer: Mixer,
+        paths: Sequence[Path],
+    ) -> None:
+        self._mixer, self._blend = mixer, mixer.blend()
+        self._original: Model | None = None  # of a view, which keeps it open
+        self.paths, self.architecture = paths, prompts.architecture
         self._engine, self._prompts, self._defaults = engine, prompts, defaults
         self.plan, self.context, self.tokenizer = plan, plan.context, prompts.tokenizer
         self.embeds, self.sees = prompts.task is Task.EMBED, prompts.images.vision is not None
@@ -45,6 +62,20 @@ class Model:
     def defaults(self) -> dict[str, Any]:
         """The options that apply where a call states none."""
         return msgspec.structs.asdict(parse_options({}, self._defaults, self.tokenizer.size))
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        """Those that it was loaded with, each with the scale that its calls use."""
+        return [replace(adapter, scale=scale) for adapter, scale in zip(self._mixer.adapters, self._blend.scales)]
+
+    def with_adapters(self, choice: Choice) -> Self:
+        """A view of this model whose calls use only these adapters: names or numbers, or a dict of those to scales.
+
+        It costs nothing to make, and its calls run together with those of every other view.
+        """
+        view = copy.copy(self)
+        view._blend, view._original = self._mixer.blend(choice), self._original or self
+        return view
 
     def __enter__(self) -> Self:
         return self
@@ -159,6 +190,40 @@ class Model:
         text = self._prompts.predicted(tokens)
         return [each for rows in self._events(Score(text)) for each in scored(rows, text.tokens, logprobs)]
 
+    def hidden_states(
+        self, tokens: Input, layers: int | Sequence[int] | None = None, *, source: Input | None = None
+    ) -> Floats:
+        """[layer, token, column] for all layers or a list of them, and [token, column] for one.
+
+        As in transformers, 0 is what the first layer is given, n what the nth gives, and the last is after the final
+        norm. An encoder-decoder model gives its decoder's if there is a `source`, and otherwise its encoder's.
+        """
+        stack = self.sketch.stacks[0 if source is None else -1]
+        states = [*stack.between[:-1], stack.final]
+        (wanted,) = checked([layers], list[int | list[int] | None], "layers")
+        numbers = range(len(states)) if wanted is None else [wanted] if isinstance(wanted, int) else wanted
+        if not numbers or not all(-len(states) <= number < len(states) for number in numbers):
+            raise RequestError(f"layers must be some of 0 to {len(states) - 1}, or count back from -1")
+        distinct = sorted({number % len(states) for number in numbers})
+        places = [distinct.index(number % len(states)) for number in numbers]
+        parts = self.read([states[number] for number in distinct], tokens, source=source)
+        found = np.concatenate([np.stack([part[place] for place in places]) for part in parts], 1)
+        return found[0] if isinstance(wanted, int) else found
+
+    @property
+    def sketch(self) -> Sketch:
+        """For puna's own tools: the traced values that `read` takes."""
+        return self._prompts.sketch or refuse_closed()
+
+    def read(
+        self, values: Sequence[Value], tokens: Input, *, source: Input | None = None
+    ) -> Generator[list[Floats], None, None]:
+        """For puna's own tools: the rows of each value, for one stretch of the tokens after another."""
+        encodes = source is None and self._prompts.has_encoder
+        text = Text([], self._prompts.ids(tokens)) if encodes else self._prompts.scored(tokens, source)
+        for rows in self._events(Read(text, tuple(self.sketch.numbers[value] for value in values))):
+            yield np.hsplit(rows.values, np.cumsum([value.width for value in values[:-1]], dtype=int))
+
     def save_state(self, path: str | os.PathLike[str], conversation: Input | Messages) -> Usage:
         """Write the state after a text, some token ids or a list of messages, reading what is not cached."""
         is_chat = isinstance(conversation, Sequence) and any(isinstance(turn, Mapping) for turn in conversation[:1])
@@ -220,13 +285,13 @@ class Model:
         return usage
 
     def _events(self, request: Request) -> Generator[Any, None, None]:
-        return events(self._engine, request, self)
+        return events(self._engine, replace(request, blend=self._blend), self)
 
     async def _async_events(self, make: Callable[[], Request]) -> AsyncGenerator[Any, None]:
         import asyncio
 
         request = await asyncio.to_thread(make)  # templates and long texts would block the loop
-        async with aclosing(async_events(self._engine, request, self)) as stream:
+        async with aclosing(async_events(self._engine, replace(request, blend=self._blend), self)) as stream:
             async for event in stream:
                 yield event
 
@@ -241,7 +306,9 @@ class Model:
 
         writing = await asyncio.to_thread(make, self._prompts, prompt, options, self._defaults)
         async with aclosing(
-            async_events(self._engine, writing.request, self, checked(interval, float, "interval"))
+            async_events(
+                self._engine, replace(writing.request, blend=self._blend), self, checked(interval, float, "interval")
+            )
         ) as pieces:
             async for piece in pieces:
                 yield writing.read(piece)

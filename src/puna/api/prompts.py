@@ -50,6 +50,7 @@ class Prompts:
         stated = config.metadata.text("tokenizer.chat_template.rerank", None) if self.task is Task.RERANK else None
         self.framing = model.framing or (Framing(stated) if stated else None)
         self.width = model.encoder.result.width if model.encoder and model.encoder.result else 0  # of an embedding
+        self.architecture, self.sketch, self.has_encoder = config.architecture, model.sketch, bool(model.encoder)
         self._lock, self._closed = threading.Lock(), False
         self.images = Images(model.vision, context)
         self._wants_marks = not model.layout.cuts_anywhere
@@ -173,7 +174,7 @@ class Prompts:
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._closed, self.sketch = True, None  # the sketch holds the files
         if self._format:
             self._format.template.close()
 

@@ -3,14 +3,12 @@
 from typing import Any
 
 from puna.engine.options import Options, checked, stated_defaults
-from puna.errors import ModelFileError, RequestError, UnsupportedError
+from puna.errors import ModelFileError, RequestError
 from puna.gguf import Metadata
 from puna.store import Source, parameters
 
 
 def settings(source: Source, metadata: Metadata, given: dict[str, Any]) -> dict[str, Any]:
-    if source.adapters:
-        raise UnsupportedError("the model has an ADAPTER, which is not supported; use one whose weights include it")
     source.check_version()
     stated = parameters.settings(source.parameters)
     if "context" in stated:  # Ollama's models may state more than they were trained on

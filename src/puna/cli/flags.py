@@ -1,6 +1,7 @@
 """Flags for load settings and generation options, made from the structs that define them."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -45,6 +46,13 @@ def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[cli
     flags = [
         *(sizes.get(flag.name or "", flag) for flag in _struct_flags(Settings)),
         click.Option(["--draft"], metavar="MODEL", help="A small model of the same vocabulary, to guess ahead."),
+        click.Option(
+            ["adapters", "--adapter", "--lora", "--control-vector"],
+            type=scaled,
+            multiple=True,
+            metavar="PATH[:SCALE[:FIRST-LAST]]",
+            help="A LoRA adapter, or a control vector and its layers. Repeatable.",
+        ),
         click.Option(["--chat-template"], metavar="NAME|FILE", help="A template to use instead of the model's."),
         click.Option(["--projector"], type=FILE, help="The mmproj file for images, if it is not beside the model."),
         click.Option(["--cluster"], metavar="ADDRESS", help="Run on Ray: the head's HOST:PORT, auto, or local."),
@@ -56,6 +64,14 @@ def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[cli
         ),
     ]
     return [flag for flag in flags if wanted(str(flag.name))]
+
+
+def scaled(text: str) -> dict[str, Any]:
+    """The fields of a `puna.Adapter`. A path that exists is taken whole, whatever colons it has."""
+    found = re.fullmatch(r"(.+?):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?::(\d{1,9})-(\d{1,9}))?", text, re.DOTALL)
+    if not found or os.path.exists(text):
+        return {"path": text}
+    return {"path": found[1], "scale": float(found[2]), "layers": found[3] and (int(found[3]), int(found[4]))}
 
 
 def measuring_flags() -> list[click.Option]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
-from puna.engine.messages import Encode, Event, Generate, Piece, Request, Rows, Score
+from puna.engine.messages import Encode, Event, Generate, Piece, Read, Request, Rows, Score
 
 
 class Resumable:
@@ -48,7 +48,7 @@ class Resumable:
                 repeated = index in self._texts
                 self._texts.add(index)
                 return [] if repeated else [event]
-            case Rows(index, values), Score():
+            case Rows(index, values), Score() | Read():
                 first, self._rows = max(self._rows, index), max(self._rows, index + len(values))
                 return [Rows(first, values[first - index :])] if first < self._rows else []
         return [event]

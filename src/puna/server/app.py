@@ -6,7 +6,7 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import uvicorn
 from starlette.applications import Starlette
@@ -30,7 +30,7 @@ from puna.server.guards import Guards, Right
 from puna.server.wire import error_response
 
 _DIALECTS = (openai, responses, anthropic, ollama, ollama_store, llama, embeddings)
-_FOR_THE_FIRST = ("draft", "chat_template", "projector", "cluster", "replicas", "stages")
+_FOR_THE_FIRST = ("draft", "adapters", "chat_template", "projector", "cluster", "replicas", "stages")
 _BACKLOG = 2048
 _STALLED_SECONDS = 300
 _OPEN_FILES = 10240  # the most that macOS allows
@@ -83,6 +83,10 @@ def _pool(names: Sequence[str], settings: Json, keep_alive: float) -> Pool:
         raise RequestError(f"--{next(iter(own)).replace('_', '-')} is for the first MODEL; name one")
     if "draft" in own:
         own["draft"] = str(store.locate(own["draft"]))  # now, since a request must never start a download
+    if "adapters" in own:  # a PEFT folder may need its base model's config.json
+        from puna.api.adapters import located
+
+        own["adapters"] = list(map(asdict, located(own["adapters"], names[0])))
     return Pool(shared, dict.fromkeys(names[:1], own), keep_alive)
 
 

@@ -26,13 +26,21 @@ class Fields(msgspec.Struct, kw_only=True):
         return []
 
 
+class Listing(Fields):
+    """For a body that is a list, which its one field takes."""
+
+
 F = TypeVar("F", bound=Fields)
 
 
 def read(body: bytes, kind: type[F]) -> tuple[F, list[str]]:
     """The request, and the names of the fields that have no effect. Null is the same as leaving a field out."""
     try:
-        given = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf") or b"{}", type=dict[str, Any])
+        text = body.removeprefix(b"\xef\xbb\xbf") or b"{}"
+        if issubclass(kind, Listing):
+            given: dict[str, Any] = {kind.__struct_fields__[0]: msgspec.json.decode(text, type=list[Any])}
+        else:
+            given = msgspec.json.decode(text, type=dict[str, Any])
         given = {name: value for name, value in given.items() if value is not None}
         request = msgspec.convert(given, kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

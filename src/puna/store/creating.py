@@ -22,7 +22,7 @@ def create(
     if bool(recipe.base) == bool(recipe.files):
         raise RequestError("a model is made either from another model or from files; give one of the two")
     _check_draft(recipe.draft_quantize, bool(recipe.draft_files))
-    customs = making.checked(recipe, recipe.adapters)
+    customs = making.checked(recipe)
     with blobs.scratch() as scratch:
         if recipe.base:
             base = catalog.find(recipe.base)
@@ -36,8 +36,13 @@ def create(
             parts = making.with_draft(
                 parts, making.from_path(folder, scratch, recipe.draft_quantize, target.model, report)
             )
+        if recipe.adapters:
+            folder = making.laid_out(recipe.adapters, scratch / "adapter")
+            parts = making.with_adapter(parts, folder, scratch, report, search=False)
         model = making.assemble(target, parts, customs, report)
-    shelf.release(map(names.checked_digest, [*recipe.files.values(), *recipe.draft_files.values()]))
+    shelf.release(
+        map(names.checked_digest, [*recipe.files.values(), *recipe.draft_files.values(), *recipe.adapters.values()])
+    )
     report(SUCCESS)
     return model
 
@@ -50,7 +55,7 @@ def create_from_modelfile(
 
     target, report, stated = names.parse(name), reporter(progress, None), modelfile.parse(text)
     _check_draft(draft_quantize, bool(stated.draft))
-    customs, base = making.checked(stated, stated.adapters), Customs()
+    customs, base = making.checked(stated), Customs()
     with blobs.scratch() as scratch:
 
         def weights(source: str, type: str) -> tuple[list[Part], Customs]:
@@ -64,6 +69,10 @@ def create_from_modelfile(
             more, inherited = weights(source, "" if number else quantize)
             parts, base = parts + more, making.inherited(base, inherited)
         parts = making.with_draft(parts, weights(stated.draft, draft_quantize)[0] if stated.draft else [])
+        for adapter in stated.adapters:
+            if not (path := _path(adapter, folder)):
+                raise ModelNotFoundError(f"there is nothing at the ADAPTER {adapter[:200]!r}; give a file or a folder")
+            parts = making.with_adapter(parts, path, scratch, report, search=True)
         model = making.assemble(target, parts, making.inherited(base, customs), report)
     report(SUCCESS)
     return model

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from puna.errors import ModelNotFoundError, RequestError
@@ -42,6 +43,21 @@ def resolve(name: str | os.PathLike[str], progress: Progress | None = None) -> S
 def locate(name: str | os.PathLike[str], progress: Progress | None = None) -> Path:
     """The GGUF file alone of what `resolve` finds."""
     return resolve(name, progress).path
+
+
+def locate_adapter(path: Path, model: str | os.PathLike[str] | Source, progress: Progress | None = None) -> Path:
+    """The GGUF file of an adapter. A PEFT folder is converted once for each model."""
+    if not path.is_dir():
+        return path
+
+    from puna.tools.convert_adapter import convert_adapter, sources
+
+    if isinstance(model, Source):
+        base = model.path
+    else:
+        base = Path(model) if os.path.isfile(Path(model, "config.json")) else locate(model, progress)
+    make = partial(convert_adapter, path, progress=progress, base=base)
+    return _converted(path, _digest(base.resolve()), sources(path, base), make)
 
 
 def under_name(name: str, source: Source) -> StoredModel:
@@ -88,17 +104,24 @@ def _is_stored(text: str) -> bool:
 def _from_folder(folder: Path, tag: str, progress: Progress | None) -> Path:
     from puna.tools.folder import sources
 
-    stats = {source.relative_to(folder): source.stat() for source in sources(folder)}
+    def make(out: Path) -> list[Path]:
+        from puna.tools.convert import convert
+
+        return convert(folder, out, None if tag == names.LATEST else tag, progress)
+
+    return _converted(folder, tag, sources(folder), make)
+
+
+def _converted(folder: Path, tag: str, sources: list[Path], make: Callable[[Path], list[Path]]) -> Path:
+    """What is made of a folder is kept until one of its sources changes."""
+    stats = {source.resolve(): source.stat() for source in sources}
     state = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
     converted = blobs.root() / "folders" / _digest(folder.resolve()) / tag / f"{_digest(state)}.gguf"
     if converted.exists():
         return converted
-
-    from puna.tools.convert import convert
-
     with blobs.locked(str(converted.parent)), blobs.disk():
         if not converted.exists():
-            made = convert(folder, blobs.made_room_for(converted), None if tag == names.LATEST else tag, progress)
+            made = make(blobs.made_room_for(converted))
             for stale in set(converted.parent.iterdir()) - set(made):
                 stale.unlink()
     return converted

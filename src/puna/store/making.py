@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from puna import gguf, gotemplate
-from puna.errors import ModelFileError, ModelNotFoundError, RequestError, UnsupportedError
+from puna.errors import ModelFileError, ModelNotFoundError, RequestError
 from puna.store import blobs, manifest, names, shelf, weights
 from puna.store.blobs import Part
 from puna.store.manifest import Layer, Manifest
@@ -23,12 +23,10 @@ _FILE_NAME = re.compile(r"(?:\w[\w.-]{0,199}/)?\w[\w .+()-]{0,199}")
 _NAMED_BY_DIGEST = re.compile(r"(?:sha256-)?([0-9a-f]{64})")
 
 
-def checked(customs: Customs, adapters: Iterable[object]) -> Customs:
+def checked(customs: Customs) -> Customs:
     """What a user states, refused before any file is copied."""
     from puna.chat.renderers import check_parser, check_renderer
 
-    if any(True for _ in adapters):
-        raise UnsupportedError("ADAPTER is not supported; merge the adapter into the model's weights first")
     if customs.requires and not re.fullmatch(r"v?\d+\.\d+\.\d+[\w.+-]*", customs.requires):
         raise RequestError(f"REQUIRES must be a version such as 0.14.0, not {customs.requires[:40]!r}")
     for message in customs.messages:
@@ -85,8 +83,11 @@ def from_path(path: Path, scratch: Path, type: str, name: str, report: Report) -
 
 def files_of(path: Path) -> dict[str, Path]:
     """The files that `from_path` reads, by their names."""
+    from puna.tools import convert_adapter, peft
     from puna.tools.folder import sources
 
+    if peft.is_adapter(path):
+        return {file.name: file for file in convert_adapter.sources(path)}
     if _is_checkpoint(path):
         return {file.relative_to(path).as_posix(): file for file in sources(path)}
     return {shard.name: shard for file in _gguf_files(path) for shard in file.paths}
@@ -159,16 +160,37 @@ def with_draft(parts: list[Part], draft: list[Part]) -> list[Part]:
     return kept + [Part(replace(layer, media_type=manifest.DRAFT), supply) for layer, supply in models]
 
 
+def with_adapter(parts: list[Part], path: Path, scratch: Path, report: Report, search: bool) -> list[Part]:
+    """Adds the LoRA adapters in a GGUF file, a folder of them or a PEFT folder, once they are known to fit.
+
+    With `search`, a PEFT folder may name where its model's settings are.
+    """
+    from puna.gguf.adapters import Lora, read_adapter
+    from puna.models.trace import trace
+    from puna.nn.weights import Source
+    from puna.tools.convert_adapter import convert_adapter
+
+    model = gguf.read(_only_model(parts))
+    if _is_checkpoint(path):
+        report(Event("converting adapter"))
+        (path,) = convert_adapter(path, Path(mkdtemp(dir=scratch)) / "adapter.gguf", base=model.path, search=search)
+        with path.open("r+b") as stream:
+            blobs.settle(stream)
+    adapters = [read_adapter(file.path) for file in _gguf_files(path)]
+    if not all(isinstance(adapter, Lora) for adapter in adapters):
+        raise RequestError("an ADAPTER cannot be a control vector; give that to the model as it is loaded")
+    trace(model.metadata, Source(model.tensors), adapters=adapters)
+    return parts + from_path(path, scratch, "", "", report)
+
+
 def assemble(name: Name, parts: list[Part], customs: Customs, report: Report, converted_from: str = "") -> StoredModel:
     """Store a model of these weights."""
     kinds = [part.layer.media_type for part in parts]
-    if manifest.MODEL not in kinds:
-        raise RequestError("the files hold a projector or an adapter, but no model; add the model's own file")
-    texts = _texts(customs)
+    texts, model = _texts(customs), _only_model(parts)
     for part in parts:
         part.stored()
     config = replace(
-        weights.describe(_only_model([part.layer for part in parts]), manifest.PROJECTOR in kinds),
+        weights.describe(model, manifest.PROJECTOR in kinds),
         renderer=customs.renderer,
         parser=customs.parser,
         requires=customs.requires.removeprefix("v"),
@@ -181,9 +203,14 @@ def assemble(name: Name, parts: list[Part], customs: Customs, report: Report, co
     return shelf.publish(name, msgspec.json.encode(listed), [*parts, *texts, described])
 
 
-def _only_model(layers: list[Layer]) -> Path:
-    shards = [layer for layer in layers if layer.media_type == manifest.MODEL]
-    path = shelf.gathered(shards)
+def _only_model(parts: list[Part]) -> Path:
+    """Stores its shards."""
+    shards = [part for part in parts if part.layer.media_type == manifest.MODEL]
+    if not shards:
+        raise RequestError("the files hold a projector or an adapter, but no model; add the model's own file")
+    for shard in shards:
+        shard.stored()
+    path = shelf.gathered([shard.layer for shard in shards])
     if len(shards) > 1 and len(gguf.read(path).paths) != len(shards):
         raise ModelFileError("the files hold more than one model; name just one, with its projector if it has one")
     return path

@@ -9,11 +9,12 @@ from typing import Any
 import gguf
 import numpy as np
 
-from puna.errors import ModelFileError, ModelNotFoundError, UnsupportedError
+from puna.errors import ModelFileError, ModelNotFoundError, RequestError, UnsupportedError
 from puna.files import check_output
 from puna.models.checkpoint import Checkpoint, Tensor
 from puna.models.settings import Real, Settings, Whole
 from puna.models.vision import registry as vision
+from puna.tools import peft
 from puna.tools.encoding import write
 from puna.tools.folder import find_converter, read_weights, sources
 from puna.tools.quantizing.mixes import find_mix
@@ -34,13 +35,21 @@ def convert(
     progress: Progress | None = None,
     *,
     name: str | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> list[Path]:
     """Write the model in `folder` to `out`, with weights of `type` (by default, the precision they are stored in).
 
     Returns the files written. An image encoder goes beside `out`, with "mmproj-" before the name, in 8 bits or more.
     `progress` is called with the bytes of a file's weights written and their total. `name` defaults to the folder's.
+    A PEFT folder becomes an adapter's file, by default in F32; `base` is its model's folder or GGUF file.
     """
     folder, out = Path(folder), Path(out)
+    if peft.is_adapter(folder):
+        from puna.tools.convert_adapter import convert_adapter
+
+        return convert_adapter(folder, out, type, progress, None if base is None else Path(base))
+    if base is not None:
+        raise RequestError(f"only an adapter has a base, and {folder} has no {peft.CONFIG}; leave it out")
     asked = None if type is None else find_mix(type)
     _check_paths(folder, out)
     config = Settings.read(folder / "config.json")
@@ -51,7 +60,7 @@ def convert(
     rewrite(model)
     architecture = model.architecture or architecture
     layers = max(model.metadata["block_count"], model.metadata.get("decoder_block_count", 0))
-    model.tensors = _with_gguf_names(model, architecture, layers)
+    model.tensors = with_gguf_names(model, architecture, layers)
     if type is None:
         model.tensors = repacked(model.tensors)
 
@@ -88,7 +97,7 @@ def _projector(model: Checkpoint) -> Checkpoint | None:
         return None
     model.metadata |= {"has_vision_encoder": True, "projector_type": found.kind}
     found.rewrite(model)
-    model.tensors = _with_gguf_names(model, "clip", model.metadata["vision.block_count"])
+    model.tensors = with_gguf_names(model, "clip", model.metadata["vision.block_count"])
     return model
 
 
@@ -98,7 +107,7 @@ def _check_paths(folder: Path, out: Path) -> None:
     check_output(out, sources(folder))
 
 
-def _with_gguf_names(model: Checkpoint, architecture: str, layers: int) -> dict[str, Tensor]:
+def with_gguf_names(model: Checkpoint, architecture: str, layers: int) -> dict[str, Tensor]:
     """The tensors under their GGUF names, layer by layer."""
     names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], layers)
     renamed: dict[str, Tensor] = {}

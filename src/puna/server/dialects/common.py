@@ -65,6 +65,11 @@ class Sampling(Fields):
         return stated(**named)
 
 
+class Lora(Fields):
+    id: Count
+    scale: float = 0
+
+
 class LlamaSampling(Sampling):
     """llama-server takes these on its own routes and on OpenAI's."""
 
@@ -92,6 +97,7 @@ class LlamaSampling(Sampling):
     samplers: list[str] | None = None
     grammar: str = ""
     json_schema: Json | None = None
+    lora: list[Lora] = []
     id_slot: Annotated[int, msgspec.Meta(ge=-1, lt=SLOTS)] = -1
 
     refused = {
@@ -101,7 +107,6 @@ class LlamaSampling(Sampling):
         "post_sampling_probs": EMPTY,
         "timings_per_token": EMPTY,
         "return_progress": EMPTY,
-        "lora": EMPTY,
     }
 
     @property
@@ -130,6 +135,7 @@ class LlamaSampling(Sampling):
             dry_breakers=self.dry_sequence_breakers,
             grammar=self.grammar or None,
             schema=self.json_schema,
+            lora=msgspec.to_builtins(self.lora) or None,
         )
         return self.sampling() | more | self._chosen_samplers()
 

@@ -20,7 +20,7 @@ from puna.server.engines import messages as m
 from puna.server.engines.messages import SLOTS, Event, Json, Start
 from puna.server.errors import BusyError
 from puna.server.exchange import Events, Exchange, route
-from puna.server.fields import Fields
+from puna.server.fields import Fields, Listing
 from puna.server.guards import Right
 from puna.server.streams import Frames
 
@@ -79,6 +79,10 @@ class Tokens(Fields):
 class SlotFile(Fields):
     model: str = ""
     filename: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}\Z")] | None = None
+
+
+class Scales(Listing):
+    lora: list[common.Lora]
 
 
 async def complete(exchange: Exchange, body: Completion) -> Json | list[Json] | Frames:
@@ -218,6 +222,17 @@ async def use_slot(exchange: Exchange, body: SlotFile) -> Json:
     return reply | {"timings": {f"{action}_ms": 1000 * (time.perf_counter() - began)}}
 
 
+async def lora_adapters(exchange: Exchange) -> list[Json]:
+    return await exchange.ask(exchange.request.query_params.get("model", ""), m.Adapters(), list[Json])
+
+
+async def scale_adapters(exchange: Exchange, body: Scales) -> Json:
+    lora = msgspec.to_builtins(body.lora)
+    await exchange.ask(exchange.request.query_params.get("model", ""), m.Adapters(lora=lora), list[Json])
+    exchange.server.pool.lora[exchange.resident.model.name, exchange.resident.model.digest] = lora
+    return {"success": True}
+
+
 async def health(exchange: Exchange) -> Json:
     return {"status": "ok"}
 
@@ -236,6 +251,8 @@ routes = [
     route("GET", "/props", props),
     route("GET", "/slots", slots),
     route("POST", "/slots/{slot}", use_slot, Right.MANAGE),
+    route("GET", "/lora-adapters", lora_adapters),
+    route("POST", "/lora-adapters", scale_adapters, Right.MANAGE),
     route("GET", "/health", health, Right.NONE),
     route("GET", "/v1/health", health, Right.NONE),
     route("GET", "/metrics", metrics),

@@ -38,7 +38,13 @@ class Fit(Call):
 
 
 class Load(Fit):
-    pass
+    lora: list[Json] | None = None  # as Adapters takes it
+
+
+class Adapters(Call):
+    """Gives the LoRA adapters as llama-server lists them, after giving them the scales in `lora`, if it is there."""
+
+    lora: list[Json] | None = None
 
 
 class Generate(Call):
@@ -112,7 +118,19 @@ class Restore(Call):
 
 
 AnyCall = (
-    Fit | Load | Generate | Render | Embed | Rerank | Tokenize | Detokenize | BusySlots | SaveSlot | EraseSlot | Restore
+    Fit
+    | Load
+    | Adapters
+    | Generate
+    | Render
+    | Embed
+    | Rerank
+    | Tokenize
+    | Detokenize
+    | BusySlots
+    | SaveSlot
+    | EraseSlot
+    | Restore
 )
 
 

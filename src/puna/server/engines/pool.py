@@ -59,6 +59,9 @@ class Pool:
     def __init__(self, settings: Json, own_settings: dict[str, Json], keep_alive: float) -> None:
         self._settings, self._own_settings, self._keep_alive = settings, own_settings, keep_alive
         self.residents: dict[str, Resident] = {}
+        self.lora: dict[
+            tuple[str, str], list[Json]
+        ] = {}  # scales set for a name and digest, which outlast an unloading
         self._running: set[Resident] = set()  # those with a process, also after they have left
         self._loading = asyncio.Lock()  # one at a time, so that each sees what the last one took
 
@@ -131,7 +134,8 @@ class Pool:
             self._running.add(resident)
             resident.process.ended.add_done_callback(lambda _: self._forget(resident))
             await self._make_room(resident)
-            load = Load(model=resident.model, settings=self._share(resident))
+            lora = self.lora.get((resident.model.name, resident.model.digest))
+            load = Load(model=resident.model, settings=self._share(resident), lora=lora)
             resident.footprint = await resident.process.ask(load, Footprint)
         log.info("loaded %s with a context of %d", resident.model.name, resident.footprint.context)
 

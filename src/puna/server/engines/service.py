@@ -14,7 +14,7 @@ from puna.server.engines.writing import generate, token_ids
 from puna.store import StoredModel
 
 # The settings that `fit` takes.
-_PLANNED = {"context", "memory", "device", "gpu_memory", "draft", "kv_type", "projector", "image_tokens"}
+_PLANNED = {"context", "memory", "device", "gpu_memory", "draft", "adapters", "kv_type", "projector", "image_tokens"}
 
 
 class Service:
@@ -26,7 +26,16 @@ class Service:
     async def answer(self, call: m.AnyCall, give: Callable[[object], None]) -> None:
         match call:
             case m.Generate():
-                await generate(self._model, self._slots, call, give)
+                lora = call.options.pop("lora", None)
+                await generate(_with_lora(self._model, lora), self._slots, call, give)
+            case m.Adapters():
+                self._model = _with_lora(self._model, call.lora)
+                give(
+                    [
+                        {"id": i, "path": each.name, "scale": each.scale}
+                        for i, each in enumerate(_loras(self._model).values())
+                    ]
+                )
             case m.Embed():
                 give(await self._embed(call))
             case m.Rerank():
@@ -39,7 +48,7 @@ class Service:
     def _answer_blocking(self, call: m.Call) -> object:
         match call:
             case m.Load():
-                self._model = puna.load(call.model, **_settings(call))
+                self._model = _with_lora(puna.load(call.model, **_settings(call)), call.lora)
                 footprint = _footprint(self._model.plan)
                 return msgspec.structs.replace(footprint, defaults=self._model.defaults, sees=self._model.sees)
             case m.Fit():
@@ -100,6 +109,22 @@ class Service:
             raise RequestError("the model is a classifier with several scores for each text; use a reranker")
         tokens = await asyncio.to_thread(lambda: sum(len(pair(call.query, text)) for text in call.documents))
         return m.Scores(scores=scores.tolist(), tokens=tokens)
+
+
+def _loras(model: puna.Model) -> dict[int, puna.Adapter]:
+    """By their numbers among all the adapters."""
+    return {number: adapter for number, adapter in enumerate(model.adapters) if adapter.kind == "lora"}
+
+
+def _with_lora(model: puna.Model, lora: list[m.Json] | None) -> puna.Model:
+    """As in llama-server, the LoRA adapters that are not listed are off, and control vectors stay as they are."""
+    if lora is None:
+        return model
+    numbers = list(_loras(model))
+    if unknown := [entry["id"] for entry in lora if entry["id"] >= len(numbers)]:
+        raise RequestError(f"the model has no LoRA adapter with the id {unknown[0]}; see GET /lora-adapters")
+    scales = dict(enumerate(adapter.scale for adapter in model.adapters)) | dict.fromkeys(numbers, 0)
+    return model.with_adapters(scales | {numbers[entry["id"]]: entry["scale"] for entry in lora})
 
 
 def _settings(call: m.Fit) -> m.Json:
