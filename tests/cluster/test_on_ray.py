@@ -124,8 +124,9 @@ def test_stages_give_the_bits_of_one_process_and_reuse_prefixes(cluster, name):
         assert again.usage.cached_tokens == 308 and bits(again) == bits(replies[-1])
 
 
-def test_images_reach_the_stages(cluster):
-    model = sighted("smolvlm")
+@pytest.mark.parametrize("name", ["gemma3", "qwen3vl"])  # spans, and rows that join several layers
+def test_images_reach_the_stages(cluster, name):
+    model = sighted(name)
     with (
         puna.load(model.gguf, threads=1) as one,
         puna.load(model.gguf, cluster=cluster.address, stages=2) as two,
