@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import llama_cpp, relative_error
 from support.command import puna_command, refusal
+from support.stores import write_gguf
 from support.tiny import tiny
 
 import puna
@@ -133,6 +134,23 @@ def test_a_size_for_a_model_that_predicts_no_text(out, caplog):
     size = puna.quantize(model.gguf, None, "Q5_K_M", dry_run=True).size
     assert 0.95 * size < puna.quantize(model.gguf, out, size=size).size <= size
     assert "count alike" in caplog.text
+
+
+def test_a_size_does_not_starve_a_drafting_head(model, out):
+    (source,) = rewrite(read(model.gguf), out, metadata={"llama.nextn_predict_layers": 1})
+    size = puna.quantize(source, None, "Q5_K_M", dry_run=True).size
+    changes = puna.quantize(source, None, size=size, dry_run=True, threads=1).tensors
+    head = changes["blk.1.ffn_up.weight"]
+    assert 8 * head.size > 4 * np.prod(head.shape)
+
+
+def test_one_of_ollamas_files_still_reads_as_it_did(out):
+    """The reader cuts this table to the length of the other, and the vocabulary with it."""
+    metadata = {"tokenizer.ggml.tokens": list("abcd"), "tokenizer.ggml.token_type": [1] * 4}
+    tensors = {"token_embd.weight": np.ones((4, 32)), "per_layer_token_embd.weight": np.ones((3, 32))}
+    puna.quantize(write_gguf(out.with_name("in.gguf"), "gemma3n", metadata, tensors), out, "Q8_0")
+    table = read(out).tensors["token_embd.weight"]
+    assert (table.format.name, table.shape, len(read(out).metadata["tokenizer.ggml.tokens"])) == ("Q8_0", (3, 32), 3)
 
 
 def test_allocation_is_within_a_step_of_the_best():

@@ -67,7 +67,7 @@ def _edited(
     values = {**source.stored_metadata, **metadata}
     kept = {key: value for key, value in values.items() if value is not None and not key.startswith("split.")}
     originals = {_place(tensor): name for name, tensor in source.stored_tensors.items()}
-    stored_names = {name: originals[_place(tensor)] for name, tensor in source.tensors.items()}  # Ollama's differ
+    stored_names = {name: originals.get(_place(t), name) for name, t in source.tensors.items()}  # Ollama's differ
     written = {name: Tensor(t.shape, t.data.view, t.format.name) for name, t in source.stored_tensors.items()}
     written |= {stored_names.get(name, name): tensor for name, tensor in tensors.items()}
     return kept, written

@@ -6,14 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from puna import gguf
-from puna.backends.cpu.encoding import FLOAT_TYPES, Bytes, Encoder, unfit
+from puna.backends.cpu.encoding import FLOAT_TYPES, Encoder, unfit
 from puna.errors import RequestError, UnsupportedError
 from puna.files import check_output
 from puna.models.checkpoint import Tensor
@@ -81,17 +80,9 @@ def quantize(
             mixes.warn_if_coarse(formats.values())
         edits = job.edits(formats)
         if out:
+            job.check_kept(edits["tensors"])
             rewrite(source, out, **edits, progress=progress, inputs=inputs)
-    changes = {
-        name: Change(
-            t.shape,
-            source.tensors[name].format.name if name in source.tensors else "",
-            t.encoded or "F32",
-            stored_size(t),
-        )
-        for name, t in edits["tensors"].items()
-    }
-    return Quantization(rewritten_size(source, **edits), changes)
+    return Quantization(rewritten_size(source, **edits), job.changes(edits["tensors"]))
 
 
 class _Job:
@@ -99,11 +90,12 @@ class _Job:
         self, source: gguf.ModelFile, request: Request, imatrix: imatrix_file.Imatrix | None, encoder: Encoder
     ) -> None:
         self._source, self._request = source, request
-        self._shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
+        self._tensors = {name: _whole(tensor, source) for name, tensor in source.tensors.items()}
+        self._shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
         self._matrices = [name for name, shape in self._shapes.items() if mixes.is_quantizable(name, shape)]
         if not self._matrices:
             raise RequestError(f"{source.path} has no matrices to quantize; give a model's file")
-        lazy = {name: Tensor(t.shape, t.data.view, t.format.name) for name, t in source.tensors.items()}
+        lazy = {name: Tensor(t.shape, t.data.view, t.format.name) for name, t in self._tensors.items()}
         self._recoder = Recoder(lazy, imatrix, encoder)
         self._overridden = self._overrides()
         if imatrix:
@@ -115,16 +107,14 @@ class _Job:
         else:
             formats = mixes.choose(mix, self._shapes, self._source.metadata, bool(self._recoder.imatrix))
         formats = mixes.fitted(formats | self._overridden, self._shapes)
-        self._check_sources(name for name in formats if formats[name] is not self._source.tensors[name].format)
+        self._check_sources(self._changed(formats))
         return formats
 
     def sized(self, progress: Progress | None) -> dict[str, Format]:
         assert self._request.size
         fixed = mixes.fitted(self._overridden, self._shapes)
         shapes = {name: self._shapes[name] for name in self._matrices if name not in fixed}
-        self._check_sources(
-            [*shapes, *(name for name in fixed if fixed[name] is not self._source.tensors[name].format)]
-        )
+        self._check_sources([*shapes, *self._changed(fixed)])
         smallest = {name: sizing.candidates(shape)[0] for name, shape in shapes.items()}
         least = rewritten_size(self._source, **self.edits(smallest | fixed))
         if least > self._request.size:
@@ -139,18 +129,31 @@ class _Job:
     def edits(self, formats: Mapping[str, Format]) -> dict[str, Any]:
         """The arguments for `rewrite`."""
         architecture = self._source.metadata.text("general.architecture")
-        kept = {
-            name: Tensor(tensor.shape, partial(_checked, tensor), tensor.format.name)
-            for name, tensor in self._source.tensors.items()
-        }
-        changed = {name: format for name, format in formats.items() if format.name != kept[name].encoded}
         metadata = (self._request.mix or self._nearest_mix(formats)).metadata | self._imatrix_metadata()
-        return {"metadata": metadata, "tensors": kept | self._recoder.recoded(changed, architecture)}
+        return {"metadata": metadata, "tensors": self._recoder.recoded(self._changed(formats), architecture)}
+
+    def check_kept(self, recoded: Mapping[str, Tensor]) -> None:
+        """The encoder checks the others."""
+        for name, tensor in self._tensors.items():
+            if name not in recoded and not tensor.format.quantized:
+                if not np.isfinite(tensor.data.view(FLOAT_TYPES[tensor.format])).all():
+                    raise unfit(tensor, tensor.format)
+                tensor.drop_pages()
+
+    def changes(self, recoded: Mapping[str, Tensor]) -> dict[str, Change]:
+        before = {name: tensor.format.name for name, tensor in self._tensors.items()}
+        return {
+            name: Change(tensor.shape, before.get(name, ""), tensor.encoded or "F32", stored_size(tensor))
+            for name, tensor in {**self._recoder.tensors, **recoded}.items()
+        }
+
+    def _changed(self, formats: Mapping[str, Format]) -> dict[str, Format]:
+        return {name: format for name, format in formats.items() if format is not self._tensors[name].format}
 
     def _options(self, name: str, harm: float) -> dict[Format, tuple[int, float]]:
         alignment, weights = self._source.metadata.integer("general.alignment", 32), math.prod(self._shapes[name])
         errors = sizing.relative_errors(self._recoder, name)
-        self._source.tensors[name].drop_pages()
+        self._tensors[name].drop_pages()
         return {f: (-(-weights // f.block * f.size // alignment) * alignment, harm * errors[f]) for f in errors}
 
     def _overrides(self) -> dict[str, Format]:
@@ -166,7 +169,7 @@ class _Job:
         return formats
 
     def _check_sources(self, names: Iterable[str]) -> None:
-        for tensor in (self._source.tensors[name] for name in names):
+        for tensor in (self._tensors[name] for name in names):
             if tensor.format.quantized and not self._request.requantize:
                 raise RequestError(
                     f"{tensor.name} is already {tensor.format}, and quantizing twice adds errors;"
@@ -204,7 +207,7 @@ def _searcher(pattern: str) -> Callable[[str], object]:
         raise RequestError(f"the override {pattern[:80]!r} is not a regular expression: {error}") from error
 
 
-def _checked(tensor: gguf.Tensor) -> Bytes:
-    if not tensor.format.quantized and not np.isfinite(tensor.data.view(FLOAT_TYPES[tensor.format])).all():
-        raise unfit(tensor, tensor.format)
-    return tensor.data
+def _whole(tensor: gguf.Tensor, source: gguf.ModelFile) -> gguf.Tensor:
+    """The reader leaves out spare rows of some of Ollama's tables, and knows such files by those rows."""
+    stored = source.stored_tensors.get(tensor.name)
+    return stored if stored and (stored.mapping, stored.offset) == (tensor.mapping, tensor.offset) else tensor

@@ -7,7 +7,9 @@ form a group, which keeps the number of readings the same for models of any dept
 
 import hashlib
 import logging
+import math
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,6 +24,7 @@ from puna import gguf
 from puna.backends.cpu.encoding import Floats
 from puna.engine.loading import Settings, load_scheduler, open_backend, prepare
 from puna.engine.runner import Run
+from puna.errors import ModelFileError
 from puna.files import home, replacing
 from puna.nn import Task
 from puna.quant import Format
@@ -31,6 +34,8 @@ from puna.tools.passages import tokenized
 from puna.tools.quantizing.mixes import layer_of
 from puna.tools.quantizing.tensors import Recoder
 from puna.tools.writer import Progress
+
+log = logging.getLogger("puna")
 
 _VERSION = 1  # of the method, and so of what is kept on disk
 _INNER_BANDS = 4  # of layers, between the first layer and the last
@@ -58,20 +63,23 @@ def measure(
     file: gguf.ModelFile, recoder: Recoder, probes: Mapping[str, Format], threads: int | None, progress: Progress | None
 ) -> dict[str, float]:
     """For each of these tensors, its share of the KL divergence that its group causes in these formats."""
-    reader = _Reader(file, threads)
-    if not reader.predicts:
-        logging.getLogger("puna").warning(
-            "this model does not predict text, so all its weights are taken to count alike"
-        )
-        return {name: float(np.prod(file.tensors[name].shape)) for name in probes}
-    groups, record = _groups(list(probes)), _Record(file, recoder)
+    reader, record = _Reader(file, threads), _Record(file, recoder)
+    groups = _groups([name for name in probes if reader.is_heard(name)])
     for done, names in enumerate(groups):
         if (key := " ".join(names)) not in record.found:
-            coarse = {n: gguf.Tensor(n, file.tensors[n].shape, probes[n], recoder.encode(n, probes[n])) for n in names}
+            coarse = {
+                n: replace(file.tensors[n], format=probes[n], data=recoder.encode(n, probes[n]), mapping=None)
+                for n in names
+            }
             record.add(key, reader.divergence(coarse))
         if progress:
             progress(done + 1, len(groups))
-    return {name: record.found[" ".join(names)] / len(names) for names in groups for name in names}
+    harms = {name: record.found[" ".join(names)] / len(names) for names in groups for name in names}
+    if probes and not harms:
+        log.warning("this model's output cannot be measured, so all its weights are taken to count alike")
+    sizes = {name: math.prod(file.tensors[name].shape) for name in probes}
+    usual = statistics.median([harms[name] / sizes[name] for name in harms] or [1])
+    return {name: harms.get(name, usual * sizes[name]) for name in probes}
 
 
 def _groups(names: list[str]) -> list[list[str]]:
@@ -88,12 +96,20 @@ class _Reader:
     def __init__(self, file: gguf.ModelFile, threads: int | None) -> None:
         self._file, self._settings = file, Settings(threads=threads, device="cpu", speculate=False)
         model = prepare(file, None, self._settings).models[0]
-        self.predicts = model.task is Task.GENERATE and not model.encoder
+        self._predicts = model.task is Task.GENERATE and not model.encoder
+        self._layers = model.config.count("block_count") - model.config.count("nextn_predict_layers", 0, low=0)
         self._settings = msgspec.structs.replace(self._settings, context=min(_TOKENS, model.config.context))
+
+    def is_heard(self, name: str) -> bool:
+        """Whether a tensor has a part in the logits of a text. Those of a drafting head have none."""
+        return self._predicts and layer_of(name) < self._layers
 
     def divergence(self, tensors: Mapping[str, gguf.Tensor]) -> float:
         base = self._base
-        return max(float((np.exp(base) * (base - self._read(tensors))).sum(1).mean()), 1e-9)
+        found = float((np.exp(base) * (base - self._read(tensors))).sum(1).mean())
+        if not math.isfinite(found):
+            raise ModelFileError(f"{self._file.path} gives logits that are not finite; get the model's weights again")
+        return max(found, 1e-9)
 
     @cached_property
     def _base(self) -> Floats:
@@ -106,6 +122,7 @@ class _Reader:
     def _read(self, tensors: Mapping[str, gguf.Tensor]) -> Floats:
         """Log-probabilities, with some tensors replaced. The weights stay in their file."""
         prepared = prepare(replace(self._file, tensors={**self._file.tensors, **tensors}), None, self._settings)
+        prepared = replace(prepared, plan=replace(prepared.plan, mapped=False))  # which would warn at each reading
         runner = load_scheduler(prepared, open_backend(self._settings, mapped=True)).runner
         sequence, count = runner.store.empty(), len(self._tokens)
         runner.store.reserve(sequence, count)

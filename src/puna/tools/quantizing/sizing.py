@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from puna import gguf
 from puna.quant import FORMATS, Format
@@ -47,7 +48,7 @@ def relative_errors(recoder: Recoder, name: str) -> dict[Format, float]:
     return {format: error(format) / unit for format in candidates(whole.shape)}
 
 
-def _spread(count: int, most: int) -> np.ndarray:
+def _spread(count: int, most: int) -> NDArray[np.intp]:
     return np.linspace(0, count - 1, min(count, most)).astype(int)
 
 

@@ -1,7 +1,7 @@
 """Turns a model's tensors into those of other formats, each when it is asked for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 
 import numpy as np
@@ -38,9 +38,10 @@ class Recoder:
         measured = self.imatrix.importance(name, self.tensors[name].shape) if self.imatrix else None
         return self._guess(name) if measured is None else measured
 
-    def encode(self, name: str, format: Format, scales: Floats | None = None) -> Bytes:
-        importance, stored = self.importance(name) if format.quantized else None, self.stored(name)
-        return stored.data if stored.format is format else self.encoder.encode(stored, format, importance, scales)
+    def encode(self, name: str, format: Format, scales: Callable[[], Floats] | None = None) -> Bytes:
+        importance, divisors = self.importance(name) if format.quantized else None, scales() if scales else None
+        stored = self.stored(name)
+        return stored.data if stored.format is format else self.encoder.encode(stored, format, importance, divisors)
 
     def recoded(self, formats: Mapping[str, Format], architecture: str) -> dict[str, Tensor]:
         """These tensors in these formats, and after them any second scales that they need."""
@@ -50,7 +51,7 @@ class Recoder:
             if format.name == "NVFP4" and self._takes_scales(name, architecture):
                 scales = cache(partial(self._second_scales, name))
                 extras[name.removesuffix("weight") + "scale"] = Tensor(shape[:-2] or (1,), scales)
-                load = partial(lambda encode, scales: encode(scales()), load, scales)
+                load = partial(self.encode, name, format, scales)
             weights[name] = Tensor(shape, load, format.name)
         return weights | extras
 
