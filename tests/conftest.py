@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -9,10 +10,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def home(tmp_path_factory):
-    """One store and kernel cache for the whole run, apart from the user's."""
+def home(tmp_path_factory, worker_id):
+    """A store for each worker and one kernel cache for the whole run, apart from the user's."""
+    folder = tmp_path_factory.mktemp("home")
+    if worker_id != "master" and os.name == "posix":
+        kernels = tmp_path_factory.getbasetemp().parent / "kernels"
+        kernels.mkdir(mode=0o700, exist_ok=True)
+        (folder / "kernels").symlink_to(kernels)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PUNA_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("PUNA_HOME", str(folder))
         patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         patch.setenv("PUNA_REGISTRY", "none")  # no test may reach Ollama's registry
         patch.delenv("OLLAMA_HOST", raising=False)  # nor the user's server
