@@ -37,9 +37,10 @@ No published file of these kinds has been run. The tests rebuild each layout fro
 - **Bamba, from llama.cpp's converter.** Wrong results, in puna as in llama.cpp. That converter reorders whole
   heads, though rope turns half of each; a tiny model's logits were 20% off. Nothing in the file shows this. Use
   `puna convert`, whose file is right in both engines.
-- **Ollama's own.** `gptoss`, `gemma3` (with EmbeddingGemma), `gemma3n`, `gemma4`, `glm4moelite`, `glmocr`, `lfm2`,
-  `llama4`, `mistral3`, `nemotron_h_moe`, `nemotron_h_omni`, `olmo3`, `qwen25vl`, `qwen3next`, `qwen3vl`, `qwen3vlmoe`,
-  `qwen35`, `qwen35moe`, the first Llama 3 files and Arctic Embed 2 load as text models.
+- **Ollama's own.** `deepseekocr`, `gptoss`, `gemma3` (with EmbeddingGemma), `gemma3n`, `gemma4`, `glm4moelite`,
+  `glmocr`, `lfm2`, `llama4`, `mistral3`, `mllama`, `nemotron_h_moe`, `nemotron_h_omni`, `olmo3`, `qwen25vl`,
+  `qwen3next`, `qwen3vl`, `qwen3vlmoe`, `qwen35`, `qwen35moe`, the first Llama 3 files and Arctic Embed 2 load as text
+  models.
 - **Refused, as by llama.cpp.** Mixtral files with a tensor for each expert, and Ollama's first `gptoss` files.
 - **Refused, though llama.cpp runs them.** LFM2's embedding and ColBERT models, and gpt-oss with a second rope base."""
 

@@ -110,14 +110,18 @@ def save_model(variant, settings, folder):
     model = model_class(model_class.config_class(**settings, attn_implementation="eager")).eval()
     if model.config.is_encoder_decoder and variant.config.get("tie_word_embeddings") is False:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # T5 always starts out tied.
+    randomized(variant, model).save_pretrained(folder)
+    return model
+
+
+def randomized(variant, model):
     for name, parameter in model.named_parameters():
         parameter.data = _random(variant, name, parameter.data)
     saved = model.state_dict()
     for name, buffer in model.named_buffers():
         if name in saved and buffer.is_floating_point():
             buffer.copy_(_random(variant, name, buffer))
-    model.save_pretrained(folder)
-    return model
+    return model.eval()
 
 
 def save_shapes(variant, settings, folder):

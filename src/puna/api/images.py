@@ -55,7 +55,7 @@ class Attached:
             if isinstance(part, Slots):
                 self.parts[-1] += [~len(self.runs)] * part.length
                 self.runs.append((part, picture, row))
-                row += part.length
+                row += part.rows
             else:
                 self.parts[-1].append(part)
 
@@ -109,7 +109,7 @@ class Images:
         attached, tokens = Attached(), 0
         for what, image in images.items():
             digest, cut = self._cut(self.vision, image, what)
-            rows = sum(part.length for part in cut.parts if isinstance(part, Slots))
+            rows = sum(part.rows for part in cut.parts if isinstance(part, Slots))
             if (tokens := tokens + rows) > self._context:
                 raise ContextError(
                     f"the images take {tokens} tokens or more, but the context holds {self._context}; "

@@ -35,7 +35,7 @@ class Split:
 
 
 def split(model: Traced, context: int | None, memories: list[int]) -> Split:
-    if model.encoder or not model.decoder:
+    if model.encoder or model.crossing or not model.decoder:
         raise UnsupportedError("only a decoder that writes from left to right can be split into stages; use replicas")
     cuts = _cuts(model.decoder, memories)
     parts = [share.model for share in shares(model, cuts)]

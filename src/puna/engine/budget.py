@@ -76,7 +76,7 @@ def _scratch(graph: Graph, tokens: int, outputs: int) -> int:
 
 def scratch_bytes(models: list[Traced], context: int) -> int:
     sizes = [
-        (g, capacity(m, context), MAX_RUNS if g is m.decoder else capacity(m, context))
+        (g, capacity(m, context), MAX_RUNS if g is m.decoder or g is m.blind else capacity(m, context))
         for m in models
         for g in m.graphs
     ]

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from puna.backends import Backend, Memory
 from puna.engine.budget import ENCODED_BYTES
@@ -13,6 +13,7 @@ from puna.engine.messages import Inset, Picture
 from puna.errors import ModelFileError
 from puna.graph.layout import PAGE
 from puna.graph.step import NONE, TOKEN, Step
+from puna.nn.crossing import MARKS, SEES
 from puna.nn.vision import Floats, Stage, Vision
 from puna.state.store import content_keys
 from puna.system import Reserved
@@ -40,6 +41,12 @@ class Insets:
         self._tokens["position"] = np.arange(len(self._tokens))
         for inset in insets:
             self._describe(inset)
+        # The part of the source that text sees, before any image that is attended to and then after each.
+        self._sights = [(0, 0)]
+        for before, inset in zip([None, *insets], insets):
+            first, end = self._sights[-1]
+            self._sights.append((first if before and before.end == inset.start else end, end + inset.slots.attended))
+        self.attended = self._sights[-1][1]
 
     def __bool__(self) -> bool:
         return bool(self._insets)
@@ -67,6 +74,16 @@ class Insets:
     def within(self, start: int, end: int) -> list[Inset]:
         return [inset for inset in self._insets if inset.start < end and start < inset.end]
 
+    def attended_before(self, length: int) -> int:
+        """How much of the source belongs to the images among so many first tokens."""
+        return self._sights[len(self.within(0, length))][1]
+
+    def next_attended(self, source_length: int) -> Inset | None:
+        """The first image that a source of this length lacks."""
+        if source_length >= self.attended:
+            return None
+        return next(inset for inset, (_, end) in zip(self._insets, self._sights[1:]) if end > source_length)
+
     def stops_around(self, length: int) -> tuple[int, int]:
         """The nearest lengths on each side at which a run may end, since tokens that see each other go together."""
         if 0 < length < len(self._tokens) and (token := self._tokens[length - 1])["span_end"] > length:
@@ -75,6 +92,9 @@ class Insets:
 
     def write(self, step: Step, first: int, start: int, end: int) -> None:
         """Complete the step's rows from `first` on, which hold the tokens from `start` to `end` as if all were text."""
+        if self.attended:
+            self._write_sights(step, slice(first, first + end - start), np.arange(start, end))
+            return
         tokens, known = step.tokens[first : first + end - start], self._tokens[start:end]
         tokens["position"][len(known) :] += self._shift
         if not len(known):
@@ -85,6 +105,13 @@ class Insets:
             low, high = max(start, inset.start), min(end, inset.end)
             rows = self.held[inset.picture.digest].rows[inset.first_row + low - inset.start :]
             step.supplied[first + low - start : first + high - start] = rows[: high - low]
+
+    def _write_sights(self, step: Step, rows: slice, indices: NDArray[np.int64]) -> None:
+        tokens, starts = step.tokens[rows], [inset.start for inset in self._insets]
+        images = np.searchsorted(starts, indices, "right")
+        tokens["span_start"], tokens["span_end"] = np.array(self._sights)[images].T
+        tokens["supplied"] = images > 0
+        step.supplied[rows, SEES], step.supplied[rows, MARKS] = 1, np.isin(indices, starts)
 
 
 class _CompiledStage:

@@ -64,7 +64,7 @@ class Job:
     @property
     def progress(self) -> int:
         """How much it has read, of its source and then of its tokens."""
-        return self.sequence.source_length + self.sequence.length
+        return min(self.sequence.source_length, len(self.source)) + self.sequence.length
 
     @property
     def reusable(self) -> list[int]:

@@ -55,8 +55,9 @@ class Runner:
         pages, slots = self.store.pools, self.store.slots
         keepers = [pool.keepers for pool in (*pages, slots)]
         memory = Memory([pool.memory for pool in pages], slots.memory.view(np.float32), keepers)
-        self._encoder, self._decoder = (
-            backend.compile(graph, self.step, memory) if graph else None for graph in (model.encoder, model.decoder)
+        self._encoder, self._decoder, self._crossing, self._blind = (
+            backend.compile(graph, self.step, memory) if graph else None
+            for graph in (model.encoder, model.decoder, model.crossing, model.blind)
         )
         self._reader = lru_cache(1)(lambda values: backend.compile(reading(values), step, memory))
         self.viewer = Viewer(model.vision, backend) if model.vision else None
@@ -65,7 +66,18 @@ class Runner:
         return self._run(self._encoder, runs)
 
     def decode(self, runs: list[Run]) -> NDArray[np.float32]:
-        return self._run(self._decoder, runs)
+        blind = self._blind and not any(run.insets for run in runs)
+        return self._run(self._blind if blind else self._decoder, runs)
+
+    def cross(self, sequence: Sequence, rows: NDArray[np.float32], scales: tuple[float, ...]) -> None:
+        """Fill the end of a sequence's source, for which room has been made, from an image's rows."""
+        assert self._crossing
+        blanks, first = [0] * sequence.source_length, sequence.source_length - len(rows)
+        for start in range(0, len(rows), self.step_tokens):
+            some = rows[start : start + self.step_tokens]
+            self.write([Run(sequence, blanks, first + start, first + start + len(some), scales=scales)])
+            self.step.tokens["supplied"][: len(some)], self.step.supplied[: len(some)] = 1, some
+            self._crossing.run()
 
     def _run(self, usual: Program | None, runs: list[Run]) -> NDArray[np.float32]:
         """All the runs of a step want the same values."""

@@ -48,6 +48,8 @@ class Scheduler:
             ready = [job for job in ready if job.values == values]
         if unencoded := [job for job in ready if len(job.source) > job.sequence.source_length]:
             self._encode(unencoded)
+        elif looking := [job for job in ready if job.insets.attended > job.sequence.source_length]:
+            self._cross(looking[0])
         elif ready:
             self._decode(ready)
 
@@ -63,7 +65,7 @@ class Scheduler:
         ticket.emit(error)
 
     def _need(self, job: Job) -> list[int]:
-        return pieces_for(self.store.layout, max(len(job.tokens), len(job.source)), STEP_TOKENS)
+        return pieces_for(self.store.layout, max(len(job.tokens), len(job.source), job.insets.attended), STEP_TOKENS)
 
     def _admit(self) -> None:
         """Requests take turns, so that one with many texts does not hold up the rest."""
@@ -86,6 +88,8 @@ class Scheduler:
         if job.follows and job.follows[0] in self.running and job.follows[0].progress < job.follows[1]:
             return False
         job.sequence = self.store.match(job.scope, job.reusable) if job.uses_cache else self.store.empty()
+        if self.runner.model.crossing:  # the sequence that it was forked from may have gone on to other images
+            self.store.cut_source(job.sequence, job.insets.attended_before(job.sequence.length))
         job.follows = self._leader(job) if job.uses_cache else None
         if job.follows:
             self.store.release(job.sequence)
@@ -129,7 +133,18 @@ class Scheduler:
         """The most that a job can read in its next step, of the text that has its images."""
         if job.source:
             return job.sequence.source_length, len(job.source)
+        if job.insets.attended:
+            inset = job.insets.next_attended(job.sequence.source_length)
+            return (inset.start, inset.end) if inset else (0, 0)
         return job.sequence.length, job.sequence.length + self.runner.step_tokens
+
+    def _cross(self, job: Job) -> None:
+        """Add a job's next image to the source that its text attends to."""
+        inset = job.insets.next_attended(job.sequence.source_length)
+        assert inset
+        length = job.insets.attended_before(inset.end)
+        if self._make_room(job, lambda: self.store.reserve_source(job.sequence, length)):
+            self.runner.cross(job.sequence, job.insets.held[inset.picture.digest].rows, job.ticket.blend.scales)
 
     def _encode(self, jobs: list[Job]) -> None:
         runs: dict[Job, Run] = {}
@@ -255,7 +270,7 @@ class Scheduler:
 
     def _settle(self, job: Job) -> None:
         try:
-            if len(job.source) == job.sequence.source_length:
+            if len(job.source) <= job.sequence.source_length:
                 job.settle(self.runner)
         except PunaError as error:
             self._fail(job.ticket, error)

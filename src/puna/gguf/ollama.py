@@ -68,6 +68,13 @@ class Draft:
         shape = self.tensors[tensor].shape if tensor in self.tensors else ()
         return shape[-2] if len(shape) > 1 else None
 
+    def take_rows(self, tensor: str, start: int, end: int, name: str) -> None:
+        table = self.tensors[tensor]
+        if len(table.shape) != 2:
+            raise ModelFileError(f"the tensor {tensor} has the shape {table.shape}; download the model again")
+        data = table.data.reshape(table.shape[-2], -1)[start:end].ravel()
+        self.tensors[name] = replace(table, name=name, shape=(end - start, table.shape[-1]), data=data)
+
     def become(self, architecture: str) -> None:
         old = self.key("")
         moved = {f"{architecture}.{key.removeprefix(old)}": v for key, v in self.values.items() if key.startswith(old)}
@@ -165,10 +172,9 @@ def _embedding_gemma(file: Draft) -> None:
 def _gemma3n(file: Draft) -> None:
     file.set_aside("a.", *_VISION)
     size, rows = file.rows("per_layer_token_embd.weight"), file.rows("token_embd.weight")
-    if not size or not rows or size >= rows or len((table := file.tensors["token_embd.weight"]).shape) != 2:
+    if not size or not rows or size >= rows:
         return
-    data = table.data[: table.data.size // rows * size]
-    file.tensors[table.name] = replace(table, shape=(size, table.shape[1]), data=data)
+    file.take_rows("token_embd.weight", 0, size, "token_embd.weight")
     file.trim_vocabulary(size)
     tokens, kinds = file.metadata.texts(_TOKENIZER + "tokens"), file.metadata.integers(_TOKENIZER + "token_type")
     for id, token in enumerate(tokens[: len(kinds)]):
@@ -282,6 +288,29 @@ def _nemotron_h_omni(file: Draft) -> None:
     _nemotron_h_moe(file)
 
 
+def _deepseek_ocr(file: Draft) -> None:
+    file.set_aside("s.", *_VISION)
+    file.become("deepseek2-ocr")
+    file.default("attention.layer_norm_rms_epsilon", 1e-6)
+    for name in file.tensors:
+        if name.endswith(".ffn_up_exps.weight"):
+            file.default("expert_feed_forward_length", file.rows(name))
+        elif name.endswith(".ffn_up_shexp.weight"):
+            file.default("expert_shared_feed_forward_length", file.rows(name))
+    file.name_pretokenizer("deepseek-v3")
+
+
+def _mllama(file: Draft) -> None:
+    """The embeddings go on past the head's rows, and the first of the rest is for the token of an image."""
+    file.set_aside(*_VISION)
+    file.name_pretokenizer("llama-bpe")
+    size, rows = file.rows("output.weight"), file.rows("token_embd.weight")
+    if size and rows and size < rows:
+        file.take_rows("token_embd.weight", size, size + 1, "image_embd.weight")
+        file.take_rows("token_embd.weight", 0, size, "token_embd.weight")
+        file.trim_vocabulary(size)
+
+
 def _bert(file: Draft) -> None:
     """Snowflake's Arctic Embed 2 has its character map in base 64, a letter to an entry."""
     if isinstance(file.values.get(key := _TOKENIZER + "precompiled_charsmap"), list):
@@ -300,6 +329,7 @@ def _llama(file: Draft) -> None:
 
 _FIXES: dict[str, Callable[[Draft], object]] = {
     "bert": _bert,
+    "deepseekocr": _deepseek_ocr,
     "gemma3": _gemma3,
     "gemma3n": _gemma3n,
     "gemma4": _gemma4,
@@ -310,6 +340,7 @@ _FIXES: dict[str, Callable[[Draft], object]] = {
     "llama": _llama,
     "llama4": lambda file: file.set_aside(*_VISION),
     "mistral3": _mistral3,
+    "mllama": _mllama,
     "nemotron_h_moe": _nemotron_h_moe,
     "nemotron_h_omni": _nemotron_h_omni,
     "olmo3": lambda file: file.become("olmo2"),

@@ -1,7 +1,7 @@
 """Turn traced values into a graph that a back end can run: order them, skip unwanted rows and fuse formulas."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from puna.gguf import Tensor
@@ -44,6 +44,15 @@ def build(result: Value | None, effects: Iterable[Value] = ()) -> Graph:
         new = rewrite(ordered(roots), roots)
         roots = [new[root] for root in roots]
     return Graph(ordered(roots), None if result is None else roots[-1])
+
+
+def bypassed(result: Value, equals: Mapping[Value, Value]) -> Value:
+    """A result for which some values are known to equal earlier ones, and so are not computed."""
+    new: dict[Value, Value] = {}
+    for value in ordered([result]):
+        inputs = tuple(new[x] for x in value.inputs)
+        new[value] = new[equals[value]] if value in equals else replace(value, inputs=inputs)
+    return new[result]
 
 
 def source_stores(result: Value) -> list[Value]:

@@ -116,6 +116,7 @@ class Visibility:
 
     If `chunked`, the window does not slide: it starts at the last multiple of its length.
     With `spans`, "earlier" goes on to the end of the token's span if it has one, and the others are its span alone.
+    A query that sees no key gives zeros.
     """
 
     keys: Literal["earlier", "all", "source"] = "earlier"

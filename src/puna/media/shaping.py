@@ -18,10 +18,13 @@ def resized(
     return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling[method.upper()]))
 
 
-def padded(image: NDArray[np.uint8], height: int, width: int, colour: ArrayLike = 0) -> NDArray[np.uint8]:
-    """With more below it and to its right."""
+def padded(
+    image: NDArray[np.uint8], height: int, width: int, colour: ArrayLike = 0, centred: bool = False
+) -> NDArray[np.uint8]:
+    """With more below it and to its right, or else all round it."""
+    top, left = ((height - image.shape[0]) // 2, (width - image.shape[1]) // 2) if centred else (0, 0)
     canvas = np.full((height, width, 3), colour, np.uint8)
-    canvas[: image.shape[0], : image.shape[1]] = image
+    canvas[top : top + image.shape[0], left : left + image.shape[1]] = image
     return canvas
 
 
@@ -41,6 +44,12 @@ def merged(grid: NDArray[Number], size: int, channels_first: bool = False) -> ND
 def pooled(grid: NDArray[np.float32], size: int) -> NDArray[np.float32]:
     """A row for each square: its mean."""
     return np.asarray(tiles(grid, size).mean(axis=(1, 2)))
+
+
+def neighbourhoods(grid: NDArray[Number], stride: int) -> NDArray[Number]:
+    """The rows that a convolution of 3 by 3 reads, with zeros round the grid."""
+    squares = np.lib.stride_tricks.sliding_window_view(np.pad(grid, [(1, 1), (1, 1), (0, 0)]), (3, 3), axis=(0, 1))
+    return squares[::stride, ::stride].reshape(-1, 9 * grid.shape[2])
 
 
 def patches(image: NDArray[np.uint8], size: int, mean: ArrayLike, deviation: ArrayLike) -> NDArray[np.float32]:

@@ -16,8 +16,9 @@ def phi3(w: Weights, c: Config, batch: Batch) -> Value:
     return nn.head(w, x, batch)
 
 
-@converts("phi3", "Phi3ForCausalLM")
+@converts("phi3", "Phi3ForCausalLM", "Phi4ForCausalLMV")
 def convert(model: Checkpoint) -> None:
+    model.drop(r"^model\.(vision_tower|mm_projector)\.")
     model.config.assume(rms_norm_eps=1e-5)
     model.config.require(hidden_act="silu")
     hugging_face.describe_decoder(model)

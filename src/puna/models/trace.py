@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from puna.errors import PunaError
 from puna.gguf import Metadata
 from puna.gguf.adapters import AdapterFile
-from puna.graph.build import Graph, build, source_stores
+from puna.graph.build import Graph, build, bypassed, source_stores
 from puna.graph.layout import Layout
 from puna.graph.ops import Keep, Sample
 from puna.graph.value import Value, derive, require
@@ -35,10 +35,12 @@ class Traced:
     vision: Vision | None = None
     sketch: Sketch | None = None  # of any but a drafting head
     framing: Framing | None = None
+    crossing: Graph | None = None  # turns an image's rows into the keys and values that the decoder attends to
+    blind: Graph | None = None  # the decoder, for steps in which no token attends to an image
 
     @property
     def graphs(self) -> list[Graph]:
-        return [graph for graph in (self.encoder, self.decoder) if graph]
+        return [graph for graph in (self.encoder, self.decoder, self.crossing, self.blind) if graph]
 
 
 def trace(
@@ -71,6 +73,9 @@ def trace(
     require(batch.holds == "tokens", "it generates text, yet its attention is not causal")
     heads = tuple(_trace_heads(config, source, kv_type)) if with_head and outcome.state else ()
     decoder, stores = _sampling(result, batch, keep=bool(heads)), source_stores(result)
+    if stores and vision:
+        blind = None if adapters else _sampling(bypassed(result, outcome.without_images), batch)
+        return replace(traced, decoder=decoder, crossing=build(None, stores), blind=blind)
     return replace(traced, decoder=decoder, encoder=build(None, stores) if stores else None, heads=heads)
 
 

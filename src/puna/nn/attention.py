@@ -64,8 +64,7 @@ def cross_attention(layer: Weights, x: Value, memory: Value, batch: Batch, scale
     q = linear(layer.cross_attn_q, x, c.heads * c.key_width)
     k = linear(layer.cross_attn_k, memory, c.kv_heads * c.key_width)
     v = linear(layer.cross_attn_v, memory, c.kv_heads * c.value_width)
-    keys = _store(k, v, c.kv_heads, batch, "source", Visibility("source"))
-    return linear(layer.cross_attn_o, attend(q, keys, scale), x.width)
+    return linear(layer.cross_attn_o, attend(q, remember_source(k, v, c.kv_heads, batch), scale), x.width)
 
 
 def project_qkv(layer: Weights, x: Value, gated: bool = False) -> list[Value]:
@@ -89,6 +88,11 @@ def remember(
     """Put keys and values in the cache. If `v` is a number, the values are so many first columns of each key."""
     visibility = Visibility("earlier" if batch.causal else "all", window, chunked, spans)
     return _store(k, v, heads, batch, batch.holds, visibility)
+
+
+def remember_source(k: Value, v: Value, heads: int, batch: Batch, spans: bool = False) -> Keys:
+    """Keys and values made from the source. With `spans`, each token sees only a part of it."""
+    return _store(k, v, heads, batch, "source", Visibility("source", spans=spans))
 
 
 def _store(k: Value, v: Value | int, heads: int, batch: Batch, holds: Holds, visibility: Visibility) -> Keys:

@@ -1,6 +1,6 @@
 """The symbolic batch: the tokens of any step, and the state that the model declares for them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from puna.graph.layout import Holds, Layout
@@ -48,6 +48,7 @@ class Outcome:
     diffusion: Diffusion | None = None
     framing: Framing | None = None
     state: Value | None = None  # what a decoder's logits are made from
+    without_images: dict[Value, Value] = field(default_factory=dict)  # earlier values that some then equal
 
 
 @dataclass(frozen=True)

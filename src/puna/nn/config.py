@@ -31,6 +31,11 @@ class Config:
         assumed = {self.key(name): value for name, value in defaults.items()}
         return replace(self, metadata=Metadata({**assumed, **self.metadata}))
 
+    def overriding(self, values: dict[str, Any]) -> "Config":
+        """With a family's own values for the keys that files state wrongly, or for another part of the model."""
+        own = {self.key(name): value for name, value in values.items()}
+        return replace(self, metadata=Metadata({**self.metadata, **own}))
+
     def count(self, name: str, default: int | None = None, *, low: int = 1, high: int = MOST) -> int:
         key = self.key(name)
         if isinstance(self.metadata.get(key), np.ndarray):

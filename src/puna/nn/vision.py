@@ -34,6 +34,11 @@ class Slots(NamedTuple):
     token: str  # the control token that they count as, for penalties and for tables other than the main one
     columns: int = 0  # if given, they lie in a grid for rope, and use up only as many positions as its longer side
     both_ways: bool = False  # they see each other, in layers that allow it
+    attended: int = 0  # if given, there is one token, and so many rows go to the source that later text attends to
+
+    @property
+    def rows(self) -> int:
+        return self.attended or self.length
 
 
 class Cut(NamedTuple):

@@ -77,6 +77,9 @@ class Weights:
     def assuming(self, defaults: dict[str, Any]) -> "Weights":
         return type(self)(self._source, self.config.assuming(defaults), self._prefix)
 
+    def overriding(self, values: dict[str, Any]) -> "Weights":
+        return type(self)(self._source, self.config.overriding(values), self._prefix)
+
     @property
     def layers(self) -> list["Weights"]:
         """The main stack. Layers after it predict further tokens, for drafting, and take no part in the results."""

@@ -2,7 +2,8 @@
 
 Version 1 is a safetensors file. It holds the source and the tokens, with an image's as the prefix tree knows them, each
 cache's pages from the first that is still in its window, and the recurrent slot. Its metadata names the format, the
-model and any adapters, and has a SHA-256 of the arrays.
+model and any adapters, and has a SHA-256 of the arrays. If the source is rows of images, `attended` has a zero
+for each.
 """
 
 import hashlib
@@ -57,9 +58,11 @@ def save(
         "tokens": np.array(tokens, np.int64),
         **{name: pool.read(piece) for name, (pool, piece) in _pieces(store, sequence).items()},
     }
+    if sequence.source_length > len(source):
+        arrays["attended"] = np.zeros(sequence.source_length, np.uint8)
     for c, cache in enumerate(store.layout.caches):
         # The rest of the last page may hold someone else's conversation.
-        if sequence.pages[c] and (used := len(source if cache.holds == "source" else tokens) % PAGE):
+        if sequence.pages[c] and (used := (sequence.source_length if cache.holds == "source" else len(tokens)) % PAGE):
             last = arrays[f"cache {c}, 1"] = arrays[f"cache {c}, 1"].copy()
             for region in cache.regions:
                 for plane in region.view(last).values():
@@ -107,11 +110,14 @@ def restore(path: Path, store: Store, context: int, model: str, adapters: bytes 
     if max(map(len, texts)) > context:
         raise RequestError(f"{path} holds {max(map(len, texts))} tokens, but the context holds {context}")
     source, tokens = (text.tolist() for text in texts)
-    if bool(source) != any(cache.holds == "source" for cache in store.layout.caches):
+    source_length = len(source) or arrays.pop("attended", np.zeros(0)).size
+    if source_length > context:
+        raise RequestError(f"{path} holds {source_length} tokens of images, but the context holds {context}")
+    if source_length and not any(cache.holds == "source" for cache in store.layout.caches):
         raise damaged
     sequence = store.empty()
     try:
-        if not _make_room(store, sequence, len(source), len(tokens)):
+        if not _make_room(store, sequence, source_length, len(tokens)):
             raise ResourceError(f"there is no room in the cache for {path} just now; try again when fewer requests run")
         pieces = _pieces(store, sequence)
         wanted = {name: ((pool.piece_bytes,), np.dtype(np.uint8)) for name, (pool, _) in pieces.items()}

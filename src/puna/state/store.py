@@ -142,15 +142,29 @@ class Store:
         return True
 
     def reserve_source(self, sequence: Sequence, length: int) -> bool:
-        """Make room for an encoder to read a whole text."""
+        """Make room to extend a source, such as the whole text that an encoder reads."""
         caches = [c for c, cache in enumerate(self.layout.caches) if cache.holds != "tokens"]
-        while not self._has_room(_pages(length) * (c in caches) for c in range(len(self.pools) + 1)):
+
+        def shares_last(c: int) -> bool:
+            return sequence.source_length % PAGE > 0 and self.pools[c].holders[sequence.pages[c][-1]] > 1
+
+        more = _pages(length) - _pages(sequence.source_length)
+        while not self._has_room(more + shares_last(c) if c in caches else 0 for c in range(len(self.pools) + 1)):
             if not self._evict():
                 return False
         for c in caches:
-            sequence.pages[c] = [self.pools[c].take() for _ in range(_pages(length))]
+            if shares_last(c):
+                self._copy_last(c, sequence)
+            sequence.pages[c] += [self.pools[c].take() for _ in range(more)]
         sequence.source_length = length
         return True
+
+    def cut_source(self, sequence: Sequence, length: int) -> None:
+        """Keep no more than so much of a source."""
+        sequence.source_length = min(length, sequence.source_length)
+        for cache, pool, table in zip(self.layout.caches, self.pools, sequence.pages):
+            while cache.holds == "source" and len(table) > _pages(length):
+                pool.drop(table.pop())
 
     def commit(self, sequence: Sequence, length: int) -> None:
         """Keep what was written up to `length`, which no fork may have gone past, and give back all else."""
@@ -228,12 +242,16 @@ class Store:
         ]
         return [*pages, slots - self._owns_slot(sequence)]
 
+    def _copy_last(self, c: int, sequence: Sequence) -> None:
+        pool, table = self.pools[c], sequence.pages[c]
+        shared, table[-1] = table[-1], pool.take()
+        pool.copy(table[-1], shared)
+        pool.drop(shared)
+
     def _extend(self, c: int, sequence: Sequence, end: int) -> None:
         pool, table = self.pools[c], sequence.pages[c]
         if self._must_copy(c, sequence):
-            shared, table[-1] = table[-1], pool.take()
-            pool.copy(table[-1], shared)
-            pool.drop(shared)
+            self._copy_last(c, sequence)
         table += [pool.take() for _ in range(_pages(end) - len(table))]
         for page in table[sequence.length // PAGE :]:
             self._filled[c][page] = end

@@ -24,6 +24,9 @@ from puna.tools.vocabulary import describe_vocabulary
 from puna.tools.writer import Progress
 
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+_ARCHITECTURES["mllama"] = gguf.MODEL_ARCH.LLAMA
+# How the names start that these architectures have besides those in gguf's map.
+_OWN_NAMES = {"clip": r"v\.|mm\.", "mllama": r"blk\.\d+\.cross_attn_|image_embd\."}
 _UNPREFIXED = ("tokenizer.", "diffusion.")
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
@@ -117,7 +120,7 @@ def with_gguf_names(model: Checkpoint, architecture: str, layers: int) -> dict[s
         classifies = theirs.startswith("cls.") and "classifier.output_labels" in model.metadata
         if (
             classifies
-            or (architecture == "clip" and theirs.startswith(("v.", "mm.")))
+            or (architecture in _OWN_NAMES and re.match(_OWN_NAMES[architecture], theirs))
             or (ours is None and _is_gguf_name(theirs, layers))
         ):
             ours = theirs

@@ -15,7 +15,7 @@ from puna.tools.writer import Progress, write_file
 
 # Small matrices that llama.cpp keeps in F32, as it does the kernels of convolutions. Some of its operations need it.
 _ALWAYS_F32 = re.compile(
-    r"(_norm|ffn_gate_inp(_shexp)?|position_embd|token_types|ssm_conv1d(_[qkv])?|shortconv\.conv"
+    r"(_norm|attn\.pos_[hw]|ffn_gate_inp(_shexp)?|position_embd|token_types|ssm_conv1d(_[qkv])?|shortconv\.conv"
     r"|altup_(correct|predict)_coef|time_mix_(first|lerp_fused|w[12]|decay_w[12]))\.weight$"
 )
 

@@ -44,6 +44,8 @@ class Sighted:
     idle: str = r"\.attn_k\.bias$"  # A pattern for the projector's tensors that have too little effect.
     # For a class that transformers lacks: from the config, the shape of each tensor. Its oracle is llama.cpp.
     shapes: Callable | None = None
+    # For a class that transformers has under another name or in parts: takes the place of `tiny.save_model`.
+    save: Callable | None = None
     departure: str = ""  # Why llama.cpp is no oracle, if it is not.
     own_encoder: bool = True  # If another variant has the same, its files are not tested again.
 
@@ -94,7 +96,8 @@ class Model:
         self.image_processor.save_pretrained(self.folder)
         torch.manual_seed(0)
         plain = Variant(variant.model_class, None, settings, shapes=variant.shapes, adjust=variant.adjust)
-        self.model = (tiny.save_shapes if variant.shapes else tiny.save_model)(plain, settings, self.folder)
+        save = variant.save or (tiny.save_shapes if variant.shapes else tiny.save_model)
+        self.model = save(plain, settings, self.folder)
         self.gguf, self.projector = puna.convert(self.folder, self.folder.with_suffix(".gguf"), "f32")
         self.prompt = f"Why is {variant.placeholder} the sky blue?\n{variant.placeholder}Because air scatters light."
         self.images = [picture(*size, seed) for seed, size in enumerate(variant.sizes)]

@@ -80,6 +80,14 @@ def _grok(config):
     return _decoder(config, ["pre_attn_norm", "post_attn_norm", "pre_moe_norm", "post_moe_norm"], matrices)
 
 
+def _deepseek_ocr(config):
+    width, names = config["hidden_size"], ("gate_proj", "up_proj", "down_proj")
+    matrices = {"mlp.gate": (4, width)} | _gated("mlp.shared_experts", names, 64, width)
+    for i in range(4):
+        matrices |= _gated(f"mlp.experts.{i}", names, 32, width)
+    return _decoder(config, ["input_layernorm", "post_attention_layernorm"], matrices)
+
+
 def _smallthinker(config):
     matrices = _experts("primary_router", ("gate", "up", "down"), config["moe_ffn_hidden_size"], config["hidden_size"])
     return _decoder(config, ["input_layernorm", "post_attention_layernorm"], matrices)
@@ -108,6 +116,7 @@ _SMALLTHINKER = LLAMA.but(
     moe_num_active_primary_experts=2,
     wide=LLAMA.wide | {"moe_ffn_hidden_size": 256},
 )
+OCR_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_shared_experts": 2}
 _ALONE = {"oracle": "llama.cpp", "departure": "transformers has no class for it."}
 
 VARIANTS = {
@@ -158,6 +167,15 @@ VARIANTS = {
         num_experts=4,
         top_k_experts=2,
         moe_intermediate_size=32,
+    ),
+    "deepseek-ocr": LLAMA.but(
+        model_class="DeepseekOCRForCausalLM",
+        shapes=_deepseek_ocr,
+        **OCR_EXPERTS,
+        first_k_dense_replace=0,
+        num_key_value_heads=4,
+        oracle="llama.cpp",
+        departure="transformers has no class for it. With images, its Unlimited-OCR is the oracle.",
     ),
     "grok-1": _GROK.but(**_ALONE),
     "grok-2": _GROK.but(

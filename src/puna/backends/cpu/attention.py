@@ -264,7 +264,7 @@ def _finish(
         mass = merged[width + 1]
         factor = 1.0 / (mass if sinks is None else mass + maths.exp(sinks[h] - merged[width]))
         for at, lanes in vectors(width, target.lanes):
-            result[at] = merged.load(at, lanes) * factor
+            result[at] = select(sight.first < sight.end, merged.load(at, lanes) * factor, 0.0)
 
 
 @lower.register

@@ -201,7 +201,7 @@ def _merge(team: Team, row: Value, out: Matrix, partials: Matrix, layer: _Layer,
             total.set(fma(total, old, partial[at % width] * new))
             mass.set(fma(mass, old, partial[width + 1] * new))
             peak.set(higher)
-        out[row][at] = total / mass
+        out[row][at] = select(first < end, total / mass, 0.0)
 
 
 @lower.register

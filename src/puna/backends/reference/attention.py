@@ -63,6 +63,8 @@ def _attention(op: ops.Attention, scene: Scene, queries: Array, *stored: Array) 
     region, result = op.region, np.zeros((len(queries), scene.width))
     for row, token in enumerate(scene.tokens):
         indices = _visible(op.visibility, scene, token)
+        if not len(indices):
+            continue
         pages = [scene.cached(region, token["run"], page) for page in np.unique(indices // PAGE)]
         keys, values = (
             np.concatenate([_read(page, name, region.head.bits) for page in pages])[indices - indices[0] // PAGE * PAGE]

@@ -1,0 +1,60 @@
+"""Llama 3.2 Vision's language model: Llama, with layers between its own that attend to the latest images.
+
+llama.cpp lacks it, so its names are Ollama's. As in Meta's code, these layers leave the text before an image alone.
+"""
+
+import numpy as np
+
+from puna import nn
+from puna.models import hugging_face
+from puna.models.checkpoint import Change, Checkpoint
+from puna.models.registry import converts, family
+from puna.models.settings import Whole
+from puna.nn import Batch, Config, Value, Weights
+from puna.nn.crossing import Crossing
+
+
+@family("mllama")
+def mllama(w: Weights, c: Config, batch: Batch) -> Value:
+    crossing = c.metadata.integers(c.key("attention.cross_attention_layers"))
+    images = Crossing(batch, c.width) if batch.layout.supplied_width else None
+    x, rope = nn.embed(w.token_embd, batch, c.width), nn.rope(w, batch, neighbours=True)
+    marker = w.image_embd.vector(c.width)  # of the token that stands for an image, which the head lacks
+    if images:
+        x = images.marked(x, marker)
+    for i, layer in enumerate(w.layers):
+        if i not in crossing:
+            x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
+            x += nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
+        elif images:
+            x = images.added(x, _looked(layer, x, images))
+        else:
+            layer.discard()
+    return nn.head(w, x, batch)
+
+
+def _looked(layer: Weights, x: Value, images: Crossing) -> Value:
+    """What a layer adds to x."""
+    c = layer.config
+    first, second = (float(np.tanh(layer.array(1, name=f"cross_attn_{name}_gate")[0])) for name in ("attn", "mlp"))
+    q = nn.linear(layer.cross_attn_q_proj, nn.rms_norm(layer.attn_norm, x), c.heads * c.key_width)
+    k, v = (nn.linear(layer[f"cross_attn_{name}_proj"], images.rows, c.kv_heads * c.key_width) for name in "kv")
+    q, k = nn.rms_norm(layer.cross_attn_q_norm, q, c.key_width), nn.rms_norm(layer.cross_attn_k_norm, k, c.key_width)
+    seen = nn.linear(layer.cross_attn_o_proj, images.attend(q, k, v, c.kv_heads), c.width) * first
+    return seen + nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x + seen), nn.silu) * second
+
+
+@converts("mllama", "MllamaForConditionalGeneration", "MllamaForCausalLM")
+def convert(model: Checkpoint) -> None:
+    size = model.config.section("text_config").count("vocab_size", model.config.count("vocab_size", 128256))
+    model.config.require(image_token_index=size)
+    hugging_face.keep_text_model(model)
+    config = model.config
+    config.assume(vocab_size=size, rope_theta=5e5, rms_norm_eps=1e-5)
+    config.require(hidden_act="silu")
+    hugging_face.describe_decoder(model)
+    model.metadata["attention.cross_attention_layers"] = config.get("cross_attention_layers", list[Whole])
+    model.rename(r"^model\.layers\.(\d+)\.cross_attn[._]", r"blk.\1.cross_attn_")
+    hugging_face.interleave_rope(model)
+    parts: dict[str, Change] = {r"\g<0>": lambda rows: rows[:size], "image_embd.": lambda rows: rows[size]}
+    model.split(r"^model\.embed_tokens\.", parts)

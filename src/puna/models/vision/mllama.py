@@ -1,0 +1,162 @@
+"""Llama 3.2 Vision: two stacks of layers on a fixed number of tiles at once. Its names are Ollama's.
+
+As it was trained, blank tiles and rows fill the rest of the input, and are hidden only from each other.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from puna import nn
+from puna.gguf.ollama import Draft
+from puna.media import shaping
+from puna.models.checkpoint import Checkpoint
+from puna.models.settings import Whole
+from puna.models.vision import hugging_face
+from puna.models.vision.registry import converts_projector, from_ollama, projector
+from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
+
+_MEAN, _DEVIATION = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]  # CLIP's
+_ROUND = 8  # each tile has a multiple of this many rows
+
+
+def _grids(tiles: int) -> list[tuple[int, int]]:
+    """Rows and columns, in the order of the tables that have an entry for each, after one that is not used."""
+    return [(rows, columns) for rows in range(1, tiles + 1) for columns in range(1, tiles // rows + 1)]
+
+
+def _gated(w: Weights, entries: int, *shape: int) -> Callable[[int], Floats]:
+    """Gives an entry of a table, times its gate. All of them would take hundreds of megabytes."""
+    table, gate = w.matrix(entries, math.prod(shape)), w.array(1, name="gate")
+    return lambda entry: table.format.decode(table.data.reshape(entries, -1)[entry]).reshape(shape) * gate
+
+
+def _layer(layer: Weights, x: Value, batch: Batch, blank: Value) -> Value:
+    def gated(y: Value, name: str) -> Value:
+        return y * layer.vector(1, name=name) if name in layer else y
+
+    heads = layer.config.heads
+    q, k, v = nn.project_qkv(layer, nn.layer_norm(layer.attn_norm, x))
+    attended = tower.biased_attention(q, k, v, heads, batch, [tower.hiding(blank, blank, heads)])
+    x += gated(nn.linear(layer.attn_output, attended, x.width), "attn_gate")
+    return x + gated(nn.mlp(layer, nn.layer_norm(layer.ffn_norm, x), nn.exact_gelu), "ffn_gate")
+
+
+@projector("mllama")
+class Mllama(Vision):
+    placeholder = "<|image|>"
+
+    def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
+        super().__init__(w, text, most_tokens)
+        c, v = w.config, w.v
+        self._size, self._tiles = c.count("image_size"), c.count("max_num_tiles", high=64)
+        self._rows = self.patches_along(self._size, 1) ** 2 + 1  # of a tile, the first for its class
+        self._grids, self._spare = _grids(self._tiles), -self._rows % _ROUND
+        self._most = max(1, most_tokens // self._rows) if most_tokens else self._tiles
+        entries, self._class = len(self._grids) + 1, v.later(c.width, name="class_embd")
+        self._positions, self._gate = v.position_embd.later(self._rows, c.width), v.position_embd.array(1, name="gate")
+        self._tile_positions = _gated(v.tile_position_embd, entries, self._tiles, self._rows, c.width)
+        self._before = _gated(v.pre_tile_position_embd, entries, self._tiles, 1, c.width)
+        self._after = _gated(v.post_tile_position_embd, entries, self._tiles, 1, c.width)
+        kept = c.metadata.integers(c.key("intermediate_layers_indices"), low=0, high=c.depth - 1)
+        nn.require(0 < len(kept) <= c.depth, "too few or too many layers are passed on")
+
+        def see(batch: Batch, patches: Value, before: Value, after: Value, present: Value, blank: Value) -> Value:
+            states = [nn.layer_norm(v.pre_ln, tower.convolution(v.patch_embd, patches, c.width, self.patch) + before)]
+            states[0] *= present
+            for layer in v.layers:
+                states.append(_layer(layer, states[-1], batch, blank))
+            x = nn.layer_norm(v.post_ln, states[-1]) + after
+            for layer in v["global"].stack(c.count("global.block_count")):
+                x = _layer(layer, x, batch, blank)
+            earlier = nn.side_by_side([states[i] for i in kept], groups=c.width)  # what these layers were given
+            return nn.linear(w.mm["0"], nn.side_by_side([x, earlier]), text.width)
+
+        self._see = self.stage(see, self._tiles * (self._rows + self._spare), 3 * self.patch**2, c.width, c.width, 1, 1)
+
+    def cut(self, image: Pixels) -> Cut:
+        rows, columns = self._grid(*image.shape[:2])
+        canvas = rows * self._size, columns * self._size
+        size = self._fitted(image.shape[0], image.shape[1], *canvas)
+        view = shaping.padded(shaping.resized(image, *size, "bilinear"), *canvas)
+        return Cut([view], [Slots(1, self.placeholder, attended=rows * columns * self._rows)])
+
+    def _grid(self, height: int, width: int) -> tuple[int, int]:
+        """The smallest of those that it fills with the least enlarging, or else with the least shrinking."""
+
+        def cost(grid: tuple[int, int]) -> tuple[bool, float, int]:
+            scale = min(grid[0] * self._size / height, grid[1] * self._size / width)
+            return scale < 1, abs(scale - 1), math.prod(grid)
+
+        return min((grid for grid in self._grids if math.prod(grid) <= self._most), key=cost)
+
+    def _fitted(self, height: int, width: int, most_height: int, most_width: int) -> tuple[int, int]:
+        """It is enlarged only to fill one tile. The rounding is the processor's."""
+        high, wide = min(max(height, self._size), most_height), min(max(width, self._size), most_width)
+        if wide / width < high / height:
+            return min(math.floor(height * (wide / width)) or 1, high), wide
+        return high, min(math.floor(width * (high / height)) or 1, wide)
+
+    def encode(self, view: Pixels, compute: Compute) -> Floats:
+        entry = 1 + self._grids.index((view.shape[0] // self._size, view.shape[1] // self._size))
+        tiles = [
+            shaping.patches(tile, self.patch, self.mean, self.deviation) for tile in shaping.tiles(view, self._size)
+        ]
+        patches = np.pad(tiles, [(0, self._tiles - len(tiles)), (1, 0), (0, 0)])
+        before = self._tile_positions(entry) + self._positions() * self._gate
+        before[:, 0] += self._class()
+        before[:, 1:] += self._before(entry)
+        present = np.ones((self._tiles, self._rows, 1), bool)
+        patches, before, present = (np.pad(x, [(0, 0), (0, self._spare), (0, 0)]) for x in (patches, before, present))
+        real = present & (np.arange(self._tiles) < len(tiles))[:, None, None]
+        inputs = patches, before, np.broadcast_to(self._after(entry), before.shape), present, ~real
+        return compute(self._see, *(x.reshape(real.size, -1) for x in inputs))[real.ravel()]
+
+
+@converts_projector("mllama", "MllamaForConditionalGeneration")
+def convert(model: Checkpoint) -> None:
+    config = model.config = model.config.section("vision_config")
+    processor, size = hugging_face.processor(model), config.count("image_size")
+    tiles = config.count("max_num_tiles", 4)
+    config.assume(num_attention_heads=config.count("attention_heads", 16), layer_norm_eps=1e-5)
+    config.require(hidden_act="gelu", norm_eps=1e-5)
+    processor.require(resample=2, size={"height": size, "width": size}, max_image_tiles=tiles)
+    hugging_face.describe_tower(model)
+    model.metadata |= {
+        "vision.global.block_count": config.count("num_global_layers"),
+        "vision.intermediate_layers_indices": config.get("intermediate_layers_indices", list[Whole]),
+        "vision.max_num_tiles": tiles,
+    }
+    model.drop(r"^(?!(model\.)?(vision_model|multi_modal_projector)\.)")
+    names = {
+        r"^(model\.)?vision_model\.": "v.",
+        r"^(model\.)?multi_modal_projector\.": "mm.0.",
+        r"\.global_transformer\.layers\.": ".global.blk.",
+        r"\.transformer\.layers\.": ".blk.",
+        r"\.gated_positional_embedding\.tile_embedding\.": ".tile_position_embd.",
+        r"\.gated_positional_embedding\.embedding$": ".position_embd.weight",
+        r"(\.gated|_tile)_positional_embedding(\.embedding)?\.": r"\1_position_embd.",
+        r"\.gated_position": ".position",
+        r"_embedding\b": "_embd",
+        r"\.layernorm_(pre|post)\.": r".\1_ln.",
+        r"\.input_layernorm\.": ".attn_norm.",
+        r"\.post_attention_layernorm\.": ".ffn_norm.",
+        r"\.self_attn\.o_proj\.": ".attn_output.",
+        r"\.self_attn\.(\w)_proj\.": r".attn_\1.",
+        r"\.mlp\.fc1\.": ".ffn_up.",
+        r"\.mlp\.fc2\.": ".ffn_down.",
+        r"\.gate_(attn|ffn)$": r".\1_gate",
+    }
+    for theirs, ours in names.items():
+        model.rename(theirs, ours)
+    model.compute(r"gate$", np.tanh)
+    model.add("v.tile_position_embd.gate", model.tensor("v.position_embd.gate"))
+    model.compute(r"^v\.position_embd\.gate$", lambda gate: 1 - gate)
+
+
+@from_ollama("mllama", "mllama")
+def translate(file: Draft) -> None:
+    file.default("vision.image_mean", np.array(_MEAN))
+    file.default("vision.image_std", np.array(_DEVIATION))

@@ -1,0 +1,87 @@
+"""Segment Anything's image encoder, whose attention has a bias by the rows and the columns between two patches.
+
+Most layers attend within square windows, for which the grid is padded. So a stage has a row for each place of the
+padded grid, window by window. The padding is zero after a layer's norm, and hidden from the layers without windows.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.media import shaping
+from puna.nn import Batch, Value, Weights, exact_gelu, layer_norm, linear, require, tower
+from puna.nn.vision import Compute, Floats, Vision
+
+
+class _Places(NamedTuple):
+    """Where patches lie in a window or the grid. Each value has a column for each row, and then for each column."""
+
+    own: Value  # 1 for the patch's own
+    entries: Value  # of a layer's two tables, one after the other, for a key that lies there
+    trained: int  # the side that the tables are for
+
+
+def _places(coordinates: NDArray[np.int64], side: int) -> list[NDArray[Any]]:
+    """The inputs for `_Places`, from [patch, axis]."""
+    behind = coordinates.clip(max=side - 1)[:, :, None] - np.arange(side)
+    entries = behind + np.array([[side - 1], [3 * side - 2]])
+    return [part.reshape(len(coordinates), -1) for part in (behind == 0, entries)]
+
+
+def _bias(w: Weights, q: Value, places: _Places) -> tower.Bias:
+    """Each head of a query adds one number for a key's row, and one for its column."""
+    width, length = w.config.key_width, places.own.width - 1
+    stored = np.stack([table.array(2 * places.trained - 1, width) for table in (w.pos_h, w.pos_w)])
+    table = shaping.interpolated(stored, 2, length, "bilinear").reshape(-1, width)
+    return tower.Bias(tower.chosen_products(q, table, places.entries), places.own)
+
+
+def _attention(w: Weights, x: Value, batch: Batch, places: _Places, real: Value | None) -> Value:
+    """Within windows, or else among the patches that are `real`."""
+    q, k, v = linear(w.qkv, x, 3 * x.width).split(*[x.width] * 3)
+    biases = [_bias(w, q, places)]
+    if real:
+        biases.append(tower.hiding(real * -1 + 1, real, w.config.heads))
+    return linear(w.out, tower.biased_attention(q, k, v, w.config.heads, batch, biases, windowed=not real), x.width)
+
+
+class Sam:
+    """For a square of `side` patches. It ends with the first half of the neck, which needs no neighbours."""
+
+    def __init__(self, vision: Vision, w: Weights, trained: int, side: int, window: int) -> None:
+        c = w.config
+        require(side and window < trained, "an image is smaller than a window of its patches")
+        self._side, self._window, self._padded = side, window, -(-side // window) * window
+        self._positions = w.pos_embd.later(trained, trained, c.width)
+
+        def see(batch: Batch, patches: Value, positions: Value, real: Value, *places: Value) -> Value:
+            in_window, in_grid = _Places(places[0], places[1], window), _Places(places[2], places[3], trained)
+            x = tower.convolution(w.patch_embd, patches, c.width, vision.patch) + positions
+            for layer in w.layers:
+                normed = layer_norm(layer.pre_ln, x)
+                if layer.attn.pos_h.shape_of()[0] == 2 * window - 1:
+                    x += _attention(layer.attn, normed * real, batch, in_window, None)
+                else:
+                    x += _attention(layer.attn, normed, batch, in_grid, real)
+                inner = linear(layer.mlp.lin1, layer_norm(layer.post_ln, x), layer.mlp.lin1.shape_of()[0])
+                x += linear(layer.mlp.lin2, exact_gelu(inner), c.width)
+            return layer_norm(w.neck["1"], tower.convolution(w.neck["0"], x, w.neck["0"].shape_of()[0], 1))
+
+        widths = 3 * vision.patch**2, c.width, 1, 2 * window, 2 * window, 2 * side, 2 * side
+        self._see = vision.stage(see, self._padded**2, *widths)
+
+    def __call__(self, patches: Floats, compute: Compute) -> Floats:
+        """A grid of [row, column, channel]."""
+        side, window = self._side, self._window
+        coordinates = shaping.tiles(np.indices((self._padded,) * 2).transpose(1, 2, 0), window).reshape(-1, 2)
+        real, nearest = coordinates.max(1) < side, tuple(coordinates.clip(max=side - 1).T)
+        positions = self._positions()
+        if len(positions) != side:
+            positions = shaping.interpolated(positions, side, side, "bicubic", antialias=True)
+        inputs = patches.reshape(side, side, -1)[nearest], positions[nearest], real[:, None]
+        places = *_places(coordinates % window, window), *_places(coordinates, side)
+        x = compute(self._see, *inputs, *places, windows=[window**2] * (self._padded // window) ** 2)
+        grid = np.empty((side, side, x.shape[1]), np.float32)
+        grid[tuple(coordinates[real].T)] = x[real]
+        return grid
