@@ -80,7 +80,8 @@ def scratch_bytes(models: list[Traced], context: int) -> int:
         for m in models
         for g in m.graphs
     ]
-    return sum(_scratch(*size) for size in sizes)
+    supplied = sum(4 * capacity(m, context) * m.layout.supplied_width for m in models)
+    return supplied + sum(_scratch(*size) for size in sizes)
 
 
 def stage_bytes(stage: Stage) -> int:
