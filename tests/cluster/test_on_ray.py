@@ -10,11 +10,12 @@ import numpy as np
 import psutil
 import pytest
 from support import batches
+from support.adapters import adapted
 from support.command import puna_command
 from support.serving import eventually, serving
 from support.sighted import sighted
 from support.stepping import bits, ids
-from support.tiny import long
+from support.tiny import long, tiny
 
 import puna
 from puna.store import Source
@@ -132,6 +133,18 @@ def test_images_reach_the_stages(cluster, name):
         puna.load(model.gguf, cluster=cluster.address, stages=2) as two,
     ):
         assert np.array_equal(*(each.logits(model.prompt, images=model.images) for each in (one, two)))
+
+
+def test_each_request_has_its_own_adapter_scales_in_every_stage(cluster):
+    lora = adapted(tiny("llama"))
+    with (
+        puna.load(tiny("llama").gguf, adapters=lora.gguf, threads=1) as one,
+        puna.load(tiny("llama").gguf, adapters=lora.gguf, cluster=cluster.address, stages=2) as two,
+    ):
+        logits = [
+            [each.with_adapters({0: scale}).logits(ids(40)).tobytes() for scale in (0, 0.5)] for each in (one, two)
+        ]
+    assert logits[0] == logits[1] and len(set(logits[0])) == 2
 
 
 def test_a_node_without_the_file_and_a_wrong_token_are_named(cluster, path, tmp_path, monkeypatch):
