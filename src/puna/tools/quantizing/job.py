@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from puna.quant import FORMATS, Format
 from puna.tools import imatrix_file
 from puna.tools.quantizing import mixes, sensitivity, sizing
 from puna.tools.quantizing.mixes import Mix, Shape
-from puna.tools.quantizing.tensors import Recoder
+from puna.tools.quantizing.tensors import Recoder, one_ahead
 from puna.tools.writer import Progress, rewrite, rewritten_size, stored_size
 
 log = logging.getLogger("puna")
@@ -81,7 +82,10 @@ def quantize(
         edits = job.edits(formats)
         if out:
             job.check_kept(edits["tensors"])
-            rewrite(source, out, **edits, progress=progress, inputs=inputs)
+            ordered = {name: edits["tensors"][name] for name in source.tensors if name in edits["tensors"]}
+            with ThreadPoolExecutor(1) as pool:
+                tensors = edits["tensors"] | one_ahead(ordered, pool)
+                rewrite(source, out, metadata=edits["metadata"], tensors=tensors, progress=progress, inputs=inputs)
     return Quantization(rewritten_size(source, **edits), job.changes(edits["tensors"]))
 
 

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
 
 from puna import gguf
 from puna.backends.cpu.encoding import FLOAT_TYPES, Bytes, Encoder, Floats
-from puna.models.checkpoint import Tensor
+from puna.models.checkpoint import Array, Tensor
 from puna.quant import FORMATS, Format
 from puna.tools.imatrix_file import Imatrix
 
@@ -78,3 +80,17 @@ class Recoder:
         """For each matrix, a power of two that brings the length of its longest row into the format's range."""
         longest = np.sqrt(self.encoder.row_squares(self.stored(name)).max(1))
         return np.ldexp(np.float32(1), np.frexp(longest / _NVFP4_RANGE)[1])
+
+
+def one_ahead(tensors: Mapping[str, Tensor], pool: Executor) -> dict[str, Tensor]:
+    """Loading one starts on the next, since writing a simple format takes about as long as encoding it."""
+    names, started = list(tensors), dict[str, Future[Array]]()
+
+    def load(name: str, following: str | None) -> Array:
+        values = started.pop(name).result() if name in started else tensors[name].load()
+        if following and not started:
+            started[following] = pool.submit(tensors[following].load)
+        return values
+
+    pairs = zip(names, [*names[1:], None])
+    return {name: replace(tensors[name], load=partial(load, name, following)) for name, following in pairs}
