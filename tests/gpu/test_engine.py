@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import wgpu
 from support import relative_error
 from support.gpus import web
 from support.outputs import puna_output
@@ -81,6 +82,22 @@ def test_a_saved_state_moves_between_devices(name, kv_type, devices, tmp_path):
         (cached, actual), (_, expected) = likeliest(restoring), likeliest(saving)
     assert cached == held >= 69
     np.testing.assert_allclose(actual, expected, atol=1e-2 if kv_type == "q4_0" else 1e-3)
+
+
+def test_a_card_with_its_own_memory_is_asked_until_it_refuses(webgpu, monkeypatch):
+    create, made = webgpu._device.create_buffer, []
+
+    def limited(size, usage):
+        if size + sum(made) > 300 << 20:
+            raise wgpu.GPUOutOfMemoryError("not enough memory left")
+        made.append(size)
+        return create(size=16, usage=usage)
+
+    monkeypatch.setattr(webgpu, "shares_memory", False)
+    monkeypatch.setattr(webgpu._device, "create_buffer", limited)
+    assert webgpu.free_memory() == 256 << 20
+    with pytest.raises(puna.ResourceError, match="has run out of memory, and lacks another 100 MiB"):
+        webgpu.allocate(100 << 20)
 
 
 @pytest.mark.real

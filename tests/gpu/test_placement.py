@@ -1,5 +1,6 @@
 """Which device is chosen and what goes on it, mostly with the stand-in for CUDA, whose memory is what a test says."""
 
+import gc
 import logging
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 from support import relative_error
 from support.cuda import stand_in
 from support.gpus import web
+from support.serving import serving
 from support.stepping import Stepper, ids
 from support.tiny import VARIANTS, build, long, tiny
 
@@ -55,6 +57,16 @@ def test_a_model_that_fits_takes_one_gpu_and_no_more_memory_than_planned(no_rese
     assert [record.message for record in caplog.records] == ["running on Stand-in 0 through CUDA"]
     assert gpu.weights < sum(map(len, driver.memory[0].values())) <= need(gpu) and not driver.memory[1]
     assert driver.launched[-1][1] <= 10 * gpu.layers + 5  # kernels in a step
+
+
+def test_closing_a_model_frees_the_gpu_at_once(no_reserve):
+    driver = stand_in()
+    gc.disable()
+    try:
+        puna.load(tiny("qwen3next").gguf, device="cuda").close()
+        assert not driver.memory[0]
+    finally:
+        gc.enable()
 
 
 def test_layers_that_do_not_fit_stay_on_the_cpu(no_reserve, caplog, tmp_path):
@@ -127,8 +139,11 @@ def test_auto_takes_a_real_gpu_but_never_an_imitation_or_cuda(monkeypatch, caplo
     assert not puna.fit(path, gpu_memory=1).gpus and "running on the CPU: not one layer fits" in caplog.text
 
 
-def test_the_check_passes():
-    check.verify(web())
+def test_a_server_checks_its_gpu_and_says_what_is_on_it():
+    name = web().name
+    with serving(tiny("llama").gguf, "--device", "webgpu") as server:
+        (loaded,) = server.http.client.get("/api/ps").json()["models"]
+        assert loaded["size_vram"] == loaded["size"] > 0 and f"running on {name}" in server.log.read_text()
 
 
 def test_a_gpu_that_gives_wrong_results_is_not_used(monkeypatch, caplog, tmp_path):

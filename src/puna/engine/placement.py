@@ -17,7 +17,7 @@ from puna.engine.budget import STEP_TOKENS, GpuPlan, Limits, Plan, capacity, pla
 from puna.errors import ResourceError
 from puna.graph.build import Graph, tensors_of
 from puna.graph.keepers import state_of
-from puna.graph.ops import Attention, ExpertMatMul, Store
+from puna.graph.ops import Attention, ExpertMatMul, MatMul, Store
 from puna.graph.partition import layers
 from puna.graph.step import MAX_RUNS
 from puna.graph.value import Rows, Value
@@ -77,13 +77,14 @@ class Placement:
             log.warning("images are encoded on the CPU, to fit in the GPU's memory")
 
 
-def _widest(graphs: Sequence[Graph], rows: Rows | None = None) -> int:
-    """The most bytes that a row takes in one buffer, which may hold a few values side by side."""
-    values = [value for graph in graphs for value in graph.values if value.rows is not Rows.CONSTANT]
-    together = [
-        value.width * (1 if value.rows is Rows.OUTPUTS else 3) for value in values if rows in (None, value.rows)
-    ]
-    return 4 * max(together, default=1) + 1024
+def _widest(graphs: Sequence[Graph], outputs: bool = True) -> int:
+    """The most bytes that a row takes in one buffer, with some to spare for padding."""
+    widths: Counter[Hashable] = Counter()
+    for value in (value for graph in graphs for value in graph.values):
+        if value.rows is not Rows.CONSTANT and (outputs or value.rows is not Rows.OUTPUTS):
+            # The products of one input share a buffer.
+            widths[(MatMul, value.inputs[0]) if isinstance(value.op, MatMul) else value] += value.width
+    return 4 * max(widths.values(), default=0) * 17 // 16 + 1024
 
 
 class _Gpu:
@@ -113,7 +114,7 @@ class _Gpu:
 
     def allows(self, tokens: int) -> bool:
         """Whether its load fits with a context, in all and in each block."""
-        steps = [(capacity(m, tokens), _widest(m.graphs, Rows.TOKENS if m.decoder else None)) for m in self.models]
+        steps = [(capacity(m, tokens), _widest(m.graphs, outputs=not m.decoder)) for m in self.models]
         largest = max(self.parts(self.load, tokens), default=0)
         fits = largest <= self.device.largest_block and all(self.takes_rows(*step) for step in steps)
         return fits and self.spare(self.load, tokens) >= 0
@@ -201,12 +202,14 @@ def place(
     """`available` is the processor's memory, and `allowed` the most to take of each GPU's."""
     gpus = sorted((_Gpu(device, models, allowed, available) for device in devices), key=lambda gpu: -gpu.room)
     left = _share_out(gpus, models, context or min(models[0].config.context, _USEFUL_CONTEXT))
-    if not any(gpu.load.layers for gpu in gpus) or not all(gpu.allows(1) for gpu in gpus if gpu.load.values):
+    if not any(gpu.load.layers for gpu in gpus):
         raise ResourceError(
             f"not one layer fits in the {max(0, gpus[0].room) >> 20} MiB that {gpus[0].device.name} has to spare; "
             "close other programs that use it, set a smaller context, or use the device 'cpu'"
         )
     gpus = [gpu for gpu in reversed(gpus) if gpu.load.values]  # in the order of their layers
+    if narrow := [gpu.device.name for gpu in gpus if not gpu.allows(1)]:
+        raise ResourceError(f"the model is too wide for the buffers that {narrow[0]} allows; use the device 'cpu'")
     places = {value: HOST for load in left for value in load.values}
     places |= {value: HOST + 1 + i for i, gpu in enumerate(gpus) for value in gpu.load.values}
     shared = sum(gpu.room - gpu.spare(gpu.load, 1) for gpu in gpus if gpu.device.shares_memory)

@@ -1,7 +1,7 @@
 """The WebGPU driver, which reaches Metal, Vulkan and DirectX through wgpu."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -24,9 +24,7 @@ _NEEDS = {
 }
 _SIZES = ("max-storage-buffer-binding-size", "max-buffer-size")
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
-_SUBMITTED_TOGETHER = (
-    48  # launches; the GPU starts while the rest are encoded, and no submission is long enough to time out
-)
+_SUBMITTED_TOGETHER = 32  # launches; the GPU starts on these while the next are encoded
 _STAGED = 256 << 20  # bytes of uploads that may wait in the processor's memory
 _PROBE, _MOST_PROBES = 128 << 20, 2048
 
@@ -81,6 +79,15 @@ class WebGpuDevice:
         self._queue, self._staged = self._device.queue, 0
         self._pipelines: dict[str, _Pipeline] = {}
 
+    @contextmanager
+    def _reporting(self, size: int = 1) -> Iterator[None]:
+        try:
+            yield
+        except wgpu.GPUOutOfMemoryError as error:
+            raise out_of_memory(self.name, size) from error
+        except wgpu.GPUError as error:
+            raise DeviceError(f"{self.name} failed: {' '.join(str(error).split())}") from error
+
     def free_memory(self) -> int:
         """WebGPU does not say, so a card with memory of its own is asked for more until it refuses."""
         if self.shares_memory:
@@ -95,20 +102,16 @@ class WebGpuDevice:
         return len(taken) * _PROBE
 
     def allocate(self, size: int) -> Any:
-        try:
+        with self._reporting(size):
             return self._device.create_buffer(size=size, usage=_USAGE)
-        except wgpu.GPUOutOfMemoryError as error:
-            raise out_of_memory(self.name, size) from error
 
     def free(self, handle: Any) -> None:
         handle.destroy()
         self._finish()
 
     def write(self, handle: Any, offset: int, data: NDArray[Any]) -> None:
-        try:
+        with self._reporting(data.nbytes):
             self._queue.write_buffer(handle, offset, data.reshape(-1).view(np.uint8))
-        except wgpu.GPUOutOfMemoryError as error:
-            raise out_of_memory(self.name, data.nbytes) from error
         self._staged += data.nbytes
         if self._staged > _STAGED:
             self._finish()
@@ -117,7 +120,8 @@ class WebGpuDevice:
         self.read(self.allocate(4), 0, np.zeros(1, np.uint32))
 
     def read(self, handle: Any, offset: int, into: NDArray[Any]) -> None:
-        into.reshape(-1).view(np.uint8)[:] = self._queue.read_buffer(handle, offset, into.nbytes)
+        with self._reporting(into.nbytes):
+            into.reshape(-1).view(np.uint8)[:] = self._queue.read_buffer(handle, offset, into.nbytes)
         self._staged = 0
 
     def copy(self, to: Any, at: int, source: Any, start: int, size: int) -> None:
@@ -130,10 +134,8 @@ class WebGpuDevice:
 
     def load(self, key: str, trace: Callable[[], Kernel]) -> _Pipeline:
         if key not in self._pipelines:
-            try:
+            with self._reporting():
                 self._pipelines[key] = self._build(trace())
-            except wgpu.GPUError as error:
-                raise DeviceError(f"{self.name} cannot compile a kernel: {' '.join(str(error).split())}") from error
         return self._pipelines[key]
 
     def _build(self, kernel: Kernel) -> _Pipeline:
@@ -155,6 +157,7 @@ class WebGpuDevice:
         """A command buffer can be submitted only once, so only the bindings are kept."""
         bound = [(launch.kernel.pipeline, self._bind(launch), launch.grid) for launch in launches]
 
+        @self._reporting()
         def start() -> None:
             for first in range(0, len(bound), _SUBMITTED_TOGETHER):
                 encoder = self._device.create_command_encoder()
