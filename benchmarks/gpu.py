@@ -150,6 +150,10 @@ def _shapes(tiny):
     }
 
 
+def _streams(tiny):
+    return 1, 3 if tiny else 32
+
+
 def _report(name, streams, time_once, runs):
     time_once()  # compiles
     prefill, decode = map(median, zip(*(time_once() for _ in range(runs))))
@@ -179,19 +183,24 @@ def _time_transformers(shape, prompt, tokens, runs, tiny):
         first, whole = seconds(streams, 1), seconds(streams, tokens + 1)
         return streams * prompt / first, streams * tokens / (whole - first)
 
-    for streams in (1, 32):
+    for streams in _streams(tiny):
         _report(f"transformers bf16 on {place}", streams, partial(time_once, streams), runs)
 
 
 def _time_all(driver, tiny):
-    prompt, tokens, runs = (20, 8, 1) if tiny else (512, 128, 3)
+    prompt, tokens, runs = (20, 4, 1) if tiny else (512, 128, 3)
     print(f"Tokens a second, reading {prompt} and then writing {tokens}:")
     for name, shape in _shapes(tiny).items():
         with tempfile.TemporaryDirectory() as folder:
             write_random_model(shape, path := Path(folder, "model.gguf"))
             with puna.load(path, device=driver, speculate=False) as model:
-                for streams in (1, 32):
-                    _report(name, streams, partial(time_generation, model, prompt, tokens, streams=streams), runs)
+                for streams in _streams(tiny):
+                    _report(
+                        "tiny " * tiny + name,
+                        streams,
+                        partial(time_generation, model, prompt, tokens, streams=streams),
+                        runs,
+                    )
     _time_transformers(_shapes(tiny)["7B Q4_0"], prompt, tokens, runs, tiny)
 
 
@@ -205,7 +214,8 @@ def _time_all(driver, tiny):
 def main(driver, only, tiny, exhaustive, workers, seconds):
     deadline, device = time.time() + seconds, devices.find(driver, named=True)[0]
     print(device.identity, flush=True)
-    checks = {name: function for name, function in _checks(driver, exhaustive).items() if re.search(only, name)}
+    every = {} if only == "speed" else _checks(driver, exhaustive)
+    checks = {name: function for name, function in every.items() if re.search(only, name)}
     right = not checks or _run_checks(checks, workers, deadline)
     if re.search(only, "speed"):
         _time_all(driver, tiny)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from puna.errors import (
     ContextError,
+    DeviceError,
     ModelFileError,
     ModelNotFoundError,
     PunaError,
@@ -42,6 +43,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Adapter",
     "ContextError",
+    "DeviceError",
     "Evaluation",
     "Logprob",
     "Model",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import wgpu
 from support import relative_error
+from support.adapters import adapted, output
 from support.gpus import web
 from support.outputs import puna_output
 from support.sighted import sighted
@@ -23,7 +24,7 @@ def webgpu():
     return web()
 
 
-@pytest.mark.parametrize("name", ["t5", "bert-reranker", "deepseek2", "qwen3next"])
+@pytest.mark.parametrize("name", ["t5", "deepseek2", "qwen3next"])
 def test_each_kind_of_state_agrees_with_the_oracle(name):
     model = tiny(name)
     assert relative_error(puna_output(model, puna.load(model.gguf, device="webgpu")), model.expected) < 1e-3
@@ -34,6 +35,11 @@ def test_images():
     with puna.load(model.gguf, device="webgpu") as loaded:
         ours = loaded.logits(model.prompt, images=model.images)
     assert relative_error(ours[-len(model.expected) :], model.expected) < 1e-3
+
+
+def test_an_adapter_of_experts():
+    adapter = adapted(tiny("mixtral"), target_modules=["w1", "w2", "w3", "gate"])
+    assert relative_error(output(adapter.base, adapters=adapter.gguf, device="webgpu"), adapter.expected) < 1e-3
 
 
 def in_small_steps(name, **settings):

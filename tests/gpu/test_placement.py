@@ -142,6 +142,7 @@ def test_auto_takes_a_real_gpu_but_never_an_imitation_or_cuda(monkeypatch, caplo
 def test_a_server_checks_its_gpu_and_says_what_is_on_it():
     name = web().name
     with serving(tiny("llama").gguf, "--device", "webgpu") as server:
+        server.http.post("/tokenize", {"content": "Hi"})
         (loaded,) = server.http.client.get("/api/ps").json()["models"]
         assert loaded["size_vram"] == loaded["size"] > 0 and f"running on {name}" in server.log.read_text()
 
