@@ -100,14 +100,17 @@ def _family_in(driver, name, format):
         model, tokens=model.tokens[:_FEW], decoder_tokens=model.decoder_tokens and model.decoder_tokens[:_FEW]
     )
     (many,), (streamed, cpu) = errors(model, driver), errors(few, driver, "cpu")
-    return [(many, 1e-2), (streamed, 2 * cpu + 1e-3)]
+    return [(many, max(1e-2, cpu / 4)), (streamed, 2 * cpu + 1e-3)]  # tiles round at least eight times as finely
 
 
 def _checks(driver, exhaustive):
     from support.sighted import VARIANTS as SIGHTED
     from support.tiny import FAMILIES, VARIANTS
 
-    wide = [name for name in FAMILIES if VARIANTS[name].wide]
+    # A result of one row is streamed through the last layer however long its text is, and has no median.
+    wide = [
+        name for name in FAMILIES if VARIANTS[name].wide and VARIANTS[name].output not in ("scores", "cls", "lasttoken")
+    ]
     pairs = product(wide, FORMATS) if exhaustive else zip(wide * -(-len(FORMATS) // len(wide)), cycle(FORMATS))
     return {
         **{f"operation {case}": partial(_operation, driver, i) for i, case in enumerate(CASES)},
