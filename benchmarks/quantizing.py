@@ -197,7 +197,7 @@ def _encoder(bench, name, weights, importance):
     layout = {"type_id": format.id, "block": format.block, "size": format.size}
     theirs = bench.peer.run("encode", rows=bench.work / "rows.npz", out=out, weighted=weighted, **layout)["processor"]
     tensor = gguf.Tensor("slices", weights.shape, FORMATS["F16"], weights.view(np.uint8).ravel())
-    with Encoder(1, quick=not weighted) as encoder:
+    with Encoder(1, unmeasured=not weighted) as encoder:
         encoder.encode(tensor, format, importance)
         start = time.process_time()
         data, ours = encoder.encode(tensor, format, importance), time.process_time() - start

@@ -90,7 +90,7 @@ def vpdpbusd(total, w, x):
 def test_vnni_kernels_match_the_reference_with_the_instruction_emulated(name, case):
     # A triple other than the host's turns off the pinning of registers, which may be too narrow here.
     lesser = next(target.processor for target in supported() if target.lanes <= 8 and "vnni" not in target.name)
-    dot = dots.Stepwise(vpdpbusd, TARGETS[name].dot.takes_signed)
+    dot = dots.Stepwise(vpdpbusd, TARGETS[name].dot.signed)
     target = replace(TARGETS[name], name=f"emulated {name}", dot=dot, processor=replace(lesser, triple=LINUX))
     for actual, expected in zip(results(case, CpuBackend(target, threads=2)), results(case, ReferenceBackend())):
         assert relative_error(actual, expected) <= tolerance(case)

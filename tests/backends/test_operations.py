@@ -22,13 +22,20 @@ STEPS = [
 ]
 TARGETS = {target.name: target for target in supported()}
 BEST = next(iter(TARGETS))
-# Formats differ only in how they unpack, so the lesser targets skip their other uses.
-PAIRS = [
-    (case, name)
-    for case in CASES
-    for name in TARGETS
-    if name == BEST or case.operation not in ("Embed", "ExpertMatMul") or case.variant in ("F16", "IQ4_NL")
-]
+# One format for each way of unpacking, each range of codes and each size of group.
+KINDS = ["F32", "F16", "BF16", "Q4_0", "Q5_1", "Q8_0", "Q2_K", "Q4_K", "Q6_K", "Q1_0", "IQ4_NL", "NVFP4", "IQ3_XXS"]
+
+
+def is_run(case, target):
+    """Compiling is slow, so the lesser targets skip formats' other uses, and only AVX2 multiplies by them all."""
+    if target == BEST or case.operation not in ("Embed", "MatMul", "ExpertMatMul"):
+        return True
+    if case.operation == "MatMul":
+        return target == "avx2" or case.variant in KINDS
+    return case.variant in ("F16", "IQ4_NL")
+
+
+PAIRS = [(case, name) for case in CASES for name in TARGETS if is_run(case, name)]
 
 
 @cache

@@ -9,7 +9,7 @@ from puna.backends.cpu.target import choose, supported
 
 
 def test_a_target_that_disagrees_with_the_reference_is_replaced_aloud(monkeypatch, caplog):
-    wrong = dots.Stepwise(lambda total, w, x: dots.portable(total, w, x) + 1, takes_signed=True)
+    wrong = dots.Stepwise(lambda total, w, x: dots.portable(total, w, x) + 1, signed=True)
     monkeypatch.setattr(cpu, "choose", lambda: replace(supported()[-1], name="faulty", dot=wrong))
     assert cpu.checked_target().name == "portable"
     assert "faulty kernels give wrong results" in caplog.text

@@ -75,6 +75,15 @@ def resumed(caplog):
     return sum(record.args[1] for record in caplog.records if "requests resume" in record.msg)
 
 
+def killer_of_the_busiest(model):
+    """One replica may have finished its share by the time that the other has begun."""
+    import ray
+
+    links = model._engine._links
+    pids = {link: ray.get(link.actor.__ray_call__.remote(lambda _: os.getpid())) for link in links}
+    return lambda: psutil.Process(pids[max(links, key=lambda link: len(link.orders))]).kill()
+
+
 def test_replicas_keep_conversations_and_outlive_a_worker(cluster, path, alone, caplog):
     with puna.load(path, cluster=cluster.address) as model:
         first, second = cluster.workers("Replica")
@@ -85,7 +94,8 @@ def test_replicas_keep_conversations_and_outlive_a_worker(cluster, path, alone, 
         assert all(link._tokens for link in model._engine._links)
         assert all(model.generate(talk + ids(5), max_tokens=1).usage.cached_tokens >= 700 for talk in talks)
 
-        assert streams_through(model, 1200, first.kill) == streams_through(alone, 1200) and resumed(caplog)
+        assert streams_through(model, 1200, killer_of_the_busiest(model)) == streams_through(alone, 1200)
+        assert resumed(caplog)
         eventually(lambda: len(model._engine._ready) == 2)
         for _ in model.stream(ids(5), n=64, ignore_eos=True):
             break

@@ -49,7 +49,7 @@ def test_exp_is_exact_where_attention_relies_on_it():
     assert apply(maths.exp, np.float32([0, -0.0, -88, -1e30, -np.inf])).tolist() == [1, 1, 0, 0, 0]
 
 
-@pytest.mark.parametrize(("index", "exact"), enumerate([np.cos, np.sin]))
+@pytest.mark.parametrize(("index", "exact"), [(0, np.cos), (1, np.sin)])
 def test_angles_as_large_as_any_position(index, exact):
     x = np.geomspace(1e-5, 2**24, 9999, dtype=np.float32)
     np.testing.assert_allclose(apply(lambda x: maths.cosine_and_sine(x)[index], x), exact(x.astype(float)), atol=1e-7)

@@ -77,8 +77,15 @@ def test_the_error_is_less_than_that_of_ggml(name):
     assert ggml().ggml_validate_row_data(FORMATS[name].id, ours.ctypes.data, ours.size)
     assert error(ours, name, IMPORTANCE) < error(theirs(name, IMPORTANCE), name, IMPORTANCE)
     if name != "IQ2_XXS":  # ggml needs importance for it
-        plain = encode(WEIGHTS, name, quick=bool(METHODS[name].quick))
+        plain = encode(WEIGHTS, name, unmeasured=bool(METHODS[name].quick))
         assert error(plain, name) <= error(theirs(name, None), name) * (1 + 1e-6)  # Q1_0 has one best encoding
+
+
+@pytest.mark.parametrize("name", ["Q3_K", "IQ4_NL", "IQ4_XS"])
+def test_large_weights_are_spared_when_importance_is_unmeasured(name):
+    large = np.abs(WEIGHTS) > 0.25
+    spared, plain = (error(encode(WEIGHTS, name, unmeasured=guess), name, large) for guess in (True, False))
+    assert spared < 0.8 * plain
 
 
 def test_each_larger_lattice_leaves_less_error():

@@ -91,8 +91,9 @@ def test_with_drafts(name):
 
 
 def test_when_memory_is_short_and_prompts_are_read_again(name):
-    model, engine = sighted(name), Watched(name, context=900, room=1.1)
-    prompts, options = [f"{i} {model.prompt}" for i in range(3)], {"images": model.images, "max_tokens": 700}
+    context, length = (2000, 1600) if name == "llama4" else (900, 700)  # most of its layers keep only one chunk
+    model, engine = sighted(name), Watched(name, context=context, room=1.1)
+    prompts, options = [f"{i} {model.prompt}" for i in range(3)], {"images": model.images, "max_tokens": length}
     calls = [engine.submit(prompt, **options) for prompt in prompts]
     engine.finish()
     assert engine.tokens_read > sum(call.reply.usage.prompt_tokens + len(call.reply.tokens) for call in calls)

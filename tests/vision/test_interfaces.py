@@ -139,7 +139,9 @@ def test_ollama(ollama_client, model, path, expected):
     ]
     assert ollama_client.chat(path, crowded, options=options).message.content == expected.text
     assert "vision" in ollama_client.show(path).capabilities
-    assert {each.model for each in ollama_client.list().models if "clip" in each.details.families} == {path}
+    # Models in the user's Hugging Face cache are listed too.
+    served = [each for each in ollama_client.list().models if not each.model.startswith("hf.co/")]
+    assert len(served) > 1 and {each.model for each in served if "clip" in each.details.families} == {path}
 
 
 def test_llama_server(server, model, path, expected):

@@ -35,7 +35,7 @@ def write(
     chosen = mixes.choose(mix, shapes, Metadata(metadata), imatrix=False)
     formats |= mixes.fitted({name: chosen[name] for name in formats if name in chosen}, shapes)
     mixes.warn_if_coarse(formats.values())
-    with Encoder(quick=True) as encoder:
+    with Encoder(unmeasured=True) as encoder:
         write_file(out, metadata, tensors | Recoder(tensors, None, encoder).recoded(formats, architecture), progress)
 
 

@@ -74,7 +74,7 @@ def quantize(
     imatrix = imatrix_file.read(request.imatrix) if request.imatrix else None
     if out:
         check_output(out, [*source.paths, *inputs])
-    with Encoder(request.threads, quick=not imatrix) as encoder:
+    with Encoder(request.threads, unmeasured=not imatrix) as encoder:
         job = _Job(source, request, imatrix, encoder)
         formats = job.mixed(request.mix) if request.mix else job.sized(measuring)
         if not imatrix:

@@ -33,10 +33,10 @@ _MOST_LANES = 16
 
 
 class Encoder:
-    """With `quick`, the simplest formats get only a few trials, since more gain little without measured importance."""
+    """With `unmeasured`, the importance is only a guess, and some formats are searched in another way."""
 
-    def __init__(self, threads: int | None = None, *, quick: bool = False, target: Target | None = None) -> None:
-        self._pool, self._quick, self._target = ThreadPoolExecutor(threads or usable_cores()), quick, target
+    def __init__(self, threads: int | None = None, *, unmeasured: bool = False, target: Target | None = None) -> None:
+        self._pool, self._unmeasured, self._target = ThreadPoolExecutor(threads or usable_cores()), unmeasured, target
 
     def __enter__(self) -> Self:
         return self
@@ -59,7 +59,7 @@ class Encoder:
             return out.ravel()
         weights = _levelled(np.ones((len(out), width)) if importance is None else importance.reshape(len(out), width))
         factors = np.ones(len(out), np.float32) if scales is None else 1 / scales.astype(np.float32).reshape(len(out))
-        native = self._native(encode_rows(source=_float_format(tensor), format=format, quick=self._quick))
+        native = self._native(encode_rows(source=_float_format(tensor), format=format, unmeasured=self._unmeasured))
 
         def encode_piece(at: tuple[int, slice], data: Bytes) -> None:
             done = np.zeros(1, np.uint8)

@@ -61,14 +61,24 @@ class Run:
     importance: Pointer  # of each column, so the same in all lanes
     size: int
     offsets: bool
+    stress: Value | None = None  # if given, a weight's importance grows by this times its square
 
     def part(self, number: Index, size: int) -> "Run":
         start = number * size
         return replace(self, weights=self.weights + start, importance=self.importance + start, size=size)
 
+    def stressed(self) -> "Run":
+        """The same, with a weight as large as their root mean square counting twice as much as a zero."""
+        spread = self.spread()
+        return replace(self, stress=1.0 / maximum(spread * spread, 1e-30))
+
     def numbers(self) -> tuple[list[Value], list[Value]]:
         """The weights, and their importance."""
-        return self.weights.first(self.size), [self.importance[i].repeat(self.target.lanes) for i in range(self.size)]
+        weights = self.weights.first(self.size)
+        columns = [self.importance[i].repeat(self.target.lanes) for i in range(self.size)]
+        if self.stress is None:
+            return weights, columns
+        return weights, [w * fma(x * x, self.stress, 1.0) for w, x in zip(columns, weights)]
 
     def round(self, line: Line, keep: Callable[[Value, Rounded], None] | None = None) -> Sums:
         """`keep` is given the number of each span, and what it was rounded to."""

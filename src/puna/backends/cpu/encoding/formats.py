@@ -16,7 +16,10 @@ from puna.quant.inverse import Inverse, Ladder
 class Method(NamedTuple):
     alphabet: Callable[[Inverse], Alphabet]
     search: Search
-    quick: Search | None = None  # for use without an importance matrix, when more trials gain little
+    # Without an importance matrix, more trials gain little. Large weights then count for more, since they tend to meet
+    # large inputs, and the least squared error would clip them.
+    quick: Search | None = None
+    stresses: bool = True
 
 
 def _even(format: Inverse) -> Alphabet:
@@ -62,17 +65,17 @@ def _affine(top: int, inward: list[float]) -> Method:
 _Q4_LEVELS = [-8, *_between(-9.5, -6.3, 20), *_between(6, 8, 10)]
 _Q5_LEVELS = [-16, *_between(-17.5, -12.5, 26), *_between(14.6, 15.8, 4)]
 _IQ4_LEVELS = [-127, *_between(-145, -97, 8), *_between(97, 127, 5)]
-_TERNARY = Method(_balanced, OneLevel(Spread([0.82], refits=1)))
+_TERNARY = Method(_balanced, OneLevel(Spread([0.82], refits=1)), stresses=False)
 _IQ1 = TwoLevel(Spread([6.3], refits=1), scales=1)
 
 METHODS = {
-    "Q4_0": Method(_even, OneLevel(Peak(_Q4_LEVELS, refits=1)), quick=OneLevel(Peak([-8, -8.5, -7.4]))),
+    "Q4_0": Method(_even, OneLevel(Peak(_Q4_LEVELS, refits=1)), quick=OneLevel(Peak([-8]))),
     "Q5_0": Method(_even, OneLevel(Peak(_Q5_LEVELS, refits=1)), quick=OneLevel(Peak([-16, -16.4, -15.4, -14.8]))),
     "Q8_0": Method(_balanced, OneLevel(Magnitude([127, 126, 125, 124]))),
     "Q4_1": _affine(15, [0, -1, -0.6, -0.3, 0.3, 0.6, 1]),
     "Q5_1": _affine(31, [0, -0.7, -0.35, 0.35, 0.7, 1.1, 1.5]),
-    "Q1_0": Method(_signs, OneLevel(Magnitude([1]))),
-    "Q2_0": Method(_even, OneLevel(Peak([2, 2.6, 3.3, -2, -2.6, 1], refits=1))),
+    "Q1_0": Method(_signs, OneLevel(Magnitude([1])), stresses=False),
+    "Q2_0": Method(_even, OneLevel(Peak([2, 2.6, 3.3, -2, -2.6, 1], refits=1)), stresses=False),
     "TQ1_0": _TERNARY,
     "TQ2_0": _TERNARY,
     "Q2_K": Method(_even, TwoLevel(Ends(_ends(3, [0, -0.5, 0.4, -1]), refits=2), scales=5, offsets=3)),

@@ -47,12 +47,13 @@ def encode_rows(
     *,
     source: Format,
     format: Format,
-    quick: bool,
+    unmeasured: bool,
 ) -> None:
     """Encode `count` rows of floats, each times `factor`. `done` is not set if a weight is beyond float16's range."""
     lanes, method, layout = target.lanes, METHODS[format.name], inverse(format)
     weights, alphabet = Vectors.local(F32, format.block, lanes), method.alphabet(layout)
-    search = method.quick if quick and method.quick else method.search
+    search = method.quick if unmeasured and method.quick else method.search
+    stressed = unmeasured and method.stresses and not format.offsets  # with an offset, both ends are kept anyway
     symbols = {kind: Vectors.local(U32, length, lanes) for kind, length in layout.counts.items()}
     for first in loop(0, count, lanes):
         for b in loop(blocks):
@@ -60,7 +61,7 @@ def encode_rows(
             places = [minimum(first + lane, count - 1) * blocks + b for lane in range(lanes)]
             block = Run(target, alphabet, weights, importance + b * format.block, format.block, format.offsets)
             _load(block, source, [values + place * (format.block * source.size) for place in places], factor[0])
-            search(block, layout, symbols)
+            search(block.stressed() if stressed else block, layout, symbols)
             packed = _packed(layout, symbols, lanes)
             for lane in loop(lanes):
                 _store(out + (minimum(first + lane, count - 1) * blocks + b) * format.size, packed, lane, format.size)
