@@ -53,7 +53,7 @@ def _in_turns(models, runs, *work):
 @clustering.command()
 @_FILE
 @_RUNS
-@click.option("--clients", type=click.IntRange(min=1), default=32, show_default=True)
+@click.option("--clients", type=click.IntRange(min=1), default=128, show_default=True)
 def replicas(file, runs, clients):
     """Two replicas against one, with the same clients, which each send 32 tokens and get 32."""
     with (
