@@ -71,7 +71,7 @@ _IQ1 = TwoLevel(Spread([6.3], refits=1), scales=1)
 METHODS = {
     "Q4_0": Method(_even, OneLevel(Peak(_Q4_LEVELS, refits=1)), quick=OneLevel(Peak([-8]))),
     "Q5_0": Method(_even, OneLevel(Peak(_Q5_LEVELS, refits=1)), quick=OneLevel(Peak([-16, -16.4, -15.4, -14.8]))),
-    "Q8_0": Method(_balanced, OneLevel(Magnitude([127, 126, 125, 124])), OneLevel(Magnitude([127])), stresses=False),
+    "Q8_0": Method(_balanced, OneLevel(Magnitude([127, 126, 125, 124])), stresses=False),
     "Q4_1": _affine(15, [0, -1, -0.6, -0.3, 0.3, 0.6, 1]),
     "Q5_1": _affine(31, [0, -0.7, -0.35, 0.35, 0.7, 1.1, 1.5]),
     "Q1_0": Method(_signs, OneLevel(Magnitude([1])), stresses=False),
