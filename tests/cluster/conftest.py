@@ -2,6 +2,8 @@
 
 import os
 import secrets
+import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -16,6 +18,12 @@ def pytest_runtest_setup(item):
 def _require_isolation():
     if not isolated():
         pytest.skip("Ray may start only in isolation; run python benchmarks/isolation.py pytest -m cluster")
+
+
+def _signal(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 class Cluster:
@@ -36,7 +44,12 @@ class Cluster:
         self._nodes.append(self.ray.add_node(num_cpus=1, memory=2 << 30))
 
     def lose_a_node(self):
-        self.ray.remove_node(self._nodes.pop(0), allow_graceful=False)
+        """Its workers stop at once. Left alone, they could finish their requests before they noticed."""
+        node = self._nodes.pop(0)
+        workers = psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True)
+        _signal(workers, signal.SIGSTOP)
+        self.ray.remove_node(node, allow_graceful=False)
+        _signal(workers, signal.SIGKILL)
 
     def workers(self, kind):
         """The processes of this test run that are actors of a class."""

@@ -71,7 +71,7 @@ def test_a_draft_model_and_a_grammar():
     path, options = long("gemma2").gguf, {"max_tokens": 12, "temperature": 0, "grammar": "root ::= [a-m ]+"}
     with puna.load(path, device="webgpu", draft=path) as ours, puna.load(path, speculate=False) as cpu:
         assert ours.generate(ids(5), **options).tokens == cpu.generate(ids(5), **options).tokens
-        assert ours.generate(ids(5), max_tokens=12, temperature=0).usage.drafted_tokens
+    assert Stepper(path, draft=path, device="webgpu").generate(ids(5), temperature=0).usage.drafted_tokens
 
 
 @pytest.mark.parametrize(("name", "kv_type"), [("granitehybrid", "f16"), ("gemma2", "q4_0")])

@@ -1,8 +1,8 @@
 """What the modules that turn operations into kernel calls share."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from functools import singledispatch
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,9 @@ from puna.backends import Memory
 from puna.backends.cpu.calls import Buffer, Call, Count, Routine, buffer
 from puna.backends.cpu.program import Schedule
 from puna.backends.cpu.weights import WeightStore
+from puna.backends.shared.once import Once
 from puna.graph.step import Step
 from puna.graph.value import Op, Rows, Value
-
-T = TypeVar("T")
 
 
 class Lowering:
@@ -25,7 +24,7 @@ class Lowering:
     def __init__(self, weights: WeightStore, step: Step, memory: Memory) -> None:
         self.weights, self.target, self.step, self.memory = weights, weights.library.target, step, memory
         self.schedule = Schedule()
-        self._made: dict[Hashable, Any] = {}
+        self.once = Once()
 
     @property
     def count(self) -> Count:
@@ -43,12 +42,6 @@ class Lowering:
 
     def addresses(self, routines: Iterable[Routine]) -> NDArray[np.int64]:
         return np.array([self.weights.library.address(routine) for routine in routines], np.int64)
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Work that several operations share."""
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
 
 
 @singledispatch

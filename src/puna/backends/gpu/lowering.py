@@ -1,8 +1,8 @@
 """What the modules that turn operations into kernel calls share."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import singledispatch
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +13,13 @@ from puna.backends.gpu.device import Block, Heap
 from puna.backends.gpu.schedule import Schedule, Temporary
 from puna.backends.gpu.state import State
 from puna.backends.gpu.weights import WeightStore
+from puna.backends.shared.once import Once
 from puna.errors import UnsupportedError
 from puna.graph.build import Graph
 from puna.graph.step import Step
 from puna.graph.value import Op, Rows, Value
 from puna.kernels.form import F32, Type
 from puna.kernels.values import element_of
-
-T = TypeVar("T")
 
 
 class Transfer(NamedTuple):
@@ -44,7 +43,7 @@ class Lowering:
         self.schedule = Schedule(heap.device, self.step)
         self.uploads: list[Transfer] = []
         self.downloads: list[Transfer] = []
-        self._made: dict[Hashable, Any] = {}
+        self.once = Once()
 
     @property
     def kind(self) -> Rows:
@@ -84,12 +83,6 @@ class Lowering:
         rows = self.rows(array.shape[1], element_of(array.dtype))
         self.downloads.append(Transfer(rows.block, array, self.kind, needed))
         return rows
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Work that several operations share."""
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
 
 
 @singledispatch

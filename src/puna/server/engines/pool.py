@@ -59,9 +59,8 @@ class Pool:
     def __init__(self, settings: Json, own_settings: dict[str, Json], keep_alive: float) -> None:
         self._settings, self._own_settings, self._keep_alive = settings, own_settings, keep_alive
         self.residents: dict[str, Resident] = {}
-        self.lora: dict[
-            tuple[str, str], list[Json]
-        ] = {}  # scales set for a name and digest, which outlast an unloading
+        # The scales that were set for a name and digest, which outlast an unloading.
+        self.lora: dict[tuple[str, str], list[Json]] = {}
         self._running: set[Resident] = set()  # those with a process, also after they have left
         self._loading = asyncio.Lock()  # one at a time, so that each sees what the last one took
 
