@@ -27,6 +27,8 @@ REPOSITORIES = {
     "360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "marco": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
 
 
@@ -78,6 +80,10 @@ def find_peer(python):
     return Engine(python, "peer_worker.py")
 
 
+def checkpoint(model):
+    return snapshot_download(REPOSITORIES[model], allow_patterns=["*.json", "model.safetensors"])
+
+
 def model_file(folder, name, peer):
     """The file for a name such as 1.7b-q4_k_m. If it is missing, puna converts it and llama.cpp quantizes it."""
     path, (model, type) = folder / f"{name}.gguf", name.split("-")
@@ -87,7 +93,7 @@ def model_file(folder, name, peer):
         if model == "random":
             write_random_model(SHAPES[type], path)
         elif type in ("f32", "f16"):
-            convert(snapshot_download(REPOSITORIES[model], allow_patterns=["*.json", "model.safetensors"]), path, type)
+            convert(checkpoint(model), path, type)
         else:
             source = model_file(folder, f"{model}-f16", peer)
             with replacing(path) as partial:

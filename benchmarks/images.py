@@ -8,14 +8,12 @@ from pathlib import Path
 
 import click
 import numpy as np
-from engines import CACHE, PUNA, Engine, find_peer
-from huggingface_hub import snapshot_download
+from engines import CACHE, PUNA, Engine, checkpoint, find_peer
 from PIL import Image
 
 import puna
 from puna.system import usable_cores
 
-REPOSITORY = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXT = "<|im_start|>User:<image>What is in this picture?<end_of_utterance>\nAssistant:"
 TRANSFORMERS = Engine(Path(sys.executable), "transformers_worker.py")
 ROWS = (
@@ -32,12 +30,12 @@ def write_photo(path):
     return path
 
 
-def files(checkpoint, models, type, side):
+def files(models, type, side):
     """The model, and a projector that states this longest side."""
     path, projector = models / f"smolvlm-{type}.gguf", models / f"mmproj-smolvlm-{type}-{side}.gguf"
     if not projector.exists():
         models.mkdir(parents=True, exist_ok=True)
-        _, made = puna.convert(checkpoint, path, type)
+        _, made = puna.convert(checkpoint("smolvlm"), path, type)
         puna.edit(made, projector, set={"clip.vision.preproc_image_size": side})
     return {"path": path, "projector": projector}
 
@@ -52,14 +50,13 @@ def files(checkpoint, models, type, side):
 @click.option("--models", type=Path, default=CACHE / "models", help="Where the converted files are kept.")
 def images(rows, photo, side, runs, threads, peer_python, models):
     """Each run is a new process with its model loaded. Its time includes decoding and resizing the photo."""
-    checkpoint = snapshot_download(REPOSITORY, allow_patterns=["*.json", "model.safetensors"])
     with tempfile.TemporaryDirectory() as folder:
         shared = {"photo": photo or write_photo(Path(folder, "photo.jpg")), "threads": threads, "text": TEXT}
 
         def job(engine, type):
             if engine == "transformers":
-                return partial(TRANSFORMERS.run, "see", folder=checkpoint, type=type, side=side)
-            weights = files(checkpoint, models, type, side)
+                return partial(TRANSFORMERS.run, "see", folder=checkpoint("smolvlm"), type=type, side=side)
+            weights = files(models, type, side)
             if engine == "puna":
                 return partial(PUNA.run, "see", **weights)
             return partial(find_peer(peer_python).run, "see", flash=engine.endswith("flash"), **weights)

@@ -24,6 +24,7 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 _COUNT = click.IntRange(min=1)
 _HOST, _TIMEOUT, _REPLY_TOKENS = "127.0.0.1", 300, 128
 _START_SECONDS = 20
+OLLAMA_SETTINGS = {"OLLAMA_NO_CLOUD": "1"}
 _TOPICS = ("rivers", "bread", "glass", "ships", "maps", "clocks", "paper", "trains")
 
 
@@ -44,14 +45,15 @@ def _connect(port):
 
 def _post(connection, path, body):
     """The status and the lines of the response, read as they come."""
-    connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+    method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+    connection.request(method, path, data, {"Content-Type": "application/json"})
     response = connection.getresponse()
     lines = [line.removeprefix(b"data: ").strip() for line in response]
     response.close()
     return response.status, [json.loads(line) for line in lines if line not in (b"", b"[DONE]")]
 
 
-def _last(port, path, body):
+def last_line(port, path, body=None):
     with _connect(port) as connection:
         status, lines = _post(connection, path, body)
     if status != 200 or "error" in lines[-1]:
@@ -60,13 +62,11 @@ def _last(port, path, body):
 
 
 def _version(port):
-    with _connect(port) as connection:
-        connection.request("GET", "/api/version")
-        return json.load(connection.getresponse())["version"]
+    return last_line(port, "/api/version")["version"]
 
 
 @contextmanager
-def _server(command, **environment):
+def running_server(command, **environment):
     """Yields the port and the environment. Both servers take their address from OLLAMA_HOST."""
     with socket.create_server((_HOST, 0)) as free:
         port = free.getsockname()[1]
@@ -78,7 +78,7 @@ def _server(command, **environment):
                 with suppress(ConnectionError):
                     _version(port)
                     break
-                time.sleep(0.05)
+                time.sleep(0.01)
             else:
                 log.seek(0)
                 raise click.ClickException(f"the server did not start:\n{log.read().decode(errors='replace')}")
@@ -88,15 +88,15 @@ def _server(command, **environment):
 
 
 def _puna(file, *flags):
-    return _server([sys.executable, "-m", "puna", "serve", file, *flags])
+    return running_server([sys.executable, "-m", "puna", "serve", file, *flags])
 
 
 @contextmanager
 def _ollama(program, file):
     """With a private home, and no calls to ollama.com. The model is named `model`."""
     with tempfile.TemporaryDirectory() as home:
-        settings = {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_NO_CLOUD": "1", "OLLAMA_NUM_PARALLEL": "8"}
-        with _server([program, "serve"], **settings) as (port, environment):
+        settings = OLLAMA_SETTINGS | {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_NUM_PARALLEL": "8"}
+        with running_server([program, "serve"], **settings) as (port, environment):
             Path(home, "Modelfile").write_text(f"FROM {file}\n")
             subprocess.run([program, "create", "model"], cwd=home, env=environment, check=True, capture_output=True)
             yield port
@@ -117,7 +117,7 @@ def overhead(file, runs):
     with _puna(file) as (port, _), puna.load(file) as model:
 
         def over_http(number, stream):
-            _last(port, "/v1/chat/completions", {"messages": _messages(number), "stream": stream, **options})
+            last_line(port, "/v1/chat/completions", {"messages": _messages(number), "stream": stream, **options})
 
         def in_python(number, stream):
             reply = model.chat(_messages(number), stream=stream, **options)
@@ -142,7 +142,7 @@ def _crowd(port, name, run, tokens):
     options |= {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1}
 
     def client(i):
-        return _last(port, "/api/chat", {"model": name, "messages": _messages(8 * run + i), "options": options})
+        return last_line(port, "/api/chat", {"model": name, "messages": _messages(8 * run + i), "options": options})
 
     start = time.perf_counter()
     with ThreadPoolExecutor(8) as pool:
