@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import gguf
 import numpy as np
-from tokenizers.pre_tokenizers import ByteLevel
+from gguf.vocab import bytes_to_unicode
 
 from puna.files import replacing
 from puna.gguf import Metadata, Tensor
@@ -113,7 +113,7 @@ class _RandomSource(Source):
 
 
 def write_random_model(shape, path):
-    tokens = [*sorted(ByteLevel.alphabet()), "ab", *(f"t{i}" for i in range(257, shape.vocabulary))]
+    tokens = [*sorted(bytes_to_unicode().values()), "ab", *(f"t{i}" for i in range(257, shape.vocabulary))]
     values = {f"{shape.architecture}.{key}": value for key, value in shape.settings.items()}
     tokenizer = {
         "mask_token_id": 1,

@@ -24,11 +24,12 @@ _ENOUGH_SECONDS, _REST_SECONDS = 2, 0.1
 @click.argument("names", metavar="[FEATURE]...", nargs=-1, type=click.Choice(list(FEATURES)))
 @click.option("--interface", "interfaces", multiple=True, type=click.Choice(INTERFACES), default=INTERFACES)
 @click.option("--runs", type=click.IntRange(min=1), default=3, show_default=True, help="The most of each side.")
+@click.option("--quick", is_flag=True, help="Leave out the largest sizes.")
 @click.option("--alone", is_flag=True, help="Leave out the peers.")
 @click.option("--peer-python", type=Path, help="A Python that has llama-cpp-python. By default one is built.")
 @click.option("--ollama", default="ollama", help="Ollama's program.")
 @click.option("--models", type=Path, default=CACHE / "models", help="Holds 1.7b-q4_k_m.gguf and so on, or gets them.")
-def wide_timing(names, interfaces, runs, alone, peer_python, ollama, models):
+def wide_timing(names, interfaces, runs, quick, alone, peer_python, ollama, models):
     """The peer is llama-cpp-python's `Llama` in Python, and otherwise Ollama. Keep the machine idle.
 
     The sides take turns on fresh inputs until one has taken two seconds, and the median counts. Times are seconds,
@@ -42,7 +43,8 @@ def wide_timing(names, interfaces, runs, alone, peer_python, ollama, models):
         click.echo("| Feature | Interface | Small | Usual | Large | Growth |\n|---|---|---|---|---|---|")
         for name, feature in FEATURES.items():
             for interface in interfaces if name in (names or FEATURES) else ():
-                times = [_compare(sides[interface], feature, inputs, size, runs) for size in feature.sizes]
+                sizes = feature.sizes[:-1] if quick else feature.sizes
+                times = [_compare(sides[interface], feature, inputs, size, runs) for size in sizes] + [[None]] * quick
                 if any(ours for ours, *_ in times):
                     click.echo(_row(name, feature, interface, times))
 
@@ -87,7 +89,7 @@ def _seconds(result, job):
 def _row(name, feature, interface, times):
     cells = [_cell(*each) for each in times]
     cells[1:1] = [""] * (3 - len(cells))
-    growth = f"{times[-1][0] / times[-2][0]:.1f}x" if times[-2][0] else ""
+    growth = f"{times[-1][0] / times[-2][0]:.1f}x" if times[-1][0] and times[-2][0] else ""
     sizes = ", ".join(f"{size:,}" if isinstance(size, int) else size for size in feature.sizes)
     return f"| `{name}`: {sizes} {feature.unit} | {interface} | {' | '.join(cells)} | {growth} |".replace("  |", " |")
 
