@@ -53,10 +53,10 @@ def _sides(stack, scratch, peers):
     """For each interface, puna and then its peer. Neither engine sees the user's own models."""
     (theirs := scratch / "ollama").mkdir()
     private = {"PUNA_HOME": str(scratch / "puna"), "OLLAMA_MODELS": str(scratch / "none"), "PUNA_REGISTRY": "none"}
-    workers = [Worker(sys.executable, "puna", usable_cores(), private)]
+    workers = [Worker(sys.executable, "puna", usable_cores(), private, scratch / "puna.log")]
     sides = {"python": workers, "cli": [PunaCommand(private)], "http": [PunaServer(stack, private)]}
     if peers:
-        workers.append(Worker(peers[0], "peer", usable_cores(), {}))
+        workers.append(Worker(peers[0], "peer", usable_cores(), {}, scratch / "peer.log"))
         sides["http"].append(server := OllamaServer(stack, peers[1], theirs))
         sides["cli"].append(OllamaCommand(server))
     for worker in workers:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from engines import checkpoint
 from texts import CODE, FREE_PROSE, PROSE
 
 REPLY_TOKENS = 16
@@ -115,7 +114,7 @@ def _adapter(inputs, rank, rng):
 
 
 def _convert(inputs, size, rng):
-    return {"method": "convert", "folder": checkpoint(size)}
+    return {"method": "convert", "folder": str(inputs.folder(size))}
 
 
 def _list(inputs, count, rng):

@@ -1,11 +1,12 @@
 """The models and photos of the wide timing. Each model is a Modelfile that goes into both engines' stores."""
 
+import shutil
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 from adapters import random_adapter
-from engines import model_file
+from engines import checkpoint, model_file
 from images import files
 from PIL import Image
 
@@ -57,7 +58,7 @@ class Inputs:
             case "first":
                 return {"path": self._file(size), "context": 512, "tokens": 1}
             case "tools":
-                (path,) = puna.edit(small, self._scratch / "tools.gguf", set={"tokenizer.chat_template": _JINJA})
+                puna.edit(small, path := self._scratch / "tools.gguf", set={"tokenizer.chat_template": _JINJA})
                 return {"path": path}
             case "embedder":
                 return {"path": self._file("minilm-f16"), "context": 512, "go": None}
@@ -82,6 +83,11 @@ class Inputs:
             for store in self._stores:
                 store.create(f"stock-{number}", [f"FROM {base}", f"SYSTEM You are number {number}."], None)
         self._stocked = max(self._stocked, count)
+
+    def folder(self, size):
+        """A checkpoint without the cache's links, which Ollama refuses."""
+        path = self._scratch / size
+        return path if path.exists() else shutil.copytree(checkpoint(size), path)
 
     def photo(self, rng):
         seed = rng.randrange(1 << 30)

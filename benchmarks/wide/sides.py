@@ -17,15 +17,15 @@ _LLAMA_ONLY = {"dry_multiplier", "xtc_probability", "top_n_sigma", "mirostat"}
 
 
 class Worker:
-    def __init__(self, python, library, threads, environment):
+    def __init__(self, python, library, threads, environment, log):
         command = [python, Path(__file__).with_name("libraries.py"), library, str(threads)]
-        pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | environment, text=True)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log.open("w")}
+        self._log, self.process = log, subprocess.Popen(command, env=os.environ | environment, text=True, **pipes)
 
     def time(self, job):
         print(json.dumps(job), file=self.process.stdin, flush=True)
         if not (line := self.process.stdout.readline()):
-            raise click.ClickException(f"{self.process.args[2]} failed at {job['method']}")
+            raise click.ClickException(f"{self._log.stem} failed:\n{self._log.read_text()[-2000:]}")
         return json.loads(line)
 
 
