@@ -26,7 +26,7 @@ from puna.backends.gpu import check
 from puna.quant import FORMATS
 from puna.quant.random import random_weights
 from puna.system import usable_cores
-from puna.tools.timing import time_generation
+from puna.tools.benchmarking.timing import time_generation
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the tiny models of every family
 

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from puna.api.measuring import Perplexity, perplexity
     from puna.api.quantizing import Quantization, quantize
     from puna.api.steering import control_vector
-    from puna.tools.convert import convert
+    from puna.tools.converting.model import convert
 
 __version__ = "0.1.0"
 __all__ = [
@@ -87,7 +87,7 @@ _WORKSHOP = {
     "puna.api.steering": ["control_vector"],
     "puna.api.measuring": ["Perplexity", "perplexity"],
     "puna.api.quantizing": ["Quantization", "quantize"],
-    "puna.tools.convert": ["convert"],
+    "puna.tools.converting.model": ["convert"],
 }
 
 

@@ -18,7 +18,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import puna
 from puna.engine.loading import Settings, _fingerprint, prepare
 from puna.gguf import read
-from puna.tools.convert import convert
+from puna.tools.converting.model import convert
 
 
 def arrays(path):

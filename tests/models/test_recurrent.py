@@ -13,7 +13,7 @@ from support.tiny import tiny
 
 import puna
 from puna.gguf import read
-from puna.tools.convert import convert
+from puna.tools.converting.model import convert
 
 
 def logits(model, path=None, **edits):

@@ -19,7 +19,7 @@ from support.tiny import VARIANTS, build, tiny
 import puna
 from puna.errors import PunaError
 from puna.gguf import read
-from puna.tools.convert import convert
+from puna.tools.converting.model import convert
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ import sys
 from puna.models.registry import import_families
 import_families()
 assert not {"gguf", "safetensors", "puna.tools"} & set(sys.modules)
-from puna.tools.convert import convert
+from puna.tools.converting.model import convert
 convert(*sys.argv[1:])
 assert not {"torch", "transformers"} & set(sys.modules)
 """

@@ -12,8 +12,8 @@ from support.tiny import long
 
 import puna
 from puna.engine.runner import Runner
-from puna.tools import questions
-from puna.tools.questions import Question
+from puna.tools.measuring import questions
+from puna.tools.measuring.questions import Question
 
 ASKED = [
     {

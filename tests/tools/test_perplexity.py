@@ -16,7 +16,7 @@ from support.command import puna_command
 from support.tiny import long, tiny
 
 import puna
-from puna.tools import passages, saved_logits
+from puna.tools.measuring import passages, saved_logits
 
 TEXT = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
 IDS = np.random.default_rng(0).integers(5, 200, 700).tolist()

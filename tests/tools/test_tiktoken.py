@@ -15,8 +15,8 @@ from tiktoken._educational import bpe_train
 import puna
 from puna.gguf import read
 from puna.text.pretokenizers import PRETOKENIZERS
-from puna.tools.convert import convert
-from puna.tools.folder import descriptions
+from puna.tools.converting.folder import descriptions
+from puna.tools.converting.model import convert
 
 (PATTERN,) = PRETOKENIZERS["kimi-k2"].patterns
 TEXT = " ".join([*vocabularies.CORPUS, "天空为什么是蓝色的", "aaaaaaa       ======="])

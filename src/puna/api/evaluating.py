@@ -16,10 +16,10 @@ from puna.api.model import Model
 from puna.engine.options import check_length
 from puna.errors import RequestError
 from puna.state.tree import shared_length
-from puna.tools import questions as reading
-from puna.tools.divergence import Mean, log_softmax
-from puna.tools.passages import opening
-from puna.tools.questions import Question
+from puna.tools.measuring import questions as reading
+from puna.tools.measuring.divergence import Mean, log_softmax
+from puna.tools.measuring.passages import opening
+from puna.tools.measuring.questions import Question
 
 _TOGETHER = 16  # choices that share the engine's steps
 

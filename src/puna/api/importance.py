@@ -18,8 +18,9 @@ from puna.files import check_output
 from puna.gguf.adapters import EMBEDDINGS, HEAD
 from puna.graph.build import tensors_of
 from puna.graph.value import Constant, Rows, Value
-from puna.tools import imatrix_file, passages
+from puna.tools import imatrix_file
 from puna.tools.imatrix_file import Entry, Imatrix
+from puna.tools.measuring import passages
 
 _CONTEXT = 512  # as in llama.cpp
 

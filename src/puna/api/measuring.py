@@ -20,10 +20,10 @@ from puna.engine.loading import Positive
 from puna.engine.options import check_ids, checked
 from puna.errors import ContextError, ModelFileError, RequestError
 from puna.system import usable_cores
-from puna.tools import passages, saved_logits
-from puna.tools.divergence import Floats, Mean, log_softmax, score
-from puna.tools.passages import Chunks
-from puna.tools.saved_logits import SavedLogits
+from puna.tools.measuring import passages, saved_logits
+from puna.tools.measuring.divergence import Floats, Mean, log_softmax, score
+from puna.tools.measuring.passages import Chunks
+from puna.tools.measuring.saved_logits import SavedLogits
 
 _CONTEXT = 512  # as in llama.cpp
 _ROWS = 256  # of logits, held at a time

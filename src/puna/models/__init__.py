@@ -1,1 +1,1 @@
-"""Model families, one file each."""
+"""The families, the steps that their conversions share, and the tracing of a file into graphs."""

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
-from puna import models
 from puna.errors import UnsupportedError
+from puna.models import families
 from puna.models.checkpoint import Checkpoint
 from puna.nn import Batch, Config, Value, Weights
 
@@ -46,7 +46,7 @@ def converts(architecture: str, *classes: str) -> Callable[[Rewrite], Rewrite]:
     return register
 
 
-def import_families(package: ModuleType = models) -> None:
+def import_families(package: ModuleType = families) -> None:
     """Import every file of a package, so that a new family needs no edit elsewhere."""
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")

@@ -19,7 +19,7 @@ from puna.store.blobs import Part
 from puna.store.manifest import Layer
 from puna.store.model import Customs, Event, Report, StoredModel
 from puna.store.names import Name
-from puna.tools import folder
+from puna.tools.converting import folder
 from puna.tools.quantizing.mixes import find_mix
 
 _MAX_SMALL_FILE = 1 << 26  # Hugging Face keeps larger ones apart, by their SHA-256

@@ -50,7 +50,7 @@ def locate_adapter(path: Path, model: str | os.PathLike[str] | Source, progress:
     if not path.is_dir():
         return path
 
-    from puna.tools.convert_adapter import convert_adapter, sources
+    from puna.tools.converting.adapter import convert_adapter, sources
 
     if isinstance(model, Source):
         base = model.path
@@ -102,10 +102,10 @@ def _is_stored(text: str) -> bool:
 
 
 def _from_folder(folder: Path, tag: str, progress: Progress | None) -> Path:
-    from puna.tools.folder import sources
+    from puna.tools.converting.folder import sources
 
     def make(out: Path) -> list[Path]:
-        from puna.tools.convert import convert
+        from puna.tools.converting.model import convert
 
         return convert(folder, out, None if tag == names.LATEST else tag, progress)
 

@@ -83,11 +83,11 @@ def from_path(path: Path, scratch: Path, type: str, name: str, report: Report) -
 
 def files_of(path: Path) -> dict[str, Path]:
     """The files that `from_path` reads, by their names."""
-    from puna.tools import convert_adapter, peft
-    from puna.tools.folder import sources
+    from puna.tools.converting import adapter, peft
+    from puna.tools.converting.folder import sources
 
     if peft.is_adapter(path):
-        return {file.name: file for file in convert_adapter.sources(path)}
+        return {file.name: file for file in adapter.sources(path)}
     if _is_checkpoint(path):
         return {file.relative_to(path).as_posix(): file for file in sources(path)}
     return {shard.name: shard for file in _gguf_files(path) for shard in file.paths}
@@ -123,7 +123,7 @@ def laid_out(files: Mapping[str, str], folder: Path) -> Path:
 
 def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, report: Report) -> list[Part]:
     """The model, and its projector if it has one."""
-    from puna.tools.convert import convert
+    from puna.tools.converting.model import convert
 
     out = Path(mkdtemp(dir=scratch)) / "model.gguf"
     made = convert(checkpoint, out, type, lambda done, of: report(Event("converting model", "", of, done)), name=name)
@@ -168,7 +168,7 @@ def with_adapter(parts: list[Part], path: Path, scratch: Path, report: Report, s
     from puna.gguf.adapters import Lora, read_adapter
     from puna.models.trace import trace
     from puna.nn.weights import Source
-    from puna.tools.convert_adapter import convert_adapter
+    from puna.tools.converting.adapter import convert_adapter
 
     model = gguf.read(_only_model(parts))
     if _is_checkpoint(path):

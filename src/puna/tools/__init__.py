@@ -1,1 +1,1 @@
-"""Tools that make and change model files."""
+"""Tools that make, change, measure and time model files."""

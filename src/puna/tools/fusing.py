@@ -11,7 +11,7 @@ from puna import gguf
 from puna.errors import UnsupportedError
 from puna.gguf.adapters import EMBEDDINGS, HEAD, Lora, Pair, is_table, second_scales
 from puna.models.checkpoint import Array, Tensor
-from puna.tools.convert_adapter import FLOATS, in_floats
+from puna.tools.converting.adapter import FLOATS, in_floats
 from puna.tools.writer import Progress, rewrite
 
 _CHUNK = 1 << 22  # numbers worked on at a time

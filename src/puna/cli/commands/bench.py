@@ -12,7 +12,7 @@ from puna.cli.terminal import note, read_text, write_json
 
 if TYPE_CHECKING:
     from puna import Model
-    from puna.tools.bench import Line
+    from puna.tools.benchmarking.bench import Line
 
 _SETTINGS = ("context", "memory", "device", "kv_type")
 # The arguments that each way of running uses, besides --format.
@@ -56,7 +56,7 @@ def bench(context: click.Context, /, format: str, **values: Any) -> None:
 
     Every combination of the listed numbers runs, on random prompts. A local model has speculation off.
     """
-    from puna.tools.bench import VERSION
+    from puna.tools.benchmarking.bench import VERSION
 
     mode = next((mode for mode in _USES if values[mode] is not None), None)
     if mode is None or (mode == "url" and not values["name"]):
@@ -78,7 +78,7 @@ def _spelled(name: str) -> str:
 
 
 def _model(values: dict[str, Any]) -> _Report:
-    from puna.tools import bench
+    from puna.tools.benchmarking import bench
 
     def load_with(threads: int) -> "Model":
         return load(values["name"], values | {"threads": threads, "speculate": False})
@@ -89,14 +89,14 @@ def _model(values: dict[str, Any]) -> _Report:
 
 
 def _comparison(values: dict[str, Any]) -> _Report:
-    from puna.tools import bench
+    from puna.tools.benchmarking import bench
 
     old, new = (bench.parse(read_text(path), path) for path in values["compare"])
     return {"old": old.describe(), "new": new.describe()}, bench.compare(old, new)
 
 
 def _operations(values: dict[str, Any]) -> _Report:
-    from puna.tools import machine, operations
+    from puna.tools.benchmarking import machine, operations
 
     cases, counts = operations.matching(values["ops"]), values["prompt"] or [1, 8, 512]
     settings = given(values, setting_flags(lambda name: name == "device"))
@@ -105,7 +105,7 @@ def _operations(values: dict[str, Any]) -> _Report:
 
 
 def _server(values: dict[str, Any]) -> _Report:
-    from puna.tools import serving
+    from puna.tools.benchmarking import serving
 
     server = serving.Server(*(values[name] for name in ("url", "name", "api_key", "timeout", "ignore_eos")))
     lines = serving.sweep(server, values["prompt"] or [32], values["streams"], values["tokens"], values["requests"])

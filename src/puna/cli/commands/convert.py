@@ -10,7 +10,7 @@ from puna.cli.terminal import converting
 @click.option("--base", metavar="FOLDER|GGUF", help="The model of a PEFT adapter. By default, the one that it names.")
 def convert(folder: str, output: str, type: str | None, base: str | None) -> None:
     """Convert a Hugging Face folder, or a PEFT adapter, to a GGUF file."""
-    from puna.tools.convert import convert
+    from puna.tools.converting.model import convert
 
     with converting() as progress:
         convert(folder, output, type, progress, base=base)

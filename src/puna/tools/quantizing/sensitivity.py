@@ -29,8 +29,8 @@ from puna.files import home, replacing
 from puna.nn import Task
 from puna.quant import Format
 from puna.text import Tokenizer
-from puna.tools.divergence import log_softmax
-from puna.tools.passages import tokenized
+from puna.tools.measuring.divergence import log_softmax
+from puna.tools.measuring.passages import tokenized
 from puna.tools.quantizing.mixes import layer_of
 from puna.tools.quantizing.tensors import Recoder
 from puna.tools.writer import Progress

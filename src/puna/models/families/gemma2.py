@@ -3,8 +3,8 @@
 import math
 
 from puna import nn
-from puna.models import gemma
 from puna.models.checkpoint import Checkpoint
+from puna.models.families import gemma
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
 

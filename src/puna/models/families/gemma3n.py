@@ -8,8 +8,9 @@ import msgspec
 import numpy as np
 
 from puna import nn
-from puna.models import gemma, gemma4, hugging_face
+from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
+from puna.models.families import gemma, gemma4
 from puna.models.registry import converts, family
 from puna.models.settings import Count
 from puna.nn import Batch, Config, Value, Weights

@@ -10,7 +10,7 @@ import numpy as np
 
 from puna.errors import ModelFileError
 from puna.models.checkpoint import Array, Codes, Tensor
-from puna.tools.schemes import Scheme
+from puna.tools.converting.schemes import Scheme
 
 log = logging.getLogger("puna")
 

@@ -13,7 +13,7 @@ import numpy as np
 from puna.errors import ModelFileError, UnsupportedError
 from puna.models.checkpoint import Array, Tensor
 from puna.models.settings import Count, Real, Settings
-from puna.tools.folder import read_safetensors, shards
+from puna.tools.converting.folder import read_safetensors, shards
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 

@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from puna.errors import ModelFileError, RequestError, ResourceError, UnsupportedError
 from puna.files import check_output, replacing
 from puna.text import Tokenizer
-from puna.tools.divergence import Floats, in_blocks, log_softmax
-from puna.tools.passages import Chunks
+from puna.tools.measuring.divergence import Floats, in_blocks, log_softmax
+from puna.tools.measuring.passages import Chunks
 
 VERSION = 1
 _MAGIC_SIZE = 8

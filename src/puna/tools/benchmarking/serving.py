@@ -17,7 +17,7 @@ import numpy as np
 
 from puna.errors import PunaError, RequestError, UnsupportedError
 from puna.files import replacing
-from puna.tools.bench import Line
+from puna.tools.benchmarking.bench import Line
 
 log = logging.getLogger("puna")
 

@@ -15,8 +15,8 @@ from puna.errors import ModelFileError, UnsupportedError
 from puna.models.checkpoint import Array, Tensor
 from puna.models.registry import Converter, converter
 from puna.models.settings import Settings
-from puna.tools import scaled, scripted_vocabulary
-from puna.tools.schemes import Scheme, read_scheme
+from puna.tools.converting import scaled, scripted_vocabulary
+from puna.tools.converting.schemes import Scheme, read_scheme
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -10,8 +10,8 @@ import msgspec
 import puna
 from puna.errors import RequestError
 from puna.system import usable_cores
-from puna.tools.machine import processor_name
-from puna.tools.timing import Rates, time_generation
+from puna.tools.benchmarking.machine import processor_name
+from puna.tools.benchmarking.timing import Rates, time_generation
 
 if TYPE_CHECKING:
     from puna import Model

@@ -11,7 +11,7 @@ from gguf import TokenType
 from puna.errors import ModelFileError, UnsupportedError
 from puna.models.settings import Settings, Whole, read_text
 from puna.text.pretokenizers import identify
-from puna.tools import rwkv_vocabulary, scripted_vocabulary
+from puna.tools.converting import rwkv_vocabulary, scripted_vocabulary
 
 _SPACE = "▁"
 _BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")

@@ -3,8 +3,9 @@
 from functools import partial
 
 from puna import nn
-from puna.models import hugging_face, qwen
+from puna.models import hugging_face
 from puna.models.checkpoint import Array, Checkpoint
+from puna.models.families import qwen
 from puna.models.registry import converts, family
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Task, Value, Weights

@@ -1,8 +1,9 @@
 """Nomic BERT: an encoder with rope and gated layers."""
 
 from puna import nn
-from puna.models import bert, hugging_face
+from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
+from puna.models.families import bert
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
 

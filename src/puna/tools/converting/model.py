@@ -14,13 +14,13 @@ from puna.files import check_output
 from puna.models.checkpoint import Checkpoint, Tensor
 from puna.models.settings import Real, Settings, Whole
 from puna.models.vision import registry as vision
-from puna.tools import peft
-from puna.tools.encoding import write
-from puna.tools.folder import find_converter, read_weights, sources
+from puna.tools.converting import peft
+from puna.tools.converting.encoding import write
+from puna.tools.converting.folder import find_converter, read_weights, sources
+from puna.tools.converting.scaled import repacked
+from puna.tools.converting.schemes import read_scheme
+from puna.tools.converting.vocabulary import describe_vocabulary
 from puna.tools.quantizing.mixes import find_mix
-from puna.tools.scaled import repacked
-from puna.tools.schemes import read_scheme
-from puna.tools.vocabulary import describe_vocabulary
 from puna.tools.writer import Progress
 
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -48,7 +48,7 @@ def convert(
     """
     folder, out = Path(folder), Path(out)
     if peft.is_adapter(folder):
-        from puna.tools.convert_adapter import convert_adapter
+        from puna.tools.converting.adapter import convert_adapter
 
         return convert_adapter(folder, out, type, progress, None if base is None else Path(base))
     if base is not None:

@@ -15,7 +15,7 @@ from puna.engine.loading import Settings, open_backend
 from puna.errors import RequestError
 from puna.graph.layout import PAGE
 from puna.system import usable_cores
-from puna.tools.bench import Line
+from puna.tools.benchmarking.bench import Line
 
 _RUN_SECONDS = 0.02
 

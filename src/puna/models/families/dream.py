@@ -3,7 +3,7 @@
 from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.qwen import qwen
+from puna.models.families.qwen import qwen
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
 

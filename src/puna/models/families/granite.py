@@ -1,8 +1,9 @@
 """Granite 3, with or without experts: Granite 4 without its recurrent layers."""
 
-from puna.models import hugging_face, llama
+from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.granitehybrid import granitehybrid
+from puna.models.families import llama
+from puna.models.families.granitehybrid import granitehybrid
 from puna.models.registry import converts, family
 
 family("granite")(granitehybrid)

@@ -1,9 +1,10 @@
 """LLaDA-MoE: a diffusion model with the layers of Qwen 3's experts, whose weights need not add up to 1."""
 
 from puna import nn
-from puna.models import hugging_face, llada
+from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.qwen import qwen
+from puna.models.families import llada
+from puna.models.families.qwen import qwen
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
 

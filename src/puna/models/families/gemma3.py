@@ -3,8 +3,9 @@
 import math
 
 from puna import nn
-from puna.models import gemma, hugging_face
+from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
+from puna.models.families import gemma
 from puna.models.registry import converts, family
 from puna.models.settings import Settings
 from puna.nn import Batch, Config, Value, Weights

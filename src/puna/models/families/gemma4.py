@@ -7,8 +7,9 @@ import numpy as np
 
 from puna import nn
 from puna.errors import UnsupportedError
-from puna.models import gemma, hugging_face
+from puna.models import hugging_face
 from puna.models.checkpoint import Array, Checkpoint, Tensor
+from puna.models.families import gemma
 from puna.models.registry import converts, family
 from puna.models.settings import Settings, Whole
 from puna.nn import Batch, Config, Value, Weights

@@ -22,9 +22,9 @@ from puna.gguf.adapters import is_table
 from puna.models.checkpoint import Array, Checkpoint, Tensor
 from puna.models.settings import Real, Settings
 from puna.nn import Config
-from puna.tools import peft
-from puna.tools.convert import with_gguf_names
-from puna.tools.folder import find_converter
+from puna.tools.converting import peft
+from puna.tools.converting.folder import find_converter
+from puna.tools.converting.model import with_gguf_names
 from puna.tools.writer import Progress, write_file
 
 # Families whose matrices are converted by what their GGUF files also state, so that no config.json is needed.

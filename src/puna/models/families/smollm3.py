@@ -1,8 +1,8 @@
 """SmolLM3: Llama without rope in every fourth layer."""
 
 from puna import nn
-from puna.models import llama
 from puna.models.checkpoint import Checkpoint
+from puna.models.families import llama
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
 

@@ -1,0 +1,1 @@
+"""One file for each family of language models: its forward function, and its conversion."""

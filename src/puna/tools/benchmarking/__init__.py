@@ -1,0 +1,1 @@
+"""Timing models, operations and servers, and describing the machine that did it."""

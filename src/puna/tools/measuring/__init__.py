@@ -1,0 +1,1 @@
+"""What perplexity, divergence and multiple-choice scores are made of."""
