@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from puna.calls import ToolCall
 from puna.engine.engine import Answering
 from puna.engine.messages import Event, FinishReason, Logprob, Piece, Request, Rows, Usage
 from puna.errors import RequestError
 from puna.graph.step import MAX_TOP
-from puna.text.calls import ToolCall
 
 
 @dataclass(frozen=True)

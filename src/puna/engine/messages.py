@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from puna.calls import ToolCallDelta
 from puna.engine.options import Options
 from puna.nn.vision import Slots
-from puna.text.calls import ToolCallDelta
 from puna.text.guide import Guidance
 
 

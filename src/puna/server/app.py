@@ -1,14 +1,8 @@
-"""The routes of all dialects behind the guards, and running them on a socket."""
+"""The routes of all dialects behind the guards."""
 
-import ipaddress
-import signal
-import socket
-import sys
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict, replace
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-import uvicorn
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
@@ -17,77 +11,14 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from puna import store
-from puna.errors import RequestError, ResourceError
 from puna.server import page
-from puna.server.catalog import Catalog
 from puna.server.dialects import anthropic, embeddings, llama, ollama, ollama_store, openai, responses
-from puna.server.engines.messages import Json
-from puna.server.engines.pool import Pool
-from puna.server.errors import ForbiddenError, MethodError, NoRouteError, log
+from puna.server.errors import ForbiddenError, MethodError, NoRouteError
 from puna.server.exchange import Exchange, Server, route
 from puna.server.guards import Guards, Right
 from puna.server.wire import error_response
 
 _DIALECTS = (openai, responses, anthropic, ollama, ollama_store, llama, embeddings)
-_FOR_THE_FIRST = ("draft", "adapters", "chat_template", "projector", "cluster", "replicas", "stages")
-_BACKLOG = 2048
-_STALLED_SECONDS = 300
-_OPEN_FILES = 10240  # the most that macOS allows
-
-
-def serve(
-    names: Sequence[str],
-    *,
-    host: str,
-    port: int,
-    guards: Guards,
-    settings: Json,
-    keep_alive: float,
-    max_requests: int,
-    drain: int,
-) -> None:
-    """Returns after SIGTERM, once the requests in hand have finished or `drain` seconds have passed."""
-    family, address = _resolve(host, port)
-    if not ipaddress.ip_address(address[0]).is_loopback:
-        if not guards.api_key:
-            raise RequestError(f"other machines can reach {host}, so it needs a key; set PUNA_API_KEY or --api-key")
-        guards = replace(guards, hosts=guards.hosts or ["*"])  # its names are not known, and the key guards it
-    if guards.api_key and guards.api_key == guards.admin_key:
-        raise RequestError("the API key and the admin key are the same; give each its own")
-    _allow_many_connections()
-    with _listen(family, address) as listener:
-        server = Server(Catalog(names), _pool(names, settings, keep_alive), guards, max_requests)
-        config = uvicorn.Config(
-            application(server),
-            loop="asyncio",
-            http="h11",
-            ws="none",
-            log_level="warning",
-            server_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=75,  # longer than clients keep a connection, so that they are the ones to close it
-            timeout_graceful_shutdown=drain,
-        )
-        running = uvicorn.Server(config)
-        signal.signal(signal.SIGTERM, running.handle_exit)  # uvicorn raises it again when it has drained
-        name, port = listener.getsockname()[:2]
-        log.info("listening on http://%s:%d", f"[{name}]" if family == socket.AF_INET6 else name, port)
-        running.run([listener])
-
-
-def _pool(names: Sequence[str], settings: Json, keep_alive: float) -> Pool:
-    shared = dict(settings)
-    own: Json = {name: shared.pop(name) for name in _FOR_THE_FIRST if name in shared}
-    if own and not names:
-        raise RequestError(f"--{next(iter(own)).replace('_', '-')} is for the first MODEL; name one")
-    if "draft" in own:
-        own["draft"] = str(store.locate(own["draft"]))  # now, since a request must never start a download
-    if "adapters" in own:  # a PEFT folder may need its base model's config.json
-        from puna.api.adapters import located
-
-        own["adapters"] = list(map(asdict, located(own["adapters"], names[0])))
-    return Pool(shared, dict.fromkeys(names[:1], own), keep_alive)
 
 
 def application(server: Server) -> Starlette:
@@ -140,32 +71,3 @@ async def _wrong_method(request: Request, error: Exception) -> Response:
     response = error_response(path, MethodError(f"{path[:100]!r} does not take {request.method}"))
     response.headers.update(getattr(error, "headers", {}))
     return response
-
-
-def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, int]]:
-    """IPv4 comes first, since that is where clients look for localhost."""
-    try:
-        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-    except (OSError, UnicodeError) as error:
-        raise RequestError(f"cannot find the address of {host!r}: {error}") from error
-    return family, (str(address[0]), port)
-
-
-def _listen(family: socket.AddressFamily, address: tuple[str, int]) -> socket.socket:
-    try:
-        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
-    except OSError as error:
-        raise ResourceError(f"cannot listen: {error.strerror}; choose another --port or --host") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, and tokens are not held
-    if sys.platform == "linux":  # a client that reads nothing would keep its connection, and its answer, for ever
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _STALLED_SECONDS)
-    return listener
-
-
-def _allow_many_connections() -> None:
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError):  # the hard limit is lower
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, _OPEN_FILES), hard))

@@ -1,11 +1,9 @@
-import logging
 import os
 from typing import Any
 
 import click
 
 from puna.cli.flags import WithFlags, given, setting_flags
-from puna.cli.terminal import Notes
 
 
 @click.command(cls=WithFlags, flags=setting_flags)
@@ -45,16 +43,12 @@ def serve(
     Each MODEL is offered under the name given, beside those in the store. A model is loaded when it is first asked for.
     """
     from puna.cli.client import server_address
-    from puna.server import app, durations
-    from puna.server.errors import log
+    from puna.server import durations, listening
     from puna.server.guards import Guards
 
-    log.setLevel(logging.INFO)
-    log.addHandler(Notes())
-    log.propagate = False
     _, usual_host, usual_port = server_address()
     listed = [origin.strip() for origin in os.environ.get("OLLAMA_ORIGINS", "").split(",") if origin.strip()]
-    app.serve(
+    listening.serve(
         names,
         host=host or usual_host,
         port=usual_port if port is None else port,

@@ -4,7 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from puna.server.dialects import common
+from puna.calls import call_entry
+from puna.server.dialects import chats, common
 from puna.server.dialects.blocks import Block, Closed, Grew, Opened, steps
 from puna.server.dialects.common import stated
 from puna.server.engines.messages import End, Generate, Json, Render, Start
@@ -36,7 +37,7 @@ class Image(Fields, tag="image"):
 
     @property
     def url(self) -> str:
-        return common.data_url(self.source.data)
+        return chats.data_url(self.source.data)
 
 
 class Thought(Fields, tag="thinking"):
@@ -58,7 +59,7 @@ class ToolResult(Fields, tag="tool_result"):
     refused = {"status": ("completed",)}
 
     def plain(self) -> Json:
-        content, mark = common.content_of(self.content), "Error: " * bool(self.is_error)
+        content, mark = chats.content_of(self.content), "Error: " * bool(self.is_error)
         marked = mark + content if isinstance(content, str) else [{"type": "text", "text": mark}] * bool(mark) + content
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": marked}
 
@@ -71,10 +72,10 @@ class Message(Fields):
         """Each tool result becomes a message of its own."""
         blocks = [Text(self.content)] if isinstance(self.content, str) else self.content
         results = [block.plain() for block in blocks if isinstance(block, ToolResult)]
-        calls = [common.tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)]
+        calls = [call_entry(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)]
         own = stated(
             role=self.role,
-            content=common.content_of([block for block in blocks if isinstance(block, Text | Image)]),
+            content=chats.content_of([block for block in blocks if isinstance(block, Text | Image)]),
             reasoning_content="\n".join(block.thinking for block in blocks if isinstance(block, Thought)) or None,
             tool_calls=calls or None,
         )
@@ -88,7 +89,10 @@ class Tool(Fields):
     description: str | None = None
     strict: bool | None = None
 
-    refused = {**common.TOOL_EXTRAS, "input_examples": EMPTY}
+    refused = {**chats.TOOL_EXTRAS, "input_examples": EMPTY}
+
+    def definition(self) -> Json:
+        return chats.Function(self.name, self.description, self.input_schema, self.strict).definition()
 
 
 class ToolChoice(Fields):
@@ -125,13 +129,13 @@ class Conversation(Fields):
     refused = {"container": NEVER, "diagnostics": EMPTY, "inference_geo": ("global",), "mcp_servers": EMPTY}
 
     def plain(self) -> list[Json]:
-        system = [{"role": "system", "content": common.text_of(self.system)}] if self.system else []
+        system = [{"role": "system", "content": chats.text_of(self.system)}] if self.system else []
         return [*system, *(each for message in self.messages for each in message.plain())]
 
     def prompt_options(self) -> Json:
         choice = self.tool_choice
-        return common.reasoning_options(self.output_config.effort) | stated(
-            tools=[common.tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+        return chats.reasoning_options(self.output_config.effort) | stated(
+            tools=[tool.definition() for tool in self.tools],
             tool_choice={"any": "required", "tool": {"name": choice.name}}.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             reasoning={"enabled": True, "disabled": False}.get(self.thinking.type),

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from puna.server.engines.messages import CallPart, End, Event, Start, Token
+from puna.calls import ToolCallDelta
+from puna.server.engines.messages import End, Event, Start, Token
 from puna.server.exchange import Events
 
 Kind = Literal["reasoning", "text", "call"]
@@ -17,7 +18,7 @@ Kind = Literal["reasoning", "text", "call"]
 class Block:
     index: int
     kind: Kind
-    call: CallPart | None  # the first part
+    call: ToolCallDelta | None  # the first part
     parts: list[str] = field(default_factory=list)
     logprobs: list[Token] = field(default_factory=list)
     whole: bool = True  # a call may be cut short
@@ -68,7 +69,7 @@ async def steps(events: Events) -> AsyncIterator[Start | Opened | Grew | Closed 
             yield event.end
 
 
-def _parts(event: Event) -> Iterator[tuple[Kind, str, CallPart | None]]:
+def _parts(event: Event) -> Iterator[tuple[Kind, str, ToolCallDelta | None]]:
     """In the order that they were written: text comes after the rest of an open call, and before a new one."""
     if event.reasoning:
         yield "reasoning", event.reasoning, None

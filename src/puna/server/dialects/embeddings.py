@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from puna.errors import RequestError
-from puna.server.dialects import common, ollama
+from puna.server.dialects import chats, common, ollama
 from puna.server.engines.messages import Embed, Json, Prompt, Rerank, Scores, Vectors
 from puna.server.exchange import Exchange, route
 from puna.server.fields import Fields, Positive
@@ -61,8 +61,7 @@ def _plain(item: str | Item) -> str | Json:
     if isinstance(item, str):
         return item
     images = [item.image] if isinstance(item.image, str) else item.image or []
-    inline = [common.inline(image) if "://" in image[:16] else common.data_url(image) for image in images]
-    return {"text": item.text, "image": inline, "instruction": item.instruction}
+    return {"text": item.text, "image": list(map(chats.data_url, images)), "instruction": item.instruction}
 
 
 def _inputs(given: Input) -> list[Prompt | Json]:

@@ -13,9 +13,9 @@ import puna
 from puna import store
 from puna.errors import RequestError
 from puna.files import home
-from puna.server.dialects import common
-from puna.server.dialects.common import LlamaSampling
+from puna.server.dialects import chats, common
 from puna.server.dialects.openai import Chat
+from puna.server.dialects.sampling import SAMPLERS, LlamaSampling, Lora
 from puna.server.engines import messages as m
 from puna.server.engines.messages import SLOTS, Event, Json, Start
 from puna.server.errors import BusyError
@@ -82,12 +82,12 @@ class SlotFile(Fields):
 
 
 class Scales(Listing):
-    lora: list[common.Lora]
+    lora: list[Lora]
 
 
 async def complete(exchange: Exchange, body: Completion) -> Json | list[Json] | Frames:
     if isinstance(body.prompt, Illustrated):
-        images = list(map(common.data_url, body.prompt.multimodal_data))
+        images = list(map(chats.data_url, body.prompt.multimodal_data))
         return await _answer(exchange, body, [body.prompt.prompt_string], body.options() | {"images": images})
     return await _answer(exchange, body, common.prompts_of(body.prompt), body.options())
 
@@ -151,7 +151,7 @@ def _settings(exchange: Exchange, options: Json) -> Json:
     settings = {
         _NAMES.get(name, name): value for name, value in (footprint.defaults | options).items() if value is not None
     }
-    return {"n_predict": -1, "seed": -1, "samplers": list(common.SAMPLERS), "n_ctx": footprint.context} | settings
+    return {"n_predict": -1, "seed": -1, "samplers": list(SAMPLERS), "n_ctx": footprint.context} | settings
 
 
 def _picked(result: Json, paths: list[str]) -> Json:

@@ -9,12 +9,14 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from puna.calls import ToolCallDelta, merged
 from puna.errors import RequestError
-from puna.server.dialects import common
-from puna.server.dialects.common import Sampling, TopCount, stated
-from puna.server.dialects.openai import Tool
+from puna.server.dialects import chats, common
+from puna.server.dialects.chats import Tool, ToolCall
+from puna.server.dialects.common import stated
+from puna.server.dialects.sampling import Sampling, TopCount
 from puna.server.durations import seconds
-from puna.server.engines.messages import Calls, End, Event, Generate, Json, Start
+from puna.server.engines.messages import End, Event, Generate, Json, Start
 from puna.server.engines.pool import Wishes
 from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, Count, Fields
@@ -80,7 +82,7 @@ class Request(ModelRequest):
         )
 
     def chat_options(self) -> Json:
-        thinking = common.reasoning_options(self.think) if isinstance(self.think, str) else stated(reasoning=self.think)
+        thinking = chats.reasoning_options(self.think) if isinstance(self.think, str) else stated(reasoning=self.think)
         return self.writing_options() | thinking
 
 
@@ -93,7 +95,7 @@ class Prompt(Request):
     images: list[str] = []
 
     def call(self) -> Generate:
-        images = list(map(common.data_url, self.images))
+        images = list(map(chats.data_url, self.images))
         if images and self.context:
             raise RequestError("context is only tokens, so it cannot go with images; use /api/chat")
         if not self.raw and not self.suffix:
@@ -108,18 +110,6 @@ class Prompt(Request):
         return Generate(prompts=[prompt], options=options)
 
 
-class Arguments(Fields):
-    name: str
-    arguments: Json | None = None
-    index: int | None = None  # the order of the list says the same
-
-
-class ToolCall(Fields):
-    function: Arguments
-    id: str | None = None
-    type: Literal["function"] = "function"
-
-
 class Message(Fields):
     role: str
     content: str | None = None
@@ -130,13 +120,12 @@ class Message(Fields):
     images: list[str] | None = None
 
     def plain(self) -> Json:
-        calls = [common.tool_call(c.id, c.function.name, c.function.arguments or {}) for c in self.tool_calls or []]
         return stated(
             role=self.role.lower(),
             content=self.content or "",
             reasoning_content=self.thinking or None,
-            images=list(map(common.data_url, self.images or [])) or None,
-            tool_calls=calls or None,
+            images=list(map(chats.data_url, self.images or [])) or None,
+            tool_calls=[call.plain() for call in self.tool_calls or []] or None,
             name=self.tool_name or None,
             tool_call_id=self.tool_call_id or None,
         )
@@ -190,9 +179,10 @@ async def _answer(exchange: Exchange, body: Prompt | Chat, content: Callable[[Ev
 
 async def _lines(exchange: Exchange, body: Request, events: Events, content: Callable[[Event], Json]) -> Frames:
     """Ollama gives a tool call whole, and ends a stream with a line that has only the figures."""
-    start, tokens, calls = Start(prompt_tokens=0), list[int](), Calls()
+    start, tokens, unfinished = Start(prompt_tokens=0), list[int](), list[ToolCallDelta]()
     async for event in events:
-        start, event.calls = event.start or start, calls.complete(event.calls)
+        start, calls = event.start or start, merged(unfinished + event.calls)
+        event.calls, unfinished = [call for call in calls if call.done], [call for call in calls if not call.done]
         tokens += event.tokens
         said = content(event) | stated(logprobs=list(map(common.logprob, event.logprobs)) or None)
         if body.stream and (event.text or event.reasoning or event.calls or event.logprobs):

@@ -9,17 +9,17 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from puna.calls import ToolCallDelta, call_entry
 from puna.errors import RequestError, UnsupportedError
-from puna.server.dialects import common
-from puna.server.dialects.common import Function, LlamaSampling, TopCount, stated
-from puna.server.engines.messages import CallPart, End, Event, Generate, Json, Prompt, Render, Start, Token
+from puna.server.dialects import chats, common
+from puna.server.dialects.chats import Effort, Mode, Tool, ToolCall
+from puna.server.dialects.common import stated
+from puna.server.dialects.sampling import LlamaSampling, TopCount
+from puna.server.engines.messages import End, Event, Generate, Json, Prompt, Render, Start, Token
 from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, NEVER, Count, Fields, Positive
 from puna.server.streams import Frames
 from puna.store import StoredModel
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Choice = Literal["auto", "none", "required"]
 
 _COMPLETION_TOKENS = 16  # the default that OpenAI documents
 
@@ -37,18 +37,7 @@ class Image(Fields, tag="image_url"):
 
     @property
     def url(self) -> str:
-        return common.inline(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
-
-
-class Arguments(Fields):
-    name: str
-    arguments: str | Json = "{}"
-
-
-class ToolCall(Fields):
-    function: Arguments
-    id: str | None = None
-    type: Literal["function"] = "function"
+        return chats.inline(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
 
 
 class Message(Fields):
@@ -64,20 +53,14 @@ class Message(Fields):
     refused = {"audio": NEVER, "function_call": NEVER}
 
     def plain(self) -> Json:
-        calls = [common.tool_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or []]
         return stated(
             role=self.role,
-            content=common.content_of(self.content or self.refusal),
+            content=chats.content_of(self.content or self.refusal),
             name=self.name,
-            tool_calls=calls or None,
+            tool_calls=[call.plain() for call in self.tool_calls or []] or None,
             tool_call_id=self.tool_call_id,
             reasoning_content=self.reasoning_content or self.reasoning,
         )
-
-
-class Tool(Fields):
-    function: Function
-    type: Literal["function"] = "function"
 
 
 class Name(Fields):
@@ -146,7 +129,7 @@ class Chat(Request, kw_only=True):
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tools: list[Tool] = []
-    tool_choice: Choice | NamedTool | AllowedTools = "auto"
+    tool_choice: Mode | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     reasoning_budget_tokens: Annotated[int, msgspec.Meta(ge=-1)] = -1
@@ -167,11 +150,10 @@ class Chat(Request, kw_only=True):
     }
 
     def prompt_options(self) -> Json:
-        choice, tools = self.tool_choice, [tool.function.definition() for tool in self.tools]
-        mode, allowed = (choice, None) if isinstance(choice, str) else choice.limits()
-        options = common.reasoning_options(self.reasoning_effort)
+        tools = [tool.function.definition() for tool in self.tools]
+        options = chats.reasoning_options(self.reasoning_effort)
         options["template_variables"] = options.get("template_variables", {}) | self.chat_template_kwargs
-        return options | common.tool_options(tools, mode, allowed, self.parallel_tool_calls)
+        return options | chats.tool_options(tools, self.tool_choice, self.parallel_tool_calls)
 
     def options(self) -> Json:
         if self.top_logprobs and not self.logprobs:
@@ -199,8 +181,8 @@ class Completion(Request):
         options = super().options() | stated(logprobs=self.logprobs, suffix=self.suffix or None)
         if self.best_of not in (None, options.get("n", 1)):
             raise UnsupportedError("puna does not support the field best_of unless it equals n; leave it out")
-        unlimited = self.max_tokens is None and self.n_predict is None
-        return options | {"max_tokens": _COMPLETION_TOKENS} if unlimited else options
+        unstated = self.max_tokens is None and self.n_predict is None
+        return options | {"max_tokens": _COMPLETION_TOKENS} if unstated else options
 
 
 async def chat(exchange: Exchange, body: Chat) -> Json | Frames:
@@ -273,7 +255,7 @@ def _choice(event: Event, tokens: list[Token], reason: str | None, **content: Js
 
 
 def _message(event: Event) -> Json:
-    calls = [common.tool_call(call.id, call.name, call.arguments) for call in event.calls]
+    calls = [call_entry(call.id, call.name, call.arguments) for call in event.calls]
     message = {"role": "assistant", "content": event.text or (None if calls else ""), "refusal": None}
     more = stated(reasoning_content=event.reasoning or None, tool_calls=calls or None)
     return _choice(event, event.logprobs, event.end.reason if event.end else None, message=message | more)
@@ -288,9 +270,9 @@ def _deltas(event: Event) -> list[Json]:
     return [*choices, _choice(event, [], event.end.reason, delta={})] if event.end else choices
 
 
-def _call_delta(part: CallPart) -> Json:
+def _call_delta(part: ToolCallDelta) -> Json:
     rest = {"function": {"arguments": part.arguments}}
-    return {"index": part.index} | (common.tool_call(part.id, part.name, part.arguments) if part.id else rest)
+    return {"index": part.index} | (call_entry(part.id, part.name, part.arguments) if part.id else rest)
 
 
 class _Texts:

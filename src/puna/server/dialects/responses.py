@@ -7,11 +7,14 @@ from typing import Literal
 
 import msgspec
 
+from puna.calls import call_entry
 from puna.errors import PunaError, RequestError
-from puna.server.dialects import common
+from puna.server.dialects import chats, common
 from puna.server.dialects.blocks import Block, Closed, Grew, Opened, steps
-from puna.server.dialects.common import Function, TopCount, stated
-from puna.server.dialects.openai import CacheOptions, Choice, Effort, Format, StreamOptions
+from puna.server.dialects.chats import Effort, Function, Mode
+from puna.server.dialects.common import stated
+from puna.server.dialects.openai import CacheOptions, Format, StreamOptions
+from puna.server.dialects.sampling import TopCount
 from puna.server.engines.messages import End, Generate, Json, Render, Start
 from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, NEVER, Fields, Positive
@@ -36,7 +39,7 @@ class Part(Fields):
 
     @property
     def url(self) -> str | None:
-        return common.inline(self.image_url or "") if self.type == "input_image" else None
+        return chats.inline(self.image_url or "") if self.type == "input_image" else None
 
 
 class Item(Fields):
@@ -56,14 +59,14 @@ class Item(Fields):
     def plain(self) -> Json:
         match self.type:
             case "reasoning":
-                return {"role": "assistant", "reasoning_content": common.content_of(self.content or self.summary)}
+                return {"role": "assistant", "reasoning_content": chats.content_of(self.content or self.summary)}
             case "function_call":
-                return {"role": "assistant", "tool_calls": [common.tool_call(self.call_id, self.name, self.arguments)]}
+                return {"role": "assistant", "tool_calls": [call_entry(self.call_id, self.name, self.arguments)]}
             case "function_call_output":
-                return {"role": "tool", "tool_call_id": self.call_id, "content": common.content_of(self.output)}
+                return {"role": "tool", "tool_call_id": self.call_id, "content": chats.content_of(self.output)}
         if self.role is None:
             raise RequestError("a message in input has no role; give it one")
-        return {"role": self.role, "content": common.content_of(self.content)}
+        return {"role": self.role, "content": chats.content_of(self.content)}
 
 
 class Tool(Function, kw_only=True):
@@ -112,7 +115,7 @@ class Request(Fields):
     text: Text = msgspec.field(default_factory=Text)
     reasoning: Reasoning = msgspec.field(default_factory=Reasoning)
     tools: list[Tool] = []
-    tool_choice: Choice | NamedTool | AllowedTools = "auto"
+    tool_choice: Mode | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, str] = {}
@@ -141,10 +144,9 @@ class Request(Fields):
         return [{"content": ""} | message for message in messages]
 
     def prompt_options(self) -> Json:
-        choice = self.tool_choice
-        mode, allowed = (choice, None) if isinstance(choice, str) else choice.limits()
-        tools = common.tool_options([tool.definition() for tool in self.tools], mode, allowed, self.parallel_tool_calls)
-        return tools | common.reasoning_options(self.reasoning.effort)
+        tools = [tool.definition() for tool in self.tools]
+        options = chats.tool_options(tools, self.tool_choice, self.parallel_tool_calls)
+        return options | chats.reasoning_options(self.reasoning.effort)
 
     def options(self) -> Json:
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include

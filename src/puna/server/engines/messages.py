@@ -12,6 +12,7 @@ from typing import Any, Literal
 import msgspec
 
 from puna import errors
+from puna.calls import ToolCallDelta
 from puna.server.errors import EngineError
 from puna.store import StoredModel
 
@@ -156,32 +157,6 @@ class Token(Data):
         return self.data.decode(errors="replace")
 
 
-class CallPart(Data):
-    """Some more of a tool call. Its first part has the id and name, and a call that is never `done` was cut short."""
-
-    index: int
-    arguments: str = ""
-    id: str | None = None
-    name: str | None = None
-    done: bool = False
-
-
-class Calls:
-    """Joins the parts of one choice's tool calls."""
-
-    def __init__(self) -> None:
-        self._parts: dict[int, list[CallPart]] = {}
-
-    def complete(self, parts: list[CallPart]) -> list[CallPart]:
-        """Take some more parts, and give each call that they finish as a single one."""
-        for part in parts:
-            self._parts.setdefault(part.index, []).append(part)
-        return [
-            msgspec.structs.replace(whole[0], arguments="".join(part.arguments for part in whole), done=True)
-            for whole in (self._parts[part.index] for part in parts if part.done)
-        ]
-
-
 class Start(Data):
     """`tokens` and `text` are the prompt's, if asked for."""
 
@@ -216,7 +191,7 @@ class Event(Data):
     start: Start | None = None
     reasoning: str = ""
     text: str = ""
-    calls: list[CallPart] = []
+    calls: list[ToolCallDelta] = []
     tokens: list[int] = []
     logprobs: list[Token] = []
     end: End | None = None

@@ -11,7 +11,8 @@ from typing import Any
 from msgspec.structs import replace
 
 import puna
-from puna.server.engines.messages import CallPart, Calls, End, Event, Generate, Json, Prompt, Start, Token
+from puna.calls import merged
+from puna.server.engines.messages import End, Event, Generate, Json, Prompt, Start, Token
 from puna.server.engines.slots import Slots
 
 _PROMPT_OPTIONS = {"tools", "reasoning", "template_variables"}
@@ -48,7 +49,7 @@ async def generate(model: puna.Model, slots: Slots, call: Generate, give: Callab
         for task in tasks:
             task.cancel()
     for choice in sorted(kept):
-        give(_merged(kept[choice]))
+        give(_whole(kept[choice]))
 
 
 async def _write(
@@ -163,20 +164,21 @@ def _event(model: puna.Model, piece: puna.Piece, choice: _Counts) -> Event:
         choice=piece.choice,
         reasoning=piece.reasoning,
         text=piece.text,
-        calls=[CallPart(**asdict(delta)) for delta in piece.tool_calls],
+        calls=piece.tool_calls,
         tokens=piece.tokens,
         logprobs=[_scored(model, score) for score in piece.logprobs],
         end=end,
     )
 
 
-def _merged(events: list[Event]) -> Event:
+def _whole(events: list[Event]) -> Event:
+    """A call that was cut short is left out, since its text follows as content."""
     return replace(
         events[-1],
         start=events[0].start,
         reasoning="".join(event.reasoning for event in events),
         text="".join(event.text for event in events),
-        calls=Calls().complete([part for event in events for part in event.calls]),
+        calls=[call for call in merged(part for event in events for part in event.calls) if call.done],
         tokens=[token for event in events for token in event.tokens],
         logprobs=[token for event in events for token in event.logprobs],
     )

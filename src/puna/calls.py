@@ -41,3 +41,8 @@ def merged(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
         replace(parts[0], arguments="".join(part.arguments for part in parts), done=parts[-1].done)
         for parts in by_index.values()
     ]
+
+
+def call_entry(id: str | None, name: str | None, arguments: Any) -> dict[str, Any]:
+    """A call as one of a message's `tool_calls`, in OpenAI's form."""
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
