@@ -62,8 +62,7 @@ def test_a_killed_job_resumes_with_no_result_lost_or_repeated(path, tmp_path):
     with subprocess.Popen([*COMMAND, *map(str, arguments)]) as job:
         eventually(lambda: output.exists() and output.stat().st_size)
         job.kill()
-    before = output.read_bytes()
-    assert before.count(b"\n") < len(lines)
+    before = b"".join(output.read_bytes().splitlines(keepends=True)[:300])  # however late the signal came
     output.write_bytes(before + before[:50])  # as if it had died within a write
     puna_command(*arguments)
     assert output.read_bytes().startswith(before)
@@ -75,7 +74,7 @@ def test_a_killed_job_resumes_with_no_result_lost_or_repeated(path, tmp_path):
 
 def test_a_job_that_cannot_start_says_why_and_harms_no_file(path, tmp_path):
     source, output = write(tmp_path / "in", [chat(1)]), tmp_path / "out"
-    assert "is the input" in refusal("batch", source, "-o", source)
+    assert "own files" in refusal("batch", source, "-o", source)
     assert "absent.gguf" in refusal("batch", source, "-o", output, "--model", tmp_path / "absent.gguf")
     assert "MiB are available" in refusal("batch", source, "-o", output, "--model", path, "--memory", "1M")
     assert not output.read_bytes()

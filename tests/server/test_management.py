@@ -5,11 +5,8 @@ from pathlib import Path
 
 import ollama
 import pytest
-from click.testing import CliRunner
-from support.command import puna_command
+from support.command import puna_here
 from support.hub import digest
-
-from puna.cli import main
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -44,12 +41,11 @@ def test_create_copy_and_delete(ollama_client, running, model):
         ollama_client.delete("made")
 
 
-def test_requires_is_enforced(server, ollama_client, model):
-    ollama_client.create("new", files={"tiny.gguf": ollama_client.create_blob(model)})
-    for version, status in (("0.100.0", 400), ("0.9.0", 200)):
-        server.send("/api/create", {"model": "new", "from": "new", "requires": version})
-        response = server.send("/api/generate", {"model": "new", "keep_alive": "1ms"})
-        assert (response.status_code, "REQUIRES" in response.text) == (status, status == 400)
+def test_a_model_runs_whatever_ollama_it_requires(ollama_client, server, model):
+    files = {"tiny.gguf": ollama_client.create_blob(model)}
+    server.post("/api/create", {"model": "new", "files": files, "requires": "0.100.0", "stream": False})
+    assert server.post("/api/show", {"model": "new"})["requires"] == "0.100.0"
+    server.assert_answers("new")
     ollama_client.delete("new")
 
 
@@ -86,29 +82,24 @@ def test_pull_run_and_push(ollama_client, registry, model):
 def test_ps_and_stop_on_the_command_line(running, embedder, monkeypatch):
     monkeypatch.setenv("OLLAMA_HOST", running.url)
     running.http.post("/api/embed", {"model": embedder, "keep_alive": -1})
-    assert embedder in puna_command("ps")[0]
-    puna_command("stop", embedder)
+    assert embedder in puna_here("ps")
+    puna_here("stop", embedder)
     assert embedder not in running.loaded()
 
 
 def test_the_verbs_act_on_the_server_that_is_named(running, registry, model, greedy, tmp_path, monkeypatch):
-    def puna(*arguments, status=0):
-        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result.stderr if status else result.stdout
-
     monkeypatch.setenv("OLLAMA_HOST", running.url)
     monkeypatch.setenv("PUNA_HOME", str(tmp_path / "unused"))
     registry.add("library/base:latest", model=Path(model).read_bytes(), license=b"MIT")
     texts = {"named": "FROM base\nSYSTEM Be brief.", "drafted": f"FROM {model}\nDRAFT {greedy}\nPARAMETER top_k 3"}
     for name, text in texts.items():
         (tmp_path / name).write_text(text)
-        puna("create", name, "-f", tmp_path / name, *["--draft-quantize", "f16"] * (name == "drafted"))
-    assert puna("show", "named", "--system") == "Be brief.\n" and "MIT" in puna("show", "named", "-v")
-    assert "DRAFT" in puna("show", "drafted", "--modelfile")
-    puna("cp", "named", "owner/sent")
-    puna("push", "owner/sent")
-    assert "owner/sent:latest" in registry.manifests and "owner/sent:latest" in puna("list")
-    assert "absent" in puna("pull", "absent", status=1)
-    puna("rm", "named", "drafted", "base", "owner/sent")
-    assert "not found" in puna("rm", "named", status=1) and not (tmp_path / "unused").exists()
+        puna_here("create", name, "-f", tmp_path / name, *["--draft-quantize", "f16"] * (name == "drafted"))
+    assert puna_here("show", "named", "--system") == "Be brief.\n" and "MIT" in puna_here("show", "named", "-v")
+    assert "DRAFT" in puna_here("show", "drafted", "--modelfile")
+    puna_here("cp", "named", "owner/sent")
+    puna_here("push", "owner/sent")
+    assert "owner/sent:latest" in registry.manifests and "owner/sent:latest" in puna_here("list")
+    assert "absent" in puna_here("pull", "absent", status=1)
+    puna_here("rm", "named", "drafted", "base", "owner/sent")
+    assert "not found" in puna_here("rm", "named", status=1) and not (tmp_path / "unused").exists()

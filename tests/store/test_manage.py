@@ -211,3 +211,8 @@ def test_a_damaged_model_is_named_and_can_be_removed(base, home):
     store.delete("base")
     with pytest.raises(ModelNotFoundError):
         store.delete("base")
+
+
+def test_a_models_own_messages_hold_no_images(base):
+    with pytest.raises(RequestError, match="cannot hold images"):
+        store.create("x", Recipe(base="base", messages=[{"role": "user", "content": "Hi", "images": ["AA=="]}]))

@@ -199,3 +199,11 @@ def test_a_sign_in_that_is_denied_names_the_key(registry, monkeypatch):
     with pytest.raises(ModelNotFoundError, match=r"denies access.*id_ed25519\.pub"):
         store.pull("tiny")
     assert [path.partition("?")[0] for _, path, _ in registry.requests][1:] == ["/token"]
+
+
+def test_a_mirrors_password_is_in_no_error(registry, monkeypatch):
+    monkeypatch.setenv("PUNA_REGISTRY", f"http://ada:quince@{registry.host}")
+    registry.respond = lambda request, path: None
+    with pytest.raises(ModelNotFoundError, match=r"connection to 127\.0\.0\.1 failed") as failure:
+        store.pull("tiny")
+    assert "quince" not in str(failure.value)

@@ -4,38 +4,33 @@ import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from click.testing import CliRunner
+from starlette.datastructures import Headers
+from support.command import puna_here
 from support.hub import Server, running
 from support.stores import put, weights
 
 from puna import store
-from puna.cli import main
-
-
-def puna(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.stderr if status else result.stdout
+from puna.server.guards import Guards, Right
 
 
 def test_a_model_from_pull_to_push(registry, tmp_path):
     registry.add("library/tiny:1b", model=weights(1), system=b"Be \x1b[31mbrief.", license=b"MIT")
-    puna("pull", "tiny:1b")
+    puna_here("pull", "tiny:1b")
     modelfile = put(tmp_path / "Modelfile", b'\xef\xbb\xbffrom tiny:1b\r\nSYSTEM """a\r\nb"""\r\nPARAMETER top_k 3\r\n')
-    puna("create", "mine", "-f", modelfile)
-    assert puna("show", "mine", "--system") == "a\nb\n" and puna("show", "mine", "--license") == "MIT\n"
-    assert ["top_k", "3"] in [line.split() for line in puna("show", "mine", "-v").splitlines()]
-    assert "\x1b" not in puna("show", "tiny:1b") + puna("show", "tiny:1b", "--modelfile")
+    puna_here("create", "mine", "-f", modelfile)
+    assert puna_here("show", "mine", "--system") == "a\nb\n" and puna_here("show", "mine", "--license") == "MIT\n"
+    assert ["top_k", "3"] in [line.split() for line in puna_here("show", "mine", "-v").splitlines()]
+    assert "\x1b" not in puna_here("show", "tiny:1b") + puna_here("show", "tiny:1b", "--modelfile")
 
     target = f"{registry.host}/ada/mine"
-    puna("cp", "mine", target)
-    puna("push", target, "--insecure")
+    puna_here("cp", "mine", target)
+    puna_here("push", target, "--insecure")
     assert "ada/mine:latest" in registry.manifests
-    puna("rm", target, "tiny:1b")
-    header, row = (line.split() for line in puna("ls").splitlines())
+    puna_here("rm", target, "tiny:1b")
+    header, row = (line.split() for line in puna_here("ls").splitlines())
     assert header[:2] == ["NAME", "ID"] and row[:4] == ["mine:latest", store.find("mine").digest[:12], "400", "KB"]
-    assert len(puna("list", "other").splitlines()) == 1
-    assert "not found" in puna("rm", "tiny:1b", status=1)
+    assert len(puna_here("list", "other").splitlines()) == 1
+    assert "not found" in puna_here("rm", "tiny:1b", status=1)
 
 
 class Ollama(Server):
@@ -51,15 +46,34 @@ class Ollama(Server):
 def test_ps_and_stop_ask_the_server(monkeypatch):
     with running(Ollama()) as server:
         monkeypatch.setenv("OLLAMA_HOST", server.host)
-        assert " ".join(puna("ps").splitlines()[1].split()) == f"m:1b {'d' * 12} 2.0 GB 100% CPU 64 4 minutes from now"
-        puna("stop", "m:1b")
+        assert (
+            " ".join(puna_here("ps").splitlines()[1].split())
+            == f"m:1b {'d' * 12} 2.0 GB 100% CPU 64 4 minutes from now"
+        )
+        puna_here("stop", "m:1b")
         assert server.asked["keep_alive"] == 0
-        assert "no such model" in puna("stop", "other", status=1)
+        assert "no such model" in puna_here("stop", "other", status=1)
         server.respond = lambda request, path: None
-        assert "puna serve" in puna("ps", status=1)
+        assert "puna serve" in puna_here("ps", status=1)
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1:port", "ftp://127.0.0.1"])
 def test_a_bad_address_is_named(monkeypatch, host):
     monkeypatch.setenv("OLLAMA_HOST", host)
-    assert "OLLAMA_HOST" in puna("ps", status=1)
+    assert "OLLAMA_HOST" in puna_here("ps", status=1)
+
+
+def test_a_key_may_end_in_a_line_break_and_is_never_shown(monkeypatch):
+    with running(Ollama()) as server:
+        monkeypatch.setenv("OLLAMA_HOST", server.host)
+        monkeypatch.setenv("PUNA_ADMIN_KEY", "quince\r\n")
+        puna_here("ps")
+        sent = Headers({"authorization": server.requests[0][-1]["Authorization"]})
+        Guards(admin_key="quince\r").check_right(sent, Right.MANAGE)
+        monkeypatch.setenv("PUNA_ADMIN_KEY", "quince\njam")
+        assert "quince" not in puna_here("ps", status=1)
+
+
+def test_a_file_is_shown_with_the_projector_beside_it(tmp_path):
+    put(tmp_path / "mmproj-m.gguf", weights(2, "clip"))
+    assert "vision" in puna_here("show", put(tmp_path / "m.gguf", weights(1)))

@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+from click.testing import CliRunner
+
+from puna.cli import main
+
 COMMAND = [sys.executable, "-m", "puna"]
 
 
@@ -19,3 +23,10 @@ def refusal(*arguments, input=b""):
     out, err = puna_command(*arguments, input=input, status=1)
     assert out == "" and err.startswith("Error: ") and err.count("\n") == 1, err
     return err
+
+
+def puna_here(*arguments, status=0):
+    """The command in this process, which is quicker. Its output, or its error output if it is to fail."""
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.stderr if status else result.stdout

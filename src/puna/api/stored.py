@@ -9,7 +9,6 @@ from puna.store import Source, parameters
 
 
 def settings(source: Source, metadata: Metadata, given: dict[str, Any]) -> dict[str, Any]:
-    source.check_version()
     stated = parameters.settings(source.parameters)
     if "context" in stated:  # Ollama's models may state more than they were trained on
         trained = metadata.integer(f"{metadata.text('general.architecture')}.context_length", stated["context"])

@@ -9,7 +9,7 @@ from puna import store
 from puna.batch.answering import Answerer
 from puna.batch.requests import Request, Requests
 from puna.batch.results import Result, refusal, resuming
-from puna.errors import RequestError
+from puna.files import check_output
 from puna.server.engines.messages import Json
 from puna.store import StoredModel
 
@@ -23,8 +23,7 @@ class Tally(NamedTuple):
 def run(source: Path, target: Path, model: str | None, settings: Json, progress: Callable[[int, int], None]) -> Tally:
     """`settings` are keywords of `puna.load`. `progress` is given the number of results, and of requests."""
     requests = Requests(source, model)
-    if target.exists() and target.samefile(source):
-        raise RequestError("the output is the input; choose another")
+    check_output(target, [source])
     ids = {request.id for request in requests}
     with resuming(target, ids) as results:
         earlier = len(results.failed)
@@ -33,16 +32,11 @@ def run(source: Path, target: Path, model: str | None, settings: Json, progress:
                 results.add(refusal(request))
         if requests.model and len(results.failed) < len(ids):
             waiting = (request for request in requests if request.id not in results.failed)
-            with closing(_answers(_stored(requests.model), settings, waiting)) as answers:
+            with closing(_answers(store.as_stored(requests.model), settings, waiting)) as answers:
                 for result in answers:
                     results.add(result)
                     progress(len(results.failed), len(ids))
     return Tally(len(results.failed), sum(results.failed.values()), earlier)
-
-
-def _stored(name: str) -> StoredModel:
-    source = store.resolve(name)
-    return source if isinstance(source, StoredModel) else store.under_name(name, source)
 
 
 def _answers(model: StoredModel, settings: Json, requests: Iterable[Request]) -> Generator[Result, None, None]:

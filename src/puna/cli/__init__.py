@@ -15,6 +15,7 @@ from puna.cli import commands
 from puna.cli.terminal import Notes, one_line
 
 _CLOSED = "the output was closed"
+_ALIASES = {"ls": "list", "start": "serve"}  # as in Ollama
 
 
 class _Failure(click.ClickException):
@@ -30,9 +31,9 @@ class _Verbs(click.Group):
         return [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if (verb := _ALIASES.get(cmd_name, cmd_name)) not in self.list_commands(ctx):
             return None
-        return getattr(import_module(f"{commands.__name__}.{cmd_name}"), cmd_name)
+        return getattr(import_module(f"{commands.__name__}.{verb}"), verb)
 
     def invoke(self, ctx: click.Context) -> Any:
         if sys.stdout is None:

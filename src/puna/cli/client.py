@@ -174,9 +174,8 @@ def _open(method: str, path: str, body: Body) -> Iterator[http.client.HTTPRespon
     """A successful response. No proxy is used and no redirect is followed, so the key goes to that server alone."""
     url, host, port = server_address()
     connect = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    headers = {"Content-Type": "application/json" if isinstance(body, dict) else "application/octet-stream"}
-    if key := os.environ.get("PUNA_ADMIN_KEY") or os.environ.get("PUNA_API_KEY"):
-        headers["Authorization"] = f"Bearer {key}"
+    headers = {"Content-Type": b"application/json" if isinstance(body, dict) else b"application/octet-stream"}
+    headers |= _authorization()
     content = msgspec.json.encode(body) if isinstance(body, dict) else body
     try:
         with closing(connect(_ANY_ADDRESS.get(host, host), port, timeout=_SECONDS, blocksize=1 << 20)) as connection:
@@ -190,6 +189,14 @@ def _open(method: str, path: str, body: Body) -> Iterator[http.client.HTTPRespon
         ) from error
     except msgspec.DecodeError as error:
         raise PunaError(f"the server at {host}:{port} does not answer as Ollama's API does: {error}") from error
+
+
+def _authorization() -> dict[str, bytes]:
+    """The key is checked here, since http.client would quote it in its error."""
+    key = (os.environ.get("PUNA_ADMIN_KEY") or os.environ.get("PUNA_API_KEY", "")).strip()
+    if not key.isprintable():
+        raise RequestError("the key in PUNA_ADMIN_KEY or PUNA_API_KEY has a control character; remove it")
+    return {"Authorization": f"Bearer {key}".encode()} if key else {}
 
 
 def _refusal(response: http.client.HTTPResponse, place: str) -> PunaError:

@@ -1,21 +1,20 @@
-"""Flags for load settings and generation options, made from the structs that define them."""
+"""Flags for load settings and generation options."""
 
 import json
 import os
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import puna
-from puna.cli.terminal import converting, read_text
-
-if TYPE_CHECKING:
-    from msgspec.inspect import Field, Type
+from puna.cli.progress import progress_bar
+from puna.cli.terminal import read_text
 
 FILE = click.Path(exists=True, dir_okay=False)
+insecure_flag = click.option("--insecure", is_flag=True, help="Speak plain HTTP to the registry in the name.")
 
 
 class WithFlags(click.Command):
@@ -35,6 +34,7 @@ class WithFlags(click.Command):
 
 def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[click.Option]:
     """The keywords of `puna.load`."""
+    from puna.cli.struct_flags import struct_flags
     from puna.engine.loading import Settings
 
     sizes = {
@@ -44,7 +44,7 @@ def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[cli
         "gpu_memory": click.Option(["--gpu-memory"], type=parse_size, metavar="SIZE", help="The same for each GPU."),
     }
     flags = [
-        *(sizes.get(flag.name or "", flag) for flag in _struct_flags(Settings)),
+        *(sizes.get(flag.name or "", flag) for flag in struct_flags(Settings)),
         click.Option(["--draft"], metavar="MODEL", help="A small model of the same vocabulary, to guess ahead."),
         click.Option(
             ["adapters", "--adapter", "--lora", "--control-vector"],
@@ -82,9 +82,10 @@ def measuring_flags() -> list[click.Option]:
 
 def option_flags() -> list[click.Option]:
     """The options of a generation."""
+    from puna.cli.struct_flags import struct_flags
     from puna.engine.options import Options
 
-    return _struct_flags(Options)
+    return struct_flags(Options)
 
 
 def structure_flags() -> list[click.Option]:
@@ -94,7 +95,12 @@ def structure_flags() -> list[click.Option]:
         return click.Option([names], default=None, help=help, **more)
 
     return [
-        flag("--schema", 'A JSON schema for the answer, or "json" for any object.', type=_schema, metavar="JSON|@FILE"),
+        flag(
+            "--schema",
+            'A JSON schema for the answer, or "json" for any object.',
+            type=parse_schema,
+            metavar="JSON|@FILE",
+        ),
         flag("--regex", "A regular expression for the whole answer."),
         flag("--grammar", "A GBNF grammar for the answer.", type=_text, metavar="GBNF|@FILE"),
         flag("--suffix", "With --raw, fill in the text between the prompt and this.", type=_text, metavar="TEXT|@FILE"),
@@ -118,9 +124,11 @@ def _json(value: str) -> Any:
     return json.loads(_text(value))
 
 
-def _schema(value: str) -> Any:
-    # The empty schema would look like a flag that was not given.
-    return "json" if value.lower() == "json" else True if (schema := _json(value)) == {} else schema
+def parse_schema(value: str) -> Any:
+    if value.lower() == "json":
+        return "json"
+    schema = _json(value)
+    return True if schema == {} else schema  # the empty one would look like a flag that was not given
 
 
 def given(values: Mapping[str, Any], flags: list[click.Option] | None = None) -> dict[str, Any]:
@@ -131,77 +139,8 @@ def given(values: Mapping[str, Any], flags: list[click.Option] | None = None) ->
 
 def load(name: str, values: Mapping[str, Any]) -> "puna.Model":
     settings = given(values, setting_flags())
-    with converting("Preparing") as progress:
+    with progress_bar("Preparing") as progress:
         return puna.load(name, progress=progress, **settings)
-
-
-def _struct_flags(struct: type) -> list[click.Option]:
-    from msgspec import inspect
-
-    described = inspect.type_info(struct)
-    assert isinstance(described, inspect.StructType)
-    return [_flag(field) for field in described.fields]
-
-
-def _flag(field: "Field") -> click.Option:
-    from msgspec import NODEFAULT, inspect
-
-    name, (kind, description) = field.name.replace("_", "-"), _unwrapped(field.type)
-    default = field.default if field.default_factory is NODEFAULT else field.default_factory()
-    names, keywords = [f"--{name}"], dict[str, Any](default=None)
-    match kind:
-        case inspect.BoolType():
-            names, default = [f"--{name}/--no-{name}"], "on" if default else "off"
-        case inspect.ListType(item_type=item):
-            keywords |= {"type": _parser(item), "multiple": True}
-        case inspect.DictType(key_type=inspect.IntType() as key, value_type=value):
-            keywords |= {"multiple": True, "metavar": "KEY=VALUE", "callback": _pairs(_parser(key), _parser(value))}
-        case _:
-            keywords["type"] = _parser(kind)
-    shown = default if isinstance(default, str) else json.dumps(default)
-    notes = [
-        description,
-        "Repeatable." if "multiple" in keywords else "",
-        "" if default in (None, [], {}) else f"[{shown}]",
-    ]
-    return click.Option(names, help=" ".join(filter(None, notes)), **keywords)
-
-
-def _unwrapped(kind: "Type") -> tuple["Type", str]:
-    """A type without its "or None" and its annotations, and the description among those."""
-    from msgspec import inspect
-
-    match kind:
-        case inspect.UnionType(types=types):
-            return _unwrapped(next(member for member in types if not isinstance(member, inspect.NoneType)))
-        case inspect.Metadata(type=inner, extra_json_schema=schema):
-            return _unwrapped(inner)[0], (schema or {}).get("description", "")
-    return kind, ""
-
-
-def _parser(kind: "Type") -> Any:
-    """Whatever is not a number or text is given as JSON. Limits are left for the API to check."""
-    from msgspec import inspect
-
-    match _unwrapped(kind)[0]:
-        case inspect.IntType():
-            return click.INT
-        case inspect.FloatType():
-            return click.FLOAT
-        case inspect.LiteralType(values=values):
-            return click.Choice(values, case_sensitive=False)
-        case inspect.StrType():
-            return click.STRING
-    return json.loads
-
-
-def _pairs(key: Any, value: Any) -> Callable[..., dict[Any, Any]]:
-    def parse(ctx: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> dict[Any, Any]:
-        if not all("=" in text for text in texts):
-            raise click.BadParameter("write it as KEY=VALUE")
-        return {key(left, flag, ctx): value(right, flag, ctx) for left, _, right in (t.partition("=") for t in texts)}
-
-    return parse
 
 
 def parse_size(text: str) -> int:

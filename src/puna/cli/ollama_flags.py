@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from puna.cli.flags import WithFlags, structure_flags
-from puna.cli.jobs import showing_progress
+from puna.cli.flags import WithFlags, parse_schema
+from puna.cli.progress import progress_steps
 from puna.cli.terminal import note
 from puna.errors import ModelNotFoundError
 
@@ -24,9 +24,8 @@ class WithOllamaFlags(WithFlags):
 
 def ollama_flags() -> list[click.Option]:
     think = click.Choice(["true", "false", *_LEVELS], case_sensitive=False)
-    schema = next(flag.type for flag in structure_flags() if flag.name == "schema")
     return [
-        click.Option(["--format"], type=schema, metavar="json|SCHEMA", help="The same as --schema."),
+        click.Option(["--format"], type=parse_schema, metavar="json|SCHEMA", help="The same as --schema."),
         click.Option(["--think"], type=think, help="Whether to reason, or how hard: --think or --think=VALUE."),
         click.Option(["--hidethinking"], is_flag=True, help="Do not show the reasoning."),
         click.Option(["--insecure"], is_flag=True, help="Pull an absent model over plain HTTP."),
@@ -60,7 +59,7 @@ def pull_insecurely(name: str) -> None:
         if not os.path.exists(name):
             store.find(name)
     except ModelNotFoundError:
-        with showing_progress() as progress:
+        with progress_steps() as progress:
             store.pull(name, progress=progress, insecure=True, any_host=True)
 
 

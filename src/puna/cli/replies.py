@@ -3,7 +3,7 @@
 import time
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 import puna
@@ -19,6 +19,7 @@ class Printer:
     def __init__(self, model: "Model", verbose: bool, shows_reasoning: bool) -> None:
         self._context, self._verbose, self._shows_reasoning = model.context, verbose, shows_reasoning
         self._texts: list[str] = []
+        self._reasoning = False  # whether a line of it is open
         self._start = time.perf_counter()
 
     @property
@@ -26,26 +27,41 @@ class Printer:
         return "".join(self._texts)
 
     def stream(self, pieces: Generator["Piece", None, None]) -> None:
-        first, reasoning, calls = None, False, []
+        first, calls = None, []
         try:
             with closing(pieces):
                 for piece in pieces:
                     first = first or time.perf_counter()
-                    if (piece.reasoning and self._shows_reasoning) or (
-                        reasoning and (piece.text or piece.finish_reason)
-                    ):
-                        reasoning = not piece.text and not piece.finish_reason
-                        write_reasoning(piece.reasoning + "\n" * (not reasoning))
+                    self._reason(piece)
                     calls += piece.tool_calls
                     self._texts.append(piece.text)
                     write(piece.text)
         finally:
             if first and not self.text.endswith("\n") and (self.text or not calls):
                 write("\n")
-        write_calls(puna.ToolCall.gather(calls))
-        self.report(piece, first)
+        _write_calls(puna.ToolCall.gather(calls))
+        self._report(piece, first)
 
-    def report(self, last: "Piece | Reply", first_token: float | None = None) -> None:
+    def choices(self, reply: "Reply", as_json: bool) -> None:
+        for number, choice in enumerate(reply.choices, 1):
+            shown = choice if self._shows_reasoning else replace(choice, reasoning="")
+            if as_json:
+                write_json({name: value for name, value in asdict(shown).items() if name != "choices"})
+            else:
+                write_reasoning(shown.reasoning + "\n" * bool(shown.reasoning))
+                write(f"[{number}] {shown.text}\n")
+                _write_calls(shown.tool_calls)
+            self._report(choice)
+
+    def _reason(self, piece: "Piece") -> None:
+        if piece.reasoning and self._shows_reasoning:
+            write_reasoning(piece.reasoning)
+            self._reasoning = True
+        if self._reasoning and (piece.text or piece.finish_reason):
+            write_reasoning("\n")
+            self._reasoning = False
+
+    def _report(self, last: "Piece | Reply", first_token: float | None = None) -> None:
         assert last.usage
         usage, end = last.usage, time.perf_counter()
         if last.finish_reason == "length":
@@ -62,7 +78,7 @@ class Printer:
                 note(f"{reply} {_pace(max(0, usage.completion_tokens - 1), end - first_token)}")
 
 
-def write_calls(calls: list["ToolCall"]) -> None:
+def _write_calls(calls: list["ToolCall"]) -> None:
     for call in calls:
         write_json(asdict(call))
 

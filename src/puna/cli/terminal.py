@@ -4,8 +4,6 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import click
@@ -38,11 +36,6 @@ def write_json(value: object) -> None:
     click.echo(json.dumps(value))
 
 
-def write_fields(fields: Mapping[str, object]) -> None:
-    for name, value in fields.items():
-        click.echo(f"{name:<14}{one_line(value)}")
-
-
 def note(message: object) -> None:
     click.secho(one_line(message), err=True, dim=True)
 
@@ -50,10 +43,6 @@ def note(message: object) -> None:
 class Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(f"{record.levelname.capitalize()}: {record.getMessage()}")
-
-
-def size(count: int) -> str:
-    return f"{count / (1 << 20):,.0f} MiB"
 
 
 def interactive() -> bool:
@@ -67,21 +56,3 @@ def read_text(path: str = "-") -> str:
     if path != "-":
         return read_user_text(Path(path))
     return "" if sys.stdin is None else read_user_text(sys.stdin.fileno())
-
-
-@contextmanager
-def converting(label: str = "Converting") -> Iterator[Callable[[int, int], None]]:
-    """A progress callback whose bar appears only if it is called."""
-    with ExitStack() as stack:
-        bar = None
-
-        def advance(done: int, total: int) -> None:
-            nonlocal bar
-            if bar is None:
-                bar = stack.enter_context(click.progressbar(length=total, label=label, file=sys.stderr))
-            bar.update(done - bar.pos)
-            if done == total:
-                stack.close()
-                bar = None
-
-        yield advance

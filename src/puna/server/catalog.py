@@ -11,11 +11,9 @@ class Catalog:
     """Only the command line's names may be paths or start downloads."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        sources = {name: store.resolve(name) for name in names}
-        self._given_names = {each.name: name for name, each in sources.items() if isinstance(each, StoredModel)}
-        self._files = {
-            name: store.under_name(name, each) for name, each in sources.items() if not isinstance(each, StoredModel)
-        }
+        given = {name: store.as_stored(name) for name in names}
+        self._files = {name: model for name, model in given.items() if model.origin == "file"}
+        self._given_names = {model.name: name for name, model in given.items() if name not in self._files}
         self.first = next(iter(names), None)
 
     def find(self, name: str) -> StoredModel:

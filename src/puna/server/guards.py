@@ -63,9 +63,9 @@ class Guards:
 
 def _holds(given: list[str], key: str | None) -> bool:
     """Digests are compared, so that the time does not tell the key's length either."""
-    if not key:
+    if not key or key.isspace():
         return False
-    wanted = hashlib.sha256(key.encode()).digest()
+    wanted = hashlib.sha256(key.strip().encode()).digest()  # no header can end in white space
     return sum(hmac.compare_digest(hashlib.sha256(text.encode("latin-1")).digest(), wanted) for text in given) > 0
 
 

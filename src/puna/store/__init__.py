@@ -1,6 +1,6 @@
 """The model store: puna's own models, and those found in the user's Ollama and Hugging Face folders.
 
-Only `resolve`, `locate`, `locate_adapter`, `under_name` and the two that read a Modelfile take paths.
+Only `resolve`, `locate`, `locate_adapter`, `as_stored` and the two that read a Modelfile take paths.
 Everything else takes names and digests, validates them, and is safe to offer over HTTP.
 A malformed name or digest is a RequestError, an unknown one a ModelNotFoundError, a full disk a ResourceError.
 Every function blocks, and may be called from many threads and processes at once. The long ones call `progress` with
@@ -12,12 +12,11 @@ from collections.abc import Iterable
 from puna.store import blobs, names
 from puna.store.catalog import delete, find, models
 from puna.store.creating import copy, create, create_from_modelfile, recipe_of_modelfile
-from puna.store.locating import locate, locate_adapter, resolve, under_name
-from puna.store.model import OLLAMA_VERSION, CancelledError, Description, Details, Event, Recipe, Source, StoredModel
+from puna.store.locating import as_stored, locate, locate_adapter, resolve
+from puna.store.model import CancelledError, Description, Details, Event, Recipe, Source, StoredModel
 from puna.store.remote import pull, push
 
 __all__ = [
-    "OLLAMA_VERSION",
     "CancelledError",
     "Description",
     "Details",
@@ -26,6 +25,7 @@ __all__ = [
     "Source",
     "StoredModel",
     "add_blob",
+    "as_stored",
     "copy",
     "create",
     "create_from_modelfile",
@@ -40,7 +40,6 @@ __all__ = [
     "recipe_of_modelfile",
     "resolve",
     "show",
-    "under_name",
 ]
 
 

@@ -9,25 +9,25 @@ from pathlib import Path
 from puna.errors import ModelNotFoundError, RequestError
 from puna.store import blobs, catalog, locating, names, shelf
 from puna.store.blobs import Part
-from puna.store.model import SUCCESS, Customs, Recipe, Report, StoredModel, reporter
+from puna.store.model import SUCCESS, Directives, Recipe, Report, StoredModel, reporter
 
 
 def create(
     name: str, recipe: Recipe, *, progress: Report | None = None, cancel: threading.Event | None = None
 ) -> StoredModel:
     """Make a model, replacing any of that name. Nothing is downloaded: the recipe's base must be stored already."""
-    from puna.store import making
+    from puna.store import making, stating
 
     target, report = names.parse(name), reporter(progress, cancel)
     if bool(recipe.base) == bool(recipe.files):
         raise RequestError("a model is made either from another model or from files; give one of the two")
     _check_draft(recipe.draft_quantize, bool(recipe.draft_files))
-    customs = making.checked(recipe)
+    directives = stating.checked(recipe)
     with blobs.scratch() as scratch:
         if recipe.base:
             base = catalog.find(recipe.base)
             parts = making.from_model(base, scratch, recipe.quantize, report)
-            customs = making.inherited(base, customs)
+            directives = stating.inherited(base, directives)
         else:
             folder = making.laid_out(recipe.files, scratch / "model")
             parts = making.from_path(folder, scratch, recipe.quantize, target.model, report)
@@ -39,7 +39,7 @@ def create(
         if recipe.adapters:
             folder = making.laid_out(recipe.adapters, scratch / "adapter")
             parts = making.with_adapter(parts, folder, scratch, report, search=False)
-        model = making.assemble(target, parts, customs, report)
+        model = making.assemble(target, parts, directives, report)
     shelf.release(
         map(names.checked_digest, [*recipe.files.values(), *recipe.draft_files.values(), *recipe.adapters.values()])
     )
@@ -51,29 +51,29 @@ def create_from_modelfile(
     name: str, text: str, folder: Path, *, quantize: str = "", draft_quantize: str = "", progress: Report | None = None
 ) -> StoredModel:
     """Make a model as a Modelfile says. Its paths start from `folder`, and absent models are pulled."""
-    from puna.store import making, modelfile
+    from puna.store import making, modelfile, stating
 
     target, report, stated = names.parse(name), reporter(progress, None), modelfile.parse(text)
     _check_draft(draft_quantize, bool(stated.draft))
-    customs, base = making.checked(stated), Customs()
+    directives, base = stating.checked(stated), Directives()
     with blobs.scratch() as scratch:
 
-        def weights(source: str, type: str) -> tuple[list[Part], Customs]:
+        def weights(source: str, type: str) -> tuple[list[Part], Directives]:
             if path := _path(source, folder):
-                return making.from_path(path, scratch, type, target.model, report), Customs()
+                return making.from_path(path, scratch, type, target.model, report), Directives()
             model = locating.obtain(source, report)
             return making.from_model(model, scratch, type, report), model
 
         parts: list[Part] = []
         for number, source in enumerate(stated.sources):
             more, inherited = weights(source, "" if number else quantize)
-            parts, base = parts + more, making.inherited(base, inherited)
+            parts, base = parts + more, stating.inherited(base, inherited)
         parts = making.with_draft(parts, weights(stated.draft, draft_quantize)[0] if stated.draft else [])
         for adapter in stated.adapters:
             if not (path := _path(adapter, folder)):
                 raise ModelNotFoundError(f"there is nothing at the ADAPTER {adapter[:200]!r}; give a file or a folder")
             parts = making.with_adapter(parts, path, scratch, report, search=True)
-        model = making.assemble(target, parts, making.inherited(base, customs), report)
+        model = making.assemble(target, parts, stating.inherited(base, directives), report)
     report(SUCCESS)
     return model
 
@@ -97,7 +97,7 @@ def recipe_of_modelfile(text: str, folder: Path, upload: Callable[[Path, str], N
     stated = modelfile.parse(text)
     named = len(stated.sources) == 1 and not _path(stated.sources[0], folder)
     return Recipe(
-        **{name: value for name, value in asdict(stated).items() if name in Customs.__dataclass_fields__},
+        **{name: value for name, value in asdict(stated).items() if name in Directives.__dataclass_fields__},
         base=stated.sources[0] if named else "",
         files={} if named else uploaded(stated.sources),
         draft_files=uploaded([stated.draft] if stated.draft else []),

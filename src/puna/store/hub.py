@@ -17,7 +17,7 @@ from puna.models.settings import Settings
 from puna.store import blobs, cache, making, manifest, names, shelf, tags, transfer
 from puna.store.blobs import Part
 from puna.store.manifest import Layer
-from puna.store.model import Customs, Event, Report, StoredModel
+from puna.store.model import Directives, Event, Report, StoredModel
 from puna.store.names import Name
 from puna.tools.converting import folder
 from puna.tools.quantizing.mixes import find_mix
@@ -43,7 +43,7 @@ def convert_cached(name: Name, report: Report) -> StoredModel | None:
         if all((snapshot / file).exists() for file in ["config.json", *tokenizer, *folder.shards(snapshot)]):
             with blobs.locked(name.key, report), blobs.scratch() as scratch:
                 parts = making.converted(snapshot, scratch, _tag(name), name.model, report)
-                return making.assemble(name, parts, Customs(), report)
+                return making.assemble(name, parts, Directives(), report)
     return None
 
 
@@ -70,7 +70,7 @@ class _Repository:
         for part in parts:
             part.stored()
             self._report(transfer.pulling(part.layer, part.layer.size))
-        return making.assemble(self._name, parts, Customs(), self._report)
+        return making.assemble(self._name, parts, Directives(), self._report)
 
     def _gguf_shards(self) -> list[str]:
         """Those of the model that the tag picks, or nothing if the checkpoint is to be converted."""
@@ -105,7 +105,7 @@ class _Repository:
             folder.find_converter(Settings.read(checkpoint / "config.json"))
             self._gather([folder.WEIGHTS] if folder.WEIGHTS in self._files else folder.shards(checkpoint), checkpoint)
             parts = making.converted(checkpoint, scratch, self._tag, self._name.model, self._report)
-            model = making.assemble(self._name, parts, Customs(), self._report, converted_from=state)
+            model = making.assemble(self._name, parts, Directives(), self._report, converted_from=state)
         shelf.release(f"sha256:{lfs.sha256}" for file in sources if (lfs := self._files[file].lfs))
         return model
 

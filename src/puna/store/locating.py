@@ -60,9 +60,13 @@ def locate_adapter(path: Path, model: str | os.PathLike[str] | Source, progress:
     return _converted(path, _digest(base.resolve()), sources(path, base), make)
 
 
-def under_name(name: str, source: Source) -> StoredModel:
-    """A file outside the store, described as those in it are."""
-    return replace(cache.model_of(name, [source.path], source.projectors), origin="puna")
+def as_stored(name: str) -> StoredModel:
+    """What `resolve` finds. A file or folder outside the store is described as those in it are, under this name."""
+    source = resolve(name)
+    if isinstance(source, StoredModel):
+        return source
+    projectors = [path.absolute() for path in source.projectors]
+    return replace(cache.model_of(name, [source.path.absolute()], projectors), origin="file")
 
 
 def is_name(text: str) -> bool:

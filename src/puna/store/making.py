@@ -1,6 +1,5 @@
 """Makes models from files, from other models, and from what a Modelfile says."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,43 +8,16 @@ from tempfile import mkdtemp
 import msgspec
 from msgspec.structs import replace
 
-from puna import gguf, gotemplate
+from puna import gguf
 from puna.errors import ModelFileError, ModelNotFoundError, RequestError
-from puna.store import blobs, manifest, names, shelf, weights
+from puna.store import blobs, manifest, names, shelf, stating, weights
 from puna.store.blobs import Part
 from puna.store.manifest import Layer, Manifest
-from puna.store.model import Customs, Event, Report, StoredModel
-from puna.store.modelfile import ROLES
+from puna.store.model import Directives, Event, Report, StoredModel
 from puna.store.names import Name
-from puna.store.parameters import checked_parameters
 
 _FILE_NAME = re.compile(r"(?:\w[\w.-]{0,199}/)?\w[\w .+()-]{0,199}")
 _NAMED_BY_DIGEST = re.compile(r"(?:sha256-)?([0-9a-f]{64})")
-
-
-def checked(customs: Customs) -> Customs:
-    """What a user states, refused before any file is copied."""
-    from puna.chat.renderers import check_parser, check_renderer
-
-    if customs.requires and not re.fullmatch(r"v?\d+\.\d+\.\d+[\w.+-]*", customs.requires):
-        raise RequestError(f"REQUIRES must be a version such as 0.14.0, not {customs.requires[:40]!r}")
-    for message in customs.messages:
-        if message.get("role") not in (*ROLES, "tool") or not isinstance(message.get("content", ""), str):
-            raise RequestError(f"a model's messages each need text and a role of {', '.join(ROLES)}")
-    try:
-        gotemplate.parse(customs.template)
-    except gotemplate.TemplateError as error:
-        raise RequestError(f"the TEMPLATE {error}") from error
-    check_renderer(customs.renderer)
-    check_parser(customs.parser)
-    return dataclasses.replace(customs, parameters=checked_parameters(customs.parameters))
-
-
-def inherited(base: Customs, new: Customs) -> Customs:
-    """Parameters are replaced one by one, licences add up, and all else is replaced if it is stated."""
-    stated = {name: getattr(new, name) or getattr(base, name) for name in Customs.__dataclass_fields__}
-    licenses = list(dict.fromkeys(base.licenses + new.licenses))
-    return dataclasses.replace(Customs(**stated), parameters=base.parameters | new.parameters, licenses=licenses)
 
 
 def from_model(model: StoredModel, scratch: Path, type: str, report: Report) -> list[Part]:
@@ -183,17 +155,19 @@ def with_adapter(parts: list[Part], path: Path, scratch: Path, report: Report, s
     return parts + from_path(path, scratch, "", "", report)
 
 
-def assemble(name: Name, parts: list[Part], customs: Customs, report: Report, converted_from: str = "") -> StoredModel:
+def assemble(
+    name: Name, parts: list[Part], directives: Directives, report: Report, converted_from: str = ""
+) -> StoredModel:
     """Store a model of these weights."""
     kinds = [part.layer.media_type for part in parts]
-    texts, model = _texts(customs), _only_model(parts)
+    texts, model = stating.parts(directives), _only_model(parts)
     for part in parts:
         part.stored()
     config = replace(
         weights.describe(model, manifest.PROJECTOR in kinds),
-        renderer=customs.renderer,
-        parser=customs.parser,
-        requires=customs.requires.removeprefix("v"),
+        renderer=directives.renderer,
+        parser=directives.parser,
+        requires=directives.requires.removeprefix("v"),
         converted_from=converted_from,
     )
     described = blobs.from_bytes(manifest.CONFIG, msgspec.json.encode(config))
@@ -214,22 +188,3 @@ def _only_model(parts: list[Part]) -> Path:
     if len(shards) > 1 and len(gguf.read(path).paths) != len(shards):
         raise ModelFileError("the files hold more than one model; name just one, with its projector if it has one")
     return path
-
-
-def _texts(customs: Customs) -> list[Part]:
-    try:
-        layers = [
-            (manifest.TEMPLATE, customs.template.encode()),
-            (manifest.SYSTEM, customs.system.encode()),
-            *((manifest.LICENSE, text.encode()) for text in customs.licenses),
-            (
-                manifest.PARAMETERS,
-                msgspec.json.encode(customs.parameters, order="sorted") if customs.parameters else b"",
-            ),
-            (manifest.MESSAGES, msgspec.json.encode(customs.messages) if customs.messages else b""),
-        ]
-    except UnicodeEncodeError as error:
-        raise RequestError("the model's texts hold half of a surrogate pair; send valid Unicode") from error
-    if len(layers) > manifest.MAX_LAYERS // 2:
-        raise RequestError(f"a model has at most {manifest.MAX_LAYERS // 2} licences")
-    return [blobs.from_bytes(media_type, data) for media_type, data in layers if data]

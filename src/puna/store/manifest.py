@@ -11,21 +11,17 @@ T = TypeVar("T")
 
 MEDIA_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
 CONFIG = "application/vnd.docker.container.image.v1+json"
-MODEL, PROJECTOR, ADAPTER, DRAFT, TEMPLATE, OLD_TEMPLATE, SYSTEM, PARAMETERS, MESSAGES, LICENSE = (
-    f"application/vnd.ollama.image.{kind}"
-    for kind in (
-        "model",
-        "projector",
-        "adapter",
-        "draft",
-        "template",
-        "prompt",
-        "system",
-        "params",
-        "messages",
-        "license",
-    )
-)
+_LAYER = "application/vnd.ollama.image."
+MODEL = _LAYER + "model"
+PROJECTOR = _LAYER + "projector"
+ADAPTER = _LAYER + "adapter"
+DRAFT = _LAYER + "draft"
+TEMPLATE = _LAYER + "template"
+OLD_TEMPLATE = _LAYER + "prompt"
+SYSTEM = _LAYER + "system"
+PARAMETERS = _LAYER + "params"
+MESSAGES = _LAYER + "messages"
+LICENSE = _LAYER + "license"
 WEIGHTS = (MODEL, PROJECTOR, ADAPTER, DRAFT)
 MAX_TEXT = 1 << 22  # bytes in a manifest, a Modelfile or any layer but weights
 MAX_LAYERS = 4096

@@ -1,6 +1,5 @@
 """The store's plain data: what a model is, what one is made from, and how a long job reports."""
 
-import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,11 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from puna.errors import PunaError, UnsupportedError
+from puna.errors import PunaError
 
-Origin = Literal["puna", "ollama", "huggingface"]
-
-OLLAMA_VERSION = "0.24.0"  # the release whose API and models are followed
+Origin = Literal["puna", "ollama", "huggingface", "file"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +25,7 @@ class Details:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Customs:
+class Directives:
     """What a Modelfile says besides its files. Empty means not stated."""
 
     template: str = ""  # in Go's template language
@@ -38,22 +35,11 @@ class Customs:
     licenses: list[str] = field(default_factory=list)
     renderer: str = ""
     parser: str = ""
-    requires: str = ""
-
-    def check_version(self) -> None:
-        if _numbers(self.requires) > _numbers(OLLAMA_VERSION):
-            raise UnsupportedError(
-                f"the model REQUIRES Ollama {self.requires[:40]}, and puna follows {OLLAMA_VERSION}; "
-                f"to try it all the same, create a model FROM it with REQUIRES {OLLAMA_VERSION}"
-            )
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"[0-9]{1,9}", version)[:3]]
+    requires: str = ""  # a version of Ollama, which says nothing about what puna can run
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source(Customs):
+class Source(Directives):
     """All that loading needs: files, and how to use them."""
 
     path: Path  # the GGUF file, or its first shard
@@ -73,7 +59,7 @@ class StoredModel(Source):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(Customs):
+class Recipe(Directives):
     """What `create` makes a model from: a stored model's name, or blobs as {file name: digest}."""
 
     base: str = ""

@@ -8,7 +8,7 @@ from typing import Any
 from puna.errors import RequestError
 from puna.store import parameters
 from puna.store.manifest import MAX_TEXT
-from puna.store.model import Customs, StoredModel
+from puna.store.model import Directives, StoredModel
 
 ROLES = ("system", "user", "assistant")
 
@@ -17,7 +17,7 @@ _COMMANDS = ("from", "parameter", *_TEXTS, "adapter", "message", "license", "dra
 
 
 @dataclass(frozen=True, kw_only=True)
-class Modelfile(Customs):
+class Modelfile(Directives):
     """`sources`, `adapters` and `draft` are paths or models' names, as they were written."""
 
     sources: list[str] = field(default_factory=list)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -41,7 +42,7 @@ def request(
         raise NetworkError("the network is switched off; unset HF_HUB_OFFLINE") from error
     except HTTPError as error:
         reason = str(error) or type(error).__name__
-        raise NetworkError(f"the connection to {url.split('/')[2]} failed ({reason}); try again") from error
+        raise NetworkError(f"the connection to {urlsplit(url).hostname} failed ({reason}); try again") from error
 
 
 def body(response: Response, limit: int) -> bytes:

@@ -4,7 +4,8 @@ from typing import Any
 import click
 
 from puna.cli.flags import FILE, WithFlags, given, setting_flags
-from puna.cli.terminal import converting, note
+from puna.cli.progress import progress_bar
+from puna.cli.terminal import note
 
 
 @click.command(cls=WithFlags, flags=setting_flags)
@@ -18,6 +19,6 @@ def batch(source: str, output: str, model: str | None, **values: Any) -> None:
     """
     from puna.batch import job
 
-    with converting("Answering") as progress:
+    with progress_bar("Answering") as progress:
         tally = job.run(Path(source), Path(output), model, given(values), progress)
     note(f"{output} has {tally.results} results: {tally.errors} are errors, and {tally.earlier} were there before.")

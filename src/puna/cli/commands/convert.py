@@ -1,6 +1,6 @@
 import click
 
-from puna.cli.terminal import converting
+from puna.cli.progress import progress_bar
 
 
 @click.command()
@@ -12,5 +12,5 @@ def convert(folder: str, output: str, type: str | None, base: str | None) -> Non
     """Convert a Hugging Face folder, or a PEFT adapter, to a GGUF file."""
     from puna.tools.converting.model import convert
 
-    with converting() as progress:
+    with progress_bar("Converting") as progress:
         convert(folder, output, type, progress, base=base)

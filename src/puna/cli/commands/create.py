@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from puna.cli.jobs import showing_progress
+from puna.cli.progress import progress_steps
 from puna.cli.terminal import read_text
 
 
@@ -20,7 +20,7 @@ def create(name: str, file: str | None, quantize: str, draft_quantize: str) -> N
 
     path = Path(file or "Modelfile")
     text = read_text(str(path)) if file or path.exists() else "FROM ."
-    with showing_progress() as progress:
+    with progress_steps() as progress:
         if client.is_named():
             recipe = store.recipe_of_modelfile(text, path.parent, client.upload, progress)
             client.create(name, replace(recipe, quantize=quantize, draft_quantize=draft_quantize), progress)

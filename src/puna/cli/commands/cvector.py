@@ -5,7 +5,8 @@ import click
 
 import puna
 from puna.cli.flags import FILE, WithFlags, given, measuring_flags
-from puna.cli.terminal import converting, read_text
+from puna.cli.progress import progress_bar
+from puna.cli.terminal import read_text
 from puna.files import check_output
 
 
@@ -21,7 +22,7 @@ def cvector(name: str, positive: str, negative: str, output: str, **values: Any)
     Each line is a prompt, in which \\n stands for a line break.
     """
     check_output(Path(output), [Path(positive), Path(negative)])
-    with converting("Measuring") as progress:
+    with progress_bar("Measuring") as progress:
         puna.control_vector(name, _prompts(positive), _prompts(negative), output, progress=progress, **given(values))
 
 

@@ -1,7 +1,7 @@
 import click
 
 import puna
-from puna.cli.terminal import size, write_fields
+from puna.cli.tables import size, write_fields
 
 
 @click.command()

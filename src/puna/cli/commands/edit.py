@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 import puna
-from puna.cli.terminal import converting
+from puna.cli.progress import progress_bar
 
 
 @click.command()
@@ -21,7 +21,7 @@ def edit(name: str, out: str, pairs: tuple[str, ...], remove: tuple[str, ...], c
     texts = {key: text for key, sign, text in (pair.partition("=") for pair in pairs) if sign}
     if len(texts) < len(pairs):
         raise click.BadParameter("write it as KEY=VALUE, and give each key once", param_hint="--set")
-    with converting("Writing") as progress:
+    with progress_bar("Writing") as progress:
         present = puna.show(name, progress=progress).metadata
         values = {key: text if key in present else _value(text) for key, text in texts.items()}
         puna.edit(name, out, set=values, remove=remove, chat_template=chat_template, progress=progress)

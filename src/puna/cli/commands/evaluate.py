@@ -5,7 +5,9 @@ import click
 
 import puna
 from puna.cli.flags import FILE, WithFlags, given, measuring_flags
-from puna.cli.terminal import converting, write_fields, write_json
+from puna.cli.progress import progress_bar
+from puna.cli.tables import write_fields
+from puna.cli.terminal import write_json
 
 
 @click.command(cls=WithFlags, flags=measuring_flags)
@@ -23,7 +25,7 @@ def evaluate(name: str, file: str, as_json: bool, **values: Any) -> None:
 
     FILE is JSON Lines with question, choices and answer, or CSV with the columns question, A, B, ... and answer.
     """
-    with converting("Scoring") as progress:
+    with progress_bar("Scoring") as progress:
         result = puna.evaluate(name, file, progress=progress, **given(values))
     if as_json:
         write_json(asdict(result))

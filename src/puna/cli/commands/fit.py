@@ -6,7 +6,9 @@ import click
 
 import puna
 from puna.cli.flags import WithFlags, given, setting_flags
-from puna.cli.terminal import converting, size, write_fields, write_json
+from puna.cli.progress import progress_bar
+from puna.cli.tables import size, write_fields
+from puna.cli.terminal import write_json
 
 
 @click.command(cls=WithFlags, flags=lambda: setting_flags(lambda name: name in inspect.signature(puna.fit).parameters))
@@ -14,7 +16,7 @@ from puna.cli.terminal import converting, size, write_fields, write_json
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, with sizes in bytes.")
 def fit(name: str, as_json: bool, **values: Any) -> None:
     """Show the memory that a model needs, without loading it."""
-    with converting() as progress:
+    with progress_bar("Converting") as progress:
         plan = puna.fit(name, progress=progress, **given(values))
     if as_json:
         write_json(asdict(plan))

@@ -2,7 +2,7 @@ import click
 
 import puna
 from puna.cli.flags import scaled
-from puna.cli.terminal import converting
+from puna.cli.progress import progress_bar
 
 
 @click.command()
@@ -11,5 +11,5 @@ from puna.cli.terminal import converting
 @click.option("--output", "-o", required=True, metavar="OUT.gguf", help="The file to write.")
 def fuse(name: str, adapters: tuple[str, ...], output: str) -> None:
     """Merge LoRA adapters into a copy of a model's weights."""
-    with converting("Fusing") as progress:
+    with progress_bar("Fusing") as progress:
         puna.fuse(name, list(map(scaled, adapters)), output, progress=progress)

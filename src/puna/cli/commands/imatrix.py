@@ -5,7 +5,8 @@ import click
 
 import puna
 from puna.cli.flags import WithFlags, given, measuring_flags
-from puna.cli.terminal import converting, note, read_text
+from puna.cli.progress import progress_bar
+from puna.cli.terminal import note, read_text
 from puna.files import check_output
 
 
@@ -20,7 +21,7 @@ from puna.files import check_output
 def imatrix(name: str, file: str, output: str, **values: Any) -> None:
     """Measure an importance matrix on a text, for `puna quantize`."""
     check_output(Path(output), [] if file == "-" else [Path(file)])
-    with converting("Measuring") as progress:
+    with progress_bar("Measuring") as progress:
         made = puna.imatrix(name, read_text(file), output, dataset=Path(file).name, progress=progress, **given(values))
     if unused := sum(int((entry.counts == 0).sum()) for entry in made.entries.values()):
         note(f"{unused} experts' matrices were never used; a longer or more varied text would reach more of them")

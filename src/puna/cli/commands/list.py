@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 import click
 
-from puna.cli.jobs import amount, relative, write_table
+from puna.cli.tables import amount, relative, write_table
 
 
 @click.command()

@@ -1,7 +1,7 @@
 import click
 
 import puna
-from puna.cli.terminal import converting
+from puna.cli.progress import progress_bar
 
 
 @click.command()
@@ -9,5 +9,5 @@ from puna.cli.terminal import converting
 @click.argument("out", metavar="OUT.gguf")
 def merge(name: str, out: str) -> None:
     """Join a model's shards into one file, given any of them."""
-    with converting("Merging") as progress:
+    with progress_bar("Merging") as progress:
         puna.merge(name, out, progress=progress)

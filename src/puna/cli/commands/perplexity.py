@@ -5,7 +5,9 @@ import click
 
 import puna
 from puna.cli.flags import WithFlags, given, measuring_flags
-from puna.cli.terminal import converting, read_text, write_fields, write_json
+from puna.cli.progress import progress_bar
+from puna.cli.tables import write_fields
+from puna.cli.terminal import read_text, write_json
 
 
 @click.command(cls=WithFlags, flags=measuring_flags)
@@ -32,7 +34,7 @@ def perplexity(name: str, file: str | None, tolerance: float | None, as_json: bo
         raise click.UsageError("--tolerance needs --base")
     if values["save_format"] and not values["save"]:
         raise click.UsageError("--save-format needs --save")
-    with converting("Measuring") as progress:
+    with progress_bar("Measuring") as progress:
         result = puna.perplexity(name, read_text(file) if file else None, progress=progress, **given(values))
     if as_json:
         write_json(asdict(result))

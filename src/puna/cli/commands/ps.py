@@ -1,6 +1,6 @@
 import click
 
-from puna.cli.jobs import amount, relative, write_table
+from puna.cli.tables import amount, relative, write_table
 
 
 @click.command()

@@ -1,6 +1,7 @@
 import click
 
-from puna.cli.jobs import insecure_flag, showing_progress
+from puna.cli.flags import insecure_flag
+from puna.cli.progress import progress_steps
 
 
 @click.command()
@@ -11,7 +12,7 @@ def push(name: str, insecure: bool) -> None:
     from puna import store
     from puna.cli import client
 
-    with showing_progress() as progress:
+    with progress_steps() as progress:
         if client.is_named():
             client.push(name, progress, insecure)
         else:

@@ -5,8 +5,8 @@ import click
 
 import puna
 from puna.cli.flags import FILE, parse_size
-from puna.cli.jobs import write_table
-from puna.cli.terminal import converting, size, write_fields
+from puna.cli.progress import progress_bar
+from puna.cli.tables import size, write_fields, write_table
 
 
 def _overrides(ctx: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
@@ -36,7 +36,7 @@ def _overrides(ctx: click.Context, flag: click.Parameter, texts: tuple[str, ...]
 @click.option("--threads", type=int)
 def quantize(name: str, out: str, type: str | None, **options: Any) -> None:
     """Write a model in smaller formats. TYPE is a mix such as Q4_K_M."""
-    with converting("Measuring") as measuring, converting("Quantizing") as progress:
+    with progress_bar("Measuring") as measuring, progress_bar("Quantizing") as progress:
         result = puna.quantize(name, out, type, progress=progress, measuring=measuring, **options)
     changes = result.tensors
     if options["dry_run"]:

@@ -1,6 +1,5 @@
 import time
 from collections.abc import Generator
-from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +8,8 @@ import click
 
 from puna.cli.flags import given, load, option_flags, setting_flags, structure_flags
 from puna.cli.ollama_flags import WithOllamaFlags, ollama_flags, pull_insecurely, translated
-from puna.cli.replies import Printer, write_calls
-from puna.cli.terminal import interactive, note, read_text, write, write_json, write_reasoning
+from puna.cli.replies import Printer
+from puna.cli.terminal import interactive, note, read_text, write_json
 
 if TYPE_CHECKING:
     from puna import Model, Piece, Reply
@@ -42,8 +41,7 @@ def run(
     defaults in brackets apply where the model states none.
     """
     options = translated(given(values, option_flags() + structure_flags()), values)
-    chatting = not words and interactive()
-    whole = as_json or options.get("n", 1) > 1
+    chatting, whole = not words and interactive(), as_json or options.get("n", 1) > 1
     if raw and (system is not None or values["chat_template"]):
         raise click.UsageError("--raw uses no template, so it takes neither --system nor --chat-template")
     if "logprobs" in options and not as_json:
@@ -51,42 +49,55 @@ def run(
     if chatting and whole:
         raise click.UsageError("--json and --n need a PROMPT or piped input")
 
-    if values["insecure"]:
-        pull_insecurely(name)
-    start = time.perf_counter()
-    with load(name, values) as model:
-        if verbose:
-            note(f"Loaded in {time.perf_counter() - start:.2f} s, with a context of {model.context} tokens")
+    with _loaded(name, values, verbose) as model:
         if model.embeds:
             if options or raw or system is not None:
                 raise click.UsageError("an embedding model takes no flags that are for writing text")
-            text = {"text": _prompt(words), "image": images} if images else _prompt(words)
-            write_json(_embedding(model, text, values["truncate"] is not False, values["dimensions"]))
+            write_json(_embedding(model, _prompt(words), images, values["truncate"] is not False, values["dimensions"]))
             return
         if values["truncate"] is not None or values["dimensions"] is not None:
             raise click.UsageError("--truncate and --dimensions are for embedding models")
-        new_printer = partial(Printer, model, verbose, not values["hidethinking"])
-        opening = [] if system is None else [{"role": "system", "content": system}]
-
-        def ask(turns: list[dict[str, Any]]) -> Generator["Piece", None, None]:
-            if raw:
-                return model.stream(turns[-1]["content"], images=turns[-1]["images"], **options)
-            return model.chat([*opening, *turns], stream=True, **options)
-
+        asker, new_printer = (
+            _Asker(model, system, raw, options),
+            partial(Printer, model, verbose, not values["hidethinking"]),
+        )
         if chatting:
             from puna.cli.conversation import converse
 
-            converse(ask, new_printer, images)
+            converse(asker.stream, new_printer, images)
             return
-        prompt = _prompt(words)  # only now, so that whatever feeds the pipe has worked while the model loaded
-        turns, printer = [{"role": "user", "content": prompt, "images": images}], new_printer()
-        if not whole:
-            printer.stream(ask(turns))
-            return
-        reply = model.generate(prompt, images=images, **options) if raw else model.chat([*opening, *turns], **options)
-        for number, choice in enumerate(reply.choices, 1):
-            _show(replace(choice, reasoning="") if values["hidethinking"] else choice, number, as_json)
-            printer.report(choice)
+        # The prompt is read only now, so that whatever feeds the pipe has worked while the model loaded.
+        turns, printer = [{"role": "user", "content": _prompt(words), "images": images}], new_printer()
+        if whole:
+            printer.choices(asker.reply(turns), as_json)
+        else:
+            printer.stream(asker.stream(turns))
+
+
+class _Asker:
+    def __init__(self, model: "Model", system: str | None, raw: bool, options: dict[str, Any]) -> None:
+        self._model, self._raw, self._options = model, raw, options
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+
+    def stream(self, turns: list[dict[str, Any]]) -> Generator["Piece", None, None]:
+        if self._raw:
+            return self._model.stream(turns[-1]["content"], images=turns[-1]["images"], **self._options)
+        return self._model.chat([*self._opening, *turns], stream=True, **self._options)
+
+    def reply(self, turns: list[dict[str, Any]]) -> "Reply":
+        from puna.api.replies import gather
+
+        return gather(self.stream(turns))
+
+
+def _loaded(name: str, values: dict[str, Any], verbose: bool) -> "Model":
+    if values["insecure"]:
+        pull_insecurely(name)
+    start = time.perf_counter()
+    model = load(name, values)
+    if verbose:
+        note(f"Loaded in {time.perf_counter() - start:.2f} s, with a context of {model.context} tokens")
+    return model
 
 
 def _prompt(words: tuple[str, ...]) -> str:
@@ -96,16 +107,12 @@ def _prompt(words: tuple[str, ...]) -> str:
     return prompt
 
 
-def _embedding(model: "Model", text: str | dict[str, Any], truncate: bool, dimensions: int | None) -> list[float]:
-    fitted = model.truncate(model.embed_tokens(text), model.context) if truncate and isinstance(text, str) else text
-    (vector,) = model.embed([fitted], dimensions=dimensions)
-    return vector.tolist()
-
-
-def _show(choice: "Reply", number: int, as_json: bool) -> None:
-    if as_json:
-        write_json({name: value for name, value in asdict(choice).items() if name != "choices"})
-    else:
-        write_reasoning(choice.reasoning + "\n" * bool(choice.reasoning))
-        write(f"[{number}] {choice.text}\n")
-        write_calls(choice.tool_calls)
+def _embedding(
+    model: "Model", text: str, images: tuple[Path, ...], truncate: bool, dimensions: int | None
+) -> list[float]:
+    item: Any = text
+    if images:
+        item = {"text": text, "image": images}
+    elif truncate:
+        item = model.truncate(model.embed_tokens(text), model.context)
+    return model.embed([item], dimensions=dimensions)[0].tolist()

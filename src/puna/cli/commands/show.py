@@ -1,11 +1,10 @@
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import puna
-from puna.cli.jobs import amount, write_table
+from puna.cli.tables import amount, write_table
 from puna.cli.terminal import write, write_json
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def show(name: str, verbose: bool, **wanted: bool) -> None:
         shown = client.show(name, verbose=part == "json")
         metadata, tensors = shown.model_info, [[t["name"], t["type"], str(t["shape"])] for t in shown.tensors]
     else:
-        model = store.under_name(name, store.Source(path=Path(name).absolute())) if is_file else store.find(name)
+        model = store.as_stored(name) if is_file else store.find(name)
         shown = msgspec.convert(store.show(model, verbose=part == "json").plain(), client.Shown, from_attributes=True)
         file = puna.show(model.path)
         metadata = dict(file.metadata)

@@ -2,7 +2,8 @@ import click
 
 import puna
 from puna.cli.flags import parse_size
-from puna.cli.terminal import converting, write
+from puna.cli.progress import progress_bar
+from puna.cli.terminal import write
 
 
 @click.command()
@@ -12,6 +13,6 @@ from puna.cli.terminal import converting, write
 @click.option("--max-tensors", type=int, help="The most tensors in a file. [128 without --max-size]")
 def split(name: str, out: str, max_size: int | None, max_tensors: int | None) -> None:
     """Write a model as shards, OUT-00001-of-0000N.gguf and so on."""
-    with converting("Splitting") as progress:
+    with progress_bar("Splitting") as progress:
         paths = puna.split(name, out, max_size=max_size, max_tensors=max_tensors, progress=progress)
     write("".join(f"{path}\n" for path in paths))

@@ -23,6 +23,7 @@ from puna.server.fields import EMPTY, Fields
 from puna.server.guards import Right
 from puna.server.streams import Frames
 
+_OLLAMA_VERSION = "0.24.0"  # the release whose API is followed
 _NEVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
 
 
@@ -100,7 +101,7 @@ def _listed(model: store.StoredModel) -> Json:
 
 async def version(exchange: Exchange) -> Json:
     """Clients choose features by Ollama's version."""
-    return {"version": store.OLLAMA_VERSION, "puna": puna.__version__}
+    return {"version": _OLLAMA_VERSION, "puna": puna.__version__}
 
 
 async def tags(exchange: Exchange) -> Json:
