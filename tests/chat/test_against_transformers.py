@@ -12,7 +12,7 @@ from puna.errors import RequestError
 from puna.text import Tokenizer
 
 TEMPLATES = sorted(Path(os.environ.get("PUNA_TEST_DATA", "absent")).glob("templates/*.jinja"))
-SPECIAL = re.compile(r"<[|｜][\w▁:]+[|｜]>|\[/?[A-Z_]+\]|<\|\w+>|<\w+\|>|<(?:start|end)_of_turn>")
+SPECIAL = re.compile(r"<[|｜][\w▁:\"]+[|｜]>|\[/?[A-Z_]+\]|<\|\w+>|<\w+\|>|<(?:start|end)_of_turn>")
 MARKER = re.compile(r"</?[\w:]+>")
 # What some templates need and transformers does not allow: changing a list, and an iterator as JSON.
 THEIR_LIMITS = ("unsafe", "generator is not JSON serializable")

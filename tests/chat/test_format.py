@@ -202,6 +202,16 @@ def test_only_the_example_that_puna_adds_to_the_system_text_keeps_its_tokens():
     assert prompt.text.count(opening) == 3 and prompt.tokens.count(token) == 1
 
 
+@pytest.mark.parametrize("template", ["chatml", "gemma"])
+def test_tools_and_arguments_spell_no_marker_in_the_text_that_puna_adds(template):
+    markers = ["<tool_call>", "<think>"]
+    chat = ChatFormat(ChatTemplate(template_source(template), samples.build(samples.byte_level([], markers))))
+    reply = assistant([("get", {"a": "".join(markers)})]) | {"content": "<think>"}
+    tools = [{"name": "get", "description": "".join(markers)}]
+    tokens = chat.exchange([USER, reply, {"role": "tool", "content": "Rain."}], ChatOptions(tools=tools)).prompt.tokens
+    assert [token for token in tokens if token > 255] == [256, 257, 256], "the example, the reply's own, and its call"
+
+
 @pytest.mark.parametrize(
     ("name", "expected", "stop"),
     [

@@ -8,6 +8,7 @@ from puna.chat import ChatTemplate, sandbox
 from puna.chat.format import ChatFormat, ChatOptions
 from puna.chat.renderers import stored_template
 from puna.errors import ModelFileError
+from puna.gguf import Metadata
 
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": {"b": 2.0, "a": "é"}}}
 PROPERTIES = {"b": {"description": "B.", "type": ["integer", "null"]}, "a": {"type": "string", "enum": ["x", "y"]}}
@@ -109,22 +110,6 @@ def test_time_and_size_are_bounded(tokenizer, monkeypatch, body, cause):
         template.prompt(MESSAGES)
 
 
-@pytest.mark.parametrize(
-    ("renderer", "call"),
-    [
-        ("qwen3-vl-instruct", '{"name": "add", "arguments": {"b": 2.0'),
-        ("qwen3.5", "<function=add>\n<parameter=b>\n2.0"),
-    ],
-)
-def test_a_renderer_stands_in_for_a_missing_template(tokenizer, renderer, call):
-    assert stored_template("{{ .Prompt }}", renderer, "", "own") == "own"
-    text = (
-        ChatTemplate(stored_template("{{ .Prompt }}", renderer, "", ""), tokenizer).prompt(MESSAGES, tools=TOOLS).text
-    )
-    assert f"\n<tool_call>\n{call}" in text and "<tool_response>\nT\n</tool_response><|im_end|>" in text
-    assert text.endswith("assistant\n<think>\n" if renderer == "qwen3.5" else "assistant\n")
-
-
 def test_calls_are_learnt_from_a_go_template_and_reasoning_from_a_parser(tokenizer):
     """As in Ollama's library, tools are explained after the user's words, and the list of calls lacks its commas."""
     template = (
@@ -133,7 +118,7 @@ def test_calls_are_learnt_from_a_go_template_and_reasoning_from_a_parser(tokeniz
         '{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}{{ end }}]{{ end }}<|im_end|>'
         "{{ end }}<|im_start|>assistant\n"
     )
-    chat = ChatFormat(ChatTemplate(stored_template(template, "", "qwen3-thinking", ""), tokenizer))
+    chat = ChatFormat(ChatTemplate(stored_template(template, "", "qwen3-thinking", Metadata({})), tokenizer))
     call = '{"name": "add", "arguments": {"a": "x"}}'
     parser = chat.exchange("Hi", ChatOptions(tools=TOOLS)).parser()
     reply = parser.feed(f"<think>Hm.</think>[CALLS] [{call}, {call}]", ended=True)

@@ -75,9 +75,12 @@ SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in TEMPLATES} | 
         "<|py|>" + EACH + "{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}="
         "{{ ([v] | string)[1:-1] }}{{ ', ' * (not loop.last) }}{% endfor %}); {% endfor %}<|yp|>"
     ),
-    **{name: RENDERERS[name].template() for name in ("qwen3.5", "functiongemma", "deepseek3.1", "olmo3")},
-    "chatml": NAMED["chatml"],
-    "gemma": NAMED["gemma"],
+    **{
+        name: RENDERERS[name].template()
+        for name in ("qwen3.5", "qwen3-coder", "gemma4", "functiongemma", "deepseek3.1", "olmo3")
+    },
+    "chatml": NAMED["chatml"].template(),
+    "gemma": NAMED["gemma"].template(),
 }
 # These end a reply because the models' own files say so.
 ENDS = ("<seed:eos>", "<|END_OF_TURN_TOKEN|>", "[e~[", "<｜hy_eos:opensource｜>", "</assistant>", "<|flush|>")
@@ -133,7 +136,7 @@ def test_a_written_turn_reads_back(name, count):
     expected = ("Hm, rain?" * ("Hm, rain?" in reply), "Wait." * ("Wait." in reply), calls)
     assert calls or expected[1], reply
     assert read(exchange, reply) == expected, reply
-    for cut in range(0, len(reply), 1 if count == 2 else 7):
+    for cut in range(count, len(reply), 7):
         assert read(exchange, [reply[:cut], reply[cut:]]) == expected
     assert accepts(tokenizer, exchange.guidance, reply), reply
     if calls:

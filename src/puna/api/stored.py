@@ -32,8 +32,7 @@ def template(source: Source, metadata: Metadata) -> str | None:
 
     from puna.chat.renderers import stored_template
 
-    own = metadata.text("tokenizer.chat_template", "")
-    return stored_template(source.template, source.renderer, source.parser, own) or None
+    return stored_template(source.template, source.renderer, source.parser, metadata) or None
 
 
 def opening(source: Source) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
+from puna.calls import call_entry
 from puna.chat import overrides
 from puna.chat.messages import Json
 from puna.chat.parser import parse
@@ -16,7 +17,6 @@ from puna.chat.probes import (
     TEXT,
     TOOLS,
     Probe,
-    call,
     shared_end,
     shared_start,
     thought,
@@ -86,7 +86,8 @@ def _with_commas(calls: Calls) -> Calls:
 
 class _CallProbe:
     def __init__(self, probe: Probe, habits: ToolFormat) -> None:
-        self._probe, self._habits, self._counter = probe, habits, "(?!)"
+        self._probe, self._habits = probe, habits
+        self._counter = "(?!)"  # finds a call's number, if calls turn out to have them
         # Some templates explain their tools after the user's words, and before the reply opens.
         plain, offered = probe.tail(), probe.tail(tools=TOOLS)
         self._reminder = offered.removesuffix(plain) if plain and offered.endswith(plain) else ""
@@ -118,12 +119,10 @@ class _CallProbe:
         )
 
     def _message(self, arguments: list[Json], **more: Any) -> Json:
-        habits = self._habits
-        calls = [
-            call(name, json.dumps(each) if habits.text_arguments else each, id_)
-            for index, (name, each) in enumerate(zip((FIRST, SECOND), arguments))
-            for id_ in [f"functions.{name}:{index}" if habits.ids == "named" else _IDS[index]]
-        ]
+        habits, calls = self._habits, []
+        for index, (name, each) in enumerate(zip((FIRST, SECOND), arguments)):
+            id_ = f"functions.{name}:{index}" if habits.ids == "named" else _IDS[index]
+            calls.append(call_entry(id_, name, json.dumps(each) if habits.text_arguments else each))
         return turn("assistant", habits.no_content, tool_calls=calls) | more
 
     def _reply(self, arguments: list[Json], **more: Any) -> str:
@@ -131,7 +130,10 @@ class _CallProbe:
         probe, frame = self._probe, self._probe.frame
         text = probe.tail(self._message(arguments, **more), tools=TOOLS)
         text = text.removeprefix(self._reminder)
-        text = without(text, probe.header) if text.startswith(probe.header.rstrip()) else self._past_header(text)
+        if text.startswith(probe.header.rstrip()):
+            text = without(text, probe.header)
+        else:
+            text = text.removeprefix(shared_start(text, probe.header))
         text = without(text, frame.think_open, frame.think_close, frame.text_open)
         last = max(text.rfind(mark) for mark in (FIRST, SECOND, _V, _W, str(_NUMBER), *_IDS))
         return text[:last] + self._within_turn(text[last:]) if last >= 0 else ""
@@ -144,9 +146,6 @@ class _CallProbe:
         for mark in filter(None, (frame.turn_end.strip(), *TAG.findall(frame.next_turn)[:1])):
             ending = ending.partition(mark)[0]
         return self._probe.before_end(ending).rstrip()
-
-    def _past_header(self, text: str) -> str:
-        return text.removeprefix(shared_start(text, self._probe.header))
 
     def _pattern(self, *arguments: Json) -> str:
         text = re.sub(f"{FIRST}|{SECOND}", NAME, self._reply(list(arguments)))

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import dropwhile, takewhile
 from typing import Annotated, Any
 
@@ -12,7 +12,7 @@ import msgspec
 from puna.chat import history
 from puna.chat.call_probes import ToolFormat, tool_format
 from puna.chat.grammar import reply_grammar
-from puna.chat.messages import REASONING_KEYS, Json
+from puna.chat.messages import INSTRUCTING, REASONING_KEYS, Json
 from puna.chat.parser import Parser
 from puna.chat.probes import THINKING_ON, Probe
 from puna.chat.syntax import TAG, Calls, Frame, Place, Syntax, squeezed
@@ -68,7 +68,8 @@ class ChatFormat:
     def frame(self) -> Frame:
         """As a reply shows it: a token that ends it is never seen, and `next_turn` is kept only if it has none."""
         frame = self.probe.frame
-        stop = frame.next_turn.rstrip() * (self.probe.before_end(frame.next_turn) == frame.next_turn)
+        ends_itself = self.probe.before_end(frame.next_turn) != frame.next_turn
+        stop = "" if ends_itself else frame.next_turn.rstrip()
         return replace(frame, turn_end=self.probe.before_end(frame.turn_end), next_turn=stop)
 
     def exchange(
@@ -100,7 +101,7 @@ class ChatFormat:
         """With the model's opening messages, whose system prompt gives way to the conversation's own."""
         given = self._turns([{"role": "user", "content": messages}] if isinstance(messages, str) else messages)
         opening = self._turns(self._opening) if self._opening else []
-        own = list(takewhile(lambda message: message["role"] in ("system", "developer"), given))
+        own = list(takewhile(lambda message: message["role"] in INSTRUCTING, given))
         if own:
             opening = list(dropwhile(lambda message: message["role"] == "system", opening))
         return [*own, *opening, *given[len(own) :]]
@@ -144,26 +145,23 @@ class ChatFormat:
 
         if not tools and not any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
             return render(messages, None)
-        how["seal"] = secrets.token_hex(16)
-        calls = self._sealed(self.tools.calls[0], how["seal"])
+        seal = how["seal"] = secrets.token_hex(16)
+        calls = self._sealed(self.tools.calls[0], seal)
         messages = history.with_calls(messages, replace(self.tools, calls=(calls,)))
         if not tools:
             return render(messages, None)
         # The generic syntax has to be explained, also by a template that could list the tools.
         if self.probe.lists_tools and self.tools != ToolFormat():
             return render(messages, [tool.definition for tool in tools])
-        return render(history.with_tools_described(messages, tools, calls), None)
+        return render(history.with_tools_described(messages, tools, calls, seal), None)
 
     def _sealed(self, calls: Calls, seal: str) -> Calls:
         """For calls that puna writes into a message. No text can guess the seal, so only their own tokens count."""
-        tokens = self.template.tokenizer.vocabulary.tokens
-
-        def sealed(text: str) -> str:
-            parts = self._controls.split(text)
-            return "".join(part if isinstance(part, str) else seal + tokens[part] + seal for part in parts)
-
+        sealed = partial(self.template.shield.sealed, seal=seal)
         start, call, end = map(sealed, (calls.start, calls.call, calls.end))
-        return replace(calls, start=start, call=call, end=end, between=calls.between and sealed(calls.between))
+        return replace(
+            calls, start=2 * seal + start, call=call, end=end, between=calls.between and sealed(calls.between)
+        )
 
     def _budget(self, place: Place, options: ChatOptions) -> Budget | None:
         tokens, close = 0 if options.reasoning is False else options.reasoning_budget, self.frame.think_close

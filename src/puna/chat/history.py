@@ -6,14 +6,15 @@ import re
 from itertools import groupby, pairwise
 from typing import Any
 
+from puna.calls import call_entry
 from puna.chat.call_probes import ToolFormat
-from puna.chat.messages import REASONING_KEYS, Json
-from puna.chat.probes import Probe, call
+from puna.chat.messages import INSTRUCTING, REASONING_KEYS, Json
+from puna.chat.probes import Probe
 from puna.chat.syntax import Calls
 from puna.chat.tools import Tool
 from puna.errors import RequestError
 
-_EXAMPLE = call("tool_name", {"parameter": "value"}, "a1b2c3d4e")
+_EXAMPLE = call_entry("a1b2c3d4e", "tool_name", {"parameter": "value"})
 _READS_THINKING_PARTS = re.compile(r"""type["'\]]*\s*==\s*["']thinking["']""")
 
 
@@ -41,7 +42,7 @@ def with_roles(messages: list[Json], probe: Probe) -> list[Json]:
     """The developer becomes the system, and the system the user, where the template would not show them."""
     if any(message["role"] == "developer" for message in messages) and not probe.reads_developer:
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-    instructs = [message["role"] in ("system", "developer") for message in messages]
+    instructs = [message["role"] in INSTRUCTING for message in messages]
     leading = [*instructs, False].index(False)
     if any(instructs[1:]) and not probe.reads_later_system:
         first = [_joined(messages[0]["role"], messages[:leading])] if leading else []
@@ -51,18 +52,18 @@ def with_roles(messages: list[Json], probe: Probe) -> list[Json]:
 
 def _as_user(messages: list[Json]) -> list[Json]:
     result = []
-    for is_input, group in groupby(messages, lambda message: message["role"] in ("system", "developer", "user")):
+    for is_input, group in groupby(messages, lambda message: message["role"] in (*INSTRUCTING, "user")):
         run = list(group)
         result += [_joined("user", run)] if is_input and any(m["role"] != "user" for m in run) else run
     return result
 
 
-def with_tools_described(messages: list[Json], tools: list[Tool], calls: Calls) -> list[Json]:
+def with_tools_described(messages: list[Json], tools: list[Tool], calls: Calls, seal: str) -> list[Json]:
     """For a template that does not list tools."""
     listing = "\n".join(json.dumps(tool.definition["function"], ensure_ascii=False) for tool in tools)
     text = f"You can use these tools:\n{listing}\n\nTo use a tool, reply in this form:\n{calls.write([_EXAMPLE])}"
-    count = int(messages[0]["role"] in ("system", "developer"))
-    return [_joined("system", [*messages[:count], {"content": text}]), *messages[count:]]
+    count = int(messages[0]["role"] in INSTRUCTING)
+    return [_joined("system", [*messages[:count], {"content": 2 * seal + text}]), *messages[count:]]
 
 
 def with_calls(messages: list[Json], tools: ToolFormat) -> list[Json]:
@@ -93,7 +94,7 @@ def _named(messages: list[Json], ids: str) -> list[Json]:
             for given in message["tool_calls"]:
                 name, arguments = _function(given, f"messages[{number}].tool_calls")
                 id_ = str(given.get("id") or f"call{count:05}")
-                calls.append(call(name, arguments, _fitting_id(id_, name, count, ids)))
+                calls.append(call_entry(_fitting_id(id_, name, count, ids), name, arguments))
                 unanswered[id_], count = calls[-1], count + 1
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool":
@@ -155,8 +156,10 @@ def _fitted(message: Json, tools: ToolFormat) -> list[Json]:
     if tools.refuses_all_three and message["content"] and message.get("thinking"):
         message |= {"thinking": f"{message['thinking']}\n\n{text_of(message)}", "content": tools.no_content}
     if tools.text_arguments:
-        message["tool_calls"] = [
-            call(each["function"]["name"], json.dumps(each["function"]["arguments"], ensure_ascii=False), each["id"])
-            for each in message["tool_calls"]
-        ]
+        message["tool_calls"] = list(map(_with_text_arguments, message["tool_calls"]))
     return [message]
+
+
+def _with_text_arguments(call: Json) -> Json:
+    function = call["function"]
+    return call_entry(call["id"], function["name"], json.dumps(function["arguments"], ensure_ascii=False))

@@ -10,6 +10,7 @@ Json = dict[str, Any]
 
 # Some templates build a control token from the role, so it cannot be free text.
 ROLES = ("system", "developer", "user", "assistant", "tool")
+INSTRUCTING = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 MAX_DEPTH = 100
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
+from puna.calls import call_entry
 from puna.chat import overrides
 from puna.chat.messages import REASONING_KEYS, Json
 from puna.chat.syntax import KEY, TAG, Frame
@@ -68,10 +69,6 @@ def turn(role: str, content: str | None, **more: Any) -> Json:
 
 def thought() -> Json:
     return dict.fromkeys(REASONING_KEYS, THOUGHT)
-
-
-def call(name: str, arguments: Any, id: str) -> Json:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 class Probe:
@@ -148,7 +145,7 @@ class Probe:
         before, found, rest = (self.tail(turn("assistant", TEXT, **thought())) if mentions else "").partition(THOUGHT)
         close = rest.partition(TEXT)[0]
         if mentions and not found:  # some keep only the reasoning that led to a call
-            calling = turn("assistant", "", tool_calls=[call(FIRST, {}, "abcdefghi")], **thought())
+            calling = turn("assistant", "", tool_calls=[call_entry("abcdefghi", FIRST, {})], **thought())
             before, found, rest = self.tail(calling, tools=TOOLS).partition(THOUGHT)
             close = rest[: tag.end()] if (tag := TAG.search(rest)) else ""
         if found and close.strip() and TEXT not in before:

@@ -4,8 +4,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from puna import gotemplate
+from puna.chat.named import NAMED
 from puna.chat.styles import Style, ToolStyle
 from puna.errors import UnsupportedError
+from puna.gguf import Metadata
 
 _PASSED_THROUGH = "{{ .Prompt }}"  # what Ollama writes for a model that has no template
 _VALUE = "(value if value is string else value | tojson)"
@@ -32,11 +34,21 @@ _QWEN_XML = replace(
     call=r"'<tool_call>\n<function=' + call.name + '>\n' + arguments + '</function>\n</tool_call>'",
     pair=rf"'<parameter=' + key + '>\n' + {_VALUE} + '\n</parameter>\n'",
 )
-_CHATML = Style(
-    user="<|im_start|>user\n{}<|im_end|>\n",
-    assistant="<|im_start|>assistant\n{}<|im_end|>\n",
-    system="<|im_start|>system\n{}<|im_end|>\n",
+_QWEN_CODER = replace(
+    _QWEN_XML,
+    definition="described(tool.function)",
+    results="<|im_start|>user{}\n<|im_end|>\n",
+    macros=(
+        "{% macro tags(fields, apart=()) %}{% for key, value in fields.items() if key not in apart %}"
+        rf"{{{{ '<' + key + '>' + {_VALUE} + '</' + key + '>\n' }}}}{{% endfor %}}{{% endmacro %}}"
+        r"{% macro described(function) %}{{ '<function>\n' + tags(function, ['parameters']) + '<parameters>\n' }}"
+        "{% for name, schema in (function.parameters.properties or {}).items() %}"
+        r"{{ '<parameter>\n' + tags({'name': name}) + (tags(schema) if schema is mapping else '') + '</parameter>\n' }}"
+        r"{% endfor %}{{ tags(function.parameters, ['type', 'properties']) + '</parameters>\n</function>\n' }}"
+        "{% endmacro %}"
+    ),
 )
+_CHATML = NAMED["chatml"]
 _QWEN = replace(
     _CHATML,
     thinking="<think>\n",
@@ -44,7 +56,7 @@ _QWEN = replace(
     thought="<think>\n{}\n</think>\n\n",
     tools=_QWEN_XML,
 )
-_ORNITH = replace(_QWEN, no_thought=_QWEN.not_thinking, keeps_thoughts=True)
+_QWEN35 = replace(_QWEN, trims=True, empty_thoughts=True, tools=replace(_QWEN_XML, listed_first=True))
 _NEMOTRON = replace(
     _QWEN,
     always_system=True,
@@ -81,26 +93,31 @@ _LFM2 = replace(
 
 
 def _gemma_tools(quote: str, definition: str, call: str, result: str) -> ToolStyle:
-    """Gemma writes JSON with bare keys, and a token for its quotes. Results are part of the model's turn."""
+    """Gemma writes JSON with bare keys, and a token for its quotes. A schema's types are in capitals."""
 
     def wrapped(form: str, expression: str) -> str:
         return "'" + form.replace("{}", f"' + {expression} + '") + "'"
 
     macros = (
-        "{% macro spelled(value) %}{% if value is mapping %}{{ '{' }}{% for key, inner in value | dictsort %}"
-        "{{ ('' if loop.first else ',') + key + ':' + spelled(inner) }}{% endfor %}{{ '}' }}"
+        "{% macro spelled(value, is_schema=false) %}{% if value is mapping %}{{ '{' }}"
+        "{% for key, inner in value | dictsort "
+        "if inner or not is_schema or key not in ('properties', 'required') %}"
+        "{% set shown = inner | upper if is_schema and key == 'type' and inner is string else inner %}"
+        "{{ ('' if loop.first else ',') + key + ':' + spelled(shown, is_schema) }}{% endfor %}{{ '}' }}"
         "{% elif value is string %}QUOTE{{ value }}QUOTE{% elif value is iterable %}[{% for inner in value %}"
-        "{{ ('' if loop.first else ',') + spelled(inner) }}{% endfor %}]{% else %}{{ value | tojson }}{% endif %}"
+        "{{ ('' if loop.first else ',') + spelled(inner, is_schema) }}{% endfor %}]"
+        "{% else %}{{ value | tojson }}{% endif %}"
         "{% endmacro %}"
     )
     described = "{'description': tool.function.description or '', 'parameters': tool.function.parameters or {}}"
     return ToolStyle(
         macros=macros.replace("QUOTE", quote),
         listing="{}",
-        definition=wrapped(definition, f"'declaration:' + tool.function.name + spelled({described})"),
+        definition=wrapped(definition, f"'declaration:' + tool.function.name + spelled({described}, true)"),
         call=wrapped(call, "'call:' + call.name + spelled(call.arguments)"),
         result=wrapped(result, "'response:' + (message.name or '') + spelled({'value': message.content})"),
-        turn_end="",
+        gap="",
+        within_turn=True,
         reopens=False,
     )
 
@@ -113,7 +130,11 @@ _GEMMA4 = Style(
     switch="<|think|>\n",
     thinks=False,
     thought="<|channel>thought\n{}\n<channel|>",
-    tools=_gemma_tools('<|"|>', "<|tool>{}<tool|>", "<|tool_call>{}<tool_call|>", "<|tool_response>{}<tool_response|>"),
+    trims=True,
+    tools=replace(
+        _gemma_tools('<|"|>', "<|tool>{}<tool|>", "<|tool_call>{}<tool_call|>", "<|tool_response>{}<tool_response|>"),
+        thinking="<|channel>thought\n",
+    ),
 )
 _FUNCTION_GEMMA = Style(
     begin="<bos>",
@@ -225,9 +246,9 @@ _GLIMMER = Style(
 RENDERERS = {
     "qwen3-vl-instruct": replace(_CHATML, tools=_QWEN_JSON),
     "qwen3-vl-thinking": replace(_QWEN, tools=_QWEN_JSON),
-    "qwen3-coder": replace(_CHATML, tools=_QWEN_XML),
-    "qwen3.5": _QWEN,
-    **dict.fromkeys(("qwen3.8", "ornith"), _ORNITH),
+    "qwen3-coder": replace(_CHATML, tools=_QWEN_CODER),
+    "qwen3.5": _QWEN35,
+    **dict.fromkeys(("qwen3.8", "ornith"), replace(_QWEN35, keeps_thoughts=True)),
     **dict.fromkeys(("nemotron-3-nano", "nemotron-3.5-nano"), _NEMOTRON),
     **dict.fromkeys(("olmo3", "olmo3.1"), replace(_CHATML, tools=_OLMO_TOOLS)),
     **dict.fromkeys(("olmo3-think", "olmo3-32b-think"), _OLMO_THINK),
@@ -270,9 +291,13 @@ def _check(kind: str, name: str, known: Collection[str]) -> None:
         raise UnsupportedError(f"there is no {kind} {name[:80]!r}; there are {', '.join(known)}")
 
 
-def stored_template(template: str, renderer: str, parser: str, own: str) -> str:
-    """The source to use, given the GGUF file's `own`, or nothing. A renderer imitates that one, so that one wins."""
-    style = RENDERERS.get(renderer or _PARSERS.get(parser, ""))
+def stored_template(template: str, renderer: str, parser: str, metadata: Metadata) -> str:
+    """The source to use, or nothing. A renderer imitates the template that a GGUF file has, so that one wins."""
+    own, name = metadata.text("tokenizer.chat_template", ""), renderer or _PARSERS.get(parser, "")
+    # Ollama's library has one name for all sizes. Only the small ones have embeddings for each layer.
+    if name == "gemma4" and not metadata.integer("gemma4.embedding_length_per_layer_input", 0):
+        name = "gemma4-large"
+    style = RENDERERS.get(name)
     if renderer or not template or (template.strip() == _PASSED_THROUGH and (own or style)):
         return own or (style.template() if style else "")
     # Replies are read as the template shows them, and one that leaves reasoning to its parser may not show any.

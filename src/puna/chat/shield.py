@@ -6,6 +6,9 @@ start or end in it. Tokens are looked for in the rendered prompt, and only then 
 
 A template could still put its own brackets around a text, as in '<' + key + '>'. So a text that is the name inside a
 token also gets a stand-in for nothing at its end.
+
+For some templates, puna adds tools and calls to a message's text. Its own tokens there stand between two seals, which
+are a secret of the request. The addition begins with an empty pair, since the rest of it is not the author's either.
 """
 
 import re
@@ -39,7 +42,7 @@ class Shield:
 
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
         reserved = vocabulary.controls | vocabulary.markers
-        self.finder = SpecialFinder(reserved)
+        self.finder, self._tokens = SpecialFinder(reserved), vocabulary.tokens
         self.brackets = sorted({bracket for text in reserved for bracket in _brackets(text)})
         self.names = {_name(text) for text in reserved}
         self.characters = set(source).union(*reserved)
@@ -48,9 +51,14 @@ class Shield:
         self.tags = {tag for tag in mentioned if list(self.finder.split(tag)) == [tag]}
         self.trusted_tags = self.tags | vocabulary.markers.keys()
 
+    def sealed(self, text: str, seal: str) -> str:
+        """A text of puna's own, whose tokens are to stay tokens."""
+        parts = self.finder.split(text)
+        return "".join(part if isinstance(part, str) else seal + self._tokens[part] + seal for part in parts)
+
 
 class Disguise:
-    """The stand-ins of one request, given all of its text. What stands between two `seal`s is not hidden."""
+    """The stand-ins of one request, given all of its text."""
 
     def __init__(self, shield: Shield, text: str, seal: str = "") -> None:
         self._shield, self._seal = shield, seal
@@ -79,9 +87,9 @@ class Disguise:
             return {self.value(key): self.value(item, trusted=trusted) for key, item in value.items()}
         if not isinstance(value, str) or value in _PROTOCOL:
             return value
-        visible = self._shield.trusted_tags if trusted else self._shield.tags
-        pieces = value.split(self._seal) if self._seal else [value]
-        hidden = "".join(piece if i % 2 else self._hide(piece, visible) for i, piece in enumerate(pieces))
+        own, *added = value.split(self._seal) if self._seal else [value]
+        hidden = self._hide(own, self._shield.trusted_tags if trusted else self._shield.tags)
+        hidden += "".join(self._hide(piece, self._shield.tags) if i % 2 else piece for i, piece in enumerate(added))
         end = len(value.rstrip())
         if end and _name(value) in self._shield.names and value.strip() not in self._shield.trusted_tags:
             return hidden[:end] + self._stand_in[""] + hidden[end:]

@@ -12,6 +12,8 @@ class ToolStyle:
     """
 
     listing: str
+    listed_first: bool = False  # before the system prompt's own text
+    gap: str = "\n\n"  # between the two
     definition: str = r"tool | tojson + '\n'"
     lead: str = ""  # between a text and its calls
     calls: str = "{}"
@@ -21,8 +23,9 @@ class ToolStyle:
     comma: str = ""
     results: str = "{}"
     result: str
-    turn_end: str | None = None  # after calls, if it is not the usual one
+    within_turn: bool = False  # results are a part of the assistant's turn, which calls do not end
     reopens: bool = True  # whether the assistant's turn is opened again after results
+    thinking: str = ""  # if it is not, this follows them when reasoning is on
     macros: str = ""
 
 
@@ -30,9 +33,10 @@ class ToolStyle:
 class Style:
     user: str
     assistant: str
-    system: str
+    system: str | None
     text: str = "{}"  # within the assistant's turn
     begin: str = ""
+    trims: bool = False  # white space around a message
     always_system: bool = False
     switch: str = ""  # begins the system prompt when reasoning is on
     thinks: bool = True  # unless told otherwise
@@ -41,50 +45,83 @@ class Style:
     thought: str = ""  # the form of earlier reasoning
     no_thought: str = ""
     keeps_thoughts: bool = False  # also from before the user's last message
+    empty_thoughts: bool = False  # a reply whose reasoning would be kept has that form even without any
     tools: ToolStyle | None = None
 
     def template(self) -> str:
-        reasons = self.switch or self.thinking != self.not_thinking
-        thinks = f"enable_thinking if enable_thinking is defined else {self.thinks}" if reasons else "true"
-        opening = _say(self.assistant.partition("{}")[0]) + _if("thinks", _say(self.thinking), _say(self.not_thinking))
-        reopens = "true" if not self.tools or self.tools.reopens else "{0} is undefined or {0}.role != 'tool'"
-        turns = {
-            "user": _wrap(self.user, "{{ message.content }}"),
-            "system": _wrap(self.system, "{{ message.content }}"),
-            "assistant": self._reply(reopens.format("loop.previtem")),
-        } | ({"tool": _result(self.tools)} if self.tools else {})
-        pieces = [
-            self.tools.macros if self.tools else "",
-            f"{{% set thinks = {thinks} %}}{_say(self.begin)}",
-            "{% set system = messages[0].content if messages[0].role == 'system' else '' %}",
-            "{% set turns = messages[1:] if messages[0].role == 'system' else messages %}",
-            self._system(),
-            _for("message in turns", "".join(_if(f"message.role == '{role}'", turn) for role, turn in turns.items())),
-            _if(f"add_generation_prompt and ({reopens.format('turns[-1]')})", opening),
-        ]
-        return "".join(pieces)
+        content = _value(self._content("message"))
+        turns = {"user": _wrap(self.user, content), "assistant": self._reply()}
+        if self.system:
+            turns["system"] = _wrap(self.system, content)
+        if self.tools:
+            turns["tool"] = self._result(self.tools)
+        each = "".join(_if(f"message.role == '{role}'", turn) for role, turn in turns.items())
+        return self._beginning() + _for("message in messages", each) + _if("add_generation_prompt", self._opening())
 
-    def _system(self) -> str:
-        text, wanted = "{{ system }}", f"system or {self.always_system}"
+    def _content(self, message: str) -> str:
+        return f"{message}.content" + " | trim" * self.trims
+
+    def _beginning(self) -> str:
+        """A first system prompt that has more than its own text is written here, and taken out of the messages."""
+        beginning = _say(self.begin)
+        if self.switch or self.thinking != self.not_thinking:
+            beginning += _set("thinks", f"enable_thinking if enable_thinking is defined else {self.thinks}")
+        if not (self.system and (self.always_system or self.switch or self.tools)):
+            return beginning
+        beginning += _set("system", f"{self._content('messages[0]')} if messages[0].role == 'system' else ''")
+        beginning += _set("messages", "messages[1:] if messages[0].role == 'system' else messages")
+        text, wanted = _value("system"), f"system or {self.always_system}"
+        if tools := self.tools:
+            listing = _if("tools", _wrap(tools.listing, _for("tool in tools", _value(tools.definition))))
+            parts = (listing, text) if tools.listed_first else (text, listing)
+            text, wanted = _if("tools and system", _say(tools.gap)).join(parts), f"{wanted} or tools"
+            beginning += tools.macros
         if self.switch:
             text, wanted = _if("thinks", _say(self.switch)) + text, f"{wanted} or thinks"
-        if self.tools:
-            listing = _wrap(self.tools.listing, _for("tool in tools", _value(self.tools.definition)))
-            text, wanted = text + _if("tools", _if("system", _say("\n\n")) + listing), f"{wanted} or tools"
-        return _if(wanted, _wrap(self.system, text))
+        return beginning + _if(wanted, _wrap(self.system, text))
 
-    def _reply(self, opens: str) -> str:
+    def _opening(self) -> str:
+        """A space that would end the prompt is left for the model, whose tokens begin with theirs."""
+        header = _say(self.assistant.partition("{}")[0].rstrip(" "))
+        opening = header + _if("thinks", _say(self.thinking), _say(self.not_thinking))
+        if not self.tools or self.tools.reopens:
+            return opening
+        return _if("messages and messages[-1].role == 'tool'", _if("thinks", _say(self.tools.thinking)), opening)
+
+    def _reply(self) -> str:
         before, _, after = self.assistant.partition("{}")
-        thought, end = _say(self.no_thought), _say(after)
+        reply, opening, end = _set("said", self._content("message")), _say(before), _say(after)
+        thought = _say(self.no_thought)
         if self.thought:
-            recent = self.keeps_thoughts or "'user' not in turns[loop.index:] | map(attribute='role')"
-            written = _wrap(self.thought, "{{ message.reasoning_content }}")
-            thought = _if(f"message.reasoning_content and {recent}", written, thought)
+            reply, thought = reply + self._reasoning(), self._thought()
         if self.tools:
-            last = after if self.tools.turn_end is None else self.tools.turn_end
-            end = _if("message.tool_calls", _calls(self.tools) + _say(last), end)
-        text = _if("message.content", _wrap(self.text, "{{ message.content }}"))
-        return _if(opens, _say(before) + thought) + text + end
+            end = _if("message.tool_calls", _calls(self.tools) + end * (not self.tools.within_turn), end)
+        if self.tools and not self.tools.reopens:
+            kept = thought if self.tools.thinking else ""
+            opening, thought = _if("loop.first or loop.previtem.role != 'tool'", opening + thought, kept), ""
+        return reply + opening + thought + _if("said", _wrap(self.text, _value("said"))) + end
+
+    def _reasoning(self) -> str:
+        """Many clients send it back as the beginning of the text."""
+        opening, close = (_literal(part.strip()) for part in self.thought.split("{}"))
+        apart = _set("reasoning", f"reasoning or said.rpartition({close})[0].rpartition({opening})[2] | trim")
+        apart += _set("said", f"said.rpartition({close})[2].lstrip()")
+        return _set("reasoning", "message.reasoning_content") + _if(f"said and {close} in said", apart)
+
+    def _thought(self) -> str:
+        recent = self.keeps_thoughts or "'user' not in messages[loop.index:] | map(attribute='role')"
+        written = _wrap(self.thought, _value("reasoning or ''"))
+        return _if(f"(reasoning or {self.empty_thoughts}) and {recent}", written, _say(self.no_thought))
+
+    def _result(self, tools: ToolStyle) -> str:
+        before, _, after = tools.results.partition("{}")
+        turn_end = _say(self.assistant.partition("{}")[2]) * tools.within_turn
+        return (
+            _if("loop.first or loop.previtem.role != 'tool'", _say(before))
+            + _value(tools.result)
+            + _if("loop.last or loop.nextitem.role != 'tool'", _say(after))
+            + _if("not loop.last and loop.nextitem.role not in ('tool', 'assistant')", turn_end)
+        )
 
 
 def _calls(tools: ToolStyle) -> str:
@@ -92,16 +129,7 @@ def _calls(tools: ToolStyle) -> str:
     arguments = f"{{% set arguments %}}{pairs}{{% endset %}}"
     call = _if("not loop.first", _say(tools.between)) + arguments + _value(tools.call)
     calls = _for("call in message.tool_calls | map(attribute='function')", call)
-    return _if("message.content", _say(tools.lead)) + _wrap(tools.calls, calls)
-
-
-def _result(tools: ToolStyle) -> str:
-    before, _, after = tools.results.partition("{}")
-    return (
-        _if("loop.first or loop.previtem.role != 'tool'", _say(before))
-        + _value(tools.result)
-        + _if("loop.last or loop.nextitem.role != 'tool'", _say(after))
-    )
+    return _if("said", _say(tools.lead)) + _wrap(tools.calls, calls)
 
 
 def _wrap(form: str, inside: str) -> str:
@@ -110,15 +138,25 @@ def _wrap(form: str, inside: str) -> str:
 
 
 def _say(text: str) -> str:
-    return _value(json.dumps(text, ensure_ascii=False)) if text else ""
+    return _value(_literal(text)) if text else ""
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _value(expression: str) -> str:
     return f"{{{{ {expression} }}}}"
 
 
+def _set(name: str, expression: str) -> str:
+    return f"{{% set {name} = {expression} %}}"
+
+
 def _if(condition: str, then: str, otherwise: str = "") -> str:
-    return f"{{% if {condition} %}}{then}{{% else %}}{otherwise}{{% endif %}}"
+    if then == otherwise:
+        return then
+    return f"{{% if {condition} %}}{then}{'{% else %}' * bool(otherwise)}{otherwise}{{% endif %}}"
 
 
 def _for(items: str, body: str) -> str:

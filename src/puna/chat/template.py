@@ -7,11 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from puna.chat.images import Shown
-from puna.chat.messages import Json, checked_messages, checked_tools, checked_variables
+from puna.chat.messages import INSTRUCTING, Json, checked_messages, checked_tools, checked_variables
 from puna.chat.sandbox import Sandbox
 from puna.chat.shield import Disguise, Shield
 from puna.errors import ModelFileError, RequestError
+from puna.state.tree import shared_length
 from puna.text import Tokenizer
 
 MAX_SOURCE = 1 << 20
@@ -52,7 +55,7 @@ class ChatTemplate:
         self._sandbox = Sandbox(self.source)
         self.tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
-        self._shield = Shield(self.source, vocabulary)
+        self.shield = Shield(self.source, vocabulary)
         self._join_parts = not _READS_PARTS.search(source)
         self._token_texts = {
             name: vocabulary.tokens[vocabulary.roles[role]]
@@ -99,7 +102,7 @@ class ChatTemplate:
         if len(request) > MAX_REQUEST:
             raise RequestError(f"the conversation has more than {MAX_REQUEST} characters; shorten it")
 
-        disguise = Disguise(self._shield, request, seal)
+        disguise = Disguise(self.shield, request, seal)
         hidden = [disguise.message(message) for message in conversation]
         shared = {"documents": None, "tools": disguise.value(definitions), **self._token_texts}
         shared |= {name: disguise.option(value) for name, value in options.items()}
@@ -122,7 +125,7 @@ class ChatTemplate:
         counts = set()
         for turns in _relatives(hidden, bool(definitions)):
             with suppress(RequestError):  # a mark only saves time, and the template may refuse this variation
-                counts.add(_shared_length(prompt.tokens, render(turns, False).tokens))
+                counts.add(shared_length(np.array(prompt.tokens), np.array(render(turns, False).tokens)))
         return Prompt(prompt.text, prompt.tokens, tuple(sorted(counts - {0})))
 
     def close(self) -> None:
@@ -149,11 +152,7 @@ class ChatTemplate:
 
 def _relatives(messages: list[Json], has_tools: bool) -> list[list[Json]]:
     """Conversations whose prompts part from this one's at its marks."""
-    system = next((i for i, turn in enumerate(messages) if turn["role"] not in ("system", "developer")), len(messages))
+    system = next((i for i, turn in enumerate(messages) if turn["role"] not in INSTRUCTING), len(messages))
     # Many templates write the system prompt only along with a user's message.
     other = [*messages[:system], {"role": "user", "content": "\ufffd"}]
     return [other, messages] if system or has_tools else [messages]
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second)))

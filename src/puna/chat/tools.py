@@ -50,10 +50,8 @@ class Tool:
             allowed &= {"number" if name == "integer" else name for name in named}
         if values := [node["const"]] if "const" in node else node.get("enum"):
             allowed &= {type_of(value) for value in values}
-        for part in [
-            *node.get("allOf", ()),
-            *([self.schema.resolved({"$ref": node["$ref"]})] if "$ref" in node else ()),
-        ]:
+        referred = [self.schema.resolved({"$ref": node["$ref"]})] if "$ref" in node else []
+        for part in [*node.get("allOf", ()), *referred]:
             allowed &= self.types(part, depth + 1)
         if choices := node.get("anyOf") or node.get("oneOf"):
             allowed &= set().union(*(self.types(part, depth + 1) for part in choices))
@@ -70,9 +68,8 @@ class Tool:
                 return {"anyOf": found}
             if key is None and (found := [part["items"] for part in plain if isinstance(part.get("items"), dict)]):
                 return {"anyOf": found}
-        inner = (
-            node.get("items") if key is None else node.get("properties", {}).get(key, node.get("additionalProperties"))
-        )
+        others = node.get("items" if key is None else "additionalProperties")
+        inner = node.get("properties", {}).get(key, others)
         return inner if isinstance(inner, dict) else True
 
 

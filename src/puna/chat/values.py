@@ -62,7 +62,7 @@ class Values:
             self._spelled(t.replace(NAME, self._tool.name)) for t in (pairs.open, pairs.close, pairs.empty)
         )
         rules = []
-        for node in self._required(self._choices(root), root):
+        for node in self._or_refused(self._choices(root), root):
             members = self._members(
                 node, lambda key, value: self._pair(pairs, key, value), self._spelled(pairs.separator)
             )
@@ -89,7 +89,8 @@ class Values:
             return None
         return [choice for some in found for choice in some or () if self._tool.types(choice) <= types]
 
-    def _required(self, choices: list[dict[str, Any]] | None, node: Node) -> list[dict[str, Any]]:
+    def _or_refused(self, choices: list[dict[str, Any]] | None, node: Node) -> list[dict[str, Any]]:
+        """The choices of a part that cannot be left to llguidance."""
         if choices is None and self._schema.lenient:
             return [{"type": name} for name in sorted(self._tool.types(node))]
         if not choices:
@@ -131,13 +132,10 @@ class Values:
     def _wrapped(self, pairs: Pairs, node: Node, key: str | None) -> str:
         def build() -> list[str]:
             choices = self._choices(node)
-            if (
-                choices is None
-                and pairs.nesting != "pairs"
-                and not (pairs.strings and "string" in self._tool.types(node))
-            ):
+            may_be_raw = pairs.strings and "string" in self._tool.types(node)
+            if choices is None and pairs.nesting != "pairs" and not may_be_raw:
                 return [f"{self._spelled(pairs.others.before)} {self._json(node)} {self._closing(pairs.others, key)}"]
-            return [rule for choice in self._required(choices, node) for rule in self._forms(pairs, choice, key)]
+            return [rule for choice in self._or_refused(choices, node) for rule in self._forms(pairs, choice, key)]
 
         return self._once(f"pair {key}", node, build)
 
@@ -148,8 +146,10 @@ class Values:
             text = self._raw(choice, head, string_ends(pairs, head))
             rules.append(f"{self._spelled(wrapping.before)} {text} {f'{_KEY} {self._spelled(tail)}' * bool(tail)}")
         if not rules or pairs.strings[0].after == "'":  # Python has the other quotation mark too
-            nests = pairs.nesting == "pairs"
-            value = self._json(choice) if rules else self._nested(pairs, choice) if nests else self._literal(choice)
+            if rules:
+                value = self._json(choice)
+            else:
+                value = self._nested(pairs, choice) if pairs.nesting == "pairs" else self._literal(choice)
             rules.append(f"{self._spelled(pairs.others.before)} {value} {self._closing(pairs.others, key)}")
         return rules
 

@@ -17,15 +17,14 @@ _SIGNS = {"tools": r"\.Tools\b|\btools\b", "thinking": r"\.Thinking\b|<think>|en
 
 def describe(model: StoredModel, verbose: bool) -> Description:
     file = gguf.read(model.path)
-    own = file.metadata.text("tokenizer.chat_template", "")
-    template = stored_template(model.template, model.renderer, model.parser, own)
+    template = stored_template(model.template, model.renderer, model.parser, file.metadata)
     info = _plain(file.metadata, verbose) | {"general.parameter_count": weights.parameter_count(file)}
     lines = [f"{name:<30} {parameters.spelled(value)}" for name, value in parameters.listed(model.parameters)]
     return Description(
         model=model,
         modelfile=modelfile.write(model),
         parameters="\n".join(lines),
-        template=model.template or own,
+        template=model.template or file.metadata.text("tokenizer.chat_template", ""),
         capabilities=_capabilities(model, file, template),
         model_info=info,
         projector_info=_plain(gguf.read_metadata(model.projectors[0]), verbose) if model.projectors else {},
