@@ -19,7 +19,7 @@ def test_gpt_oss(tmp_path):
     known = {gguf.TENSOR_NAMES[tensor].format(bid=0) for tensor in gguf.MODEL_TENSORS[architecture]}
     assert len(file.tensors) == 5 and {name.rpartition(".")[0] for name in file.tensors} <= known
     assert file.metadata["general.architecture"] == gguf.MODEL_ARCH_NAMES[architecture]
-    assert [file.metadata[f"gpt-oss.{key}"] for key in ("block_count", "expert_feed_forward_length")] == [1, 8]
+    assert file.metadata["gpt-oss.block_count"] == 1
     assert read_metadata(file.path)["tokenizer.ggml.pre"] == "gpt-4o"
 
 
@@ -34,6 +34,19 @@ def test_vision_is_set_aside_with_the_tokens_that_only_it_uses(tmp_path):
     assert list(file.tensors) == ["token_embd.weight"] and len(file.embedded) == 2
     assert file.metadata["tokenizer.ggml.tokens"] == ["a", "b"]
     assert [file.metadata[f"gemma3.rope.{key}"] for key in ("freq_base_swa", "scaling.factor")] == [5, 8]
+
+
+@pytest.mark.parametrize(
+    ("layers", "window", "factor", "cap"), [(26, 512, None, None), (34, 1024, 8, None), (32, 8192, None, 30)]
+)
+def test_what_gemma_3s_files_state_wrongly(layers, window, factor, cap, tmp_path):
+    keys = {"block_count": layers, "context_length": 8192, "attention.sliding_window": window}
+    keys |= {"rope.local.freq_base": 1e4, "final_logit_softcapping": 30.0}
+    metadata = read_metadata(write_gguf(tmp_path / "m.gguf", "gemma3", {f"gemma3.{k}": v for k, v in keys.items()}))
+    assert [metadata.get(f"gemma3.{key}") for key in ("rope.scaling.factor", "final_logit_softcapping")] == [
+        factor,
+        cap,
+    ]
 
 
 def test_a_hybrid_states_its_heads_once(tmp_path):

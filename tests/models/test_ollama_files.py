@@ -20,6 +20,7 @@ def gptoss(blob):
 
 def gemma3(blob):
     blob.rename({"^rope.freq_base$": "rope.global.freq_base", "^rope.freq_base_swa": "rope.local.freq_base"})
+    blob.keys["final_logit_softcapping"] = 30.0
     blob.tensors.update(MEDIA)
     blob.add_media_token()
 
@@ -63,6 +64,10 @@ def nemotron_h_moe(blob):
     blob.drop("moe_latent_size")
 
 
+def without_scaling(blob):
+    blob.keys.update({"rope.scaling.type": "", "rope.scaling.factor": 0.0, "rope.scaling.yarn_beta_fast": 0.0})
+
+
 def with_media(blob):
     blob.tensors.update(MEDIA)
 
@@ -85,6 +90,8 @@ def results(path):
         ("gemma4-experts", "gemma4", gemma4),
         ("llama4", "llama4", with_media),
         ("olmo3", "olmo3", lambda blob: None),
+        ("qwen3moe", "qwen3moe", lambda blob: blob.drop("expert_feed_forward_length")),
+        ("mistral", "mistral3", without_scaling),
         ("lfm2", "lfm2", lfm2),
         ("qwen3next", "qwen3next", qwen_hybrid),
         ("qwen35", "qwen35", qwen_hybrid),

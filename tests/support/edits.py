@@ -1,14 +1,18 @@
-"""Loading a model as if its file had been edited."""
+"""Models whose files or folders have been edited."""
 
+import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import safetensors.torch
 
 import puna
 from puna import gguf
 from puna.quant import FORMATS
+from support import relative_error
 
 
 def loaded_with(path, metadata=(), tensors=(), edited=None, **settings):
@@ -25,7 +29,34 @@ def loaded_with(path, metadata=(), tensors=(), edited=None, **settings):
     }
     changed = replace(file, metadata=gguf.Metadata(_with(file.metadata, metadata)), tensors=_with(file.tensors, made))
     with mock.patch.object(gguf, "read", lambda asked: changed if Path(asked) in file.paths else read(asked)):
-        return puna.load(path, **settings)
+        return puna.load(path, **{"threads": 1} | settings)
+
+
+def agrees(model, **edits):
+    """Whether a tiny model still gives its oracle's logits."""
+    with loaded_with(model.gguf, **edits) as loaded:
+        return relative_error(loaded.logits(model.tokens), model.expected) < 1e-3
+
+
+def arrays(path):
+    return {name: t.format.decode(t.data).reshape(t.shape) for name, t in gguf.read(path).tensors.items()}
+
+
+def disturbed(values, random):
+    return values + random.choice(np.float32([-0.1, 0.1]), values.shape)
+
+
+def reconverted(model, parent, tensors=dict, config=dict, **settings):
+    """The F32 file of a copy of the model's folder, whose PyTorch tensors and config have passed through these.
+
+    `settings` replace those of the config, and None removes one.
+    """
+    folder = shutil.copytree(model.folder, parent / "copy")
+    weights, stated = folder / "model.safetensors", folder / "config.json"
+    safetensors.torch.save_file(tensors(safetensors.torch.load_file(model.folder / weights.name)), weights)
+    changed = config(json.loads(stated.read_text())) | settings
+    stated.write_text(json.dumps({key: value for key, value in changed.items() if settings.get(key, 0) is not None}))
+    return puna.convert(folder, parent / "copy.gguf", "f32")[0]
 
 
 def _with(entries, changes):

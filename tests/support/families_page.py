@@ -34,6 +34,8 @@ No published file of these kinds has been run. The tests rebuild each layout fro
 - **YaRN with `rope.scaling.yarn_attn_factor`.** llama.cpp ignores the key. Its converter puts either transformers'
   `attention_factor` or vLLM's `attn_factor` there. puna reads a value above 1 as the former, the whole magnitude,
   and any other as the latter, a factor on the usual magnitude.
+- **Settings that published files state wrongly** are put right: OLMo 3's YaRN magnitude, which llama.cpp applies
+  twice; Gemma 4's `add_bos_token` of false; and the soft cap in Ollama's Gemma 3 1B.
 - **Bamba, from llama.cpp's converter.** Wrong results, in puna as in llama.cpp. That converter reorders whole
   heads, though rope turns half of each; a tiny model's logits were 20% off. Nothing in the file shows this. Use
   `puna convert`, whose file is right in both engines.

@@ -29,7 +29,8 @@ class Sampler:
     def __init__(self, options: Options, seed: int, choice: int, prompt: list[int], tokenizer: Tokenizer) -> None:
         self._options = options
         self._key = int.from_bytes(hashlib.blake2b(f"{seed:x} {choice}".encode(), digest_size=8).digest())
-        biases = options.logit_bias | dict.fromkeys(tokenizer.end_tokens if options.ignore_eos else (), -math.inf)
+        banned = tokenizer.vocabulary.suppressed.union(tokenizer.end_tokens if options.ignore_eos else ())
+        biases = options.logit_bias | dict.fromkeys(banned, -math.inf)
         self._bias_ids = np.array(list(biases), np.int32)
         with np.errstate(over="ignore"):  # too low a bias for float32 is a ban
             self._bias_values = np.array(list(biases.values()), np.float32)

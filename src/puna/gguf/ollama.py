@@ -124,11 +124,15 @@ class Draft:
             self.set("rope.dimension_sections", np.append(sections, 0))
 
 
+def _yarn_ramp(file: Draft) -> None:
+    for end in ("beta_fast", "beta_slow"):
+        file.alias(f"rope.scaling.{end}", f"rope.scaling.yarn_{end}")
+
+
 def _gpt_oss(file: Draft) -> None:
     if "blk.0.ffn_gate_up_exps.weight" in file.tensors:
         raise UnsupportedError("this file has the layout of Ollama's first gpt-oss models; pull the model again")
     file.become("gpt-oss")
-    file.default("expert_feed_forward_length", file.rows("blk.0.ffn_gate_exps.weight"))
     file.default("rope.scaling.type", "yarn")
     file.values[_TOKENIZER + "pre"] = "gpt-4o"
     file.rename(r"\.attn_out\.", ".attn_output.")
@@ -150,7 +154,12 @@ def _gemma3(file: Draft) -> None:
     file.default("rope.freq_base", 1e6)
     file.default("rope.freq_base_swa", 1e4)
     file.default("attention.layer_norm_rms_epsilon", 1e-6)
-    if file.count("context_length") >= 131072:  # all but the smallest models
+    _yarn_ramp(file)
+    context, layers = file.count("context_length"), file.metadata.integer(file.key("block_count"), 0)
+    if file.metadata.integer(file.key("attention.sliding_window"), context) < context:
+        # The 1B model states Gemma 2's soft cap. Only relatives without a window really have one.
+        file.values.pop(file.key("final_logit_softcapping"), None)
+    if context >= 131072 or layers in (34, 48, 62):  # from 4B up, whose first files state a shorter context
         file.default("rope.scaling.type", "linear")
         file.default("rope.scaling.factor", 8.0)
     file.trim_vocabulary(file.rows("token_embd.weight"))
@@ -222,7 +231,6 @@ def _qwen25_vl(file: Draft) -> None:
 
 def _qwen3_vl(file: Draft) -> None:
     file.set_aside(*_VISION)
-    file.default("expert_feed_forward_length", file.rows("blk.0.ffn_gate_exps.weight"))
     file.four_rope_sections("rope.mrope_section")
     file.default("rope.dimension_sections", np.array([24, 20, 20, 0]))
     file.default("n_deepstack_layers", len(file.metadata.integers(file.key("vision.deepstack_visual_indexes"), ())))
@@ -232,8 +240,7 @@ def _mistral3(file: Draft) -> None:
     if file.set_aside(*_VISION) or file.has(
         "rope.scaling.beta_fast", "rope.scaling.mscale_all_dim", "rope.scaling_beta"
     ):
-        file.alias("rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast")
-        file.alias("rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow")
+        _yarn_ramp(file)
         file.alias("rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier")
         file.alias("rope.scaling_beta", "attention.temperature_scale")
         file.name_pretokenizer("tekken")
@@ -292,11 +299,6 @@ def _deepseek_ocr(file: Draft) -> None:
     file.set_aside("s.", *_VISION)
     file.become("deepseek2-ocr")
     file.default("attention.layer_norm_rms_epsilon", 1e-6)
-    for name in file.tensors:
-        if name.endswith(".ffn_up_exps.weight"):
-            file.default("expert_feed_forward_length", file.rows(name))
-        elif name.endswith(".ffn_up_shexp.weight"):
-            file.default("expert_shared_feed_forward_length", file.rows(name))
     file.name_pretokenizer("deepseek-v3")
 
 

@@ -11,6 +11,7 @@ from puna.errors import ModelFileError, UnsupportedError
 from puna.models import drafting_head
 from puna.models.checkpoint import Array, Change, Checkpoint, Tensor
 from puna.models.settings import Positive, Settings, Whole, read_json
+from puna.nn.config import MOST
 
 POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 _RANK_POOLING = 4
@@ -49,6 +50,8 @@ def describe_decoder(model: Checkpoint) -> None:
         "attention.value_length": head_width,
         "attention.layer_norm_rms_epsilon": config.real("rms_norm_eps", 1e-6),
     }
+    if not config.get("is_causal", bool, True):
+        model.metadata["attention.causal"] = False
     _describe_rope(model, head_width)
     model.drop(r"\.rotary_emb\.inv_freq$")  # Old checkpoints keep this table, which follows from the settings.
     if "pooling_type" not in model.metadata and not config.get("tie_word_embeddings", bool, False):
@@ -77,7 +80,11 @@ def _describe_rope(model: Checkpoint, head_width: int) -> None:
         case "linear":
             model.metadata |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope.real("factor")}
         case "yarn":
-            model.metadata |= {f"rope.scaling.{key}": value for key, value in _yarn(rope).items()}
+            keys = _yarn(rope)
+            model.metadata |= {f"rope.scaling.{key}": value for key, value in keys.items()}
+            # Users add YaRN to a config to pass the context that it states.
+            reach = int(min(keys["factor"] * keys["original_context_length"], MOST))
+            model.metadata["context_length"] = max(model.metadata["context_length"], reach)
         case "llama3":
             model.add("rope_freqs.weight", Tensor((width // 2,), partial(_llama3_divisors, rope, base, width)))
         case "longrope" | "su":

@@ -97,7 +97,7 @@ def expert_results(
     layer: Weights, x: Value, width: int, activation: Activation, choices: Value, adjust_up: Activation = identity
 ) -> Value:
     """What each chosen expert makes of x, side by side. x is `width` wide, or has such a part for each choice."""
-    used, inner = choices.width, _inner_width(layer.config)
+    used, inner = choices.width, _inner_width(layer)
     if layer.ffn_gate_up_exps:
         both = _project(layer.ffn_gate_up_exps, x, choices, 2 * inner, width)
         gate, up = both.split(used * inner, used * inner, groups=used)
@@ -110,8 +110,11 @@ def expert_results(
     return _project(layer.ffn_down_exps, hidden, choices, width, inner)
 
 
-def _inner_width(c: Config) -> int:
-    return c.count("expert_feed_forward_length", 0, low=0) or c.ffn_width
+def _inner_width(layer: Weights) -> int:
+    """Where files do not state it, it is the dense layers' width in some families and a share of that in others."""
+    if stated := layer.config.count("expert_feed_forward_length", 0, low=0):
+        return stated
+    return layer.ffn_gate_up_exps.height // 2 if layer.ffn_gate_up_exps else layer.ffn_up_exps.height
 
 
 def _project(w: Weights, x: Value, choices: Value, width: int, depth: int) -> Value:
@@ -132,8 +135,6 @@ def _matrices(w: Weights, count: int, width: int, depth: int) -> Tensor:
 
 
 def shared_expert(layer: Weights, x: Value, activation: Activation) -> Value:
-    c = layer.config
-    width = c.count("expert_shared_feed_forward_length", 0, low=0)
-    width = width or _inner_width(c) * c.count("expert_shared_count", 1)
+    width = layer.config.count("expert_shared_feed_forward_length", 0, low=0) or layer.ffn_up_shexp.height
     y = (gated_mlp if layer.ffn_gate_shexp else mlp)(layer, x, activation, width, "_shexp")
     return y * sigmoid(linear(layer.ffn_gate_inp_shexp, x, 1)) if layer.ffn_gate_inp_shexp else y

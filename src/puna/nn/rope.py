@@ -45,7 +45,7 @@ def rope(
     width, base = c.count("rope.dimension_count", c.key_width), c.positive("rope.freq_base", 10000)
     frequencies = base_frequencies(width, base) / _divisors(w, width // 2)
     match c.metadata.text(c.key("rope.scaling.type"), "linear"):
-        case "none" | "longrope":
+        case "none" | "longrope" | "default" | "":  # Ollama copies the last two from a config without scaling
             magnitude = 1
         case "linear":
             frequencies, magnitude = frequencies / _factor(c), 1

@@ -112,6 +112,11 @@ class Weights:
         """For a size that no setting states."""
         return self._source.find(self._prefix + name).shape
 
+    @property
+    def height(self) -> int:
+        """How many rows a matrix has, or each of a stack."""
+        return (1, *self.shape_of())[-2]
+
     def vector(self, *shape: int, name: str = "weight") -> Value:
         return constant(self.array(*shape, name=name))
 

@@ -5,7 +5,7 @@ A description encodes plain text only. It never gives a control token or a marke
 
 import base64
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,8 @@ def _gpt2(metadata: Metadata) -> Scheme:
 
 
 def _gemma4(metadata: Metadata) -> Scheme:
-    return _bpe(metadata, PRETOKENIZERS["gemma4"])
+    """Many files say that it has no opening token, but without one it writes nonsense."""
+    return replace(_bpe(metadata, PRETOKENIZERS["gemma4"]), add_bos=True)
 
 
 def _whitespace(metadata: Metadata) -> Scheme:

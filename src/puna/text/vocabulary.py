@@ -71,6 +71,8 @@ class Vocabulary:
         if not size == len(self.kinds) == len(self.scores):
             raise damaged(f"it has {size} tokens, {len(self.kinds)} token types and {len(self.scores)} scores")
         self.roles = {role: token for role, token in default_roles.items() if token < size} | _roles(metadata, size)
+        never_written = metadata.integers(PREFIX + "suppress_tokens", None, low=0, high=size - 1)
+        self.suppressed = frozenset(() if never_written is None else never_written.tolist())
         listed = metadata.integers(PREFIX + "eos_token_ids", None, low=0, high=size - 1)  # Ollama's key
         self.end_tokens = self._end_tokens().union(() if listed is None else listed.tolist())
         self.kinds[[self.ids[text] for text in _END_TEXTS if self.ids.get(text) in self.end_tokens]] = Kind.CONTROL
@@ -108,7 +110,6 @@ class Vocabulary:
 
 def _roles(metadata: Metadata, size: int) -> dict[str, int]:
     """The ids that the file gives to "bos", "eos" and the like, each checked against the vocabulary."""
-    metadata.integers(PREFIX + "suppress_tokens", None, low=0, high=size - 1)
     roles = {}
     for key in metadata:
         # Older converters wrote -1, signed or not, for a token that the model does not have.

@@ -65,6 +65,7 @@ VARIANTS = {
         model_class="Gemma3TextModel", use_bidirectional_attention=True, output="mean", tests="family"
     ),
     "qwen3-embedding": QWEN3.but(model_class="Qwen3Model", output="lasttoken", tests="family"),
+    "qwen2-both-ways": LLAMA.but(model_class="Qwen2Model", output="mean", is_causal=False),
     "qwen3-classifier": QWEN3.but(
         model_class="Qwen3ForSequenceClassification",
         output="scores",

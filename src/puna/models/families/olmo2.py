@@ -11,12 +11,13 @@ _PERIOD = 4
 
 @family("olmo2")
 def olmo2(w: Weights, c: Config, batch: Batch) -> Value:
-    x, full = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    # Many files of OLMo 3 have YaRN's whole magnitude under the key for a further factor.
+    stated = c.positive("rope.scaling.attn_factor", 1) > 1
+    x, full = nn.embed(w.token_embd, batch), nn.rope(w, batch, magnitude=1 if stated else None)
     local = nn.local_rope(c, batch, base=c.positive("rope.freq_base", 10000))
     for layer in w.layers:
-        x += nn.rms_norm(
-            layer.post_attention_norm, _attention(layer, x, batch, local if layer.config.slides(_PERIOD) else full)
-        )
+        rope = local if layer.config.slides(_PERIOD) else full
+        x += nn.rms_norm(layer.post_attention_norm, _attention(layer, x, batch, rope))
         x += nn.rms_norm(layer.post_ffw_norm, nn.gated_mlp(layer, x, nn.silu))
     return nn.head(w, x, batch)
 

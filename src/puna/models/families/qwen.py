@@ -38,11 +38,7 @@ def decoder(w: Weights, batch: Batch, rope: nn.Rope) -> Value:
 
 @family("qwen2moe")
 def qwen2moe(w: Weights, c: Config, batch: Batch) -> Value:
-    early_files = {
-        "expert_feed_forward_length": c.ffn_width // c.count("expert_used_count"),
-        "expert_shared_feed_forward_length": c.ffn_width,
-    }
-    return qwen(w.assuming({"expert_weights_norm": False, **early_files}), c, batch)
+    return qwen(w.assuming({"expert_weights_norm": False}), c, batch)
 
 
 @converts("qwen2", "Qwen2ForCausalLM", "Qwen2Model")

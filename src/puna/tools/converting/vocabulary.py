@@ -199,6 +199,8 @@ def _special_tokens(tokenizer: _Tokenizer, options: Settings, config: Settings, 
     keys |= dict(zip(("eot_token_id", "eom_token_id"), ids["eos"][1:]))
     if len(ids["eos"]) > 3:
         keys["eos_token_ids"] = ids["eos"]  # Ollama's key for the whole list.
+    if suppressed := [i for i in generation.get("suppress_tokens", list[Whole], []) if i < len(tokenizer.tokens)]:
+        keys["suppress_tokens"] = suppressed
     for role, framing in (("bos", first), ("eos", last)):
         keys[f"add_{role}_token"] = bool(ids[role]) and options.get(f"add_{role}_token", bool, framing is not None)
     return keys
