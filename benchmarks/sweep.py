@@ -6,8 +6,10 @@ from statistics import median
 import click
 
 from puna import gguf
-from puna.engine.loading import Settings, load_scheduler, prepare
+from puna.engine.loading import load_scheduler
+from puna.engine.preparing import prepare
 from puna.engine.runner import Run
+from puna.engine.settings import Settings
 from puna.store import locate
 
 

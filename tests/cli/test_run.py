@@ -7,8 +7,8 @@ from support.command import COMMAND, puna_command, refusal
 from support.tiny import tiny
 
 from puna.cli.terminal import harmless
-from puna.engine.loading import Settings
 from puna.engine.options import Options
+from puna.engine.settings import Settings
 
 SHORT = ["--max-tokens", 8, "--temperature", 0]
 

@@ -16,7 +16,8 @@ from support.variants import YARN
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import puna
-from puna.engine.loading import Settings, _fingerprint, prepare
+from puna.engine.preparing import prepare
+from puna.engine.settings import Settings
 from puna.gguf import read
 from puna.tools.converting.model import convert
 
@@ -84,7 +85,7 @@ def test_longrope_follows_the_context_that_is_loaded(context):
 
 def test_a_state_saved_with_the_short_factors_does_not_suit_the_long_ones():
     file = read(tiny("phi3").gguf)
-    short, shorter, long = (_fingerprint(prepare(file, None, Settings(context=context))) for context in (32, 16, 33))
+    short, shorter, long = (prepare(file, None, Settings(context=context)).fingerprint() for context in (32, 16, 33))
     assert short == shorter != long
 
 

@@ -10,8 +10,9 @@ from support.variants import diffusion
 
 from puna import gguf
 from puna.backends import Memory
-from puna.engine.loading import Settings, open_backend
+from puna.engine.loading import open_backend
 from puna.engine.runner import Run, Runner
+from puna.engine.settings import Settings
 from puna.graph.ops import ExpertMatMul
 from puna.graph.partition import layers, partition, with_own_state
 from puna.models.trace import trace

@@ -148,6 +148,18 @@ def test_a_model_makes_way_when_memory_is_needed(model, thinker):
         assert running.loaded() == [thinker] and len(running.engines()) == 1
 
 
+def test_a_model_takes_the_spare_process_unless_that_has_died(model):
+    with serving(model, "--threads", 1, "--keep-alive", -1) as running:
+        (spare,) = eventually(running.process.children)
+        running.http.assert_answers(model)
+        assert running.engines() == [spare]
+        (second,) = eventually(lambda: set(running.process.children()) - {spare})
+        for process in (spare, second):
+            process.kill()
+        eventually(lambda: not running.process.children() and not running.loaded())
+        running.http.assert_answers(model)
+
+
 def test_sigterm_drains(model):
     with serving(model, "--threads", 1) as running:
         with running.http.client.stream("POST", "/completion", json=LONG) as streamed:
@@ -166,7 +178,7 @@ def test_engines_do_not_outlive_a_killed_server(model):
             os.kill(running.process.pid, signal.SIGKILL)
             with pytest.raises(httpx.TransportError):
                 streamed.read()
-        assert len(children) == 2
+        assert len(children) == 3  # the engine, its template's process and the spare
         eventually(lambda: all(map(gone, children)))
 
 

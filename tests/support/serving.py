@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,13 +23,19 @@ class Running:
     http: Server
 
     def engines(self):
-        return self.process.children()
+        """The processes that have a model open, as the spare one has not."""
+        return [child for child in self.process.children() if _has_model(child)]
 
     def loaded(self):
         return [model["name"] for model in self.http.client.get("/api/ps").json()["models"]]
 
     def metric(self, name):
         return float(re.search(rf"^llamacpp:{name} (.+)$", self.http.client.get("/metrics").text, re.M)[1])
+
+
+def _has_model(process):
+    with suppress(psutil.NoSuchProcess):
+        return any(re.search(r"\.gguf|/sha256-", mapped.path) for mapped in process.memory_maps())
 
 
 def eventually(condition):

@@ -11,9 +11,11 @@ from puna.api.images import find_projector
 from puna.api.prompts import Prompts
 from puna.api.replies import gather
 from puna.engine.jobs import Generation, Ticket
-from puna.engine.loading import Settings, load_scheduler, prepare
+from puna.engine.loading import load_scheduler
 from puna.engine.messages import Generate
 from puna.engine.options import parse_options
+from puna.engine.preparing import prepare
+from puna.engine.settings import Settings
 from puna.text import Tokenizer
 
 

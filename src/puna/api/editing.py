@@ -12,8 +12,8 @@ import numpy as np
 
 from puna import gguf
 from puna.api.loading import Name, Progress
-from puna.engine.loading import Positive
 from puna.engine.options import checked
+from puna.engine.settings import Positive
 from puna.errors import RequestError
 from puna.gguf import packing
 from puna.gguf.header import MAX_NAME_LENGTH

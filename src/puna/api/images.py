@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from puna import gguf
 from puna.engine.budget import CUT_BYTES
-from puna.engine.loading import Projector
 from puna.engine.messages import Inset, Picture
+from puna.engine.preparing import Projector
 from puna.errors import ContextError, PunaError, RequestError
 from puna.nn.vision import Cut, Slots, Vision
 from puna.text import Tokenizer

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from puna.api.loading import Name, Progress
 from puna.api.measuring import opened
 from puna.api.model import Floats, Model
-from puna.engine.loading import Positive
 from puna.engine.options import checked
+from puna.engine.settings import Positive
 from puna.errors import ModelFileError
 from puna.files import check_output
 from puna.gguf.adapters import EMBEDDINGS, HEAD

@@ -17,8 +17,10 @@ from puna.api.images import find_projector, optional_projector
 from puna.api.model import Model
 from puna.api.prompts import Prompts
 from puna.engine.budget import Plan
-from puna.engine.loading import Prepared, Settings, load_scheduler, planned_backend, prepare, start
+from puna.engine.loading import load_scheduler, start
 from puna.engine.options import checked
+from puna.engine.preparing import Prepared, prepare
+from puna.engine.settings import Settings
 from puna.errors import RequestError
 from puna.store import Source, resolve
 
@@ -138,21 +140,23 @@ def load(
         raise RequestError("replicas and stages need a cluster; give its address, or local")
     prepared = _prepare(source, progress=progress, **settings)
     defaults = stored.defaults(source, prepared.file.metadata)
-    backend = planned_backend(prepared)  # first, so that repacking can start at once
-    with ThreadPoolExecutor(1) as pool:  # the weights are repacked by native threads while the rest is made ready
-        loading = pool.submit(load_scheduler, prepared, backend)
-        prompts = _prompts(source, prepared, template)
-        mixer = Mixer(settings["adapters"], prepared.adapters)
-        scheduler = loading.result()
+    mixer = Mixer(settings["adapters"], prepared.adapters)
+    with _prompts(source, prepared, template) as prompts:
+        scheduler = load_scheduler(prepared)
     return Model(start(prepared, scheduler, prompts.tokenizer), prompts, prepared.plan, defaults, mixer, prepared.paths)
 
 
-def _prompts(source: Source, prepared: Prepared, chat_template: str | None) -> Prompts:
+@contextmanager
+def _prompts(source: Source, prepared: Prepared, chat_template: str | None) -> Iterator[Prompts]:
+    """They are for use after the block, during which the tokenizer compiles and the template's process starts."""
     metadata = prepared.file.metadata
-    template, tokenizer = chat_template or stored.template(source, metadata), text.Tokenizer(metadata)
-    prompts = Prompts(prepared.models[0], tokenizer, prepared.plan.context, template, stored.opening(source))
-    prompts.warm_up()
-    return prompts
+    template, tokenizer = chat_template or stored.template(source, metadata), text.Tokenizer(metadata, compiled=False)
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(tokenizer.compile)
+        prompts = Prompts(prepared.models[0], tokenizer, prepared.plan.context, template, stored.opening(source))
+        prompts.warm_up()
+        yield prompts
+        compiling.result()
 
 
 def _on_cluster(source: Source, settings: dict[str, Any], spread: dict[str, Any], chat_template: str | None) -> Model:
@@ -161,10 +165,10 @@ def _on_cluster(source: Source, settings: dict[str, Any], spread: dict[str, Any]
 
     source, settings, paths = portable(source, settings)
     prepared, starting = loading.prepare(partial(_prepare, source, progress=None, **settings), paths, spread)
-    prompts, defaults = _prompts(source, prepared, chat_template), stored.defaults(source, prepared.file.metadata)
-    return Model(
-        starting(), prompts, prepared.plan, defaults, Mixer(settings["adapters"], prepared.adapters), prepared.paths
-    )
+    with _prompts(source, prepared, chat_template) as prompts:
+        defaults = stored.defaults(source, prepared.file.metadata)
+        mixer = Mixer(settings["adapters"], prepared.adapters)
+    return Model(starting(), prompts, prepared.plan, defaults, mixer, prepared.paths)
 
 
 def fit(

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from puna.api.loading import Name, Progress, load
 from puna.api.model import Model
 from puna.api.prompts import Input
-from puna.engine.loading import Positive
 from puna.engine.options import check_ids, checked
+from puna.engine.settings import Positive
 from puna.errors import ContextError, ModelFileError, RequestError
 from puna.system import usable_cores
 from puna.tools.measuring import passages, saved_logits

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from puna import gguf
 from puna.api.loading import Name, Progress
-from puna.engine.loading import Positive, Settings
 from puna.engine.options import checked
+from puna.engine.settings import Positive, Settings
 from puna.errors import RequestError
 from puna.store import locate
 from puna.tools.quantizing import job

@@ -1,5 +1,7 @@
 """The `puna` command. Each module of `commands` is a verb, and defines a function of its own name."""
 
+import atexit
+import gc
 import logging
 import os
 import pkgutil
@@ -55,6 +57,13 @@ class _Verbs(click.Group):
             raise _Failure(error) from error
 
 
+def _start_and_end_quickly() -> None:
+    """Together these save a sixth of a short run. They are for the whole process, so the library leaves them alone."""
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's threads spin for a while once it is imported
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(puna.__version__, "--version", "-v", message="puna %(version)s")
 def main() -> None:
@@ -62,6 +71,7 @@ def main() -> None:
 
     A MODEL is a GGUF file, a Hugging Face folder, or a Hugging Face or Ollama name: [owner/]model[:tag].
     """
+    _start_and_end_quickly()
     log = logging.getLogger("puna")
     log.setLevel(logging.INFO)
     log.addHandler(Notes())

@@ -35,7 +35,7 @@ class WithFlags(click.Command):
 def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[click.Option]:
     """The keywords of `puna.load`."""
     from puna.cli.struct_flags import struct_flags
-    from puna.engine.loading import Settings
+    from puna.engine.settings import Settings
 
     sizes = {
         "memory": click.Option(

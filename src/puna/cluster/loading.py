@@ -11,8 +11,10 @@ import msgspec
 from puna.cluster.joining import join
 from puna.cluster.splitting import Preparing, split
 from puna.engine.engine import Answering
-from puna.engine.loading import Positive, Prepared, warn_of
+from puna.engine.loading import warn_of
 from puna.engine.options import checked
+from puna.engine.preparing import Prepared
+from puna.engine.settings import Positive
 from puna.errors import RequestError, UnsupportedError
 
 _AMPLE = 1 << 50  # bytes

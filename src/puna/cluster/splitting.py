@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from puna.engine.budget import STEP_TOKENS, Plan, plan_memory
-from puna.engine.loading import Prepared
+from puna.engine.preparing import Prepared
 from puna.errors import RequestError, ResourceError, UnsupportedError
 from puna.graph.build import Graph, tensors_of
 from puna.graph.layout import Layout

@@ -1,5 +1,6 @@
 """Runs the application on a socket."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
@@ -50,7 +51,6 @@ def serve(
         server = Server(Catalog(names), _pool(names, settings, keep_alive), guards, max_requests)
         config = uvicorn.Config(
             application(server),
-            loop="asyncio",
             http="h11",
             ws="none",
             log_level="warning",
@@ -63,7 +63,12 @@ def serve(
         signal.signal(signal.SIGTERM, running.handle_exit)  # uvicorn raises it again when it has drained
         name, port = listener.getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{name}]" if family == socket.AF_INET6 else name, port)
-        running.run([listener])
+        asyncio.run(_run(running, listener, server.pool))
+
+
+async def _run(running: uvicorn.Server, listener: socket.socket, pool: Pool) -> None:
+    pool.stand_by()
+    await running.serve([listener])
 
 
 def _pool(names: Sequence[str], settings: Json, keep_alive: float) -> Pool:

@@ -5,7 +5,6 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from puna import gguf
 from puna.errors import PunaError
 from puna.store import tags
 
@@ -36,6 +35,8 @@ def beside(model: Path) -> list[Path]:
 
 
 def _fits(projector: Path, model: Path) -> bool:
+    from puna import gguf
+
     with suppress(PunaError):
         metadata = gguf.read_metadata(model)
         width = metadata.integer(f"{metadata.text('general.architecture')}.embedding_length")

@@ -29,10 +29,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class Tokenizer:
     """Turns text into token ids and back. Threads can share one."""
 
-    def __init__(self, metadata: Metadata) -> None:
+    def __init__(self, metadata: Metadata, *, compiled: bool = True) -> None:
         self._scheme = scheme = read_scheme(metadata)
-        self._encoder = LongestMatch(scheme.vocabulary) if scheme.rwkv else Encoder(scheme.description)
-        scheme.description.clear()  # it is large, and the library has its own copy
+        if compiled:
+            self.compile()
         self.vocabulary = vocabulary = scheme.vocabulary
         self.size = len(vocabulary.tokens)
         self.bos = vocabulary.roles.get("bos")
@@ -52,6 +52,12 @@ class Tokenizer:
         if re.search("phi[- ]?3", metadata.text("general.name", "").lower()):
             specials = vocabulary.controls | vocabulary.markers | vocabulary.phrases
             self._swallowing = {specials[text] for text in specials.keys() - {"<unk>", "<s>", "<|endoftext|>"}}
+
+    def compile(self) -> None:
+        """The slow part of making a tokenizer, which another thread may do. Only tokenizing needs it."""
+        scheme = self._scheme
+        self._encoder = LongestMatch(scheme.vocabulary) if scheme.rwkv else Encoder(scheme.description)
+        scheme.description.clear()  # it is large, and the library has its own copy
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         """The ids of a text.

@@ -1,15 +1,19 @@
 """A model's process. It takes calls on its standard input, and lives as long as that is open."""
 
 import asyncio
+import gc
 import logging
 import os
 import sys
 import threading
+from importlib import import_module
 from typing import BinaryIO
 
 from puna.server.engines.messages import LENGTH, AnyCall, Failure, decode_call, encode
 from puna.server.engines.service import Service
 from puna.server.errors import expected
+
+_NEEDED_TO_LOAD = ("puna.api", "puna.backends.cpu", "puna.chat.format", "psutil", "tokenizers")
 
 
 class Child:
@@ -58,5 +62,10 @@ if __name__ == "__main__":
     logging.getLogger("puna").setLevel(logging.INFO)  # which says what a model runs on
     results = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints must not reach the pipe
+    gc.disable()
+    for module in _NEEDED_TO_LOAD:  # while it is a spare
+        import_module(module)
+    gc.freeze()
+    gc.enable()
     Child(results).serve(sys.stdin.buffer)
     os._exit(0)  # the server has gone, so nobody waits for the work in hand

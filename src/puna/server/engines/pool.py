@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from puna.errors import ResourceError
 from puna.server.engines.messages import Fit, Footprint, Json, Load
-from puna.server.engines.process import Process
+from puna.server.engines.process import Process, Spare
 from puna.server.errors import log
 from puna.store import StoredModel
 
@@ -62,6 +62,7 @@ class Pool:
         # The scales that were set for a name and digest, which outlast an unloading.
         self.lora: dict[tuple[str, str], list[Json]] = {}
         self._running: set[Resident] = set()  # those with a process, also after they have left
+        self._spare, self._stands_by = Spare(), False
         self._loading = asyncio.Lock()  # one at a time, so that each sees what the last one took
 
     @asynccontextmanager
@@ -85,8 +86,17 @@ class Pool:
         if name in self.residents:
             self._retire(self.residents[name])
 
+    def stand_by(self) -> None:
+        """From now on, keep a process ready for the next model. It is replaced only when a model falls idle."""
+        self._stands_by = True
+        self._spare.start()
+
     async def close(self) -> None:
         self.residents.clear()
+        self._stands_by = False
+        if spare := await self._spare.take():
+            spare.kill()
+            await spare.ended
         for resident in list(self._running):
             resident.process.kill()
             await resident.process.ended
@@ -106,6 +116,8 @@ class Pool:
         return self.residents.get(resident.model.name) is resident
 
     def _rest(self, resident: Resident) -> None:
+        if self._stands_by:
+            self._spare.start()
         if not resident.loaded or not resident.keep_alive or not self._holds(resident):
             self._retire(resident)
         elif resident.keep_alive < math.inf:
@@ -129,7 +141,7 @@ class Pool:
 
     async def _load(self, resident: Resident) -> None:
         async with self._loading:
-            resident.process = await Process.start()
+            resident.process = await self._spare.take() or await Process.start()
             self._running.add(resident)
             resident.process.ended.add_done_callback(lambda _: self._forget(resident))
             await self._make_room(resident)

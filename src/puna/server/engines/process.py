@@ -80,3 +80,23 @@ class Process:
 
     def _death(self) -> EngineError:
         return EngineError(f"the model's process ended with status {self._child.returncode}; send the request again")
+
+
+class Spare:
+    """A process that is started ahead of need, since importing takes as long as loading a small model."""
+
+    def __init__(self) -> None:
+        self._starting: asyncio.Task[Process | None] | None = None
+
+    def start(self) -> None:
+        self._starting = self._starting or asyncio.create_task(self._attempt())
+
+    async def take(self) -> Process | None:
+        starting, self._starting = self._starting, None
+        process = await starting if starting else None
+        return process if process and not process.ended.done() else None
+
+    async def _attempt(self) -> Process | None:
+        with suppress(ResourceError):  # the request that needs one will meet this again, and report it
+            return await Process.start()
+        return None

@@ -11,7 +11,8 @@ from puna.backends import Program
 from puna.backends.cases import CASES, Case, Trial
 from puna.backends.cases.rig import DISTINCT_ROWS
 from puna.engine.budget import STEP_TOKENS
-from puna.engine.loading import Settings, open_backend
+from puna.engine.loading import open_backend
+from puna.engine.settings import Settings
 from puna.errors import RequestError
 from puna.graph.layout import PAGE
 from puna.system import usable_cores

@@ -22,8 +22,10 @@ import numpy as np
 
 from puna import gguf
 from puna.backends.cpu.encoding import Floats
-from puna.engine.loading import Settings, load_scheduler, open_backend, prepare
+from puna.engine.loading import load_scheduler, open_backend
+from puna.engine.preparing import prepare
 from puna.engine.runner import Run
+from puna.engine.settings import Settings
 from puna.errors import ModelFileError
 from puna.files import home, replacing
 from puna.nn import Task

@@ -1,0 +1,142 @@
+"""Tracing, checking and planning a model, before any of it is in memory."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from puna.backends import devices
+from puna.engine.budget import Plan, plan_memory
+from puna.engine.settings import Settings
+from puna.errors import DeviceError, RequestError, ResourceError, UnsupportedError
+from puna.gguf import Metadata, ModelFile
+from puna.gguf.adapters import AdapterFile
+from puna.models.trace import Traced, trace
+from puna.nn import Config, Task
+from puna.nn.vision import Vision
+from puna.nn.weights import Source
+from puna.system import available_memory
+
+if TYPE_CHECKING:
+    from puna.engine.placement import Placement
+
+log = logging.getLogger("puna")
+
+_LAYER_KEYS = ("block_count", "nextn_predict_layers", "feed_forward_length", "attention.head_count_kv")
+
+
+class Projector(NamedTuple):
+    file: ModelFile
+    vision: Vision
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model and its draft model or drafting head, if any, checked and planned but not yet in memory."""
+
+    file: ModelFile
+    models: list[Traced]
+    settings: Settings
+    plan: Plan
+    projector: Projector | None = None
+    placement: "Placement | None" = None
+    adapters: Sequence[AdapterFile] = ()
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*self.file.paths, *(adapter.path for adapter in self.adapters)]
+
+    def fingerprint(self) -> str:
+        """Covers every weight, since a fine-tuned model can differ from its base in nothing else."""
+        digest, files = hashlib.sha256(), {self.models[0].config.key(""): self.file}
+        if "rope_factors_long.weight" in self.file.tensors:
+            digest.update(bytes([self.models[0].config.stretched]))
+        if self.projector:
+            digest.update(f"{self.settings.image_tokens} tokens an image".encode())
+            files["clip."] = self.projector.file
+        for prefix, file in files.items():
+            digest.update(repr(sorted((k, str(v)) for k, v in file.metadata.items() if k.startswith(prefix))).encode())
+            for name, tensor in sorted(file.tensors.items()):
+                digest.update(f"{name} {tensor.format}".encode())
+                digest.update(tensor.data.data)
+                tensor.drop_pages()
+        return digest.hexdigest()
+
+
+def prepare(
+    file: ModelFile,
+    draft: ModelFile | None,
+    settings: Settings,
+    projector: Projector | None = None,
+    adapters: Sequence[AdapterFile] = (),
+) -> Prepared:
+    if draft and settings.speculate and _is_only_heads(draft):
+        file, draft = _joined(file, draft), None
+    vision = projector.vision if projector else None
+
+    def traced(context: int | None) -> list[Traced]:
+        with_head = settings.speculate and not draft
+        main = trace(file.metadata, Source(file.tensors), settings.kv_type, with_head, vision, context, adapters)
+        if draft:
+            return [main, trace(draft.metadata, Source(draft.tensors), settings.kv_type, context=context)]
+        return [main, *main.heads]
+
+    models = traced(settings.context)
+    if models[0].diffusion and settings.kv_type != "f16":
+        raise RequestError("kv_type has no use with a diffusion model, which keeps no cache; leave it out")
+    if draft:
+        _check_draft(*models, settings=settings)
+    plan, placement = _plan(models, settings)
+    if plan.context <= models[0].config.original_context < plan.wanted_context:  # LongRoPE depends on which side it is
+        models = traced(plan.context)
+        if placement:
+            again, placement = _plan(models, msgspec.structs.replace(settings, context=plan.context))
+            plan = replace(again, wanted_context=plan.wanted_context)
+    return Prepared(file, models, settings, plan, projector, placement, adapters)
+
+
+def _plan(models: list[Traced], settings: Settings) -> tuple[Plan, "Placement | None"]:
+    """A GPU that is asked for by name must work. Otherwise the CPU stands in, and the reason is given."""
+    device, available = settings.wanted_device, settings.memory or available_memory()
+    named = device in devices.DRIVERS
+    if named or (device == "auto" and devices.installed(devices.AUTOMATIC)):
+        from puna.engine.placement import place
+
+        try:
+            found = devices.usable(device if named else devices.AUTOMATIC, named)
+            return place(models, settings.context, available, found, settings.gpu_memory)
+        except (DeviceError, ResourceError) as error:
+            if named:
+                raise
+            log.warning("running on the CPU: %s", error)
+    elif settings.gpu_memory:
+        raise RequestError("gpu_memory has no use without a GPU; leave it out, or name the device 'webgpu' or 'cuda'")
+    return plan_memory(models, settings.context, available), None
+
+
+def _is_only_heads(file: ModelFile) -> bool:
+    """llama.cpp's converter can put drafting heads in a file of their own."""
+    return "blk.0.attn_norm.weight" not in file.tensors and any(".nextn." in name for name in file.tensors)
+
+
+def _joined(file: ModelFile, heads: ModelFile) -> ModelFile:
+    own, theirs = (Config(each.metadata, each.metadata.text("general.architecture")) for each in (file, heads))
+    if (own.architecture, own.width, own.depth) != (theirs.architecture, theirs.width, theirs.depth):
+        raise RequestError("the draft file holds the drafting head of another model; give the one made with this model")
+    counts = {key: heads.metadata[key] for key in map(own.key, _LAYER_KEYS) if key in heads.metadata}
+    layers = {name: tensor for name, tensor in heads.tensors.items() if name.startswith("blk.")}
+    return replace(file, metadata=Metadata({**file.metadata, **counts}), tensors=file.tensors | layers)
+
+
+def _check_draft(*models: Traced, settings: Settings) -> None:
+    if not settings.speculate:
+        raise RequestError("a draft model has no use with speculation off; leave out one or the other")
+    if any(model.task is not Task.GENERATE or model.encoder for model in models):
+        raise UnsupportedError("a model and its draft model must both be decoders that write from left to right")
+    main, draft = (model.config.metadata.texts("tokenizer.ggml.tokens") for model in models)
+    if main[: len(draft)] != draft[: len(main)]:
+        raise RequestError("the draft model has another vocabulary; choose a small model of the same family")
