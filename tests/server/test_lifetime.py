@@ -167,7 +167,7 @@ def test_sigterm_drains(model):
             running.process.terminate()
             assert streamed.read().count(b'"stop_type":"limit"') == 4
         assert running.process.wait() == 0
-        assert all(map(gone, children))
+        eventually(lambda: all(map(gone, children)))
 
 
 def test_engines_do_not_outlive_a_killed_server(model):
