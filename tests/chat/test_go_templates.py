@@ -90,6 +90,12 @@ def test_any_source_is_parsed_or_refused(words):
         assert "line 1" in str(error)
 
 
+def test_replies_in_a_row_keep_all_their_reasoning():
+    messages = [{"role": "assistant", "content": "A"}, {"role": "assistant", "content": "B", "thinking": "Hm."}]
+    template = gotemplate.Template("{{ range .Messages }}{{ .Thinking }}|{{ .Content }}{{ end }}")
+    assert "".join(template.generate({"messages": messages})) == "Hm.|A\n\nB"
+
+
 @pytest.fixture(scope="module")
 def tokenizer():
     return load_tokenizer(tiny("llama").gguf)
@@ -104,7 +110,7 @@ def test_a_message_never_becomes_a_control_token(tokenizer):
 
 @pytest.mark.parametrize(("body", "cause"), [("", "ran for more"), ("x" * 1000, "far more text")], ids=["time", "size"])
 def test_time_and_size_are_bounded(tokenizer, monkeypatch, body, cause):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.5)
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 60 if body else 0.3)
     template = ChatTemplate(gotemplate.MARK + "{{ range 999999999999 }}" + body + "{{ end }}", tokenizer)
     with pytest.raises(ModelFileError, match=cause):
         template.prompt(MESSAGES)

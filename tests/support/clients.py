@@ -44,12 +44,6 @@ class Server:
         """The JSON reply to a request that must succeed."""
         return strict_json(self._accepted(path, body).content)
 
-    def timed(self, path, body):
-        """The JSON reply and the seconds it took."""
-        start = time.monotonic()
-        reply = self.post(path, body)
-        return reply, time.monotonic() - start
-
     def events(self, path, body):
         """The data of each server-sent event. The end marker comes back as "[DONE]"."""
         response = self._accepted(path, {**body, "stream": True})

@@ -33,7 +33,7 @@ def test_the_leading_space_is_kept_only_after_text(continues, expected):
 
 
 def test_control_tokens_show_on_request():
-    assert (TextStream(PIECES).push(1), TextStream(PIECES, special=True).push(1)) == ("", "<s>")
+    assert (TextStream(PIECES).push(1), TextStream(PIECES, special=frozenset([1])).push(1)) == ("", "<s>")
 
 
 @pytest.mark.parametrize("stops", [[""], [3]])

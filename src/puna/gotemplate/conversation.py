@@ -1,8 +1,6 @@
 """Gives a template a conversation in the shape in which Ollama does."""
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -56,20 +54,18 @@ class Template:
 
 def _messages(given: list[Json]) -> list[Record]:
     """Messages of one role in a row become one, but for the results of tools."""
-    called = {call.get("id"): _function(call).get("name") for one in given for call in one.get("tool_calls") or []}
     records = []
     for role, same in groupby(given, lambda message: message["role"]):
         for group in ([message] for message in same) if role == "tool" else [list(same)]:
             calls = [call for message in group for call in message.get("tool_calls") or []]
-            call_id = group[0].get("tool_call_id", "")
             fields = {
                 "Role": role,
                 "Content": "\n\n".join(_content(message.get("content") or "") for message in group),
-                "Thinking": group[0].get("thinking", ""),
+                "Thinking": "\n\n".join(message["thinking"] for message in group if message.get("thinking")),
                 "Images": [],
                 "ToolCalls": [_call(index, call) for index, call in enumerate(calls)],
-                "ToolName": group[0].get("name") or called.get(call_id) or "",
-                "ToolCallID": call_id,
+                "ToolName": group[0].get("name", ""),
+                "ToolCallID": group[0].get("tool_call_id", ""),
             }
             records.append(Record(fields, fields))
     return records
@@ -79,22 +75,14 @@ def _content(content: str | list[Json]) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
-def _function(holder: Json) -> Json:
-    return holder.get("function", holder)
-
-
 def _call(index: int, call: Json) -> Record:
-    arguments = _function(call).get("arguments") or {}
-    if isinstance(arguments, str):
-        with suppress(ValueError):
-            arguments = json.loads(arguments)
-    function = {"Index": index, "Name": _function(call).get("name", ""), "Arguments": arguments}
+    function = {"Index": index, "Name": call["function"]["name"], "Arguments": call["function"]["arguments"]}
     fields = {"ID": call.get("id", ""), "Function": Record(function, function)}
     return Record(fields, fields)
 
 
 def _tool(tool: Json) -> Record:
-    given = _function(tool)
+    given = tool["function"]
     parameters = _schema({"type": "object", "properties": {}} | (given.get("parameters") or {}))
     function = _record(name=given.get("name", ""), description=given.get("description", ""), parameters=parameters)
     return _record(type="function", function=function)

@@ -11,7 +11,7 @@ class TextStream:
     """The texts that `push` and `finish` return add up to the decoded tokens, cut before the first stop string.
 
     `continues` says that the tokens follow text, so that the first one's leading space is real. At the start of a
-    reply, SentencePiece's is not. `special` shows all control tokens, or those in a set.
+    reply, SentencePiece's is not. `special` are the control tokens that count as text.
     """
 
     def __init__(
@@ -20,7 +20,7 @@ class TextStream:
         stops: Iterable[str] = (),
         *,
         continues: bool = False,
-        special: bool | frozenset[int] = False,
+        special: frozenset[int] = frozenset(),
     ) -> None:
         self.stop: str | None = None  # the stop string that was found
         self._tokenizer = tokenizer
@@ -40,9 +40,7 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """Take a token, and return the text that is now certain."""
-        special = self._special if isinstance(self._special, bool) else token in self._special
-        piece = self._tokenizer.piece(token, special=special)
-        piece = piece or self._in_a_stop(token)
+        piece = self._tokenizer.piece(token, special=token in self._special) or self._in_a_stop(token)
         if piece and self._drop_space:
             piece, self._drop_space = piece.removeprefix(b" "), False
         return self._release(self._decoder.decode(piece))
