@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from puna.errors import RequestError
+
 
 @dataclass(frozen=True)
 class ToolCallDelta:
@@ -25,6 +27,16 @@ class ToolCall:
     id: str
     name: str
     arguments: dict[str, Any]
+
+    def message(self, result: object) -> dict[str, Any]:
+        """Its result as a message of a conversation. What is not text is written as JSON."""
+        import pydantic_core
+
+        try:
+            content = result if isinstance(result, str) else pydantic_core.to_json(result).decode()
+        except pydantic_core.PydanticSerializationError as error:
+            raise RequestError(f"the result of {self.name} is not fit for JSON: {error}; make it text") from error
+        return {"role": "tool", "tool_call_id": self.id, "content": content}
 
     @classmethod
     def gather(cls, deltas: Iterable[ToolCallDelta]) -> list[Self]:

@@ -1,6 +1,7 @@
 """Constraints, tools and reasoning, on models with random weights: only the guidance can make their output right."""
 
 import asyncio
+import datetime
 import json
 import re
 from typing import Literal
@@ -86,9 +87,13 @@ def test_a_call_and_its_result(model):
     assert (reply.text, reply.finish_reason, call.name, list(call.arguments)) == ("", "tool_calls", "dim", ["level"])
     pieces = model.chat(messages, tool_choice=dim, stream=True, **options)
     assert json.loads("".join(delta.arguments for piece in pieces for delta in piece.tool_calls)) == call.arguments
-    messages += [reply.message, {"role": "tool", "tool_call_id": call.id, "content": "Dimmed."}]
+    messages += [reply.message, call.message("Dimmed.")]
     prompt = model.apply_template(messages, tools=[dim])
     assert json.dumps(call.arguments) in prompt and "Dimmed." in prompt
+    result = call.message({"é": [datetime.date(2024, 5, 1), None]})
+    assert result == {"role": "tool", "tool_call_id": call.id, "content": '{"é":["2024-05-01",null]}'}
+    with pytest.raises(puna.RequestError, match="the result of dim"):
+        call.message(object())
 
 
 @pytest.mark.parametrize("budget", [0, 5])

@@ -1,5 +1,6 @@
 import json
 import re
+from typing import Annotated, Literal
 
 import jsonschema
 import numpy as np
@@ -22,10 +23,35 @@ class Box(pydantic.BaseModel):
     inner: "Box | None" = None
 
 
+class Leaf(pydantic.BaseModel):
+    kind: Literal["leaf", "bud"] = "leaf"
+
+
+class Twig(pydantic.BaseModel):
+    kind: Literal["twig"] = "twig"
+    tip: Annotated["Leaf | Twig", pydantic.Field(discriminator="kind")]
+
+
+def undeclared(required):
+    def variant(kind):
+        return {"type": "object", "properties": {"v": {"const": 1}, "kind": {"const": kind}}, "required": required}
+
+    return {"oneOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}], "$defs": {"a": variant("a"), "b": variant("b")}}
+
+
+def tagged(*tags):
+    objects = [{"type": "object", "properties": {"kind": tag}} for tag in tags]
+    return {"oneOf": objects, "discriminator": {"propertyName": "kind"}}
+
+
 @pytest.mark.parametrize(
     "schema",
     [
         TREE,
+        Twig.model_json_schema(),
+        tagged({"const": 1}, {"enum": [2, "a"]}),
+        undeclared(["kind"]),
+        {"type": "string", "format": "path", "maxLength": 3},
         Box.model_json_schema(),
         {"type": "string", "pattern": r"^\w{2}\/\d{3}$"},
         {"enum": ["<|x|>", 1.5, None]},
@@ -59,6 +85,18 @@ def test_a_class_is_parsed():
     assert constraint.parse('{"size": 2') is None
 
 
+def test_a_tagged_union_always_has_its_tag_and_no_other_keys():
+    guidance = guidance_for(TOKENIZER, schema=Twig)
+    assert accepts(TOKENIZER, guidance, '{"kind": "twig", "tip": {"kind": "bud"}}')
+    for tip in ("{}", '{"kind": "bud", "more": 1}'):
+        assert not accepts(TOKENIZER, guidance, f'{{"kind": "twig", "tip": {tip}}}')
+
+
+def test_a_schema_that_is_not_strict_keeps_what_can_be_enforced():
+    guidance = guidance_for(TOKENIZER, schema=set[int], strict=False)
+    assert accepts(TOKENIZER, guidance, "[1, 1]") and not accepts(TOKENIZER, guidance, '["a"]')
+
+
 def chain(length):
     links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
@@ -72,6 +110,9 @@ def chain(length):
         ({"$ref": "#/$defs/x", "$defs": {"x": {"type": "string", "format": "colour"}}}, "#/$defs/x: Unknown format"),
         ({"not": {"type": "null"}, "x-guidance": {"lenient": True}}, "#: not is"),
         ({"oneOf": [{"type": "integer"}, {"minimum": 1}]}, "oneOf may overlap"),
+        (tagged({"const": 1}, {"enum": [1, 2]}), "oneOf may overlap"),
+        (tagged({"const": 1}, {"type": "integer"}), "oneOf may overlap"),
+        (undeclared(["v"]), "oneOf may overlap"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
         ({"$ref": "other.json"}, "must point into the schema itself"),
         ({"$ref": "#/nowhere"}, "leads nowhere"),
@@ -79,7 +120,7 @@ def chain(length):
         (chain(5000), "levels deep"),
         ("xml", "must be a JSON schema"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_what_cannot_be_enforced_is_refused_with_its_place(schema, said):
     with pytest.raises(RequestError, match=re.escape(said)):

@@ -98,8 +98,9 @@ def chat_options(given: dict[str, Any]) -> "ChatOptions":
 def _constraint(prompts: Prompts, given: dict[str, Any]) -> "Constraint | None":
     """Takes its options out of `given`."""
     taken = {name: value for name in ("schema", "regex", "grammar") if (value := given.pop(name, None)) is not None}
+    strict = given.pop("strict", None)
     if not taken:
         return None
     from puna.text.grammar.constraint import Constraint
 
-    return Constraint(prompts.tokenizer, **taken)
+    return Constraint(prompts.tokenizer, **taken, strict=strict is None or checked(strict, bool, "strict"))

@@ -89,7 +89,7 @@ class AllowedTools(Fields, tag="allowed_tools"):
 class Schema(Fields):
     schema: Json = {}
     name: str | None = None  # it only labels the schema
-    strict: bool | None = None  # a schema is always enforced
+    strict: bool | None = None
 
 
 class Format(Schema, kw_only=True):
@@ -99,8 +99,10 @@ class Format(Schema, kw_only=True):
     json_schema: Schema | None = None
 
     def options(self) -> Json:
-        schema = (self.json_schema or self).schema
-        return {} if self.type == "text" else {"schema": schema or ("json" if self.type == "json_object" else True)}
+        if self.type == "text":
+            return {}
+        given = self.json_schema or self
+        return stated(schema=given.schema or ("json" if self.type == "json_object" else True), strict=given.strict)
 
 
 class StreamOptions(Fields):

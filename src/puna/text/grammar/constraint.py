@@ -16,13 +16,15 @@ from puna.text.tokenizer import Tokenizer
 class Constraint:
     """One of a schema, a regular expression and a GBNF grammar. `rule` is its name in `lark`."""
 
-    def __init__(self, tokenizer: Tokenizer, schema: Any = None, regex: Any = None, grammar: Any = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, schema: Any = None, regex: Any = None, grammar: Any = None, *, strict: bool = True
+    ) -> None:
         if sum(given is not None for given in (schema, regex, grammar)) > 1:
             raise RequestError("give only one of schema, regex and grammar")
         self.lark, self.is_json = Lark(), schema is not None
         self._adapter: Any = None
         if schema is not None:
-            prepared = Schema(self._json_schema(schema))
+            prepared = Schema(self._json_schema(schema), lenient=not strict)
             self.rule = prepared.rule(self.lark, prepared.root)
         elif isinstance(regex, str):
             notation.check_size(regex, "the regex")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,6 +14,7 @@ Node = dict[str, Any] | bool
 # llguidance recurses without limit, and overflows its stack. A path can pass each recursive definition once.
 MAX_DEPTH = 100
 _MAX_PATH = 1500
+_MAX_TAGS = 16  # the properties that are tried as the tag of a union
 
 _ONE = ("items", "additionalItems", "additionalProperties")
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
@@ -30,6 +32,9 @@ _UNENFORCED: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "not": (False,),
 }
+
+# Formats that every string has, which OpenAPI and pydantic use to say what it is for.
+_LABELS = ("binary", "password", "path")
 
 # llguidance lets an address run on for ever, and small models do. SMTP allows 64 characters before the @.
 _SHORT_EMAIL = "^[^@]{1,64}@[^@]{1,64}$"
@@ -67,9 +72,13 @@ class Schema:
         self._recursive: set[str] = set()
         self._objects: list[dict[str, Any]] = []
         self._intersections: list[Node] = []
+        self._unions: list[tuple[dict[str, Any], Any]] = []  # each plain oneOf, and its discriminator
+        self._tags: dict[int, dict[str, set[str | int]]] = {}
         self.root, height = self._copy(given, "#", 0)
         if height > MAX_DEPTH or height * (1 + len(self._recursive)) > _MAX_PATH:
             raise self._too_deep("#")
+        for union, discriminator in self._unions:
+            self._tell_apart(union, discriminator)
         self._close_objects()
         if self._fault(self.root):
             raise self.refusal(*self._culprit(self.root, set()))
@@ -134,13 +143,39 @@ class Schema:
         if node.get("properties"):
             self._objects.append(node)
         combines = len(node.keys() - {"type"}) > 1 and not node.keys().isdisjoint({"anyOf", "allOf", "$ref"})
-        if combines or "oneOf" in node or len(node.get("allOf", ())) > 1:
+        if node.keys() - {"type"} == {"oneOf"} and node["oneOf"]:
+            self._unions.append((node, given.get("discriminator")))
+        elif combines or "oneOf" in node or len(node.get("allOf", ())) > 1:
             self._intersections.append(node)
+        if node.get("format") in _LABELS:
+            del node["format"]
         if node.get("format") == "email":
             node.setdefault("pattern", _SHORT_EMAIL)
         return node, 1 + max(heights)
 
+    def _tell_apart(self, union: dict[str, Any], discriminator: Any) -> None:
+        """Objects that differ in a tag cannot overlap, which llguidance does not see through references."""
+        objects: list[Any] = [self.resolved(part) for part in union["oneOf"]]
+        for part in objects:
+            if id(part) not in self._tags:
+                self._tags[id(part)] = _tags(part)
+        tags = [self._tags[id(part)] for part in objects]
+        declared = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+        for name in [declared] if isinstance(declared, str) else islice(tags[0], _MAX_TAGS):
+            values = [each.get(name, set()) for each in tags]
+            if not all(values) or len(set().union(*values)) < sum(map(len, values)):
+                continue
+            lacking = [part for part in objects if name not in part.get("required", [])]
+            if name == declared or not lacking:
+                for part in lacking:  # the reader needs a declared tag, even where it has a default
+                    part["required"] = [*part.get("required", []), name]
+                union["anyOf"] = union.pop("oneOf")
+                return
+        self._intersections.append(union)
+
     def _define(self, reference: Any, place: str, depth: int) -> str:
+        if isinstance(reference, str) and reference.startswith("/$defs/"):  # as LiteLLM writes them for Anthropic
+            reference = f"#{reference}"
         if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
             raise self._refusal(place, "a $ref must point into the schema itself, as in #/$defs/name")
         if reference not in self._names:
@@ -194,3 +229,17 @@ class Schema:
                 yield self._target({key: value})
             elif key not in _LIMITS:
                 yield from value.values() if key in _MAPS else value if isinstance(value, list) else [value]
+
+
+def _tags(part: Node) -> dict[str, set[str | int]]:
+    """The properties of an object whose values are listed, with those values."""
+    if isinstance(part, bool) or part.get("type") != "object" or not isinstance(part.get("required", []), list):
+        return {}
+    found = {}
+    for name, member in part.get("properties", {}).items():
+        match member:
+            case {"const": str() | int() as value}:
+                found[name] = {value}
+            case {"enum": list(values)} if set(map(type, values)) <= {str, int}:
+                found[name] = set(values)
+    return found
