@@ -248,6 +248,21 @@ def test_embeddings_in_every_dialect(server, embedder):
     assert "dimensions" in server.refused(server.send("/v1/embeddings", body | {"input": TEXT, "dimensions": 9999}))
 
 
+def test_ids_to_embed_are_refused_from_openais_library(openai_client, embedder):
+    for ids in ([5, 6], [[5, 6]]):
+        with pytest.raises(openai.BadRequestError, match="tiktoken"):
+            openai_client.embeddings.create(model=embedder, input=ids)
+
+
+def test_null_leaves_a_field_out_at_any_depth_but_stays_in_a_schema(server, model):
+    call = {"type": None, "function": {"name": "f", "arguments": {"a": None}}}
+    messages = [*HI, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "done"}]
+    assert '{"a": null}' in server.post("/apply-template", {"messages": messages})["prompt"]
+    options = dict.fromkeys(["num_gpu", "num_thread", "tfs_z"])
+    body = {"model": model, "messages": HI, "options": options, "format": {"const": None}, "stream": False}
+    assert server.post("/api/chat", body)["message"]["content"] == "null"
+
+
 def test_the_javascript_clients(base_url, model, embedder):
     if not shutil.which("node") or not (JAVASCRIPT / "node_modules").is_dir():
         pytest.skip("needs node, and `npm install` in tests/server/javascript")

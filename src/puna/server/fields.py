@@ -5,9 +5,11 @@ the rest are reported.
 """
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
+from msgspec import inspect
 
 from puna.errors import RequestError, UnsupportedError
 
@@ -31,6 +33,7 @@ class Listing(Fields):
 
 
 F = TypeVar("F", bound=Fields)
+_described = cache(inspect.type_info)
 
 
 def read(body: bytes, kind: type[F]) -> tuple[F, list[str]]:
@@ -41,11 +44,30 @@ def read(body: bytes, kind: type[F]) -> tuple[F, list[str]]:
             given: dict[str, Any] = {kind.__struct_fields__[0]: msgspec.json.decode(text, type=list[Any])}
         else:
             given = msgspec.json.decode(text, type=dict[str, Any])
-        given = {name: value for name, value in given.items() if value is not None}
+        _drop_nulls(given, _described(kind))
         request = msgspec.convert(given, kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"invalid request: {str(error)[:300]}".replace("`$.", "`")) from error
     return request, list(dict.fromkeys(_unused(given, request, "")))
+
+
+def _drop_nulls(given: Any, kind: inspect.Type) -> None:
+    """From every struct, but not from the caller's own JSON, such as a schema or a call's arguments."""
+    if isinstance(kind, inspect.UnionType):
+        for alternative in kind.types:
+            _drop_nulls(given, alternative)
+    elif isinstance(kind, inspect.ListType) and isinstance(given, list):
+        for item in given:
+            if isinstance(item, dict):
+                _drop_nulls(item, kind.item_type)
+    elif isinstance(kind, inspect.StructType) and isinstance(given, dict):
+        if kind.tag_field and given.get(kind.tag_field, kind.tag) != kind.tag:
+            return
+        for name in [name for name, value in given.items() if value is None]:
+            del given[name]
+        for field in kind.fields:
+            if isinstance(inner := given.get(field.encode_name), dict | list):
+                _drop_nulls(inner, field.type)
 
 
 def _unused(given: Any, parsed: object, path: str) -> Iterator[str]:
@@ -57,7 +79,7 @@ def _unused(given: Any, parsed: object, path: str) -> Iterator[str]:
         yield from (path + name for name in parsed.unheeded())
         attributes = dict(zip(parsed.__struct_encode_fields__, parsed.__struct_fields__))
         for name, value in given.items():
-            if value is None or name == parsed.__struct_config__.tag_field:
+            if name == parsed.__struct_config__.tag_field:
                 continue
             if name in attributes:
                 yield from _unused(value, getattr(parsed, attributes[name]), f"{path}{name}.")

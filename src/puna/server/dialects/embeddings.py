@@ -76,6 +76,12 @@ async def _vectors(exchange: Exchange, body: OpenAI) -> tuple[list[object], int]
         raise RequestError("there is nothing to embed; set the field input")
     if len(inputs := _inputs(given)) > MAX_TEXTS:
         raise RequestError(f"input has {len(inputs)} texts; send up to {MAX_TEXTS} at once")
+    # Nothing in the ids shows whose they are, and the model would read another vocabulary's as some other text.
+    if any(isinstance(x, list) for x in inputs) and "OpenAI/" in exchange.request.headers.get("user-agent", ""):
+        raise RequestError(
+            "token ids from OpenAI's library are taken to be tiktoken's, not this model's; send text"
+            " (in LangChain, set check_embedding_ctx_length=False), or send the model's own ids with another client"
+        )
     call = Embed(inputs=inputs, dimensions=body.dimensions, norm=body.embd_normalize)
     vectors, packed = await exchange.ask(body.model, call, Vectors), body.encoding_format == "base64"
     return [base64.b64encode(row).decode() if packed else _floats(row) for row in vectors.rows], vectors.tokens

@@ -36,6 +36,10 @@ class Options(Sampling):
         "penalize_newline": (True,),
     }
 
+    def __post_init__(self) -> None:
+        if self.repeat_penalty == 0:  # LiteLLM sends a frequency_penalty under this name, and 0 is none
+            self.repeat_penalty = 1
+
     def unheeded(self) -> list[str]:
         return ["num_gpu"] if self.num_gpu > 0 else []
 
