@@ -1,8 +1,9 @@
-"""Run a command where Ray can reach nothing: python benchmarks/isolation.py COMMAND...
+"""Run a command where it can reach nothing: python benchmarks/isolation.py COMMAND...
 
-Left alone, Ray asks cloud metadata addresses where it runs, and listens on the machine's outward address. Here it has a
-network with only loopback, a home of its own, and the settings that turn both off. The command also gets its own
-process numbers, so whatever it started ends with it. This needs Linux, with user namespaces.
+Left alone, Ray asks cloud metadata addresses where it runs and listens on the machine's outward address, and client
+libraries fetch price lists and send traces. Here they have a network with only loopback, a home of their own, and the
+settings that turn all that off. The Hugging Face cache stays the user's. The command also gets its own process numbers,
+so whatever it started ends with it. This needs Linux, with user namespaces.
 """
 
 import fcntl
@@ -15,7 +16,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+from huggingface_hub.constants import HF_HUB_CACHE
+
 SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_OFFLINE = {
+    "HF_HUB_CACHE": HF_HUB_CACHE,
+    "HF_HUB_OFFLINE": "1",
+    "LANGSMITH_TRACING": "false",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+}
 _UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 _HOME_PREFIX, _BOOTSTRAP = "puna-apart-", "ray_bootstrap_config.yaml"
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
@@ -35,7 +45,7 @@ def run(command: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix=_HOME_PREFIX) as home:
         Path(home, _BOOTSTRAP).write_text("{}\n")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-        environment = inherited | SETTINGS | {"HOME": home, "RAY_TMPDIR": home}
+        environment = inherited | SETTINGS | _OFFLINE | {"HOME": home, "RAY_TMPDIR": home}
         environment["RAY_USAGE_STATS_REPORT_URL"] = ""  # or a head would try to report that its statistics are off
         environment["RAY_worker_niceness"] = "0"  # or any other busy process would starve the workers
         return subprocess.run([*_UNSHARE, sys.executable, __file__, "--inside", *command], env=environment).returncode

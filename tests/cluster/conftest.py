@@ -7,17 +7,12 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from isolation import isolated
+from support.apart import require_isolation
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cluster"):
-        _require_isolation()
-
-
-def _require_isolation():
-    if not isolated():
-        pytest.skip("Ray may start only in isolation; run python benchmarks/isolation.py pytest -m cluster")
+        require_isolation("-m cluster")
 
 
 def _signal(processes, number):
@@ -64,7 +59,7 @@ class Cluster:
 
 @pytest.fixture(scope="session")
 def cluster(home):
-    _require_isolation()
+    require_isolation("-m cluster")
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     started = Cluster()
     yield started
