@@ -65,6 +65,30 @@ def test_turns_lines_and_history(start, path, model):
     assert (home() / "history").stat().st_mode & 0o077 == 0
 
 
+def test_settings_change_later_replies(start, path, model):
+    chat = start(path, "--max-tokens", 3, "--ignore-eos")
+    chat.say("/SET system Be Brief.")
+    chat.say("/set parameter num_predict 5")
+    for wrong in ["parameter num_ctx 9", "parameter top_p 2", "parameter heat 1", "parameter stop 'a", "wordwrap"]:
+        assert "Not set" in chat.say(f"/set {wrong}")
+    assert "not a command" in chat.say("/show info")
+    asked = model.chat_tokens([{"role": "system", "content": "Be Brief."}, {"role": "user", "content": "sky"}])
+    screen = chat.say("sky")
+    assert f"Prompt: {len(asked)} tokens" in screen and "Reply: 5 tokens" in screen
+    chat.say("/set quiet")
+    assert "Reply:" not in chat.say("sky")
+    chat.leave("\x04")
+
+
+def test_history_can_be_switched_off(start, path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_NOHISTORY", "1")
+    (home() / "history").unlink(missing_ok=True)
+    chat = start(path, "--max-tokens", 1)
+    chat.say("a secret")
+    chat.leave("\x04")
+    assert not (home() / "history").exists()
+
+
 def test_a_conversation_that_outgrows_the_context_carries_on(start, path):
     chat = start(path, "--max-tokens", 3, "--context", 100)
     screens = [chat.say("the sky") for _ in range(8)]

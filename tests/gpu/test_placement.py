@@ -170,7 +170,7 @@ def test_a_named_device_fails_rather_than_falls_back(monkeypatch):
     with pytest.raises(DeviceError, match="CUDA_ERROR_NO_DEVICE"):
         puna.load(path, device="cuda")
     monkeypatch.setitem(devices.DRIVERS, "webgpu", "absent")
-    with pytest.raises(DeviceError, match=r"pip install 'puna\[webgpu\]'"):
+    with pytest.raises(DeviceError, match=r"pip install '\.\[webgpu\]'"):
         puna.load(path, device="webgpu")
     monkeypatch.setenv("PUNA_DEVICE", "abacus")
     with pytest.raises(RequestError, match="PUNA_DEVICE"):

@@ -25,7 +25,7 @@ def installed(driver: str) -> bool:
 def find(driver: str, named: bool) -> Sequence[Device]:
     """At least one GPU. A driver that only imitates one on the processor counts if it was asked for by name."""
     if not installed(driver):
-        raise DeviceError(f"the device {driver!r} needs an extra; install it with: pip install 'puna[{driver}]'")
+        raise DeviceError(f"the device {driver!r} needs an extra; install it with: pip install '.[{driver}]'")
     found: Sequence[Device]
     if driver == "cuda":
         from puna.backends.gpu import cuda

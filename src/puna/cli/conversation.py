@@ -3,35 +3,30 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
-from puna.cli.replies import Printer
+from puna.cli.asking import SETTINGS, Asker, Turns
 from puna.cli.terminal import note
 from puna.errors import ContextError, RequestError
 from puna.files import home
-
-if TYPE_CHECKING:
-    from puna import Piece
-
-Turns = list[dict[str, Any]]
-Ask = Callable[[Turns], Generator["Piece", None, None]]
 
 _QUOTES = '"""'
 _HELP = (
     f"Enter sends. Alt-Enter starts a new line; so does Enter between {_QUOTES} and {_QUOTES}.",
     "/image PATH adds an image to the next message.",
+    f"/set takes {SETTINGS}.",
     "Ctrl-C stops a reply. /clear forgets the conversation. /bye or Ctrl-D leaves.",
 )
 
 
-def converse(ask: Ask, printer: Callable[[], Printer], first_images: Sequence[Path] = ()) -> None:
+def converse(asker: Asker, first_images: Sequence[Path] = ()) -> None:
     turns: Turns = []
     images = list(first_images)
     note("Send a message, or /help.")
@@ -47,11 +42,22 @@ def converse(ask: Ask, printer: Callable[[], Printer], first_images: Sequence[Pa
                     note(line)
             case word if word.split()[0] == "/image":
                 images += _image(message.strip()[len("/image") :].strip())
-            case word if re.fullmatch(r"/\w+", word):
-                note(f"{word} is not a command; see /help.")
+            case word if word.split()[0] == "/set":
+                _set(asker, message.strip()[len("/set") :])
+            case word if re.fullmatch(r"/\w+|/(show|load|save) .*", word):  # those three are Ollama's
+                note(f"{word.split()[0]} is not a command; see /help.")
             case _:
                 question, images = {"role": "user", "content": message, "images": images}, []
-                turns = _exchange(turns, question, ask, printer())
+                turns = _exchange(turns, question, asker)
+
+
+def _set(asker: Asker, setting: str) -> None:
+    try:
+        asker.set(setting)
+    except RequestError as error:
+        note(f"Not set: {error}.")
+    else:
+        note("Set.")
 
 
 def _image(name: str) -> list[Path]:
@@ -64,13 +70,13 @@ def _image(name: str) -> list[Path]:
     return found
 
 
-def _exchange(earlier: Turns, question: dict[str, Any], ask: Ask, printer: Printer) -> Turns:
+def _exchange(earlier: Turns, question: dict[str, Any], asker: Asker) -> Turns:
     """The conversation after one more message. If nothing of a reply comes, it stays as it was."""
-    kept = earlier
+    kept, printer = earlier, asker.printer()
     try:
         while True:
             try:
-                pieces = ask([*kept, question])
+                pieces = asker.stream([*kept, question])
                 break
             except ContextError:
                 if not kept:
@@ -126,6 +132,8 @@ def _keys() -> KeyBindings:
 
 
 def _history() -> History:
+    if os.environ.get("OLLAMA_NOHISTORY", "").lower() not in ("", "0", "f", "false"):
+        return InMemoryHistory()
     path = home() / "history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,8 @@ from typing import Any
 import click
 from msgspec import NODEFAULT, inspect
 
+from puna.cli.descriptions import DESCRIPTIONS
+
 
 def struct_flags(struct: type) -> list[click.Option]:
     described = inspect.type_info(struct)
@@ -15,7 +17,7 @@ def struct_flags(struct: type) -> list[click.Option]:
 
 
 def _flag(field: inspect.Field) -> click.Option:
-    name, (kind, description) = field.name.replace("_", "-"), _unwrapped(field.type)
+    name, kind = field.name.replace("_", "-"), _unwrapped(field.type)
     default = field.default if field.default_factory is NODEFAULT else field.default_factory()
     names, keywords = [f"--{name}"], dict[str, Any](default=None)
     match kind:
@@ -29,26 +31,23 @@ def _flag(field: inspect.Field) -> click.Option:
             keywords["type"] = _parser(kind)
     shown = default if isinstance(default, str) else json.dumps(default)
     notes = [
-        description,
+        DESCRIPTIONS.get(field.name),
         "Repeatable." if "multiple" in keywords else "",
         "" if default in (None, [], {}) else f"[{shown}]",
     ]
     return click.Option(names, help=" ".join(filter(None, notes)), **keywords)
 
 
-def _unwrapped(kind: inspect.Type) -> tuple[inspect.Type, str]:
-    """A type without its "or None" and its annotations, and the description among those."""
-    match kind:
-        case inspect.UnionType(types=types):
-            return _unwrapped(next(member for member in types if not isinstance(member, inspect.NoneType)))
-        case inspect.Metadata(type=inner, extra_json_schema=schema):
-            return _unwrapped(inner)[0], (schema or {}).get("description", "")
-    return kind, ""
+def _unwrapped(kind: inspect.Type) -> inspect.Type:
+    """A type without its "or None"."""
+    if isinstance(kind, inspect.UnionType):
+        return next(member for member in kind.types if not isinstance(member, inspect.NoneType))
+    return kind
 
 
 def _parser(kind: inspect.Type) -> Any:
     """Whatever is not a number or text is given as JSON. Limits are left for the API to check."""
-    match _unwrapped(kind)[0]:
+    match _unwrapped(kind):
         case inspect.IntType():
             return click.INT
         case inspect.FloatType():

@@ -1,18 +1,16 @@
 import time
-from collections.abc import Generator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from puna.cli.asking import Asker
 from puna.cli.flags import given, load, option_flags, setting_flags, structure_flags
 from puna.cli.ollama_flags import WithOllamaFlags, ollama_flags, pull_insecurely, translated
-from puna.cli.replies import Printer
 from puna.cli.terminal import interactive, note, read_text, write_json
 
 if TYPE_CHECKING:
-    from puna import Model, Piece, Reply
+    from puna import Model
 
 _IMAGE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -57,37 +55,19 @@ def run(
             return
         if values["truncate"] is not None or values["dimensions"] is not None:
             raise click.UsageError("--truncate and --dimensions are for embedding models")
-        asker, new_printer = (
-            _Asker(model, system, raw, options),
-            partial(Printer, model, verbose, not values["hidethinking"]),
-        )
+        shown = not values["hidethinking"]
+        asker = Asker(model=model, system=system, raw=raw, options=options, verbose=verbose, shows_reasoning=shown)
         if chatting:
             from puna.cli.conversation import converse
 
-            converse(asker.stream, new_printer, images)
+            converse(asker, images)
             return
         # The prompt is read only now, so that whatever feeds the pipe has worked while the model loaded.
-        turns, printer = [{"role": "user", "content": _prompt(words), "images": images}], new_printer()
+        turns, printer = [{"role": "user", "content": _prompt(words), "images": images}], asker.printer()
         if whole:
             printer.choices(asker.reply(turns), as_json)
         else:
             printer.stream(asker.stream(turns))
-
-
-class _Asker:
-    def __init__(self, model: "Model", system: str | None, raw: bool, options: dict[str, Any]) -> None:
-        self._model, self._raw, self._options = model, raw, options
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-
-    def stream(self, turns: list[dict[str, Any]]) -> Generator["Piece", None, None]:
-        if self._raw:
-            return self._model.stream(turns[-1]["content"], images=turns[-1]["images"], **self._options)
-        return self._model.chat([*self._opening, *turns], stream=True, **self._options)
-
-    def reply(self, turns: list[dict[str, Any]]) -> "Reply":
-        from puna.api.replies import gather
-
-        return gather(self.stream(turns))
 
 
 def _loaded(name: str, values: dict[str, Any], verbose: bool) -> "Model":
