@@ -75,7 +75,7 @@ def _object(rng, properties):
 def _tools(inputs, count, rng):
     fixed = random.Random(count)
     functions = [
-        {"name": f"{fixed.choice(_WORDS)}_{i}", "description": _text(fixed, 6), "parameters": _object(fixed, 2)}
+        {"name": f"{fixed.choice(_WORDS)}_{i}", "description": _text(fixed, 3), "parameters": _object(fixed, 2)}
         for i in range(count)
     ]
     tools = [{"type": "function", "function": function} for function in functions]

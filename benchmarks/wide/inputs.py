@@ -36,11 +36,11 @@ _GO_VISION = "<|im_start|>{{ range .Messages }}User:{{ .Content }}<end_of_uttera
 
 
 class Inputs:
-    """`stores` have `create(name, modelfile)`."""
+    """`stores` are the servers."""
 
     def __init__(self, models, scratch, peer, stores):
         self._models, self._scratch, self._peer, self._stores = models, scratch, peer, stores
-        self.model, self._stocked = cache(self._model), 0
+        self.model, self._stocked = cache(self._model), 1
 
     def _model(self, name):
         model = {"name": name, "context": CONTEXT, "tokens": REPLY_TOKENS, "go": _GO} | self._parts(*name.split("-", 1))
@@ -78,10 +78,10 @@ class Inputs:
 
     def stock(self, count):
         """Fill the stores to this many models."""
+        base = {"from": self.model("chat")["name"]}
         for number in range(self._stocked, count):
-            base = "stock-0" if number else self._file("135m-q8_0")
             for store in self._stores:
-                store.create(f"stock-{number}", [f"FROM {base}", f"SYSTEM You are number {number}."], None)
+                store.post("/api/create", {"name": f"stock-{number}"}, system=f"You are number {number}.", **base)
         self._stocked = max(self._stocked, count)
 
     def folder(self, size):

@@ -6,7 +6,7 @@ Pages can be cut at any token. A recurrent state cannot, so `reserve` is told at
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 
 import numpy as np
 
@@ -194,9 +194,9 @@ class Store:
         """Let later sequences match the state after `tokens`, with which this one begins."""
         key, snapshot = prefix_key(scope, tokens), self.fork(sequence, len(tokens))
         self._live.remove(snapshot)
-        for node, shared in list(self.tree.near(key)):
+        for node, _ in list(takewhile(lambda found: found[0].depth == found[1], self.tree.near(key))):  # its prefixes
             earlier = self.tree.values[node]
-            if node.depth == shared and self._usable(snapshot, earlier.length) == earlier.length:
+            if self._usable(snapshot, earlier.length) == earlier.length:
                 self.release(self.tree.pop(node))
         self.tree.values[self.tree.node_for(key)] = snapshot
         limit = min(self.budget // _PREFIX_SHARE, _PREFIX_MOST)

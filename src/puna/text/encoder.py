@@ -12,6 +12,7 @@ from puna.text.vocabulary import damaged
 # It is a multiple of 3 and of a high power of 2, which are the sizes in which vocabularies group repeats.
 MAX_RUN = 3 << 15
 
+_RUN = re.compile(r"\s++|\S++")
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{MAX_RUN},}}|(?<!\S)\S{{{MAX_RUN},}}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -43,7 +44,8 @@ def well_formed(text: str) -> str:
 
 
 def _chunks(text: str) -> list[str]:
-    if len(text) <= MAX_RUN:
+    half = MAX_RUN // 2  # a long run covers a whole such block, and searching for one takes as long as tokenizing
+    if not any(_RUN.fullmatch(text, start, start + half) for start in range(0, len(text) - half, half)):
         return [text]
     cuts = [cut for run in _LONG_RUN.finditer(text) for cut in range(run.start() + MAX_RUN, run.end(), MAX_RUN)]
     return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
