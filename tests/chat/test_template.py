@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -8,6 +7,7 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.serving import eventually, gone
 from text.samples import build, byte_level
 
 from puna.chat import ChatTemplate, sandbox
@@ -193,11 +193,4 @@ def test_the_process_ends_with_its_parent():
         parent.stdout.readline()
         [child] = psutil.Process(parent.pid).children()
         parent.kill()
-    for _ in range(300):  # where nothing reaps orphans, it stays a zombie
-        try:
-            if child.status() == psutil.STATUS_ZOMBIE:
-                return
-        except psutil.NoSuchProcess:
-            return
-        time.sleep(0.1)
-    pytest.fail("the child outlived its parent")
+    eventually(lambda: gone(child))

@@ -173,6 +173,15 @@ def test_ollama_drops_old_turns_and_says_so(server, model):
     assert "200" in server.refused(server.send("/api/chat", body | {"messages": turn * 20 + HI, "truncate": False}))
 
 
+def test_old_turns_go_but_a_developers_instructions_stay(server, model):
+    def read(role):
+        turns = [{"role": role, "content": TEXT}, *HI, {"role": "assistant", "content": TEXT * 999}, *HI]
+        body = {"model": model, "input": turns, "truncation": "auto", "max_output_tokens": 1}
+        return server.post("/v1/responses", body)["usage"]["input_tokens"]
+
+    assert read("developer") == read("system")
+
+
 def test_ollama_goes_on_from_a_context(ollama_client, model):
     first = ollama_client.generate(model, "Hi", options={"num_predict": 4})
     second = ollama_client.generate(model, "Hi", context=first.context, options={"num_predict": 4})
@@ -241,6 +250,8 @@ def test_embeddings_in_every_dialect(server, embedder):
     assert server.post("/api/embeddings", body | {"prompt": TEXT})["embedding"] == pytest.approx(raw)
     assert server.post("/embedding", body | {"content": TEXT})[0]["embedding"][0] == pytest.approx(unit)
     assert server.post("/v1/embeddings", body | {"input": [ids]})["data"][0]["embedding"] == pytest.approx(unit)
+    (scaled,) = server.post("/embedding", body | {"content": TEXT, "embd_normalize": 0})[0]["embedding"]
+    assert scaled == pytest.approx(raw * 32760 / abs(raw).max(), rel=1e-5)
     short = server.post("/api/embed", body | {"input": TEXT, "dimensions": 4})
     assert short["embeddings"][0] == pytest.approx(raw[:4] / math.hypot(*raw[:4]))
     assert short["prompt_eval_count"] == len(ids)

@@ -6,12 +6,12 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
 
 import httpx
-import psutil
 import pytest
-from support.serving import eventually, serving
+from support.serving import eventually, gone, serving
 
 import puna
 from puna.server import streams, wire
@@ -19,13 +19,6 @@ from puna.server import streams, wire
 # Far more work than any test waits for.
 ENDLESS = {"prompt": ["Hi"] * 4, "n": 128, "ignore_eos": True, "n_predict": -1, "stream": True}
 LONG = {"prompt": "Hi", "ignore_eos": True, "n_predict": 2000, "n": 4, "stream": True}
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture(scope="module")
@@ -47,14 +40,31 @@ def test_a_dead_engine_fails_its_requests_and_is_started_again(own, model):
     assert [again.pid != engine.pid for again in own.engines()] == [True]
 
 
-def test_a_full_queue_refuses_and_frees_the_places_of_those_who_leave(own, model):
-    with ExitStack() as clients:
-        for _ in range(2):
-            clients.enter_context(own.http.client.stream("POST", "/completion", json=LONG | {"n": 32}))
-        response = own.http.send("/v1/completions", {"prompt": "Hi"})
-        assert "busy" in own.http.refused(response, [503]) and response.headers["retry-after"]
-        assert own.http.client.get("/health").json() == {"status": "ok"}
-    eventually(lambda: own.metric("requests_processing") == 0)
+@contextmanager
+def stalled(own, model):
+    """No request can finish meanwhile."""
+    own.http.assert_answers(model)
+    (engine,) = own.engines()
+    engine.suspend()
+    try:
+        yield
+    finally:
+        engine.resume()
+
+
+@pytest.mark.parametrize("path", ["/completion", "/api/chat", "/v1/messages"])
+def test_a_full_queue_refuses_and_frees_the_places_of_those_who_leave(own, model, path):
+    body = json.dumps({"model": model, "prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}]})
+    with stalled(own, model):
+        with ExitStack() as clients:
+            for _ in range(2):
+                client = clients.enter_context(closing(HTTPConnection(own.url.removeprefix("http://"))))
+                client.request("POST", path, body)
+            eventually(lambda: own.metric("requests_processing") == 2)
+            response = own.http.send("/v1/completions", {"prompt": "Hi"})
+            assert "busy" in own.http.refused(response, [503]) and response.headers["retry-after"]
+            assert own.http.client.get("/health").json() == {"status": "ok"}
+        eventually(lambda: own.metric("requests_processing") == 0)
     own.http.assert_answers(model)
 
 
@@ -66,7 +76,7 @@ def test_the_engine_stops_working_for_a_client_that_left(own, model, stream):
     eventually(lambda: own.metric("requests_processing") == 0)
     eventually(lambda: not any(slot["is_processing"] for slot in own.http.client.get("/slots").json()))
     (engine,) = own.engines()
-    assert any(engine.cpu_percent(0.1) == 0 for _ in range(20))
+    eventually(lambda: engine.cpu_percent(0.1) == 0)
     assert own.metric("tokens_predicted_total") - finished < 2000 * 64
 
 

@@ -49,6 +49,16 @@ def test_a_model_runs_whatever_ollama_it_requires(ollama_client, server, model):
     ollama_client.delete("new")
 
 
+def test_minus_one_lifts_the_limit_and_the_seed_that_a_model_states(ollama_client, model):
+    parameters = {"num_predict": 3, "seed": 1, "temperature": 100, "top_k": 0}
+    ollama_client.create("fixed", files={"tiny.gguf": ollama_client.create_blob(model)}, parameters=parameters)
+    format = {"type": "string", "pattern": "^[a-z]{40}$"}
+    options = {"num_predict": -1, "seed": -1}
+    first, second = (ollama_client.generate("fixed", "Hi", format=format, options=options).response for _ in range(2))
+    assert len(first) == 42 and first != second  # 40 random letters do not repeat
+    ollama_client.delete("fixed")
+
+
 def test_a_blob_must_have_its_digest_and_a_served_file_is_never_deleted(server, model):
     path = f"/api/blobs/{digest(b'these bytes')}"
     server.refused(server.send(path, b"other bytes"))

@@ -38,6 +38,13 @@ def _has_model(process):
         return any(re.search(r"\.gguf|/sha256-", mapped.path) for mapped in process.memory_maps())
 
 
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def eventually(condition):
     """Its first true value."""
     deadline = time.monotonic() + TIMEOUT

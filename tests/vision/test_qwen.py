@@ -170,6 +170,8 @@ def test_the_embedder_reads_its_makers_prompt():
     first, second = images = sighted("qwen3vl").images
     items = ["Why?", {"image": first}, {"text": "Why?", "image": images}, {"text": "Sky", "instruction": "Find it."}]
     expected = [("Why?", []), (IMAGE, [first]), (f"{IMAGE}{IMAGE}Why?", images), ("Sky", [], "Find it.")]
+    items.append({"text": "Is <__media__> like <__media__>?", "image": images})
+    expected.append((f"Is {IMAGE} like {IMAGE}?", images))
     with puna.load(converted("Qwen3-VL-Embedding-2B"), threads=1) as model:
         rows = model.embed(items, normalize=False)
         for row, item, arguments in zip(rows, items, expected):
@@ -211,6 +213,7 @@ def test_what_cannot_be_embedded_or_ranked(monkeypatch):
             ({"video": "a.mp4"}, "video"),
             ({"text": 1}, "str"),
             ({"image": "photo.png"}, "inline"),
+            ({"image": image, "text": "<__media__>" * 2}, "has 2 of <__media__>"),
             ([{"image": image}] * 3, "fewer at once"),
         ],
         tiny("bert").gguf: [({"image": image}, "cannot take images"), ({"text": "a", "instruction": "b"}, "no place")],
@@ -237,6 +240,9 @@ def test_embedding_and_ranking_over_http_and_in_the_terminal(home, tmp_path):
         reply = http.post("/v1/embeddings", json={"model": embedder, "input": items}).json()
         assert np.allclose([row["embedding"] for row in reply["data"]], vectors, atol=1e-6)
         assert reply["usage"]["prompt_tokens"] == tokens
+        content = {"prompt_string": "<__media__>Why?", "multimodal_data": [data]}
+        (row,) = http.post("/embedding", json={"model": embedder, "content": content}).json()
+        assert np.allclose(row["embedding"], vectors[2], atol=1e-6)
         reply = http.post("/v1/rerank", json={"model": reranker, "query": items[1], "documents": items}).json()
         assert {row["index"]: row["relevance_score"] for row in reply["results"]} == dict(enumerate(scores.tolist()))
         for wrong in [{"image": f"{running.url}/photo.png"}, {"image": str(file)}, [1, {"text": "a"}], [{}]]:

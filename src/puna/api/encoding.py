@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from puna.api.images import Attached
+from puna.api.images import ANY_IMAGE, Attached
 from puna.api.prompts import Prompts
 from puna.engine.messages import Encode, Text
 from puna.engine.options import check_ids, checked
@@ -116,16 +116,25 @@ class Encoder:
     def _framed(
         self, contents: Mapping[str, _Content], instruction: str | None, opening: list[int], closing: list[int]
     ) -> Text:
-        """Each content's images go before its text. The prompt is cut first, so that no text spells a control token."""
+        """The prompt is cut first, so that no text spells a control token."""
         framing, attached = self._framing or _BARE, Attached()
         fields: dict[str, list[str | int]] = {"{instruction}": [instruction or framing.instruction or ""]}
         for name, content in contents.items():
-            shown = [piece for part in attached.extend(content.images) for piece in self._split(part)]
-            fields[name] = [*shown, content.text]
+            fields[name] = self._illustrated(content.text, attached.extend(content.images))
         parts = [part for piece in _FIELD.split(framing.prompt) for part in fields.get(piece) or self._split(piece)]
         ids = self._tokenizer.tokenize_parts(_joined(parts))
         tokens, insets = attached.placed(opening + ids + closing, self._tokenizer)
         return Text(tokens, insets=insets)
+
+    def _illustrated(self, text: str, images: list[list[str | int]]) -> list[str | int]:
+        """The images go at the text's placeholders, or else before it."""
+        first, *rest = text.split(ANY_IMAGE) if images and ANY_IMAGE in text else [""] * len(images) + [text]
+        if len(rest) != len(images):
+            raise RequestError(f"a text has {len(rest)} of {ANY_IMAGE}, but there are {len(images)} images")
+        parts: list[str | int] = [first]
+        for image, after in zip(images, rest):
+            parts += [*(piece for part in image for piece in self._split(part)), after]
+        return parts
 
     def _split(self, part: str | int) -> Sequence[str | int]:
         return list(self._specials.split(part)) if isinstance(part, str) else [part]

@@ -20,6 +20,7 @@ from puna.text import Tokenizer
 if TYPE_CHECKING:
     from puna.chat.images import Shown
 
+ANY_IMAGE = "<__media__>"  # llama.cpp's placeholder, for a text that is to suit every model
 MOST_IMAGES = 1024  # in one request
 
 
@@ -59,13 +60,13 @@ class Attached:
             else:
                 self.parts[-1].append(part)
 
-    def extend(self, other: "Attached") -> list[str | int]:
-        """Take on another's images, and give all their parts as they are numbered here."""
+    def extend(self, other: "Attached") -> list[list[str | int]]:
+        """Take on another's images, and give the parts of each as they are numbered here."""
         first = len(self.runs)
         parts = [[x - first if isinstance(x, int) and x < 0 else x for x in image] for image in other.parts]
         self.parts += parts
         self.runs += other.runs
-        return [part for image in parts for part in image]
+        return parts
 
     def placed(self, ids: list[int], tokenizer: Tokenizer) -> tuple[list[int], tuple[Inset, ...]]:
         known = tokenizer.vocabulary.controls | tokenizer.vocabulary.markers if self.runs else {}

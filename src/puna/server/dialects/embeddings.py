@@ -5,6 +5,7 @@ import struct
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import asdict
 
 from puna.errors import RequestError
 from puna.server.dialects import chats, common, ollama
@@ -21,6 +22,15 @@ class Item(Fields):
     text: str | None = None
     image: str | list[str] | None = None
     instruction: str | None = None
+    prompt_string: str | None = None  # llama-server's names for the first two
+    multimodal_data: list[str] | None = None
+
+    def plain(self) -> Json:
+        if None not in (self.text, self.prompt_string) or None not in (self.image, self.multimodal_data):
+            raise RequestError("prompt_string is text and multimodal_data is image; give only one of a pair")
+        images = [self.image] if isinstance(self.image, str) else self.image or self.multimodal_data or []
+        text = self.prompt_string if self.text is None else self.text
+        return {"text": text, "image": list(map(chats.data_url, images)), "instruction": self.instruction}
 
 
 Input = str | Item | list[str | Item | int | list[int]]
@@ -58,10 +68,7 @@ def _floats(row: bytes) -> tuple[float, ...]:
 
 
 def _plain(item: str | Item) -> str | Json:
-    if isinstance(item, str):
-        return item
-    images = [item.image] if isinstance(item.image, str) else item.image or []
-    return {"text": item.text, "image": list(map(chats.data_url, images)), "instruction": item.instruction}
+    return item if isinstance(item, str) else item.plain()
 
 
 def _inputs(given: Input) -> list[Prompt | Json]:
@@ -123,7 +130,7 @@ async def ollama_embeddings(exchange: Exchange, body: OldOllama) -> Json:
 async def rerank(exchange: Exchange, body: Ranking) -> Json:
     call = Rerank(query=_plain(body.query), documents=list(map(_plain, body.documents)))
     found = await exchange.ask(body.model, call, Scores)
-    given = [{"text": x} if isinstance(x, str) else common.stated(text=x.text, image=x.image) for x in body.documents]
+    given = [{"text": x} if isinstance(x, str) else common.stated(**asdict(x)) for x in body.documents]
     results = [
         common.stated(index=i, relevance_score=score, document=given[i] if body.return_documents else None)
         for i, score in sorted(enumerate(found.scores), key=lambda pair: -pair[1])[: body.top_n]

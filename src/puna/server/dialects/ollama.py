@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -40,6 +41,10 @@ class Options(Sampling):
         if self.repeat_penalty == 0:  # LiteLLM sends a frequency_penalty under this name, and 0 is none
             self.repeat_penalty = 1
 
+    @property
+    def unlimited(self) -> bool:
+        return self.num_predict is not None and self.num_predict < 0
+
     def unheeded(self) -> list[str]:
         return ["num_gpu"] if self.num_gpu > 0 else []
 
@@ -77,9 +82,10 @@ class Request(ModelRequest):
     }
 
     def writing_options(self) -> Json:
-        limit = self.options.num_predict
+        """A seed of -1 is a random one, also where the model states its own."""
         return self.options.sampling() | stated(
-            max_tokens=limit and (None if limit < 0 else limit),
+            max_tokens=None if self.options.unlimited else self.options.num_predict,
+            seed=secrets.randbits(32) if self.options.seed == -1 else None,
             max_context=self.options.num_ctx or None,
             schema=None if self.format == "" else self.format,
             logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
@@ -176,7 +182,7 @@ async def _load_or_unload(exchange: Exchange, body: Request) -> Json:
 
 
 async def _answer(exchange: Exchange, body: Prompt | Chat, content: Callable[[Event], Json]) -> Json | Frames:
-    call = msgspec.structs.replace(body.call(), stream=body.stream)
+    call = msgspec.structs.replace(body.call(), stream=body.stream, unlimited=body.options.unlimited)
     lines = _lines(exchange, body, await exchange.generate(body.model, call, body.wishes), content)
     return lines if body.stream else [line async for line in lines][-1]
 

@@ -57,6 +57,7 @@ class Generate(Call):
     stream: bool = False  # if not, each choice comes as one Event, in order
     earlier: list[int] = []  # tokens to put before the messages
     drop_turns: bool = False  # whether old turns may go to make room
+    unlimited: bool = False  # whether the model's own max_tokens is lifted
     with_prompt: bool = False
     score_prompt: bool = False
     slot: int | None = None
@@ -75,7 +76,7 @@ class Embed(Call):
     inputs: list[Prompt | Json]
     truncate: bool = False
     dimensions: int | None = None
-    norm: int = 2  # the order of the norm that is made 1; 0 is the largest value, and -1 is none
+    norm: int = 2  # the order of the norm that is made 1; 0 scales to 16 bits, and -1 not at all
     context: int | None = None
 
 

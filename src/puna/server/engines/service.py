@@ -15,6 +15,7 @@ from puna.store import StoredModel
 
 # The settings that `fit` takes.
 _PLANNED = {"context", "memory", "device", "gpu_memory", "draft", "adapters", "kv_type", "projector", "image_tokens"}
+_LARGEST = 32760  # llama-server's, which fits 16 bits
 
 
 class Service:
@@ -30,12 +31,8 @@ class Service:
                 await generate(_with_lora(self._model, lora), self._slots, call, give)
             case m.Adapters():
                 self._model = _with_lora(self._model, call.lora)
-                give(
-                    [
-                        {"id": i, "path": each.name, "scale": each.scale}
-                        for i, each in enumerate(_loras(self._model).values())
-                    ]
-                )
+                loras = _loras(self._model).values()
+                give([{"id": i, "path": each.name, "scale": each.scale} for i, each in enumerate(loras)])
             case m.Embed():
                 give(await self._embed(call))
             case m.Rerank():
@@ -92,7 +89,7 @@ class Service:
         tokens = await asyncio.to_thread(lambda: sum(len(read(x) if isinstance(x, dict) else x) for x in texts))
         if texts and call.norm >= 0:
             lengths = np.linalg.norm(rows.astype(float), call.norm or np.inf, axis=1, keepdims=True)
-            rows = rows / np.maximum(lengths, 1e-12)
+            rows = rows / np.maximum(lengths, 1e-12) * (1 if call.norm else _LARGEST)
         return m.Vectors(rows=[row.astype("<f4").tobytes() for row in rows], tokens=tokens)
 
     def _fitted(self, call: m.Embed, text: m.Prompt) -> list[int]:

@@ -15,6 +15,7 @@ from puna.calls import merged
 from puna.server.engines.messages import End, Event, Generate, Json, Prompt, Start, Token
 from puna.server.engines.slots import Slots
 
+_INSTRUCTING = ("system", "developer")
 _PROMPT_OPTIONS = {"tools", "reasoning", "template_variables"}
 # Each delivery wakes this loop, the server and a client, which take a core from the model.
 _SECONDS_BETWEEN_DELIVERIES = 0.025
@@ -85,6 +86,8 @@ def _begin(model: puna.Model, call: Generate, prompt: Prompt | None) -> tuple[As
         _refuse_far_too_long(model, [prompt] if prompt else [message.get("content") for message in call.messages])
     options: Json = call.options | {"logit_bias": _biases(model, call.options.get("logit_bias", []))}
     options["interval"] = _SECONDS_BETWEEN_DELIVERIES
+    if call.unlimited and model.defaults["max_tokens"] is not None:
+        options["max_tokens"] = model.context
     if prompt is not None:
         return model.astream(prompt if isinstance(prompt, str) else token_ids(model, prompt), **options), 0
     shaping = {name: options[name] for name in options.keys() & _PROMPT_OPTIONS}
@@ -117,10 +120,10 @@ def _fits(model: puna.Model, messages: list[Json], options: Json, room: int) -> 
 
 
 def _newest(messages: list[Json], fits: Callable[[list[Json]], bool]) -> list[Json]:
-    """The system messages and as many whole turns as fit, or else the last turn. A turn starts with the user."""
+    """The instructions and as many whole turns as fit, or else the last turn. A turn starts with the user."""
 
     def kept(start: int) -> list[Json]:
-        return [message for i, message in enumerate(messages) if i >= start or message["role"] == "system"]
+        return [message for i, message in enumerate(messages) if i >= start or message["role"] in _INSTRUCTING]
 
     starts = [i for i, message in enumerate(messages) if message["role"] == "user"][1:]
     if not starts or fits(messages):
