@@ -31,6 +31,14 @@ class WithFlags(click.Command):
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         return [*super().get_params(ctx), *self._flags]
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Among so many flags, one that begins as the unknown one does is a better guess than click's."""
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            longer = [name for flag in self.get_params(ctx) for name in flag.opts if name.startswith(error.option_name)]
+            raise click.NoSuchOption(error.option_name, None, longer or error.possibilities, ctx) from None
+
 
 def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[click.Option]:
     """The keywords of `puna.load`."""
@@ -108,8 +116,8 @@ def structure_flags() -> list[click.Option]:
             "--tools", "A list of tools in OpenAI's form. Calls are shown, not run.", type=_json, metavar="JSON|@FILE"
         ),
         flag("--tool-choice", "auto, none, required or a tool's name. [auto]"),
-        flag("--parallel-tool-calls/--no-parallel-tool-calls", "[on]"),
-        flag("--reasoning/--no-reasoning", "[as the template has it]"),
+        flag("--parallel-tool-calls/--no-parallel-tool-calls", "Allow several calls in a reply. [on]"),
+        flag("--reasoning/--no-reasoning", "Whether the model reasons first. [as its template has it]"),
         flag("--reasoning-budget", "The most tokens of reasoning.", type=int),
         flag("--reasoning-message", "Ends reasoning that has spent its budget."),
         flag("--template-variables", "An object of values for the chat template.", type=_json, metavar="JSON|@FILE"),

@@ -10,14 +10,21 @@ from puna.store import StoredModel
 class Catalog:
     """Only the command line's names may be paths or start downloads."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        given = {name: store.as_stored(name) for name in names}
-        self._files = {name: model for name, model in given.items() if model.origin == "file"}
-        self._given_names = {model.name: name for name, model in given.items() if name not in self._files}
-        self.first = next(iter(names), None)
+    def __init__(self, names: Sequence[str], alias: str | None = None) -> None:
+        offered = [alias, *names[1:]] if alias else names
+        given = {name: store.as_stored(source) for name, source in zip(offered, names)}
+        self._files = {name: replace(model, name=name) for name, model in given.items() if model.origin == "file"}
+        self._stored_names = {name: model.name for name, model in given.items() if name not in self._files}
+        self._given_names = {stored: name for name, stored in self._stored_names.items()}
+        self.first = next(iter(offered), None)
 
     def find(self, name: str) -> StoredModel:
-        return self._files.get(name) or self._files.get(name.removesuffix(":latest")) or self._renamed(store.find(name))
+        for given in (name, name.removesuffix(":latest")):
+            if given in self._files:
+                return self._files[given]
+            if given in self._stored_names:
+                return self._renamed(store.find(self._stored_names[given]))
+        return self._renamed(store.find(name))
 
     def models(self) -> list[StoredModel]:
         return [*self._files.values(), *map(self._renamed, store.models())]

@@ -1,6 +1,7 @@
 """Runs the application on a socket."""
 
 import asyncio
+import errno
 import ipaddress
 import signal
 import socket
@@ -30,6 +31,7 @@ _OPEN_FILES = 10240  # the most that macOS allows
 def serve(
     names: Sequence[str],
     *,
+    alias: str | None,
     host: str,
     port: int,
     guards: Guards,
@@ -46,9 +48,11 @@ def serve(
         guards = replace(guards, hosts=guards.hosts or ["*"])  # its names are not known, and the key guards it
     if guards.api_key and guards.api_key == guards.admin_key:
         raise RequestError("the API key and the admin key are the same; give each its own")
+    if alias is not None and (not alias or not names or alias in names[1:]):
+        raise RequestError("--alias renames the first MODEL; give one, and a name that no other has")
     _allow_many_connections()
     with _listen(family, address) as listener:
-        server = Server(Catalog(names), _pool(names, settings, keep_alive), guards, max_requests)
+        server = Server(Catalog(names, alias), _pool(names, alias, settings, keep_alive), guards, max_requests)
         config = uvicorn.Config(
             application(server),
             http="h11",
@@ -71,7 +75,7 @@ async def _run(running: uvicorn.Server, listener: socket.socket, pool: Pool) -> 
     await running.serve([listener])
 
 
-def _pool(names: Sequence[str], settings: Json, keep_alive: float) -> Pool:
+def _pool(names: Sequence[str], alias: str | None, settings: Json, keep_alive: float) -> Pool:
     shared = dict(settings)
     own: Json = {name: shared.pop(name) for name in _FOR_THE_FIRST if name in shared}
     if own and not names:
@@ -82,7 +86,7 @@ def _pool(names: Sequence[str], settings: Json, keep_alive: float) -> Pool:
         from puna.api.adapters import located
 
         own["adapters"] = list(map(asdict, located(own["adapters"], names[0])))
-    return Pool(shared, dict.fromkeys(names[:1], own), keep_alive)
+    return Pool(shared, {alias or first: own for first in names[:1]}, keep_alive)
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, int]]:
@@ -98,7 +102,8 @@ def _listen(family: socket.AddressFamily, address: tuple[str, int]) -> socket.so
     try:
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except OSError as error:
-        raise ResourceError(f"cannot listen: {error.strerror}; choose another --port or --host") from error
+        other = "stop Ollama or whatever else listens there, or " * (error.errno == errno.EADDRINUSE)
+        raise ResourceError(f"cannot listen: {error.strerror}; {other}choose another --port or --host") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, and tokens are not held
     if sys.platform == "linux":  # a client that reads nothing would keep its connection, and its answer, for ever
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _STALLED_SECONDS)

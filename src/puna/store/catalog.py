@@ -1,6 +1,7 @@
 """Every model that is on this machine, by name."""
 
 import logging
+from difflib import get_close_matches
 
 from puna.errors import ModelNotFoundError, PunaError, RequestError
 from puna.store import cache, names, shelf
@@ -30,7 +31,14 @@ def find(name: str) -> StoredModel:
     """
     if model := lookup(name):
         return model
-    raise ModelNotFoundError(f"model {name!r} not found; pull it first")
+    raise ModelNotFoundError(f"model {name!r} not found; check the name, or pull it{nearest(name)}")
+
+
+def nearest(text: str) -> str:
+    """For the end of a message, a stored name that this one may be a misspelling of."""
+    stored = {entry.name.model.lower(): entry.name for entry in shelf.everything().values()}
+    close = get_close_matches(names.parse(text).model.lower(), stored, n=1, cutoff=0.75)
+    return f" (the nearest stored model is {stored[close[0]]})" if close else ""
 
 
 def models() -> list[StoredModel]:

@@ -9,7 +9,9 @@ from puna.cli.terminal import read_text
 
 @click.command()
 @click.argument("name", metavar="MODEL")
-@click.option("--file", "-f", type=click.Path(exists=True, dir_okay=False, allow_dash=True), help="[Modelfile]")
+@click.option(
+    "--file", "-f", type=click.Path(exists=True, dir_okay=False, allow_dash=True), help="The file to read. [Modelfile]"
+)
 @click.option("--quantize", "-q", default="", metavar="TYPE", help="A mix such as Q4_K_M, for weights of floats.")
 @click.option("--draft-quantize", default="", metavar="TYPE", help="The same for the DRAFT.")
 @click.option("--experimental", is_flag=True, hidden=True, expose_value=False)  # Ollama needs it for safetensors

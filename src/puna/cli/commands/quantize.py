@@ -33,7 +33,7 @@ def _overrides(ctx: click.Context, flag: click.Parameter, texts: tuple[str, ...]
 @click.option("--pure", is_flag=True, help="Give every matrix the type's main format.")
 @click.option("--requantize", is_flag=True, help="Allow weights that are already quantized.")
 @click.option("--dry-run", is_flag=True, help="List each tensor's format, and write nothing.")
-@click.option("--threads", type=int)
+@click.option("--threads", type=int, help="By default, one for each physical core.")
 def quantize(name: str, out: str, type: str | None, **options: Any) -> None:
     """Write a model in smaller formats. TYPE is a mix such as Q4_K_M."""
     with progress_bar("Measuring") as measuring, progress_bar("Quantizing") as progress:

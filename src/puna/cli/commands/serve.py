@@ -8,6 +8,7 @@ from puna.cli.flags import WithFlags, given, setting_flags
 
 @click.command(cls=WithFlags, flags=setting_flags)
 @click.argument("names", metavar="[MODEL]...", nargs=-1)
+@click.option("--alias", metavar="NAME", help="Offer the first MODEL under this name.")
 @click.option("--host", help="The address to listen on. [OLLAMA_HOST's, or 127.0.0.1]")
 @click.option("--port", type=click.IntRange(0, 65535), help="0 takes any that is free. [OLLAMA_HOST's, or 11434]")
 @click.option("--api-key", envvar="PUNA_API_KEY", show_envvar=True, help="Requests must carry this key.")
@@ -27,6 +28,7 @@ from puna.cli.flags import WithFlags, given, setting_flags
 @click.option("--drain", type=click.IntRange(min=1), default=60, help="Seconds to finish requests after SIGTERM. [60]")
 def serve(
     names: tuple[str, ...],
+    alias: str | None,
     host: str | None,
     port: int | None,
     api_key: str | None,
@@ -50,6 +52,7 @@ def serve(
     listed = [origin.strip() for origin in os.environ.get("OLLAMA_ORIGINS", "").split(",") if origin.strip()]
     listening.serve(
         names,
+        alias=alias,
         host=host or usual_host,
         port=usual_port if port is None else port,
         guards=Guards(api_key=api_key, admin_key=admin_key, hosts=hosts, origins=[*origins, *listed]),
