@@ -103,15 +103,18 @@ class Checkpoint:
             experts = [group[str(i)] for i in range(len(group)) if str(i) in group]
             if not len(experts) == len(group) == count or len({expert.shape for expert in experts}) > 1:
                 raise ModelFileError(f"{self.folder} does not hold {count} experts of one shape for {name}")
-            self.add(
-                name, Tensor((count, *experts[0].shape), partial(_stacked, experts), codes=_stacked_codes(experts))
-            )
+            self.add(name, stacked(experts))
 
     def _shape_after(self, name: str, tensor: Tensor, move: Change) -> tuple[int, ...]:
         try:
             return move(np.empty(tensor.shape, dtype=[])).shape  # Items of no size make this free.
         except (ValueError, IndexError) as error:
             raise ModelFileError(f"{name} has the shape {tensor.shape}, against {self.config.path}") from error
+
+
+def stacked(tensors: list[Tensor]) -> Tensor:
+    """Tensors of one shape, along a new first axis."""
+    return Tensor((len(tensors), *tensors[0].shape), partial(_stacked, tensors), codes=_stacked_codes(tensors))
 
 
 def _computed(tensor: Tensor, change: Change) -> Array:

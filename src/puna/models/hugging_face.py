@@ -1,20 +1,14 @@
 """Steps of conversion that several families share."""
 
-import math
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
-import msgspec
 import numpy as np
 
-from puna.errors import ModelFileError, UnsupportedError
-from puna.models import drafting_head
-from puna.models.checkpoint import Array, Change, Checkpoint, Tensor
-from puna.models.settings import Positive, Settings, Whole, read_json
-from puna.nn.config import MOST
-
-POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
-_RANK_POOLING = 4
+from puna.errors import ModelFileError
+from puna.models import drafting_head, rope_settings
+from puna.models.checkpoint import Array, Change, Checkpoint
+from puna.models.settings import Whole
 
 
 def layer_count(model: Checkpoint, key: str = "num_hidden_layers") -> int:
@@ -52,93 +46,10 @@ def describe_decoder(model: Checkpoint) -> None:
     }
     if not config.get("is_causal", bool, True):
         model.metadata["attention.causal"] = False
-    _describe_rope(model, head_width)
+    rope_settings.describe(model, head_width)
     model.drop(r"\.rotary_emb\.inv_freq$")  # Old checkpoints keep this table, which follows from the settings.
     if "pooling_type" not in model.metadata and not config.get("tie_word_embeddings", bool, False):
         model.tensor("lm_head.weight")  # A GGUF file without a head would pass for a tied one.
-
-
-def _describe_rope(model: Checkpoint, head_width: int) -> None:
-    config = model.config
-    # transformers 5 gathers under rope_parameters what earlier versions kept in rope_scaling and at the top.
-    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-    if "full_attention" in rope:
-        local, rope = rope.section("sliding_attention"), rope.section("full_attention")
-        local.require(rope_type="default", partial_rotary_factor=1)
-        model.metadata["rope.freq_base_swa"] = local.real("rope_theta")
-    elif "rope_local_base_freq" in config:
-        model.metadata["rope.freq_base_swa"] = config.real("rope_local_base_freq")
-    rope.assume(**config.values)
-    base = rope.real("rope_theta", 10000)
-    width = int(head_width * rope.real("partial_rotary_factor", 1))
-    model.metadata |= {"rope.freq_base": base, "rope.dimension_count": width}
-    if "mrope_section" in rope:
-        model.metadata["rope.dimension_sections"] = [*rope.get("mrope_section", tuple[Whole, Whole, Whole]), 0]
-    match rope.get("rope_type", str, rope.get("type", str, "default")):
-        case "default" | "mrope":
-            pass
-        case "linear":
-            model.metadata |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope.real("factor")}
-        case "yarn":
-            keys = _yarn(rope)
-            model.metadata |= {f"rope.scaling.{key}": value for key, value in keys.items()}
-            # Users add YaRN to a config to pass the context that it states.
-            reach = int(min(keys["factor"] * keys["original_context_length"], MOST))
-            model.metadata["context_length"] = max(model.metadata["context_length"], reach)
-        case "llama3":
-            model.add("rope_freqs.weight", Tensor((width // 2,), partial(_llama3_divisors, rope, base, width)))
-        case "longrope" | "su":
-            _describe_longrope(model, rope)
-        case "proportional":  # The frequencies are those of a whole head, and the slowest do not turn at all.
-            rope.require(factor=1)
-            model.metadata["rope.dimension_count"] = head_width
-            divisors = Tensor((head_width // 2,), lambda: np.where(np.arange(head_width // 2) < width // 2, 1, 1e30))
-            model.add("rope_freqs.weight", divisors)
-        case other:
-            raise UnsupportedError(f"{config.path} asks for {other!r} rope scaling, which puna does not have")
-
-
-def _describe_longrope(model: Checkpoint, rope: Settings) -> None:
-    original = rope.count("original_max_position_embeddings")
-    stretch = max(1, rope.real("factor", rope.count("max_position_embeddings") / original))
-    model.metadata |= {
-        "rope.scaling.original_context_length": original,
-        "rope.scaling.attn_factor": rope.real("attention_factor", math.sqrt(1 + math.log(stretch, max(2, original)))),
-    }
-    for length in ("long", "short"):
-        divisors = rope.get(f"{length}_factor", list[Positive])
-        model.add(f"rope_factors_{length}.weight", Tensor((len(divisors),), partial(np.array, divisors, np.float32)))
-
-
-def _yarn(rope: Settings) -> dict[str, Any]:
-    rope.require(truncate=rope.values.get("model_type") != "gpt_oss")  # In GGUF it follows from the architecture.
-    context = rope.count("max_position_embeddings")
-    original = rope.count("original_max_position_embeddings", context)
-    factor = rope.real("factor", context / original)
-    keys = {"type": "yarn", "factor": factor, "original_context_length": original}
-    growth, magnitude = 0.1 * math.log(max(factor, 1)), rope.get("attention_factor", Positive, None)
-    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        keys["yarn_log_multiplier"] = rope.real("mscale_all_dim")
-        magnitude = magnitude or (1 + growth * rope.real("mscale")) / (1 + growth * rope.real("mscale_all_dim"))
-    if "attn_factor" in rope:  # vLLM's key, which transformers ignores
-        magnitude = magnitude or rope.real("attn_factor") * (1 + growth)
-    if magnitude:  # Up to 1, the key holds a factor on the usual magnitude.
-        keys["yarn_attn_factor"] = magnitude if magnitude > 1 else magnitude / (1 + growth)
-    optional = {
-        "extrapolation_factor": "yarn_ext_factor",
-        "beta_fast": "yarn_beta_fast",
-        "beta_slow": "yarn_beta_slow",
-    }
-    return keys | {key: rope.real(theirs) for theirs, key in optional.items() if theirs in rope}
-
-
-def _llama3_divisors(rope: Settings, base: float, width: int) -> Array:
-    """What each frequency is divided by: 1 for fast ones, the full factor for slow ones, a blend between."""
-    low, high = rope.real("low_freq_factor"), rope.real("high_freq_factor")
-    frequencies = base ** (-2 * np.arange(width // 2) / width)
-    turns = rope.count("original_max_position_embeddings") * frequencies / (2 * math.pi)
-    kept = np.interp(turns, [low, high], [0, 1])
-    return np.asarray(1 / (kept + (1 - kept) / rope.real("factor")), np.float32)
 
 
 def describe_windows(model: Checkpoint, period: int = 0, listed: bool = False) -> None:
@@ -181,18 +92,25 @@ def restore_prefix(model: Checkpoint) -> None:
 
 
 def interleave_rope(model: Checkpoint, head_width: int | None = None) -> None:
-    """Reorder query and key rows so that rope turns neighbours, where transformers turns a head's two halves."""
-    pairs = (head_width or model.metadata["attention.key_length"]) // 2
+    """Reorder query and key rows so that rope turns neighbours, where transformers turns two halves."""
+    width = head_width or model.metadata["attention.key_length"]
+    turned = model.metadata.get("rope.dimension_count", width)
 
     def interleave(rows: Array) -> Array:
-        return rows.reshape(-1, 2, pairs, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+        part, rest = np.split(rows.reshape(-1, width, *rows.shape[1:]), [turned], axis=1)
+        pairs = part.reshape(len(part), 2, -1, *rows.shape[1:]).swapaxes(1, 2).reshape(part.shape)
+        return np.concat([pairs, rest], axis=1).reshape(rows.shape)
 
     model.rearrange(r"\.[qk]_proj\.(weight|bias)$", interleave)
 
 
-def gate_and_up(gate: str, up: str) -> dict[str, Change]:
-    """The parts of a fused projection that holds the gate's rows and then the up projection's, for `split`."""
-    return {gate: lambda rows: np.split(rows, 2, axis=-2)[0], up: lambda rows: np.split(rows, 2, axis=-2)[1]}
+def equal_parts(*names: str, axis: int = 0) -> dict[str, Change]:
+    """For `Checkpoint.split`: the parts of a fused tensor that holds them one after another."""
+
+    def part(index: int, whole: Array) -> Array:
+        return np.split(whole, len(names), axis)[index]
+
+    return {name: partial(part, index) for index, name in enumerate(names)}
 
 
 def gather_experts(model: Checkpoint, count: int) -> None:
@@ -200,10 +118,9 @@ def gather_experts(model: Checkpoint, count: int) -> None:
     model.metadata |= {"expert_count": count, "expert_used_count": model.config.count("num_experts_per_tok")}
     model.stack_experts(count)
     for theirs, ours in {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}.items():
-        model.rename(rf"block_sparse_moe\.experts\.{theirs}\.", f"mlp.experts.{ours}.")
-    model.split(
-        r"\w+\.experts\.gate_up_proj$", gate_and_up("mlp.experts.gate_proj.weight", "mlp.experts.up_proj.weight")
-    )
+        model.rename(rf"\b\w+\.experts\.{theirs}\.", f"mlp.experts.{ours}.")
+    halves = equal_parts("mlp.experts.gate_proj.weight", "mlp.experts.up_proj.weight", axis=-2)
+    model.split(r"\w+\.experts\.gate_up_proj$", halves)
     model.rename(r"\w+\.experts\.down_proj$", "mlp.experts.down_proj.weight")
 
 
@@ -224,49 +141,3 @@ def describe_deepseek_experts(model: Checkpoint, gating: int, grouped: bool = Tr
     if grouped:
         model.metadata["expert_group_count"] = config.count("n_group", 1)
         model.metadata["expert_group_used_count"] = config.count("topk_group", 1)
-
-
-def convert_recurrence(model: Checkpoint) -> None:
-    """Rewrite the decay, step bias and convolution that Mamba layers and delta nets have in common."""
-    model.compute(r"\.A_log$", lambda log: -np.exp(log))
-    model.rename(r"\.dt_bias$", ".dt_proj.bias")
-    model.rearrange(r"\.conv1d\.weight$", lambda taps: taps.squeeze(1))
-
-
-class _Module(msgspec.Struct):
-    type: str
-    path: str
-
-
-def describe_pooling(model: Checkpoint, others: tuple[str, ...] = ()) -> None:
-    """State how a sentence-transformers model makes one vector of a text. Other folders do not say.
-
-    `others` are the kinds of module that the family converts itself.
-    """
-    listing = model.folder / "modules.json"
-    for module in read_json(listing, list[_Module]) if listing.exists() else []:
-        kind = module.type.rpartition(".")[2]
-        if kind == "Pooling":
-            if not module.path.replace("_", "").isalnum():
-                raise ModelFileError(f"{listing} puts its pooling in {module.path!r}, which is not a plain folder name")
-            model.metadata["pooling_type"] = _pooling_type(Settings.read(model.folder / module.path / "config.json"))
-        elif kind not in ("Transformer", "Normalize", *others):
-            raise UnsupportedError(f"{listing} lists a {kind!r} module, which GGUF cannot hold for this family")
-
-
-def _pooling_type(pooling: Settings) -> int:
-    flagged = [key.removeprefix("pooling_mode_") for key, on in pooling.values.items() if "_mode_" in key and on]
-    stated = pooling.get("pooling_mode", str | list[str], flagged)
-    mode = stated if isinstance(stated, str) else " and ".join(stated)
-    if mode not in POOLING_TYPES:
-        raise UnsupportedError(f"{pooling.path} asks for {mode!r} pooling; GGUF has mean, cls and lasttoken")
-    return POOLING_TYPES[mode]
-
-
-def describe_classifier(model: Checkpoint) -> None:
-    """Mark a model as one that scores texts, and name its outputs."""
-    labels = model.config.get("id2label", dict[str, str], {"0": "LABEL_0", "1": "LABEL_1"})
-    model.metadata |= {
-        "pooling_type": _RANK_POOLING,
-        "classifier.output_labels": [labels.get(str(i), f"LABEL_{i}") for i in range(len(labels))],
-    }

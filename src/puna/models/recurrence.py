@@ -3,14 +3,13 @@
 import math
 import re
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from puna.errors import ModelFileError, UnsupportedError
 from puna.models import hugging_face
-from puna.models.checkpoint import Array, Checkpoint, Tensor
+from puna.models.checkpoint import Checkpoint, stacked
 
 _ENDLESS = 1 << 20  # the context that files state for models that have no limit
 _NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])  # as transformers 4 and 5 write it
@@ -38,6 +37,13 @@ def place_attention(model: Checkpoint, attends: Iterable[bool]) -> None:
     model.metadata["attention.head_count_kv"] = heads
 
 
+def convert_tensors(model: Checkpoint) -> None:
+    """Rewrite the decay, step bias and convolution that Mamba layers and delta nets have in common."""
+    model.compute(r"\.A_log$", lambda log: -np.exp(log))
+    model.rename(r"\.dt_bias$", ".dt_proj.bias")
+    model.rearrange(r"\.conv1d\.weight$", lambda taps: taps.squeeze(1))
+
+
 def convert_mamba(model: Checkpoint, taps: int, inner: int, key_width: int, rank: int) -> None:
     model.metadata |= {
         "ssm.conv_kernel": taps,
@@ -45,15 +51,14 @@ def convert_mamba(model: Checkpoint, taps: int, inner: int, key_width: int, rank
         "ssm.state_size": key_width,
         "ssm.time_step_rank": rank,
     }
-    hugging_face.convert_recurrence(model)
+    convert_tensors(model)
 
 
 def step_rank(model: Checkpoint, key: str) -> int:
     """The width from which the first Mamba projects its steps."""
-    config = model.config
-    return (
-        math.ceil(config.count("hidden_size") / 16) if config.values.get(key, "auto") == "auto" else config.count(key)
-    )
+    if model.config.values.get(key, "auto") == "auto":
+        return math.ceil(model.config.count("hidden_size") / 16)
+    return model.config.count(key)
 
 
 def convert_mamba2(model: Checkpoint, taps: int, inner: int, key_width: int, heads: int, groups: int) -> None:
@@ -82,13 +87,9 @@ def stack_shares(model: Checkpoint, pattern: str, letters: str) -> None:
         if len({share.shape for share in shares}) > 1:
             raise ModelFileError(f"{model.folder} holds tensors that should have the shape of {first}, but do not")
         model.drop(f"^{re.escape(first[:-1])}[{letters}]$")
-        shape = len(letters), 1, 1, math.prod(shares[0].shape)
         name = re.sub(r"\D*(\d*).*", r"blk.\1.time_mix_lerp_fused.weight", first, count=1)
-        model.add(name, Tensor(shape, partial(_stacked, shares, shape)))
-
-
-def _stacked(tensors: list[Tensor], shape: tuple[int, ...]) -> Array:
-    return np.stack([tensor.load() for tensor in tensors]).reshape(shape)
+        model.add(name, stacked(shares))
+    model.rearrange(r"\.time_mix_lerp_fused\.", lambda shares: shares.reshape(len(letters), 1, 1, -1))
 
 
 def outputs(model: Checkpoint, name: str) -> int:

@@ -8,7 +8,6 @@ from puna.nn.ends import embed, embed_positions, embed_segments, encoder_head, h
 from puna.nn.experts import (
     SIGMOID,
     SOFTMAX,
-    Route,
     expert_results,
     experts,
     feed_forward,
@@ -56,7 +55,6 @@ __all__ = [
     "Config",
     "Keys",
     "Rope",
-    "Route",
     "StateSizes",
     "Task",
     "Value",

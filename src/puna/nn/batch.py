@@ -8,7 +8,7 @@ from puna.graph.value import Rows, Value
 from puna.nn.config import Config
 from puna.nn.weights import Weights
 
-_POOLINGS = ("none", "mean", "cls", "last", "rank")
+POOLINGS = ("none", "mean", "cls", "last", "rank")  # as GGUF numbers them
 
 
 class Task(Enum):
@@ -18,7 +18,7 @@ class Task(Enum):
 
 
 def pooling(config: Config) -> str:
-    return _POOLINGS[config.count("pooling_type", 0, low=0, high=len(_POOLINGS) - 1)]
+    return POOLINGS[config.count("pooling_type", 0, low=0, high=len(POOLINGS) - 1)]
 
 
 @dataclass(frozen=True)

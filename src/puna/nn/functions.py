@@ -72,5 +72,5 @@ def mean(x: Value) -> Value:
     return total(total(x, math.gcd(x.width, 64))) / x.width  # in two stages, so that the first works on vectors
 
 
-def clip(x: Value, low: float, high: float) -> Value:
+def clip(x: Value, low: Value | float, high: Value | float) -> Value:
     return apply("min", apply("max", x, low), high)

@@ -5,9 +5,9 @@ from numpy.typing import NDArray
 
 from puna.gguf import Tensor
 from puna.graph.ops import ExpertMatMul, MatMul, Norm
-from puna.graph.value import Value, apply, constant, derive, require
+from puna.graph.value import Value, constant, derive, require
 from puna.nn.config import Config
-from puna.nn.functions import Activation
+from puna.nn.functions import Activation, clip
 from puna.nn.weights import Weights
 
 
@@ -34,7 +34,7 @@ def _bounded(w: Weights, x: Value, end: str) -> Value:
     """A matrix that was trained for phones may have bounds on what goes into it, and on what comes out."""
     if f"{end}_min" not in w:
         return x
-    return apply("min", apply("max", x, w.vector(1, name=f"{end}_min")), w.vector(1, name=f"{end}_max"))
+    return clip(x, w.vector(1, name=f"{end}_min"), w.vector(1, name=f"{end}_max"))
 
 
 def second_scale(w: Weights, count: int) -> NDArray[np.float32] | None:

@@ -112,7 +112,8 @@ def _divisors(w: Weights, pairs: int) -> NDArray[np.float32] | float:
     """LongRoPE has two sets. As in llama.cpp, the loaded context picks one, so no result depends on later text."""
     chosen = w.rope_freqs
     if w.rope_factors_long:
-        chosen, other = (w.rope_factors_long, w.rope_factors_short)[:: 1 if w.config.stretched else -1]
+        long, short = w.rope_factors_long, w.rope_factors_short
+        chosen, other = (long, short) if w.config.stretched else (short, long)
         other.array(pairs)
     elif not chosen:
         return 1

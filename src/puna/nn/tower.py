@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from puna.gguf import Tensor
 from puna.graph.ops import MatMul, Take
@@ -49,7 +49,7 @@ def block(
 ) -> Value:
     """The usual layer, with its norms first. Its feed-forward part is gated if the file has a gate."""
     x += self_attention(layer, norm(layer.ln1, x), batch, rope, spans=windowed, output="attn_out")
-    inner = math.prod(layer.ffn_up.shape_of()) // x.width  # some files state none, or a wrong one
+    inner = layer.ffn_up.height  # some files state none, or a wrong one
     return x + (gated_mlp if layer.ffn_gate else mlp)(layer, norm(layer.ln2, x), activation, inner)
 
 
@@ -83,12 +83,6 @@ def biased_attention(
     return attend(q, remember(k, v, heads, batch, spans=windowed), scale=1)
 
 
-def turns(angles: ArrayLike) -> NDArray[np.float32]:
-    """From each patch's angle for each pair of a head's numbers, the input of a stage that `Rope` takes."""
-    exact = np.asarray(angles, np.float64)
-    return np.hstack([np.cos(exact), np.sin(exact)]).astype(np.float32)
-
-
 def axis_frequencies(c: Config, base: float, staggered: bool = False) -> NDArray[np.float64]:
     """[axis, pair], for rope on two axes. Both have every other frequency of a head: the same, unless `staggered`."""
     require(c.key_width % 4 == 0, "rope cannot turn an image's heads on two axes")
@@ -97,5 +91,6 @@ def axis_frequencies(c: Config, base: float, staggered: bool = False) -> NDArray
 
 
 def grid_turns(places: NDArray[np.integer], frequencies: NDArray[np.float64]) -> NDArray[np.float32]:
-    """`turns` for patches at these places on each of two axes."""
-    return turns(np.hstack([np.outer(*axis) for axis in zip(places, frequencies)]))
+    """For patches at these places on each of two axes, the input of a stage that `Rope` takes."""
+    angles = np.hstack([np.outer(*axis) for axis in zip(places, frequencies)])
+    return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)

@@ -101,11 +101,11 @@ class Weights:
         return self._source.take(self._prefix + name, shape)
 
     def array(self, *shape: int, name: str = "weight") -> NDArray[np.float32]:
-        return _decoded(self._source.take(self._prefix + name, shape))
+        return _decoded(self.matrix(*shape, name=name))
 
     def later(self, *shape: int, name: str = "weight") -> Callable[[], NDArray[np.float32]]:
         """An array that is checked now, but read only when it is first wanted."""
-        tensor = self._source.take(self._prefix + name, shape)
+        tensor = self.matrix(*shape, name=name)
         return cache(lambda: _decoded(tensor))
 
     def shape_of(self, name: str = "weight") -> tuple[int, ...]:

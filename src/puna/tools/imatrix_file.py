@@ -2,8 +2,8 @@
 
 import os
 import struct
-from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from puna import gguf
 from puna.errors import ModelFileError, ModelNotFoundError, RequestError, ResourceError
-from puna.files import replacing
+from puna.models.checkpoint import Tensor
+from puna.tools.writer import write_file
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 
@@ -62,20 +63,18 @@ def read(path: str | os.PathLike[str]) -> Imatrix:
 
 
 def write(path: str | os.PathLike[str], imatrix: Imatrix) -> None:
-    from gguf import GGUFValueType, GGUFWriter
-
-    with replacing(Path(path)) as partial, closing(GGUFWriter(partial, "")) as writer:
-        writer.kv_data[0].clear()  # it has no architecture
-        writer.add_type("imatrix")
-        writer.add_key_value("imatrix.datasets", imatrix.datasets or [""], GGUFValueType.ARRAY)
-        writer.add_uint32("imatrix.chunk_count", imatrix.chunk_count)
-        writer.add_uint32("imatrix.chunk_size", imatrix.chunk_size)
-        for name, (sums, counts) in sorted(imatrix.entries.items()):
-            writer.add_tensor(name + _SUMS, sums.astype(np.float32))
-            writer.add_tensor(name + _COUNTS, counts.astype(np.float32)[:, None])
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+    metadata = {
+        "general.type": "imatrix",
+        "imatrix.datasets": imatrix.datasets or [""],
+        "imatrix.chunk_count": imatrix.chunk_count,
+        "imatrix.chunk_size": imatrix.chunk_size,
+    }
+    tensors = {
+        name + ending: Tensor(values.shape, partial(values.astype, np.float32))
+        for name, (sums, counts) in sorted(imatrix.entries.items())
+        for ending, values in ((_SUMS, sums), (_COUNTS, counts[:, None]))
+    }
+    write_file(path, metadata, tensors)
 
 
 def _damaged(path: Path, problem: str) -> ModelFileError:

@@ -105,11 +105,11 @@ def _operations(values: dict[str, Any]) -> _Report:
 
 
 def _server(values: dict[str, Any]) -> _Report:
-    from puna.tools.benchmarking import serving
+    from puna.tools.benchmarking import plotting, serving
 
     server = serving.Server(*(values[name] for name in ("url", "name", "api_key", "timeout", "ignore_eos")))
     lines = serving.sweep(server, values["prompt"] or [32], values["streams"], values["tokens"], values["requests"])
-    return {"model": server.model}, serving.plotted(lines, values["plot"], server.model) if values["plot"] else lines
+    return {"model": server.model}, plotting.plotted(lines, values["plot"], server.model) if values["plot"] else lines
 
 
 def _write_rows(lines: Iterable["Line"], format: str) -> None:

@@ -1,7 +1,10 @@
 """BERT and XLM-RoBERTa encoders, for embedding and reranking."""
 
+from collections.abc import Callable
+from functools import partial
+
 from puna import nn
-from puna.models import hugging_face
+from puna.models import hugging_face, pooling
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.models.settings import Whole
@@ -12,12 +15,19 @@ from puna.nn import Batch, Config, Value, Weights
 def bert(w: Weights, c: Config, batch: Batch) -> Value:
     batch = batch.bidirectional()
     x = nn.embed(w.token_embd, batch) + nn.embed_positions(w.position_embd, batch)
+    return encoder(w, x, batch, partial(nn.mlp, activation=nn.exact_gelu))
+
+
+def encoder(
+    w: Weights, x: Value, batch: Batch, mlp: Callable[[Weights, Value], Value], rope: nn.Rope | None = None
+) -> Value:
+    """All that follows the tokens' embeddings, which Nomic BERT shares."""
     if w.token_types:
         x += nn.embed_segments(w.token_types, batch)
     x = nn.layer_norm(w.token_embd_norm, x)
     for layer in w.layers:
-        x = nn.layer_norm(layer.attn_output_norm, x + nn.self_attention(layer, x, batch))
-        x = nn.layer_norm(layer.layer_output_norm, x + nn.mlp(layer, x, nn.exact_gelu))
+        x = nn.layer_norm(layer.attn_output_norm, x + nn.self_attention(layer, x, batch, rope))
+        x = nn.layer_norm(layer.layer_output_norm, x + mlp(layer, x))
     return nn.encoder_head(w, x, batch)
 
 
@@ -25,7 +35,7 @@ def bert(w: Weights, c: Config, batch: Batch) -> Value:
 def convert(model: Checkpoint) -> None:
     _convert_encoder(model)
     model.drop(r"^(pooler|cls\.predictions|cls\.seq_relationship)\.")  # Heads that only pre-training uses.
-    hugging_face.describe_pooling(model)
+    pooling.describe(model)
 
 
 @converts("bert", "BertForSequenceClassification")
@@ -33,14 +43,14 @@ def convert_reranker(model: Checkpoint) -> None:
     _convert_encoder(model)
     model.rename(r"^pooler\.dense\.", "cls.")
     model.rename(r"^classifier\.", "cls.output.")
-    hugging_face.describe_classifier(model)
+    pooling.describe_classifier(model)
 
 
 @converts("bert", "XLMRobertaModel", "XLMRobertaForMaskedLM")
 def convert_roberta(model: Checkpoint) -> None:
     _convert_roberta(model)
     model.drop(r"^lm_head\.")
-    hugging_face.describe_pooling(model)
+    pooling.describe(model)
 
 
 @converts("bert", "XLMRobertaForSequenceClassification")
@@ -48,7 +58,7 @@ def convert_roberta_reranker(model: Checkpoint) -> None:
     _convert_roberta(model)
     model.rename(r"^classifier\.dense\.", "cls.")
     model.rename(r"^classifier\.out_proj\.", "cls.output.")
-    hugging_face.describe_classifier(model)
+    pooling.describe_classifier(model)
 
 
 def _convert_roberta(model: Checkpoint) -> None:

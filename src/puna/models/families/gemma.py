@@ -45,6 +45,18 @@ def describe(model: Checkpoint) -> None:
         model.metadata["final_logit_softcapping"] = config.real("final_logit_softcapping")
 
 
+def query_scalar(layers: int, width: int, heads: int, head_width: int, *, largest: int) -> int:
+    """Attention divides by the root of this. GGUF lacks it; only the 27B model, of `largest` layers, differs."""
+    return max(1, width // heads) if layers == largest else head_width
+
+
+def fold_query_scalar(model: Checkpoint, pattern: str, largest: int) -> None:
+    """Where a config states another than GGUF implies, make up for it in these tensors."""
+    sizes = map(model.config.count, ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim"))
+    if (ratio := query_scalar(*sizes, largest=largest) / model.config.real("query_pre_attn_scalar", 256)) != 1:
+        model.compute(pattern, lambda values: values * math.sqrt(ratio))
+
+
 def raise_gains(model: Checkpoint) -> None:
     """Up to Gemma 3, a norm's weight is kept as its distance from 1."""
     model.compute(r"norm\.weight$", lambda gain: gain + 1)

@@ -1,18 +1,18 @@
 """Gemma 2: soft caps, norms on both sides of each block, and a window on every other layer."""
 
-import math
-
 from puna import nn
 from puna.models.checkpoint import Checkpoint
 from puna.models.families import gemma
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
 
+_LARGEST = 46  # layers
+
 
 @family("gemma2")
 def gemma2(w: Weights, c: Config, batch: Batch) -> Value:
     x, rope = gemma.embed(w, batch), nn.rope(w, batch)
-    scale = query_scalar(len(w.layers), c.width, c.heads, c.key_width) ** -0.5
+    scale = gemma.query_scalar(c.depth, c.width, c.heads, c.key_width, largest=_LARGEST) ** -0.5
     softcap = c.positive("attn_logit_softcapping", 50)
     for i, layer in enumerate(w.layers):
         window = c.count("attention.sliding_window", 4096) if i % 2 == 0 else None
@@ -21,11 +21,6 @@ def gemma2(w: Weights, c: Config, batch: Batch) -> Value:
         x += nn.rms_norm(layer.post_attention_norm, attended)
         x += nn.rms_norm(layer.post_ffw_norm, nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu))
     return gemma.head(w, x, batch, cap=30)
-
-
-def query_scalar(layers: int, width: int, heads: int, head_width: int) -> int:
-    """Attention divides by the root of this. GGUF does not state it; only the 27B model, of 46 layers, differs."""
-    return width // heads if layers == 46 else head_width
 
 
 @converts("gemma2", "Gemma2ForCausalLM")
@@ -44,7 +39,4 @@ def convert(model: Checkpoint) -> None:
         "attn_logit_softcapping": config.real("attn_logit_softcapping"),
         "attention.sliding_window": config.count("sliding_window", 4096),
     }
-
-    implied = query_scalar(layers, *map(config.count, ("hidden_size", "num_attention_heads", "head_dim")))
-    if (ratio := implied / config.real("query_pre_attn_scalar", 256)) != 1:
-        model.compute(r"\.q_proj\.", lambda query: query * math.sqrt(ratio))
+    gemma.fold_query_scalar(model, r"\.q_proj\.", _LARGEST)

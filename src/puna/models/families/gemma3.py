@@ -1,9 +1,7 @@
 """Gemma 3, with five sliding layers to each full one, and EmbeddingGemma, which looks both ways."""
 
-import math
-
 from puna import nn
-from puna.models import hugging_face
+from puna.models import hugging_face, pooling
 from puna.models.checkpoint import Checkpoint
 from puna.models.families import gemma
 from puna.models.registry import converts, family
@@ -11,6 +9,7 @@ from puna.models.settings import Settings
 from puna.nn import Batch, Config, Value, Weights
 
 _PERIOD = 6
+_LARGEST = 62  # layers
 
 
 @family("gemma3")
@@ -30,7 +29,8 @@ def embedding(w: Weights, c: Config, batch: Batch) -> Value:
 
 
 def _stack(w: Weights, c: Config, batch: Batch, window: int) -> Value:
-    x, scale = gemma.embed(w, batch), _query_scalar(len(w.layers), c.width, c.heads, c.key_width) ** -0.5
+    x = gemma.embed(w, batch)
+    scale = gemma.query_scalar(c.depth, c.width, c.heads, c.key_width, largest=_LARGEST) ** -0.5
     full, local, spans = nn.rope(w, batch), nn.local_rope(c, batch), batch.layout.longest_span > 0
     for layer in w.layers:
         rope, reach = (local, window) if layer.config.slides(_PERIOD) else (full, None)
@@ -39,11 +39,6 @@ def _stack(w: Weights, c: Config, batch: Batch, window: int) -> Value:
         x += nn.rms_norm(layer.post_attention_norm, attended)
         x += nn.rms_norm(layer.post_ffw_norm, nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu))
     return x
-
-
-def _query_scalar(layers: int, width: int, heads: int, head_width: int) -> int:
-    """Attention divides by the root of this. GGUF does not state it; only the 27B model, of 62 layers, differs."""
-    return max(1, width // heads) if layers == 62 else head_width
 
 
 @converts("gemma3", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
@@ -58,7 +53,7 @@ def convert_embedding(model: Checkpoint) -> None:
     model.config.assume(use_bidirectional_attention=False)
     model.config.require(use_bidirectional_attention=True)
     hugging_face.restore_prefix(model)
-    hugging_face.describe_pooling(model, others=("Dense",))
+    pooling.describe(model, others=("Dense",))
     _convert_stack(model)
     model.metadata["attention.causal"] = False
     for number in (2, 3):
@@ -79,6 +74,4 @@ def _convert_stack(model: Checkpoint) -> None:
     gemma.describe(model)
     gemma.raise_gains(model)
     hugging_face.describe_windows(model, _PERIOD)
-    implied = _query_scalar(*map(config.count, ("num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim")))
-    if (ratio := implied / config.real("query_pre_attn_scalar", 256)) != 1:
-        model.compute(r"\.q_norm\.", lambda gain: gain * math.sqrt(ratio))
+    gemma.fold_query_scalar(model, r"\.q_norm\.", _LARGEST)

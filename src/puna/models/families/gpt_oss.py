@@ -2,11 +2,9 @@
 
 import math
 
-import numpy as np
-
 from puna import nn
 from puna.errors import ModelFileError
-from puna.models import hugging_face
+from puna.models import fp4, hugging_face
 from puna.models.checkpoint import Array, Checkpoint, Tensor
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
@@ -23,10 +21,12 @@ def gpt_oss(w: Weights, c: Config, batch: Batch) -> Value:
         window = layer.config.own_window(_PERIOD)
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, window=window)
         normed = nn.rms_norm(layer.post_attention_norm, x)
-        x += nn.routed_experts(
-            layer, normed, _gate, nn.route(layer, normed), lambda up: nn.clip(up, -_LIMIT, _LIMIT) + 1
-        )
+        x += nn.routed_experts(layer, normed, _gate, nn.route(layer, normed), _up)
     return nn.head(w, x, batch)
+
+
+def _up(x: Value) -> Value:
+    return nn.clip(x, -_LIMIT, _LIMIT) + 1
 
 
 def _gate(x: Value) -> Value:
@@ -59,13 +59,11 @@ def convert(model: Checkpoint) -> None:
 
 
 def _mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
-    """The published weights, bit for bit. There a byte holds two neighbours, and in GGUF numbers i and i + 16."""
+    """The published weights, bit for bit."""
     if len(codes.shape) != 4 or codes.shape != (*scales.shape, 16):
         raise ModelFileError(f"MXFP4 blocks of the shape {codes.shape} do not suit scales of {scales.shape}")
 
     def load() -> Array:
-        pairs = codes.load()
-        first, second = np.split(np.stack([pairs & 15, pairs >> 4], -1).reshape(*scales.shape, 32), 2, axis=-1)
-        return np.concat([scales.load()[..., None], first | second << 4], axis=-1)
+        return fp4.packed(scales.load(), fp4.unpacked(codes.load()))
 
     return Tensor((*scales.shape[:2], 32 * scales.shape[2]), load, encoded="MXFP4")

@@ -1,13 +1,18 @@
 """Granite 4 and Bamba: Mamba2 layers beside attention, with or without experts."""
 
-import numpy as np
-
 from puna import nn
 from puna.models import hugging_face, recurrence
-from puna.models.checkpoint import Array, Checkpoint
+from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights
+
+_SCALES = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
 
 
 @family("granitehybrid")
@@ -33,26 +38,21 @@ def convert(model: Checkpoint) -> None:
     recurrence.convert_hybrid_mamba2(model)
     kinds = config.get("layer_types", list[str], ["mamba"] * model.metadata["block_count"])
     recurrence.place_attention(model, (kind in ("attention", "full_attention") for kind in kinds))
+    describe_scales(model)
     model.metadata |= {
-        "attention.scale": config.real("attention_multiplier", 1),
-        "embedding_scale": config.real("embedding_multiplier", 1),
-        "residual_scale": config.real("residual_multiplier", 1),
-        "logit_scale": config.real("logits_scaling", 1),
         "expert_shared_feed_forward_length": config.count("shared_intermediate_size"),
         # In this architecture the key says whether there is any rope.
         "rope.scaling.finetuned": config.get("position_embedding_type", str, "nope") == "rope",
     }
 
     if experts := config.get("num_local_experts", Whole):
-        model.rename(r"_moe\.input_linear\.weight$", "_moe.experts.gate_up_proj")
-        model.rename(r"_moe\.router\.weight$", "_moe.router.layer.weight")
-        hugging_face.gather_experts(model, experts)
+        gather_experts(model, experts)
         mlp = "mlp.shared_expert"
     else:
         model.metadata |= {"expert_count": 0, "expert_used_count": 0}
         model.metadata["feed_forward_length"] = config.count("shared_intermediate_size")
         mlp = "mlp"
-    model.split(r"shared_mlp\.input_linear", hugging_face.gate_and_up(f"{mlp}.gate_proj", f"{mlp}.up_proj"))
+    model.split(r"shared_mlp\.input_linear", hugging_face.equal_parts(f"{mlp}.gate_proj", f"{mlp}.up_proj"))
     model.rename(r"shared_mlp\.output_linear", f"{mlp}.down_proj")
 
 
@@ -64,12 +64,14 @@ def convert_bamba(model: Checkpoint) -> None:
     listed = model.config.get("attn_layer_indices", set[Whole], set())
     recurrence.place_attention(model, (i in listed for i in range(model.metadata["block_count"])))
     model.metadata["rope.scaling.finetuned"] = True
-    head_width, turned = model.metadata["attention.key_length"], model.metadata["rope.dimension_count"]
+    hugging_face.interleave_rope(model)
 
-    def interleave(rows: Array) -> Array:
-        """Make neighbours of the two halves of that part of each head which rope turns."""
-        part, rest = np.split(rows.reshape(-1, head_width, *rows.shape[1:]), [turned], axis=1)
-        pairs = part.reshape(len(part), 2, -1, *rows.shape[1:]).swapaxes(1, 2).reshape(part.shape)
-        return np.concat([pairs, rest], axis=1).reshape(rows.shape)
 
-    model.rearrange(r"\.[qk]_proj\.(weight|bias)$", interleave)
+def describe_scales(model: Checkpoint) -> None:
+    model.metadata |= {ours: model.config.real(theirs, 1) for ours, theirs in _SCALES.items()}
+
+
+def gather_experts(model: Checkpoint, count: int) -> None:
+    model.rename(r"_moe\.input_linear\.weight$", "_moe.experts.gate_up_proj")
+    model.rename(r"_moe\.router\.weight$", "_moe.router.layer.weight")
+    hugging_face.gather_experts(model, count)

@@ -1,12 +1,8 @@
 """Kimi Linear: delta nets with a decay for each key channel, latent attention without rope, and experts."""
 
-from functools import partial
-
-import numpy as np
-
 from puna import nn
 from puna.models import hugging_face, recurrence
-from puna.models.checkpoint import Array, Checkpoint
+from puna.models.checkpoint import Checkpoint
 from puna.models.families import deepseek2
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights, recurrent
@@ -26,9 +22,8 @@ _OWN_KEYS = {
 def kimi_linear(w: Weights, c: Config, batch: Batch) -> Value:
     x = nn.embed(w.token_embd, batch)
     for layer in w.layers:
-        x += (nn.latent_attention if layer.config.kv_heads else _delta_net)(
-            layer, nn.rms_norm(layer.attn_norm, x), batch
-        )
+        mix = nn.latent_attention if layer.config.kv_heads else _delta_net
+        x += mix(layer, nn.rms_norm(layer.attn_norm, x), batch)
         x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu, nn.SIGMOID)
     return nn.head(w, x, batch)
 
@@ -70,9 +65,5 @@ def _convert_delta_nets(model: Checkpoint) -> None:
     linear.assume(num_heads=config.values.get("linear_num_heads"))
     linear.require(num_heads=config.count("num_attention_heads"))
     model.rename(r"\.forget_gate\.", ".")
-    model.split(r"\.conv1d\.", {f".{name}_conv1d.": partial(_third, i) for i, name in enumerate("qkv")})
-    hugging_face.convert_recurrence(model)
-
-
-def _third(index: int, rows: Array) -> Array:
-    return np.split(rows, 3)[index]
+    model.split(r"\.conv1d\.", hugging_face.equal_parts(".q_conv1d.", ".k_conv1d.", ".v_conv1d."))
+    recurrence.convert_tensors(model)

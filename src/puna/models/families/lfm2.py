@@ -41,8 +41,6 @@ def convert_with_experts(model: Checkpoint) -> None:
     config.require(norm_topk_prob=True, use_expert_bias=True, routed_scaling_factor=1)
     _describe(model)
     hugging_face.gather_experts(model, config.count("num_experts"))
-    for theirs, ours in (("w1", "gate"), ("w2", "down"), ("w3", "up")):
-        model.rename(rf"\.experts\.{theirs}\.", f".experts.{ours}_proj.")
     model.rename(r"\.expert_bias$", ".expert_bias.bias")
     model.metadata |= {
         "expert_feed_forward_length": config.count("moe_intermediate_size"),

@@ -1,7 +1,7 @@
 """Llama, and the models that share its layout, such as Mistral, Mixtral and SmolLM."""
 
 from puna import nn
-from puna.models import hugging_face
+from puna.models import hugging_face, rope_settings
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.models.settings import Real
@@ -51,5 +51,5 @@ def convert_mixtral(model: Checkpoint) -> None:
 def convert_mistral3(model: Checkpoint) -> None:
     hugging_face.keep_text_model(model)
     convert_mistral(model)
-    if rate := model.config.section("rope_parameters").get("llama_4_scaling_beta", Real, 0):
+    if rate := rope_settings.section(model.config).get("llama_4_scaling_beta", Real, 0):
         model.metadata["attention.temperature_scale"] = rate

@@ -1,7 +1,9 @@
 """Nomic BERT: an encoder with rope and gated layers."""
 
+from functools import partial
+
 from puna import nn
-from puna.models import hugging_face
+from puna.models import pooling
 from puna.models.checkpoint import Checkpoint
 from puna.models.families import bert
 from puna.models.registry import converts, family
@@ -22,13 +24,7 @@ _EARLY_KEYS = {
 def nomic_bert(w: Weights, c: Config, batch: Batch) -> Value:
     batch = batch.bidirectional()
     x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
-    if w.token_types:
-        x += nn.embed_segments(w.token_types, batch)
-    x = nn.layer_norm(w.token_embd_norm, x)
-    for layer in w.layers:
-        x = nn.layer_norm(layer.attn_output_norm, x + nn.self_attention(layer, x, batch, rope))
-        x = nn.layer_norm(layer.layer_output_norm, x + nn.gated_mlp(layer, x, nn.silu))
-    return nn.encoder_head(w, x, batch)
+    return bert.encoder(w, x, batch, partial(nn.gated_mlp, activation=nn.silu), rope)
 
 
 @converts("nomic-bert", "NomicBertModel")
@@ -42,4 +38,4 @@ def convert(model: Checkpoint) -> None:
     rope = config.section("rope_parameters")
     rope.require(rope_type="default")
     model.metadata["rope.freq_base"] = rope.real("rope_theta", config.real("rope_theta"))
-    hugging_face.describe_pooling(model)
+    pooling.describe(model)

@@ -1,7 +1,7 @@
 """Qwen 2 and 3, with or without experts. Qwen 3 also has models that embed and rerank."""
 
 from puna import nn
-from puna.models import hugging_face
+from puna.models import hugging_face, pooling
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.models.settings import Settings, Whole
@@ -43,7 +43,7 @@ def qwen2moe(w: Weights, c: Config, batch: Batch) -> Value:
 
 @converts("qwen2", "Qwen2ForCausalLM", "Qwen2Model")
 def convert(model: Checkpoint) -> None:
-    hugging_face.describe_pooling(model)
+    pooling.describe(model)
     _convert_decoder(model)
 
 
@@ -61,14 +61,14 @@ def convert_reranker(model: Checkpoint, prompt: str = _RERANK_PROMPT) -> None:
     if "lm_head.weight" not in model.tensors:
         model.add("lm_head.weight", model.tensor("model.embed_tokens.weight"))
     model.split(r"^lm_head\.", {"cls.output.": lambda head: head[rows]})
-    hugging_face.describe_classifier(model)
+    pooling.describe_classifier(model)
     model.metadata |= {"classifier.output_labels": ["yes", "no"], _RERANK_KEY: prompt}
 
 
 @converts("qwen3", "Qwen3ForSequenceClassification")
 def convert_classifier(model: Checkpoint) -> None:
     model.config.assume(head_dim=128)
-    hugging_face.describe_classifier(model)
+    pooling.describe_classifier(model)
     _convert_decoder(model)
     model.rename(r"^score\.", "cls.output.")
     model.metadata[_RERANK_KEY] = _RERANK_PROMPT

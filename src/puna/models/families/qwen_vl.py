@@ -9,7 +9,7 @@ from puna.models.families import qwen
 from puna.models.registry import converts, family
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Task, Value, Weights
-from puna.nn.batch import Framing
+from puna.nn.batch import POOLINGS, Framing
 
 _ANSWER = "<|im_end|>\n<|im_start|>assistant\n"
 _EMBEDS = Framing(
@@ -52,7 +52,7 @@ def convert_qwen3(model: Checkpoint) -> None:
         qwen.convert_reranker(model, _RERANKS.prompt.replace("{instruction}", _USUAL_SEARCH))
         return
     if "qwen3-vl-embedding" in name:
-        model.metadata["pooling_type"] = hugging_face.POOLING_TYPES["lasttoken"]
+        model.metadata["pooling_type"] = POOLINGS.index("last")
     qwen.convert(model)
 
 

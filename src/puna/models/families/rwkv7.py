@@ -62,11 +62,8 @@ def convert(model: Checkpoint) -> None:
     config, first = model.config, "model.layers.0."
     _unify_names(model)
     recurrence.describe_without_attention(model, recurrence.outputs(model, first + "feed_forward.key.weight"))
+    model.rename(r"^model\.layers\.(\d+)\.attention\.x_x$", r"blk.\1.time_mix_lerp_fused.weight")  # stacked already
     recurrence.stack_shares(model, r"\.attention\.x_", _READERS)
-    model.split(
-        r"^model\.layers\.(\d+)\.attention\.x_x$",
-        {r"blk.\1.time_mix_lerp_fused.weight": lambda shares: shares.reshape(len(_READERS), 1, 1, -1)},
-    )
     model.rearrange(r"\.([wav]0|k_k|k_a|r_k|x_k)$", np.ravel)
     model.rename(r"\.([wavg][012]|k_k|k_a|r_k|x_k)$", r"\g<0>.weight")
     # The first layer has no use for these, but llama.cpp expects them there, with this shape.

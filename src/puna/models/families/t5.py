@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna import nn
-from puna.models import hugging_face
+from puna.models import hugging_face, pooling
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.models.settings import Whole
@@ -63,7 +63,7 @@ def _relative_bias(layer: Weights, causal: bool) -> NDArray[np.float32]:
 @converts("t5encoder", "T5EncoderModel")
 def convert_encoder(model: Checkpoint) -> None:
     _convert_common(model)
-    hugging_face.describe_pooling(model)
+    pooling.describe(model)
 
 
 @converts("t5", "T5ForConditionalGeneration")

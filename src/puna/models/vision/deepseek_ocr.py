@@ -9,7 +9,7 @@ from puna.gguf.ollama import Draft
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.settings import Settings
-from puna.models.vision import hugging_face
+from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.models.vision.sam import Sam
 from puna.nn import Batch, Config, Value, Weights, tower
@@ -17,7 +17,7 @@ from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Stage, Vision
 
 _TILE, _WINDOW, _FEWEST_TILES, _MOST_TILES = 640, 14, 2, 9
 _SHRINK = 4  # patches along the side of a token
-_GREY, _HALVES = 127, [0.5] * 3
+_GREY = 127
 
 
 @projector("deepseekocr")
@@ -136,8 +136,7 @@ def convert(model: Checkpoint) -> None:
     clip.assume(num_hidden_layers=clip.count("layers"), num_attention_heads=clip.count("heads"))
     processor = hugging_face.processor(model)
     processor.assume(**Settings.read(model.folder / "processor_config.json", optional=True).values)
-    processor.assume(image_mean=_HALVES, image_std=_HALVES)
-    hugging_face.describe_tower(model, processor)
+    hugging_face.describe_tower(model, processor, colours.HALVES)
     model.metadata |= {
         "use_gelu": True,
         "vision.sam.block_count": sam.count("layers"),
@@ -159,8 +158,7 @@ def translate(file: Draft) -> None:
     for name in ("block_count", "embedding_length", "head_count"):
         file.alias(f"sam.{name}", f"vision.sam.{name}")
     file.default("vision.attention.layer_norm_epsilon", 1e-6)
-    for name in ("mean", "std"):
-        file.default(f"vision.image_{name}", np.array(_HALVES))
+    ollama.describe_colours(file, colours.HALVES)
     names = {
         r"^s\.position_embd$": "s.pos_embd.weight",
         r"^s\.": "v.sam.",

@@ -13,7 +13,7 @@ from puna.graph.ops import MatMul
 from puna.graph.value import derive
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
-from puna.models.vision import hugging_face, ollama
+from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
@@ -64,7 +64,7 @@ def convert(model: Checkpoint) -> None:
     config.require(hidden_act="gelu_pytorch_tanh")
     size = config.count("image_size")
     processor.require(resample=2, size={"height": size, "width": size}, do_pan_and_scan=False)
-    hugging_face.describe_tower(model)
+    hugging_face.describe_tower(model, processor, colours.HALVES)
     pool = size // config.count("patch_size") // math.isqrt(whole.count("mm_tokens_per_image", 256))
     model.metadata |= {"use_gelu": True, "vision.projector.scale_factor": pool}
     model.rename(r"^(model\.)?vision_tower\.(vision_model\.)?", "vision_tower.vision_model.")
@@ -77,7 +77,7 @@ def convert(model: Checkpoint) -> None:
 
 @from_ollama("gemma3", "gemma3")
 def translate(file: Draft) -> None:
-    ollama.describe_colours(file, [0.5] * 3, [0.5] * 3)
+    ollama.describe_colours(file, colours.HALVES)
     if file.has("mm.tokens_per_image"):
         c = Config(file.metadata, "clip")
         side = c.count("vision.image_size") // c.count("vision.patch_size")

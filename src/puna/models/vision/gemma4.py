@@ -8,7 +8,7 @@ from puna import nn
 from puna.gguf.ollama import Draft
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
-from puna.models.vision import hugging_face, ollama
+from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
@@ -117,8 +117,8 @@ def describe(model: Checkpoint, attention: str | None = None) -> None:
     patch, pool = config.count("patch_size"), config.count("pooling_kernel_size", 3)
     processor = hugging_face.processor(model)
     processor.require(resample=3, do_normalize=False, patch_size=patch, pooling_kernel_size=pool)
-    processor.values |= {"do_normalize": True, "image_mean": [0, 0, 0], "image_std": [1, 1, 1]}
-    hugging_face.describe_tower(model, processor)
+    processor.values |= {"do_normalize": True, **colours.UNCHANGED}
+    hugging_face.describe_tower(model, processor, colours.UNCHANGED)
     model.metadata |= {
         "use_gelu": True,
         "vision.projector.scale_factor": pool,
@@ -129,6 +129,6 @@ def describe(model: Checkpoint, attention: str | None = None) -> None:
 
 @from_ollama("gemma4v", "gemma4")
 def translate(file: Draft) -> None:
-    ollama.describe_colours(file, [0, 0, 0], [1, 1, 1])
+    ollama.describe_colours(file, colours.UNCHANGED)
     file.rename(r"^model\.vision_tower\.", "v.")
     file.set_aside("v.clamp_data")  # a copy of the bounds that are beside each matrix

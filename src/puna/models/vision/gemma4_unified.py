@@ -13,12 +13,13 @@ from puna.nn.vision import Compute, Floats, Pixels
 class Gemma4Unified(gemma4.Gemma4Vision):
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
-        c, norms = w.config, w.v.patch_norm
+        # The layer norms have PyTorch's usual epsilon. The file states that of the last norm.
+        c, norms = w.config, w.v.patch_norm.overriding({"attention.layer_norm_epsilon": 1e-5})
         nn.require(self.places >= self.most_tokens, "an image may have more tokens than positions")
 
         def see(batch: Batch, pixels: Value, positions: Value) -> Value:
-            x = nn.linear(w.v.patch_embd, _norm(norms["1"], pixels), c.width)
-            x = _norm(norms["3"], _norm(norms["2"], x) + positions)
+            x = nn.linear(w.v.patch_embd, nn.layer_norm(norms["1"], pixels), c.width)
+            x = nn.layer_norm(norms["3"], nn.layer_norm(norms["2"], x) + positions)
             return nn.linear(w.mm.input_projection, nn.plain_norm(c, x), text.width)
 
         self._see = self.stage(see, self.most_tokens, 3 * self.side**2, c.width)
@@ -26,11 +27,6 @@ class Gemma4Unified(gemma4.Gemma4Vision):
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         positions = self.positions(view.shape[0] // self.side, view.shape[1] // self.side)
         return compute(self._see, shaping.patches(view, self.side, self.mean, self.deviation), positions)
-
-
-def _norm(w: Weights, x: Value) -> Value:
-    """With PyTorch's usual epsilon. The file states that of the last norm."""
-    return nn.normalize(x, x.width, 1e-5, centred=True) * w.vector(x.width) + w.vector(x.width, name="bias")
 
 
 @converts_projector("gemma4uv", "Gemma4UnifiedForConditionalGeneration")

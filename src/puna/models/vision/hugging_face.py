@@ -3,6 +3,7 @@
 from puna.models.checkpoint import Checkpoint
 from puna.models.hugging_face import layer_count
 from puna.models.settings import Positive, Real, Settings
+from puna.models.vision.colours import Colours
 
 
 def processor(model: Checkpoint) -> Settings:
@@ -12,12 +13,13 @@ def processor(model: Checkpoint) -> Settings:
     return nested if nested.values else own
 
 
-def describe_tower(model: Checkpoint, settings: Settings | None = None) -> None:
-    """State the usual sizes and colours. `model.config` must be the encoder's own section by now.
+def describe_tower(model: Checkpoint, settings: Settings, usual: Colours) -> None:
+    """State the sizes, and the colours of the processor's `settings`, which fine-tuned models often come without.
 
-    `settings` are the processor's, for a family that assumes some.
+    `model.config` must be the encoder's own section by now.
     """
-    config, settings = model.config, settings or processor(model)
+    config = model.config
+    settings.assume(**usual)
     settings.require(do_resize=True, do_rescale=True, rescale_factor=1 / 255, do_normalize=True)
     config.require(num_channels=3)
     model.metadata |= {

@@ -6,7 +6,7 @@ from functools import partial
 from puna import nn
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
-from puna.models.vision import hugging_face
+from puna.models.vision import colours, hugging_face
 from puna.models.vision.registry import converts_projector, projector
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
@@ -28,9 +28,8 @@ class Idefics3(Vision):
         self._slots = Slots((self._side // self._shuffle) ** 2, self.placeholder)
         self._longest = min(c.count("preproc_image_size", self._tile), _LONGEST)
         if most_tokens:  # a square of tiles, and the whole
-            self._longest = min(
-                self._longest, self._tile * max(1, math.isqrt(max(0, most_tokens // self._slots.length - 1)))
-            )
+            across = max(1, math.isqrt(max(0, most_tokens // self._slots.length - 1)))
+            self._longest = min(self._longest, across * self._tile)
         self._positions = w.v.position_embd.later(self._side**2, c.width)
 
         def project(batch: Batch, x: Value) -> Value:
@@ -81,7 +80,7 @@ def convert(model: Checkpoint) -> None:
     config.assume(image_size=224, patch_size=32)
     config.require(hidden_act="gelu_pytorch_tanh")
     processor.require(resample=1, max_image_size={"longest_edge": config.count("image_size")})
-    hugging_face.describe_tower(model)
+    hugging_face.describe_tower(model, processor, colours.HALVES)
     size = processor.section("size" if processor.get("do_image_splitting", bool, True) else "max_image_size")
     model.metadata |= {
         "use_gelu": True,

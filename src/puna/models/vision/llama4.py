@@ -1,14 +1,12 @@
 """Llama 4: tiles of the image on the canvas that suits it best, then the whole of it, each with a pixel shuffle."""
 
-import math
-
 import numpy as np
 
 from puna import nn
 from puna.gguf.ollama import Draft
-from puna.media import shaping
+from puna.media import shaping, tiling
 from puna.models.checkpoint import Checkpoint
-from puna.models.vision import hugging_face, ollama
+from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
@@ -48,34 +46,15 @@ class Llama4(Vision):
         self._project = self.stage(project, self._slots.length, c.width * self._shuffle**2)
 
     def cut(self, image: Pixels) -> Cut:
-        rows, columns = self._grid(*image.shape[:2])
-        height, width = rows * self._tile, columns * self._tile
-        fitted = shaping.resized(image, *self._fitted(image, height, width), "bilinear")
-        views = list(shaping.tiles(shaping.padded(fitted, height, width), self._tile))
+        canvas = tiling.on_canvas(image, self._tile, self._most_tiles)
+        rows, columns = (side // self._tile for side in canvas.shape[:2])
+        views = list(shaping.tiles(canvas, self._tile))
         parts: list[str | Slots] = []
         if len(views) > 1:
             views.append(shaping.resized(image, self._tile, self._tile, "bilinear"))
             for column in list(range(1, columns + 1)) * rows:
                 parts += [self._slots, "<|tile_x_separator|>" if column < columns else "<|tile_y_separator|>"]
         return Cut(views, ["<|image_start|>", *parts, self.placeholder, self._slots, "<|image_end|>"])
-
-    def _grid(self, height: int, width: int) -> tuple[int, int]:
-        """The tightest canvas that holds the image or, if none does, the one for which it shrinks least."""
-
-        def misfit(grid: tuple[int, int]) -> tuple[bool, float, int]:
-            scale = min(grid[0] * self._tile / height, grid[1] * self._tile / width)
-            return scale < 1, abs(scale - 1), math.prod(grid)
-
-        counts = range(1, self._most_tiles + 1)
-        return min(((rows, columns) for rows in counts for columns in counts[: counts[-1] // rows]), key=misfit)
-
-    def _fitted(self, image: Pixels, most_height: int, most_width: int) -> tuple[int, int]:
-        """It keeps its shape, and grows no larger than a tile. The rounding is the processor's."""
-        height, width = image.shape[:2]
-        tall, wide = min(max(height, self._tile), most_height), min(max(width, self._tile), most_width)
-        if wide / width < tall / height:
-            return max(1, int(height * (wide / width))), wide
-        return tall, min(max(1, int(width * (tall / height))), wide)
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         """A class token comes last. It has no pixels, and rope counts the patches from 1 to leave it 0."""
@@ -94,7 +73,7 @@ def convert(model: Checkpoint) -> None:
     config.require(hidden_act="gelu", pixel_shuffle_ratio=0.5, vision_feature_select_strategy="default")
     size, processor = config.count("image_size"), hugging_face.processor(model)
     processor.require(resample=2, size={"height": size, "width": size}, resize_to_max_canvas=False)
-    hugging_face.describe_tower(model)
+    hugging_face.describe_tower(model, processor, colours.HALVES)
     hugging_face.describe_rope(model, 10000)
     model.metadata |= {
         "use_gelu": True,
@@ -109,7 +88,7 @@ def convert(model: Checkpoint) -> None:
 
 @from_ollama("llama4", "llama4")
 def translate(file: Draft) -> None:
-    ollama.describe_colours(file, [0.5] * 3, [0.5] * 3)
+    ollama.describe_colours(file, colours.HALVES)
     file.alias("vision.layer_norm_epsilon", "vision.attention.layer_norm_epsilon")
     _rename_projection(file, "v", "mm")
     ollama.rename_layers(file)

@@ -10,21 +10,15 @@ import numpy as np
 
 from puna import nn
 from puna.gguf.ollama import Draft
-from puna.media import shaping
+from puna.media import shaping, tiling
 from puna.models.checkpoint import Checkpoint
 from puna.models.settings import Whole
-from puna.models.vision import hugging_face
+from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
 
-_MEAN, _DEVIATION = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]  # CLIP's
 _ROUND = 8  # each tile has a multiple of this many rows
-
-
-def _grids(tiles: int) -> list[tuple[int, int]]:
-    """Rows and columns, in the order of the tables that have an entry for each, after one that is not used."""
-    return [(rows, columns) for rows in range(1, tiles + 1) for columns in range(1, tiles // rows + 1)]
 
 
 def _gated(w: Weights, entries: int, *shape: int) -> Callable[[int], Floats]:
@@ -53,8 +47,9 @@ class Mllama(Vision):
         c, v = w.config, w.v
         self._size, self._tiles = c.count("image_size"), c.count("max_num_tiles", high=64)
         self._rows = self.patches_along(self._size, 1) ** 2 + 1  # of a tile, the first for its class
-        self._grids, self._spare = _grids(self._tiles), -self._rows % _ROUND
-        self._most = max(1, most_tokens // self._rows) if most_tokens else self._tiles
+        self._grids = tiling.grids(self._tiles)  # the tables have an entry for each, after one that is not used
+        self._spare = -self._rows % _ROUND
+        self._most = min(max(1, most_tokens // self._rows), self._tiles) if most_tokens else self._tiles
         entries, self._class = len(self._grids) + 1, v.later(c.width, name="class_embd")
         self._positions, self._gate = v.position_embd.later(self._rows, c.width), v.position_embd.array(1, name="gate")
         self._tile_positions = _gated(v.tile_position_embd, entries, self._tiles, self._rows, c.width)
@@ -77,27 +72,9 @@ class Mllama(Vision):
         self._see = self.stage(see, self._tiles * (self._rows + self._spare), 3 * self.patch**2, c.width, c.width, 1, 1)
 
     def cut(self, image: Pixels) -> Cut:
-        rows, columns = self._grid(*image.shape[:2])
-        canvas = rows * self._size, columns * self._size
-        size = self._fitted(image.shape[0], image.shape[1], *canvas)
-        view = shaping.padded(shaping.resized(image, *size, "bilinear"), *canvas)
-        return Cut([view], [Slots(1, self.placeholder, attended=rows * columns * self._rows)])
-
-    def _grid(self, height: int, width: int) -> tuple[int, int]:
-        """The smallest of those that it fills with the least enlarging, or else with the least shrinking."""
-
-        def cost(grid: tuple[int, int]) -> tuple[bool, float, int]:
-            scale = min(grid[0] * self._size / height, grid[1] * self._size / width)
-            return scale < 1, abs(scale - 1), math.prod(grid)
-
-        return min((grid for grid in self._grids if math.prod(grid) <= self._most), key=cost)
-
-    def _fitted(self, height: int, width: int, most_height: int, most_width: int) -> tuple[int, int]:
-        """It is enlarged only to fill one tile. The rounding is the processor's."""
-        high, wide = min(max(height, self._size), most_height), min(max(width, self._size), most_width)
-        if wide / width < high / height:
-            return min(math.floor(height * (wide / width)) or 1, high), wide
-        return high, min(math.floor(width * (high / height)) or 1, wide)
+        view = tiling.on_canvas(image, self._size, self._most)
+        tiles = view.shape[0] * view.shape[1] // self._size**2
+        return Cut([view], [Slots(1, self.placeholder, attended=tiles * self._rows)])
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         entry = 1 + self._grids.index((view.shape[0] // self._size, view.shape[1] // self._size))
@@ -123,7 +100,7 @@ def convert(model: Checkpoint) -> None:
     config.assume(num_attention_heads=config.count("attention_heads", 16), layer_norm_eps=1e-5)
     config.require(hidden_act="gelu", norm_eps=1e-5)
     processor.require(resample=2, size={"height": size, "width": size}, max_image_tiles=tiles)
-    hugging_face.describe_tower(model)
+    hugging_face.describe_tower(model, processor, colours.CLIP)
     model.metadata |= {
         "vision.global.block_count": config.count("num_global_layers"),
         "vision.intermediate_layers_indices": config.get("intermediate_layers_indices", list[Whole]),
@@ -158,5 +135,4 @@ def convert(model: Checkpoint) -> None:
 
 @from_ollama("mllama", "mllama")
 def translate(file: Draft) -> None:
-    file.default("vision.image_mean", np.array(_MEAN))
-    file.default("vision.image_std", np.array(_DEVIATION))
+    ollama.describe_colours(file, colours.CLIP)

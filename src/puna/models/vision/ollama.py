@@ -1,10 +1,9 @@
 """Steps that the translations of several of Ollama's image encoders share."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from puna.gguf.ollama import Draft
+from puna.models.vision.colours import Colours
 
 _LAYER_PARTS = {
     "layer_norm1|attn_norm": "ln1",
@@ -15,10 +14,10 @@ _LAYER_PARTS = {
 }
 
 
-def describe_colours(file: Draft, mean: Sequence[float], deviation: Sequence[float]) -> None:
+def describe_colours(file: Draft, usual: Colours) -> None:
     """Ollama keeps most families' in its code."""
-    file.default("vision.image_mean", np.array(mean, np.float32))
-    file.default("vision.image_std", np.array(deviation, np.float32))
+    for key, values in usual.items():
+        file.default(f"vision.{key}", np.array(values, np.float32))
 
 
 def rename_layers(file: Draft) -> None:

@@ -7,7 +7,7 @@ from puna import nn
 from puna.errors import ModelFileError
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
-from puna.models.vision import hugging_face
+from puna.models.vision import colours, hugging_face
 from puna.models.vision.registry import converts_projector, projector
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
@@ -61,13 +61,13 @@ def convert(model: Checkpoint) -> None:
     whole.require(mm_projector_type="mlp2x_gelu")
     config.require(hidden_act="gelu_pytorch_tanh")
     processor.require(resample=2)
-    processor.assume(patch_size=config.count("patch_size", 16), image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    processor.assume(patch_size=config.count("patch_size", 16))
     patch, last = processor.count("patch_size"), config.count("num_hidden_layers") - 1
     if not last:
         raise ModelFileError(f"{config.path} gives the image encoder one layer, but its last is not used")
     side = math.isqrt(config.count("num_patches", 256))
     config.values |= {"patch_size": patch, "image_size": side * patch, "num_hidden_layers": last}
-    hugging_face.describe_tower(model, processor)
+    hugging_face.describe_tower(model, processor, colours.HALVES)
     for end, usual in (("min", 256), ("max", 3600)):
         key = f"{end}_num_patches"
         model.metadata[f"vision.image_{end}_pixels"] = processor.count(key, whole.count(key, usual)) * patch**2

@@ -12,7 +12,7 @@ from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.hugging_face import interleave_rope
 from puna.models.settings import Settings
-from puna.models.vision import hugging_face, ollama
+from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
@@ -81,12 +81,12 @@ def convert(model: Checkpoint) -> None:
     activation = "gelu" if config.values["hidden_act"] == "gelu" else "silu"
     config.require(model_type="pixtral", hidden_act=activation)
     processor.require(resample=3)
-    hugging_face.describe_tower(model)
+    hugging_face.describe_tower(model, processor, colours.CLIP)
     hugging_face.describe_rope(model, 10000)
     model.metadata |= {
         f"use_{activation}": True,
         "vision.spatial_merge_size": whole.count("spatial_merge_size", 2),
-        "vision.preproc_image_size": processor.section("size").count("longest_edge"),
+        "vision.preproc_image_size": processor.section("size").count("longest_edge", config.count("image_size")),
     }
     row = _break_token(model)
     model.split(r".*\.embed_tokens\.weight$", {"v.token_embd.img_break": lambda table: table[row]})
@@ -106,7 +106,7 @@ def _break_token(model: Checkpoint) -> int:
 
 @from_ollama("pixtral", "mistral3")
 def translate(file: Draft) -> None:
-    ollama.describe_colours(file, [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711])
+    ollama.describe_colours(file, colours.CLIP)
     file.alias("spatial_merge_size", "vision.spatial_merge_size")
     file.default("vision.attention.layer_norm_epsilon", _EPSILON)
     file.set("vision.rope.neighbours", False)  # it reorders the queries and keys of the text alone

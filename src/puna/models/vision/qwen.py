@@ -9,13 +9,13 @@ from puna import nn
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.vision import hugging_face
+from puna.models.vision.colours import Colours
 from puna.nn import Config, Value, Weights, tower
 from puna.nn.vision import Cut, Floats, Pixels, Slots, Vision
 
 _START, _PAD, _END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 _USUAL_MOST = 4096  # tokens, as in llama.cpp. The processors allow four times as many, whose attention takes minutes.
 _MOST = 16384
-CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 
 
 class QwenVision(Vision):
@@ -25,8 +25,7 @@ class QwenVision(Vision):
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
         c = w.config
-        self.merge, self.head_width = c.count("spatial_merge_size", 2, high=16), c.width // c.heads
-        nn.require(self.head_width % 4 == 0, "rope cannot turn an image's heads on two axes")
+        self.merge, self._frequencies = c.count("spatial_merge_size", 2, high=16), tower.axis_frequencies(c, 10000)
         self.side = self.patch * self.merge  # of a token, in pixels
         least, most = (c.count(f"image_{end}_pixels", 0, low=0, high=1 << 31) for end in ("min", "max"))
         area = self.side**2
@@ -60,10 +59,8 @@ class QwenVision(Vision):
 
     def inputs(self, view: Pixels, order: NDArray[np.intp]) -> tuple[Floats, Floats]:
         """The colours of the patches with these numbers, and how rope turns them."""
-        places = np.stack(np.divmod(order, view.shape[1] // self.patch), axis=1)
-        frequencies = 1e4 ** -np.linspace(0, 1, self.head_width // 4, endpoint=False)
-        angles = (places[..., None] * frequencies).reshape(len(order), -1)
-        return shaping.patches(view, self.patch, self.mean, self.deviation)[order], tower.turns(angles)
+        turns = tower.grid_turns(np.stack(np.divmod(order, view.shape[1] // self.patch)), self._frequencies)
+        return shaping.patches(view, self.patch, self.mean, self.deviation)[order], turns
 
     def embed(self, w: Weights, patches: Value) -> Value:
         """There is a kernel for each of two frames of a video, and an image is both."""
@@ -78,16 +75,15 @@ def merger(first: Weights, second: Weights, x: Value, width: int) -> Value:
     return nn.linear(second, nn.exact_gelu(nn.linear(first, x, x.width)), width)
 
 
-def convert_tower(model: Checkpoint) -> None:
+def convert_tower(model: Checkpoint, colours: Colours) -> None:
     """`model.config` must be the encoder's own section by now."""
     config, processor = model.config, hugging_face.processor(model)
     config.assume(num_hidden_layers=config.count("depth"), num_attention_heads=config.count("num_heads", 16))
     config.require(temporal_patch_size=2, in_channels=3, in_chans=3)
     config.section("rope_parameters").require(rope_theta=1e4)
     merge = config.count("spatial_merge_size", 2)
-    processor.assume(**CLIP_COLOURS)
     processor.require(resample=3, patch_size=config.count("patch_size"), merge_size=merge, temporal_patch_size=2)
-    hugging_face.describe_tower(model, processor)
+    hugging_face.describe_tower(model, processor, colours)
     model.metadata["vision.spatial_merge_size"] = merge
     for end, edge in (("min", "shortest_edge"), ("max", "longest_edge")):
         if pixels := processor.count(f"{end}_pixels", processor.section("size").count(edge, 0)):

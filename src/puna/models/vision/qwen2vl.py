@@ -1,14 +1,13 @@
 """Qwen2-VL, and Qwen2.5-VL, which has gated layers and RMS norms, and attends within windows in most of its layers."""
 
-from functools import partial
-
 import numpy as np
 
 from puna import nn
 from puna.gguf.ollama import Draft
-from puna.models.checkpoint import Array, Checkpoint
+from puna.models.checkpoint import Checkpoint
+from puna.models.hugging_face import equal_parts
 from puna.models.settings import Whole
-from puna.models.vision import qwen
+from puna.models.vision import colours, ollama, qwen
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Floats, Pixels
@@ -28,7 +27,6 @@ class Qwen2VL(qwen.QwenVision):
         norm, activation = (nn.rms_norm, nn.silu) if is_later else (nn.layer_norm, nn.quick_gelu)
         period = c.count("n_wa_pattern") if is_later else 1
         self._window = c.count("window_size", _WINDOW, low=self.side) // self.side if is_later else 1
-        w = w.assuming({"attention.layer_norm_rms_epsilon": c.epsilon("layer_norm_epsilon")})
 
         def see(batch: Batch, patches: Value, turns: Value) -> Value:
             x, rope = self.embed(w, patches), nn.Rope(turns, neighbours=False)
@@ -39,7 +37,7 @@ class Qwen2VL(qwen.QwenVision):
         def project(batch: Batch, x: Value) -> Value:
             return qwen.merger(w.mm["0"], w.mm["2"], x, text.width)
 
-        self._see = self.stage(see, self.most_patches, 3 * self.patch**2, self.head_width)
+        self._see = self.stage(see, self.most_patches, 3 * self.patch**2, c.key_width)
         self._project = self.stage(project, self.most_tokens, c.width * self.merge**2)
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
@@ -77,12 +75,9 @@ def convert_later(model: Checkpoint) -> None:
 
 
 def _convert_tower(model: Checkpoint) -> None:
-    def third(i: int, rows: Array) -> Array:
-        return np.split(rows, 3)[i]
-
     model.config.assume(depth=32, patch_size=14, image_size=560)  # llama.cpp wants a size, though there is none
-    qwen.convert_tower(model)
-    model.split(r"\.attn\.qkv\.", {f".attn.{name}.": partial(third, i) for i, name in enumerate("qkv")})
+    qwen.convert_tower(model, colours.CLIP)
+    model.split(r"\.attn\.qkv\.", equal_parts(".attn.q.", ".attn.k.", ".attn.v."))
     for theirs, ours in _MERGER.items():
         model.rename(rf"^visual\.{theirs}", ours)
 
@@ -91,8 +86,7 @@ def _convert_tower(model: Checkpoint) -> None:
 def translate(file: Draft) -> None:
     whole = file.metadata.integers(file.key("vision.fullatt_block_indexes"), np.zeros(0, np.int64))
     file.set("vision.n_wa_pattern", int(min(whole, default=_PERIOD - 1)) + 1)
-    for key, colours in qwen.CLIP_COLOURS.items():
-        file.default(f"vision.{key}", colours)
+    ollama.describe_colours(file, colours.CLIP)
     for theirs, ours in _MERGER.items():
         file.rename(rf"^v\.{theirs}", ours)
     file.rename(r"^v\.patch_embd_0\.weight", "v.patch_embd.weight")

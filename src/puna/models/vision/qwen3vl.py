@@ -11,7 +11,7 @@ from puna.gguf.ollama import Draft
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.settings import Whole
-from puna.models.vision import qwen
+from puna.models.vision import colours, ollama, qwen
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Floats, Pixels
@@ -47,7 +47,7 @@ class Qwen3VL(qwen.QwenVision):
             ]
             return nn.side_by_side([qwen.merger(w.mm["0"], w.mm["2"], last, text.width), *deep])
 
-        self._see = self.stage(see, self.most_patches, 3 * self.patch**2, self.head_width, c.width)
+        self._see = self.stage(see, self.most_patches, 3 * self.patch**2, c.key_width, c.width)
         self._project = self.stage(project, self.most_tokens, c.width * self.merge**2 * (1 + len(taps)))
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
@@ -91,7 +91,7 @@ def _convert_tower(model: Checkpoint, taps: list[int]) -> None:
     config = model.config
     config.assume(depth=27, hidden_size=1152, intermediate_size=4304, patch_size=16)
     config.assume(image_size=math.isqrt(config.count("num_position_embeddings", 2304)) * config.count("patch_size"))
-    qwen.convert_tower(model)
+    qwen.convert_tower(model, colours.HALVES)
     tapped = [i in taps for i in range(config.count("depth"))]
     config.require(hidden_act="gelu_pytorch_tanh", deepstack_visual_indexes=np.flatnonzero(tapped).tolist())
     model.metadata |= {"use_gelu": True, "vision.is_deepstack_layers": tapped}
@@ -105,8 +105,7 @@ def translate(file: Draft) -> None:
     file.alias("vision.shortest_edge", "vision.image_min_pixels")
     file.alias("vision.longest_edge", "vision.image_max_pixels")
     file.default("vision.attention.layer_norm_epsilon", 1e-6)
-    for key in ("image_mean", "image_std"):
-        file.default(f"vision.{key}", [0.5] * 3)
+    ollama.describe_colours(file, colours.HALVES)
     taps = file.metadata.integers(file.key("vision.deepstack_visual_indexes"), np.zeros(0, np.int64))
     nn.require(len(taps) <= len(file.tensors), f"{len(taps)} layers of its image encoder give rows")
     for theirs, ours in _names(taps).items():

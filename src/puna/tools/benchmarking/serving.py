@@ -4,26 +4,22 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import httpx2
 import msgspec
 import numpy as np
 
-from puna.errors import PunaError, RequestError, UnsupportedError
-from puna.files import replacing
+from puna.errors import PunaError, RequestError
 from puna.tools.benchmarking.bench import Line
 
 log = logging.getLogger("puna")
 
 MOST_STREAMS = 4096
-_PERCENTILES = (50, 90, 99)
-_LATENCIES = {"first": "Time to the first token", "gap": "Time between tokens", "whole": "Time for a request"}
+PERCENTILES = (50, 90, 99)
 # Each is one token in nearly every vocabulary.
 _WORDS = ("time", "water", "house", "light", "road", "night", "city", "book", "king", "river", "door", "music", "fire")
 
@@ -166,45 +162,6 @@ def _figures(replies: list[_Reply], seconds: float) -> Line:
         "gap": [gap for reply in replies for gap in np.diff(reply.arrivals)],
         "whole": [reply.whole for reply in replies],
     }
-    for (name, times), p in product(latencies.items(), _PERCENTILES):
+    for (name, times), p in product(latencies.items(), PERCENTILES):
         line[f"{name}_p{p}"] = round(1000 * float(np.percentile(times, p)), 1) if times else None
     return line
-
-
-def plotted(lines: Iterable[Line], path: Path, title: str) -> Iterator[Line]:
-    """Pass the lines on as they come, and draw them after the last."""
-    if path.suffix.lower() not in (".png", ".svg") or not path.parent.is_dir():
-        raise RequestError(f"cannot draw into {path}; name a .png or .svg file in a folder that exists")
-    if not find_spec("matplotlib"):
-        raise UnsupportedError("a plot needs matplotlib; install it, or puna's extra 'plot'")
-    kept = []
-    for line in lines:
-        kept.append(line)
-        yield line
-    _draw(kept, path, title)
-
-
-def _draw(lines: list[Line], path: Path, title: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((11, 7), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    panels = {"Throughput (tokens/s)": {"tokens/s": "all streams"}} | {
-        f"{label} (ms)": {f"{name}_p{p}": f"p{p}" for p in _PERCENTILES} for name, label in _LATENCIES.items()
-    }
-    columns = {name: np.array([line[name] for line in lines], float) for name in lines[0]}
-    prompts, streams = columns["prompt"], columns["streams"]
-    for place, (heading, curves) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(2, 2, place, title=heading, xlabel="Streams")
-        for (colour, words), (name, style) in product(enumerate(np.unique(prompts)), zip(curves, ("-", "--", ":"))):
-            rows = sorted(np.flatnonzero(prompts == words), key=lambda row: streams[row])
-            axes.plot(
-                streams[rows], columns[name][rows], f"oC{colour}{style}", label=f"{words:g} words, {curves[name]}"
-            )
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(streams, [f"{count:g}" for count in streams])
-        axes.set_ylim(bottom=0)
-        axes.grid(alpha=0.3)
-        axes.legend(frameon=False)
-    with replacing(path) as partial:
-        figure.savefig(partial, format=path.suffix[1:].lower())

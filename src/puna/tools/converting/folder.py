@@ -102,7 +102,7 @@ def _stored(path: Path) -> scaled.Stored:
         header = file.get_slice(name)
         shape, type = tuple(header.get_shape()), header.get_dtype()
         if len(shape) > 5 or 0 in shape:  # a kernel for video has five axes
-            raise _unusable(path, name, shape)
+            raise ModelFileError(f"{path} gives the tensor {name!r} the unusable shape {shape}")
         tensors[name] = Tensor(shape, partial(load, name, type, shape)), type
     return tensors
 
@@ -122,10 +122,6 @@ def _plain(name: str, tensor: Tensor, type: str) -> Tensor:
         return _plain(name, Tensor((1,), lambda: tensor.load().reshape(1)), type)
     usable = ("U8",) if _MXFP4_PART.search(name) else _FLOATS
     return tensor if type in usable else Tensor(tensor.shape, partial(_refuse, name, type))
-
-
-def _unusable(path: Path, name: str, shape: tuple[int, ...]) -> ModelFileError:
-    return ModelFileError(f"{path} gives the tensor {name!r} the unusable shape {shape}")
 
 
 def _refuse(name: str, type: str) -> NoReturn:

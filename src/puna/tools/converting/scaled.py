@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from puna.errors import ModelFileError
+from puna.models import fp4
 from puna.models.checkpoint import Array, Codes, Tensor
 from puna.tools.converting.schemes import Scheme
 
@@ -71,11 +72,6 @@ def repacked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     if widened:
         log.warning("%d FP4 matrices, such as %s, cannot be FP4 in GGUF, and are widened", len(widened), widened[0])
     return tensors | changed
-
-
-def _unpacked(pairs: Array) -> Array:
-    """Checkpoints hold two neighbours in a byte."""
-    return np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], -1)
 
 
 def _numbers(tensor: Tensor, type: str) -> Tensor:
@@ -152,7 +148,7 @@ def _fp4(name: str, pairs: Tensor, scales: Tensor, scale_type: str, factors: dic
         scale_bytes = scales.load()
         if not (_values(scale_type)[scale_bytes] >= 0).all():
             raise ModelFileError(f"{name} has scales that are negative or not numbers; download the model again")
-        cells = _unpacked(pairs.load()).reshape(rows, -1, group) | scale_bytes.astype(np.uint16)[..., None] << 4
+        cells = fp4.unpacked(pairs.load()).reshape(rows, -1, group) | scale_bytes.astype(np.uint16)[..., None] << 4
         return cells.reshape(rows, columns)
 
     def numbers() -> Array:
@@ -164,14 +160,10 @@ def _fp4(name: str, pairs: Tensor, scales: Tensor, scale_type: str, factors: dic
 
 
 def _packed(codes: Codes) -> Array:
-    """A block has its groups' scales and then their codes, with weights i and i + half a group in one byte."""
     groups = codes.load().reshape(-1, codes.group)
-    low, high = np.split(groups.astype(np.uint8) & 15, 2, axis=1)
-    assert (groups[:, 0] >> 4 == groups[:, -1] >> 4).all(), "no move has broken a group"
-    blocks = groups.size // _BLOCKS[codes.format]
-    return np.concat(
-        [(groups[:, 0] >> 4).astype(np.uint8).reshape(blocks, -1), (low | high << 4).reshape(blocks, -1)], 1
-    )
+    scales = (groups[:, 0] >> 4).astype(np.uint8)
+    assert (scales == groups[:, -1] >> 4).all(), "no move has broken a group"
+    return fp4.packed(scales, groups.astype(np.uint8) & 15, _BLOCKS[codes.format] // codes.group)
 
 
 def _product(name: str, factor: Tensor, own: Tensor) -> Tensor:

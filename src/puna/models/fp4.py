@@ -1,0 +1,19 @@
+"""Moves four-bit codes from a checkpoint's order to GGUF's."""
+
+import numpy as np
+
+from puna.models.checkpoint import Array
+
+
+def unpacked(pairs: Array) -> Array:
+    """Checkpoints hold two neighbours in a byte."""
+    return np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], -1)
+
+
+def packed(scales: Array, codes: Array, groups: int = 1) -> Array:
+    """From bytes of [group] and [group, weight], blocks of so many `groups`.
+
+    A block has its groups' scales and then their codes, with weights i and i + half a group in one byte.
+    """
+    (low, high), blocks = np.split(codes, 2, axis=-1), scales.size // groups
+    return np.concat([scales.reshape(blocks, -1), (low | high << 4).reshape(blocks, -1)], axis=1)
