@@ -53,7 +53,7 @@ def other_numbers(metadata):
         if isinstance(value, bool):
             others = [True, False, 1]
         elif isinstance(value, int):
-            others = [*INTEGERS, value * 2, value // 2]
+            others = [*INTEGERS, *sorted({value * 2, value // 2} - {0, 1})]
         else:
             others = {float: REALS, np.ndarray: INTEGERS}.get(type(value), [])
         for other in others:

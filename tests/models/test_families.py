@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from support import llama_cpp, relative_error
-from support.edits import loaded_with
+from support.edits import arrays, disturbed, loaded_with
 from support.outputs import puna_output
 from support.tiny import FAMILIES, STATES, VARIANTS, build, tiny
 
@@ -81,13 +81,11 @@ def test_a_quantized_mix_is_as_close_to_the_oracle_as_in_llama_cpp(name, tmp_pat
 @pytest.mark.parametrize("name", [*FAMILIES, "llama-biases", "llama-llama3", "gemma4-experts"])
 def test_disturbing_any_one_tensor_is_noticed(name):
     model, random = tiny(name), np.random.default_rng(0)
-    tensors = read(model.gguf).tensors
+    tensors = arrays(model.gguf)
     # Layers are alike, so most families try each kind of tensor in the first layer that has it.
     kinds = {re.sub(r"blk\.\d+", "", key): key for key in reversed(tensors)}
     for key in tensors if name in STATES else kinds.values():
         if re.search(model.variant.idle, key):
             continue
-        values = tensors[key].data.view(np.float32).reshape(tensors[key].shape)
-        disturbed = values + random.choice(np.float32([-0.1, 0.1]), values.shape)
-        output = puna_output(model, loaded_with(model.gguf, tensors={key: disturbed}))
+        output = puna_output(model, loaded_with(model.gguf, tensors={key: disturbed(tensors[key], random)}))
         assert relative_error(output, model.expected) > 1e-3, key

@@ -1,7 +1,6 @@
 """Other ways in which published files and folders hold the same models."""
 
 import json
-import shutil
 
 import gguf
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import llama_cpp, relative_error
 from support.blobs import Blob
-from support.edits import loaded_with
+from support.edits import agrees, arrays, loaded_with, reconverted
 from support.tiny import VARIANTS, build, tiny
 from support.variants import YARN
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -19,25 +18,6 @@ import puna
 from puna.engine.preparing import prepare
 from puna.engine.settings import Settings
 from puna.gguf import read
-from puna.tools.converting.model import convert
-
-
-def arrays(path):
-    return {name: t.format.decode(t.data).reshape(t.shape) for name, t in read(path).tensors.items()}
-
-
-def agrees(model, **edits):
-    with loaded_with(model.gguf, **edits) as loaded:
-        return relative_error(loaded.logits(model.tokens), model.expected) < 1e-3
-
-
-def edited(model, folder, config=dict, tensors=dict):
-    """Convert a copy of the model's folder, with its config and tensors passed through these."""
-    shutil.copytree(model.folder, folder)
-    (folder / "config.json").write_text(json.dumps(config(json.loads((folder / "config.json").read_text()))))
-    save_file(tensors(load_file(model.folder / "model.safetensors")), folder / "model.safetensors")
-    convert(folder, folder / "model.gguf", "f32")
-    return folder / "model.gguf"
 
 
 def test_gate_and_up_experts_in_one_tensor():
@@ -92,7 +72,7 @@ def test_a_state_saved_with_the_short_factors_does_not_suit_the_long_ones():
 @pytest.mark.parametrize("factor", [0.8, 1.0, 1.2])
 def test_vllms_attn_factor_multiplies_as_llama_cpps_own_factor_does(factor, tmp_path):
     model = tiny("llama-yarn")
-    path = edited(model, tmp_path / "m", lambda config: config | {"rope_parameters": YARN | {"attn_factor": factor}})
+    path = reconverted(model, tmp_path, rope_parameters=YARN | {"attn_factor": factor})
     blob = Blob.of(model.gguf)
     blob.keys["rope.scaling.attn_factor"] = factor
     expected = llama_cpp.logits(blob.write(tmp_path, "llama"), model.tokens)
@@ -115,12 +95,10 @@ def test_the_text_model_is_taken_from_one_that_sees(prefix, tmp_path, caplog):
     def tensors(text):
         return {name.replace("model.", prefix, 1): x for name, x in text.items()} | {"vision_tower.x": torch.ones(2)}
 
-    path = edited(
-        model,
-        tmp_path / "both",
-        lambda text: {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text},
-        tensors,
-    )
+    def config(text):
+        return {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
+
+    path = reconverted(model, tmp_path, tensors, config)
     np.testing.assert_equal(arrays(path), arrays(model.gguf))
     assert "only its text model" in caplog.text
 
@@ -135,9 +113,8 @@ def test_mxfp4_experts_are_kept_bit_for_bit(tmp_path):
         packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         plain[name] = convert_moe_packed_tensors(blocks, scales).float().contiguous()
     packed |= {name: x for name, x in plain.items() if not name.endswith("_proj")}
-    method = {"quantization_config": {"quant_method": "mxfp4"}}
-    small = edited(model, tmp_path / "packed", lambda config: config | method, lambda _: packed)
-    large = edited(model, tmp_path / "plain", tensors=lambda _: plain)
+    small = reconverted(model, tmp_path / "packed", lambda _: packed, quantization_config={"quant_method": "mxfp4"})
+    large = reconverted(model, tmp_path / "plain", lambda _: plain)
     assert read(small).tensors["blk.0.ffn_up_exps.weight"].format.name == gguf.GGMLQuantizationType.MXFP4.name
     np.testing.assert_equal(arrays(small), arrays(large))
     # On the CPU only the packed file's activations are rounded, which can change a token's choice of experts.

@@ -2,13 +2,12 @@
 
 import json
 import re
-import shutil
 
 import numpy as np
 import pytest
-import safetensors.numpy
+import torch
 from support import llama_cpp, relative_error
-from support.edits import loaded_with
+from support.edits import arrays, loaded_with, reconverted
 from support.tiny import tiny
 
 import puna
@@ -21,22 +20,11 @@ def logits(model, path=None, **edits):
         return loaded.logits(model.tokens)
 
 
-def reconverted(model, folder, rewrite=dict, **settings):
-    """The model converted from a folder whose tensors are rewritten, and whose settings are changed or removed."""
-    shutil.copytree(model.folder, folder, dirs_exist_ok=True)
-    weights, config = folder / "model.safetensors", folder / "config.json"
-    safetensors.numpy.save_file(rewrite(safetensors.numpy.load_file(model.folder / weights.name)), weights)
-    changed = json.loads(config.read_text()) | settings
-    config.write_text(json.dumps({key: value for key, value in changed.items() if value is not None}))
-    convert(folder, folder / "model.gguf", "f32")
-    return folder / "model.gguf"
-
-
 def test_early_rwkv6_files_keep_their_shares_apart():
     model, apart = tiny("rwkv6"), {}
-    for name, tensor in read(model.gguf).tensors.items():
+    for name, values in arrays(model.gguf).items():
         if "lerp_fused" in name:
-            shares = tensor.data.view(np.float32).reshape(5, -1)
+            shares = values.reshape(5, -1)
             apart |= {name: None} | {name.replace("fused", x): share for x, share in zip("wkvrg", shares)}
     np.testing.assert_array_equal(logits(model, tensors=apart), logits(model))
 
@@ -49,10 +37,10 @@ def test_halving_the_residual_of_rwkv6_changes_nothing(tmp_path):
 def test_rwkv7_converts_from_the_layout_of_its_original_code(tmp_path):
     def original(tensors):
         for name in [name for name in tensors if name.endswith("attn.x_r")]:
-            tensors[name[:-1] + "x"] = np.vstack([tensors.pop(name[:-1] + x)[0] for x in "rwkvag"])
+            tensors[name[:-1] + "x"] = torch.vstack([tensors.pop(name[:-1] + x)[0] for x in "rwkvag"])
         for name in [name for name in tensors if "_lora" in name]:
             number = {"0.weight": "1", "2.weight": "2", "2.bias": "0"}[name.split("lora.")[-1]]
-            tensors[re.sub(r"_lora.*", number, name)] = tensors.pop(name).T.copy()
+            tensors[re.sub(r"_lora.*", number, name)] = tensors.pop(name).t().contiguous()
         return {name.replace(".layers.", ".blocks."): values for name, values in tensors.items()}
 
     model = tiny("rwkv7")
@@ -63,7 +51,7 @@ def test_rwkv7_converts_from_the_layout_of_its_original_code(tmp_path):
 def test_qwen35_converts_from_a_checkpoint_with_a_vision_tower(tmp_path):
     def nest(tensors):
         nested = {name.replace("model.", "model.language_model."): values for name, values in tensors.items()}
-        return nested | dict.fromkeys(["model.visual.pos_embed.weight"], np.ones(4, np.float32))
+        return nested | dict.fromkeys(["model.visual.pos_embed.weight"], torch.ones(4))
 
     model = tiny("qwen35")
     text = json.loads((model.folder / "config.json").read_text())

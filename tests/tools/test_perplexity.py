@@ -5,20 +5,20 @@ import re
 import shutil
 import subprocess
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import vocabularies
 from support.command import puna_command
 from support.tiny import long, tiny
 
 import puna
 from puna.tools.measuring import passages, saved_logits
 
-TEXT = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
+TEXT = "\n\n".join(vocabularies.CORPUS * 8)
 IDS = np.random.default_rng(0).integers(5, 200, 700).tolist()
 
 
@@ -39,11 +39,8 @@ def llama_perplexity(model, *arguments):
     program = shutil.which("llama-perplexity") or pytest.skip("llama-perplexity is not on PATH")
     command = [program, "-m", model, "-c", "64", "-b", "64", "-t", "1", "--no-escape", *arguments]
     result = subprocess.run(command, check=True, capture_output=True, text=True)
-    return lambda label: [float(n) for n in re.search(label + r" *([\d.]+) \S+ +([\d.]+)", output(result)).groups()]
-
-
-def output(result):
-    return result.stdout + result.stderr
+    output = result.stdout + result.stderr
+    return lambda label: [float(n) for n in re.search(label + r" *([\d.]+) \S+ +([\d.]+)", output).groups()]
 
 
 def chunks_of(model, context, stride):

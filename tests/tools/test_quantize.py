@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import llama_cpp, relative_error
 from support.command import puna_command, refusal
+from support.edits import arrays
 from support.stores import write_gguf
 from support.tiny import tiny
 
@@ -34,12 +35,11 @@ def out(tmp_path):
 
 
 def weights(path, name):
-    tensor = read(path).tensors[name]
-    return tensor.format.decode(tensor.data).reshape(tensor.shape)
+    return arrays(path)[name]
 
 
-def changed(path, out, **arrays):
-    rewrite(read(path), out, tensors={name: Tensor(x.shape, x.view) for name, x in arrays.items()})
+def changed(path, out, **new):
+    rewrite(read(path), out, tensors={name: Tensor(x.shape, x.view) for name, x in new.items()})
     return out
 
 

@@ -73,5 +73,4 @@ def test_ollamas_file_holds_both_parts_and_every_embedding(model, tmp_path):
     blob.tensors["token_embd.weight"] = model.model.get_input_embeddings().weight.detach().numpy()
     del blob.tensors["image_embd.weight"]
     blob.add_media_token()
-    with puna.load(blob.write(tmp_path, "mllama")) as loaded:
-        assert relative_error(loaded.logits(model.prompt, images=model.images), model.expected) < 1e-3
+    assert model.error(puna.load(blob.write(tmp_path, "mllama"))) < 1e-3

@@ -6,7 +6,6 @@ import re
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import relative_error
 from support.blobs import Blob
 from support.edits import loaded_with
 from support.sighted import picture, sighted
@@ -41,14 +40,13 @@ def test_ollamas_deepseek_ocr(tmp_path):
     sizes = {"block_count": 2, "embedding_length": 64, "head_count": 4}
     blob.keys.update({f"{tower}.{key}": value for tower in ("vision", "sam") for key, value in sizes.items()})
     blob.keys.update({"vision.patch_size": 14, "vision.window_size": 5, "vision.preproc_tile_size": 32})
-    with puna.load(blob.write(tmp_path, "deepseekocr")) as loaded:
-        assert relative_error(loaded.logits(model.prompt, images=model.images), model.expected) < 1e-3
+    assert model.error(puna.load(blob.write(tmp_path, "deepseekocr"))) < 1e-3
 
 
 def test_llama_cpps_deepseek_ocr_says_that_nothing_turns():
     model = sighted("deepseek-ocr")
-    with loaded_with(model.gguf, {"deepseek2-ocr.rope.dimension_count": 0}, projector=model.projector) as loaded:
-        assert relative_error(loaded.logits(model.prompt, images=model.images), model.expected) < 1e-3
+    unturned = loaded_with(model.gguf, {"deepseek2-ocr.rope.dimension_count": 0}, projector=model.projector)
+    assert model.error(unturned) < 1e-3
     with pytest.raises(puna.UnsupportedError, match="Unlimited-OCR"):
         loaded_with(model.gguf, {"deepseek2-ocr.attention.sliding_window": 128})
 

@@ -1,11 +1,14 @@
 """Each vision family from pixels to logits, against transformers and against llama.cpp reading puna's files."""
 
+import copy
 import re
+from contextlib import suppress
 
 import numpy as np
 import pytest
+import torch
 from support import relative_error
-from support.edits import loaded_with
+from support.edits import arrays, disturbed, loaded_with
 from support.sighted import VARIANTS, picture, sighted
 
 import puna
@@ -16,15 +19,10 @@ each_encoder = pytest.mark.parametrize("name", ENCODERS)
 IN_TRANSFORMERS = [name for name, variant in VARIANTS.items() if not variant.shapes]
 
 
-def error(model, loaded):
-    with loaded:
-        return relative_error(loaded.logits(model.prompt, images=model.images)[-len(model.expected) :], model.expected)
-
-
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_puna_agrees_with_the_oracle(name, device):
-    assert error(sighted(name), puna.load(sighted(name).gguf, device=device)) < 1e-3
+    assert sighted(name).error(puna.load(sighted(name).gguf, device=device)) < 1e-3
 
 
 @pytest.mark.parametrize("name", IN_TRANSFORMERS)
@@ -67,37 +65,64 @@ def test_llama_cpp_encodes_the_same_from_punas_files(name):
         (encoded,) = loaded._engine._scheduler.runner.viewer._latest.values()
     assert encoded.rows.shape == theirs.shape
     rows = slice(model.variant.plain_rows)
-    assert relative_error(encoded.rows[rows], theirs[rows]) < 3e-3  # its GELU and its convolutions have 16 bits
+    ours, theirs = encoded.rows[rows], theirs[rows]
+    if model.variant.rescaled:
+        ours, theirs = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (ours, theirs))
+    assert relative_error(ours, theirs) < 3e-3  # its GELU and its convolutions have 16 bits
 
 
 @each_encoder
 def test_disturbing_any_one_tensor_is_noticed(name):
     model, random = sighted(name), np.random.default_rng(0)
-    tensors = read(model.projector).tensors
+    tensors = arrays(model.projector)
     for key in {re.sub(r"blk\.\d+", "", key): key for key in reversed(tensors)}.values():
         if not re.search(model.variant.idle, key):
-            values = tensors[key].data.view(np.float32).reshape(tensors[key].shape)
-            disturbed = values + random.choice(np.float32([-0.1, 0.1]), values.shape)
-            loaded = loaded_with(model.gguf, tensors={key: disturbed}, edited=model.projector, threads=1)
-            assert error(model, loaded) > 1e-3, key
+            loaded = loaded_with(model.gguf, tensors={key: disturbed(tensors[key], random)}, edited=model.projector)
+            assert model.error(loaded) > 1e-3, key
 
 
-@each_encoder
-def test_eight_bit_weights_stay_close(name, tmp_path):
+def in_eight_bits(x):
+    blocks = x.reshape(-1, 32)
+    steps = blocks.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+    return ((blocks / steps).round() * steps).reshape(x.shape)
+
+
+def rounding(model):
+    """A copy of one of transformers' models that rounds its matrices, and what they multiply, as Q8_0 does."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding) and module.weight.shape[1] % 32 == 0:
+            module.weight.data = in_eight_bits(module.weight.data)
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_pre_hook(lambda _, inputs: in_eight_bits(*inputs))
+    return model
+
+
+@pytest.mark.parametrize("name", IN_TRANSFORMERS)
+def test_eight_bits_cost_no_more_than_the_same_rounding_in_transformers(name, tmp_path):
+    """Random models differ twofold in how they magnify rounding, and a few tokens far more, so no one bound suits."""
     model = sighted(name)
     path, projector = puna.convert(model.folder, tmp_path / "small.gguf", "q8_0")
     assert "Q8_0" in {tensor.format.name for tensor in read(projector).tensors.values()}
-    assert error(model, puna.load(path)) < 0.05
+    with puna.load(path, threads=1) as loaded, torch.no_grad():
+        ours = loaded.logits(model.prompt, images=model.images)
+        theirs = rounding(model.model)(**model.inputs(model.prompt, model.images)).logits[0].numpy()
+    ours, theirs = (np.median(np.linalg.norm(logits - model.expected, axis=1)) for logits in (ours, theirs))
+    assert ours < 1.5 * theirs
 
 
 @each_encoder
 def test_damaged_settings_are_refused_or_harmless(name):
     model = sighted(name)
-    settings = {"edited": model.projector, "projector": model.projector, "threads": 1}
+
+    def runs(key, wrong):
+        edits = {"metadata": {key: wrong}, "edited": model.projector, "projector": model.projector}
+        with suppress(puna.PunaError), loaded_with(model.gguf, **edits) as loaded:
+            return loaded.logits(model.variant.placeholder, images=model.images[:1]).size > 0
+        return False
+
+    assert runs("general.name", "x")
     for key, value in read(model.projector).metadata.items():
-        for wrong in [None, "x", 0, 1, 2**31] + ([value + 1] if type(value) is int else []):
-            try:
-                with loaded_with(model.gguf, {key: wrong}, **settings) as loaded:
-                    loaded.logits(model.prompt, images=model.images)
-            except puna.PunaError:
-                pass
+        if key.startswith("clip.") and not runs(key, "x"):  # or else nothing reads it
+            for wrong in [None, 0, 1, 2**31] + ([value + 1] if type(value) is int else []):
+                runs(key, wrong)

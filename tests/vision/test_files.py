@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.edits import loaded_with
+from support.edits import arrays, loaded_with
 from support.sighted import sighted
 from support.tiny import tiny
 
@@ -57,11 +57,19 @@ def test_one_that_cannot_be_used_leaves_the_text_model(model, caplog):
         assert not loaded.sees and loaded.generate("Why", max_tokens=1).tokens
 
 
+@pytest.mark.parametrize("name", ["qwen2.5vl", "qwen3vl", "gemma3", "mistral3", "llama4"])
+def test_a_folder_without_its_processor_gets_the_familys_colours(name, tmp_path):
+    model = sighted(name)
+    folder = shutil.copytree(model.folder, tmp_path / "model", ignore=shutil.ignore_patterns("*processor*"))
+    metadata = gguf.read(puna.convert(folder, tmp_path / "model.gguf")[1]).metadata
+    for key in ("image_mean", "image_std"):
+        assert metadata[f"clip.vision.{key}"] == pytest.approx(getattr(model.image_processor, key))
+
+
 def test_early_files_swap_the_feed_forward_matrices(model):
-    tensors = gguf.read(model.projector).tensors
     swapped = {
-        name.replace(old, new): tensor.data.view(np.float32).reshape(tensor.shape)
-        for name, tensor in tensors.items()
+        name.replace(old, new): values
+        for name, values in arrays(model.projector).items()
         for old, new in [("ffn_up", "ffn_down"), ("ffn_down", "ffn_up")]
         if old in name
     }

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from support import relative_error
-from support.edits import loaded_with
+from support.edits import arrays, loaded_with
 from support.sighted import Model, gemma, picture, sighted
 
 import puna
@@ -47,15 +47,6 @@ _OLLAMA = {
 }
 
 
-def error(model, loaded):
-    with loaded:
-        return relative_error(loaded.logits(model.prompt, images=model.images), model.expected)
-
-
-def arrays(path):
-    return {name: x.data.view(np.float32).reshape(x.shape) for name, x in gguf.read(path).tensors.items()}
-
-
 def combine(monkeypatch, model, keys, encoder):
     """Make every file read as the language model with these keys and tensors in it too."""
     file, keys = gguf.read(model.gguf), {f"vision.{key}": value for key, value in _SIZES.items()} | keys
@@ -74,7 +65,7 @@ def test_ollamas_combined_files(name, monkeypatch, tmp_path):
         if tensor.startswith(("v.", "mm.")):
             encoder[tensor] = values + ("soft_emb_norm" in tensor)
     combine(monkeypatch, model, keys, encoder)
-    assert error(model, puna.load(shutil.copy(model.gguf, tmp_path), image_tokens=7 * 16)) < 1e-3
+    assert model.error(puna.load(shutil.copy(model.gguf, tmp_path), image_tokens=7 * 16)) < 1e-3
 
 
 @pytest.mark.parametrize("name", ["gemma4-small", "gemma4-large"])
@@ -83,21 +74,21 @@ def test_ollamas_gemma_4_does_not_say_whether_it_is_causal(name, monkeypatch, tm
     encoder = {key.replace("v.std", "model.vision_tower.std"): x for key, x in arrays(model.projector).items()}
     keys = {"vision.feed_forward_length": 96, "vision.attention.layer_norm_epsilon": 1e-6}
     combine(monkeypatch, model, keys, encoder | {"v.clamp_data": np.zeros(60, np.float32)})
-    assert error(model, puna.load(shutil.copy(model.gguf, tmp_path), image_tokens=70)) < 1e-3
+    assert model.error(puna.load(shutil.copy(model.gguf, tmp_path), image_tokens=70)) < 1e-3
 
 
 def test_llama_4_as_llama_cpp_now_converts_it():
     model = sighted("llama4")
     norms = {name: x for name, x in arrays(model.projector).items() if ".ln2." in name}
     renamed = dict.fromkeys(norms) | {name.replace("ln2", "attn_post_norm"): x for name, x in norms.items()}
-    assert error(model, loaded_with(model.gguf, tensors=renamed, edited=model.projector)) < 1e-3
+    assert model.error(loaded_with(model.gguf, tensors=renamed, edited=model.projector)) < 1e-3
 
 
 def test_gemma_3s_states_may_pass_what_float16_holds():
     model = sighted("gemma3")
     added = r"^v\..*(_embd|attn_out|ffn_down)\."
     larger = {name: x * 2**20 for name, x in arrays(model.projector).items() if re.search(added, name)}
-    assert error(model, loaded_with(model.gguf, tensors=larger, edited=model.projector)) < 1e-3
+    assert model.error(loaded_with(model.gguf, tensors=larger, edited=model.projector)) < 1e-3
 
 
 def test_gemma_4_without_an_encoder():

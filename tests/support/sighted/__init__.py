@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 
 import puna
-from support import llama_cpp, tiny, vocabularies
+from support import llama_cpp, relative_error, tiny, vocabularies
 from support.variants import LONG, Variant, discover
 
 TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "patch_size": 4}
@@ -39,6 +39,7 @@ class Sighted:
     least_size: tuple = (1, 1)  # Of an image that transformers takes.
     plain_size: tuple | None = None  # Of an image that llama.cpp does not resize, or resizes as transformers does.
     plain_rows: int | None = None  # How many of its first rows to compare, if llama.cpp resizes it for the others.
+    rescaled: bool = False  # Whether llama.cpp's rows have the right directions, but other lengths.
     vocabulary: Callable = vocabularies.byte_level
     adjust: Callable | None = None  # As in `support.variants`.
     idle: str = r"\.attn_k\.bias$"  # A pattern for the projector's tensors that have too little effect.
@@ -108,6 +109,11 @@ class Model:
         if not self.model:
             return self.from_llama_cpp(self.prompt, self.images)["logits"][None]
         return self.reference(self.prompt, self.images)
+
+    def error(self, loaded):
+        """Of a loaded model's logits. It is closed afterwards."""
+        with loaded:
+            return relative_error(loaded.logits(self.prompt, images=self.images)[-len(self.expected) :], self.expected)
 
     def inputs(self, text, images):
         return self.variant.inputs(self.tokenizer, self.image_processor, text, images)

@@ -66,7 +66,8 @@ _GEMMA4 = Sighted(
     lambda: transformers.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70),
     _gemma4_inputs,
     template("<|image|>"),
-    departure="The release of llama.cpp in CI norms the rows after their projection, not before.",
+    plain_size=(120, 84),
+    rescaled=True,  # older releases norm the rows after their projection, not before
     vocabulary=vocabularies.gemma,
     adjust=_gemma4_values,
 )
