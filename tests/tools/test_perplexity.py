@@ -35,12 +35,15 @@ def model():
         yield loaded
 
 
-def llama_perplexity(model, *arguments):
+def llama_perplexity(label, model, *arguments):
+    """The figure and error after a label. On a busy machine the program may exit before its last lines are logged."""
     program = shutil.which("llama-perplexity") or pytest.skip("llama-perplexity is not on PATH")
     command = [program, "-m", model, "-c", "64", "-b", "64", "-t", "1", "--no-escape", *arguments]
-    result = subprocess.run(command, check=True, capture_output=True, text=True)
-    output = result.stdout + result.stderr
-    return lambda label: [float(n) for n in re.search(label + r" *([\d.]+) \S+ +([\d.]+)", output).groups()]
+    for _ in range(5):
+        result = subprocess.run(command, check=True, capture_output=True, text=True)
+        if found := re.search(label + r" *([\d.]+) \S+ +([\d.]+)", result.stdout + result.stderr):
+            return [float(number) for number in found.groups()]
+    pytest.fail(result.stdout + result.stderr)
 
 
 def chunks_of(model, context, stride):
@@ -83,14 +86,14 @@ def test_divergence_is_that_of_torch(model, rounded):
 def test_llama_cpp_agrees_and_files_go_both_ways(model, rounded, tmp_path):
     text, ours, theirs = tmp_path / "text", tmp_path / "ours", tmp_path / "theirs"
     text.write_text(TEXT, encoding="utf-8")
-    said = llama_perplexity(long("llama").gguf, "-f", text, "--chunks", "6", "--kl-divergence-base", theirs)
+    said = llama_perplexity("PPL =", long("llama").gguf, "-f", text, "--chunks", "6", "--kl-divergence-base", theirs)
     found = puna.perplexity(model, TEXT, context=64, chunks=6, save=ours, save_format="llama.cpp")
-    assert [found.perplexity, found.error] == pytest.approx(said("PPL ="), rel=5e-3)
+    assert [found.perplexity, found.error] == pytest.approx(said, rel=5e-3)
     assert ours.stat().st_size == theirs.stat().st_size
     assert abs(puna.perplexity(model, TEXT, base=theirs).base.kl) < 1e-4
-    said = llama_perplexity(rounded, "--kl-divergence-base", ours, "--kl-divergence")
+    kl, _ = llama_perplexity("Mean +KLD:", rounded, "--kl-divergence-base", ours, "--kl-divergence")
     # The two engines round activations differently.
-    assert puna.perplexity(rounded, base=ours, threads=1).base.kl == pytest.approx(said("Mean +KLD:")[0], rel=0.05)
+    assert puna.perplexity(rounded, base=ours, threads=1).base.kl == pytest.approx(kl, rel=0.05)
 
 
 def test_a_later_run_is_checked_against_saved_logits(model, rounded, tmp_path):
