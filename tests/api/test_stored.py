@@ -1,11 +1,16 @@
 """What a stored model states takes effect."""
 
+from pathlib import Path
+
 import pytest
 from support.command import puna_command
 from support.tiny import tiny
 
 import puna
 from puna import store
+from puna.api.stored import template
+from puna.gguf import Metadata
+from puna.store import Source
 
 MODELFILE = """
 FROM {path}
@@ -41,3 +46,8 @@ def test_in_python_and_on_the_command_line(stored):
 def test_the_caller_wins_and_the_draft_is_planned_for(stored):
     assert puna.fit("custom", context=32).context == 32
     assert puna.fit("custom").weights == 2 * puna.fit(stored.path).weights
+
+
+def test_a_renderer_of_a_later_ollama_is_named(caplog):
+    assert template(Source(path=Path("m.gguf"), renderer="qwen9", requires="9.0.0"), Metadata({})) is None
+    assert "'qwen9'" in caplog.text

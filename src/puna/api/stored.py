@@ -1,11 +1,14 @@
 """Makes what a stored model states take effect. What the caller states wins."""
 
+import logging
 from typing import Any
 
 from puna.engine.options import Options, checked, stated_defaults
 from puna.errors import ModelFileError, RequestError
 from puna.gguf import Metadata
 from puna.store import Source, parameters
+
+log = logging.getLogger(__name__)
 
 
 def settings(source: Source, metadata: Metadata, given: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +35,10 @@ def template(source: Source, metadata: Metadata) -> str | None:
 
     from puna.chat.renderers import stored_template
 
-    return stored_template(source.template, source.renderer, source.parser, metadata) or None
+    found = stored_template(source.template, source.renderer, source.parser, metadata)
+    if source.renderer and not found:
+        log.warning("puna lacks the model's renderer, %r, so chatting needs a chat_template", source.renderer[:80])
+    return found or None
 
 
 def opening(source: Source) -> list[dict[str, Any]]:
