@@ -31,6 +31,7 @@ _VARYING = re.compile(
     r"(^|_)id(_|$)|created|_at$|duration|_ms$|per_second|cache|^prompt_n$|^input_tokens$|draft"
     r"|^(model|object|type|role|done|stop|sequence_number|(output_|content_)?index)$"
 )
+_RUNNING_COUNTS = "tokens_predicted", "tokens_evaluated"
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _receive(connection):
         for line in response:
             if (data := line.removeprefix(b"data: ")).startswith((b"{", b"[{")):
                 for key, value in _leaves(json.loads(data)):
-                    fields[key] += str(value)
+                    fields[key] = str(value) if key in _RUNNING_COUNTS else fields[key] + str(value)
     return response.status, dict(fields)
 
 
