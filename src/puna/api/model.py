@@ -3,7 +3,6 @@
 import copy
 import os
 import reprlib
-import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
 from dataclasses import replace
@@ -14,6 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from puna import forks
 from puna.api.adapters import Adapter, Choice, Mixer
 from puna.api.encoding import Encoder, Item
 from puna.api.prompts import Input, Messages, Prompts
@@ -27,6 +27,7 @@ from puna.errors import RequestError
 from puna.graph.value import Value
 from puna.models.sketch import Sketch
 from puna.nn import Task
+from puna.state import saved
 
 Pieces = Generator[Piece, None, None]
 AsyncPieces = AsyncGenerator[Piece, None]
@@ -52,11 +53,19 @@ class Model:
         self._mixer, self._blend = mixer, mixer.blend()
         self._original: Model | None = None  # of a view, which keeps it open
         self.paths, self.architecture = paths, prompts.architecture
-        self._engine, self._prompts, self._defaults = engine, prompts, defaults
+        self._parts, self._defaults = forks.Unforked((engine, prompts)), defaults
         self.plan, self.context, self.tokenizer = plan, plan.context, prompts.tokenizer
         self.embeds, self.sees = prompts.task is Task.EMBED, prompts.images.vision is not None
         self._encoder = Encoder(prompts)
-        self._close = weakref.finalize(self, _close, engine, prompts)
+        self._close = forks.finalize(self, _close, engine, prompts)
+
+    @property
+    def _engine(self) -> Answering:
+        return self._parts.value[0]
+
+    @property
+    def _prompts(self) -> Prompts:
+        return self._parts.value[1]
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -228,11 +237,16 @@ class Model:
         """Write the state after a text, some token ids or a list of messages, reading what is not cached."""
         is_chat = isinstance(conversation, Sequence) and any(isinstance(turn, Mapping) for turn in conversation[:1])
         make: Callable[[Any], Text] = self._prompts.history if is_chat else self._prompts.completion
-        return self._transfer(Save(make(conversation), _file(path)))
+        request, file, origin = Save(make(conversation)), _file(path), self._origin()
+        (state,) = self._events(request)
+        saved.write(file, state.arrays, origin)
+        return state.usage
 
     def load_state(self, path: str | os.PathLike[str]) -> Usage:
         """Restore a saved state into the cache, so that a prompt which begins the same way is not read again."""
-        return self._transfer(Restore(_file(path)))
+        file = _file(path)
+        (usage,) = self._events(Restore(str(file), saved.read(file, self._origin())))
+        return usage
 
     async def agenerate(self, prompt: Input, **options: Any) -> Reply:
         return gather(await _collect(self.astream(prompt, **options)))
@@ -279,10 +293,10 @@ class Model:
                 logits[rows.index - request.start :][: len(rows.values)] = rows.values
         return logits
 
-    def _transfer(self, request: Save | Restore) -> Usage:
-        self._engine.fingerprint()  # here, since it takes a while and would stall the engine
-        (usage,) = self._events(request)
-        return usage
+    def _origin(self) -> saved.Origin:
+        if self._prompts.diffusion:
+            raise RequestError("save_state and load_state need a cache, and a diffusion model keeps none")
+        return saved.Origin(self._engine.fingerprint(), self._blend.digest, self._prompts.kv_type)
 
     def _events(self, request: Request) -> Generator[Any, None, None]:
         return events(self._engine, replace(request, blend=self._blend), self)
@@ -319,11 +333,11 @@ def _close(engine: Answering, prompts: Prompts) -> None:
     prompts.close()
 
 
-def _file(path: object) -> str:
+def _file(path: object) -> Path:
     name = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(name, str) or "\0" in name or os.path.isdir(name or "."):
         raise RequestError(f"{reprlib.repr(name)} cannot be the path of a file")
-    return os.path.abspath(name)
+    return Path(os.path.abspath(name))
 
 
 async def _collect(stream: AsyncGenerator[Any, None]) -> list[Any]:

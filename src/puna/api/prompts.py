@@ -45,7 +45,7 @@ class Prompts:
         config = model.config
         self.tokenizer, self.context, self.task, self.pooling = tokenizer, context, model.task, model.pooling
         self._source = chat_template or config.metadata.text("tokenizer.chat_template", None)
-        self._opening, self.diffusion = opening, model.diffusion
+        self._opening, self.diffusion, self.kv_type = opening, model.diffusion, model.layout.kv_type
         self._format: ChatFormat | None = None
         stated = config.metadata.text("tokenizer.chat_template.rerank", None) if self.task is Task.RERANK else None
         self.framing = model.framing or (Framing(stated) if stated else None)

@@ -13,6 +13,7 @@ from puna.calls import ToolCall
 from puna.engine.engine import Answering
 from puna.engine.messages import Event, FinishReason, Logprob, Piece, Request, Rows, Usage
 from puna.errors import RequestError
+from puna.forks import Unforked
 from puna.graph.step import MAX_TOP
 
 
@@ -81,10 +82,10 @@ def scored(rows: Rows, tokens: list[int], alternatives: int) -> list[Logprob]:
 
 def events(engine: Answering, request: Request, owner: object) -> Generator[Any, None, None]:
     """Closing or dropping the generator cancels the request. Until then it keeps `owner` alive."""
-    inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    ticket = engine.submit(request, inbox.put)
+    inbox = Unforked(queue.SimpleQueue[Event]())
+    ticket = engine.submit(request, inbox.value.put)
     try:
-        while (event := inbox.get()) is not None:
+        while (event := inbox.value.get()) is not None:
             if isinstance(event, Exception):
                 raise event
             yield event

@@ -4,11 +4,11 @@ import json
 import subprocess
 import sys
 import threading
-import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
+from puna import forks
 from puna.errors import ModelFileError, RequestError, ResourceError
 
 MAX_SECONDS = 10.0
@@ -64,7 +64,7 @@ class _Child:
         except OSError as error:
             raise ResourceError(f"cannot start a process for the chat template: {error.strerror or error}") from error
         self._input, self._output = cast(IO[bytes], self.process.stdin), cast(IO[bytes], self.process.stdout)
-        self.end = weakref.finalize(self, _end, self.process, self._input, self._output)
+        self.end = forks.finalize(self, _end, self.process, self._input, self._output)
         self._send(settings)
 
     def ask(self, job: bytes) -> bytes:

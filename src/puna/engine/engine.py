@@ -1,18 +1,17 @@
 """The thread that owns all of a model's mutable state."""
 
-import os
 import queue
 import secrets
 import threading
 from collections.abc import Callable
 from itertools import repeat
-from pathlib import Path
 from typing import NoReturn, Protocol
 
 from puna.engine.denoising import Denoising
 from puna.engine.jobs import Encoding, Generation, Job, Reading, Saving, Scoring, Ticket
 from puna.engine.messages import Encode, Event, Generate, Read, Request, Restore, Save, Score, Text, Usage
 from puna.engine.scheduler import Scheduler
+from puna.engine.watching import Watch
 from puna.errors import RequestError, UnsupportedError
 from puna.state import saved
 from puna.text import Tokenizer
@@ -37,17 +36,19 @@ class Answering(Protocol):
 class Engine:
     """Any thread may submit. Events are emitted from the engine's thread, and must be taken without blocking."""
 
-    def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, fingerprint: Callable[[], str]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, tokenizer: Tokenizer, fingerprint: Callable[[], str], files: Watch, mapped: bool
+    ) -> None:
+        """With `mapped`, every step reads the model's files."""
+        self._files, self._mapped = files, mapped
         self._scheduler, self._tokenizer, self.fingerprint = scheduler, tokenizer, fingerprint
         self._guides = Guides(tokenizer)
         self._inbox: queue.SimpleQueue[tuple[Request, Ticket, list[Guide]] | None] = queue.SimpleQueue()
-        self._lock, self._closed, self._process = threading.Lock(), False, os.getpid()
+        self._lock, self._closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._serve, name="puna engine", daemon=True)
         self._thread.start()
 
     def submit(self, request: Request, emit: Callable[[Event], None]) -> Ticket:
-        if os.getpid() != self._process:
-            raise RequestError("a model cannot be used after a fork; load it in the process that uses it")
         ticket = Ticket(emit, request.blend)
         if isinstance(request, Generate) and (request.guidance.grammar or request.guidance.budget):
             threading.Thread(target=self._guide, args=(request, ticket), name="puna grammar").start()
@@ -73,14 +74,16 @@ class Engine:
         with self._lock:
             self._closed = True
             self._inbox.put(None)
-        if os.getpid() == self._process and threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _serve(self) -> None:
         while self._receive():
             try:
+                if self._mapped:
+                    self._files.check()
                 self._scheduler.step()
-            except Exception as error:  # a fault in puna; its callers must not wait for ever
+            except Exception as error:  # its callers must not wait for ever
                 self._scheduler.fail_all(error)
         self._scheduler.fail_all(RequestError("the model was closed before this request finished"))
         del self._scheduler  # it holds the weights and the cache, and the fingerprint holds the file
@@ -93,7 +96,10 @@ class Engine:
                 return False
             request, ticket, guides = message
             try:
-                self._scheduler.add(ticket, self._jobs(request, ticket, guides))
+                jobs = self._jobs(request, ticket, guides)
+                if any(job.insets or job.values for job in jobs):  # their programs are made from the files on demand
+                    self._files.check()
+                self._scheduler.add(ticket, jobs)
             except Exception as error:
                 ticket.emit(error)
         return True
@@ -114,8 +120,6 @@ class Engine:
                 ]
             case Score(text) if runner.model.diffusion:
                 return [Encoding(ticket, 0, Text([], text.tokens), None, "none")]
-            case Save() | Restore() if runner.model.diffusion:
-                raise RequestError("save_state and load_state need a cache, and a diffusion model keeps none")
             case Score():
                 return [Scoring(ticket, request)]
             case Read(text) if text.tokens and not runner.model.decoder:
@@ -130,9 +134,8 @@ class Engine:
                     Encoding(ticket, i, Text([], ids, insets=own), kinds, pooling)
                     for i, (ids, kinds, own) in enumerate(zip(texts, segments or repeat(None), insets or repeat(())))
                 ]
-            case Save(text, path):
-                return [Saving(ticket, text, path, self.fingerprint())]
-            case Restore(path):
-                origin = self.fingerprint(), ticket.blend.digest
-                ticket.emit(Usage(saved.restore(Path(path), runner.store, runner.context, *origin)))
+            case Save(text):
+                return [Saving(ticket, text)]
+            case Restore(path, arrays):
+                ticket.emit(Usage(saved.restore(path, arrays, runner.store, runner.context, ticket.blend.digest)))
                 return []

@@ -4,14 +4,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from puna.engine.images import Insets
 from puna.engine.lookup import Lookup
-from puna.engine.messages import Blend, Event, FinishReason, Generate, Logprob, Piece, Rows, Score, Text, Usage
+from puna.engine.messages import Blend, Event, FinishReason, Generate, Logprob, Piece, Rows, Score, State, Text, Usage
 from puna.engine.options import check_length
 from puna.engine.runner import Run, Runner
 from puna.engine.sampler import Sampler
@@ -150,16 +149,15 @@ class Reading(Scoring):
 class Saving(Job):
     """Leaves out the last token, which the same prompt must run for its logits and a longer one may spell otherwise."""
 
-    def __init__(self, ticket: Ticket, text: Text, path: str, model: str) -> None:
+    def __init__(self, ticket: Ticket, text: Text) -> None:
         super().__init__(ticket, text)
         del self.tokens[-1 if self.source else self.insets.stops_around(len(self.tokens) - 1)[0] :]
-        self._path, self._model = Path(path), model
 
     def settle(self, runner: Runner) -> None:
         if not self.unread:
             source, tokens = self.insets.keys(self.source), self.keys(len(self.tokens))
-            saved.save(self._path, runner.store, self.sequence, source, tokens, self._model, self.ticket.blend.digest)
-            self.ticket.emit(Usage(len(self.source or self.tokens), cached_tokens=self.cached or 0))
+            usage = Usage(len(self.source or self.tokens), cached_tokens=self.cached or 0)
+            self.ticket.emit(State(saved.copied(runner.store, self.sequence, source, tokens), usage))
             self.finished = True
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 from puna.backends import Backend, devices
 from puna.engine.budget import NO_LIMITS, STEP_TOKENS, Limits, Plan
@@ -16,9 +15,6 @@ from puna.models.trace import Traced
 from puna.state.store import bytes_for, piece_bytes
 from puna.system import usable_cores
 from puna.text import Tokenizer
-
-if TYPE_CHECKING:
-    pass
 
 log = logging.getLogger("puna")
 
@@ -79,4 +75,4 @@ def load_scheduler(prepared: Prepared, backend: Backend | None = None) -> Schedu
 
 
 def start(prepared: Prepared, scheduler: Scheduler, tokenizer: Tokenizer) -> Engine:
-    return Engine(scheduler, tokenizer, cache(prepared.fingerprint))
+    return Engine(scheduler, tokenizer, cache(prepared.fingerprint), prepared.watch, prepared.plan.mapped)

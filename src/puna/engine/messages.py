@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from puna.calls import ToolCallDelta
 from puna.engine.options import Options
 from puna.nn.vision import Slots
+from puna.state.saved import Arrays
 from puna.text.guide import Guidance
 
 
@@ -99,13 +100,15 @@ class Encode(_Request):
 
 @dataclass(frozen=True)
 class Save(_Request):
+    """Asks for a copy of the state after a text."""
+
     text: Text
-    path: str
 
 
 @dataclass(frozen=True)
 class Restore(_Request):
-    path: str
+    path: str  # from which the arrays were read
+    arrays: Arrays
 
 
 Request = Generate | Score | Read | Encode | Save | Restore
@@ -166,4 +169,10 @@ class Rows:
     values: NDArray[np.float32]
 
 
-Event = Piece | Rows | Usage | Exception | None  # None, or an exception, is the last
+@dataclass(frozen=True)
+class State:
+    arrays: Arrays
+    usage: Usage
+
+
+Event = State | Piece | Rows | Usage | Exception | None  # None, or an exception, is the last

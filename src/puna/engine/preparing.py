@@ -12,6 +12,7 @@ import msgspec
 from puna.backends import devices
 from puna.engine.budget import Plan, plan_memory
 from puna.engine.settings import Settings
+from puna.engine.watching import Watch
 from puna.errors import DeviceError, RequestError, ResourceError, UnsupportedError
 from puna.gguf import Metadata, ModelFile
 from puna.gguf.adapters import AdapterFile
@@ -42,6 +43,7 @@ class Prepared:
     models: list[Traced]
     settings: Settings
     plan: Plan
+    watch: Watch
     projector: Projector | None = None
     placement: "Placement | None" = None
     adapters: Sequence[AdapterFile] = ()
@@ -52,6 +54,7 @@ class Prepared:
 
     def fingerprint(self) -> str:
         """Covers every weight, since a fine-tuned model can differ from its base in nothing else."""
+        self.watch.check()
         digest, files = hashlib.sha256(), {self.models[0].config.key(""): self.file}
         if "rope_factors_long.weight" in self.file.tensors:
             digest.update(bytes([self.models[0].config.stretched]))
@@ -74,6 +77,7 @@ def prepare(
     projector: Projector | None = None,
     adapters: Sequence[AdapterFile] = (),
 ) -> Prepared:
+    watch = Watch(path for each in (file, draft, projector and projector.file) if each for path in each.paths)
     if draft and settings.speculate and _is_only_heads(draft):
         file, draft = _joined(file, draft), None
     vision = projector.vision if projector else None
@@ -96,7 +100,7 @@ def prepare(
         if placement:
             again, placement = _plan(models, msgspec.structs.replace(settings, context=plan.context))
             plan = replace(again, wanted_context=plan.wanted_context)
-    return Prepared(file, models, settings, plan, projector, placement, adapters)
+    return Prepared(file, models, settings, plan, watch, projector, placement, adapters)
 
 
 def _plan(models: list[Traced], settings: Settings) -> tuple[Plan, "Placement | None"]:

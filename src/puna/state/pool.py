@@ -46,10 +46,9 @@ class Pool:
             keeper.copy(to, source)
 
     def read(self, piece: int) -> NDArray[np.uint8]:
-        if not self.keepers:
-            return self.memory[piece]
+        """A copy."""
         data = np.zeros(self.piece_bytes, np.uint8)
-        for keeper in self.keepers:
+        for keeper in self._keepers():
             data[keeper.span] = keeper.read(piece)
         return data
 

@@ -4,11 +4,13 @@ Version 1 is a safetensors file. It holds the source and the tokens, with an ima
 cache's pages from the first that is still in its window, and the recurrent slot. Its metadata names the format, the
 model and any adapters, and has a SHA-256 of the arrays. If the source is rows of images, `attended` has a zero
 for each.
+
+Only `copied` and `restore` touch the store, so that the engine's thread never waits for a disk.
 """
 
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +21,19 @@ from puna.graph.layout import PAGE
 from puna.graph.step import NONE
 from puna.state.pool import Pool
 from puna.state.store import Sequence, Store, scope_of
+from puna.system import available_memory
 
 FORMAT, VERSION = "puna state", "1"
 
 Arrays = dict[str, NDArray[Any]]
+
+
+class Origin(NamedTuple):
+    """What a state was computed with: the digests of a model and of any adapters, and the cache's format."""
+
+    model: str
+    adapters: bytes
+    kv_type: str
 
 
 def _checksum(arrays: Arrays) -> str:
@@ -41,34 +52,33 @@ def _pieces(store: Store, sequence: Sequence) -> dict[str, tuple[Pool, int]]:
     return {f"{name}, {len(some) - i}": piece for name, some in pieces.items() for i, piece in enumerate(some)}
 
 
-def save(
-    path: Path,
-    store: Store,
-    sequence: Sequence,
-    source: list[int],
-    tokens: list[int],
-    model: str,
-    adapters: bytes = b"",
-) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
+def copied(store: Store, sequence: Sequence, source: list[int], tokens: list[int]) -> Arrays:
+    """All that a file holds."""
+    pieces = _pieces(store, sequence)
+    if (size := sum(pool.piece_bytes for pool, _ in pieces.values())) > available_memory():
+        raise ResourceError(f"saving this state takes {size >> 20} MiB of free memory; close other programs")
     arrays: Arrays = {
         "source": np.array(source, np.int64),
         "tokens": np.array(tokens, np.int64),
-        **{name: pool.read(piece) for name, (pool, piece) in _pieces(store, sequence).items()},
+        **{name: pool.read(piece) for name, (pool, piece) in pieces.items()},
     }
     if sequence.source_length > len(source):
         arrays["attended"] = np.zeros(sequence.source_length, np.uint8)
     for c, cache in enumerate(store.layout.caches):
         # The rest of the last page may hold someone else's conversation.
         if sequence.pages[c] and (used := (sequence.source_length if cache.holds == "source" else len(tokens)) % PAGE):
-            last = arrays[f"cache {c}, 1"] = arrays[f"cache {c}, 1"].copy()
             for region in cache.regions:
-                for plane in region.view(last).values():
+                for plane in region.view(arrays[f"cache {c}, 1"]).values():
                     plane[used:] = 0
-    header = {"format": FORMAT, "version": VERSION, "model": model, "kv_type": store.layout.kv_type}
-    header |= {"adapters": adapters.hex()} if adapters else {}
+    return arrays
+
+
+def write(path: Path, arrays: Arrays, origin: Origin) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    header = {"format": FORMAT, "version": VERSION, "model": origin.model, "kv_type": origin.kv_type}
+    header |= {"adapters": origin.adapters.hex()} if origin.adapters else {}
     with replacing(path) as partial:
         try:
             save_file(arrays, partial, header | {"sha256": _checksum(arrays)})
@@ -76,21 +86,21 @@ def save(
             raise OSError(str(error)) from error
 
 
-def _read(path: Path, kv_type: str, model: str, adapters: bytes) -> Arrays:
+def read(path: Path, origin: Origin) -> Arrays:
     from safetensors import SafetensorError, safe_open
 
     try:
-        if not path.is_file():  # opening a pipe would stop the engine
+        if not path.is_file():  # opening a pipe would wait for ever
             raise RequestError(f"there is no file at {path}; check the path")
         with safe_open(path, "numpy") as file:
             header = file.metadata() or {}
             if (header.get("format"), header.get("version")) != (FORMAT, VERSION):
                 raise ModelFileError(f"{path} is not a state that this version of puna can read")
-            if header.get("model") != model:
+            if header.get("model") != origin.model:
                 raise RequestError(f"{path} was saved from another model; load that model to restore it")
-            if header.get("adapters", "") != adapters.hex():
+            if header.get("adapters", "") != origin.adapters.hex():
                 raise RequestError(f"{path} was saved with other adapters or scales; choose those to restore it")
-            if header.get("kv_type") != kv_type:
+            if header.get("kv_type") != origin.kv_type:
                 raise RequestError(f"{path} was saved with kv_type {header.get('kv_type')!r}; load the model with that")
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError, TypeError, AttributeError) as error:  # the last two for types that NumPy lacks
@@ -100,9 +110,8 @@ def _read(path: Path, kv_type: str, model: str, adapters: bytes) -> Arrays:
     return arrays
 
 
-def restore(path: Path, store: Store, context: int, model: str, adapters: bytes = b"") -> int:
-    """Put a saved state in the prefix tree, and return the length of its source, or else its own."""
-    arrays = _read(path, store.layout.kv_type, model, adapters)
+def restore(path: str, arrays: Arrays, store: Store, context: int, adapters: bytes) -> int:
+    """Put what was read from a file in the prefix tree, and return the length of its source, or else its own."""
     damaged = ModelFileError(f"the saved state {path} does not have the arrays that this model needs")
     texts = [arrays.pop(name, np.zeros(())) for name in ("source", "tokens")]
     if any(text.ndim != 1 or text.dtype != np.int64 for text in texts):

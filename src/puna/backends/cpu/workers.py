@@ -9,12 +9,12 @@ unless it has a tile. While a thread waits it prefetches the weights that it wil
 import ctypes
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from puna import forks
 from puna.backends.cpu.calls import Library, routine
 from puna.backends.cpu.target import Target
 from puna.kernels.form import I64, U8
@@ -33,6 +33,7 @@ from puna.kernels.language import (
     when,
 )
 from puna.kernels.values import Pointer, Record, Records, Value, Var
+from puna.system import usable_cores
 
 # `weights` and `weight_bytes` are what the next phase that reads any will read.
 PHASE = np.dtype([(name, "i8") for name in ("jobs", "count", "weights", "weight_bytes")])
@@ -40,11 +41,13 @@ PHASE = np.dtype([(name, "i8") for name in ("jobs", "count", "weights", "weight_
 JOB = np.dtype([(name, "i8") for name in ("count", "grain", "times", "calls", "length")])
 
 # The shared words. Those that change within a step each have two cache lines, which are fetched in pairs.
-_THREADS, _NAP, _NAP_LENGTH, _TABLE, _PHASES, _STEPS = range(6)
+_THREADS, _PATIENCE, _YIELD, _NAP, _NAP_LENGTH, _TABLE, _PHASES, _STEPS = range(8)
 _OPEN, _INSIDE, _DONE, _RANGES, _APART = 16, 32, 48, 64, 16
 _TILE_BITS = 23  # a range is one word: its phase, its next tile and its end
 _TILE_MASK = (1 << _TILE_BITS) - 1
 
+_SPINS_BEFORE_YIELD = 2_000  # or none, if there are more threads than cores
+_SPINS_IN_A_YIELD = 25
 _SPINS_BEFORE_NAP = 20_000
 _SPINS_BEFORE_SLEEP = 50_000  # about a millisecond, which spans the Python between two steps
 _MOST_AHEAD = 256 << 10  # bytes prefetched while waiting, which must stay in the core's own cache
@@ -54,12 +57,20 @@ def _pointer(address: Value) -> Pointer:
     return Pointer.at(address, I64)
 
 
+def _count_spin(shared: Pointer, spins: Var) -> None:
+    """The thread that is awaited may need this core."""
+    spins += 1
+    with when(spins > shared[_PATIENCE]):
+        call(shared.follow(_YIELD, U8).address)
+        spins += _SPINS_IN_A_YIELD
+
+
 def _wait(shared: Pointer, ready: Callable[[], Value], meanwhile: Callable[[], None]) -> None:
     spins = Var(0)
     with forever():
         leave_if(ready())
         meanwhile()
-        spins += 1
+        _count_spin(shared, spins)
         with when(spins > _SPINS_BEFORE_NAP):
             call(shared.follow(_NAP, U8).address, shared[_NAP_LENGTH])
 
@@ -178,17 +189,17 @@ def _follow(target: Target, shared: Pointer, thread: Value) -> None:
             walked.set(step)
             spins.set(0)
         target.relax()
-        spins += 1
+        _count_spin(shared, spins)
         return_if(spins > _SPINS_BEFORE_SLEEP)
 
 
-def _nap() -> tuple[int, int]:
-    """The address of a system function that gives the core away for a moment, and its argument."""
+def _ways_to_wait() -> list[int]:
+    """The addresses of the system's functions that yield and that sleep, and the argument for a moment's sleep."""
     if sys.platform == "win32":
-        function, length = ctypes.windll.kernel32.Sleep, 0
+        functions, length = (ctypes.windll.kernel32.SwitchToThread, ctypes.windll.kernel32.Sleep), 0
     else:
-        function, length = ctypes.CDLL(None).usleep, 20
-    return ctypes.cast(function, ctypes.c_void_p).value or 0, length
+        functions, length = (ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).usleep), 20
+    return [*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions), length]
 
 
 class _Signal(threading.Condition):
@@ -216,12 +227,13 @@ class Workers:
         self.threads = threads
         words = np.zeros(_RANGES + (threads + 1) * _APART, np.int64)
         self._shared = words[-words.ctypes.data % (8 * _APART) // 8 :]
-        self._shared[[_THREADS, _NAP, _NAP_LENGTH]] = threads, *_nap()
+        patience = _SPINS_BEFORE_YIELD if threads <= usable_cores() else 0
+        self._shared[[_THREADS, _PATIENCE, _YIELD, _NAP, _NAP_LENGTH]] = threads, patience, *_ways_to_wait()
         self._address = self._shared.ctypes.data
         self._lead = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(library.address(_lead()))
         follow = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2)(library.address(_follow()))
         self._signal = _Signal()
-        weakref.finalize(self, self._signal.close)
+        forks.finalize(self, self._signal.close)
         for thread in range(1, threads):
             arguments = self._signal, follow, self._shared, thread
             threading.Thread(target=_serve, args=arguments, name=f"puna worker {thread}", daemon=True).start()

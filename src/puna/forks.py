@@ -1,0 +1,34 @@
+"""A forked process has copies of its parent's objects, but not their threads, and their locks may be held for ever."""
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from puna.errors import RequestError
+
+T = TypeVar("T")
+
+
+class Unforked(Generic[T]):
+    """A value that only the process which made it may use."""
+
+    def __init__(self, value: T) -> None:
+        self._value, self._process = value, os.getpid()
+
+    @property
+    def value(self) -> T:
+        if os.getpid() != self._process:
+            raise RequestError("a model cannot be used after a fork; load it in the process that uses it")
+        return self._value
+
+
+def finalize(owner: object, function: Callable[..., object], *arguments: object) -> Callable[[], None]:
+    """As `weakref.finalize`, but it does nothing in a forked process."""
+    process = os.getpid()
+
+    def run() -> None:
+        if os.getpid() == process:
+            function(*arguments)
+
+    return weakref.finalize(owner, run)
