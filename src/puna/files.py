@@ -2,8 +2,9 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -11,6 +12,7 @@ import platformdirs
 from puna.errors import RequestError, ResourceError
 
 MAX_TEXT = 1 << 26  # characters
+_WORKSPACES = ".puna-*.partial"
 
 
 def home() -> Path:
@@ -46,12 +48,52 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that becomes `path` on success, so that no reader sees half a file."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    with replacing_all([path]) as (partial,):
+        yield partial
+
+
+@contextmanager
+def replacing_all(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """For files of one folder. None appears until all are complete, and the first appears last."""
     try:
-        try:
-            yield partial
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with workspace(paths[0].parent) as folder:
+            yield [folder / path.name for path in paths]
+            for path in reversed(paths):
+                (folder / path.name).replace(path)
     except OSError as error:
-        raise ResourceError(f"cannot write {path}: {error.strerror or error}") from error
+        raise ResourceError(f"cannot write {paths[0]}: {error.strerror or error}") from error
+
+
+@contextmanager
+def workspace(parent: Path) -> Iterator[Path]:
+    """A temporary folder. If its process is killed, the next one that is made in this parent removes it."""
+    from filelock import FileLock
+
+    remove_abandoned(parent)
+    outer = parent / _WORKSPACES.replace("*", secrets.token_hex(6))
+    lock = FileLock(outer / "lock", blocking=False)
+    outer.mkdir()
+    try:
+        with suppress(OSError, NotImplementedError):  # where there are no locks, nobody can take it for abandoned
+            lock.acquire()
+        (outer / "work").mkdir()  # only now, since this makes others try the lock
+        yield outer / "work"
+    finally:
+        lock.release()
+        shutil.rmtree(outer, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Remove this user's workspaces whose lock nobody holds."""
+    from filelock import FileLock
+
+    for outer in parent.glob(_WORKSPACES):
+        with suppress(OSError, NotImplementedError):  # a lock that is held raises the former
+            if _is_own(outer) and (outer / "work").exists():
+                with FileLock(outer / "lock", blocking=False):
+                    pass  # Windows cannot remove it while it is held
+                shutil.rmtree(outer)
+
+
+def _is_own(path: Path) -> bool:
+    return not hasattr(os, "getuid") or path.lstat().st_uid == os.getuid()

@@ -1,12 +1,14 @@
 import os
 
 import pytest
+from support import faults
 
-from puna.kernels.cache import ObjectCache
+from puna.kernels.cache import ObjectCache, _warn
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
+    _warn.cache_clear()
     monkeypatch.setenv("PUNA_HOME", str(tmp_path))
     return tmp_path
 
@@ -26,6 +28,25 @@ def test_a_damaged_object_is_built_and_stored_again(damage):
     path.write_bytes(damage(path.read_bytes()))
     assert cache.fetch("a", lambda: b"second") == b"second"
     assert cache.fetch("a", lambda: b"third") == b"second"
+
+
+def test_a_folder_in_an_objects_place_is_replaced():
+    cache = ObjectCache("one")
+    cache.fetch("a", lambda: b"first")
+    (path,) = cache.folder.iterdir()
+    path.unlink()
+    (path / "inner").mkdir(parents=True)
+    assert cache.fetch("a", lambda: b"second") == cache.fetch("a", lambda: b"third") == b"second"
+
+
+def test_a_cache_that_cannot_be_written_is_still_read():
+    cache = ObjectCache("one")
+    cache.fetch("a", lambda: b"first")
+
+    def fetch():
+        assert cache.fetch("b", lambda: b"new") == b"new" and cache.fetch("a", lambda: b"second") == b"first"
+
+    assert faults.forked(faults.read_only(), fetch) == faults.DONE
 
 
 def test_an_object_stored_under_another_name_is_not_trusted():

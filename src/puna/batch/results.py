@@ -1,6 +1,7 @@
 """The output: a line of JSON for each result. It is also the whole record from which a job resumes."""
 
 import hashlib
+import logging
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ from puna.batch.requests import ID_PREFIX, Request
 from puna.errors import RequestError
 from puna.files import home, replacing
 from puna.server.dialects.common import new_id
+
+log = logging.getLogger("puna")
 
 _OPENING = b'{"id":"' + ID_PREFIX.encode()
 
@@ -79,6 +82,8 @@ def _alone(path: Path) -> Iterator[None]:
         lock.acquire()
     except Timeout as error:
         raise RequestError(f"another job is writing {path}; wait for it, or choose another output") from error
+    except OSError as error:  # such as a home that is read-only
+        log.warning("cannot lock %s (%s), so start no second job on it", path, error.strerror)
     try:
         yield
     finally:

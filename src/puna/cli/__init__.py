@@ -8,7 +8,7 @@ import pkgutil
 import signal
 import sys
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -26,6 +26,15 @@ class _Failure(click.ClickException):
         self.exit_code = status  # type: ignore[misc]
 
 
+class _Terminated(BaseException):
+    pass
+
+
+def _terminate(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    raise _Terminated
+
+
 class _Verbs(click.Group):
     """Imports only the verb that is asked for, and turns every expected failure into one line."""
 
@@ -40,8 +49,11 @@ class _Verbs(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if sys.stdout is None:
             raise _Failure(_CLOSED, 141)
+        usual = signal.signal(signal.SIGTERM, _terminate)  # so that what is half-written is removed
         try:
             return super().invoke(ctx)
+        except _Terminated:
+            signal.raise_signal(signal.SIGTERM)
         except puna.PunaError as error:
             raise _Failure(error) from error
         except KeyboardInterrupt as error:
@@ -55,6 +67,8 @@ class _Verbs(click.Group):
             if isinstance(error, BrokenPipeError):
                 raise _Failure(_CLOSED, 141) from error
             raise _Failure(error) from error
+        finally:
+            signal.signal(signal.SIGTERM, usual)
 
 
 def _start_and_end_quickly() -> None:

@@ -1,14 +1,17 @@
-"""Compiled kernels on disk. The process will execute them, so the folder is private and each file has a checksum."""
+"""Compiled kernels on disk. The process will execute them, so the folder is private and each file has a checksum.
+
+The checksum also stands in for locks and renaming: what is half-written is only built again.
+"""
 
 import hashlib
 import logging
 import os
+import shutil
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from puna.errors import ResourceError
-from puna.files import home, replacing
+from puna.files import home
 
 log = logging.getLogger("puna")
 
@@ -34,7 +37,8 @@ class ObjectCache:
         try:
             _make_private(self.folder)
         except OSError as error:
-            self._give_up(error)
+            _warn(error.strerror or str(error))
+            self.folder = None
 
     def fetch(self, key: str, build: Callable[[], bytes]) -> bytes:
         """The stored object for a key, built and stored first if it is missing or damaged."""
@@ -49,18 +53,21 @@ class ObjectCache:
             return stored[_DIGEST:]
         code = build()
         try:
-            with replacing(path) as partial:
-                partial.write_bytes(self._checksum(key, code) + code)
-        except ResourceError as error:
-            self._give_up(error)
+            shutil.rmtree(path, ignore_errors=True)  # if a folder is in its place
+            path.unlink(missing_ok=True)
+            path.write_bytes(self._checksum(key, code) + code)
+        except OSError as error:
+            _warn(error.strerror or str(error))
         return code
 
     def _checksum(self, key: str, code: bytes) -> bytes:
         return hashlib.sha256(self._salt + key.encode() + code).digest()
 
-    def _give_up(self, error: Exception) -> None:
-        log.warning("kernels will be compiled on every start (%s); set PUNA_HOME to a folder of your own", error)
-        self.folder = None
+
+@cache
+def _warn(cause: str) -> None:
+    """Once for each cause."""
+    log.warning("new kernels will be compiled on every start (%s); set PUNA_HOME to a folder of your own", cause)
 
 
 def _make_private(folder: Path) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from puna.errors import ModelFileError, RequestError, ResourceError
-from puna.files import home, replacing
+from puna.files import home, replacing, workspace
 from puna.store.manifest import Layer
 from puna.store.model import Event, Report
 
@@ -162,9 +162,7 @@ def locked(subject: str, report: Report | None = None) -> Iterator[None]:
 @contextmanager
 def scratch() -> Iterator[Path]:
     """A temporary folder on the store's file system."""
-    from tempfile import TemporaryDirectory
-
     with disk():
         (root() / "scratch").mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=root() / "scratch") as folder:
-            yield Path(folder)
+        with workspace(root() / "scratch") as folder:
+            yield folder

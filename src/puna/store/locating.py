@@ -126,7 +126,7 @@ def _converted(folder: Path, tag: str, sources: list[Path], make: Callable[[Path
     with blobs.locked(str(converted.parent)), blobs.disk():
         if not converted.exists():
             made = make(blobs.made_room_for(converted))
-            for stale in set(converted.parent.iterdir()) - set(made):
+            for stale in set(filter(Path.is_file, converted.parent.iterdir())) - set(made):
                 stale.unlink()
     return converted
 

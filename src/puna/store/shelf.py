@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from puna.errors import ModelFileError, PunaError, RequestError
+from puna.errors import ModelFileError, PunaError, RequestError, ResourceError
+from puna.files import remove_abandoned
 from puna.store import blobs, manifest, names
 from puna.store.blobs import Part
 from puna.store.manifest import Config, Layer, Manifest, decode
@@ -187,11 +188,11 @@ def release(digests: Iterable[str]) -> None:
         _sweep({blobs.path(digest) for digest in digests})
 
 
-def _manifests(entries: Iterable[Entry]) -> list[Manifest]:
+def _manifests(entries: Iterable[Entry], ignored: type[PunaError] = PunaError) -> list[Manifest]:
     """Those that can be read. A damaged one must not stop a model from being replaced or removed."""
     readable = []
     for entry in entries:
-        with suppress(PunaError):
+        with suppress(ignored):
             readable.append(entry.manifest())
     return readable
 
@@ -203,8 +204,12 @@ def _files(manifests: list[Manifest]) -> set[Path]:
 
 def _sweep(released: set[Path]) -> None:
     """Of what no model uses, remove what was just released, and what unfinished jobs left long ago."""
-    used = _files(_manifests(own().values()))
+    try:
+        used = _files(_manifests(own().values(), ignored=ModelFileError))
+    except ResourceError:  # a manifest that cannot be opened just now may name any blob
+        return
     for folder in ("blobs", "shards", "scratch"):
+        remove_abandoned(blobs.root() / folder)
         for path in set((blobs.root() / folder).glob("*")) - used:
             with suppress(OSError):  # Windows keeps a file that is in use; a later sweep takes it
                 if path in released or time.time() - path.lstat().st_ctime > _ABANDONED_SECONDS:

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,7 +11,7 @@ import numpy as np
 
 from puna import gguf
 from puna.errors import ModelFileError, RequestError
-from puna.files import check_output, replacing
+from puna.files import check_output, replacing_all
 from puna.gguf import packing
 from puna.gguf.header import TensorEntry
 from puna.models.checkpoint import Tensor
@@ -94,9 +93,9 @@ def write_file(
     for path in files:
         check_output(path, inputs)
     done, total = 0, sum(map(stored_size, tensors.values()))
-    with ExitStack() as renames:  # no shard appears until all are complete
-        for path, content in files.items():
-            with renames.enter_context(replacing(path)).open("wb") as file:
+    with replacing_all(list(files)) as partials:
+        for partial, content in zip(partials, files.values()):
+            with partial.open("wb") as file:
                 content.write(file, packing.header(content.metadata, content.table))
                 for entry in content.table:
                     content.write(file, _bytes(tensors[entry.name]))

@@ -77,16 +77,16 @@ def convert(
         **_four_bit_type(model),
     }
     wanted = find_mix(stored) if asked is None else asked
+    made = [out]
+    if projector:  # first, so that a job which is cut short never leaves a model without it
+        made.append(out.with_name(f"mmproj-{out.name}"))
+        described = {f"clip.{key}": value for key, value in projector.metadata.items()}
+        described |= {"general.type": "mmproj", "general.name": model.name}
+        described["clip.vision.projection_dim"] = model.metadata["embedding_length"]
+        fine = find_mix("Q8_0") if wanted.main.quantized else wanted
+        write(made[1], "clip", described, projector.tensors, fine, progress)
     write(out, architecture, metadata, model.tensors, wanted, progress)
-    if not projector:
-        return [out]
-    beside = out.with_name(f"mmproj-{out.name}")
-    described = {f"clip.{key}": value for key, value in projector.metadata.items()}
-    described |= {"general.type": "mmproj", "general.name": model.name}
-    described["clip.vision.projection_dim"] = model.metadata["embedding_length"]
-    fine = find_mix("Q8_0") if wanted.main.quantized else wanted
-    write(beside, "clip", described, projector.tensors, fine, progress)
-    return [out, beside]
+    return made
 
 
 def _projector(model: Checkpoint) -> Checkpoint | None:

@@ -26,7 +26,7 @@ from puna.engine.loading import load_scheduler, open_backend
 from puna.engine.preparing import prepare
 from puna.engine.runner import Run
 from puna.engine.settings import Settings
-from puna.errors import ModelFileError
+from puna.errors import ModelFileError, ResourceError
 from puna.files import home, replacing
 from puna.nn import Task
 from puna.quant import Format
@@ -146,6 +146,7 @@ class _Record:
 
     def add(self, key: str, divergence: float) -> None:
         self.found[key] = divergence
-        with replacing(self._path) as partial:
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(msgspec.json.encode(self.found))
+        with suppress(OSError, ResourceError):  # the job needs no home, and the next one measures again
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as partial:
+                partial.write_bytes(msgspec.json.encode(self.found))
