@@ -61,7 +61,11 @@ def _as_user(messages: list[Json]) -> list[Json]:
 def with_tools_described(messages: list[Json], tools: list[Tool], calls: Calls, seal: str) -> list[Json]:
     """For a template that does not list tools."""
     listing = "\n".join(json.dumps(tool.definition["function"], ensure_ascii=False) for tool in tools)
-    text = f"You can use these tools:\n{listing}\n\nTo use a tool, reply in this form:\n{calls.write([_EXAMPLE])}"
+    text = (
+        f"You can use these tools:\n{listing}\n\n"
+        "Once you have a tool's result, answer the user in plain text.\n\n"  # or a small model calls it for ever
+        f"To use a tool, reply in this form:\n{calls.write([_EXAMPLE])}"
+    )
     count = int(messages[0]["role"] in INSTRUCTING)
     return [_joined("system", [*messages[:count], {"content": 2 * seal + text}]), *messages[count:]]
 
