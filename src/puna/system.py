@@ -91,13 +91,13 @@ def available_memory() -> int:
 class Reserved:
     """Zeroed memory at a fixed address, on huge pages where the system has them."""
 
-    def __init__(self, size: int, huge: bool = True) -> None:
+    def __init__(self, size: int) -> None:
         options = {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE} if hasattr(mmap, "MAP_PRIVATE") else {}
         try:
             self._map = mmap.mmap(-1, size + HUGE_PAGE, **options)
         except (OSError, OverflowError) as error:
             raise ResourceError(f"cannot reserve {size >> 20} MiB of memory: {error}") from error
-        if huge and hasattr(mmap, "MADV_HUGEPAGE"):
+        if hasattr(mmap, "MADV_HUGEPAGE"):
             with suppress(OSError):  # a kernel built without them
                 self._map.madvise(mmap.MADV_HUGEPAGE)
         whole = np.frombuffer(self._map, np.uint8)

@@ -3,8 +3,10 @@ import os
 import pytest
 
 from puna.backends import devices
+from puna.backends.gpu import webgpu
 
 os.environ.setdefault("LP_NUM_THREADS", "1")  # Mesa's driver would take the cores of the other workers
+webgpu._MOST_BINDINGS = 8  # as on Metal, and wgpu then refuses more
 
 
 @pytest.fixture(autouse=True)

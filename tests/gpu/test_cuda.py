@@ -5,17 +5,23 @@ import re
 import shutil
 import subprocess
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from support.cuda import stand_in
+from support import ptx
+from support.cuda import RESULT, stand_in
 from support.gpus import BY_NAME, EVERY_SIZE, FEW, HALF_ROUNDING, LARGE, MIDDLE, ONE, assert_matches
 
 from puna.backends import devices
 from puna.backends.cases import CASES, Trial, rig
 from puna.backends.gpu import GpuBackend, check, cuda, weights
+from puna.backends.gpu.team import Team
 from puna.backends.reference import ReferenceBackend
 from puna.errors import DeviceError, ResourceError
+from puna.kernels.form import F32
+from puna.kernels.ptx import compile_ptx
+from puna.kernels.threads import Words, barrier, shared, team_number, trace_kernel
 from puna.quant import FORMATS
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_120")
@@ -70,21 +76,39 @@ def test_formats(card, name, tmp_path):
     run_and_assemble(card, BY_NAME[f"MatMul {name}"], [MIDDLE, ONE], tmp_path)
 
 
+def exchange(team, out, wait):
+    scratch = shared(F32, 32) if team.threads > 1 else out
+    scratch[own := team.thread + team_number(0)] = 1.0
+    if wait:
+        barrier()
+    out[32 + own] = scratch[own ^ 1]
+
+
+@pytest.mark.parametrize(("teams", "threads", "wait"), [(1, 32, False), (1, 32, True), (32, 1, True)])
+def test_the_interpreter_finds_races(teams, threads, wait):
+    """A barrier orders the threads of one team, and nothing orders teams."""
+    kernel = trace_kernel(lambda arrays: exchange(Team(threads), Words(arrays[0], F32), wait), 1, threads)
+    with nullcontext() if wait and teams == 1 else pytest.raises(AssertionError, match="a race"):
+        ptx.Kernel(compile_ptx(kernel)).launch((teams, 1, 1), threads, [1 << 32], {1: np.zeros(256, np.uint8)})
+
+
 def test_sampling(tmp_path):
     driver = stand_in()
     np.testing.assert_array_equal(check.draws(GpuBackend(cuda.devices()[0])), check.draws(ReferenceBackend()))
     assert assemble(driver.texts, tmp_path) == 0
 
 
-@pytest.mark.parametrize("name", ["MatMul Q4_0", "Attention causal", "Recur delta rule"])
-def test_kernels_of_a_real_size_keep_to_their_registers(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "case", [*map(BY_NAME.get, ["MatMul Q4_0", "Attention causal", "Recur delta rule"]), check.SAMPLE], ids=str
+)
+def test_kernels_of_a_real_size_keep_to_their_registers(case, tmp_path, monkeypatch):
     monkeypatch.setattr(rig, "random_weights", lambda *arguments: np.zeros(0, np.uint8))
     monkeypatch.setattr(weights, "_pieces", lambda *arguments: [])
     driver = stand_in()
-    program = Trial(BY_NAME[name], GpuBackend(cuda.devices()[0]), large=True).program
+    program = Trial(case, GpuBackend(cuda.devices()[0]), large=True).program
     for rows in (1, 4, 32, 512):
         program.recorded(rows, rows)
-    assert assemble(driver.texts, tmp_path) == 0
+    assert assemble(driver.texts, tmp_path) <= (MOST_SPILLED if case is check.SAMPLE else 0)  # 1,024 threads sample
 
 
 def test_a_step_is_one_graph_that_is_replayed_from_any_thread():
@@ -108,11 +132,31 @@ def test_memory_and_graphs_are_given_back():
     }
 
 
+def test_an_old_card_does_not_hide_a_new_one(caplog):
+    stand_in(cards=2, old=[0])
+    assert [device.name for device in devices.find("cuda", named=True)] == ["Stand-in 1 through CUDA"]
+    assert "Stand-in 0 has compute capability 7.5" in caplog.text
+
+
+@pytest.mark.filterwarnings("error")  # as an exception in a finalizer becomes
+def test_a_fault_is_reported_once_and_memory_may_run_out_in_any_call():
+    driver = stand_in()
+    trial = Trial(BY_NAME["Softmax"], GpuBackend(cuda.devices()[0]))
+    driver.failure = RESULT.CUDA_ERROR_OUT_OF_MEMORY
+    with pytest.raises(ResourceError, match="has run out of memory; close"):
+        trial.program.recorded(1, 1)
+    driver.failure = RESULT.CUDA_ERROR_ILLEGAL_ADDRESS
+    with pytest.raises(DeviceError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
+        trial.run(ONE)
+    del trial
+    gc.collect()
+
+
 def test_failures_name_their_cause():
     stand_in(memory=100_000)
     with pytest.raises(ResourceError, match="Stand-in 0 through CUDA has run out of memory"):
         Trial(BY_NAME["MatMul Q4_0"], GpuBackend(cuda.devices()[0]))
-    stand_in(capability=(7, 5))
+    stand_in(old=[0])
     with pytest.raises(DeviceError, match=r"compute capability 7\.5, and puna needs 8\.0"):
         devices.find("cuda", named=True)
     stand_in(cards=0)

@@ -1,8 +1,10 @@
 """Whole models on WebGPU. benchmarks/gpu.py has every family, and every family in every format."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
-import wgpu
 from support import relative_error
 from support.adapters import adapted, output
 from support.gpus import web
@@ -90,20 +92,27 @@ def test_a_saved_state_moves_between_devices(name, kv_type, devices, tmp_path):
     np.testing.assert_allclose(actual, expected, atol=1e-2 if kv_type == "q4_0" else 1e-3)
 
 
-def test_a_card_with_its_own_memory_is_asked_until_it_refuses(webgpu, monkeypatch):
-    create, made = webgpu._device.create_buffer, []
+REFUSED = """
+import resource, psutil, pytest, puna
+from puna.backends.gpu import webgpu
 
-    def limited(size, usage):
-        if size + sum(made) > 300 << 20:
-            raise wgpu.GPUOutOfMemoryError("not enough memory left")
-        made.append(size)
-        return create(size=16, usage=usage)
+(device,) = webgpu.devices()
+device.shares_memory = False
+device.free(device.allocate(4))
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (600 << 20), resource.RLIM_INFINITY))
+assert 256 << 20 <= (free := device.free_memory()) <= 512 << 20 and device.free_memory() == free
+assert device.free_memory(enough=100 << 20) == 128 << 20
+with pytest.raises(puna.ResourceError, match="has run out of memory, and lacks another 100 MiB"):
+    taken = [device.allocate(100 << 20) for _ in range(7)]
+"""
 
-    monkeypatch.setattr(webgpu, "shares_memory", False)
-    monkeypatch.setattr(webgpu._device, "create_buffer", limited)
-    assert webgpu.free_memory() == 256 << 20
-    with pytest.raises(puna.ResourceError, match="has run out of memory, and lacks another 100 MiB"):
-        webgpu.allocate(100 << 20)
+
+def test_a_card_with_its_own_memory_is_asked_until_it_refuses(webgpu):
+    """The refusal is the driver's own, since wgpu does not report it as its interface suggests."""
+    if not webgpu.imitated or sys.platform != "linux":
+        pytest.skip("only the memory of a driver on the processor can be limited")
+    done = subprocess.run([sys.executable, "-c", REFUSED], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.real

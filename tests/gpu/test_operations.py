@@ -7,11 +7,10 @@ from support.gpus import BY_NAME, FEW, HALF_ROUNDING, MIDDLE, ONE, assert_matche
 
 from puna.backends.cases import CASES, Case, Trial
 from puna.backends.gpu import GpuBackend, tiles
-from puna.backends.gpu.device import Traits
 from puna.backends.gpu.lowering import lower
 from puna.backends.reference.operations import compute
 from puna.graph import ops
-from puna.graph.value import derive
+from puna.graph.value import constant, derive
 from puna.kernels.form import F32, U32
 from puna.kernels.language import loop
 from puna.kernels.threads import barrier, half_of, shared, thread_number
@@ -43,6 +42,17 @@ def test_each_format_streams_and_decodes(name):
 )
 def test_products_of_every_size(case):
     assert_matches(case, web())
+
+
+def many_inputs(rig):
+    halves = [sum((rig.input(83) for _ in range(5)), constant(rig.normal(83))) for _ in range(2)]
+    return halves[0] * halves[1] + rig.input(1)
+
+
+def test_a_formula_may_have_more_inputs_than_a_kernel_has_arrays():
+    case = Case("Map", "many inputs", many_inputs)
+    assert max(len(value.inputs) for value in Trial(case, GpuBackend(web())).graph.values) > web().traits.arrays
+    assert_matches(case, web(), [FEW])
 
 
 def joined(rig):
@@ -101,6 +111,6 @@ def test_the_tensor_core_product_with_its_instruction_emulated(monkeypatch):
         begin(tile, team, shape)
 
     monkeypatch.setattr(tiles._TensorTile, "__init__", with_scratch)
-    monkeypatch.setattr(web(), "traits", Traits(256, tensor_cores=True))
+    monkeypatch.setattr(web(), "traits", web().traits._replace(tensor_cores=True))
     assert_matches(BY_NAME["MatMul Q6_K"], web(), [MIDDLE], tolerance=2 * HALF_ROUNDING)  # WebGPU may round down
     assert tiles.multiply_tiles.__name__ == "<lambda>"

@@ -17,7 +17,7 @@ from support import ptx
 driver = pytest.importorskip("cuda.bindings.driver")
 cuda = pytest.importorskip("puna.backends.gpu.cuda")
 
-RESULT, ATTRIBUTE = driver.CUresult, driver.CUdevice_attribute
+RESULT = driver.CUresult
 _WITHOUT_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush")
 
 
@@ -32,8 +32,9 @@ def _host(address, size):
 class StandIn:
     """Each method returns what the function does after its status."""
 
-    def __init__(self, cards=1, memory=4 << 30, capability=(9, 0)):
-        self.cards, self.size, self.capability = cards, memory, capability
+    def __init__(self, cards=1, memory=4 << 30, old=()):
+        """The cards whose numbers are in `old` are from before Ampere."""
+        self.cards, self.size, self.old, self.failure = cards, memory, old, None
         self.memory = [{} for _ in range(cards)]
         self.objects, self.texts, self.launched = {}, [], []
         self._numbers, self._thread = itertools.count(1), threading.local()
@@ -49,6 +50,8 @@ class StandIn:
             assert self._contexts or name.startswith(_WITHOUT_CONTEXT), f"{name} has no context"
             count = real.__doc__.partition("Returns\n-------\n")[2].partition("\n\n")[0].count(" : ")
             try:
+                if self.failure and not name.startswith("cuCtx"):
+                    raise _Refusal(self.failure)
                 results = object.__getattribute__(self, f"_{name}")(*arguments) or ()
             except _Refusal as refusal:
                 return refusal.args[0], *[None] * count
@@ -95,12 +98,9 @@ class StandIn:
         return [f"Stand-in {int(device)}\0".encode().ljust(length)]
 
     def _cuDeviceGetAttribute(self, attribute, device):
-        names = "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "INTEGRATED"
-        return [
-            (*self.capability, 0)[
-                [getattr(ATTRIBUTE, f"CU_DEVICE_ATTRIBUTE_{name}") for name in names].index(attribute)
-            ]
-        ]
+        major, minor = (7, 5) if int(device) in self.old else (9, 0)
+        known = {"COMPUTE_CAPABILITY_MAJOR": major, "COMPUTE_CAPABILITY_MINOR": minor, "INTEGRATED": 0}
+        return [known[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]]
 
     def _cuDevicePrimaryCtxRetain(self, device):
         return [driver.CUcontext(1 + int(device))]

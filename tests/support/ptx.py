@@ -1,7 +1,8 @@
 """Runs PTX in NumPy, by the meaning that NVIDIA's manual gives the instructions that puna's kernels come out as.
 
 All threads go at once. An access that is misaligned or outside its array is an error, as is a barrier that only some
-threads of a team reach. WebGPU hides all three.
+threads of a team reach, and a race: two threads that use a word, one to write it, with no barrier between them. WebGPU
+hides all of these.
 """
 
 import operator
@@ -33,6 +34,35 @@ def _dtype(name):
     return np.dtype(bool if name == "pred" else f"{_KINDS[name[0]]}{int(name[1:]) // 8}")
 
 
+_THREAD, _TEAM = (1 << 12) - 1, -1 << 36  # masks of a use of a word; between them is the number of barriers before it
+_ATOMIC = _THREAD - 1  # in the place of a thread, as is _THREAD for several
+
+
+def _unordered(earlier, later):
+    apart = earlier ^ later
+    return (earlier != 0) & (apart != 0) & ((apart <= _THREAD) | (apart & _TEAM != 0))
+
+
+class _Uses:
+    """Who last wrote and read each word of an array."""
+
+    def __init__(self, array):
+        self.writes, self.reads = np.zeros((2, array.size // 4), np.int64)
+
+    def read(self, words, uses):
+        assert not _unordered(self.writes[words], uses).any(), "a race: a word is read as it is written"
+        before = self.reads[words]
+        self.reads[words] = uses
+        for other in (self.reads[words], before):
+            several = _unordered(other, uses)
+            self.reads[words[several]] = (uses | np.where((other ^ uses) & _TEAM, _TEAM, _THREAD))[several]
+
+    def write(self, words, uses):
+        earlier = _unordered(self.writes[words], uses) | _unordered(self.reads[words], uses)
+        self.writes[words] = uses
+        assert not earlier.any() and (self.writes[words] == uses).all(), "a race: a word is written as it is used"
+
+
 class Kernel:
     """Memory is a dict of byte arrays. An address has its array's number in its high word."""
 
@@ -58,9 +88,10 @@ class Kernel:
     def launch(self, grid, threads, arguments, memory):
         assert threads <= self.most_threads and len(arguments) == len(self.parameters) and max(grid[1:]) < 1 << 16
         teams, together = np.indices(grid).reshape(3, -1), max(1, _THREADS_AT_ONCE // threads)
+        uses = {}
         with np.errstate(all="ignore"):
             for first in range(0, teams.shape[1], together):
-                _Machine(self, teams[:, first : first + together], threads, arguments, memory).run()
+                _Machine(self, teams[:, first : first + together], threads, arguments, memory).run(first, uses)
 
 
 class _Machine:
@@ -74,8 +105,10 @@ class _Machine:
         self.symbols = {name: number << 32 for number, name in enumerate(own, 1 << 20)}
         self.symbols |= dict(zip(kernel.parameters, arguments))
 
-    def run(self):
+    def run(self, first_team, uses):
         """The threads that are furthest behind go first, so that those that parted meet again."""
+        self.stamps = self.team.astype(np.int64) + first_team + 1 << 36 | self.registers["%tid.x"]
+        self.uses = {"global": uses, "shared": {}}
         self.ready, self.waiting = defaultdict(list, {0: [np.arange(self.count)]}), defaultdict(list)
         entries = set(self.kernel.labels.values())
         while self.ready or self.waiting:
@@ -104,6 +137,7 @@ class _Machine:
         assert guard is None
         if name[0] == "bar":
             self.waiting[at + 1].append(self.numbers)
+            self.stamps[self.active] += _THREAD + 1
         elif name[0] != "ret":
             getattr(self, f"_{name[0]}", self._plain)(name, *operands)
             return True
@@ -207,7 +241,17 @@ class _Machine:
         assert offsets.min() >= 0 and offsets.max() + count * dtype.itemsize <= array.shape[-1], "outside its array"
         assert not (offsets % (count * dtype.itemsize)).any(), "misaligned"
         offsets += self.team[self.active].astype(int) * array.shape[1] if array.ndim == 2 else 0
+        if "nc" not in name:  # those loads are of arrays that the kernel never writes
+            self._note(name, int(addresses[0]) >> 32, offsets // 4, -(-count * dtype.itemsize // 4))
         return array.reshape(-1).view(dtype), offsets // dtype.itemsize
+
+    def _note(self, name, array, words, count):
+        known, stamps = self.uses["shared" if "shared" in name else "global"], self.stamps[self.active]
+        uses = known[array] = known.get(array) or _Uses(self.memory[array])
+        stamps = stamps & ~_THREAD | _ATOMIC if name[0] == "atom" else stamps
+        (uses.read if name[0] == "ld" else uses.write)(
+            (words[:, None] + np.arange(count)).ravel(), stamps.repeat(count)
+        )
 
     def _ld(self, name, results, address):
         if name[1] == "param":

@@ -30,15 +30,10 @@ def _rows(step: Step) -> tuple[slice, slice, slice]:
 
 
 def for_layers(step: Step, pages: int) -> list[Part]:
-    """What every stage reads. No sequence has more than so many `pages`. The step has only the model's own `states`."""
+    """What every stage reads. No sequence has more than so many `pages`."""
     tokens, runs, outputs = _rows(step)
     parts: list[Part] = [(name, slice(1)) for name in ("token_count", "run_count", "output_count")]
-    parts += [
-        ("tokens", tokens),
-        ("runs", runs),
-        ("outputs", outputs),
-        ("states", (tokens, slice(step.states.shape[1]))),
-    ]
+    parts += [("tokens", tokens), ("runs", runs), ("outputs", outputs), ("scales", tokens)]
     parts += [(cache, (runs, slice(pages))) for cache in range(len(step.pages))]
     return [*parts, ("supplied", tokens)] if step.tokens["supplied"][tokens].any() else parts
 
@@ -46,20 +41,8 @@ def for_layers(step: Step, pages: int) -> list[Part]:
 def for_sampling(step: Step) -> list[Part]:
     """What the last stage reads besides."""
     _, runs, outputs = _rows(step)
-    settings, wanted = step.sampling[runs], step.outputs[outputs]
-    parts: list[Part] = [("sampling", runs)]
-    if settings["masked"].any():
-        parts.append(("masks", outputs))
-    sampled = settings["sample"] != 0
-    for run in np.flatnonzero(sampled & (settings["biases"] > 0)).tolist():
-        parts += [(name, (run, slice(int(settings["biases"][run])))) for name in ("bias_ids", "bias_values")]
-    penalties = (settings[name] != 0 for name in ("presence_penalty", "frequency_penalty", "dry_multiplier"))
-    for run in np.flatnonzero(sampled & np.any([settings["repeat_penalty"] != 1, *penalties], axis=0)).tolist():
-        seen = wanted["seen"][step.tokens["run"][wanted["token"]] == run]
-        parts.append(("history", (run, slice(int(seen.max())))))
-        if settings["dry_multiplier"][run]:
-            parts.append(("breakers", run))
-    return parts
+    parts: list[Part] = [("sampling", runs), *((name, (run, columns)) for name, run, columns in step.sampler_inputs())]
+    return [*parts, ("masks", outputs)] if step.sampling["masked"][runs].any() else parts
 
 
 def crossing(step: Step, passed: list[slice]) -> list[Part]:

@@ -1,6 +1,7 @@
 """Which GPU has which layer, and how much cache there is then room for."""
 
 import logging
+import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -90,7 +91,8 @@ def _widest(graphs: Sequence[Graph], outputs: bool = True) -> int:
 class _Gpu:
     def __init__(self, device: Device, models: list[Traced], allowed: int | None, shared: int) -> None:
         self.device, self.models, self.load = device, models, _Load()
-        self.available = min(device.free_memory(), shared) if device.shares_memory else device.free_memory()
+        free = device.free_memory(enough=allowed and math.ceil((allowed + _DRIVER) / _SAFE_SHARE))
+        self.available = min(free, shared) if device.shares_memory else free
         self.room = int(self.available * _SAFE_SHARE) - _DRIVER
         self.room = min(self.room, allowed or self.room)
         self._scratch: dict[int, int] = {}

@@ -98,7 +98,7 @@ class Runner:
             ]
             step.runs[r] = first, len(tokens) - first, sequence.source_length, sequence.start_slot
             if run.scales:
-                step.states[first : len(tokens), : len(run.scales)] = run.scales
+                step.scales[first : len(tokens)] = run.scales
             for table, pages in zip(step.pages, sequence.pages):
                 table[r, : len(pages)] = pages
             run.first_token, run.first_output, sampler = first, len(outputs), run.sampler

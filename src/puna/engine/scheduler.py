@@ -209,7 +209,7 @@ class Scheduler:
                 self.store.remember(job.sequence, job.scope, job.keys(mark))
             self.store.commit(job.sequence, length)
             if self._speculator and self.runner.model.heads:
-                states = self.runner.step.states[run.first_token :, len(run.scales) :]
+                states = self.runner.step.states[run.first_token :]
                 self._speculator.follow(job, states[: length - run.start])
             self._settle(job)
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.errors import ModelFileError, RequestError, UnsupportedError
+from puna.errors import RequestError, UnsupportedError
+from puna.gguf.header import damaged
 from puna.gguf.reader import ModelFile, Tensor, read
 
 CONTROL_VECTOR = "controlvector"  # in the place of an architecture
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
-_TABLES = ("token_embd.weight", "position_embd.weight", "token_types.weight")
+_TABLES = (EMBEDDINGS, "position_embd.weight", "token_types.weight")
 
 
 def is_table(name: str) -> bool:
@@ -62,7 +62,7 @@ class Lora:
     def pair_for(self, name: str, weight: Tensor) -> Pair:
         """With the shapes that this weight needs. Axes of length 1 do not count, since files differ in those."""
         (a, b, factor), stack = self.pairs[name], weight.shape[:-2]
-        rows, depth, rank = math.prod(weight.shape[-2:-1]), weight.shape[-1], b.shape[-1]
+        rows, depth, rank = weight.rows, weight.shape[-1], b.shape[-1]
         shapes = [(rows, rank), (depth, rank)] if is_table(name) else [(*stack, rank, depth), (*stack, rows, rank)]
         for tensor, shape in zip((a, b), shapes):
             if [n for n in tensor.shape if n > 1] != [n for n in shape if n > 1] or shape[-1] % tensor.format.block:
@@ -108,10 +108,6 @@ def second_scales(weight: Tensor, tensors: Mapping[str, Tensor]) -> NDArray[np.f
     return None if scales is None else scales.format.decode(scales.data).ravel()
 
 
-def _damaged(file: ModelFile, problem: str) -> ModelFileError:
-    return ModelFileError(f"{file.path} is damaged: {problem}; download or make it again")
-
-
 def _lora(file: ModelFile) -> Lora:
     metadata, tensors = file.metadata, file.tensors
     if (kind := metadata.text("adapter.type", "lora")) != "lora":
@@ -124,10 +120,10 @@ def _lora(file: ModelFile) -> Lora:
     for name in dict.fromkeys(re.sub(r"\.lora_[ab]$", "", name) for name in tensors if name not in norms):
         a, b = tensors.get(f"{name}.lora_a"), tensors.get(f"{name}.lora_b")
         if not a or not b or name in tensors:
-            raise _damaged(file, f"{name!r} is not a pair of a lora_a and a lora_b")
+            raise damaged(file.path, f"{name!r} is not a pair of a lora_a and a lora_b")
         pairs[name] = Pair(a, b, alpha / b.shape[-1] if alpha else 1)
     if not pairs:
-        raise _damaged(file, "it changes no weight")
+        raise damaged(file.path, "it changes no weight")
     return Lora(file.path, metadata.text("general.architecture"), pairs)
 
 
@@ -136,8 +132,8 @@ def _control_vector(file: ModelFile) -> ControlVector:
     for name, tensor in file.tensors.items():
         found, row = re.fullmatch(r"direction\.([1-9][0-9]{0,8})", name), tensor.format.decode(tensor.data).ravel()
         if not found or row.size != tensor.shape[-1] or not np.isfinite(row).all():
-            raise _damaged(file, f"{name!r} is not the direction of a layer from 1 on")
+            raise damaged(file.path, f"{name!r} is not the direction of a layer from 1 on")
         directions[int(found[1])] = row
     if not directions:
-        raise _damaged(file, "it has no direction")
+        raise damaged(file.path, "it has no direction")
     return ControlVector(file.path, directions)

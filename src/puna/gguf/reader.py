@@ -30,6 +30,16 @@ class Tensor:
     mapping: mmap.mmap | None = field(default=None, repr=False)
     offset: int = field(default=0, repr=False)
 
+    @property
+    def matrices(self) -> int:
+        """How many are stacked, as those of experts are."""
+        return math.prod(self.shape[:-2])
+
+    @property
+    def rows(self) -> int:
+        """Of each matrix. A vector is one row."""
+        return math.prod(self.shape[-2:-1])
+
     def drop_pages(self) -> None:
         """Stop holding the bytes in memory. They are read from the file again if they are used again."""
         if self.mapping is not None and hasattr(mmap, "MADV_DONTNEED"):

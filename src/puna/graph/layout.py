@@ -103,6 +103,7 @@ class Layout:
     slot_floats: int = 0
     slot_parts: dict[int, int] = field(default_factory=dict)  # the size of the part that starts at each offset
     state_width: int = 0  # of what passes between a model and its drafting head, or between its segments
+    adapters: int = 0  # for each of which every token has a scale
     supplied_width: int = 0  # of the rows that come with an image's tokens
     longest_span: int = 0  # of tokens that see each other, and so must share a step
 

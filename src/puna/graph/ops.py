@@ -157,9 +157,10 @@ class Supplied(Joint):
 
 @dataclass(frozen=True)
 class Given(Joint):
-    """The step's `states`, from a column on."""
+    """The step's `states`, or the `scales` of its adapters, from a column on."""
 
     column: int = 0
+    array: Literal["states", "scales"] = "states"
 
 
 @dataclass(frozen=True)

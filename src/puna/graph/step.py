@@ -5,6 +5,7 @@ checking a draft differ only in run length.
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -84,6 +85,7 @@ class Step:
         self.outputs = np.zeros(capacity, OUTPUT)
         self.pages = [np.zeros((MAX_RUNS, math.ceil(context / PAGE)), np.int32) for _ in layout.caches]
         self.states = np.zeros((capacity, layout.state_width), np.float32)
+        self.scales = np.zeros((capacity, layout.adapters), np.float32)
         self.supplied = np.zeros((capacity, layout.supplied_width), np.float32)
 
         self.sampling = np.zeros(MAX_RUNS, SAMPLING)
@@ -96,3 +98,17 @@ class Step:
         self.picks = np.zeros(capacity, PICK)
         self.top_ids = np.zeros((capacity, MAX_TOP), np.int32)  # in no order
         self.top_logprobs = np.zeros((capacity, MAX_TOP), np.float32)
+
+    def sampler_inputs(self) -> Iterator[tuple[str, int, slice]]:
+        """What sampling will read of the large arrays that have a row for each run: a name, a run, and some columns."""
+        settings, outputs = self.sampling[: self.run_count[0]], self.outputs[: self.output_count[0]]
+        sampled, penalized = settings["sample"] != 0, settings["repeat_penalty"] != 1
+        for name in ("presence_penalty", "frequency_penalty", "dry_multiplier"):
+            penalized |= settings[name] != 0
+        for run in np.flatnonzero(sampled & (settings["biases"] > 0)).tolist():
+            yield from ((name, run, slice(int(settings["biases"][run]))) for name in ("bias_ids", "bias_values"))
+        for run in np.flatnonzero(sampled & penalized).tolist():
+            seen = outputs["seen"][self.tokens["run"][outputs["token"]] == run]
+            yield "history", run, slice(int(seen.max(initial=0)))
+            if settings["dry_multiplier"][run]:
+                yield "breakers", run, slice(None)

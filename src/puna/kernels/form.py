@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+ENTRY = "kernel"  # the name of the function, whatever it is printed as
+
 
 @dataclass(frozen=True)
 class Type:
@@ -27,7 +29,7 @@ class Type:
 
 BOOL, ADDRESS = Type("bool", 1), Type("pointer", 64)
 I8, I16, I32, I64 = (Type("int", bits) for bits in (8, 16, 32, 64))
-U8, U16, U32, U64 = (Type("uint", bits) for bits in (8, 16, 32, 64))
+U8, U16, U32 = (Type("uint", bits) for bits in (8, 16, 32))
 F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))
 
 

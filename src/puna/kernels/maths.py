@@ -7,6 +7,7 @@ from puna.kernels.form import F32, F64, I32, I64, U16, U32, for_gpu
 from puna.kernels.language import fma, maximum, minimum, select
 from puna.kernels.values import Value, apply, constant
 
+LARGEST_HALF = 65504.0
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float32's low bits
 
 
@@ -78,6 +79,11 @@ def from_half_angle(half: Value) -> tuple[Value, Value]:
     series = [(-1) ** (n // 2) / math.factorial(n) for n in range(14)]
     cosine, sine = polynomial(half * half, series[0::2]), half * polynomial(half * half, series[1::2])
     return (cosine * cosine - sine * sine).to(F32), (2.0 * sine * cosine).to(F32)
+
+
+def within_half(x: Value) -> Value:
+    """The nearest number in float16's range, and the lowest for one that is not a number."""
+    return minimum(maximum(x, -LARGEST_HALF), LARGEST_HALF)
 
 
 def widen_half(bits: Value) -> Value:

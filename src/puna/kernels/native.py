@@ -8,8 +8,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from puna.kernels.form import Function
-from puna.kernels.llvm_text import ENTRY, Printer
+from puna.kernels.form import ENTRY, Function
+from puna.kernels.llvm_text import Printer
 from puna.system import arm_features
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))

@@ -1,6 +1,6 @@
 """Adapters as a rewrite of a traced model, in operations that it has anyway.
 
-Each adapter's change is multiplied by a column of the step's `states`, so every token has scales of its own.
+Each adapter's change is multiplied by a column of the step's `scales`, so every token has scales of its own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ def adapt(
     def scale(column: int, rows: Rows) -> Value:
         if rows is Rows.OUTPUTS:
             return Value(Select(), (scale(column, Rows.TOKENS),), 1, rows)
-        return Value(Given(column), (), 1, rows)
+        return Value(Given(column, "scales"), (), 1, rows)
 
     values, new = ordered([sketch.result]), dict[Value, Value]()
     loras = {column: lora for column, lora in enumerate(adapters) if isinstance(lora, Lora)}

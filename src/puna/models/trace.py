@@ -52,7 +52,6 @@ def trace(
     context: int | None = None,
     adapters: Sequence[AdapterFile] = (),
 ) -> Traced:
-    """The first columns of the step's `states` are to hold the scales of the adapters."""
     config = Config(metadata, metadata.text("general.architecture"), loaded_context=context)
     function, causal = forward(config.architecture), config.flag("attention.causal", True)
     batch = Batch(Layout(kv_type), Outcome(), causal, "tokens" if causal and pooling(config) == "none" else "step")
@@ -64,7 +63,7 @@ def trace(
     if adapters:
         new = adapt(sketch, adapters, config.architecture, source.tensors)
         result, sketch, outcome.state = new[result], sketch.mapped(new), outcome.state and new[outcome.state]
-        batch.layout.state_width = len(adapters)
+        batch.layout.adapters = len(adapters)
     traced = Traced(config, outcome.task, outcome.pooling, batch.layout, None, None, vision=vision, sketch=sketch)
     if outcome.task is not Task.GENERATE:
         return replace(traced, encoder=build(result), framing=outcome.framing)
@@ -83,8 +82,8 @@ def _sampling(logits: Value, batch: Batch, keep: bool = False) -> Graph:
     """With `keep`, it also leaves its hidden states in the step."""
     effects = [derive(Sample(), logits, width=0)]
     if keep and (state := batch.outcome.state):
-        effects.append(derive(Keep(batch.layout.state_width), state, width=0))
-        batch.layout.state_width += state.width
+        effects.append(derive(Keep(), state, width=0))
+        batch.layout.state_width = state.width
     return build(logits, effects)
 
 

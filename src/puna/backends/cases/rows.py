@@ -10,7 +10,7 @@ from puna.graph.value import FUNCTIONS, Rows, Value, apply, constant, derive
 
 
 def _function(rig: Rig, name: str) -> Value:
-    others = [rig.input(1)] if name in FUNCTIONS[:6] else []
+    others = [rig.input(1)] if name in ("add", "sub", "mul", "div", "max", "min") else []
     return apply(name, rig.input(rig.size(83, 4096), 4), *others) * constant(rig.normal(rig.size(83, 4096)))
 
 

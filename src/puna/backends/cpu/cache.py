@@ -8,15 +8,13 @@ import numpy as np
 from puna.backends.cpu.calls import Buffer, Matrix, kernel
 from puna.backends.cpu.lowering import Lowering, lower
 from puna.backends.cpu.target import Target
+from puna.backends.shared.cache import HALF_GROUP, codes_of, group_scale
 from puna.graph import ops
 from puna.graph.layout import KV_GROUP, PAGE, Head, Region
 from puna.kernels.form import F32, I8, I32, I64, U8, U16
-from puna.kernels.language import local, loop, maximum, minimum, reduce, select, vectors
-from puna.kernels.maths import nearest
+from puna.kernels.language import local, loop, maximum, minimum, reduce, vectors
+from puna.kernels.maths import within_half
 from puna.kernels.values import Index, Pointer, Records, Value
-
-_LARGEST_HALF = float(np.finfo(np.float16).max)
-_HALF_GROUP = KV_GROUP // 2
 
 
 class Paged:
@@ -43,17 +41,14 @@ class Paged:
     def write(self, name: str, token: Value, numbers: Pointer, width: int) -> None:
         bits = self.head.bits
         for at, lanes in vectors(width, self.target.lanes if bits == 16 else KV_GROUP):
-            # What is stored is always finite, so that a weight of zero cancels it.
-            x = minimum(maximum(numbers.load(at, lanes), -_LARGEST_HALF), _LARGEST_HALF)
+            x = within_half(numbers.load(at, lanes))
             if bits == 16:
                 self._put(name, token, at, self.target.narrow_half(x))
                 continue
-            high, low, half = reduce(maximum, x), reduce(minimum, x), 2 ** (bits - 1)
-            stored = self.target.narrow_half(select(high >= -low, high, low) / -half)
-            scale = self.target.widen_half(stored)
-            codes = nearest(minimum(maximum(x * select(scale != 0, 1 / scale, 0), -half), half - 1))
+            stored = self.target.narrow_half(group_scale(reduce(maximum, x), reduce(minimum, x), bits))
+            (codes,) = codes_of([x], self.target.widen_half(stored), bits)
             if bits == 4:
-                codes = codes.pick(range(_HALF_GROUP)) + 8 | codes.pick(range(_HALF_GROUP, KV_GROUP)) + 8 << 4
+                codes = codes.pick(range(HALF_GROUP)) + 8 | codes.pick(range(HALF_GROUP, KV_GROUP)) + 8 << 4
             self._put(name, token, at * bits // 8, codes.to(U8))
             self._put(f"{name} scales", token, at // KV_GROUP, stored)
 
@@ -63,8 +58,8 @@ class Paged:
     def _codes(self, name: str, token: Index, line: Value, lanes: int) -> Value:
         if self.head.bits == 8:
             return self._place(name, token, line).cast(I8).load(0, lanes).to(I32).to(F32)
-        both = self._place(name, token, (line >> 1 & -_HALF_GROUP) + (line & _HALF_GROUP - 1)).load(0, lanes).to(I32)
-        return ((both >> (line.to(I32) & _HALF_GROUP) // 4 & 15) - 8).to(F32)
+        both = self._place(name, token, (line >> 1 & -HALF_GROUP) + (line & HALF_GROUP - 1)).load(0, lanes).to(I32)
+        return ((both >> (line.to(I32) & HALF_GROUP) // 4 & 15) - 8).to(F32)
 
     def keys(self, tokens: list[Index], lanes: int) -> Iterator[tuple[Value, list[Value]]]:
         """A loop over the lines of the keys, with a vector for the tokens from each of `tokens` on."""

@@ -4,14 +4,15 @@ A routine has a plain signature and is called by address. A kernel is a routine 
 number; its other arguments are stored in a table. In both, keyword arguments are fixed when it is compiled.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends.cpu.target import Target
+from puna.backends.shared.arguments import leaves, mapped
 from puna.kernels.cache import ObjectCache
 from puna.kernels.form import ADDRESS, I64, U8, Function, Type
 from puna.kernels.language import trace
@@ -109,62 +110,61 @@ class Matrix:
         return self._start + self._stride * (row.to(I64) if isinstance(row, Value) else row)
 
 
-def _kind(argument: Any) -> Any:
-    """All that a kernel's code depends on in an argument."""
-    if isinstance(argument, list | tuple):
-        return [_kind(item) for item in argument]
-    if isinstance(argument, Buffer) or (isinstance(argument, np.ndarray) and argument.ndim == 2):
-        return "matrix", argument.dtype.descr
-    if isinstance(argument, np.ndarray):
-        return "array", argument.dtype.descr
-    return None if argument is None else "routine" if isinstance(argument, Routine) else "integer"
+class _Passing(NamedTuple):
+    """How an argument goes through a kernel's table."""
+
+    kind: Any  # all that the kernel's code depends on
+    store: Callable[[Library], list[int]]  # gives its slots, once buffers have their places
+    receive: Callable[[Iterator[Pointer], Value], Any]  # reads those in the kernel, given the thread's number
 
 
-def _flatten(argument: Any) -> list[Any]:
-    nested = isinstance(argument, list | tuple)
-    return [leaf for item in argument for leaf in _flatten(item)] if nested else [argument]
+def _passing(argument: Any) -> _Passing:
+    match argument:
+        case None:
+            return _Passing(None, lambda _: [], lambda slots, _: None)
+        case Routine():
+            return _Passing(
+                "routine", lambda library: [library.address(argument)], lambda slots, _: _next(slots).address
+            )
+        case Buffer(rows, dtype, offset):
+            return _as_matrix(dtype, lambda _: [rows.address + offset, rows.thread_stride, rows.row_stride])
+        case np.ndarray(ndim=2):
+            return _as_matrix(argument.dtype, lambda _: [argument.ctypes.data, 0, argument.strides[0]])
+        case np.ndarray():
+            return _as_array(argument)
+        case _:
+            return _Passing("integer", lambda _: [int(argument)], lambda slots, _: next(slots)[0])
 
 
-def _receive(argument: Any, slots: Iterator[Pointer], thread: Value) -> Any:
-    """An argument as a kernel sees it. `Call.slots` stores what this reads."""
-    if isinstance(argument, list):
-        return [_receive(item, slots, thread) for item in argument]
-    if isinstance(argument, tuple):
-        return type(argument)(*_receive(list(argument), slots, thread))
-    if argument is None:
-        return None
-    if not isinstance(argument, Buffer | np.ndarray | Routine):
-        return next(slots)[0]
-    start = next(slots).follow(0, U8)
-    if isinstance(argument, Routine):
-        return start.address
-    if isinstance(argument, Buffer) or argument.ndim == 2:
-        return Matrix(start + next(slots)[0] * thread, next(slots)[0], argument.dtype)
-    return Records(start.op, argument.dtype) if argument.dtype.names else start.cast(element_of(argument.dtype))
+def _next(slots: Iterator[Pointer]) -> Pointer:
+    return next(slots).follow(0, U8)
+
+
+def _as_matrix(dtype: np.dtype[Any], store: Callable[[Library], list[int]]) -> _Passing:
+    """The slots are an address, the bytes from one thread's rows to the next's, and those from row to row."""
+
+    def receive(slots: Iterator[Pointer], thread: Value) -> Matrix:
+        return Matrix(_next(slots) + next(slots)[0] * thread, next(slots)[0], dtype)
+
+    return _Passing(("matrix", dtype.descr), store, receive)
+
+
+def _as_array(array: NDArray[Any]) -> _Passing:
+    def receive(slots: Iterator[Pointer], thread: Value) -> Records | Pointer:
+        start = _next(slots)
+        return Records(start.op, array.dtype) if array.dtype.names else start.cast(element_of(array.dtype))
+
+    return _Passing(("array", array.dtype.descr), lambda _: [array.ctypes.data], receive)
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
     routine: Routine
-    arguments: Sequence[Any]  # flat
-
-    @property
-    def storages(self) -> list[Storage]:
-        return [argument.storage for argument in self.arguments if isinstance(argument, Buffer)]
+    storages: list[Storage]  # of the buffers among its arguments
+    arguments: list[_Passing]  # flat; they keep the arrays alive
 
     def slots(self, library: Library) -> list[int]:
-        slots = []
-        for argument in self.arguments:
-            if isinstance(argument, Buffer):
-                place = argument.storage
-                slots += [place.address + argument.offset, place.thread_stride, place.row_stride]
-            elif isinstance(argument, np.ndarray):
-                slots += (
-                    [argument.ctypes.data, 0, argument.strides[0]] if argument.ndim == 2 else [argument.ctypes.data]
-                )
-            elif argument is not None:
-                slots.append(library.address(argument) if isinstance(argument, Routine) else int(argument))
-        return slots
+        return [slot for argument in self.arguments for slot in argument.store(library)]
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., Call]:
@@ -178,10 +178,15 @@ def kernel(function: Callable[..., None]) -> Callable[..., Call]:
         def traced(target: Target) -> Function:
             def body(table: Value, tile: Value, thread: Value) -> None:
                 slots = (Pointer(table.op, I64) + i for i in range(1 << 16))
-                function(target, tile, *_receive(list(arguments), slots, thread), **fixed)
+                received = mapped(arguments, lambda leaf: _passing(leaf).receive(slots, thread))
+                function(target, tile, *received, **fixed)
 
             return trace(body, [ADDRESS, I64, I64])
 
-        return Call(Routine(_key(function, _kind(arguments), fixed), traced), _flatten(arguments))
+        flat = leaves(arguments)
+        passed = [_passing(leaf) for leaf in flat]
+        kinds = (argument.kind for argument in passed)
+        key = _key(function, mapped(arguments, lambda _: next(kinds)), fixed)
+        return Call(Routine(key, traced), [leaf.storage for leaf in flat if isinstance(leaf, Buffer)], passed)
 
     return bind

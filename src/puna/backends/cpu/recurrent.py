@@ -55,7 +55,9 @@ def _convolve(
     for piece in loop(tile % tiles * together, (tile % tiles + 1) * together):
         with when(piece < pieces):
             at = piece * lanes
-            filter = Filter(taps, length, width, at, lanes)
+            before = _saved(slots, run.slot, offset) + at
+            earlier = [Var(select(run.slot == NONE, 0.0, before.load(i * width, lanes))) for i in range(length - 1)]
+            filter = Filter(taps, width, at, lanes, earlier)
             filter.run(out, x, run, tokens.__getitem__, lambda slot: _saved(slots, slot, offset))
 
 

@@ -267,7 +267,7 @@ def _lower_supplied(op: ops.Supplied, to: Lowering, others: Buffer | None = None
 
 @lower.register
 def _lower_given(op: ops.Given, to: Lowering) -> Buffer:
-    return to.each_row(_join, [to.step.states[:, op.column :]], widths=(to.value.width,))
+    return to.each_row(_join, [getattr(to.step, op.array)[:, op.column :]], widths=(to.value.width,))
 
 
 @lower.register

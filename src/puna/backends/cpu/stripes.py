@@ -41,17 +41,20 @@ class _Panel(NamedTuple):
     tiles: _Tiles
 
 
-def _routines(to: Lowering, tile: Callable[..., Routine], most: int, **fixed: Any) -> NDArray[np.int64]:
-    return to.once((tile, *fixed.values()), lambda: to.addresses(tile(**fixed, tokens=n + 1) for n in range(most)))
+def _routines(to: Lowering, tile: Callable[..., Routine], counts: range, **fixed: Any) -> NDArray[np.int64]:
+    """Only the tiles for these numbers of tokens are compiled."""
+
+    def compiled() -> NDArray[np.int64]:
+        return np.pad(to.addresses(tile(**fixed, tokens=count) for count in counts), (counts.start - 1, 0))
+
+    return to.once((tile, counts, *fixed.values()), compiled)
 
 
 def _panel(to: Lowering, weight: Weight, tokens: int) -> _Panel:
-    format = weight.tensor.format
+    format, most = weight.tensor.format, to.target.integer_tile.tokens
     shape = tiles.Product.for_format(to.target, format)
-    routines, groups = (
-        _routines(to, tiles.panel_tile, to.target.integer_tile.tokens, shape=shape),
-        shape.activations.groups,
-    )
+    fewest = min(count // -(-count // most) for count in range(tokens, tokens + most))  # that a pass is left with
+    routines, groups = _routines(to, tiles.panel_tile, range(fewest, most + 1), shape=shape), shape.activations.groups
     scratch = buffer(0, weight.blocks * groups * shape.panel_words * weight.height)
     return _Panel(tokens, scratch, tiles.unpack_panel(format=format), _Tiles(routines, groups * shape.prefetches))
 
@@ -75,7 +78,7 @@ class Stripes(NamedTuple):
         target, format = to.target, weight.tensor.format
         most, unpacks_from = tile_of(target, format.quantized).tokens, tiles.panel_tokens(target, format)
         tile = tiles.packed_tile if format.quantized else tiles.float_tile
-        routines = _routines(to, tile, min(most, unpacks_from - 1) if unpacks_from else most, format=format)
+        routines = _routines(to, tile, range(1, min(most + 1, unpacks_from or most + 1)), format=format)
         in_file = weight.stripes is None
         return cls(
             rows=weight.rows,

@@ -1,6 +1,5 @@
 """A model's matrices, repacked into memory or left in their file."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -25,11 +24,11 @@ class Weight:
 
     @property
     def experts(self) -> int:
-        return math.prod(self.tensor.shape[:-2])
+        return self.tensor.matrices
 
     @property
     def rows(self) -> int:
-        return math.prod(self.tensor.shape[-2:-1])
+        return self.tensor.rows
 
     @property
     def blocks(self) -> int:

@@ -4,8 +4,8 @@ from typing import Any, Literal, NamedTuple
 
 from puna.backends.gpu.calls import Buffer, Matrix, kernel
 from puna.backends.gpu.lowering import Lowering
+from puna.backends.gpu.packing import RUN
 from puna.backends.gpu.team import Team, tree
-from puna.backends.gpu.weights import RUN
 from puna.kernels.form import F32, I32, U32
 from puna.kernels.language import maximum, minimum, select, when, zeros
 from puna.kernels.maths import nearest
@@ -33,9 +33,8 @@ class Activations(NamedTuple):
 
     @property
     def part_words(self) -> int:
-        return {"codes": self.padded // 4 + 2 * self.padded // RUN, "floats": self.padded, "halves": self.padded // 2}[
-            self.form
-        ]
+        words = {"codes": self.padded // 4 + 2 * self.padded // RUN, "floats": self.padded, "halves": self.padded // 2}
+        return words[self.form]
 
     def part(self, row: Index, choice: Index) -> Words:
         return self.rows[row] + choice * self.part_words if self.parts > 1 else self.rows[row]

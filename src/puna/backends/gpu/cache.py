@@ -2,23 +2,19 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from puna.backends.gpu.calls import Buffer, Matrix, kernel
 from puna.backends.gpu.descriptor import Descriptor
 from puna.backends.gpu.lowering import Lowering, lower
 from puna.backends.gpu.state import head_words, planes_of
 from puna.backends.gpu.team import Team, tree
+from puna.backends.shared.cache import HALF_GROUP, codes_of, group_scale
 from puna.graph import ops
 from puna.graph.layout import KV_GROUP, PAGE, Head, Region
 from puna.kernels.form import F32, I32, U32
-from puna.kernels.language import maximum, minimum, select
-from puna.kernels.maths import half_bits, nearest
+from puna.kernels.language import maximum, minimum
+from puna.kernels.maths import half_bits, within_half
 from puna.kernels.threads import QUAD, Words, four_bytes, half_of
 from puna.kernels.values import Index, Value
-
-_LARGEST_HALF = float(np.finfo(np.float16).max)
-_HALF_GROUP = KV_GROUP // 2
 
 
 class Paged:
@@ -32,19 +28,15 @@ class Paged:
 
     def write(self, name: str, token: Value, line: Value, numbers: list[Value]) -> None:
         """Two numbers, or one group if the cache is quantized."""
-        # What is stored is always finite, so that a weight of zero cancels it.
-        numbers = [minimum(maximum(x, -_LARGEST_HALF), _LARGEST_HALF) for x in numbers]
+        numbers = [within_half(x) for x in numbers]
         if self._bits == 16:
             self._word(name, token, line // 2)[0] = half_bits(numbers[0]) | half_bits(numbers[1]) << 16
             return
-        high, low, half = tree(maximum, numbers), tree(minimum, numbers), 2 ** (self._bits - 1)
-        self._word(f"{name} scales", token, line // KV_GROUP)[0] = stored = half_bits(
-            select(high >= -low, high, low) * (-1 / half)
-        )
-        inverse = select(half_of(stored) != 0, 1 / half_of(stored), 0)
-        codes = [nearest(minimum(maximum(x * inverse, -half), half - 1)).view(U32) for x in numbers]
+        stored = half_bits(group_scale(tree(maximum, numbers), tree(minimum, numbers), self._bits))
+        self._word(f"{name} scales", token, line // KV_GROUP)[0] = stored
+        codes = [code.view(U32) for code in codes_of(numbers, half_of(stored), self._bits)]
         if self._bits == 4:
-            codes = [a + 8 | b + 8 << 4 for a, b in zip(codes, codes[_HALF_GROUP:])]
+            codes = [a + 8 | b + 8 << 4 for a, b in zip(codes, codes[HALF_GROUP:])]
         for i in range(0, len(codes), 4):
             self._word(name, token, line * self._bits // 32 + i // 4)[0] = four_bytes(codes[i : i + 4])
 
@@ -53,12 +45,12 @@ class Paged:
         if self._bits == 16:
             place = self._word(name, token, line // 2)
             return [half_of(word, i) for word in (place.quad(0) if count == 2 * QUAD else [place[0]]) for i in (0, 1)]
-        byte = line if self._bits == 8 else line // KV_GROUP * _HALF_GROUP + line % _HALF_GROUP
+        byte = line if self._bits == 8 else line // KV_GROUP * HALF_GROUP + line % HALF_GROUP
         words = [self._word(name, token, byte // 4 + i).cast(I32)[0] >> byte % 4 * 8 for i in range(-(-count // 4))]
         if self._bits == 8:
             codes = [words[i // 4] << 24 - i % 4 * 8 >> 24 for i in range(count)]
         else:
-            codes = [(words[i // 4] >> (line & _HALF_GROUP) // 4 + i % 4 * 8 & 15) - 8 for i in range(count)]
+            codes = [(words[i // 4] >> (line & HALF_GROUP) // 4 + i % 4 * 8 & 15) - 8 for i in range(count)]
         scale = half_of(self._word(f"{name} scales", token, line // KV_GROUP)[0])
         return [code.to(F32) * scale for code in codes]
 

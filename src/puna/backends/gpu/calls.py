@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from puna.backends.gpu.device import Block
+from puna.backends.shared.arguments import leaves, mapped
 from puna.kernels.form import F32, Op, Type
 from puna.kernels.threads import Words
 from puna.kernels.values import Index
@@ -40,19 +41,12 @@ class Matrix:
 
 
 def replaced(argument: Any, change: Callable[[Buffer], Any]) -> Any:
-    """An argument with each buffer in it changed, however deep in lists and tuples."""
-    if isinstance(argument, Buffer):
-        return change(argument)
-    if not isinstance(argument, list | tuple):
-        return argument
-    items = [replaced(item, change) for item in argument]
-    return type(argument)(*items) if hasattr(argument, "_fields") else type(argument)(items)
+    """An argument with each buffer in it changed."""
+    return mapped(argument, lambda leaf: change(leaf) if isinstance(leaf, Buffer) else leaf)
 
 
 def blocks_in(argument: Any) -> list[Block]:
-    found: list[Block] = []
-    replaced(argument, lambda buffer: found.append(buffer.block))
-    return found
+    return [leaf.block for leaf in leaves(argument) if isinstance(leaf, Buffer)]
 
 
 class Call(NamedTuple):

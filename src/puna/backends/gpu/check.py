@@ -1,12 +1,11 @@
 """Check a GPU against the reference, since no project can try every card and driver."""
 
-from collections.abc import Iterable, Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends import Backend
 from puna.backends.cases import CASES, Case, Trial
+from puna.backends.cases.agreement import worst_error
 from puna.backends.cases.rig import Rig
 from puna.backends.gpu import GpuBackend
 from puna.backends.gpu.device import Device
@@ -21,21 +20,19 @@ _STEPS = [[range(70), range(3)], [range(70, 71)]]
 _WRONG = 2e-3  # a relative error that rounding cannot explain, not even to float16
 
 
-def worst_error(case: Case, device: Device, steps: Iterable[Sequence[range]]) -> float:
-    trials = Trial(case, GpuBackend(device)), Trial(case, ReferenceBackend())
-    results = ([trial.run(spans) for trial in trials] for spans in steps)
-    return float(np.max([np.linalg.norm(ours - right) / np.linalg.norm(right) for ours, right in results]))
-
-
 def _logits(rig: Rig) -> Value:
-    logits = Value(ops.Select(), (rig.input(700, 3),), 700, Rows.OUTPUTS)
+    vocabulary = rig.size(700, 32000)
+    logits = Value(ops.Select(), (rig.input(vocabulary, 3),), vocabulary, Rows.OUTPUTS)
     rig.stores.append(derive(ops.Sample(), logits, width=0))
     return logits
 
 
+SAMPLE = Case("Sample", "", _logits)
+
+
 def draws(backend: Backend) -> NDArray[np.int32]:
     """Tokens picked greedily, and with the usual cuts."""
-    trial = Trial(Case("Sample", "", _logits), backend)
+    trial = Trial(SAMPLE, backend)
     rows, settings = trial.prepare([range(3), range(9)]), trial.step.sampling[:2]
     settings[["sample", "top_k", "top_p", "min_p", "typical_p", "repeat_penalty"]] = 1, 40, 0.95, 0.05, 1, 1
     settings["temperature"], trial.step.outputs["random"][:rows] = [0, 1.5], np.arange(rows) << 29
@@ -44,7 +41,8 @@ def draws(backend: Backend) -> NDArray[np.int32]:
 
 
 def verify(device: Device) -> None:
-    wrong = [repr(c) for c in CASES if repr(c) in _CHECKS and not worst_error(c, device, _STEPS) <= _WRONG]
+    cases = (case for case in CASES if repr(case) in _CHECKS)
+    wrong = [repr(case) for case in cases if not worst_error(case, GpuBackend(device), _STEPS) <= _WRONG]
     wrong += ["Sample"] * (not np.array_equal(draws(GpuBackend(device)), draws(ReferenceBackend())))
     if wrong:
         raise DeviceError(f"{device.name} gives wrong results ({', '.join(wrong)}); update its driver")

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
@@ -9,10 +10,10 @@ import numpy as np
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
-from puna.backends.gpu.device import LARGEST_BLOCK, Launch, Traits, out_of_memory
+from puna.backends.gpu.device import LARGEST_BLOCK, Launch, Traits, opened, out_of_memory
 from puna.errors import DeviceError
 from puna.kernels.cache import ObjectCache
-from puna.kernels.llvm_text import ENTRY
+from puna.kernels.form import ENTRY
 from puna.kernels.native import LLVM_VERSION
 from puna.kernels.ptx import OLDEST, compile_ptx
 from puna.kernels.threads import Kernel
@@ -43,7 +44,7 @@ def devices() -> list["CudaDevice"]:
         raise DeviceError(
             "NVIDIA's driver is not installed; install it, or use the device 'webgpu' or 'cpu'"
         ) from error
-    return [_open(number) for number in range(_call("cuDeviceGetCount"))]
+    return opened(_open, range(_call("cuDeviceGetCount")))
 
 
 @cache
@@ -69,7 +70,7 @@ class CudaDevice:
         if (capability := tuple(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))) < OLDEST:
             has, needs = (".".join(map(str, version)) for version in (capability, OLDEST))
             raise DeviceError(f"{card} has compute capability {has}, and puna needs {needs}; use the device 'webgpu'")
-        self.traits, self.largest_block = Traits(threads=1024, tensor_cores=True), LARGEST_BLOCK
+        self.traits, self.largest_block = Traits(threads=1024, arrays=32, tensor_cores=True), LARGEST_BLOCK
         self.shares_memory, self.imitated = bool(self._attribute("INTEGRATED")), False
         self._cache = ObjectCache(f"LLVM {LLVM_VERSION} for PTX")
         self._functions: dict[str, tuple[Any, int]] = {}
@@ -82,28 +83,29 @@ class CudaDevice:
     def _context(self) -> Any:
         return _call("cuDevicePrimaryCtxRetain", self._device)
 
-    def _call(self, function: str, *arguments: Any) -> Any:
-        """From any thread, whose own context is left as it was."""
-        _call("cuCtxPushCurrent", self._context)
+    def _call(self, function: str, *arguments: Any, size: int = 0) -> Any:
+        """From any thread, whose own context is left as it was. Contexts, kernels and graphs take memory too."""
         try:
-            return _call(function, *arguments)
-        finally:
-            _call("cuCtxPopCurrent")
-
-    def end(self, function: str, handle: Any) -> None:
-        self._call("cuStreamSynchronize", _STREAM)  # commands may still be using it
-        self._call(function, handle)
-
-    def free_memory(self) -> int:
-        return self._call("cuMemGetInfo")
-
-    def allocate(self, size: int) -> _Owned:
-        try:
-            memory = _Owned(self, int(self._call("cuMemAlloc", size)), "cuMemFree")
+            _call("cuCtxPushCurrent", self._context)
+            try:
+                return _call(function, *arguments)
+            finally:
+                driver.cuCtxPopCurrent()
         except _Failure as error:
             if error.status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 raise out_of_memory(self.name, size) from error
             raise
+
+    def end(self, function: str, handle: Any) -> None:
+        with suppress(DeviceError):  # after a kernel's fault, which has been reported, every call fails
+            self._call("cuStreamSynchronize", _STREAM)  # commands may still be using it
+            self._call(function, handle)
+
+    def free_memory(self, enough: int | None = None) -> int:
+        return self._call("cuMemGetInfo")
+
+    def allocate(self, size: int) -> _Owned:
+        memory = _Owned(self, int(self._call("cuMemAlloc", size, size=size)), "cuMemFree")
         self._call("cuMemsetD8", memory.handle, 0, size)
         return memory
 

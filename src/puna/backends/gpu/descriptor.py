@@ -92,12 +92,12 @@ class Uploader:
         for name, count in (("tokens", tokens), ("outputs", outputs), ("runs", runs), ("sampling", runs)):
             fixed[name][:count] = getattr(step, name)[:count]
         parts = [fixed.reshape(1).view(np.int32), *(table[:runs].ravel() for table in step.pages)]
-        self._add_extras(parts, step.sampling[:runs], step.outputs[:outputs])
+        self._add_extras(parts, runs, outputs)
         words = np.concatenate(parts)
         self._heap.grow(self._block, words.nbytes, self._heap.device.largest_block)
         self._heap.device.write(self._block.handle, 0, words)
 
-    def _add_extras(self, parts: list[NDArray[np.int32]], settings: NDArray[Any], outputs: NDArray[Any]) -> None:
+    def _add_extras(self, parts: list[NDArray[np.int32]], runs: int, outputs: int) -> None:
         step, end = self._step, sum(map(len, parts))
 
         def add(name: str, run: int | slice, array: NDArray[Any]) -> None:
@@ -105,15 +105,7 @@ class Uploader:
             parts.append(np.resize(array, -(-array.nbytes // 4) * 4 // array.itemsize).view(np.int32))
             self._fixed["extras"][name][run], end = end, end + len(parts[-1])
 
-        if settings["masked"].any():
-            add("masks", slice(None), step.masks[: len(outputs)])
-        penalized = (settings["repeat_penalty"] != 1) | (settings["dry_multiplier"] != 0)
-        penalized |= (settings["presence_penalty"] != 0) | (settings["frequency_penalty"] != 0)
-        for run in np.flatnonzero((penalized | (settings["biases"] > 0)) & (settings["sample"] != 0)).tolist():
-            add("bias_ids", run, step.bias_ids[run, : settings["biases"][run]])
-            add("bias_values", run, step.bias_values[run, : settings["biases"][run]])
-            if penalized[run]:
-                seen = outputs["seen"][step.tokens["run"][outputs["token"]] == run]
-                add("history", run, step.history[run, : seen.max(initial=0)])
-            if settings["dry_multiplier"][run]:
-                add("breakers", run, step.breakers[run])
+        if step.sampling["masked"][:runs].any():
+            add("masks", slice(None), step.masks[:outputs])
+        for name, run, columns in step.sampler_inputs():
+            add(name, run, getattr(step, name)[run, columns])

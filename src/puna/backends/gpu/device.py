@@ -1,25 +1,27 @@
 """All that the GPU back end asks of a driver."""
 
-from collections.abc import Callable, Hashable, Sequence
+import logging
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
-from puna.errors import ResourceError
+from puna.errors import DeviceError, ResourceError
 from puna.kernels.threads import Kernel
 
 LARGEST_BLOCK = (2 << 30) - 256  # bytes; every API takes this much, and its words are counted in 32 bits
-MOST_ARRAYS = 16  # that one kernel is given, besides its tables
 MOST_TEAMS = 65535  # along an axis
 
 Grid = tuple[int, int, int]
+Opened = TypeVar("Opened")
 
 
 class Traits(NamedTuple):
     """All that kernels depend on in a device."""
 
     threads: int  # in the largest team
+    arrays: int  # that a kernel may have besides its tables; at least 7
     tensor_cores: bool
 
 
@@ -39,7 +41,8 @@ class Device(Protocol):
     shares_memory: bool  # with the processor
     imitated: bool  # by a driver that runs on the processor
 
-    def free_memory(self) -> int: ...
+    def free_memory(self, enough: int | None = None) -> int:
+        """A driver that must take memory to learn this stops at `enough`."""
 
     def allocate(self, size: int) -> Any:
         """A handle to zeroed memory, which is freed with the handle."""
@@ -60,9 +63,25 @@ class Device(Protocol):
         """A function that starts these launches, one after another, each time that it is called."""
 
 
-def out_of_memory(device: str, size: int) -> ResourceError:
+def opened(open: Callable[[Any], Opened], cards: Iterable[Any]) -> list[Opened]:
+    """One that cannot be used, such as an old card that drives the display, is an error only if there is no other."""
+    found, errors = [], []
+    for card in cards:
+        try:
+            found.append(open(card))
+        except DeviceError as error:
+            errors.append(error)
+    if errors and not found:
+        raise errors[0]
+    for problem in errors:
+        logging.getLogger("puna").warning("a GPU is left out: %s", problem)
+    return found
+
+
+def out_of_memory(device: str, size: int = 0) -> ResourceError:
+    lack = f", and lacks another {-(-size >> 20)} MiB" if size else ""
     return ResourceError(
-        f"{device} has run out of memory, and lacks another {-(-size >> 20)} MiB; "
+        f"{device} has run out of memory{lack}; "
         "close other programs that use it, or set a smaller context or gpu_memory"
     )
 

@@ -10,9 +10,10 @@ from puna.backends.gpu.activations import Activations, prepared
 from puna.backends.gpu.calls import ANY_SIZE, Buffer, Matrix, kernel
 from puna.backends.gpu.descriptor import Descriptor
 from puna.backends.gpu.lowering import Lowering, lower
+from puna.backends.gpu.packing import RUN, STRIPE, Chunk
 from puna.backends.gpu.team import Team
 from puna.backends.gpu.tiles import Shape, tile_product
-from puna.backends.gpu.weights import RUN, STRIPE, Chunk, padded_rows
+from puna.backends.gpu.weights import padded_rows
 from puna.gguf import Tensor
 from puna.graph import ops
 from puna.graph import value as symbolic

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends.gpu.descriptor import PARTIALS, bucket
-from puna.backends.gpu.device import Block
+from puna.backends.gpu.device import Block, Launch
 from puna.backends.gpu.lowering import Lowering, Transfer
+from puna.backends.gpu.schedule import Planned
 from puna.graph.step import MAX_RUNS
 from puna.graph.value import Rows
 
@@ -18,6 +19,7 @@ class GpuProgram:
         self._to, self._heap, self._step, self._result = to, to.heap, to.host, result
         self._homes = to.schedule.homes({transfer.block for transfer in (*to.uploads, *to.downloads)})
         self._memory: dict[Block, Block] = {}
+        self._planned: dict[tuple[int, int], list[Planned]] = {}
         self._recorded: dict[tuple[int, int], Callable[[], None]] = {}
         self._moves = 0
         self._make_room(bucket(PARTIALS, to.host.capacity), bucket(MAX_RUNS, to.host.capacity))
@@ -44,16 +46,18 @@ class GpuProgram:
         return self._result
 
     def recorded(self, tokens: int, outputs: int) -> Callable[[], None]:
-        """The launches for buckets of these sizes."""
-        if (tokens, outputs) not in self._recorded:
+        """The launches for buckets of these sizes. They are recorded again whenever a block has grown."""
+        if (sizes := (tokens, outputs)) not in self._planned:
             self._make_room(tokens, outputs)
+            self._planned[sizes] = list(self._to.schedule.launches({Rows.TOKENS: tokens, Rows.OUTPUTS: outputs}))
         if self._moves != self._heap.moves:
             self._recorded, self._moves = {}, self._heap.moves
-        if (tokens, outputs) not in self._recorded:
-            schedule, sizes = self._to.schedule, {Rows.TOKENS: tokens, Rows.OUTPUTS: outputs}
-            launches = [schedule.launch(stage, sizes[stage.rows], self._handle) for stage in schedule.stages]
-            self._recorded[tokens, outputs] = self._heap.device.record([launch for launch in launches if launch])
-        return self._recorded[tokens, outputs]
+        if sizes not in self._recorded:
+            launches = [
+                Launch(kernel, [*map(self._handle, blocks)], grid) for kernel, blocks, grid in self._planned[sizes]
+            ]
+            self._recorded[sizes] = self._heap.device.record(launches)
+        return self._recorded[sizes]
 
     def _handle(self, block: Block) -> object:
         return (self._memory[self._homes[block]] if block in self._homes else block).handle

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 from puna.backends.gpu.calls import Buffer, Matrix, kernel
 from puna.backends.gpu.descriptor import Descriptor
 from puna.backends.gpu.lowering import Lowering, lower
+from puna.backends.gpu.rows import in_few_blocks
 from puna.backends.gpu.team import Team, power_of_two, tree
 from puna.backends.shared.recurrent import Filter, rows_of
 from puna.graph.keepers import slot_span
 from puna.graph.recurrent import Convolve, Recur
 from puna.graph.step import MAX_RUNS, NONE
-from puna.kernels.language import fma, maximum, minimum, return_if, select, when
+from puna.kernels.form import F32
+from puna.kernels.language import fma, minimum, return_if, select, when, zeros
 from puna.kernels.maths import exp
 from puna.kernels.threads import Words, team_number
 from puna.kernels.values import Value, Var
@@ -21,13 +23,24 @@ _THREADS = 128
 _MOST_LINES = 32  # of a state's column, in one thread
 
 
+def _initial(slots: Matrix, slot: Value, cells: list[Value]) -> list[Var]:
+    """Some numbers of the state that a run starts from."""
+    state = [Var(zeros(F32)) for _ in cells]
+    with when(slot != NONE):
+        for number, cell in zip(state, cells):
+            number.set(slots[slot][cell])
+    return state
+
+
 @kernel
 def _convolve(
     team: Team, out: Matrix, x: Matrix, taps: Matrix, slots: Matrix, step: Descriptor, length: int, width: int
 ) -> None:
     at = team_number(1) * team.threads + team.thread
     return_if((team_number(0) >= step.header.runs) | (at >= width))
-    Filter(taps, length, width, at, 1).run(out, x, step.run(team_number(0)), step.token, lambda n: slots[maximum(n, 0)])
+    run = step.run(team_number(0))
+    earlier = _initial(slots, run.slot, [at + i * width for i in range(length - 1)])
+    Filter(taps, width, at, 1, earlier).run(out, x, run, step.token, slots.__getitem__)
 
 
 @lower.register
@@ -69,7 +82,7 @@ def _recur(team: Team, out: Matrix, inputs: list[Matrix], slots: Matrix, step: D
     # Only a thread's last line can be past the end. It repeats another, and counts for nothing.
     lines, whole = [*wanted[:-1], minimum(wanted[-1], key_width - 1)], wanted[-1] < key_width
     cells = [(head * key_width + line) * value_width + column for line in lines]
-    state = [Var(select(run.slot == NONE, 0.0, slots[maximum(run.slot, 0)][cell])) for cell in cells]
+    state = _initial(slots, select(real, run.slot, NONE), cells)
 
     def weighted(weights: Words) -> Value:
         terms = [number * weights[line] for number, line in zip(state, lines)]
@@ -105,7 +118,8 @@ def _lower_recur(op: Recur, to: Lowering, *inputs: Buffer) -> Buffer:
     _, keys, values, decays, count, *_ = (x.width for x in to.value.inputs)
     out, rates = to.rows(), None if op.rates is None else to.constant(op.rates.ravel())
     heads = _Heads(op.key_width, values // count, decays // count, count * op.key_width // keys, op.delta, rates)
-    call = _recur(out, list(inputs), to.state.slots(slot_span(to.value)), to.step, heads)
+    slots = to.state.slots(slot_span(to.value))
+    call = _recur(out, in_few_blocks(to, inputs, others=4 if rates else 3), slots, to.step, heads)
     across = -(-heads.value_width // heads.columns)
     to.schedule.spread(to.kind, call, heads.hands * heads.columns, lambda size: (min(size, MAX_RUNS), count, across))
     return out

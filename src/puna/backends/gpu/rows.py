@@ -1,7 +1,7 @@
 """Operations that work on one row at a time, with a team for each row."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -40,7 +40,7 @@ def _map(team: Team, row: Value, out: Matrix, inputs: list[Matrix], formula: For
 
 @lower.register
 def _lower_map(op: Map, to: Lowering, *inputs: Buffer) -> Buffer:
-    return to.each_row(_map, list(inputs), op.formula, [x.width for x in to.value.inputs])
+    return to.each_row(_map, in_few_blocks(to, inputs, others=2), op.formula, [x.width for x in to.value.inputs])
 
 
 @kernel
@@ -62,12 +62,26 @@ def _copy(team: Team, row: Value, out: Matrix, x: Matrix, width: int) -> None:
         out[row][at] = x[row][at]
 
 
+def _side_by_side(to: Lowering, parts: Sequence[Buffer], widths: list[int]) -> list[Buffer]:
+    """Copies of some buffers, in one block."""
+    out = to.rows(sum(widths))
+    copies = [out + sum(widths[:i]) for i in range(len(parts))]
+    for copy, part, width in zip(copies, parts, widths):
+        to.chain(_copy(copy, part, width))
+    return copies
+
+
+def in_few_blocks(to: Lowering, inputs: Sequence[Buffer], others: int) -> list[Buffer]:
+    """The value's inputs, for a kernel that has some other arrays. Any that are too many are copied to one."""
+    room, widths = to.traits.arrays - others, [x.width for x in to.value.inputs]
+    if len({x.block for x in inputs}) <= room:
+        return list(inputs)
+    return [*inputs[: room - 1], *_side_by_side(to, inputs[room - 1 :], widths[room - 1 :])]
+
+
 @lower.register
 def _join(op: ops.Join, to: Lowering, *parts: Buffer) -> Buffer:
-    out, widths = to.rows(), [part.width for part in to.value.inputs]
-    for i, part in enumerate(parts):
-        to.chain(_copy(out + sum(widths[:i]), part, widths[i]))
-    return out
+    return _side_by_side(to, parts, [part.width for part in to.value.inputs])[0]
 
 
 @kernel
@@ -264,7 +278,7 @@ def _lower_supplied(op: ops.Supplied, to: Lowering, others: Buffer | None = None
 
 @lower.register
 def _given(op: ops.Given, to: Lowering) -> Buffer:
-    return to.uploaded(to.host.states[:, op.column : op.column + to.value.width])
+    return to.uploaded(getattr(to.host, op.array)[:, op.column : op.column + to.value.width])
 
 
 @lower.register

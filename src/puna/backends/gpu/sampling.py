@@ -1,6 +1,7 @@
 """Sampling, with a team for each row. Tokens are dealt to its threads, and each keeps a list of its own candidates."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from puna.kernels.threads import Fields, Words, barrier, team_number
 from puna.kernels.values import Value, Var, constant
 
 _TEAMS = 32  # which take the rows in turn, since each needs scratch for several vocabularies
-_SCRATCH = F32, I32, F32, F32, I32
+_SCRATCH = 5  # rows of the size of the vocabulary, for each team
 
 
 class _Candidates(Candidates):
@@ -60,7 +61,10 @@ class _Hands(_Candidates):
 
 
 class _Rows(NamedTuple):
-    """What the sampler writes: results for each output, and then scratch for each team."""
+    """What the sampler writes: results for each output, and then scratch for each team.
+
+    Scratch is in few blocks, since a kernel may have only eight arrays.
+    """
 
     picks: Any
     top_ids: Any
@@ -120,7 +124,8 @@ def _adjust(team: Team, logits: Words, marks: Words, step: Descriptor, row: Valu
 
 
 def _sample_row(team: Team, out: _Rows, raw: Words, step: Descriptor, row: Value, vocabulary: int) -> None:
-    logits, kept_ids, kept_logits, weights, marks = (scratch[team_number(0)] for scratch in out[3:])
+    # That is the team's number. Given it directly, ptxas computes all addresses before the first row, and spills them.
+    logits, kept_ids, kept_logits, weights, marks = (scratch[row % _TEAMS] for scratch in out[3:])
     settings, picked = step.sampling(step.token(step.output(row).token).run), Fields(out.picks[row], PICK, 0)
     every, left = _Candidates(team, kept_ids, logits, vocabulary), _Candidates(team, kept_ids, kept_logits, 0)
     faults, shift, token, surprise = Var(0), Var(zeros(F32)), Var(NONE), Var(zeros(F32))
@@ -151,7 +156,7 @@ def _sample(team: Team, out: _Rows, x: Matrix, step: Descriptor, vocabulary: int
 
 def scratch_bytes(graph: Graph) -> int:
     vocabularies = sum(value.inputs[0].width for value in graph.values if isinstance(value.op, ops.Sample))
-    return 4 * len(_SCRATCH) * _TEAMS * vocabularies
+    return 4 * _SCRATCH * _TEAMS * vocabularies
 
 
 @lower.register
@@ -162,7 +167,9 @@ def _lower_sample(op: ops.Sample, to: Lowering, logits: Buffer) -> None:
         return bool((host.sampling["top_logprobs"][: host.run_count[0]] > 0).any())
 
     picks = to.downloaded(host.picks.view(np.int32).reshape(len(host.picks), -1))
-    tops = (to.downloaded(array, reports) for array in (host.top_ids, host.top_logprobs))
-    out = _Rows(picks, *tops, *(to.scratch(_TEAMS, vocabulary, element) for element in _SCRATCH))
+    top_ids, top_logprobs = (to.downloaded(array, reports) for array in (host.top_ids, host.top_logprobs))
+    every, kept = (to.scratch(_TEAMS, 2 * vocabulary) for _ in range(2))
+    kept_ids, marks = replace(kept + vocabulary, element=I32), to.scratch(_TEAMS, vocabulary, I32)
+    out = _Rows(picks, top_ids, top_logprobs, every, kept_ids, kept, every + vocabulary, marks)
     threads = min(to.traits.threads, power_of_two(max(32, vocabulary // 16)))
     to.schedule.spread(to.kind, _sample(out, logits, to.step, vocabulary), threads, lambda n: (min(n, _TEAMS), 1, 1))

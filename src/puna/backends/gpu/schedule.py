@@ -1,12 +1,13 @@
 """Gather kernel calls into few launches, and give their temporary buffers memory."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from puna.backends.gpu.calls import Call, Matrix, blocks_in, replaced
 from puna.backends.gpu.descriptor import Descriptor
-from puna.backends.gpu.device import MOST_ARRAYS, Block, Device, Grid, Launch
+from puna.backends.gpu.device import Block, Device, Grid
 from puna.backends.gpu.team import SLICE, Team, power_of_two
 from puna.graph.value import Rows
 from puna.kernels.form import Op
@@ -25,13 +26,21 @@ class Temporary(Block):
 
 @dataclass(eq=False)
 class Stage:
-    """One launch. A chain has no grid of its own: a team runs all its calls on a row, one after another."""
+    """A call with a grid of its own, or a chain, in which a team runs all the calls on a row, one after another."""
 
     rows: Rows
     grid: Callable[[int], Grid] | None = None
     threads: int = 0
     calls: list[tuple[Call, int]] = field(default_factory=list)  # in a chain, each with the width of its work
     blocks: dict[Block, None] = field(default_factory=dict)
+
+
+class Planned(NamedTuple):
+    """A launch whose blocks may still move."""
+
+    kernel: Any
+    blocks: list[Block]
+    grid: Grid
 
 
 class Schedule:
@@ -42,10 +51,9 @@ class Schedule:
 
     def each_row(self, rows: Rows, call: Call, width: int) -> None:
         """Join the earliest chain that the call's inputs allow."""
-        blocks = {*blocks_in(call.arguments), self._step.words.block}
-        for number in range(max(self._written.get(block, 0) for block in blocks), len(self.stages)):
-            stage = self.stages[number]
-            if stage.grid is None and stage.rows is rows and len(stage.blocks.keys() | blocks) <= MOST_ARRAYS:
+        ready = max((self._written.get(block, 0) for block in blocks_in(call.arguments)), default=0)
+        for number in range(ready, len(self.stages)):
+            if self.stages[number].grid is None and self.stages[number].rows is rows:
                 break
         else:
             number = len(self.stages)
@@ -78,11 +86,21 @@ class Schedule:
                 free[block.rows].append(homes[block])
         return homes
 
-    def launch(self, stage: Stage, size: int, handle: Callable[[Block], object]) -> Launch | None:
-        """For a bucket of the stage's rows, if it has anything to do."""
-        calls, widths = [call for call, _ in stage.calls if size in call.sizes], {width for _, width in stage.calls}
-        if not calls:
-            return None
+    def launches(self, counts: dict[Rows, int]) -> Iterator[Planned]:
+        """For a bucket of each kind of rows. A chain is cut where it would need more arrays than a kernel may have."""
+        for stage in self.stages:
+            calls: list[Call] = []
+            for call in (call for call, _ in stage.calls if counts[stage.rows] in call.sizes):
+                arguments = self._step, [each.arguments for each in (*calls, call)]
+                if calls and len(set(blocks_in(arguments))) > self._device.traits.arrays:
+                    yield self._launch(stage, calls, counts[stage.rows])
+                    calls = []
+                calls.append(call)
+            if calls:
+                yield self._launch(stage, calls, counts[stage.rows])
+
+    def _launch(self, stage: Stage, calls: list[Call], size: int) -> Planned:
+        widths = {width for _, width in stage.calls}
         if stage.grid:
             threads, grid, sliced = stage.threads, stage.grid(size), False
         elif sliced := len(widths) == 1 and all(call.columnwise for call in calls):
@@ -112,4 +130,4 @@ class Schedule:
         fixed = replaced(arguments, lambda b: (numbers[b.block], b.stride, b.offset, b.element))
         key = repr((names, fixed, stage.rows.name, threads, sliced))
         loaded = self._device.load(key, lambda: trace_kernel(body, len(numbers), threads))
-        return Launch(loaded, [handle(block) for block in numbers], grid)
+        return Planned(loaded, list(numbers), grid)

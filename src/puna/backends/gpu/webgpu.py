@@ -9,16 +9,17 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from puna.backends.gpu.device import LARGEST_BLOCK, MOST_ARRAYS, Launch, Traits, out_of_memory
+from puna.backends.gpu.device import LARGEST_BLOCK, Launch, Traits, opened, out_of_memory
 from puna.errors import DeviceError, ResourceError
-from puna.kernels.llvm_text import ENTRY
+from puna.kernels.form import ENTRY
 from puna.kernels.threads import Kernel
 from puna.kernels.wgsl import shader
 from puna.system import available_memory
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")  # the best is first
+_BINDINGS, _MOST_BINDINGS = "max-storage-buffers-per-shader-stage", 24  # Metal may have only the 8 that WebGPU promises
 _NEEDS = {
-    "max-storage-buffers-per-shader-stage": MOST_ARRAYS + 1,
+    _BINDINGS: 8,
     "max-compute-workgroup-storage-size": 32 << 10,
     "max-compute-invocations-per-workgroup": 256,
 }
@@ -26,7 +27,8 @@ _SIZES = ("max-storage-buffer-binding-size", "max-buffer-size")
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _SUBMITTED_TOGETHER = 32  # launches; the GPU starts on these while the next are encoded
 _STAGED = 256 << 20  # bytes of uploads that may wait in the processor's memory
-_PROBE, _MOST_PROBES = 128 << 20, 2048
+_NO_MEMORY = "Not enough memory"  # wgpu-native says so in an error of validation
+_PROBE, _MOST_PROBED = 128 << 20, 256 << 30
 
 
 class _Pipeline(NamedTuple):
@@ -51,9 +53,8 @@ def adapters() -> list[Any]:
 
 def devices() -> list["WebGpuDevice"]:
     """Those of the best kind that there is, which may be a driver that runs on the processor."""
-    return [
-        _open(adapter) for adapter in adapters() if adapter.info["adapter_type"] == adapters()[0].info["adapter_type"]
-    ]
+    best = (adapter for adapter in adapters() if adapter.info["adapter_type"] == adapters()[0].info["adapter_type"])
+    return opened(_open, best)
 
 
 @cache
@@ -69,32 +70,33 @@ class WebGpuDevice:
         for limit, least in _NEEDS.items():
             if limits[limit] < least:
                 raise DeviceError(f"{self.name} has a {limit} of {limits[limit]}, and puna needs {least}")
-        self.traits = Traits(threads=256, tensor_cores=False)
+        taken = _NEEDS | {size: limits[size] for size in _SIZES} | {_BINDINGS: min(limits[_BINDINGS], _MOST_BINDINGS)}
+        self.traits = Traits(threads=256, arrays=taken[_BINDINGS] - 1, tensor_cores=False)
         self.largest_block = min(LARGEST_BLOCK, *(limits[size] for size in _SIZES))
         self.shares_memory, self.imitated = info["adapter_type"] != "DiscreteGPU", info["adapter_type"] == "CPU"
         try:
-            self._device = adapter.request_device_sync(required_limits=_NEEDS | {size: limits[size] for size in _SIZES})
+            self._device = adapter.request_device_sync(required_limits=taken)
         except RuntimeError as error:
             raise DeviceError(f"{self.name} cannot be opened: {' '.join(str(error).split())}") from error
         self._queue, self._staged = self._device.queue, 0
         self._pipelines: dict[str, _Pipeline] = {}
 
     @contextmanager
-    def _reporting(self, size: int = 1) -> Iterator[None]:
+    def _reporting(self, size: int = 0) -> Iterator[None]:
         try:
             yield
-        except wgpu.GPUOutOfMemoryError as error:
-            raise out_of_memory(self.name, size) from error
         except wgpu.GPUError as error:
+            if isinstance(error, MemoryError) or _NO_MEMORY in str(error):
+                raise out_of_memory(self.name, size) from error
             raise DeviceError(f"{self.name} failed: {' '.join(str(error).split())}") from error
 
-    def free_memory(self) -> int:
+    def free_memory(self, enough: int | None = None) -> int:
         """WebGPU does not say, so a card with memory of its own is asked for more until it refuses."""
         if self.shares_memory:
             return available_memory() * 3 // 4  # systems keep about a quarter from the GPU
         taken: list[Any] = []
         with suppress(ResourceError):
-            while len(taken) < _MOST_PROBES:
+            while len(taken) * _PROBE < (enough or _MOST_PROBED):
                 taken.append(self.allocate(_PROBE))
         for buffer in taken:
             buffer.destroy()
@@ -125,12 +127,13 @@ class WebGpuDevice:
         self._staged = 0
 
     def copy(self, to: Any, at: int, source: Any, start: int, size: int) -> None:
-        encoder = self._device.create_command_encoder()
-        if to is source:  # which WebGPU forbids
-            encoder.copy_buffer_to_buffer(to, start, source := self.allocate(size), 0, size)
-            start = 0
-        encoder.copy_buffer_to_buffer(source, start, to, at, size)
-        self._queue.submit([encoder.finish()])
+        with self._reporting():
+            encoder = self._device.create_command_encoder()
+            if to is source:  # which WebGPU forbids
+                encoder.copy_buffer_to_buffer(to, start, source := self.allocate(size), 0, size)
+                start = 0
+            encoder.copy_buffer_to_buffer(source, start, to, at, size)
+            self._queue.submit([encoder.finish()])
 
     def load(self, key: str, trace: Callable[[], Kernel]) -> _Pipeline:
         if key not in self._pipelines:
@@ -155,7 +158,8 @@ class WebGpuDevice:
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """A command buffer can be submitted only once, so only the bindings are kept."""
-        bound = [(launch.kernel.pipeline, self._bind(launch), launch.grid) for launch in launches]
+        with self._reporting():
+            bound = [(launch.kernel.pipeline, self._bind(launch), launch.grid) for launch in launches]
 
         @self._reporting()
         def start() -> None:

@@ -187,7 +187,8 @@ def _supplied(op: ops.Supplied, scene: Scene, others: Array | float = 0) -> Arra
 @compute.register
 def _given(op: ops.Given, scene: Scene) -> Array:
     count = len(scene.outputs if scene.rows is Rows.OUTPUTS else scene.tokens)
-    return scene.step.states[:count, op.column : op.column + scene.width]
+    rows: Array = getattr(scene.step, op.array)
+    return rows[:count, op.column : op.column + scene.width]
 
 
 @compute.register

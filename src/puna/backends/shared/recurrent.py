@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from puna.graph.step import NONE
 from puna.kernels.form import F32
-from puna.kernels.language import fma, loop, select, when, zeros
+from puna.kernels.language import fma, loop, when, zeros
 from puna.kernels.values import Index, Pointer, Record, Value, Var
 
 
@@ -21,18 +21,16 @@ class Filter(NamedTuple):
     """`lanes` columns of a convolution, from `at` on."""
 
     taps: Matrix
-    length: int
     width: int
     at: Value
     lanes: int
+    earlier: list[Var]  # the inputs before the run, oldest first
 
     def run(
         self, out: Matrix, x: Matrix, run: Record, token: Callable[[Value], Record], saved: Callable[[Value], Pointer]
     ) -> None:
-        """`saved` gives the layer's part of a slot and, for NONE, something that is safe to read."""
-        taps, length, width, at, lanes = self
-        before = saved(run.slot) + at
-        earlier = [Var(select(run.slot == NONE, 0.0, before.load(i * width, lanes))) for i in range(length - 1)]
+        """`saved` gives the layer's part of a slot."""
+        taps, width, at, lanes, earlier = self
         for row in rows_of(run):
             window, result = [*(old.get() for old in earlier), x[row].load(at, lanes)], zeros(F32 * lanes)
             for i, value in enumerate(window):

@@ -12,12 +12,11 @@ from puna.backends.cpu.encoding.lanes import Best, Vectors, clamp, ratio, whole
 from puna.backends.cpu.target import Target
 from puna.kernels.form import F32, I32, U32
 from puna.kernels.language import fma, gather, loop, maximum, minimum, select, table, zeros
-from puna.kernels.maths import nearest
+from puna.kernels.maths import nearest, within_half
 from puna.kernels.values import Index, Value, Var
 from puna.quant.inverse import Inverse, Ladder
 
 Symbols = dict[str, Vectors]
-LARGEST_HALF = 65504.0
 
 
 class Search(Protocol):
@@ -39,7 +38,7 @@ def _keeper(symbols: Symbols, run: Run, number: Index) -> Callable[[Value, Round
 
 
 def _half(target: Target, x: Value) -> Value:
-    return target.narrow_half(clamp(x, -LARGEST_HALF, LARGEST_HALF)).to(U32)
+    return target.narrow_half(within_half(x)).to(U32)
 
 
 def _in_halves(target: Target, line: Line) -> Line:

@@ -1,0 +1,164 @@
+"""How weights lie on a device, and how a kernel reads them through their format's description.
+
+A row is cut into spans of a few blocks, whose fields are regrouped so that none crosses a word. A stripe interleaves 16
+rows a quad at a time, so threads with a row each make aligned, coalesced loads. Spans grow by at most three bytes.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.kernels import threads
+from puna.kernels.form import F32, I32, U32
+from puna.kernels.language import fma, when, zeros
+from puna.kernels.threads import QUAD, Words
+from puna.kernels.values import Index, Value, Var
+from puna.quant.format import Format, Group, Table
+
+STRIPE = 16  # rows
+RUN = 32  # consecutive weights that are unpacked together, and activations that share a scale
+
+
+class Packing(NamedTuple):
+    format: Format
+    depth: int
+
+    @property
+    def span(self) -> int:
+        return max(self.format.block, 128 if self.depth % 128 == 0 else 64) if self.format.quantized else RUN
+
+    @property
+    def spans(self) -> int:
+        return -(-self.depth // self.span)
+
+    @property
+    def blocks(self) -> int:
+        return self.span // self.format.block
+
+    @property
+    def words(self) -> int:
+        """Of one row's span."""
+        return -(-self.blocks * self.format.size // 4)
+
+    @property
+    def stripe_words(self) -> int:
+        return STRIPE * self.spans * self.words
+
+    def starts(self) -> dict[str, int]:
+        """The byte of a span at which each field of all its blocks starts."""
+        fields = sorted(self.format.fields.items(), key=lambda item: (-item[1].unit, -item[1].length))
+        sizes = [self.blocks * field.unit * field.length for _, field in fields]
+        return {name: sum(sizes[:i]) for i, (name, _) in enumerate(fields)}
+
+    def pack(self, rows: NDArray[np.uint8]) -> NDArray[np.uint32]:
+        """Rows as they lie in a file. Zeros fill up the last stripe and span."""
+        format, count = self.format, -(-len(rows) // STRIPE) * STRIPE
+        missing = count - len(rows), self.spans * self.blocks * format.size - rows.shape[1]
+        rows = np.pad(rows, [(0, more) for more in missing]) if any(missing) else rows
+        blocks = rows.reshape(-1, self.blocks, format.size)
+        spans = np.zeros((len(blocks), 4 * self.words), np.uint8)
+        for name, start in self.starts().items():
+            unit, length, arrange = format.fields[name]
+            whole, at = f"V{unit * length}", format.locate(name)  # NumPy copies such items faster than their bytes
+            field = spans[:, start : start + self.blocks * unit * length]
+            field.view(whole)[:] = blocks[:, :, at : at + unit * length].view(whole)[..., 0]
+            if arrange:
+                field.view(np.uint32)[:] = arrange(np.ascontiguousarray(field).view(np.uint32))
+        words, wide = spans.view(np.uint32).reshape(-1, STRIPE, self.spans, self.words), self.words // QUAD * QUAD
+        parts = [part.transpose(0, 2, 3, 1).copy() for part in (words[..., :wide].view("V16"), words[..., wide:])]
+        return np.concatenate([part.reshape(len(words), self.spans, -1).view(np.uint32) for part in parts], -1)
+
+
+class Span:
+    """One span of one row, inside a kernel. Each word is loaded once, when it is first needed."""
+
+    def __init__(self, packing: Packing, start: Words, row: Value) -> None:
+        self._packing, self._start, self._row, self._starts = packing, start, row, packing.starts()
+        self._words: dict[int, Value] = {}
+
+    def element(self, block: int, name: str, index: int) -> Value:
+        unit, length, _ = self._packing.format.fields[name]
+        number, byte = divmod(self._starts[name] + (block * length + index) * unit, 4)
+        if number not in self._words:
+            if (first := number // QUAD * QUAD) + QUAD <= self._packing.words:
+                self._words.update(enumerate(self._start.quad(self._row * QUAD + first * STRIPE), first))
+            else:
+                self._words[number] = self._start[self._row + number * STRIPE]
+        return self._words[number] if unit == 4 else self._words[number] >> 8 * byte & (1 << 8 * unit) - 1
+
+    def groups(self, run: int) -> list[Group]:
+        """Those of one run of weights. In a float format, each weight is one."""
+        format = self._packing.format
+        places = (divmod(at, format.block) for at in range(run * RUN, (run + 1) * RUN, format.group))
+        return [format.describe(_Block(self, block), at // format.group) for block, at in places]
+
+
+class _Field(NamedTuple):
+    span: Span
+    block: int
+    name: str
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.span.element(self.block, self.name, index)
+
+
+class _Block:
+    def __init__(self, span: Span, number: int) -> None:
+        self._span, self._number = span, number
+
+    def __getattr__(self, field: str) -> Sequence[Value]:
+        return _Field(self._span, self._number, field)  # type: ignore[return-value]
+
+    def half(self, word: Value) -> Value:
+        return threads.half_of(word)
+
+    def single(self, word: Value) -> Value:
+        return word.view(F32)
+
+    def real(self, word: Value) -> Value:
+        return word.view(I32).to(F32)
+
+    def translate(self, table: Sequence[int], word: Value) -> Value:
+        return threads.translate(table, word)
+
+    def look_up(self, table: Table, index: Value) -> Value:
+        return threads.constants(table().astype(np.uint32))[index.view(I32)]
+
+
+class Chunk(NamedTuple):
+    """The stripes of a matrix from its row `first` on, for each expert. It fits one block."""
+
+    words: Any
+    packing: Packing
+    first: int
+    stripes: int  # of one expert
+
+    def span(self, expert: Index, row: Value, number: Value) -> Span:
+        stripe, packing = expert * self.stripes + row // STRIPE, self.packing
+        return Span(packing, self.words[0] + (stripe * packing.spans + number) * (STRIPE * packing.words), row % STRIPE)
+
+    def decode(self, expert: Index, row: Value, run: Value, by_bits: bool = False) -> list[Value]:
+        """The weights of one run of a row.
+
+        `by_bits` spares the slow conversion of integers, but only CUDA can be trusted not to rearrange its arithmetic.
+        """
+        format, runs = self.packing.format, self.packing.span // RUN
+        if not format.quantized:
+            return [group.codes[0] for group in self.span(expert, row, run).groups(0)]
+        groups = [
+            Group([Var(zeros(U32)) for _ in range(format.group // 4)], Var(zeros(F32)), Var(zeros(F32)))
+            for _ in range(RUN // format.group)
+        ]
+        for i in range(runs):  # a description wants the number of its group while it is traced
+            with when(run % runs == i):
+                for kept, group in zip(groups, self.span(expert, row, run // runs).groups(i)):
+                    for variable, value in zip([*kept.codes, *kept[1:]], [*group.codes, *group[1:]]):
+                        variable.set(0 if value is None else value)
+
+        def weight(group: Group, code: Value) -> Value:
+            level = (code | 0x4B000000).view(F32) - (2**23 + format.zero) if by_bits else code.to(F32) - format.zero
+            return fma(level, group.scale, -group.offset) if format.offsets else level * group.scale
+
+        return [weight(group, word >> 8 * i & 255) for group in groups for word in group.codes for i in range(4)]
