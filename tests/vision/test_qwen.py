@@ -9,12 +9,11 @@ from functools import cache
 import httpx
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from support import relative_error
 from support.blobs import Blob
 from support.command import puna_command
-from support.edits import loaded_with
+from support.edits import loaded_with, reconverted
 from support.serving import serving
 from support.sighted import Model, picture, saved, sighted
 from support.sighted.qwen import RELATIVES, VARIANTS
@@ -36,14 +35,6 @@ def relative(name):
 def logits(model, path):
     with puna.load(path, threads=1) as loaded:
         return loaded.logits(model.prompt, images=model.images)
-
-
-def reconverted(model, folder, tensors=dict, config=dict):
-    folder = shutil.copytree(model.folder, folder / "copy")
-    weights, settings = folder / "model.safetensors", folder / "config.json"
-    safetensors.torch.save_file(tensors(safetensors.torch.load_file(model.folder / weights.name)), weights)
-    settings.write_text(json.dumps(config(json.loads(settings.read_text()))))
-    return puna.convert(folder, folder.with_suffix(".gguf"), "f32")[0]
 
 
 @pytest.mark.parametrize("name", RELATIVES)
@@ -68,6 +59,12 @@ def test_the_published_form_of_qwen25s_config(tmp_path):
 
     model = sighted("qwen2.5vl")
     assert np.array_equal(logits(model, reconverted(model, tmp_path, config=flat)), logits(model, model.gguf))
+
+
+def test_llama_cpps_first_projectors_hold_a_placeholder_and_state_no_inner_width():
+    model, placeholder = relative("qwen2vl"), {"v.position_embd.weight": np.zeros((10, 10))}
+    keys = {"clip.vision.feed_forward_length": 0, "clip.vision.spatial_merge_size": None}
+    assert model.error(loaded_with(model.gguf, keys, placeholder, edited=model.projector)) < 1e-3
 
 
 def test_experts_saved_either_way_round(tmp_path):

@@ -27,6 +27,7 @@ class Qwen2VL(qwen.QwenVision):
         norm, activation = (nn.rms_norm, nn.silu) if is_later else (nn.layer_norm, nn.quick_gelu)
         period = c.count("n_wa_pattern") if is_later else 1
         self._window = c.count("window_size", _WINDOW, low=self.side) // self.side if is_later else 1
+        w.v.position_embd.discard()  # early files have zeros there
 
         def see(batch: Batch, patches: Value, turns: Value) -> Value:
             x, rope = self.embed(w, patches), nn.Rope(turns, neighbours=False)
