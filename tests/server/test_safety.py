@@ -101,7 +101,8 @@ def test_limits(server, embedder):
         assert "32 MiB" in server.refused(server.client.post("/completion", content=content), [413])
     assert "has over" in server.refused(server.send("/completion", {"prompt": "a " * (8 << 20)}))
     assert "512" in server.refused(server.send("/completion", {"prompt": ["a"] * 5, "n": 128}))
-    assert "2048" in server.refused(server.send("/v1/embeddings", {"model": embedder, "input": ["a"] * 2049}))
+    assert "32768" in server.refused(server.send("/v1/embeddings", {"model": embedder, "input": ["a"] * 32769}))
+    assert len(server.post("/api/embed", {"model": embedder, "input": ["a"] * 2049})["embeddings"]) == 2049
     server.refused(server.send("/completion", {"prompt": "a", "json_schema": {"enum": ["a" * (1 << 20)]}}))
     server.refused(server.send("/completion", {"prompt": "a", "seed": 1 << 70}))
     for content in (

@@ -69,15 +69,15 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Requests take turns, so that one with many texts does not hold up the rest."""
-        promised, skipped = list(map(self._need, self.running)) if self.waiting else [], 0
+        promised, skipped = sum(map(self._need, self.running if self.waiting else ()), np.zeros(1, int)), 0
         while skipped < len(self.waiting) and len(self.running) < MAX_RUNS:
             ticket = self.waiting[0]
             if not ticket.cancelled:
                 job = ticket.waiting[0]
-                if self.running and not self.store.could_hold(map(sum, zip(*promised, self._need(job)))):
+                if self.running and not self.store.could_hold((promised + self._need(job)).tolist()):
                     return
                 if self._start(job):
-                    promised, skipped = [*promised, self._need(job)], 0
+                    promised, skipped = promised + self._need(job), 0
                 else:
                     skipped += 1
             self.waiting.popleft()

@@ -1,7 +1,9 @@
 """Embedding and reranking in every dialect."""
 
+import asyncio
 import base64
 import struct
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import msgspec
@@ -13,7 +15,7 @@ from puna.server.engines.messages import Embed, Json, Prompt, Rerank, Scores, Ve
 from puna.server.exchange import Exchange, route
 from puna.server.fields import Fields, Positive
 
-MAX_TEXTS = 2048
+MAX_TEXTS = 1 << 15  # some libraries send all their documents at once
 
 
 class Item(Fields):
@@ -63,8 +65,18 @@ class Ranking(Fields):
     return_documents: bool = False
 
 
-def _floats(row: bytes) -> tuple[float, ...]:
-    return struct.unpack(f"<{len(row) // 4}f", row)
+def _floats(row: bytes) -> msgspec.Raw:
+    """As JSON, which takes less memory than Python's numbers."""
+    return msgspec.Raw(msgspec.json.encode(struct.unpack(f"<{len(row) // 4}f", row)))
+
+
+def _base64(row: bytes) -> str:
+    return base64.b64encode(row).decode()
+
+
+async def _written(vectors: Vectors, write: Callable[[bytes], object] = _floats) -> list[object]:
+    """In a thread, since many vectors would hold up other clients."""
+    return await asyncio.to_thread(list, map(write, vectors.rows))
 
 
 def _plain(item: str | Item) -> str | Json:
@@ -91,7 +103,7 @@ async def _vectors(exchange: Exchange, body: OpenAI) -> tuple[list[object], int]
         )
     call = Embed(inputs=inputs, dimensions=body.dimensions, norm=body.embd_normalize)
     vectors, packed = await exchange.ask(body.model, call, Vectors), body.encoding_format == "base64"
-    return [base64.b64encode(row).decode() if packed else _floats(row) for row in vectors.rows], vectors.tokens
+    return await _written(vectors, _base64 if packed else _floats), vectors.tokens
 
 
 def _listing(exchange: Exchange, model: str, tokens: int) -> Json:
@@ -116,7 +128,7 @@ async def ollama_embed(exchange: Exchange, body: Ollama) -> Json:
         inputs=[*texts], truncate=body.truncate, dimensions=body.dimensions or None, context=body.options.num_ctx
     )
     vectors = await exchange.ask(body.model, call, Vectors, body.wishes)
-    reply = {"model": body.model, "embeddings": list(map(_floats, vectors.rows)), "prompt_eval_count": vectors.tokens}
+    reply = {"model": body.model, "embeddings": await _written(vectors), "prompt_eval_count": vectors.tokens}
     return reply | ollama.durations(exchange)
 
 
