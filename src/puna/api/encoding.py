@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,7 +14,7 @@ from puna.engine.options import check_ids, checked
 from puna.errors import RequestError
 from puna.nn import Task
 from puna.nn.batch import Framing
-from puna.text.specials import SpecialFinder
+from puna.text.specials import joined
 
 Item = str | Mapping[str, Any]  # a text, or any of "text", "image" (one or a list) and "instruction"
 
@@ -122,7 +121,7 @@ class Encoder:
         for name, content in contents.items():
             fields[name] = self._illustrated(content.text, attached.extend(content.images))
         parts = [part for piece in _FIELD.split(framing.prompt) for part in fields.get(piece) or self._split(piece)]
-        ids = self._tokenizer.tokenize_parts(_joined(parts))
+        ids = self._tokenizer.tokenize_parts(joined(parts))
         tokens, insets = attached.placed(opening + ids + closing, self._tokenizer)
         return Text(tokens, insets=insets)
 
@@ -137,11 +136,7 @@ class Encoder:
         return parts
 
     def _split(self, part: str | int) -> Sequence[str | int]:
-        return list(self._specials.split(part)) if isinstance(part, str) else [part]
-
-    @cached_property
-    def _specials(self) -> SpecialFinder:
-        return SpecialFinder(self._tokenizer.vocabulary.controls | self._tokenizer.vocabulary.markers)
+        return list(self._tokenizer.reserved.split(part)) if isinstance(part, str) else [part]
 
 
 def _listed(given: object, kind: Any, what: str) -> list[Any]:
@@ -150,9 +145,3 @@ def _listed(given: object, kind: Any, what: str) -> list[Any]:
     if own and isinstance(given, list | tuple):
         given = ["" if i in own else item for i, item in enumerate(given)]
     return [own.get(i, item) for i, item in enumerate(checked(given, kind, what))]
-
-
-def _joined(parts: list[str | int]) -> Iterator[str | int]:
-    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
-        run = list(group)
-        yield from ["".join(map(str, run))] if is_text else run

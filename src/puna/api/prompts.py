@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from puna.api.images import Attached, Images, listed
+from puna.api.images import ANY_IMAGE, Attached, Images, listed
 from puna.engine.engine import refuse_closed
 from puna.engine.messages import Text
 from puna.engine.options import check_ids, check_length, checked
@@ -20,7 +20,6 @@ from puna.nn.batch import Framing
 from puna.state.tree import shared_length
 from puna.text import Tokenizer
 from puna.text.infill import infill_prompt
-from puna.text.specials import SpecialFinder
 
 if TYPE_CHECKING:
     from puna.chat import Prompt
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
 
 Input = str | Sequence[int]
 Messages = str | Sequence[Mapping[str, Any]]
-
-_ANY_IMAGE = "<__media__>"  # llama.cpp's placeholder, for a text that is to suit every model
 
 
 class Prompts:
@@ -79,13 +76,11 @@ class Prompts:
     def illustrated(self, text: object, images: object, what: str = "the prompt") -> Text:
         """A text with an image at each placeholder, or with all of them in front if it has none."""
         shown, attached = self.images.attach(listed(images))
-        written = checked(text, str, "text to go with images").replace(_ANY_IMAGE, shown.placeholder)
+        written = checked(text, str, "text to go with images").replace(ANY_IMAGE, shown.placeholder)
         if shown.placeholder not in written:
             written = shown.placeholder * len(shown.parts) + written
-        vocabulary, opening = self.tokenizer.vocabulary, [self.tokenizer.bos or 0] * self.tokenizer.add_bos
-        parts = shown.filled(
-            written, range(len(shown.parts)), SpecialFinder(vocabulary.controls | vocabulary.markers).split
-        )
+        opening = [self.tokenizer.bos or 0] * self.tokenizer.add_bos
+        parts = shown.filled(written, range(len(shown.parts)), self.tokenizer.reserved.split)
         ids, insets = attached.placed(opening + self.tokenizer.tokenize_parts(parts), self.tokenizer)
         return Text(self.fitting(ids, what), insets=insets)
 

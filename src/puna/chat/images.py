@@ -9,13 +9,11 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 from puna.chat.messages import Json
 from puna.errors import RequestError
-
-Part = str | int
+from puna.text.specials import Part, joined
 
 _SECRET = secrets.token_hex(16)  # never rendered, so no text can spell a mark
 # Parts are joined by line ends for some templates, but nothing stands between an image and its neighbours.
@@ -105,6 +103,5 @@ class Shown:
         if len(rest) != len(images):
             raise RequestError(f"the prompt has {len(rest)} of {self.placeholder}, but there are {len(images)} images")
         parts = [first, *(part for image, after in zip(images, rest) for part in (*image, after))]
-        for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
-            run = list(group)
-            yield from split("".join(map(str, run))) if is_text else run
+        for part in joined(parts):
+            yield from split(part) if isinstance(part, str) else [part]

@@ -18,8 +18,8 @@ from typing import Any
 
 from puna.chat.messages import REASONING_KEYS, Json
 from puna.errors import RequestError
-from puna.text.specials import SpecialFinder
-from puna.text.vocabulary import TAG, Vocabulary
+from puna.text import Tokenizer
+from puna.text.vocabulary import TAG
 
 # Rare ideographs: they have no case, are not white space, and repr() leaves them as they are.
 _STAND_INS = range(0x20000, 0x2A6D7)
@@ -40,9 +40,10 @@ _TRUSTED_ROLES = ("system", "developer", "assistant")
 class Shield:
     """What has to be hidden from one template with one vocabulary."""
 
-    def __init__(self, source: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        vocabulary = tokenizer.vocabulary
         reserved = vocabulary.controls | vocabulary.markers
-        self.finder, self._tokens = SpecialFinder(reserved), vocabulary.tokens
+        self.finder, self._tokens = tokenizer.reserved, vocabulary.tokens
         self.brackets = sorted({bracket for text in reserved for bracket in _brackets(text)})
         self.names = {_name(text) for text in reserved}
         self.characters = set(source).union(*reserved)

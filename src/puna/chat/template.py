@@ -55,7 +55,7 @@ class ChatTemplate:
         self._sandbox = Sandbox(self.source)
         self.tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
-        self.shield = Shield(self.source, vocabulary)
+        self.shield = Shield(self.source, tokenizer)
         self._join_parts = not _READS_PARTS.search(source)
         self._token_texts = {
             name: vocabulary.tokens[vocabulary.roles[role]]

@@ -14,7 +14,7 @@ import msgspec
 
 from puna.errors import ModelNotFoundError, PunaError, RequestError
 from puna.store import Event, Recipe
-from puna.store.model import SUCCESS, Report
+from puna.store.progress import SUCCESS, Report
 
 T = TypeVar("T")
 Body = dict[str, Any] | BinaryIO | None

@@ -11,7 +11,7 @@ from puna.cli.tables import amount
 from puna.cli.terminal import note, one_line
 
 if TYPE_CHECKING:
-    from puna.store.model import Event, Report
+    from puna.store.progress import Event, Report
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from puna.store import blobs, names
 from puna.store.catalog import delete, find, models
 from puna.store.creating import copy, create, create_from_modelfile, recipe_of_modelfile
 from puna.store.locating import as_stored, locate, locate_adapter, resolve
-from puna.store.model import CancelledError, Description, Details, Event, Recipe, Source, StoredModel
+from puna.store.model import Description, Details, Recipe, Source, StoredModel
+from puna.store.progress import CancelledError, Event
 from puna.store.remote import pull, push
 
 __all__ = [

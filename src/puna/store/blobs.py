@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 from puna.errors import ModelFileError, RequestError, ResourceError
 from puna.files import home, replacing, workspace
 from puna.store.manifest import Layer
-from puna.store.model import Event, Report
+from puna.store.progress import Event, Report
 
 # Raise this when the layout changes, or when files converted earlier must be made again.
 _VERSION = 1

@@ -9,7 +9,8 @@ from pathlib import Path
 from puna.errors import ModelNotFoundError, RequestError
 from puna.store import blobs, catalog, locating, names, shelf
 from puna.store.blobs import Part
-from puna.store.model import SUCCESS, Directives, Recipe, Report, StoredModel, reporter
+from puna.store.model import Directives, Recipe, StoredModel
+from puna.store.progress import SUCCESS, Report, reporter
 
 
 def create(

@@ -17,8 +17,9 @@ from puna.models.settings import Settings
 from puna.store import blobs, cache, making, manifest, names, shelf, tags, transfer
 from puna.store.blobs import Part
 from puna.store.manifest import Layer
-from puna.store.model import Directives, Event, Report, StoredModel
+from puna.store.model import Directives, StoredModel
 from puna.store.names import Name
+from puna.store.progress import Event, Report
 from puna.tools.converting import folder
 from puna.tools.quantizing.mixes import find_mix
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from puna.errors import ModelNotFoundError, RequestError
 from puna.store import blobs, cache, catalog, names, projectors, remote
-from puna.store.model import Event, Report, Source, StoredModel
+from puna.store.model import Source, StoredModel
+from puna.store.progress import Event, Report
 
 Progress = Callable[[int, int], None]
 

@@ -13,8 +13,9 @@ from puna.errors import ModelFileError, ModelNotFoundError, RequestError
 from puna.store import blobs, manifest, names, shelf, stating, weights
 from puna.store.blobs import Part
 from puna.store.manifest import Layer, Manifest
-from puna.store.model import Directives, Event, Report, StoredModel
+from puna.store.model import Directives, StoredModel
 from puna.store.names import Name
+from puna.store.progress import Event, Report
 
 _FILE_NAME = re.compile(r"(?:\w[\w.-]{0,199}/)?\w[\w .+()-]{0,199}")
 _NAMED_BY_DIGEST = re.compile(r"(?:sha256-)?([0-9a-f]{64})")

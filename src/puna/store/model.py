@@ -1,13 +1,9 @@
-"""The store's plain data: what a model is, what one is made from, and how a long job reports."""
+"""The store's plain data: what a model is, and what one is made from."""
 
-import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
-
-from puna.errors import PunaError
 
 Origin = Literal["puna", "ollama", "huggingface", "file"]
 
@@ -90,33 +86,3 @@ class Description:
         fields |= {name: getattr(model, name) for name in ("system", "messages", "renderer", "parser", "requires")}
         fields |= {"license": "\n".join(model.licenses), "details": model.details, "modified_at": model.modified}
         return {name: value for name, value in fields.items() if value}
-
-
-@dataclass(frozen=True)
-class Event:
-    """A step of a long job, as Ollama streams it. The last has the status "success"."""
-
-    status: str
-    digest: str = ""
-    total: int = 0
-    completed: int = 0
-
-
-Report = Callable[[Event], None]
-SUCCESS = Event("success")
-
-
-class CancelledError(PunaError):
-    """The caller stopped the job. What was downloaded is kept for the next try."""
-
-
-def reporter(progress: Report | None, cancel: threading.Event | None) -> Report:
-    """One callback that passes events on, and stops the job at the first after it is cancelled."""
-
-    def report(event: Event) -> None:
-        if cancel is not None and cancel.is_set() and event is not SUCCESS:
-            raise CancelledError("the job was cancelled")
-        if progress is not None:
-            progress(event)
-
-    return report

@@ -19,8 +19,9 @@ import msgspec
 from puna.errors import ModelNotFoundError, RequestError
 from puna.store import blobs, manifest, names, shelf, transfer
 from puna.store.manifest import Layer, Manifest, decode
-from puna.store.model import Event, Report, StoredModel
+from puna.store.model import StoredModel
 from puna.store.names import Name
+from puna.store.progress import Event, Report
 from puna.store.transfer import Response
 
 _PART = 100 << 20  # the storage behind a registry limits the size of one request

@@ -5,8 +5,9 @@ import threading
 
 from puna.errors import ModelNotFoundError, RequestError
 from puna.store import catalog, names
-from puna.store.model import SUCCESS, Report, StoredModel, reporter
+from puna.store.model import StoredModel
 from puna.store.names import Name
+from puna.store.progress import SUCCESS, Report, reporter
 
 
 def pull(

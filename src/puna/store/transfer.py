@@ -15,7 +15,7 @@ from puna.errors import ModelFileError, ModelNotFoundError, ResourceError
 from puna.store import blobs
 from puna.store.blobs import Part
 from puna.store.manifest import Layer
-from puna.store.model import Event, Report
+from puna.store.progress import Event, Report
 
 Response = Any
 Open = Callable[[dict[str, str]], AbstractContextManager[Response]]  # a successful GET, given more headers

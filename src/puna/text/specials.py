@@ -2,7 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+
+Part = str | int  # plain text, or the id of a special token
+
+
+def joined(parts: Iterable[Part]) -> Iterator[Part]:
+    """The parts, with each run of texts as one."""
+    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+        run = list(group)
+        yield from ["".join(map(str, run))] if is_text else run
 
 
 class SpecialFinder:
@@ -20,7 +30,7 @@ class SpecialFinder:
         self._lengths = {start: sorted(found, reverse=True) for start, found in lengths.items()}
         self._start = re.compile("|".join(map(re.escape, {text[0] for text in tokens})) or "(?!)")
 
-    def split(self, text: str) -> Iterator[str | int]:
+    def split(self, text: str) -> Iterator[Part]:
         """The ids of the tokens in `text` and the non-empty texts between them, in order."""
         done = position = 0
         while self._tokens and (candidate := self._start.search(text, position)):

@@ -13,10 +13,8 @@ from puna.gguf import Metadata, read_metadata
 from puna.text.encoder import Encoder
 from puna.text.rwkv import LongestMatch, unescape
 from puna.text.schemes import SPACE, read_scheme
-from puna.text.specials import SpecialFinder
+from puna.text.specials import Part, SpecialFinder
 from puna.text.vocabulary import PREFIX, Kind
-
-Part = str | int  # plain text, or the id of a special token
 
 # Byte-level vocabularies write a printable Latin-1 byte as itself, and number the others from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -123,6 +121,11 @@ class Tokenizer:
             texts = [" " + (text if double_space else text.removeprefix(" ")) for text in texts]
         encoded = iter(self._encoder.encode(texts))
         return [[id_ for part in row for id_ in (next(encoded) if isinstance(part, str) else [part])] for row in rows]
+
+    @cached_property
+    def reserved(self) -> SpecialFinder:
+        """Finds the tokens that `tokenize_parts` takes only as ids."""
+        return SpecialFinder(self.vocabulary.controls | self.vocabulary.markers)
 
     @cached_property
     def _phrases(self) -> SpecialFinder:

@@ -1,0 +1,37 @@
+"""How a long job reports, and is stopped."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from puna.errors import PunaError
+
+
+@dataclass(frozen=True)
+class Event:
+    """A step of a long job, as Ollama streams it. The last has the status "success"."""
+
+    status: str
+    digest: str = ""
+    total: int = 0
+    completed: int = 0
+
+
+Report = Callable[[Event], None]
+SUCCESS = Event("success")
+
+
+class CancelledError(PunaError):
+    """The caller stopped the job. What was downloaded is kept for the next try."""
+
+
+def reporter(progress: Report | None, cancel: threading.Event | None) -> Report:
+    """One callback that passes events on, and stops the job at the first after it is cancelled."""
+
+    def report(event: Event) -> None:
+        if cancel is not None and cancel.is_set() and event is not SUCCESS:
+            raise CancelledError("the job was cancelled")
+        if progress is not None:
+            progress(event)
+
+    return report
