@@ -1,6 +1,7 @@
 import re
 
 import pexpect
+import psutil
 import pytest
 from support.command import COMMAND
 from support.sighted import picture, sighted
@@ -87,6 +88,14 @@ def test_history_can_be_switched_off(start, path, monkeypatch):
     chat.say("a secret")
     chat.leave("\x04")
     assert not (home() / "history").exists()
+
+
+@pytest.mark.skipif(not hasattr(psutil, "RLIMIT_FSIZE"), reason="needs to limit another process")
+def test_a_full_disk_does_not_end_a_conversation(start, path):
+    chat = start(path, "--max-tokens", 3)
+    psutil.Process(chat.terminal.pid).rlimit(psutil.RLIMIT_FSIZE, (0, 0))
+    assert chat.tokens_of("blue") < chat.tokens_of("sky")
+    chat.leave("/bye\r")
 
 
 def test_a_conversation_that_outgrows_the_context_carries_on(start, path):

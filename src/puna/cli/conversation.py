@@ -131,6 +131,12 @@ def _keys() -> KeyBindings:
     return keys
 
 
+class _Kept(FileHistory):
+    def store_string(self, string: str) -> None:
+        with suppress(OSError):  # a full disk must not end the conversation
+            super().store_string(string)
+
+
 def _history() -> History:
     if os.environ.get("OLLAMA_NOHISTORY", "").lower() not in ("", "0", "f", "false"):
         return InMemoryHistory()
@@ -141,4 +147,4 @@ def _history() -> History:
     except OSError as error:
         note(f"Your messages will not be kept in {path}: {error.strerror}.")
         return InMemoryHistory()
-    return FileHistory(path)
+    return _Kept(path)
