@@ -34,7 +34,7 @@ QWEN_HEAD_PARTS = {
 }
 
 
-class Draft:
+class Translation:
     """A file whose names are being changed. Keys are given without the architecture's name in front."""
 
     def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
@@ -124,12 +124,12 @@ class Draft:
             self.set("rope.dimension_sections", np.append(sections, 0))
 
 
-def _yarn_ramp(file: Draft) -> None:
+def _yarn_ramp(file: Translation) -> None:
     for end in ("beta_fast", "beta_slow"):
         file.alias(f"rope.scaling.{end}", f"rope.scaling.yarn_{end}")
 
 
-def _gpt_oss(file: Draft) -> None:
+def _gpt_oss(file: Translation) -> None:
     if "blk.0.ffn_gate_up_exps.weight" in file.tensors:
         raise UnsupportedError("this file has the layout of Ollama's first gpt-oss models; pull the model again")
     file.become("gpt-oss")
@@ -140,7 +140,7 @@ def _gpt_oss(file: Draft) -> None:
     file.rename(r"\.ffn_norm\.", ".post_attention_norm.")
 
 
-def _gemma3(file: Draft) -> None:
+def _gemma3(file: Translation) -> None:
     if "dense.0.weight" in file.tensors:
         _embedding_gemma(file)
         return
@@ -165,7 +165,7 @@ def _gemma3(file: Draft) -> None:
     file.trim_vocabulary(file.rows("token_embd.weight"))
 
 
-def _embedding_gemma(file: Draft) -> None:
+def _embedding_gemma(file: Translation) -> None:
     file.become("gemma-embedding")
     for name in ("attention.causal", "attention.sliding_window_pattern"):
         file.values.pop(file.key(name), None)
@@ -178,7 +178,7 @@ def _embedding_gemma(file: Draft) -> None:
             file.rename(f"^{re.escape(theirs)}", ours)
 
 
-def _gemma3n(file: Draft) -> None:
+def _gemma3n(file: Translation) -> None:
     file.set_aside("a.", *_VISION)
     size, rows = file.rows("per_layer_token_embd.weight"), file.rows("token_embd.weight")
     if not size or not rows or size >= rows:
@@ -194,14 +194,14 @@ def _gemma3n(file: Draft) -> None:
     file.values |= {_TOKENIZER + "model": "llama", _TOKENIZER + "token_type": kinds}
 
 
-def _gemma4(file: Draft) -> None:
+def _gemma4(file: Translation) -> None:
     file.set_aside("a.", "model.vision_tower.", *_VISION)
     if file.metadata.text(_TOKENIZER + "model", "") == "llama":
         file.values[_TOKENIZER + "model"] = "gemma4"
     file.rename(r"\.ffn_gate_inp\.per_expert_scale$", ".ffn_down_exps.scale")
 
 
-def _qwen_hybrid(file: Draft) -> None:
+def _qwen_hybrid(file: Translation) -> None:
     if head := file.add_head():
         _qwen_head(file, head)
     file.set_aside("mtp.", *_VISION)
@@ -212,7 +212,7 @@ def _qwen_hybrid(file: Draft) -> None:
             file.values[key] = int(file.metadata.integers(key).max(initial=0))  # the recurrent layers state none
 
 
-def _qwen_head(file: Draft, head: str) -> None:
+def _qwen_head(file: Translation, head: str) -> None:
     file.rename(r"^mtp\.layers\.0\.", head)
     for theirs, ours in QWEN_HEAD_PARTS.items():
         file.rename(rf"^mtp\.{re.escape(theirs)}\.", f"{head}nextn.{ours}.")
@@ -222,21 +222,21 @@ def _qwen_head(file: Draft, head: str) -> None:
             file.tensors[name] = replace(tensor, format=FORMATS["F32"], data=gain.view(np.uint8), mapping=None)
 
 
-def _qwen25_vl(file: Draft) -> None:
+def _qwen25_vl(file: Translation) -> None:
     file.become("qwen2vl")
     file.set_aside(*_VISION)
     file.four_rope_sections("rope.mrope_section")
     file.default("rope.dimension_sections", np.array([16, 24, 24, 0]))
 
 
-def _qwen3_vl(file: Draft) -> None:
+def _qwen3_vl(file: Translation) -> None:
     file.set_aside(*_VISION)
     file.four_rope_sections("rope.mrope_section")
     file.default("rope.dimension_sections", np.array([24, 20, 20, 0]))
     file.default("n_deepstack_layers", len(file.metadata.integers(file.key("vision.deepstack_visual_indexes"), ())))
 
 
-def _mistral3(file: Draft) -> None:
+def _mistral3(file: Translation) -> None:
     if file.set_aside(*_VISION) or file.has(
         "rope.scaling.beta_fast", "rope.scaling.mscale_all_dim", "rope.scaling_beta"
     ):
@@ -246,7 +246,7 @@ def _mistral3(file: Draft) -> None:
         file.name_pretokenizer("tekken")
 
 
-def _glm4_moe_lite(file: Draft) -> None:
+def _glm4_moe_lite(file: Translation) -> None:
     file.become("deepseek2")
     head, latent = file.count("attention.key_length"), file.count("attention.kv_lora_rank")
     lengths = {"key_length_mla": head, "value_length_mla": head, "value_length": latent, "head_count_kv": 1}
@@ -257,7 +257,7 @@ def _glm4_moe_lite(file: Draft) -> None:
     file.values[_TOKENIZER + "pre"] = "glm4"
 
 
-def _glm_ocr(file: Draft) -> None:
+def _glm_ocr(file: Translation) -> None:
     file.become("glm4")
     file.set_aside(*_VISION)
     file.four_rope_sections("rope.mrope_section")
@@ -267,7 +267,7 @@ def _glm_ocr(file: Draft) -> None:
     file.rename(r"\.post_ffn_norm\.", ".post_ffw_norm.")
 
 
-def _lfm2(file: Draft) -> None:
+def _lfm2(file: Translation) -> None:
     if "output_norm.weight" in file.tensors and "token_embd_norm.weight" not in file.tensors:
         file.rename(r"^output_norm\.", "token_embd_norm.")
         file.values[_TOKENIZER + "pre"] = "lfm2"
@@ -275,7 +275,7 @@ def _lfm2(file: Draft) -> None:
             file.set("feed_forward_length", width)
 
 
-def _nemotron_h_moe(file: Draft) -> None:
+def _nemotron_h_moe(file: Translation) -> None:
     if head := file.add_head():  # a layer of attention and a layer of experts, which GGUF makes one
         file.rename(r"^mtp\.layers\.0\.(eh_proj|enorm|hnorm)\.", rf"{head}nextn.\1.")
         file.rename(r"^mtp\.layers\.1\.final_layernorm\.", f"{head}nextn.shared_head_norm.")
@@ -289,20 +289,20 @@ def _nemotron_h_moe(file: Draft) -> None:
     file.rename(r"\.ffn_latent_out\.", ".ffn_latent_up.")
 
 
-def _nemotron_h_omni(file: Draft) -> None:
+def _nemotron_h_omni(file: Translation) -> None:
     file.set_aside("a.", *_VISION)
     file.become("nemotron_h_moe" if file.has("expert_count") and file.count("expert_count") else "nemotron_h")
     _nemotron_h_moe(file)
 
 
-def _deepseek_ocr(file: Draft) -> None:
+def _deepseek_ocr(file: Translation) -> None:
     file.set_aside("s.", *_VISION)
     file.become("deepseek2-ocr")
     file.default("attention.layer_norm_rms_epsilon", 1e-6)
     file.name_pretokenizer("deepseek-v3")
 
 
-def _mllama(file: Draft) -> None:
+def _mllama(file: Translation) -> None:
     """The embeddings go on past the head's rows, and the first of the rest is for the token of an image."""
     file.set_aside(*_VISION)
     file.name_pretokenizer("llama-bpe")
@@ -313,7 +313,7 @@ def _mllama(file: Draft) -> None:
         file.trim_vocabulary(size)
 
 
-def _bert(file: Draft) -> None:
+def _bert(file: Translation) -> None:
     """Snowflake's Arctic Embed 2 has its character map in base 64, a letter to an entry."""
     if isinstance(file.values.get(key := _TOKENIZER + "precompiled_charsmap"), list):
         try:
@@ -322,14 +322,14 @@ def _bert(file: Draft) -> None:
             raise ModelFileError(f"the model's {key} is not base 64; download the model again") from error
 
 
-def _llama(file: Draft) -> None:
+def _llama(file: Translation) -> None:
     """The first Llama 3 files name no pre-tokenizer."""
     tokens = file.values.get(_TOKENIZER + "tokens")
     if isinstance(tokens, list) and tokens[_LLAMA3_END_OF_TURN : _LLAMA3_END_OF_TURN + 1] == ["<|eot_id|>"]:
         file.name_pretokenizer("llama-bpe")
 
 
-_FIXES: dict[str, Callable[[Draft], object]] = {
+_FIXES: dict[str, Callable[[Translation], object]] = {
     "bert": _bert,
     "deepseekocr": _deepseek_ocr,
     "gemma3": _gemma3,
@@ -357,6 +357,6 @@ def normalized(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tensors,
     architecture = metadata.get(_ARCHITECTURE)
     if not isinstance(architecture, str) or architecture not in _FIXES:
         return metadata, tensors, {}
-    file = Draft(metadata, tensors)
+    file = Translation(metadata, tensors)
     _FIXES[architecture](file)
     return file.metadata, file.tensors, file.embedded

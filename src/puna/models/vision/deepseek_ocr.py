@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from puna import nn
-from puna.gguf.ollama import Draft
+from puna.gguf.ollama import Translation
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.settings import Settings
@@ -153,7 +153,7 @@ def convert(model: Checkpoint) -> None:
 
 
 @from_ollama("deepseekocr", "deepseek2-ocr")
-def translate(file: Draft) -> None:
+def translate(file: Translation) -> None:
     file.alias("vision.head_count", "vision.attention.head_count")
     for name in ("block_count", "embedding_length", "head_count"):
         file.alias(f"sam.{name}", f"vision.sam.{name}")

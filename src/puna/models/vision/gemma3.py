@@ -8,7 +8,7 @@ import numpy as np
 
 from puna import nn
 from puna.gguf import Tensor
-from puna.gguf.ollama import Draft
+from puna.gguf.ollama import Translation
 from puna.graph.ops import MatMul
 from puna.graph.value import derive
 from puna.media import shaping
@@ -76,7 +76,7 @@ def convert(model: Checkpoint) -> None:
 
 
 @from_ollama("gemma3", "gemma3")
-def translate(file: Draft) -> None:
+def translate(file: Translation) -> None:
     ollama.describe_colours(file, colours.HALVES)
     if file.has("mm.tokens_per_image"):
         c = Config(file.metadata, "clip")

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from puna import nn
-from puna.gguf.ollama import Draft
+from puna.gguf.ollama import Translation
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face, ollama
@@ -128,7 +128,7 @@ def describe(model: Checkpoint, attention: str | None = None) -> None:
 
 
 @from_ollama("gemma4v", "gemma4")
-def translate(file: Draft) -> None:
+def translate(file: Translation) -> None:
     ollama.describe_colours(file, colours.UNCHANGED)
     file.rename(r"^model\.vision_tower\.", "v.")
     file.set_aside("v.clamp_data")  # a copy of the bounds that are beside each matrix

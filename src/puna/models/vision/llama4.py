@@ -3,7 +3,7 @@
 import numpy as np
 
 from puna import nn
-from puna.gguf.ollama import Draft
+from puna.gguf.ollama import Translation
 from puna.media import shaping, tiling
 from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face, ollama
@@ -87,7 +87,7 @@ def convert(model: Checkpoint) -> None:
 
 
 @from_ollama("llama4", "llama4")
-def translate(file: Draft) -> None:
+def translate(file: Translation) -> None:
     ollama.describe_colours(file, colours.HALVES)
     file.alias("vision.layer_norm_epsilon", "vision.attention.layer_norm_epsilon")
     _rename_projection(file, "v", "mm")
@@ -97,6 +97,6 @@ def translate(file: Draft) -> None:
     file.rename(r"^v\.layernorm_(pre|post)\.", r"v.\1_ln.")
 
 
-def _rename_projection(tensors: Checkpoint | Draft, encoder: str, projection: str) -> None:
+def _rename_projection(tensors: Checkpoint | Translation, encoder: str, projection: str) -> None:
     tensors.rename(rf"^{encoder}\.vision_adapter\.mlp\.fc", "mm.model.mlp.")
     tensors.rename(rf"^{projection}\.linear_1\.", "mm.model.fc.")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from puna import nn
-from puna.gguf.ollama import Draft
+from puna.gguf.ollama import Translation
 from puna.media import shaping, tiling
 from puna.models.checkpoint import Checkpoint
 from puna.models.settings import Whole
@@ -134,5 +134,5 @@ def convert(model: Checkpoint) -> None:
 
 
 @from_ollama("mllama", "mllama")
-def translate(file: Draft) -> None:
+def translate(file: Translation) -> None:
     ollama.describe_colours(file, colours.CLIP)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puna.gguf.ollama import Draft
+from puna.gguf.ollama import Translation
 from puna.models.vision.colours import Colours
 
 _LAYER_PARTS = {
@@ -14,12 +14,12 @@ _LAYER_PARTS = {
 }
 
 
-def describe_colours(file: Draft, usual: Colours) -> None:
+def describe_colours(file: Translation, usual: Colours) -> None:
     """Ollama keeps most families' in its code."""
     for key, values in usual.items():
         file.default(f"vision.{key}", np.array(values, np.float32))
 
 
-def rename_layers(file: Draft) -> None:
+def rename_layers(file: Translation) -> None:
     for theirs, ours in _LAYER_PARTS.items():
         file.rename(rf"^(v\.blk\.\d+)\.({theirs})\.", rf"\1.{ours}.")

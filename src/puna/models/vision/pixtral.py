@@ -7,7 +7,7 @@ import numpy as np
 
 from puna import nn
 from puna.errors import ModelFileError
-from puna.gguf.ollama import Draft
+from puna.gguf.ollama import Translation
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.hugging_face import interleave_rope
@@ -105,7 +105,7 @@ def _break_token(model: Checkpoint) -> int:
 
 
 @from_ollama("pixtral", "mistral3")
-def translate(file: Draft) -> None:
+def translate(file: Translation) -> None:
     ollama.describe_colours(file, colours.CLIP)
     file.alias("spatial_merge_size", "vision.spatial_merge_size")
     file.default("vision.attention.layer_norm_epsilon", _EPSILON)

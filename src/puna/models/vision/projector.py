@@ -2,7 +2,7 @@
 
 from puna.errors import ModelFileError, UnsupportedError
 from puna.gguf import Metadata, ModelFile
-from puna.gguf.ollama import Draft
+from puna.gguf.ollama import Translation
 from puna.models.vision import registry
 from puna.nn import Config, Weights
 from puna.nn.vision import Vision
@@ -21,11 +21,11 @@ def embedded_projector(model: ModelFile) -> ModelFile | None:
     prefix = text.key("")
     stated = {f"clip.{key.removeprefix(prefix)}": v for key, v in model.metadata.items() if key.startswith(prefix)}
     tensors = {name: tensor for name, tensor in model.embedded.items() if not name.startswith("mtp.")}
-    draft = Draft(Metadata(stated | {"general.architecture": "clip"}), tensors)
-    draft.set("projector_type", found.kind)
-    draft.set("vision.projection_dim", text.width)
-    found.translate(draft)
-    return ModelFile(model.paths, draft.metadata, draft.tensors)
+    file = Translation(Metadata(stated | {"general.architecture": "clip"}), tensors)
+    file.set("projector_type", found.kind)
+    file.set("vision.projection_dim", text.width)
+    found.translate(file)
+    return ModelFile(model.paths, file.metadata, file.tensors)
 
 
 def trace_vision(projector: ModelFile, model: Metadata, most_tokens: int | None) -> Vision:
@@ -36,21 +36,21 @@ def trace_vision(projector: ModelFile, model: Metadata, most_tokens: int | None)
     family, config = registry.family(kind), Config(metadata, "clip.vision")
     if config.count("projection_dim", text.width) != text.width:
         raise ModelFileError(f"{projector.path} is the projector of another model; use this one's")
-    draft = Draft(metadata, projector.tensors)
-    draft.set_aside(*_SOUND)
-    _unswap(draft, config.width)
-    if "v.blk.0.ln2.weight" not in draft.tensors:  # since Gemma 4, llama.cpp's converter gives Llama 4's this name
-        draft.rename(r"\.attn_post_norm\.", ".ln2.")
+    file = Translation(metadata, projector.tensors)
+    file.set_aside(*_SOUND)
+    _unswap(file, config.width)
+    if "v.blk.0.ln2.weight" not in file.tensors:  # since Gemma 4, llama.cpp's converter gives Llama 4's this name
+        file.rename(r"\.attn_post_norm\.", ".ln2.")
     # These files have one key for the epsilon of both kinds of norm.
     config = config.assuming({"attention.layer_norm_rms_epsilon": config.epsilon("layer_norm_epsilon")})
-    source = Source(draft.tensors)
+    source = Source(file.tensors)
     vision = family(Weights(source, config), text, most_tokens)
     source.finish()
     return vision
 
 
-def _unswap(draft: Draft, width: int) -> None:
+def _unswap(file: Translation, width: int) -> None:
     """Early files call the first matrix of a feed-forward layer `ffn_down`, and the second `ffn_up`."""
-    if draft.rows("v.blk.0.ffn_down.weight") not in (None, width):
+    if file.rows("v.blk.0.ffn_down.weight") not in (None, width):
         for old, new in (("down", "first"), ("up", "down"), ("first", "up")):
-            draft.rename(rf"^(v\.blk\.\d+\.ffn_){old}\.", rf"\g<1>{new}.")
+            file.rename(rf"^(v\.blk\.\d+\.ffn_){old}\.", rf"\g<1>{new}.")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from puna import nn
-from puna.gguf.ollama import Draft
+from puna.gguf.ollama import Translation
 from puna.models.checkpoint import Checkpoint
 from puna.models.hugging_face import equal_parts
 from puna.models.settings import Whole
@@ -84,7 +84,7 @@ def _convert_tower(model: Checkpoint) -> None:
 
 
 @from_ollama("qwen2.5vl_merger", "qwen2vl")
-def translate(file: Draft) -> None:
+def translate(file: Translation) -> None:
     whole = file.metadata.integers(file.key("vision.fullatt_block_indexes"), np.zeros(0, np.int64))
     file.set("vision.n_wa_pattern", int(min(whole, default=_PERIOD - 1)) + 1)
     ollama.describe_colours(file, colours.CLIP)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from puna import nn
-from puna.gguf.ollama import Draft
+from puna.gguf.ollama import Translation
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.settings import Whole
@@ -101,7 +101,7 @@ def _convert_tower(model: Checkpoint, taps: list[int]) -> None:
 
 
 @from_ollama(_KIND, "qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
-def translate(file: Draft) -> None:
+def translate(file: Translation) -> None:
     file.alias("vision.shortest_edge", "vision.image_min_pixels")
     file.alias("vision.longest_edge", "vision.image_max_pixels")
     file.default("vision.attention.layer_norm_epsilon", 1e-6)

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from puna.errors import UnsupportedError
-from puna.gguf.ollama import Draft
+from puna.gguf.ollama import Translation
 from puna.models import vision
 from puna.models.registry import Rewrite, import_families
 from puna.nn.vision import Vision
 
 Family = TypeVar("Family", bound=type[Vision])
-Translate = Callable[[Draft], None]
+Translate = Callable[[Translation], None]
 
 
 class Converter(NamedTuple):
