@@ -46,6 +46,16 @@ class _Verbs(click.Group):
             return None
         return getattr(import_module(f"{commands.__name__}.{verb}"), verb)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if not self.get_command(ctx, args[0]) and not ctx.resilient_parsing:
+            from difflib import get_close_matches
+
+            if close := get_close_matches(args[0].lower(), self.list_commands(ctx), n=1):
+                ctx.fail(f"No such command {args[0]!r}. Did you mean {close[0]!r}?")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         if sys.stdout is None:
             raise _Failure(_CLOSED, 141)
@@ -83,8 +93,12 @@ def _start_and_end_quickly() -> None:
 def main() -> None:
     """Run language models on this machine.
 
-    A MODEL is a GGUF file, a Hugging Face folder, or a Hugging Face or Ollama name: [owner/]model[:tag].
+    A MODEL is a GGUF file, a Hugging Face folder, or a Hugging Face or Ollama name: [owner/]model[:tag]. To begin:
+
+    \b
+      puna run HuggingFaceTB/SmolLM2-360M-Instruct:q8_0
     """
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # or its library reports what else is installed
     _start_and_end_quickly()
     log = logging.getLogger("puna")
     log.setLevel(logging.INFO)

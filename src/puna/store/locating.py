@@ -32,7 +32,7 @@ def resolve(name: str | os.PathLike[str], progress: Progress | None = None) -> S
     if os.path.isdir(folder) and (os.path.exists(os.path.join(folder, "config.json")) or not _is_stored(name)):
         return _with_projector(_from_folder(Path(folder), tag, progress))
     if not is_name(name) and not _is_stored(name):
-        raise ModelNotFoundError(f"{name!r} is no file or folder, nor a name of the form [owner/]model[:tag]")
+        raise ModelNotFoundError(f"there is no file or folder {name!r}; check the path, or give a model's name")
 
     def report(event: Event) -> None:
         if progress and event.total and not event.status.startswith("hashing"):
@@ -89,10 +89,10 @@ def obtain(text: str, report: Report) -> StoredModel:
     name = names.meanings(text)[-1]
     try:
         return remote.fetch(name, report)
-    except NetworkError:
-        if name.host == names.HUB and (model := hub.convert_cached(name, report)):
+    except ModelNotFoundError as error:
+        if isinstance(error, NetworkError) and name.host == names.HUB and (model := hub.convert_cached(name, report)):
             return model
-        raise
+        raise type(error)(f"{error}{catalog.nearest(text)}") from error
 
 
 def _with_projector(path: Path) -> Source:

@@ -41,7 +41,7 @@ def _sweep(flag: str, default: str | None, help: str, least: int = 1) -> Callabl
 @_sweep("--threads", None, "By default, every core.")
 @click.option("--tokens", type=click.IntRange(min=1), default=64, show_default=True, help="Tokens to decode.")
 @click.option("--runs", type=click.IntRange(min=1), default=3, show_default=True, help="The median of these counts.")
-@click.option("--format", type=click.Choice(["table", "json", "csv"]), default="table", show_default=True)
+@click.option("--format", type=click.Choice(["table", "json", "csv"]), default="table", help="How to print. [table]")
 @click.option("--compare", type=FILE, nargs=2, metavar="OLD NEW", help="Compare two runs saved with --format json.")
 @click.option("--ops", is_flag=False, flag_value="", metavar="[PATTERN]", help="Time the operations with these words.")
 @click.option("--url", help="Load the OpenAI-compatible server at this base, such as http://127.0.0.1:11434/v1.")
