@@ -64,12 +64,13 @@ class Scheduler:
         ticket.cancelled = True
         ticket.emit(error)
 
-    def _need(self, job: Job) -> list[int]:
-        return pieces_for(self.store.layout, max(len(job.tokens), len(job.source), job.insets.attended), STEP_TOKENS)
+    def _need(self, job: Job) -> NDArray[np.int64]:
+        longest = max(len(job.tokens), len(job.source), job.insets.attended)
+        return np.array(pieces_for(self.store.layout, longest, STEP_TOKENS), np.int64)
 
     def _admit(self) -> None:
         """Requests take turns, so that one with many texts does not hold up the rest."""
-        promised, skipped = sum(map(self._need, self.running if self.waiting else ()), np.zeros(1, int)), 0
+        promised, skipped = sum(map(self._need, self.running)) if self.waiting else 0, 0
         while skipped < len(self.waiting) and len(self.running) < MAX_RUNS:
             ticket = self.waiting[0]
             if not ticket.cancelled:

@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -42,7 +43,12 @@ def root() -> Path:
 
 def path(digest: str, folder: Path | None = None) -> Path:
     """Where a blob is, in puna's store or in another folder of the same layout."""
-    return (folder or root()) / "blobs" / digest.replace(":", "-")
+    return _joined(folder or root(), digest)
+
+
+@lru_cache(4096)  # joining paths is half the work of listing models, which clients do often
+def _joined(folder: Path, digest: str) -> Path:
+    return folder / "blobs" / digest.replace(":", "-")
 
 
 def present(layer: Layer, folder: Path | None = None) -> bool:

@@ -12,7 +12,8 @@ log = logging.getLogger(__name__)
 
 
 def entry(text: str) -> shelf.Entry | None:
-    meanings, entries = names.meanings(text), shelf.everything()
+    meanings = names.meanings(text)
+    entries = shelf.everything(meanings[0].model)
     found = [entries[name.key] for name in meanings if name.key in entries]
     return min(found, key=lambda entry: entry.origin != "puna", default=None)
 

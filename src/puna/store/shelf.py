@@ -121,18 +121,21 @@ def own() -> dict[str, Entry]:
     return _entries(blobs.root(), "puna")
 
 
-def everything() -> dict[str, Entry]:
-    """Entries by their names' keys. puna's own hide Ollama's."""
+def everything(model: str = "") -> dict[str, Entry]:
+    """Entries by their names' keys, or only those with this `model` part. puna's own hide Ollama's."""
     found: dict[str, Entry] = {}
     for folder in ollama_folders():
-        found = _entries(folder, "ollama") | found
-    return found | own()
+        found = _entries(folder, "ollama", model) | found
+    return found | _entries(blobs.root(), "puna", model)
 
 
-def _entries(folder: Path, origin: Origin) -> dict[str, Entry]:
-    entries = {}
+def _entries(folder: Path, origin: Origin, wanted: str = "") -> dict[str, Entry]:
+    entries, any_case = (
+        {},
+        "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in wanted),
+    )
     with suppress(PermissionError):  # a service's folder may be closed to this user
-        for file in (folder / "manifests").glob("*/*/*/*"):
+        for file in (folder / "manifests").glob(f"*/*/{any_case or '*'}/*"):
             host, owner, model, tag = file.parts[-4:]
             with suppress(RequestError):  # such as a file that is still being written
                 name = names.parse(f"{unquote(host)}/{owner}/{model}:{tag}")
