@@ -11,17 +11,18 @@ _INTRODUCTION = """# Model families
 
 <!-- Written by tests/support/families_page.py; edit the variants that it reads instead. -->
 
-Each family is tested on tiny random models: puna's results must be within 0.1% of its oracles'. Most have not been run
-on published weights; the last column names those that have. To add one, see [Adding a family](adding-a-family.md).
+Each family is tested on tiny random models: puna's results must be within 0.1% of those of transformers and llama.cpp.
+The last column names the few published models that have run. `puna show MODEL` gives a model's architecture. To add
+one, see [Adding a family](adding-a-family.md).
 
-| GGUF architecture | Hugging Face classes tested | Oracles | Real weights run |
+| GGUF architecture | Hugging Face classes tested | Compared with | Real weights run |
 |---|---|---|---|"""
 _DEPARTURES = """
-## Where there is one oracle
+## Where only one is compared
 
-puna agrees with the oracle that is named.
+puna agrees with the one that is named.
 
-| GGUF architecture | Test model | Oracle | Why |
+| GGUF architecture | Test model | Compared with | Why |
 |---|---|---|---|"""
 _FILES = """
 ## Files from elsewhere
