@@ -127,6 +127,31 @@ def test_what_cannot_be_enforced_is_refused_with_its_place(schema, said):
         Constraint(TOKENIZER, schema)
 
 
+KEYS = [f"k{number}" for number in range(50_000)]
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"schema": {"properties": dict.fromkeys(KEYS, True)}}, "properties has more than 2000 parts"),
+        ({"schema": {"required": KEYS}}, "more than 5000 different keys"),
+        ({"schema": {"allOf": [{"required": KEYS[i::50]} for i in range(50)]}}, "at #/allOf/5: there are more than"),
+        ({"schema": {"enum": [[dict.fromkeys(KEYS, 0)]]}}, "more than 5000 different keys"),
+        ({"schema": {"oneOf": [{"const": key} for key in KEYS[:30_000]]}}, "oneOf has more than 5000 parts"),
+        ({"schema": {"pattern": "a?" * 20_000}}, "more than 4096 groups"),
+        ({"regex": "(a|)" * 20_000}, "more than 4096 groups"),
+    ],
+    ids=range(7),
+)
+def test_what_would_overflow_the_stack_or_take_minutes_is_refused(given, said):
+    with pytest.raises(RequestError, match=said):
+        Constraint(TOKENIZER, **given)
+
+
+def test_a_schema_may_have_as_many_keys_as_the_limit():
+    assert allowed(Guides(TOKENIZER).make(guidance_for(TOKENIZER, schema={"required": KEYS[:5000]}), 1)[0], TOKENIZER)
+
+
 def test_regex():
     guidance = guidance_for(TOKENIZER, regex=r"^\d+/(a|é)\n$")
     assert all(re.fullmatch(r"\d+/(a|é)\n", babble(TOKENIZER, guidance, seed, b"/")) for seed in range(10))

@@ -84,6 +84,11 @@ def test_tokens():
     assert guide.finished
 
 
+def test_thousands_of_optional_parts_are_not_one_terminal():
+    guidance = guidance_for(TOKENIZER, grammar='root ::= "x" many many many many\nmany ::= ' + '"a"? ' * 300)
+    assert accepts(TOKENIZER, guidance, "x") and not accepts(TOKENIZER, guidance, "xb")
+
+
 @pytest.mark.parametrize(
     ("grammar", "cause"),
     [

@@ -16,6 +16,7 @@ from puna.errors import RequestError
 from puna.gguf.adapters import AdapterFile, ControlVector, read_adapter
 from puna.store import Source, locate_adapter
 from puna.store.locating import Progress
+from puna.tools.arguments import check_path
 
 MAX_ADAPTERS = 256
 Scale = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
@@ -76,6 +77,7 @@ def _adapter(given: One) -> Adapter:
         raise RequestError(f"an adapter has no {min(map(str, unknown))[:80]!r}; it has a path, scale, name and layers")
     if not isinstance(path := fields.get("path"), str | os.PathLike):
         raise RequestError(f"an adapter is given by its path, not by a {type(path).__name__}")
+    check_path(path, "an adapter's path")
     return checked({**fields, "path": os.fspath(path)}, Adapter, "adapter")
 
 

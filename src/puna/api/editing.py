@@ -18,6 +18,7 @@ from puna.errors import RequestError
 from puna.gguf import packing
 from puna.gguf.header import MAX_NAME_LENGTH
 from puna.store import locate
+from puna.tools.arguments import checking_arguments
 from puna.tools.writer import Shards, rewrite
 
 _SHARD_TENSORS = 128  # as in llama.cpp
@@ -39,6 +40,7 @@ class Contents:
         return f"<{self.paths[0]}: {len(self.metadata)} keys, {len(self.tensors)} tensors>"
 
 
+@checking_arguments
 def show(model: Name, *, progress: Progress | None = None) -> Contents:
     """A model's metadata and its table of tensors. No weights are read."""
     file = gguf.read(locate(model, progress))
@@ -48,6 +50,7 @@ def show(model: Name, *, progress: Progress | None = None) -> Contents:
     return Contents(file.paths, dict(file.metadata), tensors)
 
 
+@checking_arguments
 def split(
     model: Name,
     out: Name,
@@ -65,11 +68,13 @@ def split(
     return rewrite(gguf.read(locate(model, progress)), out, shards=shards, progress=progress)
 
 
+@checking_arguments
 def merge(model: Name, out: Name, *, progress: Progress | None = None) -> None:
     """Write a model as one file, given any of its shards."""
     rewrite(gguf.read(locate(model, progress)), out, progress=progress)
 
 
+@checking_arguments
 def edit(
     model: Name,
     out: Name,

@@ -16,6 +16,7 @@ from puna.api.model import Model
 from puna.engine.options import check_length
 from puna.errors import RequestError
 from puna.state.tree import shared_length
+from puna.tools.arguments import checking_arguments
 from puna.tools.measuring import questions as reading
 from puna.tools.measuring.divergence import Mean, log_softmax
 from puna.tools.measuring.passages import opening
@@ -44,6 +45,7 @@ class Evaluation:
     questions: list[Answered] = field(repr=False)
 
 
+@checking_arguments
 def evaluate(
     model: Name | Model,
     questions: Name | Iterable[Mapping[str, Any]],
@@ -58,7 +60,7 @@ def evaluate(
     one would do. `progress` is called with questions done and their total. `settings` are those of `load`.
     """
     if isinstance(questions, str | os.PathLike):
-        asked = reading.parse(reading.rows_of(Path(questions).expanduser()), answers)
+        asked = reading.parse(reading.rows_of(Path(os.path.expanduser(questions))), answers)
     else:
         asked = reading.parse(((f"question {number}", row) for number, row in enumerate(questions, 1)), answers)
     results = []

@@ -7,8 +7,10 @@ from puna.errors import RequestError
 from puna.gguf.adapters import Lora
 from puna.store import resolve
 from puna.tools import fusing
+from puna.tools.arguments import checking_arguments
 
 
+@checking_arguments
 def fuse(model: Name, adapters: Adapters, out: Name, *, progress: Progress | None = None) -> None:
     """Write a copy of a model whose weights include these LoRA adapters, and any that it is stored with."""
     source = resolve(model, progress)

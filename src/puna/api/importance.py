@@ -18,13 +18,16 @@ from puna.files import check_output
 from puna.gguf.adapters import EMBEDDINGS, HEAD
 from puna.graph.build import tensors_of
 from puna.graph.value import Constant, Rows, Value
+from puna.text.encoder import well_formed
 from puna.tools import imatrix_file
+from puna.tools.arguments import checking_arguments
 from puna.tools.imatrix_file import Entry, Imatrix
 from puna.tools.measuring import passages
 
 _CONTEXT = 512  # as in llama.cpp
 
 
+@checking_arguments
 def imatrix(
     model: Name | Model,
     text: str,
@@ -44,7 +47,7 @@ def imatrix(
     recorded as the text's name. `progress` is called with chunks done and their total. `settings` are those of `load`.
     """
     context, limit = checked([context, chunks], list[Positive | None], "context or chunks")
-    context, text = context or _CONTEXT, checked(text, str, "text")
+    context = context or _CONTEXT
     with opened(model, settings, context) as loaded:
         check_output(Path(out), loaded.paths)
         if parse_special:
@@ -59,7 +62,7 @@ def imatrix(
                     tally.add(values)
             if progress:
                 progress(done, len(rows))
-    result = Imatrix({tally.name: tally.entry() for tally in tallies}, [dataset], len(rows), context)
+    result = Imatrix({tally.name: tally.entry() for tally in tallies}, [well_formed(dataset)], len(rows), context)
     imatrix_file.write(out, result)
     return result
 

@@ -17,9 +17,10 @@ from puna.api.loading import Name, Progress, load
 from puna.api.model import Model
 from puna.api.prompts import Input
 from puna.engine.options import check_ids, checked
-from puna.engine.settings import Positive
+from puna.engine.settings import Positive, Settings
 from puna.errors import ContextError, ModelFileError, RequestError
 from puna.system import usable_cores
+from puna.tools.arguments import checking_arguments
 from puna.tools.measuring import passages, saved_logits
 from puna.tools.measuring.divergence import Floats, Mean, log_softmax, score
 from puna.tools.measuring.passages import Chunks
@@ -52,6 +53,7 @@ class Perplexity:
     base: Comparison | None
 
 
+@checking_arguments
 def perplexity(
     model: Name | Model,
     text: Input | None = None,
@@ -84,8 +86,9 @@ def perplexity(
     if context < 3:
         raise RequestError("a context of less than 3 tokens leaves none to score")
 
+    threads = checked({"threads": settings.get("threads")}, Settings, "setting").threads
     with ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(settings.get("threads") or usable_cores()))
+        pool = stack.enter_context(ThreadPoolExecutor(threads or usable_cores()))
         ours = stack.enter_context(opened(model, settings, context))
         cut = _chunks(ours, text, saved, context, stride, limit)
         theirs: Model | SavedLogits | None = saved

@@ -9,6 +9,7 @@ from puna.engine.options import checked
 from puna.engine.settings import Positive, Settings
 from puna.errors import RequestError
 from puna.store import locate
+from puna.tools.arguments import checking_arguments
 from puna.tools.quantizing import job
 from puna.tools.quantizing.job import Quantization
 from puna.tools.quantizing.mixes import find_mix
@@ -16,6 +17,7 @@ from puna.tools.quantizing.mixes import find_mix
 __all__ = ["Quantization", "quantize"]
 
 
+@checking_arguments
 def quantize(
     model: Name,
     out: Name | None,
@@ -45,7 +47,7 @@ def quantize(
     if out is None and not dry_run:
         raise RequestError("name the file to write, or ask for a dry run")
     request = job.Request(
-        mix=None if type is None else find_mix(checked(type, str, "type")),
+        mix=None if type is None else find_mix(type),
         size=checked([size], list[Positive | None], "size")[0],
         imatrix=None if imatrix is None else Path(imatrix),
         overrides=checked(overrides or {}, dict[str, str], "overrides"),

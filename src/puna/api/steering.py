@@ -16,6 +16,7 @@ from puna.files import check_output, replacing
 from puna.gguf.adapters import CONTROL_VECTOR
 from puna.graph.value import Value
 from puna.models.checkpoint import Tensor
+from puna.tools.arguments import checking_arguments
 from puna.tools.writer import write_file
 
 Method = Literal["pca", "mean"]
@@ -23,6 +24,7 @@ Method = Literal["pca", "mean"]
 _MOST_ITERATIONS, _SETTLED = 1000, 1e-6
 
 
+@checking_arguments
 def control_vector(
     model: Name | Model,
     positive: Sequence[str],
@@ -39,7 +41,7 @@ def control_vector(
     their total. `settings` are those of `load`.
     """
     positive, negative = checked([positive, negative], list[list[str]], "prompts")
-    if checked(method, str, "method") not in ("pca", "mean"):
+    if method not in ("pca", "mean"):
         raise RequestError(f"the method {method[:80]!r} is unknown; use pca or mean")
     if not positive or len(positive) != len(negative):
         raise RequestError(f"there are {len(positive)} positive and {len(negative)} negative prompts; give pairs")

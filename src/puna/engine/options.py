@@ -110,7 +110,7 @@ def checked(value: object, type: type[T], what: str) -> T:
     """An argument as a type that msgspec knows. NumPy's numbers and arrays are welcome."""
     try:
         return msgspec.convert(msgspec.to_builtins(value, enc_hook=_plain, builtin_types=[bytes]), type)
-    except (msgspec.ValidationError, TypeError, RecursionError) as error:
+    except (msgspec.ValidationError, TypeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"invalid {what}: {error}".replace("`$.", "`")) from error
 
 

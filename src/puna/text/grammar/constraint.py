@@ -27,7 +27,7 @@ class Constraint:
             prepared = Schema(self._json_schema(schema), lenient=not strict)
             self.rule = prepared.rule(self.lark, prepared.root)
         elif isinstance(regex, str):
-            notation.check_size(regex, "the regex")
+            notation.check_regex(regex, "the regex")
             self.rule = self.lark.rule(notation.regex(regex))
             if fault := notation.fault(self.lark.source(self.rule)):
                 raise RequestError(f"the regex cannot be enforced: {fault}")

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_SOURCE = 1 << 20  # characters of a schema, a regular expression or a GBNF grammar
+# llguidance's limits do not see the work on a run of parts that may be empty, which grows with its square.
+_MAX_OPERATORS = 4096
+_OPERATOR = re.compile(r"\\[^pP]|([?*{(]|\\[pP])")
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
 IMPOSSIBLE = r"/[^\s\S]/"
@@ -97,6 +100,14 @@ def fault(source: str) -> str:
 def check_size(text: str, what: str) -> None:
     if len(text) > MAX_SOURCE:
         raise RequestError(f"{what} has more than {MAX_SOURCE} characters; shorten it")
+
+
+def check_regex(pattern: str, what: str) -> None:
+    check_size(pattern, what)
+    if sum(map(bool, _OPERATOR.findall(pattern))) > _MAX_OPERATORS:
+        raise RequestError(
+            f"{what} has more than {_MAX_OPERATORS} groups, repetitions and Unicode classes; simplify it"
+        )
 
 
 @cache

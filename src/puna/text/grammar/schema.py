@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from puna.errors import RequestError
 from puna.text.grammar.lark import Lark, check_size, fault
+from puna.text.grammar.widths import Widths
 
 Node = dict[str, Any] | bool
 
@@ -74,6 +75,7 @@ class Schema:
         self._intersections: list[Node] = []
         self._unions: list[tuple[dict[str, Any], Any]] = []  # each plain oneOf, and its discriminator
         self._tags: dict[int, dict[str, set[str | int]]] = {}
+        self._widths = Widths()
         self.root, height = self._copy(given, "#", 0)
         if height > MAX_DEPTH or height * (1 + len(self._recursive)) > _MAX_PATH:
             raise self._too_deep("#")
@@ -115,6 +117,8 @@ class Schema:
             raise self._refusal(place, "a schema must be an object, true or false")
         if depth > MAX_DEPTH:
             raise self._too_deep(place)
+        if excess := self._widths.excess(given):
+            raise self._refusal(place, excess)
         node, heights = _Part(), [0]
         node.place = place
 

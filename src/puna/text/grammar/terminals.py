@@ -16,6 +16,7 @@ from puna.text.grammar.lark import IMPOSSIBLE, NOTHING, Lark
 
 MAX_DEPTH = 150
 _MAX_WORK = 1_000_000  # past this the search gives up and breaks everything, which is slow to sample but exact
+_MAX_OPTIONAL = 1000  # in one terminal, since llguidance's time and memory grow with their square
 _WIDE = 128  # a set of characters is a bit for each in ASCII, and this one for all others
 _ALL = (2 << _WIDE) - 1
 
@@ -29,6 +30,7 @@ class _Shape:
     every: int = 0
     may_be_empty: bool = True
     height: int = 1
+    optional: int = 0  # how many of its parts, one after another, may be empty
 
 
 def write_gbnf(lark: Lark, rules: dict[str, Node]) -> str:
@@ -79,7 +81,7 @@ def _class(node: Characters) -> str:
 class _Writer:
     def __init__(self, lark: Lark, rules: dict[str, Node]) -> None:
         self._lark, self._rules, self._root = lark, rules, Reference("root")
-        self._shapes: dict[Node, _Shape | None] = {}  # None where a part is recursive or names a token
+        self._shapes: dict[Node, _Shape | None] = {}  # None where a part cannot be one terminal
         self._broken: set[Node] = set()
         self._texts: dict[Node, str] = {}
         self._names: dict[str, str] = {}
@@ -105,7 +107,10 @@ class _Writer:
                 height = 1 + max((shape.height for shape in shapes), default=0)
                 if height > MAX_DEPTH:
                     raise _too_deep()
-                self._shapes[node] = replace(self._combine(node, shapes), height=height)
+                shape, counts = self._combine(node, shapes), [shape.optional for shape in shapes]
+                optional = max(sum(counts) if isinstance(node, Series) else max(counts, default=0), shape.may_be_empty)
+                if optional <= _MAX_OPTIONAL:
+                    self._shapes[node] = replace(shape, height=height, optional=optional)
         return self._shapes[node]
 
     def _combine(self, node: Node, shapes: list[_Shape]) -> _Shape:

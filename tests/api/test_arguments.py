@@ -1,0 +1,39 @@
+"""An argument of the wrong kind is named before any work is done."""
+
+import numpy as np
+import pytest
+from support.tiny import tiny
+
+import puna
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "said"),
+    [
+        ("merge", {"out": None}, "out must be of the type str or PathLike, not NoneType"),
+        ("merge", {"out": "a\0b"}, "out cannot be 'a.x00b'"),
+        ("merge", {"out": "a" * 5000}, "too long"),
+        ("split", {"out": "out", "progress": 1}, "progress must be of the type Callable"),
+        ("edit", {"out": "out", "set": 1}, "set must be of the type Mapping"),
+        ("fuse", {"out": "out", "adapters": ["a" * 5000]}, "an adapter's path cannot be"),
+        ("quantize", {"out": "out", "type": "Q8_0", "pure": "false"}, "pure must be of the type bool"),
+        ("perplexity", {"text": "a", "threads": "\udcff"}, "invalid setting"),
+        ("evaluate", {"questions": 1}, "questions must be"),
+        ("evaluate", {"questions": "~nobody-has-this-name/a"}, "cannot read"),
+    ],
+)
+def test_it_is_refused_and_nothing_is_written(name, given, said, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(puna.PunaError, match=said):
+        getattr(puna, name)(tiny("llama").gguf, **given)
+    assert not list(tmp_path.iterdir())
+
+
+def test_numpy_values_stand_for_plain_ones():
+    plain = puna.perplexity(tiny("llama").gguf, list(range(5, 21)), context=8, threads=1)
+    assert puna.perplexity(tiny("llama").gguf, np.arange(5, 21), context=np.int64(8), threads=1) == plain
+
+
+def test_the_name_of_a_text_need_not_be_unicode(tmp_path):
+    puna.imatrix(tiny("llama").gguf, "the sky " * 9, tmp_path / "out", context=8, dataset="caf\udce9.txt", threads=1)
+    assert puna.show(tmp_path / "out").metadata["imatrix.datasets"] == ["caf\ufffd.txt"]
