@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.command import puna_command
 from support.tiny import tiny
 
 import puna
@@ -37,3 +38,10 @@ def test_numpy_values_stand_for_plain_ones():
 def test_the_name_of_a_text_need_not_be_unicode(tmp_path):
     puna.imatrix(tiny("llama").gguf, "the sky " * 9, tmp_path / "out", context=8, dataset="caf\udce9.txt", threads=1)
     assert puna.show(tmp_path / "out").metadata["imatrix.datasets"] == ["caf\ufffd.txt"]
+
+
+def test_a_file_that_is_not_json_is_named(tmp_path):
+    for text in ('```json\n{"type": "object"}\n```', "[" * 5000):
+        (tmp_path / "schema.json").write_text(text)
+        _, err = puna_command("run", "absent.gguf", "Hi", "--schema", f"@{tmp_path / 'schema.json'}", status=2)
+        assert "schema.json is not JSON" in err

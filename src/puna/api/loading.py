@@ -23,6 +23,7 @@ from puna.engine.preparing import Prepared, prepare
 from puna.engine.settings import Settings
 from puna.errors import RequestError
 from puna.store import Source, resolve
+from puna.tools.arguments import checking_arguments
 
 Name = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
@@ -30,11 +31,7 @@ S = TypeVar("S", bound=Source)
 
 
 def _resolve(name: Name | Source, progress: Progress | None = None) -> Source:
-    if isinstance(name, Source):
-        return name
-    if not isinstance(name, str | os.PathLike):
-        raise RequestError(f"a model is named by text or a path, not by a {type(name).__name__}")
-    return resolve(name, progress)
+    return name if isinstance(name, Source) else resolve(name, progress)
 
 
 def _prepare(
@@ -47,15 +44,13 @@ def _prepare(
 ) -> Prepared:
     file = gguf.read(source.path)
     settings = stored.settings(source, file.metadata, settings)
-    chosen = checked({**settings, "kv_type": str(settings["kv_type"]).lower()}, Settings, "setting")
+    chosen = checked({**settings, "kv_type": settings["kv_type"].lower()}, Settings, "setting")
     if draft is None and chosen.speculate:
         draft = source.draft
     if projector is None:
         seeing = optional_projector(file, source.projectors, chosen.image_tokens)
-    elif isinstance(projector, str | os.PathLike):
-        seeing = find_projector(file, [Path(projector).expanduser()], chosen.image_tokens)
     else:
-        raise RequestError(f"a projector is named by a path, not by a {type(projector).__name__}")
+        seeing = find_projector(file, [Path(os.path.expanduser(projector))], chosen.image_tokens)
     files = list(map(opened, adapters))
     return prepare(file, None if draft is None else gguf.read(_resolve(draft, progress).path), chosen, seeing, files)
 
@@ -65,7 +60,7 @@ def portable(source: S, settings: dict[str, Any]) -> tuple[S, dict[str, Any], li
     draft, projector = settings.get("draft"), settings.get("projector")
     named = {
         "draft": draft and _resolve(draft).path.absolute(),
-        "projector": isinstance(projector, str | os.PathLike) and Path(projector).expanduser().absolute(),
+        "projector": projector and Path(os.path.expanduser(projector)).absolute(),
     }
     own = {name: str(path) for name, path in named.items() if path}
     adapters = located(settings.get("adapters"), source)
@@ -93,6 +88,7 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
+@checking_arguments
 @_without_collection()
 def load(
     name: Name | Source,
@@ -171,6 +167,7 @@ def _on_cluster(source: Source, settings: dict[str, Any], spread: dict[str, Any]
     return Model(starting(), prompts, prepared.plan, defaults, mixer, prepared.paths)
 
 
+@checking_arguments
 def fit(
     name: Name | Source,
     *,
@@ -193,6 +190,7 @@ def fit(
     return _prepare(source, draft, projector, listed, progress, **settings).plan
 
 
+@checking_arguments
 def load_tokenizer(name: Name) -> text.Tokenizer:
     """A model's tokenizer alone. No weights are read."""
     return text.load_tokenizer(_resolve(name).path)

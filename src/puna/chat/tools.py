@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -24,7 +25,10 @@ class Tool:
         function = definition.get("function", definition)
         name = function.get("name") if isinstance(function, dict) else None
         if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise RequestError("each tool must be a function with a name of up to 128 letters, digits and _ - . : /")
+            raise RequestError(
+                f"each tool must be a function with a name of up to 128 letters, digits and _ - . : /,"
+                f" not {reprlib.repr(name)}"
+            )
         # Templates fail without these two.
         defaults = {"description": "", "parameters": _NO_PARAMETERS}
         function = function | {key: value for key, value in defaults.items() if function.get(key) is None}

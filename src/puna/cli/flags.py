@@ -129,7 +129,11 @@ def _text(value: str) -> str:
 
 
 def _json(value: str) -> Any:
-    return json.loads(_text(value))
+    text = _text(value)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{value[1:] if value.startswith('@') else 'it'} is not JSON: {error}") from error
 
 
 def parse_schema(value: str) -> Any:

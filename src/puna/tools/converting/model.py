@@ -14,6 +14,7 @@ from puna.files import check_output
 from puna.models.checkpoint import Checkpoint, Tensor
 from puna.models.settings import Real, Settings, Whole
 from puna.models.vision import registry as vision
+from puna.tools.arguments import checking_arguments
 from puna.tools.converting import peft
 from puna.tools.converting.encoding import write
 from puna.tools.converting.folder import find_converter, read_weights, sources
@@ -31,6 +32,7 @@ _UNPREFIXED = ("tokenizer.", "diffusion.")
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
+@checking_arguments
 def convert(
     folder: str | os.PathLike[str],
     out: str | os.PathLike[str],
