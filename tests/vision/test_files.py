@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.edits import arrays, loaded_with
+from support.edits import arrays, loaded_with, reconverted
 from support.sighted import sighted
 from support.tiny import tiny
 
@@ -64,6 +64,14 @@ def test_a_folder_without_its_processor_gets_the_familys_colours(name, tmp_path)
     metadata = gguf.read(puna.convert(folder, tmp_path / "model.gguf")[1]).metadata
     for key in ("image_mean", "image_std"):
         assert metadata[f"clip.vision.{key}"] == pytest.approx(getattr(model.image_processor, key))
+
+
+def test_a_folder_without_its_encoders_weights_gives_the_text_model(tmp_path, caplog):
+    def text_only(tensors):
+        return {name: x for name, x in tensors.items() if "visual" not in name}
+
+    path = reconverted(sighted("qwen3.5"), tmp_path, text_only)
+    assert list(tmp_path.glob("*.gguf")) == [path] and "only its text model" in caplog.text
 
 
 def test_early_files_swap_the_feed_forward_matrices(model):

@@ -24,7 +24,7 @@ from puna.models.settings import Real, Settings
 from puna.nn import Config
 from puna.tools.converting import peft
 from puna.tools.converting.folder import find_converter
-from puna.tools.converting.model import with_gguf_names
+from puna.tools.converting.names import with_gguf_names
 from puna.tools.writer import Progress, write_file
 
 # Families whose matrices are converted by what their GGUF files also state, so that no config.json is needed.
@@ -165,9 +165,8 @@ def _rewritten(given: dict[str, Tensor], config: Settings) -> tuple[str, dict[st
     try:
         rewrite(model)
         model.drop("^padding ")
-        layers = max(count for key, count in model.metadata.items() if key in ("block_count", "decoder_block_count"))
         architecture = model.architecture or architecture
-        return architecture, with_gguf_names(model, architecture, layers)
+        return architecture, with_gguf_names(model, architecture)
     except PunaError as error:
         raise RequestError(f"the adapter cannot be converted for this {architecture} model: {error}") from error
 

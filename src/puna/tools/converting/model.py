@@ -2,32 +2,31 @@
 
 import logging
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 
-from puna.errors import ModelFileError, ModelNotFoundError, RequestError, UnsupportedError
+from puna.errors import ModelFileError, ModelNotFoundError, RequestError
 from puna.files import check_output
-from puna.models.checkpoint import Checkpoint, Tensor
+from puna.models.checkpoint import Checkpoint
 from puna.models.settings import Real, Settings, Whole
 from puna.models.vision import registry as vision
 from puna.tools.arguments import checking_arguments
 from puna.tools.converting import peft
+from puna.tools.converting.adapter import convert_adapter
 from puna.tools.converting.encoding import write
 from puna.tools.converting.folder import find_converter, read_weights, sources
+from puna.tools.converting.names import with_gguf_names
 from puna.tools.converting.scaled import repacked
 from puna.tools.converting.schemes import read_scheme
 from puna.tools.converting.vocabulary import describe_vocabulary
-from puna.tools.quantizing.mixes import find_mix
+from puna.tools.quantizing.mixes import Mix, find_mix
 from puna.tools.writer import Progress
 
-_ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
-_ARCHITECTURES["mllama"] = gguf.MODEL_ARCH.LLAMA
-# How the names start that these architectures have besides those in gguf's map.
-_OWN_NAMES = {"clip": r"v\.|mm\.", "mllama": r"blk\.\d+\.cross_attn_|image_embd\."}
+log = logging.getLogger("puna")
+
 _UNPREFIXED = ("tokenizer.", "diffusion.")
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
@@ -50,8 +49,6 @@ def convert(
     """
     folder, out = Path(folder), Path(out)
     if peft.is_adapter(folder):
-        from puna.tools.converting.adapter import convert_adapter
-
         return convert_adapter(folder, out, type, progress, None if base is None else Path(base))
     if base is not None:
         raise RequestError(f"only an adapter has a base, and {folder} has no {peft.CONFIG}; leave it out")
@@ -64,13 +61,21 @@ def convert(
     projector = _projector(Checkpoint(folder, Settings.read(config.path), dict(tensors), name=model.name))
     rewrite(model)
     architecture = model.architecture or architecture
-    layers = max(model.metadata["block_count"], model.metadata.get("decoder_block_count", 0))
-    model.tensors = with_gguf_names(model, architecture, layers)
+    model.tensors = with_gguf_names(model, architecture)
     if type is None:
         model.tensors = repacked(model.tensors)
+    mix = asked or find_mix(stored)
+    metadata = _metadata(model, architecture, config)
+    # The projector comes first, so that a job which is cut short never leaves a model without it.
+    beside = [_write_projector(projector, model, out, mix, progress)] if projector else []
+    write(out, architecture, metadata, model.tensors, mix, progress)
+    return [out, *beside]
 
-    generation = Settings.read(folder / "generation_config.json", optional=True)
-    metadata = {
+
+def _metadata(model: Checkpoint, architecture: str, config: Settings) -> dict[str, Any]:
+    """`config` is the whole of config.json, of which the model may have kept only the text's section."""
+    generation = Settings.read(model.folder / "generation_config.json", optional=True)
+    return {
         "general.type": "model",
         "general.name": model.name,
         **_sampling_defaults(generation),
@@ -78,66 +83,37 @@ def convert(
         **describe_vocabulary(config, generation, _vocabulary_size(model), model.metadata.get("tokenizer.ggml.model")),
         **_four_bit_type(model),
     }
-    wanted = find_mix(stored) if asked is None else asked
-    made = [out]
-    if projector:  # first, so that a job which is cut short never leaves a model without it
-        made.append(out.with_name(f"mmproj-{out.name}"))
-        described = {f"clip.{key}": value for key, value in projector.metadata.items()}
-        described |= {"general.type": "mmproj", "general.name": model.name}
-        described["clip.vision.projection_dim"] = model.metadata["embedding_length"]
-        fine = find_mix("Q8_0") if wanted.main.quantized else wanted
-        write(made[1], "clip", described, projector.tensors, fine, progress)
-    write(out, architecture, metadata, model.tensors, wanted, progress)
-    return made
 
 
 def _projector(model: Checkpoint) -> Checkpoint | None:
-    found = (
-        vision.converter(model.config.get("architectures", list[str])[0]) if "vision_config" in model.config else None
-    )
-    if "audio_config" in model.config or ("text_config" in model.config and not found):
+    """None also if the encoder's weights were taken out, as they are of some fine-tuned models."""
+    config = model.config
+    sees = "vision_config" in config and model.matching("vision|visual")
+    found = vision.converter(config.get("architectures", list[str])[0]) if sees else None
+    if "audio_config" in config or (not found and ("text_config" in config or "vision_config" in config)):
         kept = "its text model and its image encoder are" if found else "its text model is"
-        logging.getLogger("puna").warning("%s takes more than text; only %s converted", model.folder, kept)
+        log.warning("%s takes more than text; only %s converted", model.folder, kept)
     if not found:
         return None
     model.metadata |= {"has_vision_encoder": True, "projector_type": found.kind}
     found.rewrite(model)
-    model.tensors = with_gguf_names(model, "clip", model.metadata["vision.block_count"])
+    model.tensors = with_gguf_names(model, "clip")
     return model
+
+
+def _write_projector(projector: Checkpoint, model: Checkpoint, out: Path, mix: Mix, progress: Progress | None) -> Path:
+    metadata = {f"clip.{key}": value for key, value in projector.metadata.items()}
+    metadata |= {"general.type": "mmproj", "general.name": model.name}
+    metadata["clip.vision.projection_dim"] = model.metadata["embedding_length"]
+    beside = out.with_name(f"mmproj-{out.name}")
+    write(beside, "clip", metadata, projector.tensors, find_mix("Q8_0") if mix.main.quantized else mix, progress)
+    return beside
 
 
 def _check_paths(folder: Path, out: Path) -> None:
     if not folder.is_dir():
         raise ModelNotFoundError(f"{folder} is not a folder; give the one that holds config.json")
     check_output(out, sources(folder))
-
-
-def with_gguf_names(model: Checkpoint, architecture: str, layers: int) -> dict[str, Tensor]:
-    """The tensors under their GGUF names, layer by layer."""
-    names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], layers)
-    renamed: dict[str, Tensor] = {}
-    for theirs, tensor in model.tensors.items():
-        ours = names.get_name(theirs, try_suffixes=(".weight", ".bias", ".scale"))
-        # A family gives GGUF's own names to what the map lacks: fused tensors, classifiers and drafting heads.
-        classifies = theirs.startswith("cls.") and "classifier.output_labels" in model.metadata
-        if (
-            classifies
-            or (architecture in _OWN_NAMES and re.match(_OWN_NAMES[architecture], theirs))
-            or (ours is None and _is_gguf_name(theirs, layers))
-        ):
-            ours = theirs
-        if ours is None or len(tensor.shape) > 4:  # GGUF has no more axes
-            raise UnsupportedError(f"the tensor {theirs!r} has no place in a {architecture} model of {layers} layers")
-        if ours in renamed:
-            raise ModelFileError(f"{model.folder} holds two tensors that are both {ours}")
-        renamed[ours] = tensor
-    order = sorted(renamed, key=lambda name: ([int(layer) for layer in re.findall(r"blk\.(\d+)", name)], name))
-    return {name: renamed[name] for name in order}
-
-
-def _is_gguf_name(name: str, layers: int) -> bool:
-    found = re.fullmatch(r"blk\.(\d{1,9})(\..+?)(\.weight|\.bias|\.scale)?", name)
-    return bool(found and int(found[1]) < layers and "blk.{bid}" + found[2] in gguf.TENSOR_NAMES.values())
 
 
 def _vocabulary_size(model: Checkpoint) -> int:

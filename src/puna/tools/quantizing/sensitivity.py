@@ -99,7 +99,7 @@ class _Reader:
         self._file, self._settings = file, Settings(threads=threads, device="cpu", speculate=False)
         model = prepare(file, None, self._settings).models[0]
         self._predicts = model.task is Task.GENERATE and not model.encoder
-        self._layers = model.config.count("block_count") - model.config.count("nextn_predict_layers", 0, low=0)
+        self._layers = model.config.depth
         self._settings = msgspec.structs.replace(self._settings, context=min(_TOKENS, model.config.context))
 
     def is_heard(self, name: str) -> bool:
