@@ -115,7 +115,7 @@ def test_an_adapter_that_does_not_fit_is_refused(adapter, tmp_path, metadata, te
 
 @pytest.mark.parametrize(
     ("given", "cause"),
-    [(3, "by its path"), ({"sql": "x.gguf"}, "no 'sql'"), (puna.Adapter("x", np.inf), "scale"), ("absent", "no file")],
+    [(3, "not int"), ({"sql": "x.gguf"}, "no 'sql'"), (puna.Adapter("x", np.inf), "scale"), ("absent", "no file")],
 )
 def test_a_bad_argument_is_refused(adapter, given, cause):
     with pytest.raises(puna.PunaError, match=cause):
