@@ -113,6 +113,8 @@ def _write_projector(projector: Checkpoint, model: Checkpoint, out: Path, mix: M
 def _check_paths(folder: Path, out: Path) -> None:
     if not folder.is_dir():
         raise ModelNotFoundError(f"{folder} is not a folder; give the one that holds config.json")
+    if not (folder / "config.json").exists():
+        raise ModelNotFoundError(f"{folder} has no config.json; give a Hugging Face model's folder, or a GGUF file")
     check_output(out, sources(folder))
 
 
