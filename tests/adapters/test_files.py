@@ -98,6 +98,8 @@ def ones(*shape):
     [
         ({"general.architecture": "qwen2"}, {}, "is for a 'qwen2' model"),
         ({"general.type": "model"}, {}, "neither a LoRA"),
+        ({"general.type": [1, 2]}, {}, "general.type, which must be text"),
+        ({"adapter.lora.alpha": 1e30}, {}, "alpha, which must be at most"),
         ({"adapter.type": "other"}, {}, "only LoRA"),
         ({"adapter.alora.invocation_tokens": [1]}, {}, "aLoRA"),
         ({}, {f"{V}.lora_a": ones(4, 32)}, "where the model needs"),

@@ -45,3 +45,14 @@ def test_a_file_that_is_not_json_is_named(tmp_path):
         (tmp_path / "schema.json").write_text(text)
         _, err = puna_command("run", "absent.gguf", "Hi", "--schema", f"@{tmp_path / 'schema.json'}", status=2)
         assert "schema.json is not JSON" in err
+
+
+def test_a_models_methods_name_what_is_wrong():
+    with puna.load(tiny("llama").gguf, threads=1) as model:
+        for call, said in [
+            (lambda: model.detokenize(5), "only a list of token ids"),
+            (lambda: model.score([5, 6], logprobs=True), "invalid logprobs"),
+            (lambda: model.save_state("\ud800", [5, 6]), "the path of a file cannot be"),
+        ]:
+            with pytest.raises(puna.RequestError, match=said):
+                call()

@@ -43,7 +43,7 @@ class Encoder:
         prompts.require(Task.EMBED)
         if dimensions is not None and not 0 < checked(dimensions, int, "dimensions") <= prompts.width:
             raise RequestError(f"dimensions must be from 1 to this model's {prompts.width}, not {dimensions}")
-        if pooling not in (None, "mean", "cls", "last", "none"):
+        if pooling is not None and checked(pooling, str, "pooling") not in ("mean", "cls", "last", "none"):
             raise RequestError(f"the pooling {pooling!r} is unknown; use mean, cls, last or none")
         read = self.texts([texts] if isinstance(texts, str | Mapping) else texts)
         for i, text in enumerate(read):

@@ -28,6 +28,7 @@ from puna.graph.value import Value
 from puna.models.sketch import Sketch
 from puna.nn import Task
 from puna.state import saved
+from puna.tools.arguments import check_path
 
 Pieces = Generator[Piece, None, None]
 AsyncPieces = AsyncGenerator[Piece, None]
@@ -335,8 +336,9 @@ def _close(engine: Answering, prompts: Prompts) -> None:
 
 def _file(path: object) -> Path:
     name = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(name, str) or "\0" in name or os.path.isdir(name or "."):
+    if not isinstance(name, str) or os.path.isdir(name or "."):
         raise RequestError(f"{reprlib.repr(name)} cannot be the path of a file")
+    check_path(name, "the path of a file")
     return Path(os.path.abspath(name))
 
 

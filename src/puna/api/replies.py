@@ -12,6 +12,7 @@ import numpy as np
 from puna.calls import ToolCall
 from puna.engine.engine import Answering
 from puna.engine.messages import Event, FinishReason, Logprob, Piece, Request, Rows, Usage
+from puna.engine.options import checked
 from puna.errors import RequestError
 from puna.forks import Unforked
 from puna.graph.step import MAX_TOP
@@ -68,7 +69,7 @@ def _join(pieces: list[Piece]) -> Reply:
 
 def scored(rows: Rows, tokens: list[int], alternatives: int) -> list[Logprob]:
     """The log-probabilities that some rows of logits give to the tokens that follow them."""
-    if not isinstance(alternatives, int) or not 0 <= alternatives <= MAX_TOP:
+    if not 0 <= checked(alternatives, int, "logprobs") <= MAX_TOP:
         raise RequestError(f"logprobs must be a whole number from 0 to {MAX_TOP}")
     scores = []
     for logits, token in zip(rows.values, tokens[rows.index + 1 :]):

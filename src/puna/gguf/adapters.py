@@ -18,6 +18,7 @@ from puna.gguf.reader import ModelFile, Tensor, read
 
 CONTROL_VECTOR = "controlvector"  # in the place of an architecture
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+_MOST_ALPHA = 1e9
 _TABLES = (EMBEDDINGS, "position_embd.weight", "token_types.weight")
 
 
@@ -95,9 +96,9 @@ AdapterFile = Lora | ControlVector
 
 def read_adapter(path: Path) -> AdapterFile:
     file = read(path)
-    if file.metadata.get("general.type") == "adapter":
+    if file.metadata.text("general.type", "") == "adapter":
         return _lora(file)
-    if file.metadata.get("general.architecture") == CONTROL_VECTOR:
+    if file.metadata.text("general.architecture", "") == CONTROL_VECTOR:
         return _control_vector(file)
     raise RequestError(f"{path} is neither a LoRA adapter nor a control vector; check the path")
 
@@ -116,7 +117,7 @@ def _lora(file: ModelFile) -> Lora:
         raise UnsupportedError(f"{file.path} is an activated LoRA (aLoRA), which puna does not have")
     if norms := [name for name in tensors if name.endswith("_norm.weight")]:
         logging.getLogger("puna").warning("the %d norms in %s are not used, as in llama.cpp", len(norms), file.path)
-    alpha, pairs = metadata.number("adapter.lora.alpha", 0), {}
+    alpha, pairs = metadata.number("adapter.lora.alpha", 0, low=-_MOST_ALPHA, high=_MOST_ALPHA), {}
     for name in dict.fromkeys(re.sub(r"\.lora_[ab]$", "", name) for name in tensors if name not in norms):
         a, b = tensors.get(f"{name}.lora_a"), tensors.get(f"{name}.lora_b")
         if not a or not b or name in tensors:

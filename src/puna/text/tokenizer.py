@@ -87,6 +87,8 @@ class Tokenizer:
 
     def detokenize(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of some ids, with control tokens if `special`. Bytes that are not UTF-8 become U+FFFD."""
+        if not np.iterable(ids):
+            raise RequestError(f"only a list of token ids can be detokenized, not {type(ids).__name__}")
         data = b"".join([self.piece(token, special=special) for token in ids])
         return (data.removeprefix(b" ") if self.leading_space else data).decode(errors="replace")
 

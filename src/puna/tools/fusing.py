@@ -44,10 +44,11 @@ def fuse(
 
 def _is_tied(model: gguf.ModelFile) -> bool:
     """A model that pools has no head."""
-    pools = model.metadata.get(f"{model.metadata['general.architecture']}.pooling_type")
+    pools = model.metadata.integer(f"{model.metadata.text('general.architecture')}.pooling_type", 0)
     return HEAD not in model.tensors and not pools
 
 
+@np.errstate(all="ignore")  # a result that is not finite is refused
 def _fused(model: gguf.ModelFile, weight: gguf.Tensor, pairs: list[Pair], type: str) -> Array:
     rows, depth = (1, *weight.shape)[-2:]
     stored = weight.data.reshape(-1, rows, depth // weight.format.block * weight.format.size)

@@ -83,7 +83,7 @@ def _damaged(path: Path, problem: str) -> ModelFileError:
 
 def _read_gguf(path: Path) -> Imatrix:
     file = gguf.read(path)
-    if file.metadata.get("general.type") != "imatrix":
+    if file.metadata.text("general.type", "") != "imatrix":
         raise _damaged(path, "it is a GGUF file of another kind")
     entries = {}
     for name in dict.fromkeys(name.removesuffix(_SUMS).removesuffix(_COUNTS) for name in file.tensors):
