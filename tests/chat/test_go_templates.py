@@ -129,3 +129,11 @@ def test_calls_are_learnt_from_a_go_template_and_reasoning_from_a_parser(tokeniz
     parser = chat.exchange("Hi", ChatOptions(tools=TOOLS)).parser()
     reply = parser.feed(f"<think>Hm.</think>[CALLS] [{call}, {call}]", ended=True)
     assert (reply.reasoning, reply.text, [call.arguments for call in reply.tool_calls]) == ("Hm.", "", [{"a": "x"}] * 2)
+
+
+def test_reasoning_is_read_if_only_the_files_own_template_knows_of_it(tokenizer):
+    metadata = Metadata({"tokenizer.chat_template": "{{ messages[0].content.split('</think>')[-1] }}"})
+    template = stored_template("{{ range .Messages }}{{ .Content }}<|im_end|>{{ end }}", "", "", metadata)
+    parser = ChatFormat(ChatTemplate(template, tokenizer)).exchange("Hi", ChatOptions()).parser()
+    reply = parser.feed("<think>Hm.</think>Hello.", ended=True)
+    assert (reply.reasoning, reply.text) == ("Hm.", "Hello.")

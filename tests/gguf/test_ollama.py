@@ -62,11 +62,14 @@ def test_llama_cpps_own_file_is_left_alone(tmp_path):
 
 
 def test_the_first_gpt_oss_files_are_refused(tmp_path):
-    path = write_gguf(tmp_path / "m.gguf", "gptoss", {}, {"blk.0.ffn_gate_up_exps.weight": np.ones((2, 8, 4))})
+    path = write_gguf(tmp_path / "m.gguf", "gptoss", {}, {"experts": ROW})
+    data = bytearray(path.read_bytes())
+    data[data.index(b"experts") + len(b"experts") + 4 + 8] = 4  # its type, which follows its one dimension
+    path.write_bytes(data)
     with pytest.raises(UnsupportedError, match="pull the model again"):
         read(path)
 
 
-def test_the_first_llama_3_files_name_no_pretokenizer(tmp_path):
-    metadata = {"tokenizer.ggml.tokens": ["a"] * 128009 + ["<|eot_id|>"]}
-    assert read_metadata(write_gguf(tmp_path / "m.gguf", "llama", metadata))["tokenizer.ggml.pre"] == "llama-bpe"
+def test_the_first_mixtral_files_are_refused(tmp_path):
+    with pytest.raises(UnsupportedError, match="a tensor for each expert"):
+        read(write_gguf(tmp_path / "m.gguf", "llama", {}, {"blk.0.ffn_up.0.weight": ROW}))

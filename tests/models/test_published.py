@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 from support.edits import agrees, loaded_with, reconverted
-from support.tiny import tiny
+from support.tiny import VARIANTS, build, tiny
 from support.variants import YARN
 
 import puna
@@ -26,6 +26,11 @@ def test_yarn_added_to_a_config_lengthens_the_context(tmp_path):
 def test_early_qwen_2_experts_state_no_widths():
     keys = (f"qwen2moe.expert_{kind}feed_forward_length" for kind in ("", "shared_"))
     assert agrees(tiny("qwen2moe"), metadata=dict.fromkeys(keys))
+
+
+def test_the_first_qwen_1_5_files_state_no_rope_base(caplog):
+    model = build(VARIANTS["qwen2"].but(rope_parameters={"rope_type": "default", "rope_theta": 1e6}))
+    assert agrees(model, metadata={"qwen2.rope.freq_base": None}) and "rope base" in caplog.text
 
 
 def test_gemma_4_opens_a_text_whatever_its_file_says():

@@ -117,7 +117,6 @@ def test_end_tokens(controls, keys, expected):
 @pytest.mark.parametrize(
     ("keys", "error", "cause"),
     [
-        ({"pre": None}, ModelFileError, "pre-tokenizer"),
         ({"pre": "novel"}, UnsupportedError, "novel"),
         ({"model": "novel"}, UnsupportedError, "novel"),
         ({"tokens": []}, ModelFileError, "empty"),

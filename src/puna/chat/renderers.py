@@ -301,5 +301,6 @@ def stored_template(template: str, renderer: str, parser: str, metadata: Metadat
     if renderer or not template or (template.strip() == _PASSED_THROUGH and (own or style)):
         return own or (style.template() if style else "")
     # Replies are read as the template shows them, and one that leaves reasoning to its parser may not show any.
-    reasons = style and "<think>" in style.thinking + style.thought
+    # Nor do those that Ollama gave the first reasoning models, such as QwQ.
+    reasons = "</think>" in own or (style and "<think>" in style.thinking + style.thought)
     return gotemplate.MARK + template + ("{{/* <think></think> */}}" if reasons else "")

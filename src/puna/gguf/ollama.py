@@ -20,7 +20,6 @@ Tensors = dict[str, "Tensor"]
 _ARCHITECTURE, _TOKENIZER = "general.architecture", "tokenizer.ggml."
 _VISION = ("v.", "mm.")
 _NORMAL_TOKEN, _BYTE_TOKEN = 1, 6
-_LLAMA3_END_OF_TURN = 128009
 _KV_HEADS = "attention.head_count_kv"
 # Qwen's names for the parts of a drafting head besides its layer. GGUF's follow DeepSeek's.
 QWEN_HEAD_PARTS = {
@@ -130,8 +129,6 @@ def _yarn_ramp(file: Translation) -> None:
 
 
 def _gpt_oss(file: Translation) -> None:
-    if "blk.0.ffn_gate_up_exps.weight" in file.tensors:
-        raise UnsupportedError("this file has the layout of Ollama's first gpt-oss models; pull the model again")
     file.become("gpt-oss")
     file.default("rope.scaling.type", "yarn")
     file.values[_TOKENIZER + "pre"] = "gpt-4o"
@@ -323,10 +320,10 @@ def _bert(file: Translation) -> None:
 
 
 def _llama(file: Translation) -> None:
-    """The first Llama 3 files name no pre-tokenizer."""
-    tokens = file.values.get(_TOKENIZER + "tokens")
-    if isinstance(tokens, list) and tokens[_LLAMA3_END_OF_TURN : _LLAMA3_END_OF_TURN + 1] == ["<|eot_id|>"]:
-        file.name_pretokenizer("llama-bpe")
+    if "blk.0.ffn_up.0.weight" in file.tensors:
+        raise UnsupportedError(
+            "this file has a tensor for each expert, as Mixtral's had until April 2024; pull or download a newer one"
+        )
 
 
 _FIXES: dict[str, Callable[[Translation], object]] = {

@@ -17,6 +17,7 @@ from puna.gguf.ollama import normalized
 from puna.quant import BY_ID, Format
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+_OLLAMAS_FIRST_MXFP4 = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +141,8 @@ def _tensors(header: Header) -> list[Tensor]:
 
 def _tensor(header: Header, entry: TensorEntry, start: int, alignment: int) -> Tensor:
     name, shape, path = entry.name, entry.shape, header.path
+    if entry.type_id == _OLLAMAS_FIRST_MXFP4 and header.metadata.get("general.architecture") == "gptoss":
+        raise UnsupportedError(f"{path} is one of Ollama's first gpt-oss files; pull the model again")
     if entry.type_id not in BY_ID:
         raise UnsupportedError(
             f"the tensor {name} in {path} has weight type {entry.type_id}, which puna does not read;"

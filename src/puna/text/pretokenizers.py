@@ -4,7 +4,7 @@ Each pattern in turn cuts the pieces left by the one before, and both its matche
 Patterns are spelled as in the makers' tokenizer.json, so that `identify` can recognize them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,6 +120,29 @@ _ROWS = {
     "sarvam-moe": Pretokenizer((_LINES,), byte_level=False),
 }
 PRETOKENIZERS = {name: row for names, row in _ROWS.items() for name in names.split()}
+
+# A token and its id that show whose vocabulary it is. Fine-tuned models keep them.
+_LANDMARKS = {
+    (0, ">>TITLE<<"): "falcon",
+    (1, "<fim_prefix>"): "starcoder",
+    (1, "<|padding|>"): "olmo",  # GPT-NeoX's
+    (3, "[INST]"): "tekken",
+    (32013, "<｜begin▁of▁sentence｜>"): "deepseek-coder",
+    (50256, "<|endoftext|>"): "gpt-2",
+    (100000, "<｜begin▁of▁sentence｜>"): "deepseek-llm",
+    (100256, "<|reg_extra|>"): "stablelm2",
+    (100257, "<|endoftext|>"): "dbrx",  # GPT-4's, which StableLM 2 cuts differently
+    (128000, "<|begin_of_text|>"): "llama-bpe",
+    (151643, "<|endoftext|>"): "qwen2",
+    (200000, "<|begin_of_text|>"): "llama4",
+    (248044, "<|endoftext|>"): "qwen35",
+    (255000, "<|START_OF_TURN_TOKEN|>"): "command-r",
+}
+
+
+def recognize(tokens: Sequence[str]) -> str | None:
+    """The name of the pre-tokenizer that goes with a well-known vocabulary."""
+    return next((name for (id, text), name in _LANDMARKS.items() if text in tokens[id : id + 1]), None)
 
 
 def identify(tokenizer_json: Mapping[str, Any]) -> str:

@@ -4,16 +4,17 @@ A description encodes plain text only. It never gives a control token or a marke
 """
 
 import base64
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from puna.errors import ModelFileError, UnsupportedError
+from puna.errors import UnsupportedError
 from puna.gguf import Metadata
 from puna.text.charsmap import check_charsmap
-from puna.text.pretokenizers import PRETOKENIZERS, Pretokenizer
+from puna.text.pretokenizers import PRETOKENIZERS, Pretokenizer, recognize
 from puna.text.vocabulary import PREFIX, Kind, Vocabulary, damaged
 
 SPACE = "▁"
@@ -43,8 +44,13 @@ def read_scheme(metadata: Metadata) -> Scheme:
 
 def _gpt2(metadata: Metadata) -> Scheme:
     name = metadata.text(PREFIX + "pre", "")
+    if name in ("", "default"):  # files from before May 2024 name none, and Ollama's converter knows few
+        name = recognize(metadata.texts(PREFIX + "tokens")) or name
     if not name:
-        raise ModelFileError(f"the model does not name its pre-tokenizer ({PREFIX}pre); convert it again")
+        logging.getLogger("puna").warning(
+            "the model does not name its pre-tokenizer (%spre), so its results may be poor; convert it again", PREFIX
+        )
+        name = "default"
     if name not in PRETOKENIZERS:
         raise UnsupportedError(f"the model's pre-tokenizer, {name[:80]!r}, is unknown; a newer puna may have it")
     return _bpe(metadata, PRETOKENIZERS[name])
@@ -104,7 +110,8 @@ def _sentencepiece(metadata: Metadata) -> Scheme:
         if text[:cut] in ids and text[cut:] in ids
     ]
     model = {"merges": merges, "byte_fallback": True, "fuse_unk": True} | _with_unknown(ids, vocabulary)
-    space = metadata.flag(PREFIX + "add_space_prefix", True)
+    # No Gemma adds a space, but Ollama's files and the first others do not say so.
+    space = metadata.flag(PREFIX + "add_space_prefix", vocabulary.tokens[:3] != ["<pad>", "<eos>", "<bos>"])
     description = _description("BPE", model, [_ESCAPE_SPACES], [])
     return Scheme(vocabulary, description, *_ends(metadata, True, False), leading_space=space, prepend_space=space)
 

@@ -1,5 +1,6 @@
 """The tokens of a model and the part that each plays."""
 
+import logging
 import re
 from enum import IntEnum
 
@@ -20,6 +21,8 @@ _HTML = re.compile(
     r"</?(a|b|i|s|u|h[1-6]|t[dhr]|t(able|head|body|foot)|caption|blockquote|strong|em|sub|sup|code|html|body|img"
     r"|span|ul|li|div|iframe|footer)>"
 )
+# Some converters leave these normal, as SentencePiece has them, and then no prompt can hold them.
+_STRUCTURE_TEXTS = ("<start_of_turn>", "<start_of_image>", "<end_of_image>", "<|im_start|>", "<|im_sep|>")
 # Files name one closing token, but models stop on several. These end a reply in whatever vocabulary has them.
 _END_TEXTS = frozenset(
     {
@@ -76,6 +79,7 @@ class Vocabulary:
         listed = metadata.integers(PREFIX + "eos_token_ids", None, low=0, high=size - 1)  # Ollama's key
         self.end_tokens = self._end_tokens().union(() if listed is None else listed.tolist())
         self.kinds[[self.ids[text] for text in _END_TEXTS if self.ids.get(text) in self.end_tokens]] = Kind.CONTROL
+        self.kinds[[self.ids[text] for text in _STRUCTURE_TEXTS if text in self.ids]] = Kind.CONTROL
 
         self.controls = self.of_kind(Kind.CONTROL) | self.of_kind(Kind.UNKNOWN)
         self.markers: dict[str, int] = {}
@@ -113,8 +117,13 @@ def _roles(metadata: Metadata, size: int) -> dict[str, int]:
     roles = {}
     for key in metadata:
         # Older converters wrote -1, signed or not, for a token that the model does not have.
-        if key.startswith(PREFIX) and key.endswith("_token_id") and metadata.integer(key) not in (-1, 2**32 - 1):
-            roles[key.removeprefix(PREFIX).removesuffix("_token_id")] = metadata.integer(key, low=0, high=size - 1)
+        if not key.startswith(PREFIX) or not key.endswith("_token_id") or metadata.integer(key) in (-1, 2**32 - 1):
+            continue
+        role = key.removeprefix(PREFIX).removesuffix("_token_id")
+        if metadata.integer(key) >= size and role not in ("bos", "eos"):  # such as a fine-tuning's padding
+            logging.getLogger("puna").warning("the model's %s is past its vocabulary, and is not used", key)
+        else:
+            roles[role] = metadata.integer(key, low=0, high=size - 1)
     return roles
 
 

@@ -1,5 +1,7 @@
 """Qwen 2 and 3, with or without experts. Qwen 3 also has models that embed and rerank."""
 
+import logging
+
 from puna import nn
 from puna.models import hugging_face, pooling
 from puna.models.checkpoint import Checkpoint
@@ -22,7 +24,9 @@ _RERANK_KEY = "tokenizer.chat_template.rerank"
 @family("qwen3")
 @family("qwen3moe")
 def qwen(w: Weights, c: Config, batch: Batch) -> Value:
-    return decoder(w, batch, nn.rope(w, batch))
+    if c.key("rope.freq_base") not in c.metadata:  # as in the first files of Qwen 1.5
+        logging.getLogger("puna").warning("the model does not state its rope base, so puna takes Qwen's usual one")
+    return decoder(w, batch, nn.rope(w.assuming({"rope.freq_base": 1e6}), batch))
 
 
 def decoder(w: Weights, batch: Batch, rope: nn.Rope) -> Value:
