@@ -36,14 +36,16 @@ No published file of these kinds has been run. The tests rebuild each layout fro
   `attention_factor` or vLLM's `attn_factor` there. puna reads a value above 1 as the former, the whole magnitude,
   and any other as the latter, a factor on the usual magnitude.
 - **Settings that published files state wrongly** are put right: OLMo 3's YaRN magnitude, which llama.cpp applies
-  twice; Gemma 4's `add_bos_token` of false; and the soft cap in Ollama's Gemma 3 1B.
+  twice; Gemma 4's `add_bos_token` of false; the soft cap in Ollama's Gemma 3 1B; and Gemma's turn and image tokens
+  where they are typed as plain text.
+- **Settings that they leave out** are supplied: Gemma adds no leading space, StarCoder 2 has a window of 4,096, and
+  Qwen 1.5 gets a rope base of a million, with a warning. llama.cpp does none of these.
 - **Bamba, from llama.cpp's converter.** Wrong results, in puna as in llama.cpp. That converter reorders whole
   heads, though rope turns half of each; a tiny model's logits were 20% off. Nothing in the file shows this. Use
   `puna convert`, whose file is right in both engines.
 - **Ollama's own.** `deepseekocr`, `gptoss`, `gemma3` (with EmbeddingGemma), `gemma3n`, `gemma4`, `glm4moelite`,
   `glmocr`, `lfm2`, `llama4`, `mistral3`, `mllama`, `nemotron_h_moe`, `nemotron_h_omni`, `olmo3`, `qwen25vl`,
-  `qwen3next`, `qwen3vl`, `qwen3vlmoe`, `qwen35`, `qwen35moe`, the first Llama 3 files and Arctic Embed 2 load as text
-  models.
+  `qwen3next`, `qwen3vl`, `qwen3vlmoe`, `qwen35`, `qwen35moe` and Arctic Embed 2 load as text models.
 - **Refused, as by llama.cpp.** Mixtral files with a tensor for each expert, and Ollama's first `gptoss` files.
 - **Refused, though llama.cpp runs them.** LFM2's embedding and ColBERT models, and gpt-oss with a second rope base."""
 

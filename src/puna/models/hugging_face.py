@@ -52,6 +52,13 @@ def describe_decoder(model: Checkpoint) -> None:
         model.tensor("lm_head.weight")  # A GGUF file without a head would pass for a tied one.
 
 
+def describe_layer_normed_decoder(model: Checkpoint, epsilon_key: str = "layer_norm_eps") -> None:
+    """The same for a decoder whose norms also take away the mean."""
+    describe_decoder(model)
+    del model.metadata["attention.layer_norm_rms_epsilon"]
+    model.metadata["attention.layer_norm_epsilon"] = model.config.real(epsilon_key, 1e-5)
+
+
 def describe_windows(model: Checkpoint, period: int = 0, listed: bool = False) -> None:
     """State the sliding window, and its layers if `listed` or unless they are all but each `period`th."""
     config, layers = model.config, range(1, model.metadata["block_count"] + 1)

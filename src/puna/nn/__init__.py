@@ -35,6 +35,7 @@ from puna.nn.latent import latent_attention
 from puna.nn.layers import (
     fused_mlp,
     gated_mlp,
+    grouped_layer_norm,
     layer_norm,
     linear,
     mlp,
@@ -75,6 +76,7 @@ __all__ = [
     "gated_delta_net",
     "gated_mlp",
     "gelu",
+    "grouped_layer_norm",
     "head",
     "latent_attention",
     "layer_norm",

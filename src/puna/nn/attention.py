@@ -1,5 +1,6 @@
 """Attention layers. They differ only in the options that they give to the one attention operation."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ def self_attention(
     bias: NDArray[np.float32] | None = None,
     gated: bool = False,
     sharpness: Value | float = 1,
+    head_norm: Callable[[Weights, Value, int], Value] = rms_norm,
     output: str = "attn_output",
 ) -> Value:
     """The usual layer. Head norms and sinks are applied if the file has them.
@@ -50,7 +52,7 @@ def self_attention(
     if gated:
         q, gate = q.split(q.width // 2, q.width // 2, groups=c.heads)
     if layer.attn_q_norm:
-        q, k = rms_norm(layer.attn_q_norm, q, c.key_width), rms_norm(layer.attn_k_norm, k, c.key_width)
+        q, k = head_norm(layer.attn_q_norm, q, c.key_width), head_norm(layer.attn_k_norm, k, c.key_width)
     if rope:
         q, k = rope(q, c.key_width), rope(k, c.key_width)
     sinks = layer.attn_sinks.array(c.heads) if layer.attn_sinks else None

@@ -71,6 +71,11 @@ def layer_norm(w: Weights, x: Value) -> Value:
     return w.applied(x, _affine(w, normed, x.width))
 
 
+def grouped_layer_norm(w: Weights, x: Value, group: int) -> Value:
+    """Each so many columns are normed apart, and have a weight of their own."""
+    return normalize(x, group, w.config.epsilon("layer_norm_epsilon"), centred=True) * w.vector(x.width // group, group)
+
+
 def mlp(layer: Weights, x: Value, activation: Activation, width: int | None = None, suffix: str = "") -> Value:
     up = linear(layer["ffn_up" + suffix], x, width or layer.config.ffn_width)
     return linear(layer["ffn_down" + suffix], activation(up), x.width)

@@ -1,0 +1,40 @@
+"""Cohere's Command R and Aya. From Command R7B on, three layers in four have a window, and only those have rope."""
+
+from puna import nn
+from puna.models import hugging_face
+from puna.models.checkpoint import Checkpoint
+from puna.models.registry import converts, family
+from puna.nn import Batch, Config, Value, Weights
+
+_PERIOD = 4
+
+
+@family("command-r")
+@family("cohere2")
+def command_r(w: Weights, c: Config, batch: Batch) -> Value:
+    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, neighbours=True)
+    for layer in w.layers:
+        normed, window = nn.layer_norm(layer.attn_norm, x), layer.config.own_window(_PERIOD)
+        turned = rope if c.architecture == "command-r" or layer.config.slides(_PERIOD) else None
+        attended = nn.self_attention(layer, normed, batch, turned, window=window, head_norm=nn.grouped_layer_norm)
+        x += attended + nn.gated_mlp(layer, normed, nn.silu)
+    return nn.logits(w, nn.layer_norm(w.output_norm, x)) * c.positive("logit_scale", 1)
+
+
+@converts("command-r", "CohereForCausalLM")
+def convert(model: Checkpoint) -> None:
+    config = model.config
+    config.assume(tie_word_embeddings=True)
+    config.require(hidden_act="silu")
+    hugging_face.describe_layer_normed_decoder(model)
+    model.metadata |= {
+        "context_length": config.count("model_max_length", model.metadata["context_length"]),
+        "logit_scale": config.real("logit_scale", 0.0625),
+    }
+
+
+@converts("cohere2", "Cohere2ForCausalLM")
+def convert_windowed(model: Checkpoint) -> None:
+    model.config.assume(sliding_window=4096)
+    convert(model)
+    hugging_face.describe_windows(model, _PERIOD)
