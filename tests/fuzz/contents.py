@@ -49,6 +49,8 @@ class Contents:
         return key, self.metadata[key]
 
     def change_tensor(self, case):
+        if not self.tensors:
+            return "no tensor is left"
         name = case.choice(list(self.tensors))
         if type(old := self.tensors.pop(name)) is tuple:
             return name, "removed"

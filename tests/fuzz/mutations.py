@@ -102,7 +102,7 @@ def _alike(random, value):
             return random.choice(REALS)
         case str():
             return random.choice(WORDS) if random.random() < 0.4 else mutated_text(random, value)
-        case list() | dict() if value and random.random() < 0.03:
+        case list() | dict() if value and random.random() < 0.06:
             names = [f"k{number}" for number in range(random.choice([300, LONG // 5]))]
             return dict.fromkeys(names, random.choice([True, 1, "a"])) if isinstance(value, dict) else names
         case list() if value:

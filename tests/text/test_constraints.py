@@ -138,10 +138,11 @@ KEYS = [f"k{number}" for number in range(50_000)]
         ({"schema": {"allOf": [{"required": KEYS[i::50]} for i in range(50)]}}, "at #/allOf/5: there are more than"),
         ({"schema": {"enum": [[dict.fromkeys(KEYS, 0)]]}}, "more than 5000 different keys"),
         ({"schema": {"oneOf": [{"const": key} for key in KEYS[:30_000]]}}, "oneOf has more than 5000 parts"),
+        ({"schema": {"allOf": [{"pattern": key} for key in KEYS[:64]]}}, "more than 16 parts with patterns"),
         ({"schema": {"pattern": "a?" * 20_000}}, "more than 4096 groups"),
         ({"regex": "(a|)" * 20_000}, "more than 4096 groups"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_would_overflow_the_stack_or_take_minutes_is_refused(given, said):
     with pytest.raises(RequestError, match=said):

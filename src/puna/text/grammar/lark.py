@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 MAX_SOURCE = 1 << 20  # characters of a schema, a regular expression or a GBNF grammar
 # llguidance's limits do not see the work on a run of parts that may be empty, which grows with its square.
-_MAX_OPERATORS = 4096
+MAX_OPERATORS = 4096
 _OPERATOR = re.compile(r"\\[^pP]|([?*{(]|\\[pP])")
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
@@ -104,10 +104,8 @@ def check_size(text: str, what: str) -> None:
 
 def check_regex(pattern: str, what: str) -> None:
     check_size(pattern, what)
-    if sum(map(bool, _OPERATOR.findall(pattern))) > _MAX_OPERATORS:
-        raise RequestError(
-            f"{what} has more than {_MAX_OPERATORS} groups, repetitions and Unicode classes; simplify it"
-        )
+    if sum(map(bool, _OPERATOR.findall(pattern))) > MAX_OPERATORS:
+        raise RequestError(f"{what} has more than {MAX_OPERATORS} groups, repetitions and Unicode classes; simplify it")
 
 
 @cache

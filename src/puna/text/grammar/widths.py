@@ -10,7 +10,8 @@ from typing import Any
 from puna.text.grammar.lark import check_regex
 
 MAX_KEYS = 5000  # different ones in all, since an intersection gathers them in one object
-MAX_PARTS = {"properties": 2000, "anyOf": 5000, "oneOf": 5000, "allOf": 64, "patternProperties": 64}
+MAX_PARTS = {"properties": 2000, "anyOf": 5000, "oneOf": 5000, "allOf": 256, "patternProperties": 64}
+MAX_PATTERNS = 16  # in one allOf, since a few dozen take gigabytes
 
 
 class Widths:
@@ -22,6 +23,9 @@ class Widths:
         for keyword, most in MAX_PARTS.items():
             if len(_items(part.get(keyword))) > most:
                 return f"{keyword} has more than {most} parts"
+        joined = _items(part.get("allOf"))
+        if len(joined) > MAX_PATTERNS and sum("pattern" in _keys_in(each) for each in joined) > MAX_PATTERNS:
+            return f"allOf has more than {MAX_PATTERNS} parts with patterns"
         for pattern in (part.get("pattern", ""), *_items(part.get("patternProperties"))):
             check_regex(str(pattern), "a pattern in the schema")
         self._keys.update(map(str, [*_items(part.get("properties")), *_items(part.get("required"))]))
