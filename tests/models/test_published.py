@@ -5,11 +5,13 @@ import shutil
 
 import numpy as np
 from support.edits import agrees, loaded_with, reconverted
+from support.stores import write_gguf
 from support.tiny import VARIANTS, build, tiny
 from support.variants import YARN
 
 import puna
 from puna.gguf import read
+from puna.store import Source
 
 
 def test_olmo_3s_files_state_yarns_whole_magnitude_as_a_factor():
@@ -36,6 +38,14 @@ def test_the_first_qwen_1_5_files_state_no_rope_base(caplog):
 def test_gemma_4_opens_a_text_whatever_its_file_says():
     with loaded_with(tiny("gemma4").gguf, {"tokenizer.ggml.add_bos_token": False}) as loaded:
         assert loaded.tokenize("the sky", add_special=True) == [loaded.tokenizer.bos, *loaded.tokenize("the sky")]
+
+
+def test_llavas_first_projector_is_named_as_unsupported_and_its_text_model_runs(tmp_path, caplog):
+    model = tiny("llama")
+    projector = write_gguf(tmp_path / "mmproj.gguf", "clip", {"clip.has_llava_projector": True})
+    with puna.load(Source(path=model.gguf, projectors=[projector]), threads=1) as loaded:
+        assert loaded.generate(model.tokens, max_tokens=1, temperature=0).tokens == [model.expected[-1].argmax()]
+    assert "of the kind 'mlp'" in caplog.text
 
 
 def test_suppressed_tokens_are_never_written(tmp_path):

@@ -47,7 +47,8 @@ No published file of these kinds has been run. The tests rebuild each layout fro
   `glmocr`, `lfm2`, `llama4`, `mistral3`, `mllama`, `nemotron_h_moe`, `nemotron_h_omni`, `olmo3`, `qwen25vl`,
   `qwen3next`, `qwen3vl`, `qwen3vlmoe`, `qwen35`, `qwen35moe` and Arctic Embed 2 load as text models.
 - **Refused, as by llama.cpp.** Mixtral files with a tensor for each expert, and Ollama's first `gptoss` files.
-- **Refused, though llama.cpp runs them.** LFM2's embedding and ColBERT models, and gpt-oss with a second rope base."""
+- **Refused, though llama.cpp runs them.** LFM2's embedding and ColBERT models, and gpt-oss with a second rope base.
+  LLaVA and Moondream run as text models, with a warning that they cannot take images."""
 
 
 def render():

@@ -33,6 +33,12 @@ def test_ollamas_gemma_adds_no_space_and_has_its_structure():
     assert tokenizer.tokenize("".join(parts), parse_special=True) == [keys["tokens"].index(part) for part in parts]
 
 
+def test_scores_that_are_only_ids_put_earlier_pieces_first():
+    keys = pieces(["a", "b", "c", "ab", "bc"], add_space_prefix=False)
+    numbered = build(keys | {"scores": list(map(float, range(len(keys["tokens"]))))})
+    assert numbered.tokenize("abc") == [keys["tokens"].index(piece) for piece in ("ab", "c")]
+
+
 def test_a_minor_token_past_the_vocabulary_is_warned_of(caplog):
     assert build(byte_level(padding_token_id=256)).vocabulary.roles == {}
     assert "padding_token_id" in caplog.text

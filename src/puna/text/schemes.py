@@ -101,7 +101,9 @@ def _sentencepiece(metadata: Metadata) -> Scheme:
     vocabulary = Vocabulary(metadata, {"unknown": 0, "bos": 1, "eos": 2})
     ids = _plain_ids(vocabulary)
     # SentencePiece joins any two neighbours that make a token, the best-scoring first: a BPE with all such merges.
-    ranked = np.argsort(-vocabulary.scores, kind="stable").tolist()
+    order = np.arange(len(vocabulary.tokens))
+    numbered = np.array_equal(vocabulary.scores, order)  # Ollama gives ids as scores if it has only a tokenizer.json
+    ranked = (order if numbered else np.argsort(-vocabulary.scores, kind="stable")).tolist()
     merges = [
         (text[:cut], text[cut:])
         for text in map(vocabulary.tokens.__getitem__, ranked)

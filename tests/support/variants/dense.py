@@ -109,6 +109,7 @@ VARIANTS = {
     "smollm3": LLAMA.but(model_class="SmolLM3ForCausalLM", num_hidden_layers=4, tests="family"),
     "granite": GRANITE.but(tests="family"),
     "seed_oss": QWEN3.but(model_class="SeedOssForCausalLM", tests="family"),
+    "chatglm": LLAMA.but(model_class="GlmForCausalLM", head_dim=16, wide=_WIDE_HEADS, tests="family"),
     "glm4": QWEN3.but(model_class="Glm4ForCausalLM", tests="family"),
     "gpt2": _GPT2.but(tests="family", real="openai-community/gpt2"),
     "gemma2": _GEMMA2.but(tests="engine"),

@@ -1,10 +1,19 @@
-"""GLM-4, with norms on both sides of each block, and GLM-4.5, with experts. Rope turns half of each head."""
+"""GLM-4, from 2025 with norms on both sides of each block, and GLM-4.5, with experts. Rope turns half of each head."""
 
 from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
+
+
+@family("chatglm")
+def chatglm(w: Weights, c: Config, batch: Batch) -> Value:
+    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, neighbours=True)
+    for layer in w.layers:
+        x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
+        x += nn.fused_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
+    return nn.head(w, x, batch)
 
 
 @family("glm4")
@@ -29,6 +38,7 @@ def glm4moe(w: Weights, c: Config, batch: Batch) -> Value:
     return nn.head(w, x, batch)
 
 
+@converts("chatglm", "GlmForCausalLM")
 @converts("glm4", "Glm4ForCausalLM")
 def convert(model: Checkpoint) -> None:
     model.config.assume(partial_rotary_factor=0.5)

@@ -31,6 +31,8 @@ def embedded_projector(model: ModelFile) -> ModelFile | None:
 def trace_vision(projector: ModelFile, model: Metadata, most_tokens: int | None) -> Vision:
     metadata, text = projector.metadata, Config(model, model.text("general.architecture"))
     kind = metadata.text("clip.vision.projector_type", None) or metadata.text("clip.projector_type", None)
+    if kind is None and metadata.flag("clip.has_llava_projector", False):  # the first files name no kind
+        kind = "mlp"
     if kind is None:
         raise ModelFileError(f"{projector.path} is not a projector for images; use the model's mmproj file")
     family, config = registry.family(kind), Config(metadata, "clip.vision")
