@@ -88,6 +88,12 @@ def test_layers_that_do_not_fit_stay_on_the_cpu(no_reserve, caplog, tmp_path):
         planned(path, gpu_memory=whole.scratch)
 
 
+def test_a_layer_that_is_only_for_images_is_not_said_to_run_on_the_cpu(caplog):
+    stand_in()
+    with puna.load(tiny("mllama").gguf, device="cuda") as model:
+        assert [gpu.layers for gpu in model.plan.gpus] == [2] and "on the CPU" not in caplog.text
+
+
 def test_experts_are_the_first_to_stay_on_the_cpu(no_reserve, caplog):
     stand_in()
     path = tiny("qwen3moe").gguf

@@ -62,6 +62,7 @@ class Placement:
     devices: dict[int, Device]  # by place
     places: dict[Value, int]
     limits: list[Limits]  # for each model
+    layers_left: int  # on the CPU
 
     def backend(self, open_host: Callable[[], Backend]) -> Backend:
         backends: dict[int, Backend] = {place: GpuBackend(device) for place, device in self.devices.items()}
@@ -70,8 +71,10 @@ class Placement:
     def announce(self, plan: Plan, model: Traced) -> None:
         log.info("running on %s", " and ".join(gpu.name for gpu in plan.gpus))
         left = [value for value, place in self.places.items() if place == HOST]
-        if count := model.config.depth - sum(gpu.layers for gpu in plan.gpus):
-            log.warning("%d of %d layers run on the CPU, to fit in the GPU's memory", count, model.config.depth)
+        if self.layers_left:
+            log.warning(
+                "%d of %d layers run on the CPU, to fit in the GPU's memory", self.layers_left, model.config.depth
+            )
         elif any(isinstance(value.op, ExpertMatMul) for value in left):
             log.warning("experts run on the CPU, to fit in the GPU's memory")
         if model.vision and any(self.places[stage.graph.values[-1]] == HOST for stage in model.vision.stages):
@@ -221,9 +224,8 @@ def place(
         return not all(gpu.allows(tokens) for gpu in gpus)
 
     tokens = bisect_right(range(1, plan.context), False, key=too_long) if too_long(plan.context) else plan.context
-    placement = Placement(
-        {HOST + 1 + i: gpu.device for i, gpu in enumerate(gpus)}, places, _limits(gpus, models, tokens)
-    )
+    by_place = {HOST + 1 + i: gpu.device for i, gpu in enumerate(gpus)}
+    placement = Placement(by_place, places, _limits(gpus, models, tokens), sum(load.layers for load in left))
     return replace(plan, context=tokens, gpus=tuple(_summary(gpu, tokens) for gpu in gpus)), placement
 
 
