@@ -22,6 +22,7 @@ from puna import cli
 from puna.backends.cpu import calls
 from puna.backends.cpu.weights import WeightStore
 from puna.engine import preparing
+from puna.kernels import native
 from puna.state import saved
 
 OPTIONS = {"max_tokens": 8, "seed": 1, "logprobs": 1, "ignore_eos": True, "cache": False}
@@ -62,6 +63,17 @@ def test_a_forked_process_is_refused_the_model_and_does_no_harm(model, tmp_path)
         assert forked(model.close) == DONE
     stream.close()
     assert answer(model) == expected
+
+
+def test_a_process_forked_during_a_compilation_can_load_its_own(loads_and_agrees):
+    def child():
+        calls._loaded.clear()
+        loads_and_agrees(threads=2)
+
+    native.llvm_lock.acquire()
+    threading.Timer(0.2, native.llvm_lock.release).start()
+    assert forked(child) == DONE
+    loads_and_agrees()
 
 
 def test_far_more_threads_than_cores(loads_and_agrees):

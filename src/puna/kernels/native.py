@@ -1,5 +1,6 @@
 """Compile the neutral form to object code, and load object code into this process."""
 
+import os
 import sys
 import threading
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ _PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "new_gv
 
 llvm_lock = threading.Lock()
 _libraries: list[Any] = []  # code is unloaded when its library is collected
+
+if hasattr(os, "register_at_fork"):  # a child would inherit a compilation that never ends
+    os.register_at_fork(before=llvm_lock.acquire, after_in_parent=llvm_lock.release, after_in_child=llvm_lock.release)
 
 
 @dataclass(frozen=True)

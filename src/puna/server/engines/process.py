@@ -24,7 +24,7 @@ class Process:
     def __init__(self, child: asyncio.subprocess.Process) -> None:
         assert child.stdin and child.stdout
         self._child, self._input, self._output = child, child.stdin, child.stdout
-        self._numbers = count()
+        self._numbers, self._killed = count(), False
         self._inboxes: dict[int, asyncio.Queue[msgspec.Raw | PunaError]] = {}
         self.ended = asyncio.create_task(self._listen())
 
@@ -38,8 +38,10 @@ class Process:
             raise ResourceError(f"cannot start a process for the model: {error.strerror or error}") from error
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            self._child.kill()
+        if not self._killed:  # a second kill would take the dead process's status from asyncio, which then complains
+            self._killed = True
+            with suppress(ProcessLookupError):
+                self._child.kill()
 
     async def ask(self, call: Call, result: type[T]) -> T:
         async with aclosing(self.stream(call, result)) as results:
