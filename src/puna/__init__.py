@@ -30,13 +30,13 @@ if TYPE_CHECKING:
         load,
         load_tokenizer,
     )
-    from puna.api.editing import edit, merge, show, split
-    from puna.api.evaluating import Evaluation, evaluate
-    from puna.api.fusing import fuse
-    from puna.api.importance import imatrix
-    from puna.api.measuring import Perplexity, perplexity
-    from puna.api.quantizing import Quantization, quantize
-    from puna.api.steering import control_vector
+    from puna.api.workshop.editing import edit, merge, show, split
+    from puna.api.workshop.evaluating import Evaluation, evaluate
+    from puna.api.workshop.fusing import fuse
+    from puna.api.workshop.importance import imatrix
+    from puna.api.workshop.measuring import Perplexity, perplexity
+    from puna.api.workshop.quantizing import Quantization, quantize
+    from puna.api.workshop.steering import control_vector
     from puna.tools.converting.model import convert
 
 __version__ = "0.1.0"
@@ -80,13 +80,13 @@ __all__ = [
 
 # The workshop's names, by the module that defines them. All others are in puna.api.
 _WORKSHOP = {
-    "puna.api.editing": ["edit", "merge", "show", "split"],
-    "puna.api.evaluating": ["Evaluation", "evaluate"],
-    "puna.api.fusing": ["fuse"],
-    "puna.api.importance": ["imatrix"],
-    "puna.api.steering": ["control_vector"],
-    "puna.api.measuring": ["Perplexity", "perplexity"],
-    "puna.api.quantizing": ["Quantization", "quantize"],
+    "puna.api.workshop.editing": ["edit", "merge", "show", "split"],
+    "puna.api.workshop.evaluating": ["Evaluation", "evaluate"],
+    "puna.api.workshop.fusing": ["fuse"],
+    "puna.api.workshop.importance": ["imatrix"],
+    "puna.api.workshop.steering": ["control_vector"],
+    "puna.api.workshop.measuring": ["Perplexity", "perplexity"],
+    "puna.api.workshop.quantizing": ["Quantization", "quantize"],
     "puna.tools.converting.model": ["convert"],
 }
 

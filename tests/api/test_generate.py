@@ -41,8 +41,9 @@ def test_pieces_add_up_to_the_reply(model):
     assert {piece.finish_reason for piece in pieces} == {None} and last.usage.completion_tokens == 40
 
 
-def test_without_a_seed_replies_differ(model):
-    assert len({tuple(model.generate(PROMPT, **PLAIN | {"seed": None}).tokens) for _ in range(3)}) == 3
+@pytest.mark.parametrize("seed", [None, -1])
+def test_without_a_seed_replies_differ(model, seed):
+    assert len({tuple(model.generate(PROMPT, **PLAIN | {"seed": seed}).tokens) for _ in range(3)}) == 3
 
 
 def test_stop_strings_cut_the_text_and_an_unfinished_one_loses_none(model):

@@ -60,9 +60,7 @@ class Encoder:
         return [Text(ready[i]) if i in ready else self._to_embed(next(contents)) for i in range(len(items))]
 
     def _to_embed(self, content: _Content) -> Text:
-        tokenizer = self._tokenizer
-        opening, closing = [tokenizer.bos or 0] * tokenizer.add_bos, [tokenizer.eos or 0] * tokenizer.add_eos
-        return self._framed({"{text}": content}, content.instruction, opening, closing)
+        return self._framed({"{text}": content}, content.instruction, self._tokenizer.opening, self._tokenizer.closing)
 
     @cached_property
     def closing(self) -> int:

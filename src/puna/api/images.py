@@ -69,8 +69,7 @@ class Attached:
         return parts
 
     def placed(self, ids: list[int], tokenizer: Tokenizer) -> tuple[list[int], tuple[Inset, ...]]:
-        known = tokenizer.vocabulary.controls | tokenizer.vocabulary.markers if self.runs else {}
-        own = [known.get(slots.token, 0) for slots, _, _ in self.runs]
+        own = [tokenizer.vocabulary.reserved.get(slots.token, 0) for slots, _, _ in self.runs]
         starts = [i for i, token in enumerate(ids) if token < 0 and (not i or ids[i - 1] != token)]
         return [own[~token] if token < 0 else token for token in ids], tuple(
             Inset(i, *self.runs[~ids[i]]) for i in starts

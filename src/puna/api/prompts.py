@@ -79,9 +79,8 @@ class Prompts:
         written = checked(text, str, "text to go with images").replace(ANY_IMAGE, shown.placeholder)
         if shown.placeholder not in written:
             written = shown.placeholder * len(shown.parts) + written
-        opening = [self.tokenizer.bos or 0] * self.tokenizer.add_bos
         parts = shown.filled(written, range(len(shown.parts)), self.tokenizer.reserved.split)
-        ids, insets = attached.placed(opening + self.tokenizer.tokenize_parts(parts), self.tokenizer)
+        ids, insets = attached.placed(self.tokenizer.opening + self.tokenizer.tokenize_parts(parts), self.tokenizer)
         return Text(self.fitting(ids, what), insets=insets)
 
     def completion(self, prompt: Input, images: object = None) -> Text:

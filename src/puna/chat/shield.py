@@ -42,7 +42,7 @@ class Shield:
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         vocabulary = tokenizer.vocabulary
-        reserved = vocabulary.controls | vocabulary.markers
+        reserved = vocabulary.reserved
         self.finder, self._tokens = tokenizer.reserved, vocabulary.tokens
         self.brackets = sorted({bracket for text in reserved for bracket in _brackets(text)})
         self.names = {_name(text) for text in reserved}

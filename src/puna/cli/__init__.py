@@ -82,9 +82,8 @@ class _Verbs(click.Group):
 
 
 def _start_and_end_quickly() -> None:
-    """Together these save a sixth of a short run. They are for the whole process, so the library leaves them alone."""
+    """These are for the whole process, so the library leaves them alone."""
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's threads spin for a while once it is imported
-    gc.set_threshold(50_000)
     atexit.register(gc.freeze)
 
 
@@ -98,7 +97,6 @@ def main() -> None:
     \b
       puna run HuggingFaceTB/SmolLM2-360M-Instruct:q8_0
     """
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # or its library reports what else is installed
     _start_and_end_quickly()
     log = logging.getLogger("puna")
     log.setLevel(logging.INFO)

@@ -89,6 +89,8 @@ def parse_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabul
             f"there is no option {min(unknown)[:80]!r}; there are {', '.join(Options.__struct_fields__)}"
         )
     values = {**defaults, **{name: value for name, value in given.items() if value is not None}}
+    if isinstance(values.get("seed"), int) and values["seed"] == -1:  # a random one, as in llama.cpp and Ollama
+        del values["seed"]
     if isinstance(values.get("stop"), str):
         values["stop"] = [values["stop"]]
     options = checked(values, Options, "option")

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import gc
 import ipaddress
 import signal
 import socket
@@ -24,7 +23,6 @@ from puna.server.exchange import Server
 from puna.server.guards import Guards
 
 _FOR_THE_FIRST = ("draft", "adapters", "chat_template", "projector", "cluster", "replicas", "stages")
-_COLLECTION_THRESHOLD = 2000  # Python's own from 3.13; the command line's would let failed requests' garbage pile up
 _BACKLOG = 2048
 _STALLED_SECONDS = 300
 _OPEN_FILES = 10240  # the most that macOS allows
@@ -69,7 +67,6 @@ def serve(
         signal.signal(signal.SIGTERM, running.handle_exit)  # uvicorn raises it again when it has drained
         name, port = listener.getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{name}]" if family == socket.AF_INET6 else name, port)
-        gc.set_threshold(_COLLECTION_THRESHOLD)
         asyncio.run(_run(running, listener, server.pool))
 
 

@@ -7,6 +7,7 @@ Every function blocks, and may be called from many threads and processes at once
 each Event, and raise CancelledError soon after `cancel` is set.
 """
 
+import os
 from collections.abc import Iterable
 
 from puna.store import blobs, names
@@ -16,6 +17,8 @@ from puna.store.locating import as_stored, locate, locate_adapter, resolve
 from puna.store.model import Description, Details, Recipe, Source, StoredModel
 from puna.store.progress import CancelledError, Event
 from puna.store.remote import pull, push
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # or its library reports what else is installed
 
 __all__ = [
     "CancelledError",

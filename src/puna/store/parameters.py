@@ -55,8 +55,6 @@ def options(parameters: Mapping[str, Any]) -> dict[str, Any]:
     stated = {name: typed(name, value) for name, value in parameters.items() if name in _OPTIONS and value is not None}
     if (limit := stated.pop("num_predict", -1)) > 0:
         stated["max_tokens"] = limit
-    if stated.get("seed") == -1:
-        del stated["seed"]
     if "top_k" in stated:
         stated["top_k"] = max(0, stated["top_k"])
     return stated

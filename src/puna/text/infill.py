@@ -32,9 +32,8 @@ def infill_prompt(
         for names in candidates:
             if all(name in table for name in names):
                 before, between, after = (table[name] for name in names)
-                opening = [vocabulary.roles["bos"]] if tokenizer.add_bos else []
                 return tokenizer.tokenize_parts(
-                    [*opening, *_project(vocabulary, files), before, prefix, between, suffix, after, middle]
+                    [*tokenizer.opening, *_project(vocabulary, files), before, prefix, between, suffix, after, middle]
                 )
     raise UnsupportedError("the model has no fill-in-the-middle tokens; leave out the suffix, or use a code model")
 

@@ -39,8 +39,8 @@ class Tokenizer:
         self.add_eos = scheme.add_eos and self.eos is not None
         self.end_tokens = vocabulary.end_tokens
         self.leading_space = scheme.leading_space
-        self._opening = [vocabulary.roles["bos"]] if self.add_bos else []
-        self._closing = [vocabulary.roles["eos"]] if self.add_eos else []
+        self.opening = [vocabulary.roles["bos"]] if self.add_bos else []
+        self.closing = [vocabulary.roles["eos"]] if self.add_eos else []
         separator = vocabulary.roles.get("seperator")  # sic
         separates = scheme.segment_types == 1 and metadata.flag(PREFIX + "add_sep_token", True)
         self._separator = [separator] if separates and separator is not None else []
@@ -48,7 +48,7 @@ class Tokenizer:
         # GGUF has no field for tokens that swallow the white space after them, as most of Phi-3's special ones do.
         self._swallowing: set[int] = set()
         if re.search("phi[- ]?3", metadata.text("general.name", "").lower()):
-            specials = vocabulary.controls | vocabulary.markers | vocabulary.phrases
+            specials = vocabulary.reserved | vocabulary.phrases
             self._swallowing = {specials[text] for text in specials.keys() - {"<unk>", "<s>", "<|endoftext|>"}}
 
     def compile(self) -> None:
@@ -71,12 +71,12 @@ class Tokenizer:
         """The ids of each text, as `tokenize` gives them."""
         finder = self._all_specials if parse_special else self._user_defined
         rows = self._encode([list(self._swallow(finder.split(_checked(text)))) for text in texts], double_space=True)
-        return [self._opening + row + self._closing for row in rows] if add_special else rows
+        return [self.opening + row + self.closing for row in rows] if add_special else rows
 
     def tokenize_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
         """The ids of two texts as a cross-encoder reads them, and the segment type of each id."""
         head, tail = self.tokenize_many([first, second])
-        head, tail = self._opening + head + self._closing, self._separator + tail + self._closing
+        head, tail = self.opening + head + self.closing, self._separator + tail + self.closing
         return head + tail, [0] * len(head) + [int(self._segment_types > 1)] * len(tail)
 
     def tokenize_parts(self, parts: Iterable[Part]) -> list[int]:
@@ -127,7 +127,7 @@ class Tokenizer:
     @cached_property
     def reserved(self) -> SpecialFinder:
         """Finds the tokens that `tokenize_parts` takes only as ids."""
-        return SpecialFinder(self.vocabulary.controls | self.vocabulary.markers)
+        return SpecialFinder(self.vocabulary.reserved)
 
     @cached_property
     def _phrases(self) -> SpecialFinder:
@@ -139,7 +139,7 @@ class Tokenizer:
 
     @cached_property
     def _all_specials(self) -> SpecialFinder:
-        return SpecialFinder(self.vocabulary.phrases | self.vocabulary.markers | self.vocabulary.controls)
+        return SpecialFinder(self.vocabulary.phrases | self.vocabulary.reserved)
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:

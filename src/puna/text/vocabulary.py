@@ -91,6 +91,7 @@ class Vocabulary:
                 self.markers[text] = token
             else:
                 self.phrases[text] = token
+        self.reserved = self.controls | self.markers  # which users' text must not spell
 
     def of_kind(self, kind: Kind) -> dict[str, int]:
         tokens = self.tokens

@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -82,10 +81,8 @@ class Request(ModelRequest):
     }
 
     def writing_options(self) -> Json:
-        """A seed of -1 is a random one, also where the model states its own."""
         return self.options.sampling() | stated(
             max_tokens=None if self.options.unlimited else self.options.num_predict,
-            seed=secrets.randbits(32) if self.options.seed == -1 else None,
             max_context=self.options.num_ctx or None,
             schema=None if self.format == "" else self.format,
             logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,

@@ -26,7 +26,7 @@ SAMPLERS: dict[str, Json] = {
 }
 # llama.cpp's sampler for code keeps only tokens of a high probability. This is the nearest that puna has.
 _INFILL = {"min_p": 0.5}
-_RANDOM_SEEDS = (-1, 2**32 - 1)
+_RANDOM_SEED = 2**32 - 1  # llama.cpp's -1, without its sign
 
 
 class Sampling(Fields):
@@ -50,7 +50,7 @@ class Sampling(Fields):
     def sampling(self) -> Json:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         named = {name: getattr(self, name) for name in Sampling.__struct_fields__}
-        named["seed"] = None if self.seed in _RANDOM_SEEDS else self.seed
+        named["seed"] = -1 if self.seed == _RANDOM_SEED else self.seed
         named["top_k"] = self.top_k and max(self.top_k, 0)
         named["stop"] = stops and [stop for stop in stops if stop]
         return stated(**named)

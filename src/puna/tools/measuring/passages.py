@@ -45,16 +45,12 @@ def cut(tokens: NDArray[np.int32], context: int, stride: int | None, limit: int 
 
 def tokenized(tokenizer: Tokenizer, text: str, enough: float = math.inf) -> NDArray[np.int32]:
     """The model's opening token and the text's, which spells no control token. It may stop once there are `enough`."""
-    parts = [np.array(opening(tokenizer), np.int32)]
+    parts = [np.array(tokenizer.opening, np.int32)]
     for ids in _pieces(tokenizer, text):
         parts.append(np.array(ids, np.int32))
         if (enough := enough - len(ids)) <= 0:
             break
     return np.concatenate(parts)
-
-
-def opening(tokenizer: Tokenizer) -> list[int]:
-    return [tokenizer.bos] if tokenizer.add_bos and tokenizer.bos is not None else []
 
 
 def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:

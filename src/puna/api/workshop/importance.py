@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.api.loading import Name, Progress
-from puna.api.measuring import opened
 from puna.api.model import Floats, Model
+from puna.api.workshop.measuring import opened
 from puna.engine.options import checked
 from puna.engine.settings import Positive
 from puna.errors import ModelFileError
@@ -54,7 +54,7 @@ def imatrix(
             ids = np.array(loaded.tokenize(text, add_special=True, parse_special=True), np.int32)
         else:
             ids = passages.tokenized(loaded.tokenizer, text, limit * context if limit else math.inf)
-        opening, rows = passages.opening(loaded.tokenizer), passages.cut(ids, context, None, limit).tokens
+        opening, rows = loaded.tokenizer.opening, passages.cut(ids, context, None, limit).tokens
         tallies = _tallies(loaded, with_head)
         for done, row in enumerate(rows, 1):
             for own, values in _readings(loaded, tallies, opening + row[len(opening) :].tolist()):

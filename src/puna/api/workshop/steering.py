@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from puna.api.loading import Name, Progress
-from puna.api.measuring import opened
 from puna.api.model import Floats, Model
+from puna.api.workshop.measuring import opened
 from puna.engine.options import checked
 from puna.errors import RequestError, UnsupportedError
 from puna.files import check_output, replacing

@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 
 from puna.api.loading import Name, Progress
-from puna.api.measuring import finite, opened, spans
 from puna.api.model import Model
+from puna.api.workshop.measuring import finite, opened, spans
 from puna.engine.options import check_length
 from puna.errors import RequestError
 from puna.state.tree import shared_length
 from puna.tools.arguments import checking_arguments
 from puna.tools.measuring import questions as reading
 from puna.tools.measuring.divergence import Mean, log_softmax
-from puna.tools.measuring.passages import opening
 from puna.tools.measuring.questions import Question
 
 _TOGETHER = 16  # choices that share the engine's steps
@@ -84,7 +83,7 @@ def _tokens(model: Model, question: Question, number: int) -> tuple[int, list[li
         question.text + ("" if question.text[-1].isspace() or choice[0].isspace() else " ") + choice
         for choice in question.choices
     ]
-    alone, *texts = (opening(model.tokenizer) + ids for ids in model.tokenizer.tokenize_many([question.text, *wholes]))
+    alone, *texts = (model.tokenizer.opening + ids for ids in model.tokenizer.tokenize_many([question.text, *wholes]))
     check_length(max(texts, key=len), model.context, f"question {number}, with its longest choice,")
     shared = min(shared_length(np.array(alone), np.array(ids[:-1])) for ids in texts)
     if not shared:

@@ -168,7 +168,7 @@ def _scores(
     pool: Executor,
     progress: Progress | None,
 ) -> Iterator[NDArray[Any]]:
-    opening, parts, done = passages.opening(model.tokenizer), spans(chunks.first, chunks.context - 1), 0
+    opening, parts, done = model.tokenizer.opening, spans(chunks.first, chunks.context - 1), 0
     floor = base.floor if isinstance(base, SavedLogits) else -math.inf
 
     def logits(model: Model, tokens: list[int], span: range) -> Floats:

@@ -1,0 +1,1 @@
+"""The functions that change and measure models."""
