@@ -128,7 +128,7 @@ def test_bad_options_fail_only_their_call(model, options):
 
 
 def test_the_command_line(tmp_path):
-    path, tools = tiny("llama").gguf, tmp_path / "tools.json"
+    path, tools = long("llama").gguf, tmp_path / "tools.json"
     tools.write_text(json.dumps([{"name": "go", "parameters": {"properties": {}}}]), encoding="utf-8-sig")
     flags = ["--tools", f"@{tools}", "--tool-choice", "go", "--no-parallel-tool-calls", "--chat-template", "chatml"]
     assert json.loads(puna_command("run", path, "Hi", *flags)[0]) | {"id": 0} == {

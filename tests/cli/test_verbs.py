@@ -90,7 +90,7 @@ def test_warnings_go_to_standard_error(path, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("PUNA_HOME", str(tmp_path / "file"))
     out, err = puna_command("run", path, "Hi", "--max-tokens", 1)
-    assert "Warning: kernels will be compiled on every start" in err and "Warning" not in out
+    assert "Warning: new kernels will be compiled on every start" in err and "Warning" not in out
 
 
 def test_bench_sweeps_and_compares(path, tmp_path):

@@ -130,10 +130,8 @@ def everything(model: str = "") -> dict[str, Entry]:
 
 
 def _entries(folder: Path, origin: Origin, wanted: str = "") -> dict[str, Entry]:
-    entries, any_case = (
-        {},
-        "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in wanted),
-    )
+    any_case = "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in wanted)
+    entries = {}
     with suppress(PermissionError):  # a service's folder may be closed to this user
         for file in (folder / "manifests").glob(f"*/*/{any_case or '*'}/*"):
             host, owner, model, tag = file.parts[-4:]
