@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 from engines import CACHE, find_peer
-from wide.features import FEATURES, REPLY_TOKENS
+from wide.features import FEATURES
 from wide.inputs import Inputs
 from wide.sides import OllamaCommand, OllamaServer, PunaCommand, PunaServer, Worker
 
@@ -81,9 +81,9 @@ def _compare(sides, feature, inputs, size, runs):
 
 
 def _seconds(result, job):
-    """A reply that ends early is counted as if it had gone on at the same rate."""
+    """A peer's sampled reply that ends early is counted as if it had gone on at the same rate."""
     seconds, written = result or (0, None)
-    return seconds * job.get("tokens", REPLY_TOKENS) / written if written else seconds
+    return seconds * job["tokens"] / written if written and "tokens" in job else seconds
 
 
 def _row(name, feature, interface, times):

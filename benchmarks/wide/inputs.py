@@ -77,12 +77,14 @@ class Inputs:
         return model_file(self._models, name, self._peer).absolute()
 
     def stock(self, count):
-        """Fill the stores to this many models."""
+        """Bring the stores to this many models."""
         base = {"from": self.model("chat")["name"]}
         for number in range(self._stocked, count):
             for store in self._stores:
                 store.post("/api/create", {"name": f"stock-{number}"}, system=f"You are number {number}.", **base)
-        self._stocked = max(self._stocked, count)
+        for store in self._stores if count < self._stocked else ():
+            store.client("rm", *(f"stock-{number}" for number in range(count, self._stocked)))
+        self._stocked = count
 
     def folder(self, size):
         """A checkpoint without the cache's links, which Ollama refuses."""

@@ -57,7 +57,7 @@ class Puna(Library):
         return self.loaded(model).chat(messages, **options).usage.completion_tokens
 
     def sample(self, model, prompt, tokens, options):
-        reply = self.loaded(model).generate(prompt, max_tokens=tokens, logprobs=LOGPROBS, **options)
+        reply = self.loaded(model).generate(prompt, max_tokens=tokens, logprobs=LOGPROBS, ignore_eos=True, **options)
         return reply.usage.completion_tokens
 
     def embed(self, model, texts):

@@ -155,7 +155,8 @@ class PunaCommand(Side):
 
     def sample(self, model, prompt, tokens, options):
         options = options | {"max_tokens": tokens, "logprobs": LOGPROBS}
-        return self._answer(model, prompt, "--raw", *(f"--{name.replace('_', '-')}={x}" for name, x in options.items()))
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+        return self._answer(model, prompt, "--raw", "--ignore-eos", *flags)
 
     def embed(self, model, texts):
         assert self._puna("embed", model["name"], input="\n".join(texts).encode()).count(b"\n") == len(texts)
