@@ -24,6 +24,7 @@ from puna.server.guards import Right
 from puna.server.streams import Frames
 
 _OLLAMA_VERSION = "0.24.0"  # the release whose API is followed
+_UPLOAD_BYTES = 1 << 20
 _NEVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
 
 
@@ -196,7 +197,12 @@ async def add_blob(exchange: Exchange) -> Response:
     loop, stream = asyncio.get_running_loop(), exchange.request.stream()
 
     async def more() -> bytes:
-        return await anext(stream, b"")
+        """Many of the socket's small pieces, since each passage to the thread costs more than writing one."""
+        pieces, size = [], 0
+        while size < _UPLOAD_BYTES and (piece := await anext(stream, b"")):
+            pieces.append(piece)
+            size += len(piece)
+        return b"".join(pieces)
 
     def chunks() -> Iterator[bytes]:
         while chunk := asyncio.run_coroutine_threadsafe(more(), loop).result():
