@@ -33,6 +33,7 @@ def _sizes(layers, width, ffn, heads, kv_heads, head_width, **more):
         "context_length": 32768,
         "embedding_length": width,
         "feed_forward_length": ffn,
+        "rope.freq_base": 1e6,
         "attention.layer_norm_rms_epsilon": 1e-5,
         **{f"attention.{key}": value for key, value in attention.items()},
         **{key.replace("ssm_", "ssm."): value for key, value in more.items()},

@@ -23,6 +23,7 @@ _ARITHMETIC = {
 _FLOAT_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma"}
 # Nothing may become a call to the C library. The one outside call is Windows's own probe for a frame over a page.
 _ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+_ATTRIBUTES += ' "frame-pointer"="all" alignstack(64)'  # or spilled vectors straddle cache lines, and sometimes pages
 
 
 def type_name(type: Type | None) -> str:
@@ -48,8 +49,8 @@ def _literal(type: Type, value: float | Sequence[float]) -> str:
 
 
 def _conversion(source: Type, result: Type) -> str:
-    if result.kind == "pointer":
-        return "inttoptr"
+    if "pointer" in (source.kind, result.kind):
+        return "inttoptr" if result.kind == "pointer" else "ptrtoint"
     if source.kind == "float" and result.kind == "float":
         return "fpext" if result.bits > source.bits else "fptrunc"
     if source.kind == "float":
@@ -72,6 +73,8 @@ def _suffix(type: Type) -> str:
 
 class Printer:
     """Each `_op_*` method returns the instruction for one kind of operation."""
+
+    alignment = ", align 64"  # of local arrays
 
     def __init__(self, fused: bool, pin: str | None) -> None:
         self.fused, self.pin = fused, pin
@@ -119,7 +122,8 @@ class Printer:
         for op in ops:
             if op.name == "local":
                 self.names[op] = f"%{self._fresh()}"
-                self.locals.append(f"{self.names[op]} = alloca [{op.detail[1]} x {type_name(op.detail[0])}]")
+                array = f"[{op.detail[1]} x {type_name(op.detail[0])}]"
+                self.locals.append(f"{self.names[op]} = alloca {array}{self.alignment}")
             elif op.body is not None:
                 self._nest(op, op.body)
             else:

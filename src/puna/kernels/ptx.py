@@ -17,6 +17,8 @@ _TEAM_THREADS = 512  # of the teams that should fit a multiprocessor at once, wh
 
 
 class _Printer(Printer):
+    alignment = ""
+
     def __init__(self) -> None:
         super().__init__(fused=True, pin=None)
         self.shared: list[str] = []

@@ -7,6 +7,8 @@ run of queries, or many threads each take a block and the merging comes after, w
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,18 +17,18 @@ from puna.backends.cpu.attention_plan import BLOCK, SPARE_PARTIALS, Plan
 from puna.backends.cpu.cache import Cached, Paged
 from puna.backends.cpu.calls import Buffer, Matrix, buffer, kernel
 from puna.backends.cpu.lowering import Lowering, lower
+from puna.backends.cpu.prefetching import Rotation
 from puna.backends.cpu.target import Target
 from puna.graph import ops
 from puna.graph.layout import PAGE, Head
 from puna.kernels import maths
-from puna.kernels.form import F32, I32, I64, U8
+from puna.kernels.form import F32, I32
 from puna.kernels.language import (
     fma,
     lane_numbers,
     loop,
     maximum,
     minimum,
-    prefetch,
     reduce,
     select,
     total,
@@ -34,7 +36,7 @@ from puna.kernels.language import (
     when,
     zeros,
 )
-from puna.kernels.values import Pointer, Record, Value, Var, constant
+from puna.kernels.values import Index, Pointer, Record, Value, Var, constant
 
 _QUERIES = 48  # in one item, all of which read a block while it is in the cache
 _NOTHING = -1e30  # the peak score of a partial that has seen no key
@@ -74,26 +76,37 @@ def _merge(target: Target, into: Pointer, part: Pointer, width: int) -> None:
     into[width], into[width + 1] = peak, fma(into[width + 1], old, part[width + 1] * new)
 
 
+class _Pages(NamedTuple):
+    """Those of one block and head."""
+
+    start: Callable[[Index], Pointer]
+    end: Value  # of the keys in the block
+
+    def rotation(self, first: int, end: int) -> Rotation:
+        """Fetches the same bytes of each, side by side."""
+        starts = [self.start(page) + first for page in range(BLOCK // PAGE)]
+        return Rotation(starts, (self.end + PAGE - 1) // PAGE, end - first)
+
+
 @dataclass
 class _Block:
     """The keys of one block, from `first` to `end` of it, that any of a few queries sees."""
 
     target: Target
     head: Head
-    page: Callable[[Value], Pointer]
-    following: Pointer  # the keys that will be read after these
+    page: Callable[[Index], Pointer]
+    following: _Pages  # that will be read after these
     first: Value
     end: Value
 
     def score(self, queries: list[Pointer], scores: Pointer) -> None:
-        lanes, width = self.target.lanes, self._width(len(queries))
-        values = self.head.planes.get("values")
-        after = self.page(self.first // PAGE) + values.offset if values else self.following
-        for start, paged, ahead in self._pages(0, after):
+        lanes, width, values = self.target.lanes, self._width(len(queries)), self.head.planes.get("values")
+        ahead = _Pages(self.page, self.end).rotation(values.offset, self.head.size) if values else self._next_keys()
+        for start, paged in self._pages():
             for at in loop(0, minimum(PAGE, self.end - start), width):
                 sums = [[Var(zeros(F32 * lanes)) for _ in range(0, width, lanes)] for _ in queries]
                 for line, keys in paged.keys([at + i for i in range(0, width, lanes)], lanes):
-                    self._prefetch(ahead, line * PAGE + at, width)
+                    ahead.fetch(width * self.head.bits // 8)
                     _add_products(sums, [query[line] for query in queries], keys)
                 for q, row in enumerate(sums):
                     for i, vector in enumerate(row):
@@ -115,13 +128,13 @@ class _Block:
         return [peak, total(sums)]
 
     def weigh(self, weights: Pointer, results: list[Pointer]) -> None:
-        lanes = self.target.lanes
+        lanes, ahead = self.target.lanes, self._next_keys()
         for at, width in vectors(self.head.value_width, self._width(len(results))):
             pieces = [(Var(at).get() + i, min(lanes, width - i)) for i in range(0, width, lanes)]
             sums = [[Var(zeros(F32 * size)) for _, size in pieces] for _ in results]
-            for start, paged, ahead in self._pages(self.head.planes["values"].offset, self.following):
+            for start, paged in self._pages():
                 for token in loop(maximum(0, self.first - start), minimum(PAGE, self.end - start)):
-                    self._prefetch(ahead, token * self.head.value_width + at, width)
+                    ahead.fetch(width * self.head.bits // 8)
                     values = [paged.values(token, line, size) for line, size in pieces]
                     _add_products(sums, [weights[start + token + q * BLOCK] for q in range(len(results))], values)
             for result, row in zip(results, sums):
@@ -133,7 +146,7 @@ class _Block:
         lanes = self.target.lanes
         for line, lines in vectors(self.head.value_width, self._width(len(results)) // lanes):
             sums = [[Var(zeros(F32 * lanes)) for _ in range(lines)] for _ in results]
-            for start, paged, _ in self._pages(0, self.following):
+            for start, paged in self._pages():
                 for token in loop(maximum(0, self.first - start) & -lanes, minimum(PAGE, self.end - start), lanes):
                     written = lane_numbers(I32 * lanes) < (self.end - start - token).to(I32)
                     values = [select(written, paged.values(token, Var(line).get() + i, lanes), 0) for i in range(lines)]
@@ -143,26 +156,24 @@ class _Block:
                 for i, vector in enumerate(row):
                     result[line + i] = total(vector)
 
-    def _pages(self, plane: int, after: Pointer) -> Iterator[tuple[Value, Paged, Pointer]]:
-        """Each page, with what to prefetch while a plane of it is read: that of the next page, and at last `after`."""
+    def _next_keys(self) -> Rotation:
+        return self.following.rotation(0, self.head.size if self.head.latent else self.head.planes["values"].offset)
+
+    def _pages(self) -> Iterator[tuple[Value, Paged]]:
         for start in loop(self.first & -PAGE, self.end, PAGE):
-            ahead = select(start + PAGE < self.end, (self.page(start // PAGE + 1) + plane).address, after.address)
-            yield start, Paged(self.target, self.head, self.page(start // PAGE)), Pointer(ahead.op, U8)
+            yield start, Paged(self.target, self.head, self.page(start // PAGE))
 
     def _width(self, queries: int) -> int:
         """How many columns of each query's sums fit in registers."""
         registers = self.target.float_tile.vectors * self.target.float_tile.tokens // queries
         return min(PAGE, self.target.lanes << registers.bit_length() - 1)
 
-    def _prefetch(self, plane: Pointer, first: Value, numbers: int) -> None:
-        for line in range(0, numbers * self.head.bits // 8, 64):
-            prefetch(plane + (first * self.head.bits >> 3) + line)
-
 
 def _add_products(sums: list[list[Var]], scalars: list[Value], columns: list[Value]) -> None:
-    for row, scalar in zip(sums, scalars):
-        for cell, column in zip(row, columns):
-            cell.set(fma(column, scalar, cell))
+    """The fewer of the two kinds stay in registers while the others go by, or a sum would be spilled."""
+    cells = list(product(range(len(scalars)), range(len(columns))))
+    for q, i in sorted(cells, key=itemgetter(1)) if len(scalars) < len(columns) else cells:
+        sums[q][i].set(fma(columns[i], scalars[q], sums[q][i]))
 
 
 def _each_count(count: Value, most: int) -> Iterator[int]:
@@ -207,13 +218,15 @@ def _attend(
             queries[item.row + token] + own * head.key_width, own, plan.sights.records()[item.row + token], partial
         )
 
-    def pages(run: Value, block: Value, key_head: Value) -> Callable[[Value], Pointer]:
-        return lambda page: cache.start(run, block * (BLOCK // PAGE) + page) + key_head * head.size
+    def pages(run: Value, row: Value, block: Value, key_head: Value) -> _Pages:
+        end = plan.sights.records()[row].end - block * BLOCK
+        return _Pages(lambda page: cache.start(run, block * (BLOCK // PAGE) + page) + key_head * head.size, end)
 
     for b in loop(item.block, item.end_block):
         start, last = b * BLOCK, b + 1 == item.end_block
-        after = zip((following.run, following.block, (tile + 1) % cache.heads), (item.run, b + 1, key_head))
-        places = pages(item.run, b, key_head), pages(*(select(last, *pair) for pair in after))(zeros(I64))
+        in_item = item.run, item.row, b + 1, key_head
+        after = zip((following.run, following.row, following.block, (tile + 1) % cache.heads), in_item)
+        places = pages(item.run, item.row, b, key_head).start, pages(*(select(last, *pair) for pair in after))
         for n in loop(0, item.tokens * shape.group, most):
             count = minimum(most, item.tokens * shape.group - n)
             first, end = (

@@ -6,6 +6,8 @@ token's activations and adds the products into the lane. Every method gives the 
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Protocol
 
 from puna.kernels.form import I8, I16, I32, I64, Type
@@ -40,6 +42,11 @@ class Dot(Protocol):
     @property
     def signed(self) -> bool:
         """Whether it takes weights less their zero point. If not, the sums start at a correction for it."""
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether its products go straight into the sums. If not, sums that do not start at zero waste registers."""
+        return True
 
     def splits(self, top: int) -> bool:
         """Whether it takes activations as magnitudes and masks."""
@@ -80,7 +87,7 @@ def portable(total: Value, w: Value, x: Value) -> Value:
 class Paired(Dot):
     """x86 without VNNI multiplies into sums of pairs in 16 bits, which are widened just before they could overflow."""
 
-    signed = False
+    signed = accumulates = False
 
     def splits(self, top: int) -> bool:
         return self._safe_steps(top) == 0
@@ -89,13 +96,24 @@ class Paired(Dot):
         safe = self._safe_steps(operands.top)
         if safe == 0:
             return operands.sweep(range(operands.steps), self._split_step, sums, parts=2)
-        if safe == 1:
-            return operands.sweep(range(operands.steps), lambda s, w, x: s + self._widen(self._pairs(w, x)), sums)
+        if safe <= 2:
+            return self._add_singly(operands, sums, safe)
         for first in range(0, operands.steps, safe):
             steps = range(first, min(first + safe, operands.steps))
             short = dict.fromkeys(sums, zeros(I16 * (2 * operands.lanes)))
             short = operands.sweep(steps, lambda s, w, x: s + self._pairs(w, x), short)
             sums = {cell: total + self._widen(short[cell]) for cell, total in sums.items()}
+        return sums
+
+    def _add_singly(self, operands: Operands, sums: dict[Cell, Value], safe: int) -> dict[Cell, Value]:
+        """Each short sum is finished before the next begins, since there are not registers for both kinds of sum."""
+        for first in range(0, operands.steps, safe):
+            steps = range(first, first + safe)
+            rows = list(zip(*([pin(vector) for vector in operands.weights(i)] for i in steps)))
+            for t, words in enumerate(operands.activations):
+                x = [pin(words[i].repeat(operands.lanes)) for i in steps]
+                for r, vectors in enumerate(rows):
+                    sums[r, t] = pin(sums[r, t] + self._widen(reduce(add, map(self._pairs, vectors, x))))
         return sums
 
     def _safe_steps(self, top: int) -> int:

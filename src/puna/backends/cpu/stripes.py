@@ -31,7 +31,8 @@ class _Tiles(NamedTuple):
     """One way to multiply weights."""
 
     routines: Any  # the address of a tile for each number of tokens
-    prefetches: Any  # that one issues for each block
+    prefetches: Any  # that one issues for `together` blocks
+    together: Any = 1
 
 
 class _Panel(NamedTuple):
@@ -56,7 +57,8 @@ def _panel(to: Lowering, weight: Weight, tokens: int) -> _Panel:
     fewest = min(count // -(-count // most) for count in range(tokens, tokens + most))  # that a pass is left with
     routines, groups = _routines(to, tiles.panel_tile, range(fewest, most + 1), shape=shape), shape.activations.groups
     scratch = buffer(0, weight.blocks * groups * shape.panel_words * weight.height)
-    return _Panel(tokens, scratch, tiles.unpack_panel(format=format), _Tiles(routines, groups * shape.prefetches))
+    prefetches = groups * shape.prefetches(to.target)
+    return _Panel(tokens, scratch, tiles.unpack_panel(format=format), _Tiles(routines, prefetches))
 
 
 class Stripes(NamedTuple):
@@ -87,7 +89,7 @@ class Stripes(NamedTuple):
             span=min(512, _SPAN_BYTES // weight.height) // format.block,
             block_bytes=format.size * weight.height,
             input_bytes=Activations.for_format(target, format).size if format.quantized else 4,
-            direct=_Tiles(routines, tiles.prefetches(target, format)),
+            direct=_Tiles(routines, tiles.prefetches(target, format), tiles.blocks_together(target, format)),
             panel=_panel(to, weight, unpacks_from) if unpacks_from else None,
             stored=buffer(0, weight.stripe_bytes, "u1") if in_file else weight.stripes,
             source=weight.source if in_file else None,
@@ -100,7 +102,7 @@ class _Passes:
     def __init__(
         self, target: Target, tile: Tile, weight: Stripes, tokens: Value, places: Places, column: Value
     ) -> None:
-        self.weight, self.places, self.column = weight, places, column
+        self.weight, self.places, self.column, self.widest = weight, places, column, 64 * target.streams
         self.most, self.height = tile.tokens, tile.vectors * target.lanes
         self.count = (tokens + self.most - 1) // self.most
         self.even, self.extra = tokens // self.count, tokens % self.count
@@ -110,7 +112,7 @@ class _Passes:
         """Over some blocks. Between them, the passes prefetch `size` bytes for each, so that memory is never idle."""
         weight, height, token, xs = self.weight, self.height, Var(0), local(ADDRESS, self.most)
         share = (size + self.count - 1) // self.count
-        step = minimum(64, (share + way.prefetches - 1) // way.prefetches)
+        step = minimum(self.widest, (share * way.together + way.prefetches - 1) // way.prefetches)
         for p in loop(self.count):
             tokens = self.even + select(p < self.extra, 1, 0)
             totals = self.totals + select(blocks < weight.blocks, token * height, 0)
@@ -138,6 +140,7 @@ class _Passes:
 def multiply(target: Target, tile: Tile, weight: Stripes, number: Value, tokens: Value, places: Places) -> None:
     stripe, height, panel = weight.stored[number], tile.vectors * target.lanes, weight.panel
     passes = _Passes(target, tile, weight, tokens, places, number % weight.per_expert * height)
+    lead = _AHEAD // target.streams  # several reach further by themselves
     if weight.source:
         weight.source.pack_into(stripe, number, height)
 
@@ -150,14 +153,15 @@ def multiply(target: Target, tile: Tile, weight: Stripes, number: Value, tokens:
     with when(~unpacks):
         for first, blocks, start in spans(passes.count == 2):
             # One pass prefetches just ahead of itself, and several share out what comes after them.
-            ahead = start + (select(passes.count == 1, 1, blocks) * weight.block_bytes + _AHEAD)
+            ahead = start + (select(passes.count == 1, 1, blocks) * weight.block_bytes + lead)
             passes.run(weight.direct, start.address, first, blocks, ahead, weight.block_bytes)
     if panel:
-        step = 56 // (passes.count + 1)  # of each line, the bytes that are left to unpacking to prefetch
+        # Unpacking does its share of the prefetching, as if it were another pass.
+        step = weight.block_bytes // (weight.direct.prefetches * (passes.count + 1))
         early = step * weight.direct.prefetches
         with when(unpacks):
             for first, blocks, start in spans(tokens <= _SPAN_TOKENS):
-                ahead, unpacked = start + (blocks * weight.block_bytes + _AHEAD), panel.scratch[0]
+                ahead, unpacked = start + (blocks * weight.block_bytes + lead), panel.scratch[0]
                 call(panel.unpack, unpacked, start, blocks, ahead, step)
                 passes.run(
                     panel.tiles, unpacked.address, first, blocks, ahead + early * blocks, weight.block_bytes - early

@@ -31,6 +31,7 @@ class Target:
     dot: dots.Dot
     integer_tile: Tile
     float_tile: Tile
+    streams: int  # in which weights are prefetched
     processor: Processor
 
     def __repr__(self) -> str:
@@ -87,15 +88,15 @@ _VNNI, _SDOT = dots.Stepwise(dots.vnni), dots.Stepwise(dots.sdot, signed=True)
 
 # The best comes first.
 TARGETS = {
-    name: Target(name, frozenset(needs.split()), lanes, dot, Tile(*integer), Tile(*floating), host())
-    for name, needs, lanes, dot, integer, floating in (
-        ("avx512-vnni", f"{_AVX512} avx512vnni", 16, _VNNI, (2, 6), (4, 6)),
-        ("avx512", _AVX512, 16, dots.Paired(), (2, 6), (4, 6)),
-        ("avx-vnni", f"{_AVX2} avxvnni", 8, _VNNI, (2, 5), (2, 6)),
-        ("avx2", _AVX2, 8, dots.Paired(), (2, 4), (2, 6)),
-        ("neon-i8mm", "neon dotprod i8mm", 4, dots.MatrixMultiply(), (2, 6), (4, 5)),
-        ("neon-dotprod", "neon dotprod", 4, _SDOT, (2, 6), (4, 5)),
-        ("portable", "", 4, dots.Stepwise(dots.portable, signed=True), (2, 3), (2, 4)),
+    name: Target(name, frozenset(needs.split()), lanes, dot, Tile(*integer), Tile(*floating), streams, host())
+    for name, needs, lanes, dot, integer, floating, streams in (
+        ("avx512-vnni", f"{_AVX512} avx512vnni", 16, _VNNI, (2, 6), (4, 6), 1),
+        ("avx512", _AVX512, 16, dots.Paired(), (2, 6), (4, 6), 1),
+        ("avx-vnni", f"{_AVX2} avxvnni", 8, _VNNI, (2, 5), (2, 6), 8),
+        ("avx2", _AVX2, 8, dots.Paired(), (2, 4), (2, 6), 8),
+        ("neon-i8mm", "neon dotprod i8mm", 4, dots.MatrixMultiply(), (2, 6), (4, 5), 1),
+        ("neon-dotprod", "neon dotprod", 4, _SDOT, (2, 6), (4, 5), 1),
+        ("portable", "", 4, dots.Stepwise(dots.portable, signed=True), (2, 3), (2, 4), 1),
     )
 }
 

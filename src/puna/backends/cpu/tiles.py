@@ -13,9 +13,10 @@ from puna.backends.cpu.calls import routine
 from puna.backends.cpu.dots import Cell, Operands
 from puna.backends.cpu.lookups import Lookups
 from puna.backends.cpu.packing import Activations, PackedBlock, stripe_rows
+from puna.backends.cpu.prefetching import Prefetcher, fetches
 from puna.backends.cpu.target import Target
 from puna.kernels.form import ADDRESS, F32, I8, I32, U8, U32, Deferred
-from puna.kernels.language import fma, loop, pin, prefetch, zeros
+from puna.kernels.language import fma, loop, minimum, pin, zeros
 from puna.kernels.values import Index, Pointer, Value, Var
 from puna.quant.format import Format, Group
 
@@ -24,18 +25,23 @@ tile_routine = routine(U8, None, ADDRESS, F32, U8, None)
 
 
 def prefetches(target: Target, format: Format) -> int:
-    """How many a tile issues for each block."""
-    return -(-format.size * stripe_rows(target, format) // 64)
+    """How many a tile issues for each block or, if blocks are small, for as many as one covers."""
+    return fetches(target, format.size * stripe_rows(target, format))
+
+
+def blocks_together(target: Target, format: Format) -> int:
+    """That share a prefetch."""
+    return 1 if format.quantized else max(1, 64 * target.streams // (format.size * stripe_rows(target, format)))
 
 
 def panel_tokens(target: Target, format: Format) -> int | None:
     """From how many tokens it pays to unpack weights into a panel first, if ever."""
     if format.size > format.block:
         return None  # it has a byte for each weight already
-    if format.block >= 256:
-        return 4
     if target.lanes < 16:
         return target.integer_tile.tokens + 1
+    if format.block >= 256:
+        return 4
     return 48 if format.top < 16 else 13  # these take little more than a mask, which wide registers hide
 
 
@@ -53,10 +59,9 @@ class Product(NamedTuple):
     def steps(self) -> int:
         return self.activations.group // 4
 
-    @property
-    def prefetches(self) -> int:
+    def prefetches(self, target: Target) -> int:
         """How many a panel's tile issues for each group: enough for one pass to cover most of the next span."""
-        return self.steps
+        return fetches(target, 64 * self.steps)
 
     @property
     def panel_words(self) -> int:
@@ -68,28 +73,17 @@ class Product(NamedTuple):
 Words = Callable[[int], list[Value]]
 
 
-class _Prefetcher:
-    def __init__(self, ahead: Pointer, step: Value) -> None:
-        self._ahead, self._step, self._fetched = ahead, step, Var(0)
+def _beside(prefetcher: Prefetcher, words: Words, g: int, shape: Product, count: int) -> Words:
+    """Issues a group's share of a block's prefetches as its words are read. A burst would fill the queue of misses."""
+    steps = shape.activations.groups * shape.steps
 
-    def fetch(self, lines: range, of: int) -> None:
-        """Some of a few consecutive lines. After the last it moves on, by less than a line each if `step` says so."""
-        for line in lines:
-            prefetch(self._ahead + self._fetched + 64 * line)
-        if lines and lines.stop == of:
-            self._fetched += self._step * of
+    def fetching(i: int) -> list[Value]:
+        if i < shape.steps:
+            done = g * shape.steps + i
+            prefetcher.fetch((done + 1) * count // steps - done * count // steps)
+        return words(i)
 
-    def beside(self, words: Words, g: int, shape: Product, lines: int) -> Words:
-        """Fetches a group's share of a block's lines as its words are read. A burst would fill the queue of misses."""
-        groups = shape.activations.groups
-        share = (g + 1) * lines // groups - g * lines // groups
-
-        def fetching(i: int) -> list[Value]:
-            if i < shape.steps:
-                self.fetch(range(i * share // shape.steps, (i + 1) * share // shape.steps), share)
-            return words(i)
-
-        return fetching
+    return fetching
 
 
 class _Accumulator:
@@ -134,11 +128,16 @@ def float_tile(
     tokens: int,
 ) -> None:
     height, vectors = stripe_rows(target, format), target.float_tile.vectors
-    tile, prefetcher = _Accumulator(target, vectors, tokens, xs, totals), _Prefetcher(ahead, step)
-    lines = prefetches(target, format)
+    tile, prefetcher = _Accumulator(target, vectors, tokens, xs, totals), Prefetcher(target, ahead, step)
+    together = blocks_together(target, format)
+
+    def columns() -> Iterator[Value]:
+        for first in loop(0, depth, together):
+            prefetcher.fetch(prefetches(target, format))
+            yield from loop(first, minimum(first + together, depth)) if together > 1 else [first]
+
     with tile.adding(in_registers=True) as add:
-        for k in loop(depth):
-            prefetcher.fetch(range(lines), lines)
+        for k in columns():
             at = stripe + k * (format.size * height)
             blocks = [PackedBlock(target, format, at, height, r * target.lanes, target.lanes) for r in range(vectors)]
             weights = [format.describe(block, 0).codes[0] for block in blocks]
@@ -174,12 +173,19 @@ def _add_group(
     tile: _Accumulator, shape: Product, words: Words, blocks: list[Pointer], g: Index, sums: dict[Cell, Var]
 ) -> None:
     layout, lanes = shape.activations, tile.target.lanes
-    starts = [layout.word(block, g)[0].repeat(lanes) if layout.corrects else zeros(I32 * lanes) for block in blocks]
+    early = tile.target.dot.accumulates
+
+    def correction(t: int, now: bool) -> Value:
+        return layout.word(blocks[t], g)[0].repeat(lanes) if now and layout.corrects else zeros(I32 * lanes)
+
+    starts = [correction(t, early) for t in range(len(blocks))]
     operands = Operands(lanes, shape.steps, shape.top, words, [layout.codes(block, g).cast(U32) for block in blocks])
     dots = tile.target.dot.add(operands, {(r, t): starts[t] for r, t in tile.cells})
     scales = [pin(word.view(F32)) for word in words(shape.steps)]
-    for r, t in tile.cells:
-        sums[r, t].set(pin(fma(dots[r, t].to(F32), scales[r], sums[r, t])))
+    for t in range(len(blocks)):
+        rest = correction(t, not early)
+        for r, scale in enumerate(scales):
+            sums[r, t].set(pin(fma((dots[r, t] + rest).to(F32), scale, sums[r, t])))
     if layout.offsets:
         offsets = [pin(word.view(F32)) for word in words(shape.steps + 1)]
         for t, block in enumerate(blocks):
@@ -204,12 +210,12 @@ def _add_blocks(
 
 
 def _stripe_groups(
-    target: Target, format: Format, stripe: Pointer, prefetcher: _Prefetcher, b: Value
+    target: Target, format: Format, stripe: Pointer, prefetcher: Prefetcher, b: Value
 ) -> Iterator[tuple[int, Words]]:
-    shape, lines = Product.for_format(target, format), prefetches(target, format)
+    shape, count = Product.for_format(target, format), prefetches(target, format)
     unpack = _unpacker(target, format, stripe + b * (format.size * stripe_rows(target, format)))
     for g in range(shape.activations.groups):
-        yield g, prefetcher.beside(unpack(g), g, shape, lines)
+        yield g, _beside(prefetcher, unpack(g), g, shape, count)
 
 
 @tile_routine
@@ -227,7 +233,7 @@ def packed_tile(
 ) -> None:
     """Unpacks the weights in registers as they stream by."""
     tile = _Accumulator(target, target.integer_tile.vectors, tokens, xs, totals)
-    groups = partial(_stripe_groups, target, format, stripe, _Prefetcher(ahead, step))
+    groups = partial(_stripe_groups, target, format, stripe, Prefetcher(target, ahead, step))
     _add_blocks(tile, Product.for_format(target, format), count, groups)
 
 
@@ -236,7 +242,7 @@ def unpack_panel(
     target: Target, panel: Pointer, stripe: Pointer, count: Value, ahead: Pointer, step: Value, *, format: Format
 ) -> None:
     shape, height = Product.for_format(target, format), stripe_rows(target, format)
-    prefetcher = _Prefetcher(ahead, step)
+    prefetcher = Prefetcher(target, ahead, step)
     for b in loop(count):
         for g, words in _stripe_groups(target, format, stripe, prefetcher, b):
             place = panel + (b * shape.activations.groups + g) * (shape.panel_words * height)
@@ -260,7 +266,7 @@ def panel_tile(
 ) -> None:
     """For several tokens, the weights are unpacked once, into the cache."""
     vectors, per_block = target.integer_tile.vectors, shape.activations.groups
-    height, prefetcher = vectors * target.lanes, _Prefetcher(ahead, step)
+    height, prefetcher = vectors * target.lanes, Prefetcher(target, ahead, step)
 
     def groups(b: Value) -> Iterator[tuple[Index, Words]]:
         for g in loop(per_block) if per_block > 1 else [0]:
@@ -269,6 +275,6 @@ def panel_tile(
             def words(i: int) -> list[Value]:
                 return [place.load(i * height + r * target.lanes, target.lanes) for r in range(vectors)]
 
-            yield g, prefetcher.beside(words, 0, shape, per_block * shape.prefetches)
+            yield g, _beside(prefetcher, words, 0, shape, per_block * shape.prefetches(target))
 
     _add_blocks(_Accumulator(target, vectors, tokens, xs, totals), shape, count, groups)
