@@ -1,6 +1,6 @@
 """Formats whose stored bits select from a table: one of 16 levels, or a point of a lattice."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import numpy as np
@@ -40,18 +40,17 @@ def nvfp4(b: Block, g: int) -> Group:
 
 
 def _lattice(name: str) -> Table:
-    """A format's points as the ranks of their coordinates, folded to 16 bits. `_eights` and `_four` unfold them."""
+    """A format's points as the ranks of their coordinates, a byte each. Any second four are in the high nibbles."""
 
     @cache
-    def table() -> NDArray[np.uint16]:
+    def table() -> NDArray[np.uint32]:
         from gguf import quants
 
         format = getattr(quants, name)
         format.init_grid()
         ranks = np.searchsorted(format.grid_map, format.grid.reshape(format.grid_shape)).astype(np.uint8)
         first, *second = ranks.view(np.uint32).T
-        word, shift = (first | second[0] << 4, 14) if second else (first, 12)
-        return (word | word >> shift).astype(np.uint16)
+        return first | second[0] << 4 if second else first
 
     return table
 
@@ -65,18 +64,15 @@ _IQ2_LEVELS = (8, 25, 43, 0, 0, 0, 0, 0)
 def _eights(b: Block, table: Table, indices: Sequence[Word], to: int = 0) -> list[Word]:
     """The ranks of points that have eight coordinates, at bit `to` of each byte."""
     points = [b.look_up(table, index) for index in indices]
-    return [each(point | point << 14, shift, 2, to) for point in points for shift in (0, 4)]
+    return [each(point, shift, 2, to) for point in points for shift in (0, 4)]
 
 
-def _four(b: Block, table: Table, index: Word) -> Word:
-    point = b.look_up(table, index)
-    return each(point | point << 12, 0, 3)
-
-
-def _signed(b: Block, levels: Sequence[int], ranks: Sequence[Word], signs: Word, first: int = 0) -> list[Word]:
-    """Codes from ranks and dealt sign bits. The largest level is the code for zero."""
+def _signed(
+    b: Block, levels: Sequence[int], ranks: Sequence[Word], signs: Word, places: Iterable[int] = range(8)
+) -> list[Word]:
+    """Codes from ranks and their signs, which are at these places of each byte. The largest level stands for zero."""
     table = [max(levels) + sign * level for sign in (1, -1) for level in levels]
-    return [b.translate(table, word | each(signs, first + i, 1, to=3)) for i, word in enumerate(ranks)]
+    return [b.translate(table, word | each(signs, place, 1, to=3)) for place, word in zip(places, ranks)]
 
 
 def _odd(b: Block, scale: Word, unit: float) -> Real:
@@ -114,16 +110,16 @@ def iq2_xxs(b: Block, g: int) -> Group:
 
 
 def _seven_signs(seven: Word) -> Word:
-    """Seven signs and their parity, dealt."""
-    low, high = (bits(seven, shift, 4) * 0x00204081 & ONES for shift in (0, 4))
-    return low | (high | (low + high) * ONES & 1 << 24) << 1
+    """Seven signs and their parity: four at bit 3 of each byte, and four at bit 7. The second product adds them up."""
+    spread = seven * (0x00204081 << 3) & 0x08888888
+    return spread | spread * 0x11111111 & 1 << 31
 
 
 @weight_format(17, 256, group=16, top=86, zero=43, d=HALF, qs=Field(2, 32), scales=Field(4, 2))
 def iq2_xs(b: Block, g: int) -> Group:
     codes = []
     for stored in (b.qs[2 * g], b.qs[2 * g + 1]):
-        codes += _signed(b, _IQ2_LEVELS, _eights(b, _IQ2_XS, [stored & 511]), _seven_signs(stored >> 9))
+        codes += _signed(b, _IQ2_LEVELS, _eights(b, _IQ2_XS, [stored & 511]), _seven_signs(stored >> 9), (3, 7))
     return Group(codes, _odd(b, bits(b.scales[g // 8], g % 8 * 4, 4), 1 / 8))
 
 
@@ -135,20 +131,20 @@ _SIGNS = Field(4, 8, deal(1))
 )
 def iq2_s(b: Block, g: int) -> Group:
     indices = [b.qs[i] | bits(b.qh[i // 16], i % 16 * 2, 2) << 8 for i in (2 * g, 2 * g + 1)]
-    codes = _signed(b, _IQ2_LEVELS, _eights(b, _IQ2_S, indices), b.signs[g // 2], g % 2 * 4)
+    codes = _signed(b, _IQ2_LEVELS, _eights(b, _IQ2_S, indices), b.signs[g // 2], range(g % 2 * 4, 8))
     return Group(codes, _odd(b, bits(b.scales[g // 8], g % 8 * 4, 4), 1 / 8))
 
 
 @weight_format(18, 256, top=124, zero=62, d=HALF, qs=Field(1, 64), signs=Field(4, 8, _deal_sevens))
 def iq3_xxs(b: Block, g: int) -> Group:
     signs, scale = _sevens(b.signs[g])
-    ranks = [_four(b, _IQ3_XXS, b.qs[8 * g + i]) for i in range(8)]
+    ranks = [b.look_up(_IQ3_XXS, b.qs[8 * g + i]) for i in range(8)]
     return Group(_signed(b, (4, 12, 20, 28, 36, 44, 52, 62), ranks, signs), _odd(b, scale, 1 / 4))
 
 
 @weight_format(21, 256, top=30, zero=15, d=HALF, qs=Field(1, 64), qh=Field(1, 8), signs=_SIGNS, scales=Field(4))
 def iq3_s(b: Block, g: int) -> Group:
-    ranks = [_four(b, _IQ3_S, b.qs[8 * g + i] | bits(b.qh[g], i, 1) << 8) for i in range(8)]
+    ranks = [b.look_up(_IQ3_S, b.qs[8 * g + i] | bits(b.qh[g], i, 1) << 8) for i in range(8)]
     return Group(_signed(b, range(1, 16, 2), ranks, b.signs[g]), _odd(b, bits(b.scales[0], 4 * g, 4), 1))
 
 

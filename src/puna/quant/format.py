@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 Word = Any  # 32 unsigned bits for each of many rows: a NumPy array or a kernel value
 Real = Any  # a float32 for each of many rows
-Table = Callable[[], NDArray[np.uint16]]
+Table = Callable[[], NDArray[np.uint32]]
 
 ONES = 0x01010101  # times a byte, it repeats that byte across a word
 
@@ -57,7 +57,7 @@ class Block(Protocol):
         """Each byte, which is under 16, replaced by its entry of 16."""
 
     def look_up(self, table: Table, index: Word) -> Word:
-        """An entry of a table, whose length is a power of two from 64 up."""
+        """An entry of a table, whose length is a power of two from 64 up, and which uses at most 16 of the bits."""
 
 
 Describe = Callable[[Block, int], Group]
@@ -133,7 +133,7 @@ class ArrayBlock:
         return np.array(table, np.uint8)[np.ascontiguousarray(word).view(np.uint8)].view(np.uint32)
 
     def look_up(self, table: Table, index: Word) -> Word:
-        return table()[index].astype(np.uint32)
+        return table()[index]
 
 
 FORMATS: dict[str, Format] = {}

@@ -89,7 +89,7 @@ class _Words:
 
 
 def _look_up_one(entries: Table, index: Value) -> Value:
-    return table(entries())[index].to(U32)
+    return table(entries())[index]
 
 
 class PackedBlock:

@@ -124,7 +124,7 @@ class _Block:
         return threads.translate(table, word)
 
     def look_up(self, table: Table, index: Value) -> Value:
-        return threads.constants(table().astype(np.uint32))[index.view(I32)]
+        return threads.constants(table())[index.view(I32)]
 
 
 class Chunk(NamedTuple):
