@@ -1,18 +1,22 @@
 """What can be known of a target on a machine that cannot run it."""
 
+import ctypes
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support import relative_error
 from support.kernels import SAMPLER, results, routines, tolerance
 
-from puna.backends.cpu import CpuBackend, dots
+from puna.backends.cpu import CpuBackend, dots, lookups
 from puna.backends.cpu.target import TARGETS, supported
 from puna.backends.reference import ReferenceBackend
-from puna.kernels.form import ADDRESS, I32, U32
-from puna.kernels.language import call, local, trace
-from puna.kernels.native import Processor, assembly, compile_object, host
+from puna.kernels.form import ADDRESS, I32, U16, U32, Deferred
+from puna.kernels.language import call, gather, local, trace
+from puna.kernels.native import Processor, assembly, compile_object, host, load_object
+from puna.kernels.values import Pointer
+from puna.quant import codebook
 
 pytestmark = pytest.mark.skipif(host().architecture != "x86_64", reason="written for x86 machines")
 
@@ -70,6 +74,12 @@ def test_kernels_compile_for_other_systems(name, triple, magic, allowed):
         assert called(assembly(*kernel)) <= allowed
 
 
+def test_no_vector_is_spilled_across_a_cache_line():
+    texts = [assembly(*kernel) for kernel in kernels("avx2", LINUX, ["MatMul Q6_K"])]
+    spills = [line for text in texts for line in text.splitlines() if re.search(r"%ymm.*\(%rsp\)", line)]
+    assert spills and not [line for line in spills if re.search(r"vmovups|vmovdqu", line)]
+
+
 def test_a_frame_over_a_page_is_probed_on_windows():
     def large(place):
         numbers = local(I32, 5000)
@@ -85,12 +95,44 @@ def vpdpbusd(total, w, x):
     return total
 
 
-@pytest.mark.parametrize("name", ["avx512-vnni", "avx-vnni"])
-@pytest.mark.parametrize("case", ["MatMul Q8_0", "MatMul Q4_1"])
-def test_vnni_kernels_match_the_reference_with_the_instruction_emulated(name, case):
+def emulated(name):
     # A triple other than the host's turns off the pinning of registers, which may be too narrow here.
     lesser = next(target.processor for target in supported() if target.lanes <= 8 and "vnni" not in target.name)
     dot = dots.Stepwise(vpdpbusd, TARGETS[name].dot.signed)
-    target = replace(TARGETS[name], name=f"emulated {name}", dot=dot, processor=replace(lesser, triple=LINUX))
-    for actual, expected in zip(results(case, CpuBackend(target, threads=2)), results(case, ReferenceBackend())):
+    return replace(TARGETS[name], name=f"emulated {name}", dot=dot, processor=replace(lesser, triple=LINUX))
+
+
+@pytest.mark.parametrize("name", ["avx512-vnni", "avx-vnni"])
+@pytest.mark.parametrize("case", ["MatMul Q8_0", "MatMul Q4_1"])
+def test_vnni_kernels_match_the_reference_with_the_instruction_emulated(name, case):
+    backend = CpuBackend(emulated(name), threads=2)
+    for actual, expected in zip(results(case, backend), results(case, ReferenceBackend())):
         assert relative_error(actual, expected) <= tolerance(case)
+
+
+def vpermi2w(name, type, low, index, high):
+    """Each lane takes the one of 64 entries that its index's low bits name."""
+    entries = local(U16, 64)
+    entries[0], entries[32] = low, high
+    return gather(entries, (index & 63).to(I32)).op
+
+
+@pytest.mark.parametrize("permutes", [False, True])
+@pytest.mark.parametrize("table", [codebook._IQ1, codebook._IQ3_XXS], ids=["eights", "fours"])
+def test_lookups_give_the_entries_with_permutes_emulated_or_without(table, permutes, monkeypatch):
+    monkeypatch.setattr(lookups, "_permutes", lambda target: permutes)
+    monkeypatch.setattr(lookups, "intrinsic", vpermi2w)
+    target, indices = emulated("avx512-vnni"), np.random.default_rng(0).integers(0, len(table()), 256, np.uint32)
+
+    def look_up(address):
+        words, looking, deferred = Pointer(address.op, U32), lookups.Lookups(target), Deferred()
+        with deferred.tracing():
+            found = [looking.add(table, words.load(at, 16)) for at in range(0, 256, 16)]
+        looking.perform(deferred)
+        for i, entries in enumerate(found):
+            deferred.need(entries.op)
+            words[16 * i] = entries
+
+    expected, code = table()[indices], compile_object(trace(look_up, [ADDRESS]), target.processor)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(load_object(code))(indices.ctypes.data)
+    assert np.array_equal(indices, expected)

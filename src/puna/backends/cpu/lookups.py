@@ -16,9 +16,13 @@ _TOGETHER = 2 * _LANES
 _LONG = 2048  # entries from which permuting is so slow that the scalar units should take half of the lookups
 
 
+def _permutes(target: Target) -> bool:
+    return "avx512bw" in target.processor.features
+
+
 class Lookups:
     def __init__(self, target: Target) -> None:
-        self._target, self._permutes = target, "avx512bw" in target.processor.features
+        self._target, self._permutes = target, _permutes(target)
         self._indices: list[Value] = []
         most = 64 * target.integer_tile.vectors * target.lanes  # one for each word
         self._places = local(U16, most)
