@@ -37,7 +37,7 @@ CROSS_COMPILED = {
 
 def emulated(target, *arguments):
     here = Path(__file__).parent
-    folders = [Path(puna.__file__).parents[1], here.parent, Path(ROOT, "packages")]
+    folders = [Path(ROOT, "packages"), Path(puna.__file__).parents[1], here.parent]
     guest = {"LD_LIBRARY_PATH": f"{ROOT}/lib", "PYTHONPATH": os.pathsep.join(map(str, folders))}
     command = ["qemu-aarch64", "-cpu", CORES[target], "-L", f"{ROOT}/aarch64-conda-linux-gnu/sysroot"]
     command += [f"{ROOT}/bin/python", here / "on_arm.py", *arguments]

@@ -2,6 +2,7 @@
 
 import queue
 import socket
+from importlib.util import find_spec
 from itertools import count
 
 import numpy as np
@@ -136,6 +137,8 @@ def test_what_cannot_work_is_refused_before_a_cluster_is_joined(name, settings, 
 
 
 def test_an_address_where_nothing_listens_is_refused_at_once(monkeypatch):
+    if not find_spec("ray"):
+        pytest.skip("without Ray, its absence is reported first")
     monkeypatch.setattr("puna.cluster.joining._joined", None)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
