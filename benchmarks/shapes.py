@@ -60,7 +60,8 @@ SHAPES = {
         "deepseek2",
         15360,
         _sizes(4, 2048, 10944, 16, 1, 576, expert_count=64, expert_used_count=6, expert_feed_forward_length=1408)
-        | {"expert_shared_count": 2, "leading_dense_block_count": 1, "rope.dimension_count": 64}
+        | {"expert_shared_count": 2, "expert_shared_feed_forward_length": 2816}
+        | {"leading_dense_block_count": 1, "rope.dimension_count": 64}
         | {f"attention.{key}": value for key, value in _LATENT.items()},
         r"^output.weight|attn_k_b.weight|blk\.[1-3]\.ffn_(gate_inp|(gate|up)_(exps|shexp)).weight",
     ),
