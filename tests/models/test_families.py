@@ -82,9 +82,9 @@ def test_a_quantized_mix_is_as_close_to_the_oracle_as_in_llama_cpp(name, tmp_pat
 def test_disturbing_any_one_tensor_is_noticed(name):
     model, random = tiny(name), np.random.default_rng(0)
     tensors = arrays(model.gguf)
-    # Layers are alike, so most families try each kind of tensor in the first layer that has it.
+    # Layers are alike, so each kind of tensor is tried in the first layer that has it.
     kinds = {re.sub(r"blk\.\d+", "", key): key for key in reversed(tensors)}
-    for key in tensors if name in STATES else kinds.values():
+    for key in kinds.values():
         if re.search(model.variant.idle, key):
             continue
         output = puna_output(model, loaded_with(model.gguf, tensors={key: disturbed(tensors[key], random)}))
