@@ -16,7 +16,7 @@ from support import relative_error
 from support.sighted import picture, saved
 
 from puna import RequestError
-from puna.media import shaping
+from puna.media import images, shaping
 from puna.media.images import given
 
 PHOTO = picture(48, 32)
@@ -76,8 +76,20 @@ def test_grey_cmyk_sixteen_bits_and_animations():
     assert distance(saved(PHOTO, "PNG", save_all=True, append_images=[picture(48, 32, 1)]), PHOTO) == 0
 
 
-def test_a_phone_picture_of_fifty_megapixels():
-    assert pixels(saved(Image.new("RGB", (8160, 6144), "red"), "JPEG")).shape == (6144, 8160, 3)
+def test_a_phone_picture_of_fifty_megapixels_is_decoded_at_half_its_size():
+    photo = given(saved(Image.new("RGB", (8160, 6144), "red"), "JPEG"), "the photo")
+    assert photo.pixels().shape == (3072, 4080, 3)
+    assert photo.peak_bytes() < 3 * 8160 * 6144
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+def test_a_large_image_is_halved_in_strips_and_then_turned(kind, monkeypatch):
+    monkeypatch.setattr(images, "WHOLE_PIXELS", 1000)
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 250)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    odd = picture(47, 33)
+    assert distance(saved(odd, kind, exif=exif), np.rot90(odd.reduce(2), -1)) < (1e-9 if kind == "PNG" else 12)
 
 
 def claiming(width, height):

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from puna import gguf
+from puna import gguf, quota
 from puna.engine.budget import CUT_BYTES
 from puna.engine.messages import Inset, Picture
 from puna.engine.preparing import Projector
@@ -19,6 +19,7 @@ from puna.text import Tokenizer
 
 if TYPE_CHECKING:
     from puna.chat.images import Shown
+    from puna.media.images import Given
 
 ANY_IMAGE = "<__media__>"  # llama.cpp's placeholder, for a text that is to suit every model
 MOST_IMAGES = 1024  # in one request
@@ -97,6 +98,7 @@ class Images:
         self._outlines: OrderedDict[bytes, tuple[int, Sequence[str | int | Slots]]] = OrderedDict()
         self._views: OrderedDict[bytes, Sequence[Any]] = OrderedDict()
         self._lock = threading.Lock()
+        self._decoding = threading.Lock()  # one image at a time, which bounds the memory that decoding takes
 
     def attach(self, images: Mapping[str, object]) -> "tuple[Shown, Attached]":
         """The keys say in messages which image is meant."""
@@ -122,20 +124,30 @@ class Images:
         from puna.media.images import given
 
         named = given(image, what)
-        with self._lock:  # one at a time, which also bounds the memory that decoding takes
+        if cut := self._recalled(vision, named):
+            return named.digest, cut
+        with quota.borrowed(named.peak_bytes()), self._decoding:
+            cut = self._recalled(vision, named) or self._remembered(named.digest, vision.cut(named.pixels()))
+        quota.current.get().charge(sum(view.nbytes for view in cut.views))  # the request keeps them until it ends
+        return named.digest, cut
+
+    def _recalled(self, vision: Vision, named: "Given") -> Cut | None:
+        with self._lock:
             if named.digest not in self._outlines:
-                return named.digest, self._remembered(named.digest, vision.cut(named.pixels()))
+                return None
             self._outlines.move_to_end(named.digest)
             count, parts = self._outlines[named.digest]
             views = self._views.get(named.digest) or _Views(count, lambda: vision.cut(named.pixels()).views)
-        return named.digest, Cut(views, parts)
+        return Cut(views, parts)
 
     def _remembered(self, digest: bytes, cut: Cut) -> Cut:
-        self._outlines[digest], self._views[digest] = (len(cut.views), cut.parts), list(cut.views)
-        if len(self._outlines) > MOST_IMAGES:
-            self._outlines.popitem(last=False)
-        while sum(view.nbytes for views in self._views.values() for view in views) > CUT_BYTES:
-            self._views.popitem(last=False)
+        with self._lock:
+            self._outlines[digest] = (len(cut.views), cut.parts)
+            self._views[digest] = list(cut.views)
+            if len(self._outlines) > MOST_IMAGES:
+                self._outlines.popitem(last=False)
+            while sum(view.nbytes for views in self._views.values() for view in views) > CUT_BYTES:
+                self._views.popitem(last=False)
         return cut
 
 

@@ -6,20 +6,28 @@ import io
 import os
 import re
 import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from puna.errors import RequestError
 
 MOST_BYTES = 128 << 20
 MOST_PIXELS = 80_000_000  # below the size at which Pillow warns
 MOST_ASPECT = 1000
+WHOLE_PIXELS = 32_000_000  # a larger image is halved, which still leaves more detail than encoders take by default
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow knows others, some by running programs
+_STRIP_PIXELS = 1 << 18
+# Bytes for each pixel of the file that a decoder needs besides its result. A progressive JPEG keeps all coefficients.
+_DECODER_BYTES = {"WEBP": 12, "AVIF": 12, "TIFF": 8}
+_COEFFICIENT_BYTES = 2
+_RESULT_BYTES = 10  # for each pixel of the result, of which Pillow and NumPy have copies while it is turned or resized
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
@@ -33,6 +41,21 @@ class Given:
 
     def pixels(self) -> NDArray[np.uint8]:
         return _decoded(self.content, self.what) if isinstance(self.content, bytes) else self.content
+
+    def peak_bytes(self) -> int:
+        """The most memory that decoding and resizing it takes, which its header tells."""
+        if not isinstance(self.content, bytes):
+            return _RESULT_BYTES * self.content.size // 3
+        with _reading(self.what):
+            image = _opened(self.content, self.what)
+        decoder = _DECODER_BYTES.get(image.format or "", 0)
+        if image.info.get("progressive"):
+            decoder = _COEFFICIENT_BYTES * len(image.getbands())
+        decoding = decoder * image.width * image.height
+        factor = _drafted(image)
+        pixels = image.width * image.height
+        decoding += pixels * (1 if image.mode in ("1", "L", "P") else 4)
+        return max(decoding + 4 * pixels // factor**2, _RESULT_BYTES * pixels // factor**2) + 32 * _STRIP_PIXELS
 
 
 def given(image: Any, what: str) -> Given:
@@ -81,26 +104,62 @@ def _from_array(array: NDArray[Any], what: str) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _decoded(image: bytes | Image.Image, what: str) -> NDArray[np.uint8]:
+def _decoded(source: bytes | Image.Image, what: str) -> NDArray[np.uint8]:
     """Of an animation, the first frame."""
-    too_large = RequestError(f"{what} has more than {MOST_PIXELS // 10**6} million pixels; scale it down")
+    with _reading(what):
+        image = _opened(source, what)
+        image = _flattened(image, _factor(image) if image is source else _drafted(image))
+        ImageOps.exif_transpose(image, in_place=True)
+        return np.asarray(image)
+
+
+def _opened(source: bytes | Image.Image, what: str) -> Image.Image:
+    """Only the header is read."""
+    image = Image.open(io.BytesIO(source), formats=_FORMATS) if isinstance(source, bytes) else source
+    if image.width * image.height > MOST_PIXELS:
+        raise _too_large(what)
+    if not 0 < max(image.size) <= MOST_ASPECT * min(image.size):
+        raise RequestError(f"{what} is {image.width} by {image.height} pixels, which is too thin; crop or pad it")
+    return image
+
+
+def _factor(image: Image.Image) -> int:
+    return 2 if image.width * image.height > WHOLE_PIXELS else 1
+
+
+def _drafted(image: Image.Image) -> int:
+    """Lets a JPEG's decoder do the halving, and gives the factor by which the image is still to be reduced."""
+    if _factor(image) > 1:
+        image.draft(None, (image.width // 2, image.height // 2))
+    return _factor(image)
+
+
+def _flattened(image: Image.Image, factor: int) -> Image.Image:
+    """A reduced copy in RGB. It is made in strips, since each step of the conversion is a copy too."""
+    image.load()
+    flat = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+    rows = factor * max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        flat.paste(_in_rgb(strip).reduce(factor), (0, top // factor))
+    flat.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return flat
+
+
+def _too_large(what: str) -> RequestError:
+    return RequestError(f"{what} has more than {MOST_PIXELS // 10**6} million pixels; scale it down")
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
     try:
-        opened = Image.open(io.BytesIO(image), formats=_FORMATS) if isinstance(image, bytes) else image
-        if opened.width * opened.height > MOST_PIXELS:
-            raise too_large
-        if not 0 < max(opened.size) <= MOST_ASPECT * min(opened.size):
-            raise RequestError(f"{what} is {opened.width} by {opened.height} pixels, which is too thin; crop or pad it")
-        if opened is image:
-            opened = ImageOps.exif_transpose(opened)
-        else:
-            ImageOps.exif_transpose(opened, in_place=True)
-        return np.asarray(_in_rgb(opened))
-    except RequestError:
+        yield
+    except (RequestError, MemoryError):
         raise
     except UnidentifiedImageError as error:
         raise RequestError(f"{what} is not an image that puna reads; use one of {', '.join(_FORMATS)}") from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise too_large from error
+        raise _too_large(what) from error
     except Exception as error:  # Pillow's readers raise nearly every kind on a damaged file
         raise RequestError(f"{what} is damaged: {error}; save it again") from error
 

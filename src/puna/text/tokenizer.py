@@ -4,15 +4,18 @@ import os
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import cached_property
 
 import numpy as np
 
+from puna import quota
 from puna.errors import RequestError
 from puna.gguf import Metadata, read_metadata
 from puna.text.encoder import Encoder
 from puna.text.rwkv import LongestMatch, unescape
 from puna.text.schemes import SPACE, read_scheme
+from puna.text.segments import SEGMENT, Segment, segments
 from puna.text.specials import Part, SpecialFinder
 from puna.text.vocabulary import PREFIX, Kind
 
@@ -22,6 +25,9 @@ _BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
     chr(0x100 + number): bytes([byte]) for number, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BATCH_PARTS = 4096
+_SCRATCH_BYTES = 256  # that the library needs for each character while it works
+_ID_BYTES = 48  # of a token id in a list
 
 
 class Tokenizer:
@@ -69,9 +75,14 @@ class Tokenizer:
         self, texts: Iterable[str], *, add_special: bool = False, parse_special: bool = False
     ) -> list[list[int]]:
         """The ids of each text, as `tokenize` gives them."""
-        finder = self._all_specials if parse_special else self._user_defined
-        rows = self._encode([list(self._swallow(finder.split(_checked(text)))) for text in texts], double_space=True)
+        rows = self._encode([self._parts(text, parse_special) for text in texts], double_space=True)
         return [self.opening + row + self.closing for row in rows] if add_special else rows
+
+    def tokenize_lazily(self, texts: Iterable[str], *, parse_special: bool = False) -> Iterator[list[int]]:
+        """The ids of one text after another, some thousands at a time. Only as much is tokenized as is taken."""
+        rows = (self._parts(text, parse_special) for text in texts)
+        for batch in self._encoded_batches(rows, double_space=True):
+            yield [id_ for _, ids in batch for id_ in ids]
 
     def tokenize_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
         """The ids of two texts as a cross-encoder reads them, and the segment type of each id."""
@@ -81,9 +92,9 @@ class Tokenizer:
 
     def tokenize_parts(self, parts: Iterable[Part]) -> list[int]:
         """The ids of a prompt whose control tokens and markers are given as ids. Its texts can spell neither."""
-        split = [piece for part in parts for piece in (self._phrases.split(part) if isinstance(part, str) else [part])]
+        split = (piece for part in parts for piece in (self._phrases.split(part) if isinstance(part, str) else [part]))
         # Chat templates often write the space that SentencePiece would add, and then mean only one.
-        return self._encode([list(self._swallow(split))], double_space=False)[0]
+        return self._encode([self._swallow(split)], double_space=False)[0]
 
     def detokenize(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of some ids, with control tokens if `special`. Bytes that are not UTF-8 become U+FFFD."""
@@ -109,6 +120,10 @@ class Tokenizer:
             return b"".join([_BYTE_OF.get(character) or character.encode() for character in text])
         return text.replace(SPACE, " ").encode()
 
+    def _parts(self, text: str, parse_special: bool) -> Iterator[Part]:
+        finder = self._all_specials if parse_special else self._user_defined
+        return self._swallow(finder.split(_checked(text)))
+
     def _swallow(self, parts: Iterable[Part]) -> Iterator[Part]:
         previous: Part = ""
         for part in parts:
@@ -117,12 +132,46 @@ class Tokenizer:
                 yield kept
             previous = part
 
-    def _encode(self, rows: list[list[Part]], *, double_space: bool) -> list[list[int]]:
-        texts = [part for row in rows for part in row if isinstance(part, str)]
-        if self._scheme.prepend_space:
-            texts = [" " + (text if double_space else text.removeprefix(" ")) for text in texts]
-        encoded = iter(self._encoder.encode(texts))
-        return [[id_ for part in row for id_ in (next(encoded) if isinstance(part, str) else [part])] for row in rows]
+    def _encode(self, rows: list[Iterator[Part]], *, double_space: bool) -> list[list[int]]:
+        found: list[list[int]] = [[] for _ in rows]
+        with ExitStack() as memory:
+            for batch in self._encoded_batches(rows, double_space=double_space):
+                memory.enter_context(quota.borrowed(_ID_BYTES * sum(len(ids) for _, ids in batch)))
+                for row, ids in batch:
+                    found[row] += ids
+                quota.current.get().check_tokens(len(found[row]))
+        return found
+
+    def _encoded_batches(
+        self, rows: Iterable[Iterator[Part]], *, double_space: bool
+    ) -> Iterator[list[tuple[int, list[int]]]]:
+        """The ids of each segment or special token, with the number of its row. A batch takes bounded memory."""
+        batch: list[tuple[int, Segment | int]] = []
+        length = 0
+        for row, parts in enumerate(rows):
+            for part in self._segments(parts, double_space):
+                batch.append((row, part))
+                length += len(part.text) if isinstance(part, Segment) else 0
+                if length >= SEGMENT or len(batch) >= _BATCH_PARTS:
+                    yield self._encode_batch(batch, length)
+                    batch = []
+                    length = 0
+        if batch:
+            yield self._encode_batch(batch, length)
+
+    def _segments(self, parts: Iterator[Part], double_space: bool) -> Iterator[Segment | int]:
+        for part in parts:
+            if not isinstance(part, str):
+                yield part
+            elif self._scheme.prepend_space:
+                yield from segments(" " + (part if double_space else part.removeprefix(" ")), self._encoder.encode)
+            else:
+                yield from segments(part, self._encoder.encode)
+
+    def _encode_batch(self, batch: list[tuple[int, Segment | int]], length: int) -> list[tuple[int, list[int]]]:
+        with quota.borrowed(_SCRATCH_BYTES * length):
+            encoded = iter(self._encoder.encode([part.text for _, part in batch if isinstance(part, Segment)]))
+        return [(row, next(encoded)[part.repeated :] if isinstance(part, Segment) else [part]) for row, part in batch]
 
     @cached_property
     def reserved(self) -> SpecialFinder:

@@ -1,0 +1,56 @@
+"""Cuts a long text into segments that give the same tokens as the whole.
+
+The tokenizers library takes over a hundred bytes of memory for each byte that it is given at once. Where a text may be
+cut depends on the vocabulary, so each cut is tried out: the text before it must tokenize the same with and without the
+text after it. The next segment is then tokenized behind that text, so that it is not taken for a beginning.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+SEGMENT = 1 << 15  # characters, after which a cut is looked for
+# The library's regular expressions give up on a run of about a million characters, so longer runs than this are cut.
+# It is a multiple of 3 and of a high power of 2, which are the sizes in which vocabularies group repeats.
+MAX_RUN = 3 << 15
+
+_OVERLAP = 256
+_TRIES = 64
+_RUN = re.compile(r"\s++|\S++")
+
+Encode = Callable[[list[str]], list[list[int]]]
+
+
+class Segment(NamedTuple):
+    text: str
+    repeated: int = 0  # how many of its first tokens belong to the segment before
+
+
+def segments(text: str, encode: Encode) -> Iterator[Segment]:
+    start = 0
+    overlap = Segment("")
+    while start < len(text):
+        end, following = _cut(text, start, encode) if len(text) - start > SEGMENT else (len(text), overlap)
+        yield Segment(overlap.text + text[start:end], overlap.repeated)
+        start = end
+        overlap = following
+
+
+def _cut(text: str, start: int, encode: Encode) -> tuple[int, Segment]:
+    """The end of the segment that begins at `start`, and the overlap with which the next one begins."""
+    head = text[start : start + SEGMENT]
+    last_run = len(head) - len(head.rstrip()) or len(head.rsplit(maxsplit=1)[-1])
+    end = start + SEGMENT - last_run
+    for _ in range(_TRIES):
+        run = _RUN.match(text, end, end + MAX_RUN + 1)
+        assert run
+        if run.end() - end > MAX_RUN:
+            return end + MAX_RUN, Segment("")
+        end = run.end()
+        if end == len(text) or end - start > 2 * MAX_RUN:
+            break
+        before = text[max(start, min(run.start(), end - _OVERLAP)) : end]
+        alone, together = encode([before, before + text[end : end + _OVERLAP]])
+        if alone and together[: len(alone)] == alone:
+            return end, Segment(before, len(alone))
+    return end, Segment("")
