@@ -20,8 +20,21 @@ from puna.api.prompts import Input, Messages, Prompts
 from puna.api.replies import Reply, async_events, events, gather, scored
 from puna.api.requests import Writing, answer, completion, rendered
 from puna.engine.budget import Plan
-from puna.engine.engine import Answering, refuse_closed
-from puna.engine.messages import Logprob, Piece, Read, Request, Restore, Rows, Save, Score, Text, Usage
+from puna.engine.engine import Answering, Engine, refuse_closed
+from puna.engine.messages import (
+    Activity,
+    Logprob,
+    Piece,
+    Read,
+    Request,
+    ResizeCache,
+    Restore,
+    Rows,
+    Save,
+    Score,
+    Text,
+    Usage,
+)
 from puna.engine.options import checked, parse_options
 from puna.errors import RequestError
 from puna.graph.value import Value
@@ -283,6 +296,14 @@ class Model:
             async for rows in stream:
                 scores += await asyncio.to_thread(scored, rows, text.tokens, logprobs)
         return scores
+
+    def activity(self) -> Activity | None:
+        """For puna's server: what the engine is doing, unless it is on a cluster."""
+        return self._engine.activity() if isinstance(self._engine, Engine) else None
+
+    async def aresize_cache(self, share: float) -> None:
+        """For puna's server: hold the KV cache to a share of the plan's budget. Calls wait while that is too little."""
+        await _collect(async_events(self._engine, ResizeCache(share), self))
 
     def _logits(self, request: Score) -> Floats:
         shape = len(request.text.tokens) - request.start, self.tokenizer.size

@@ -63,6 +63,11 @@ class Plan:
     mapped: bool  # the weights do not fit, and are read from their file as they are needed
     gpus: tuple[GpuPlan, ...] = ()
 
+    @property
+    def fixed(self) -> int:
+        """All that the model takes besides its KV cache: weights, scratch, the interpreter and the tokenizer."""
+        return int(self.available * _SAFE_SHARE) - self.cache_budget
+
 
 def _scratch(graph: Graph, tokens: int, outputs: int) -> int:
     last = {x: i for i, value in enumerate(graph.values) for x in (value, *value.inputs)}

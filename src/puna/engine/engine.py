@@ -9,7 +9,20 @@ from typing import NoReturn, Protocol
 
 from puna.engine.denoising import Denoising
 from puna.engine.jobs import Encoding, Generation, Job, Reading, Saving, Scoring, Ticket
-from puna.engine.messages import Encode, Event, Generate, Read, Request, Restore, Save, Score, Text, Usage
+from puna.engine.messages import (
+    Activity,
+    Encode,
+    Event,
+    Generate,
+    Read,
+    Request,
+    ResizeCache,
+    Restore,
+    Save,
+    Score,
+    Text,
+    Usage,
+)
 from puna.engine.scheduler import Scheduler
 from puna.engine.watching import Watch
 from puna.errors import RequestError, UnsupportedError
@@ -45,6 +58,7 @@ class Engine:
         self._guides = Guides(tokenizer)
         self._inbox: queue.SimpleQueue[tuple[Request, Ticket, list[Guide]] | None] = queue.SimpleQueue()
         self._lock, self._closed = threading.Lock(), False
+        self._steps = 0
         self._thread = threading.Thread(target=self._serve, name="puna engine", daemon=True)
         self._thread.start()
 
@@ -69,6 +83,12 @@ class Engine:
                 refuse_closed()
             self._inbox.put((request, ticket, guides))
 
+    def activity(self) -> Activity:
+        """It does not wait for the engine's thread, so it also tells when that is stuck."""
+        scheduler = self._scheduler
+        used = scheduler.store.used_bytes / max(1, scheduler.store.full_budget)
+        return Activity(not (scheduler.idle and self._inbox.empty()), self._steps, used, scheduler.cache_needs())
+
     def close(self) -> None:
         """Requests that have not finished end with an error."""
         with self._lock:
@@ -79,6 +99,7 @@ class Engine:
 
     def _serve(self) -> None:
         while self._receive():
+            self._steps += 1
             try:
                 if self._mapped:
                     self._files.check()
@@ -134,6 +155,9 @@ class Engine:
                     Encoding(ticket, i, Text([], ids, insets=own), kinds, pooling)
                     for i, (ids, kinds, own) in enumerate(zip(texts, segments or repeat(None), insets or repeat(())))
                 ]
+            case ResizeCache(share):
+                self._scheduler.resize_cache(share)
+                return []
             case Save(text):
                 return [Saving(ticket, text)]
             case Restore(path, arrays):

@@ -71,7 +71,7 @@ def load_scheduler(prepared: Prepared, backend: Backend | None = None) -> Schedu
         for model, own in zip(prepared.models, limits)
     )
     drafter = (HeadDrafter if runner.model.heads else ModelDrafter)(*drafts) if drafts else None
-    return Scheduler(runner, Speculator(runner, drafter) if settings.speculate else None)
+    return Scheduler(runner, Speculator(runner, drafter) if settings.speculate else None, drafts)
 
 
 def start(prepared: Prepared, scheduler: Scheduler, tokenizer: Tokenizer) -> Engine:

@@ -111,7 +111,24 @@ class Restore(_Request):
     arrays: Arrays
 
 
-Request = Generate | Score | Read | Encode | Save | Restore
+@dataclass(frozen=True)
+class ResizeCache(_Request):
+    """Holds the KV cache to a share of its planned budget, and ends once it is within that."""
+
+    share: float
+
+
+Request = Generate | Score | Read | Encode | Save | Restore | ResizeCache
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What an engine is doing. The KV cache is given in shares of its planned budget."""
+
+    busy: bool
+    steps: int
+    cache_used: float
+    cache_needs: list[float]  # of each job
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +14,18 @@ from puna.engine.jobs import Generation, Job, Ticket
 from puna.engine.runner import Run, Runner
 from puna.errors import PunaError
 from puna.graph.step import MAX_RUNS
-from puna.state.store import pieces_for, prefix_key
+from puna.state.store import piece_bytes, pieces_for, prefix_key
 from puna.state.tree import shared_length
 
 _BUSY_STEP_TOKENS = 128  # while others are decoding, so that a long prompt delays their tokens only a little
 _WORTH_WAITING = 16  # shared tokens for which a job waits until another has read them
 _STEPS_BETWEEN_VIEWS = 16  # that other jobs get while one waits for an image, each view of which takes far longer
+_STARVED_SECONDS = 0.01  # between the tries of a lone job that waits for the KV cache to be resized
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, speculator: Speculator | None) -> None:
+    def __init__(self, runner: Runner, speculator: Speculator | None, drafts: Iterable[Runner] = ()) -> None:
+        self._draft_stores = [draft.store for draft in drafts]
         self.runner, self.store, self._speculator = runner, runner.store, speculator
         self.waiting: deque[Ticket] = deque()
         self.running: list[Job] = []  # the oldest is first
@@ -52,6 +55,23 @@ class Scheduler:
             self._cross(looking[0])
         elif ready:
             self._decode(ready)
+
+    def resize_cache(self, share: float) -> None:
+        """Evict and preempt until the KV cache is within this share of its planned budget."""
+        while not self.store.resize(share):
+            self._preempt_youngest()
+        for store in self._draft_stores:
+            store.resize(share)
+
+    def cache_needs(self) -> list[float]:
+        """The share of the planned budget that each running or next job needs, with a page to grow.
+
+        Any thread may ask, since each collection is copied in one call.
+        """
+        queues = (list(islice(ticket.waiting, MAX_RUNS)) for ticket in list(self.waiting) if not ticket.cancelled)
+        jobs = islice(chain(list(self.running), chain.from_iterable(queues)), MAX_RUNS + 1)
+        sizes = piece_bytes(self.store.layout)
+        return [min(1.0, int((self._need(job) + 1) @ sizes) / max(1, self.store.full_budget)) for job in jobs]
 
     def fail_all(self, error: Exception) -> None:
         for ticket in {*self.waiting, *(job.ticket for job in self.running)}:
@@ -260,14 +280,20 @@ class Scheduler:
     def _make_room(self, job: Job, reserve: Callable[[], bool]) -> bool:
         """Send the youngest jobs back to wait, this one included if need be, until a reservation succeeds."""
         while job in self.running and not reserve():
-            assert len(self.running) > 1, "the memory plan leaves room for any one sequence"
-            youngest = self.running[-1]
-            self._release(youngest)
-            youngest.ticket.waiting.appendleft(youngest)
-            if youngest.ticket in self.waiting:
-                self.waiting.remove(youngest.ticket)
-            self.waiting.appendleft(youngest.ticket)
+            if len(self.running) == 1:
+                assert self.store.budget < self.store.full_budget, "the memory plan leaves room for any one sequence"
+                time.sleep(_STARVED_SECONDS)
+                return False
+            self._preempt_youngest()
         return job in self.running
+
+    def _preempt_youngest(self) -> None:
+        youngest = self.running[-1]
+        self._release(youngest)
+        youngest.ticket.waiting.appendleft(youngest)
+        if youngest.ticket in self.waiting:
+            self.waiting.remove(youngest.ticket)
+        self.waiting.appendleft(youngest.ticket)
 
     def _settle(self, job: Job) -> None:
         try:

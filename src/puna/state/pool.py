@@ -23,6 +23,7 @@ class Pool:
         self.holders: Counter[int] = Counter()
         self._warm: list[int] = []
         self._cold: list[int] = []
+        self._most_warm = self.count // _KEPT_FREE
 
     @property
     def used_bytes(self) -> int:
@@ -64,8 +65,17 @@ class Pool:
         if self.holders[piece]:
             return
         del self.holders[piece]
-        if len(self._warm) <= self.count // _KEPT_FREE:
+        if len(self._warm) <= self._most_warm:
             self._warm.append(piece)
         else:
-            self._reserved.give_back(piece * self.piece_bytes, (piece + 1) * self.piece_bytes)
-            self._cold.append(piece)
+            self._give_back(piece)
+
+    def resize(self, share: float) -> None:
+        """Keep free pieces in memory as a pool of this share of its size would."""
+        self._most_warm = int(share * self.count) // _KEPT_FREE
+        while len(self._warm) > self._most_warm + 1:
+            self._give_back(self._warm.pop())
+
+    def _give_back(self, piece: int) -> None:
+        self._reserved.give_back(piece * self.piece_bytes, (piece + 1) * self.piece_bytes)
+        self._cold.append(piece)

@@ -75,7 +75,8 @@ class Store:
     """The pools share one budget. Those on a GPU also have `limits`, in pieces."""
 
     def __init__(self, layout: Layout, budget: int, limits: Iterable[int | None] = ()) -> None:
-        self.layout, self.budget = layout, budget
+        self.layout = layout
+        self.budget = self.full_budget = budget
         sizes = zip_longest(piece_bytes(layout), limits)
         *self.pools, self.slots = (Pool(size, budget if size else 0, most) for size, most in sizes)
         self.tree: PrefixTree[Sequence] = PrefixTree()
@@ -86,6 +87,16 @@ class Store:
     @property
     def used_bytes(self) -> int:
         return sum(pool.used_bytes for pool in (*self.pools, self.slots))
+
+    def resize(self, share: float) -> bool:
+        """Use only this share of the full budget from now on. False if live sequences still hold more."""
+        self.budget = round(share * self.full_budget)
+        for pool in (*self.pools, self.slots):
+            pool.resize(share)
+        while self.used_bytes > self.budget:
+            if not self._evict():
+                return False
+        return True
 
     def could_hold(self, pieces: Iterable[int]) -> bool:
         """Whether so many pieces of each pool are within the budget and the limits."""
