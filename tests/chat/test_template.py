@@ -1,7 +1,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -11,7 +11,7 @@ from support.serving import eventually, gone
 from text.samples import build, byte_level
 
 from puna.chat import ChatTemplate, sandbox
-from puna.errors import ModelFileError, RequestError
+from puna.errors import ModelFileError, RequestError, ResourceError
 
 KEYS = byte_level(["<s>", "<|end|>", "<|user|>", "[INST]", "STOP"], ["<think>", "</think>", "<b>"], bos_token_id=256)
 TOKENIZER = build(KEYS)
@@ -185,6 +185,62 @@ def test_threads_share_one_process_that_is_replaced_when_killed():
         assert not any("numpy" in region.path for region in child.memory_maps())
     template.close()
     assert not child.is_running()
+
+
+SPINS = "{% if wild %}{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}{% endif %}" + ECHO
+
+
+def spin(template):
+    return template.prompt(said("Hi"), variables={"wild": True})
+
+
+@pytest.mark.parametrize("harm", ["kill", "terminate", "suspend"])
+def test_a_worker_that_is_ended_from_outside_is_not_the_models_fault(monkeypatch, harm):
+    before = set(psutil.Process().children())
+    with closing(ChatTemplate(SPINS, TOKENIZER)) as template, ThreadPoolExecutor(1) as pool:
+        [child] = set(psutil.Process().children()) - before
+        template.prompt(said("Hi"))
+        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.5 if harm == "suspend" else 30.0)
+        spent = child.cpu_times().user
+        spinning = pool.submit(spin, template)
+        eventually(lambda: child.cpu_times().user > spent + 0.02)
+        getattr(child, harm)()
+        assert isinstance(spinning.exception(), ResourceError)
+        monkeypatch.undo()
+        assert template.prompt(said("Hi")).text == "Hi"
+
+
+def test_slow_renderings_hold_up_no_other_and_their_processes_are_bounded(monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 600.0)
+    monkeypatch.setattr(sandbox, "MAX_WORKERS", 2)
+    before = set(psutil.Process().children())
+
+    def workers():
+        return set(psutil.Process().children()) - before
+
+    def all_ended():
+        for worker in workers():
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+        return all(future.done() for future in spinning)
+
+    with closing(ChatTemplate(SPINS, TOKENIZER)) as template, ThreadPoolExecutor(4) as pool:
+        spinning = [pool.submit(spin, template) for _ in range(4)]
+        try:
+            eventually(lambda: len(workers()) >= 3)
+            assert template.prompt(said("Hi")).text == "Hi"
+            assert not any(future.done() for future in spinning)
+            eventually(lambda: len(workers()) <= 3)
+        finally:
+            eventually(all_ended)
+
+
+def test_a_preempted_rendering_still_gets_its_answer(monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_WORKERS", 1)
+    monkeypatch.setattr(sandbox, "SLOW_SECONDS", 0.0)
+    texts = list("abcd")
+    with closing(ChatTemplate(ECHO, TOKENIZER)) as template, ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda text: template.prompt(said(text)).text, texts)) == texts
 
 
 def test_the_process_ends_with_its_parent():

@@ -2,6 +2,8 @@
 
 Each message is a line of JSON. The first holds the template and the limits. Each later one is a job, answered with
 {"text": ...} or {"failure": ..., "message": ...}. The process ends when its input does, as when its parent dies.
+If the template crashes it or runs out of time, faulthandler's report stands in the answer's place, so the parent can
+tell that from a process that was killed.
 """
 
 import faulthandler
@@ -118,14 +120,23 @@ def _limit_memory(size: int) -> None:
 @contextmanager
 def _deadline(seconds: float) -> Iterator[None]:
     """End the process if the block takes too long. This watchdog needs no GIL, so it also ends one huge operation."""
-    faulthandler.dump_traceback_later(seconds, exit=True)
+    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.stdout)
     try:
         yield
     finally:
         faulthandler.cancel_dump_traceback_later()
 
 
+def _answer_line(renderer: Renderer, line: bytes) -> bytes:
+    try:
+        answer = json.dumps(renderer.answer(**json.loads(line)), ensure_ascii=False)
+        return answer.encode(errors="surrogatepass") + b"\n"
+    except MemoryError:
+        return json.dumps(_failure("template", "needs too much memory")).encode() + b"\n"
+
+
 def main() -> None:
+    faulthandler.enable(sys.stdout)
     settings = json.loads(sys.stdin.buffer.readline())
     _limit_memory(settings["memory"])
     renderer = Renderer(settings["source"])
@@ -133,8 +144,8 @@ def main() -> None:
         _ = renderer.template
     for line in sys.stdin.buffer:
         with _deadline(settings["seconds"]):
-            answer = json.dumps(renderer.answer(**json.loads(line)), ensure_ascii=False)
-        sys.stdout.buffer.write(answer.encode(errors="surrogatepass") + b"\n")
+            answer = _answer_line(renderer, line)
+        sys.stdout.buffer.write(answer)
         sys.stdout.buffer.flush()
 
 
