@@ -156,7 +156,7 @@ def test_bad_options(options, said):
         ("StepFun3.5-Flash", False, "reasoning", 0),
         ("openai-gpt-oss-120b", False, "start", 0),
         ("tencent-Hy3", True, "reasoning", None),
-        ("deepseek-ai-DeepSeek-V4", None, "answer", None),
+        ("deepseek-ai-DeepSeek-V4", False, "answer", None),
         ("deepseek-ai-DeepSeek-V4", True, "reasoning", None),
     ],
 )

@@ -55,7 +55,12 @@ def test_a_stand_in_writes_what_the_makers_template_does(renderer, maker, reason
         [SYSTEM, USER, CALLING, RESULT, REPLY, USER],
     ]
     expected = [without_wording(their_text(source, each, TOOLS)).removeprefix("<s>") for each in conversations]
-    assert list(map(without_wording, prompts(RENDERERS[renderer].template(), conversations))) == expected
+    assert (
+        list(
+            map(without_wording, prompts(RENDERERS[renderer].template(), conversations, reasoning="gemma" not in maker))
+        )
+        == expected
+    )
 
 
 def test_gemma4_goes_on_after_results_as_in_ollama():

@@ -13,7 +13,7 @@ from puna.api.images import ANY_IMAGE, Attached, Images, listed
 from puna.engine.engine import refuse_closed
 from puna.engine.messages import Text
 from puna.engine.options import check_ids, check_length, checked
-from puna.errors import ModelFileError, PunaError, RequestError
+from puna.errors import PunaError, RequestError
 from puna.models.trace import Traced
 from puna.nn import Task
 from puna.nn.batch import Framing
@@ -145,22 +145,20 @@ class Prompts:
 
     def warm_up(self) -> None:
         """Start the template's process ahead of the first chat, which is where any fault in it is reported."""
-        with suppress(PunaError):
-            self.format()
+        if self._source:
+            with suppress(PunaError):
+                self.format()
 
     def format(self) -> "ChatFormat":
         from puna.chat import ChatTemplate
+        from puna.chat.named import CONTINUATION
 
         self.require(Task.GENERATE)
-        if self._source is None:
-            raise ModelFileError(
-                "the model has no chat template; give it one, such as chatml, or use `generate` to continue a text"
-            )
         with self._lock:
             if self._closed:
                 refuse_closed()
             if not self._format:
-                template = ChatTemplate(self._source, self.tokenizer)
+                template = ChatTemplate(self._source or CONTINUATION, self.tokenizer)
                 from puna.chat.format import ChatFormat  # only now, while that process starts
 
                 self._format = ChatFormat(template, self._opening)
@@ -173,7 +171,9 @@ class Prompts:
             self._format.template.close()
 
     def _conversation(self, prompt: "Prompt", attached: Attached) -> Text:
-        ids, insets = attached.placed(self.fitting(prompt.tokens, "the conversation"), self.tokenizer)
+        # With no template to write it, an encoder's text gets its closing token here, as it does in `generate`.
+        closing = self.tokenizer.closing if self._start is not None and not self._source else []
+        ids, insets = attached.placed(self.fitting(prompt.tokens + closing, "the conversation"), self.tokenizer)
         return replace(self._text(ids, prompt.marks), insets=insets)
 
     def _text(self, ids: list[int], marks: tuple[int, ...] = ()) -> Text:

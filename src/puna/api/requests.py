@@ -72,7 +72,7 @@ def answer(prompts: Prompts, messages: Messages, given: Mapping[str, Any], defau
     exchange, text = prompts.exchange(messages, chat, constraint)
     if next_turn := exchange.syntax.frame.next_turn:  # no token ends this template's turns
         options = msgspec.structs.replace(options, stop=[*options.stop, next_turn])
-    continues = bool(constraint) or exchange.syntax.place == "text"
+    continues = bool(constraint) or (exchange.syntax.place == "text" and not text.source)
     return Writing(Generate(text, options, continues, exchange.guidance), constraint, exchange.parser)
 
 

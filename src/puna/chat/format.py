@@ -13,9 +13,11 @@ from puna.chat import history
 from puna.chat.call_probes import ToolFormat, tool_format
 from puna.chat.grammar import reply_grammar
 from puna.chat.messages import INSTRUCTING, REASONING_KEYS, Json
+from puna.chat.named import CONTINUATION
 from puna.chat.parser import Parser
-from puna.chat.probes import THINKING_ON, Probe
-from puna.chat.syntax import TAG, Calls, Frame, Place, Syntax, squeezed
+from puna.chat.probes import Probe
+from puna.chat.switches import ReasoningSwitches, place_after
+from puna.chat.syntax import Calls, Frame, Place, Syntax
 from puna.chat.template import ChatTemplate, Prompt
 from puna.chat.tools import Tool, chosen, read_tools
 from puna.errors import RequestError
@@ -59,6 +61,7 @@ class ChatFormat:
         vocabulary, self._ends = tokenizer.vocabulary, tokenizer.end_tokens
         self._controls = SpecialFinder(vocabulary.controls)
         self.probe = Probe(self.template.text, self.template.source, [vocabulary.tokens[end] for end in self._ends])
+        self._switches = ReasoningSwitches(self.probe)
 
     @cached_property
     def tools(self) -> ToolFormat:
@@ -91,7 +94,8 @@ class ChatFormat:
     def prompt(self, messages: object, options: ChatOptions, *, marks: bool = False) -> Prompt:
         """The conversation alone, with no reply opened."""
         conversation, tools = self._checked(messages), read_tools(options.tools)
-        return self._render(conversation, tools, _variables(options), False, marks=marks, images=options.images)
+        variables = self._switches.variables(options.reasoning, options.template_variables)
+        return self._render(conversation, tools, variables, False, marks=marks, images=options.images)
 
     def opened(self, messages: object, options: ChatOptions) -> Prompt:
         """The prompt that `exchange` would give."""
@@ -112,7 +116,9 @@ class ChatFormat:
     def _opened(
         self, messages: list[Json], tools: list[Tool], options: ChatOptions, marks: bool
     ) -> tuple[Prompt, Place]:
-        last, variables, how = messages[-1], _variables(options), {"marks": marks, "images": options.images}
+        last = messages[-1]
+        variables = self._switches.variables(options.reasoning, options.template_variables)
+        how = {"marks": marks, "images": options.images}
         if last["role"] == "assistant" and not last.get("tool_calls"):
             text, mark = history.text_of(last), secrets.token_hex(16)
             if text or last.get("thinking"):
@@ -122,21 +128,11 @@ class ChatFormat:
                 return prompt, "text" if text and not self._inside_reasoning(text) else "reasoning"
             messages = messages[:-1] or messages
         prompt = self._render(messages, tools, variables, True, **how)
-        if options.reasoning and self._place(prompt) == "answer":  # some templates have only this switch
-            prompt = self._render(messages, tools, {"reasoning_effort": "high"} | variables, True, **how)
-        return prompt, self._place(prompt)
+        return prompt, "text" if self.template.source == CONTINUATION else place_after(prompt.text, self.frame)
 
     def _inside_reasoning(self, text: str) -> bool:
         open_, close = self.frame.think_open.strip(), self.frame.think_close.strip()
         return bool(open_) and text.lstrip().startswith(open_) and close not in text
-
-    def _place(self, prompt: Prompt) -> Place:
-        open_, close = squeezed(self.frame.think_open), squeezed(self.frame.think_close)
-        end = squeezed(prompt.text[-512:])
-        if open_ and end.endswith(open_):
-            return "reasoning"
-        # Where reasoning is a message of its own, its close looks like the opening of any reply.
-        return "answer" if close and end.endswith(close if TAG.fullmatch(close) else open_ + close) else "start"
 
     def _render(self, messages: list[Json], tools: list[Tool], variables: Json, opens: bool, **how: Any) -> Prompt:
         def render(turns: list[Json], definitions: list[Json] | None) -> Prompt:
@@ -181,10 +177,3 @@ class ChatFormat:
             elif isinstance(text, list | tuple):
                 found |= self._shown(text)
         return frozenset(found - self._ends)
-
-
-def _variables(options: ChatOptions) -> Json:
-    given = {} if options.template_variables is None else options.template_variables
-    if not isinstance(given, dict):
-        raise RequestError("template_variables must be a dict from names to values")
-    return ({} if options.reasoning is None else dict.fromkeys(THINKING_ON, options.reasoning)) | given

@@ -1,26 +1,24 @@
 """Checks what a caller gives to a chat template, and copies it as plain JSON data."""
 
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from puna.chat.roles import Roles
 from puna.errors import RequestError
 
 Json = dict[str, Any]
 
-# Some templates build a control token from the role, so it cannot be free text.
-ROLES = ("system", "developer", "user", "assistant", "tool")
 INSTRUCTING = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 MAX_DEPTH = 100
 
 
-def checked_messages(messages: object, *, join_parts: bool) -> list[Json]:
+def checked_messages(messages: object, roles: Roles, *, join_parts: bool) -> list[Json]:
     """`join_parts` is for templates that take a message's content only as one text."""
     copied = _plain(messages, "messages")
     if not isinstance(copied, list) or not copied:
         raise RequestError("messages must be a list of at least one message")
-    return [_message(message, f"messages[{index}]", join_parts) for index, message in enumerate(copied)]
+    return [_message(message, f"messages[{index}]", roles, join_parts) for index, message in enumerate(copied)]
 
 
 def checked_tools(tools: object) -> list[Json] | None:
@@ -39,13 +37,13 @@ def checked_variables(variables: object, reserved: set[str]) -> Json:
     return copied
 
 
-def _message(given: object, where: str, join_parts: bool) -> Json:
+def _message(given: object, where: str, roles: Roles, join_parts: bool) -> Json:
     if not isinstance(given, dict):
         raise RequestError(f"{where} must be an object with a role and content")
     # Templates expect a key to be absent where clients send null or no calls.
     message = {key: value for key, value in given.items() if value is not None and (key, value) != ("tool_calls", [])}
-    if (role := message.get("role")) not in ROLES:
-        raise RequestError(f"{where} has the role {reprlib.repr(role)}; use one of {', '.join(ROLES)}")
+    role = roles.checked(message.get("role"), where)
+    message["role"] = role
     for key in ("name", "tool_call_id", *REASONING_KEYS):
         if not isinstance(message.get(key, ""), str):
             raise RequestError(f"{where}.{key} must be text")

@@ -3,9 +3,13 @@
 import os
 from pathlib import Path
 
+from puna import gotemplate
 from puna.chat.styles import Style
 from puna.errors import RequestError
 from puna.files import read_user_text
+
+# For a model that has no template. As in Ollama, the messages' texts are all of the prompt.
+CONTINUATION = gotemplate.MARK + "{{ .Prompt }}"
 
 
 def _style(user: str, assistant: str, system: str | None = None) -> Style:

@@ -79,8 +79,15 @@ class Probe:
 
     def text(self, messages: list[Json], tools: list[Json] | None = None, opens: bool = False) -> str:
         """Empty if the template refuses."""
+        return self._unless_refused(messages, tools, opens, THINKING_ON)
+
+    def prompt(self, variables: Json) -> str:
+        """The prompt for one message under those variables, or nothing if the template refuses them."""
+        return self._unless_refused([turn("user", USER)], self.no_tools, True, variables)
+
+    def _unless_refused(self, messages: list[Json], tools: list[Json] | None, opens: bool, variables: Json) -> str:
         with suppress(RequestError):
-            return self._render(messages, tools, opens, THINKING_ON)
+            return self._render(messages, tools, opens, variables)
         return ""
 
     def tail(self, *messages: Json, tools: list[Json] | None = None) -> str:

@@ -70,11 +70,14 @@ class Disguise:
             raise RequestError("the conversation uses every rare ideograph from U+20000; leave a few of them out")
         self.stand_ins = "".join(self._stand_in.values())
 
-    def message(self, message: Json) -> Json:
+    def message(self, message: Json, stem: str) -> Json:
+        """`stem` is the part of its role that is not free text."""
         hidden = {}
         for key, value in message.items():
             trusted = message["role"] in _TRUSTED_ROLES and key in ("content", *REASONING_KEYS)
             hidden[self.value(key)] = value if key == "role" else self.value(value, trusted=trusted)
+        if rest := message["role"].removeprefix(stem):
+            hidden["role"] = stem + self._swap(rest) + self._stand_in[""]
         return hidden
 
     def option(self, value: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 from puna.chat.images import Shown
 from puna.chat.messages import INSTRUCTING, Json, checked_messages, checked_tools, checked_variables
+from puna.chat.roles import Roles
 from puna.chat.sandbox import Sandbox
 from puna.chat.shield import Disguise, Shield
 from puna.errors import ModelFileError, RequestError
@@ -56,6 +57,7 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
         self.shield = Shield(self.source, tokenizer)
+        self._roles = Roles(self.source)
         self._join_parts = not _READS_PARTS.search(source)
         self._token_texts = {
             name: vocabulary.tokens[vocabulary.roles[role]]
@@ -77,7 +79,7 @@ class ChatTemplate:
         return self.render(conversation, definitions, add_generation_prompt, variables, marks=marks)
 
     def checked(self, messages: object) -> list[Json]:
-        return checked_messages(messages, join_parts=self._join_parts)
+        return checked_messages(messages, self._roles, join_parts=self._join_parts)
 
     def text(self, messages: list[Json], tools: list[Json] | None, opens_reply: bool, variables: Json) -> str:
         """Render puna's own messages, which need neither checking nor hiding."""
@@ -103,7 +105,7 @@ class ChatTemplate:
             raise RequestError(f"the conversation has more than {MAX_REQUEST} characters; shorten it")
 
         disguise = Disguise(self.shield, request, seal)
-        hidden = [disguise.message(message) for message in conversation]
+        hidden = [disguise.message(message, self._roles.stem(message["role"])) for message in conversation]
         shared = {"documents": None, "tools": disguise.value(definitions), **self._token_texts}
         shared |= {name: disguise.option(value) for name, value in options.items()}
 

@@ -41,7 +41,7 @@ class Image(Fields, tag="image_url"):
 
 
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: str  # the model's template decides which there are
     content: str | list[Text | Image] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
