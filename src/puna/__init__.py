@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from puna import sources
 from puna.errors import (
     ContextError,
     DeviceError,
@@ -89,6 +90,8 @@ _WORKSHOP = {
     "puna.api.workshop.quantizing": ["Quantization", "quantize"],
     "puna.tools.converting.model": ["convert"],
 }
+
+sources.pin()
 
 
 def __getattr__(name: str) -> Any:

@@ -11,20 +11,20 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+from puna import __version__, sources
 from puna.files import home
 
 log = logging.getLogger("puna")
 
-_SOURCES = ("kernels", "backends", "graph", "quant")  # every package that can change what a kernel does
 _DIGEST = hashlib.sha256().digest_size
 
 
 @cache
 def _source_digest() -> bytes:
-    digest = hashlib.sha256()
-    for package in _SOURCES:
-        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
-            digest.update(path.read_bytes())
+    """Of the code that this process runs, which need not be what is on the disk by now."""
+    digest = hashlib.sha256(__version__.encode())
+    for name, source in sources.pinned().items():
+        digest.update(f"\0{name} {len(source)}\0".encode() + source)
     return digest.digest()
 
 
