@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 from support.command import COMMAND, puna_command, refusal
+from support.sighted import picture, sighted
 from support.tiny import tiny
 
 from puna.cli.terminal import harmless
@@ -129,3 +130,13 @@ def test_an_embedding_model_prints_a_vector():
     arguments = ["run", tiny("bert").gguf, "the dog " * 200, "--dimensions", 4]
     assert sum(x * x for x in json.loads(puna_command(*arguments)[0])[:4]) == pytest.approx(1)
     assert "the context holds" in refusal(*arguments, "--truncate=false")
+
+
+def test_a_path_in_the_prompt_adds_its_image_and_one_in_piped_text_does_not(path, model, tmp_path):
+    picture(40, 40).save(file := tmp_path / "My photo.png")
+    seeing = sighted("smolvlm").gguf
+    typed, flagged = (replies(seeing, "What is this?", *words, *SHORT)[0] for words in ([file], ["--image", file]))
+    assert (typed["tokens"], typed["usage"]["prompt_tokens"]) == (flagged["tokens"], flagged["usage"]["prompt_tokens"])
+    assert "cannot take images" in refusal("run", path, f"What is in '{file}'?")
+    (reply,) = replies(path, "What is this?", *SHORT, input=str(file).encode())
+    assert reply["usage"]["prompt_tokens"] == len(model.chat_tokens(f"What is this?\n\n{file}"))

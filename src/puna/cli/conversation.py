@@ -1,78 +1,171 @@
 """The interactive chat."""
 
-import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-from prompt_toolkit import PromptSession
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
-from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+import click
 
-from puna.cli.asking import SETTINGS, Asker, Turns
-from puna.cli.terminal import note
-from puna.errors import ContextError, RequestError
-from puna.files import home
+from puna.cli.asking import Asker, Turns
+from puna.cli.attachments import named_file
+from puna.cli.commands.list import list as list_models
+from puna.cli.commands.show import described, write_sections
+from puna.cli.editor import QUOTES, Editor, unquoted
+from puna.cli.ollama_flags import LEVELS, thinking
+from puna.cli.session import Session
+from puna.cli.terminal import note, write
+from puna.errors import ContextError, PunaError, RequestError
 
-_QUOTES = '"""'
+_SETTINGS = (
+    "system TEXT, parameter NAME VALUE, [no]think, format json, noformat, [no]wordwrap, [no]history, verbose or quiet"
+)
+_PARTS = ("info", "license", "modelfile", "parameters", "system", "template")
 _HELP = (
-    f"Enter sends. Alt-Enter starts a new line; so does Enter between {_QUOTES} and {_QUOTES}.",
-    "/image PATH adds an image to the next message.",
-    f"/set takes {SETTINGS}.",
+    f"Enter sends. Alt-Enter starts a new line; so does Enter between {QUOTES} and {QUOTES}.",
+    "An image's path in a message adds that image. So does /image PATH, to the next message.",
+    f"/set takes {_SETTINGS}.",
+    f"/show takes {', '.join(_PARTS)}.",
+    "/save NAME stores this session as a model. /load NAME goes on with it, or with any model that /list shows.",
     "Ctrl-C stops a reply. /clear forgets the conversation. /bye or Ctrl-D leaves.",
 )
+_COMMAND = re.compile(r"\s*/(\w+|\?)(?:\s+(.*?))?\s*", re.DOTALL)
 
 
-def converse(asker: Asker, first_images: Sequence[Path] = ()) -> None:
-    turns: Turns = []
-    images = list(first_images)
+def converse(session: Session) -> None:
+    editor = Editor()
+    _replay(session.turns)
     note("Send a message, or /help.")
-    for message in _messages():
-        match message.lower().strip():
-            case "/bye" | "/exit" | "/quit":
-                return
-            case "/clear":
-                turns, images = [], []
-                note("The conversation is forgotten.")
-            case "/help" | "/?":
-                for line in _HELP:
-                    note(line)
-            case word if word.split()[0] == "/image":
-                images += _image(message.strip()[len("/image") :].strip())
-            case word if word.split()[0] == "/set":
-                _set(asker, message.strip()[len("/set") :])
-            case word if re.fullmatch(r"/\w+|/(show|load|save) .*", word):  # those three are Ollama's
-                note(f"{word.split()[0]} is not a command; see /help.")
-            case _:
-                question, images = {"role": "user", "content": message, "images": images}, []
-                turns = _exchange(turns, question, asker)
+    for entry in editor:
+        command = _COMMAND.fullmatch(entry)
+        verb = command[1].lower() if command else ""
+        if verb in ("bye", "exit", "quit"):
+            return
+        try:
+            if not (command and _obey(verb, command[2] or "", session, editor)):
+                _send(unquoted(entry), session)
+        except PunaError as error:
+            outcome = {"set": "Not set", "load": "Not loaded", "save": "Could not save"}.get(verb, "Error")
+            note(f"{outcome}: {error}.")
+        except KeyboardInterrupt:
+            note("Stopped.")
 
 
-def _set(asker: Asker, setting: str) -> None:
-    try:
-        asker.set(setting)
-    except RequestError as error:
-        note(f"Not set: {error}.")
+def _obey(verb: str, argument: str, session: Session, editor: Editor) -> bool:
+    """False if it is a message that only begins like a command."""
+    match verb:
+        case "clear":
+            session.clear()
+            note("The conversation is forgotten.")
+        case "help" | "?":
+            for line in _HELP:
+                note(line)
+        case "image":
+            _add_image(argument, session)
+        case "set":
+            _set(argument, session, editor)
+            note("Set.")
+        case "show":
+            _show(argument.lower(), session)
+        case "list":
+            click.get_current_context().invoke(list_models, prefix=argument)
+        case "load" | "save" if not argument:
+            note(f"Write /{verb} and a model's name.")
+        case "load":
+            session.load(argument)
+            _replay(session.turns)
+            note(f"Loaded {argument}.")
+        case "save":
+            session.save(argument)
+        case _ if argument:
+            return False
+        case _:
+            note(f"/{verb} is not a command; see /help.")
+    return True
+
+
+def _add_image(typed: str, session: Session) -> None:
+    if not session.asker.model.sees:
+        note("This model cannot take images; /load one that can.")
+    elif path := named_file(typed):
+        session.images.append(path)
+        note("It goes with the next message.")
     else:
-        note("Set.")
+        note(f"There is no file {typed!r}; write /image and a path.")
 
 
-def _image(name: str) -> list[Path]:
-    """Terminals quote or escape the name of a file that is dropped on them."""
-    names = [name]
-    with suppress(ValueError):
-        names.append(" ".join(shlex.split(name)))
-    found = [Path(path) for path in map(os.path.expanduser, names) if os.path.isfile(path)][:1]
-    note("It goes with the next message." if found else f"There is no file {name!r}; write /image and a path.")
-    return found
+def _set(setting: str, session: Session, editor: Editor) -> None:
+    asker = session.asker
+    match setting.lower().split():
+        case ["system" | "think" | "nothink", *_] if asker.raw:
+            raise RequestError("--raw uses no template, so it has neither a system prompt nor reasoning")
+        case ["system", _, *_]:
+            asker.system = unquoted(setting.split(None, 1)[1])
+        case ["parameter", name, _, *_]:
+            value = setting.split(None, 2)[2]
+            session.set_parameter(name, _words(value) if name == "stop" else value)
+        case ["think" | "nothink" as word]:
+            asker.options["reasoning"] = word == "think"
+        case ["think", level] if level in ("true", "false", *LEVELS):
+            asker.options |= thinking(level, asker.options)
+        case ["format", "json"]:
+            asker.options["schema"] = "json"
+        case ["noformat"]:
+            asker.options.pop("schema", None)
+        case ["verbose" | "quiet" as word]:
+            asker.verbose = word == "verbose"
+        case ["wordwrap" | "nowordwrap" as word]:
+            asker.wraps = word == "wordwrap"
+        case ["history" | "nohistory" as word]:
+            editor.records = word == "history"
+        case _:
+            raise RequestError(f"/set takes {_SETTINGS}")
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise RequestError(f"{text!r} has a quotation that is not closed") from error
+
+
+def _show(part: str, session: Session) -> None:
+    """The model as this session has changed it."""
+    if part not in _PARTS:
+        note(f"/show takes {', '.join(_PARTS)}.")
+        return
+    model = session.stored
+    shown = described(replace(model, system=session.system, parameters=model.parameters | session.parameters))
+    if part == "info":
+        write_sections(shown, {})
+    elif part == "template" and session.chat_template:
+        write(f"{session.chat_template}\n")
+    elif text := getattr(shown, part):
+        write(text.removesuffix("\n") + "\n")
+    else:
+        note(f"This model has no {'system prompt' if part == 'system' else part}.")
+
+
+def _replay(turns: Turns) -> None:
+    for turn in turns:
+        write(f"{'>>> ' * (turn.get('role') == 'user')}{turn.get('content', '')}\n")
+
+
+def _send(message: str, session: Session) -> None:
+    if not message.strip():
+        return
+    images = session.images
+    session.images = []
+    try:
+        session.turns = _exchange(session.turns, session.asker.question(message, images), session.asker)
+    except RequestError as error:
+        note(f"Not sent: {error}.")
 
 
 def _exchange(earlier: Turns, question: dict[str, Any], asker: Asker) -> Turns:
     """The conversation after one more message. If nothing of a reply comes, it stays as it was."""
-    kept, printer = earlier, asker.printer()
+    kept = earlier
+    printer = asker.printer()
     try:
         while True:
             try:
@@ -86,65 +179,8 @@ def _exchange(earlier: Turns, question: dict[str, Any], asker: Asker) -> Turns:
         if lost := len(earlier) - len(kept):
             note(f"The conversation outgrew the context, so its first {lost} messages are forgotten.")
         printer.stream(pieces)
-    except RequestError as error:
-        note(f"Not sent: {error}.")
-        return earlier
     except KeyboardInterrupt:
         note("Stopped.")
         if not printer.text:
             return earlier
     return [*kept, question, {"role": "assistant", "content": printer.text}]
-
-
-def _messages() -> Iterator[str]:
-    session = PromptSession[str](
-        ">>> ", multiline=True, prompt_continuation="... ", key_bindings=_keys(), history=_history()
-    )
-    while True:
-        try:
-            text = session.prompt()
-        except KeyboardInterrupt:
-            continue
-        except EOFError:
-            return
-        if text.startswith(_QUOTES) and text.rstrip().endswith(_QUOTES):
-            text = text.rstrip()[len(_QUOTES) : -len(_QUOTES)].strip("\n")
-        if text.strip():
-            yield text
-
-
-def _keys() -> KeyBindings:
-    keys = KeyBindings()
-
-    @keys.add("enter")
-    def send(event: KeyPressEvent) -> None:
-        buffer = event.current_buffer
-        if buffer.text.startswith(_QUOTES) and buffer.text.count(_QUOTES) % 2:
-            buffer.insert_text("\n")
-        else:
-            buffer.validate_and_handle()
-
-    @keys.add("escape", "enter")
-    def new_line(event: KeyPressEvent) -> None:
-        event.current_buffer.insert_text("\n")
-
-    return keys
-
-
-class _Kept(FileHistory):
-    def store_string(self, string: str) -> None:
-        with suppress(OSError):  # a full disk must not end the conversation
-            super().store_string(string)
-
-
-def _history() -> History:
-    if os.environ.get("OLLAMA_NOHISTORY", "").lower() not in ("", "0", "f", "false"):
-        return InMemoryHistory()
-    path = home() / "history"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(mode=0o600)
-    except OSError as error:
-        note(f"Your messages will not be kept in {path}: {error.strerror}.")
-        return InMemoryHistory()
-    return _Kept(path)

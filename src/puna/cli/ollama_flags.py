@@ -11,7 +11,7 @@ from puna.cli.progress import progress_steps
 from puna.cli.terminal import note
 from puna.errors import ModelNotFoundError
 
-_LEVELS = ("low", "medium", "high", "max")
+LEVELS = ("low", "medium", "high", "max")
 
 
 class WithOllamaFlags(WithFlags):
@@ -23,7 +23,7 @@ class WithOllamaFlags(WithFlags):
 
 
 def ollama_flags() -> list[click.Option]:
-    think = click.Choice(["true", "false", *_LEVELS], case_sensitive=False)
+    think = click.Choice(["true", "false", *LEVELS], case_sensitive=False)
     return [
         click.Option(["--format"], type=parse_schema, metavar="json|SCHEMA", help="The same as --schema."),
         click.Option(["--think"], type=think, help="Whether to reason, or how hard: --think or --think=VALUE."),
@@ -32,7 +32,7 @@ def ollama_flags() -> list[click.Option]:
         click.Option(["--truncate"], type=bool, help="--truncate=false refuses to cut a text that is to be embedded."),
         click.Option(["--dimensions"], type=int, help="Keep only so many first numbers of an embedding."),
         click.Option(["--keepalive"], metavar="DURATION", callback=_keep_alive, expose_value=False, hidden=True),
-        click.Option(["--nowordwrap"], is_flag=True, expose_value=False, hidden=True),  # puna never wraps
+        click.Option(["--nowordwrap"], is_flag=True, help="Do not wrap a reply at words on a terminal."),
     ]
 
 
@@ -44,12 +44,17 @@ def translated(options: dict[str, Any], values: Mapping[str, Any]) -> dict[str, 
     if format is not None:
         more["schema"] = format
     if think:
-        more["reasoning"] = think != "false"
-    if think in _LEVELS:
-        variables = options.get("template_variables", {})
-        if isinstance(variables, dict):  # anything else is for the API to refuse
-            more["template_variables"] = {"reasoning_effort": think.replace("max", "high")} | variables
+        more |= thinking(think, options)
     return options | more
+
+
+def thinking(level: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that "true", "false" or one of the levels stands for."""
+    more: dict[str, Any] = {"reasoning": level != "false"}
+    variables = options.get("template_variables", {})
+    if level in LEVELS and isinstance(variables, dict):  # anything else is for the API to refuse
+        more["template_variables"] = variables | {"reasoning_effort": level.replace("max", "high")}
+    return more
 
 
 def pull_insecurely(name: str) -> None:

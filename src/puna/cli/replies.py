@@ -1,23 +1,38 @@
 """Shows a reply as it is written, and then how it ended."""
 
+import sys
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 import puna
-from puna.cli.terminal import note, write, write_json, write_reasoning
+from puna.cli.terminal import note, spelled_out, write, write_json, write_reasoning
+from puna.cli.wrapping import WordWrapper, terminal_columns
 
 if TYPE_CHECKING:
     from puna import Model, Piece, Reply, ToolCall
 
 
+class _Output:
+    """Text for one stream, which is wrapped at words only if that is a terminal."""
+
+    def __init__(self, stream: TextIO, emit: Callable[[str], None], wraps: bool) -> None:
+        self._emit = emit
+        self._wrapper = WordWrapper(lambda: terminal_columns(stream)) if wraps and stream.isatty() else None
+
+    def write(self, text: str) -> None:
+        self._emit(self._wrapper.feed(spelled_out(text)) if self._wrapper else text)
+
+
 class Printer:
     """Shows one reply. Its `text` is what has been shown, also after an interrupt."""
 
-    def __init__(self, model: "Model", verbose: bool, shows_reasoning: bool) -> None:
+    def __init__(self, model: "Model", verbose: bool, shows_reasoning: bool, wraps: bool) -> None:
         self._context, self._verbose, self._shows_reasoning = model.context, verbose, shows_reasoning
+        self._answer = _Output(sys.stdout, write, wraps)
+        self._thoughts = _Output(sys.stderr, write_reasoning, wraps)
         self._texts: list[str] = []
         self._reasoning = False  # whether a line of it is open
         self._start = time.perf_counter()
@@ -35,10 +50,11 @@ class Printer:
                     self._reason(piece)
                     calls += piece.tool_calls
                     self._texts.append(piece.text)
-                    write(piece.text)
+                    self._answer.write(piece.text)
         finally:
+            self._end_reasoning()
             if first and not self.text.endswith("\n") and (self.text or not calls):
-                write("\n")
+                self._answer.write("\n")
         _write_calls(puna.ToolCall.gather(calls))
         self._report(piece, first)
 
@@ -48,17 +64,21 @@ class Printer:
             if as_json:
                 write_json({name: value for name, value in asdict(shown).items() if name != "choices"})
             else:
-                write_reasoning(shown.reasoning + "\n" * bool(shown.reasoning))
-                write(f"[{number}] {shown.text}\n")
+                self._thoughts.write(shown.reasoning + "\n" * bool(shown.reasoning))
+                self._answer.write(f"[{number}] {shown.text}\n")
                 _write_calls(shown.tool_calls)
             self._report(choice)
 
     def _reason(self, piece: "Piece") -> None:
         if piece.reasoning and self._shows_reasoning:
-            write_reasoning(piece.reasoning)
+            self._thoughts.write(piece.reasoning)
             self._reasoning = True
-        if self._reasoning and (piece.text or piece.finish_reason):
-            write_reasoning("\n")
+        if piece.text:
+            self._end_reasoning()
+
+    def _end_reasoning(self) -> None:
+        if self._reasoning:
+            self._thoughts.write("\n")
             self._reasoning = False
 
     def _report(self, last: "Piece | Reply", first_token: float | None = None) -> None:

@@ -21,15 +21,20 @@ def one_line(message: object) -> str:
     return harmless(" ".join(str(message).split()))
 
 
+def spelled_out(text: str) -> str:
+    """As a terminal is given it, where a carriage return could hide what came before."""
+    return harmless(text.replace("\r", "\\r"))
+
+
 def write(text: str) -> None:
     """Text that came from a model. Pipes are guarded too, since many end at a terminal."""
-    text = harmless(text.replace("\r", "\\r") if sys.stdout.isatty() else text)
+    text = spelled_out(text) if sys.stdout.isatty() else harmless(text)
     sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
     sys.stdout.buffer.flush()
 
 
 def write_reasoning(text: str) -> None:
-    click.secho(harmless(text.replace("\r", "\\r")), err=True, dim=True, nl=False)
+    click.secho(spelled_out(text), err=True, dim=True, nl=False)
 
 
 def write_json(value: object) -> None:

@@ -1,4 +1,6 @@
 import time
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,7 @@ from puna.cli.terminal import interactive, note, read_text, write_json
 if TYPE_CHECKING:
     from puna import Model
 
+_NO_PROMPT = "there is no prompt; give one as an argument or pipe it in"
 _IMAGE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -35,8 +38,8 @@ def run(
 ) -> None:
     """Answer a prompt, or chat.
 
-    Piped input comes after PROMPT. With neither, a chat begins. An embedding model prints the prompt's vector. The
-    defaults in brackets apply where the model states none.
+    An image's path in PROMPT adds that image. Piped input comes after PROMPT. With neither, a chat begins. An embedding
+    model prints the prompt's vector. The defaults in brackets apply where the model states none.
     """
     options = translated(given(values, option_flags() + structure_flags()), values)
     chatting, whole = not words and interactive(), as_json or options.get("n", 1) > 1
@@ -47,43 +50,54 @@ def run(
     if chatting and whole:
         raise click.UsageError("--json and --n need a PROMPT or piped input")
 
-    with _loaded(name, values, verbose) as model:
-        if model.embeds:
-            if options or raw or system is not None:
-                raise click.UsageError("an embedding model takes no flags that are for writing text")
-            write_json(_embedding(model, _prompt(words), images, values["truncate"] is not False, values["dimensions"]))
-            return
-        if values["truncate"] is not None or values["dimensions"] is not None:
-            raise click.UsageError("--truncate and --dimensions are for embedding models")
-        shown = not values["hidethinking"]
-        asker = Asker(model=model, system=system, raw=raw, options=options, verbose=verbose, shows_reasoning=shown)
-        if chatting:
-            from puna.cli.conversation import converse
-
-            converse(asker, images)
-            return
-        # The prompt is read only now, so that whatever feeds the pipe has worked while the model loaded.
-        turns, printer = [{"role": "user", "content": _prompt(words), "images": images}], asker.printer()
-        if whole:
-            printer.choices(asker.reply(turns), as_json)
-        else:
-            printer.stream(asker.stream(turns))
-
-
-def _loaded(name: str, values: dict[str, Any], verbose: bool) -> "Model":
     if values["insecure"]:
         pull_insecurely(name)
     start = time.perf_counter()
-    model = load(name, values)
-    if verbose:
-        note(f"Loaded in {time.perf_counter() - start:.2f} s, with a context of {model.context} tokens")
-    return model
+
+    def ask(model: "Model") -> Asker:
+        if verbose:
+            note(f"Loaded in {time.perf_counter() - start:.2f} s, with a context of {model.context} tokens")
+        if model.embeds and (options or raw or system is not None):
+            raise click.UsageError("an embedding model takes no flags that are for writing text")
+        if not model.embeds and (values["truncate"] is not None or values["dimensions"] is not None):
+            raise click.UsageError("--truncate and --dimensions are for embedding models")
+        display = {"verbose": verbose, "shows_reasoning": not values["hidethinking"], "wraps": not values["nowordwrap"]}
+        return Asker(model=model, system=system, raw=raw, options=options, **display)
+
+    if chatting:
+        _chat(name, values, ask, images)
+        return
+    with load(name, values) as model:
+        asker = ask(model)
+        # The pipe is read only now, so that whatever feeds it has worked while the model loaded.
+        if model.embeds:
+            text = _prompt(" ".join(words), words)
+            write_json(_embedding(model, text, images, values["truncate"] is not False, values["dimensions"]))
+            return
+        question = asker.question(" ".join(words), images)  # piped text may be a stranger's, so it names no file
+        question["content"] = _prompt(question["content"], words)
+        printer = asker.printer()
+        if whole:
+            printer.choices(asker.reply([question]), as_json)
+        else:
+            printer.stream(asker.stream([question]))
 
 
-def _prompt(words: tuple[str, ...]) -> str:
-    prompt = "\n\n".join(filter(None, [" ".join(words), "" if interactive() else read_text()]))
+def _chat(name: str, values: dict[str, Any], ask: Callable[["Model"], Asker], images: tuple[Path, ...]) -> None:
+    from puna.cli.conversation import converse
+    from puna.cli.session import Session
+
+    with closing(Session(name, values, ask)) as session:
+        if session.asker.model.embeds:
+            raise click.ClickException(_NO_PROMPT)
+        session.images += images
+        converse(session)
+
+
+def _prompt(typed: str, words: tuple[str, ...]) -> str:
+    prompt = "\n\n".join(filter(None, [typed, "" if interactive() else read_text()]))
     if not prompt and not words:
-        raise click.ClickException("there is no prompt; give one as an argument or pipe it in")
+        raise click.ClickException(_NO_PROMPT)
     return prompt
 
 

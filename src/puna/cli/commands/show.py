@@ -9,6 +9,7 @@ from puna.cli.terminal import write, write_json
 
 if TYPE_CHECKING:
     from puna.cli.client import Shown
+    from puna.store import StoredModel
 
 Tables = dict[str, list[list[str]]]
 
@@ -29,8 +30,6 @@ _TEMPLATE = "tokenizer.chat_template"
 @click.option("--verbose", "-v", is_flag=True, help="Also show the metadata and the tensors.")
 def show(name: str, verbose: bool, **wanted: bool) -> None:
     """Describe a stored model or a GGUF file."""
-    import msgspec
-
     from puna import store
     from puna.cli import client
 
@@ -42,7 +41,7 @@ def show(name: str, verbose: bool, **wanted: bool) -> None:
         metadata, tensors = shown.model_info, [[t["name"], t["type"], str(t["shape"])] for t in shown.tensors]
     else:
         model = store.as_stored(name) if is_file else store.find(name)
-        shown = msgspec.convert(store.show(model, verbose=part == "json").plain(), client.Shown, from_attributes=True)
+        shown = described(model, verbose=part == "json")
         file = puna.show(model.path)
         metadata = dict(file.metadata)
         tensors = [[key, t.type, str(list(t.shape[::-1])), amount(t.size)] for key, t in file.tensors.items()]
@@ -57,11 +56,25 @@ def show(name: str, verbose: bool, **wanted: bool) -> None:
         text = getattr(shown, part)
         write(text and text.removesuffix("\n") + "\n")
     else:
-        for title, rows in _sections(shown, tables if verbose else {}).items():
-            if rows:
-                click.echo(f"  {title}")
-                write_table(rows, "    ")
-                click.echo()
+        write_sections(shown, tables if verbose else {})
+
+
+def described(model: "StoredModel", verbose: bool = False) -> "Shown":
+    """A model of this machine, as a server would describe it."""
+    import msgspec
+
+    from puna import store
+    from puna.cli import client
+
+    return msgspec.convert(store.show(model, verbose=verbose).plain(), client.Shown, from_attributes=True)
+
+
+def write_sections(shown: "Shown", tables: Tables) -> None:
+    for title, rows in _sections(shown, tables).items():
+        if rows:
+            click.echo(f"  {title}")
+            write_table(rows, "    ")
+            click.echo()
 
 
 def _sections(shown: "Shown", tables: Tables) -> Tables:

@@ -1,0 +1,18 @@
+"""A model made from one that is already at hand, in a store or in files of the user's."""
+
+from puna.store import blobs, making, names, stating
+from puna.store.model import Directives, StoredModel
+from puna.store.progress import Report
+
+
+def derive(name: str, base: StoredModel, directives: Directives, report: Report) -> StoredModel:
+    """Store the weights of `base` with its directives and these. The user's files are copied, since they may change."""
+    target = names.parse(name)
+    stated = stating.inherited(base, stating.checked(directives))
+    with blobs.scratch() as scratch:
+        if base.origin == "file":
+            paths = [base.path, *base.projectors]
+            parts = [part for path in paths for part in making.from_path(path, scratch, "", target.model, report)]
+        else:
+            parts = making.from_model(base, scratch, "", report)
+        return making.assemble(target, parts, stated, report)
