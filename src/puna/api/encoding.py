@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,14 +10,18 @@ import msgspec
 
 from puna.api.images import ANY_IMAGE, Attached
 from puna.api.prompts import Prompts
-from puna.engine.messages import Encode, Text
+from puna.api.truncation import Truncation, longest_first, require_room, without_end
+from puna.engine.messages import Encode, Rows, Text
 from puna.engine.options import check_ids, checked
 from puna.errors import RequestError
+from puna.models.sentence_settings import SentenceSettings
 from puna.nn import Task
 from puna.nn.batch import Framing
 from puna.text.specials import joined
 
 Item = str | Mapping[str, Any]  # a text, or any of "text", "image" (one or a list) and "instruction"
+
+_Pair = tuple[Text, list[int]]  # a query and a document, and the segment of each token
 
 MOST_IMAGE_TOKENS = 1 << 18  # in one call, whose images are all in memory together
 _BARE = Framing("{text}")
@@ -34,61 +39,193 @@ class _Content(NamedTuple):
     images: Attached
 
 
-class Encoder:
-    def __init__(self, prompts: Prompts) -> None:
-        self._prompts, self._tokenizer, self._framing = prompts, prompts.tokenizer, prompts.framing
+class InputOptions(NamedTuple):
+    """The arguments of `embed` and `rerank` that decide which tokens are read."""
 
-    def embedding(self, texts: object, pooling: str | None, dimensions: int | None) -> Encode:
+    truncate: bool = False
+    max_length: int | None = None
+    prompt: str | None = None
+    prompt_name: str | None = None
+    max_document_length: int | None = None
+
+
+class Inputs(NamedTuple):
+    """One call's texts, ready for the engine."""
+
+    request: Encode
+    truncation: Truncation
+    pooling: str = "none"  # what is left to do here, where a prompt's tokens are not to be pooled
+    unpooled: Sequence[int] = ()  # how many first tokens of each text that leaves out
+
+    def pooled(self, rows: Rows) -> Rows:
+        if self.pooling == "none":
+            return rows
+        kept = rows.values[self.unpooled[rows.index] :]
+        return Rows(rows.index, {"cls": kept[:1], "last": kept[-1:]}.get(self.pooling, kept).mean(0))
+
+
+class Encoder:
+    """`limit` is the most tokens in a text, unless a call states a `max_length`."""
+
+    def __init__(self, prompts: Prompts, sentences: SentenceSettings, limit: int) -> None:
+        self._prompts = prompts
+        self._tokenizer = prompts.tokenizer
+        self._framing = prompts.framing
+        self._sentences = sentences
+        self._limit = limit
+
+    def embedding(self, texts: object, pooling: str | None, dimensions: int | None, options: InputOptions) -> Inputs:
         prompts = self._prompts
         prompts.require(Task.EMBED)
         if dimensions is not None and not 0 < checked(dimensions, int, "dimensions") <= prompts.width:
             raise RequestError(f"dimensions must be from 1 to this model's {prompts.width}, not {dimensions}")
         if pooling is not None and checked(pooling, str, "pooling") not in ("mean", "cls", "last", "none"):
             raise RequestError(f"the pooling {pooling!r} is unknown; use mean, cls, last or none")
-        read = self.texts([texts] if isinstance(texts, str | Mapping) else texts)
-        for i, text in enumerate(read):
-            check_ids(prompts.fitting(text.tokens, f"text {i}"), self._tokenizer.size, f"text {i}")
-        return Encode([text.tokens for text in read], pooling or prompts.pooling, None, [text.insets for text in read])
+        items = _listed([texts] if isinstance(texts, str | Mapping) else texts, list[str | list[int]], "texts")
+        prompt = self.prompt(options)
+        truncation = self._truncation(options)
+        read = [self._fitted(i, text, prompt, truncation) for i, text in enumerate(self._texts(items, prompt))]
+        request = Encode([x.tokens for x in read], pooling or prompts.pooling, None, [x.insets for x in read])
+        if not (unpooled := self._unpooled(prompt)):
+            return Inputs(request, truncation)
+        # Token ids get no prompt, and the last token is pooled even if the text is empty.
+        skipped = [0 if isinstance(x, list) else min(unpooled, len(text.tokens) - 1) for x, text in zip(items, read)]
+        return Inputs(replace(request, pooling="none"), truncation, request.pooling, skipped)
 
-    def texts(self, given: object) -> list[Text]:
+    def text(self, item: object, prompt: str) -> Text:
+        return self._texts(_listed([item], list[str | list[int]], "texts"), prompt)[0]
+
+    def prompt(self, options: InputOptions) -> str:
+        """What goes before each text, or is the instruction of a model that has a place for one."""
+        named = self._sentences.named_prompts
+        name = checked([options.prompt_name], list[str | None], "prompt_name")[0]
+        if options.prompt is not None and name is not None:
+            raise RequestError("give prompt or prompt_name, not both")
+        if name is not None and name not in named:
+            raise RequestError(f"the model has no prompt called {name[:80]!r}; it has {', '.join(named)[:400]}")
+        if self._framing and not self._framing.instruction:
+            if options.prompt:
+                raise RequestError("this model has a fixed prompt of its own; leave out prompt")
+            return ""
+        if options.prompt is not None:
+            return str(checked(options.prompt, str, "prompt"))
+        name = self._sentences.default_prompt_name if name is None else name
+        return "" if name is None else named[name]
+
+    def _truncation(self, options: InputOptions) -> Truncation:
+        most = self._prompts.context
+        limit = self._limit if options.max_length is None else checked(options.max_length, int, "max_length")
+        if not 0 < limit <= most:
+            raise RequestError(f"max_length must be from 1 to the {most} that the model was loaded for, not {limit}")
+        return Truncation(limit, checked(options.truncate, bool, "truncate"))
+
+    def _texts(self, items: list[Any], prompt: str) -> list[Text]:
         """Token ids are taken as they are."""
-        items = _listed(given, list[str | list[int]], "texts")
-        bare = {i: item for i, item in enumerate(items) if isinstance(item, str) and not self._framing}
+        bare = {i: self._prepared(x, prompt) for i, x in enumerate(items) if isinstance(x, str) and not self._framing}
         ready = dict(zip(bare, self._tokenizer.tokenize_many(bare.values(), add_special=True)))
         ready |= {i: item for i, item in enumerate(items) if isinstance(item, list)}
         contents = self._contents({f"texts[{i}]": item for i, item in enumerate(items) if i not in ready})
-        return [Text(ready[i]) if i in ready else self._to_embed(next(contents)) for i in range(len(items))]
+        return [Text(ready[i]) if i in ready else self._to_embed(next(contents), prompt) for i in range(len(items))]
 
-    def _to_embed(self, content: _Content) -> Text:
-        return self._framed({"{text}": content}, content.instruction, self._tokenizer.opening, self._tokenizer.closing)
+    def _prepared(self, text: str, prompt: str = "") -> str:
+        """The tokenizers library lowers each letter by itself, so it writes no final sigma."""
+        return (prompt + text).replace("Σ", "σ").lower() if self._sentences.do_lower_case else prompt + text
+
+    def _to_embed(self, content: _Content, prompt: str) -> Text:
+        content = content._replace(text=self._prepared(content.text, "" if self._framing else prompt))
+        instruction = content.instruction or prompt
+        return self._framed({"{text}": content}, instruction, self._tokenizer.opening, self._tokenizer.closing)
+
+    def _unpooled(self, prompt: str) -> int:
+        """How many first tokens of a text are left out of its vector."""
+        if self._sentences.include_prompt or self._framing or not prompt:
+            return 0
+        return len(self.text("", prompt).tokens) - self.closing
+
+    def _fitted(self, index: int, text: Text, prompt: str, truncation: Truncation) -> Text:
+        what = f"text {index}"
+        whole = len(text.tokens)
+        check_ids(text.tokens, self._tokenizer.size, what)
+        truncation.check(whole, what)
+        if whole > truncation.limit:
+            text = self._without_end(text, len(self.text("", prompt).tokens), truncation.limit, what)
+        truncation.count(index, whole, len(self._prompts.fitting(text.tokens, what)))
+        return text
+
+    def _without_end(self, text: Text, frame: int, length: int, what: str) -> Text:
+        """`frame` is how many tokens there would be if the text were empty. No image is ever cut."""
+        require_room(max([frame, *(inset.end + self.closing for inset in text.insets)]), length, what)
+        return replace(text, tokens=without_end(text.tokens, length, self.closing))
 
     @cached_property
     def closing(self) -> int:
-        """How many tokens follow every text that is embedded."""
-        after = (self._framing or _BARE).prompt.rpartition("{text}")[2]
-        return len(self._tokenizer.tokenize(after, parse_special=True)) + self._tokenizer.add_eos
+        """How many tokens follow every text or document."""
+        after = _FIELD.split((self._framing or _BARE).prompt)[-1]
+        framed_pair = self._framing and self._prompts.task is Task.RERANK
+        return len(self._tokenizer.tokenize(after, parse_special=True)) + (self._tokenizer.add_eos and not framed_pair)
 
-    def ranking(self, query: object, documents: object) -> Encode:
+    def ranking(self, query: object, documents: object, options: InputOptions) -> Inputs:
         self._prompts.require(Task.RERANK)
-        pairs = list(self.pairs(query, documents))
-        ids = [self._prompts.fitting(t.tokens, f"document {i}, with the query,") for i, (t, _) in enumerate(pairs)]
-        return Encode(ids, self._prompts.pooling, [kinds for _, kinds in pairs], [text.insets for text, _ in pairs])
+        prompt = self.prompt(options)
+        truncation = self._truncation(options)
+        longest = options.max_document_length
+        if longest is not None and checked(longest, int, "max_document_length") < 1:
+            raise RequestError(f"max_document_length must be at least 1, not {longest}")
+        pairs = self.pairs(query, documents, prompt)
+        frame = len(next(pairs)[0].tokens)
+        fitted = [self._fitted_pair(i, pair, frame, longest, truncation) for i, pair in enumerate(pairs)]
+        texts = [text for text, _ in fitted]
+        segments = [kinds for _, kinds in fitted]
+        request = Encode([x.tokens for x in texts], self._prompts.pooling, segments, [x.insets for x in texts])
+        return Inputs(request, truncation)
 
-    def pairs(self, query: object, documents: object) -> Iterator[tuple[Text, list[int]]]:
-        """What a reranker reads for each document, and the segment of each token."""
+    def _fitted_pair(self, index: int, pair: _Pair, frame: int, longest: int | None, truncation: Truncation) -> _Pair:
+        """`frame` is how many tokens the query takes with an empty document."""
+        text, segments = pair
+        what = f"document {index}, with the query,"
+        whole = len(text.tokens)
+        wanted = whole if longest is None else min(whole, frame + longest)
+        truncation.check(wanted, what)
+        length = min(wanted, truncation.limit)
+        if length < whole and self._framing:
+            text = self._without_end(text, frame, length, what)
+            segments = segments[:length]
+        elif length < whole:
+            kept = self._kept_of_pair(whole, frame, wanted - frame, truncation.limit, what)
+            text = Text([token for part in kept for token in text.tokens[part]])
+            segments = [kind for part in kept for kind in segments[part]]
+        truncation.count(index, whole, len(self._prompts.fitting(text.tokens, what)))
+        return text, segments
+
+    def _kept_of_pair(self, whole: int, frame: int, document: int, limit: int, what: str) -> list[slice]:
+        """The parts that remain of a cross-encoder's input, given how many tokens of the document are wanted."""
+        special = len(self._tokenizer.tokenize_pair("", "")[0])
+        require_room(special + 1, limit, what)
+        query = frame - special
+        kept_query, kept_document = longest_first(query, document, limit - special)
+        opening = len(self._tokenizer.opening)
+        return [
+            slice(opening + kept_query),
+            slice(opening + query, frame - self.closing + kept_document),
+            slice(whole - self.closing, whole),
+        ]
+
+    def pairs(self, query: object, documents: object, prompt: str) -> Iterator[_Pair]:
+        """What a reranker reads for an empty document, and then for each of these. The prompt goes before the query."""
         items = {"query": query if isinstance(query, Mapping) else checked(query, str, "query")}
         items |= {f"documents[{i}]": item for i, item in enumerate(_listed(documents, list[str], "documents"))}
         asked, *others = self._contents(items)
-        for document in others:
+        for document in [_Content("", None, Attached()), *others]:
             if document.instruction is not None:
                 raise RequestError("an instruction goes with the query, not with a document")
             if self._framing:
-                text = self._framed({"{query}": asked, "{document}": document}, asked.instruction, [], [])
+                text = self._framed({"{query}": asked, "{document}": document}, asked.instruction or prompt, [], [])
                 yield text, [0] * len(text.tokens)
             elif asked.images.parts or document.images.parts:
                 raise RequestError("this reranker has no prompt with a place for images; use one made for them")
             else:
-                ids, segments = self._tokenizer.tokenize_pair(asked.text, document.text)
+                query_text = self._prepared(asked.text, prompt)
+                ids, segments = self._tokenizer.tokenize_pair(query_text, self._prepared(document.text))
                 yield Text(ids), segments
 
     def _contents(self, items: Mapping[str, Item]) -> Iterator[_Content]:

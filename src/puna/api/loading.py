@@ -137,9 +137,11 @@ def load(
     prepared = _prepare(source, progress=progress, **settings)
     defaults = stored.defaults(source, prepared.file.metadata)
     mixer = Mixer(settings["adapters"], prepared.adapters)
+    sentences = stored.sentences(source, prepared.models[0], context)
     with _prompts(source, prepared, template) as prompts:
         scheduler = load_scheduler(prepared)
-    return Model(start(prepared, scheduler, prompts.tokenizer), prompts, prepared.plan, defaults, mixer, prepared.paths)
+    engine = start(prepared, scheduler, prompts.tokenizer)
+    return Model(engine, prompts, prepared.plan, defaults, mixer, prepared.paths, sentences)
 
 
 @contextmanager
@@ -164,7 +166,8 @@ def _on_cluster(source: Source, settings: dict[str, Any], spread: dict[str, Any]
     with _prompts(source, prepared, chat_template) as prompts:
         defaults = stored.defaults(source, prepared.file.metadata)
         mixer = Mixer(settings["adapters"], prepared.adapters)
-    return Model(starting(), prompts, prepared.plan, defaults, mixer, prepared.paths)
+        sentences = stored.sentences(source, prepared.models[0], settings["context"])
+    return Model(starting(), prompts, prepared.plan, defaults, mixer, prepared.paths, sentences)
 
 
 @checking_arguments

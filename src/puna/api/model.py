@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 
 from puna import forks
 from puna.api.adapters import Adapter, Choice, Mixer
-from puna.api.encoding import Encoder, Item
+from puna.api.encoding import Encoder, InputOptions, Inputs, Item
 from puna.api.prompts import Input, Messages, Prompts
 from puna.api.replies import Reply, async_events, events, gather, scored
 from puna.api.requests import Writing, answer, completion, rendered
+from puna.api.truncation import reported, without_end
 from puna.engine.budget import Plan
 from puna.engine.engine import Answering, Engine, refuse_closed
 from puna.engine.messages import (
@@ -38,6 +39,7 @@ from puna.engine.messages import (
 from puna.engine.options import checked, parse_options
 from puna.errors import RequestError
 from puna.graph.value import Value
+from puna.models.sentence_settings import SentenceSettings
 from puna.models.sketch import Sketch
 from puna.nn import Task
 from puna.state import saved
@@ -63,14 +65,18 @@ class Model:
         defaults: Mapping[str, Any],
         mixer: Mixer,
         paths: Sequence[Path],
+        sentences: SentenceSettings,
     ) -> None:
         self._mixer, self._blend = mixer, mixer.blend()
         self._original: Model | None = None  # of a view, which keeps it open
         self.paths, self.architecture = paths, prompts.architecture
         self._parts, self._defaults = forks.Unforked((engine, prompts)), defaults
-        self.plan, self.context, self.tokenizer = plan, plan.context, prompts.tokenizer
+        self.plan = plan
+        self.context = min(plan.context, sentences.max_seq_length or plan.context)
+        self.tokenizer = prompts.tokenizer
+        self.prompts = dict(sentences.prompts)  # that an embedding model declares, by name
         self.embeds, self.sees = prompts.task is Task.EMBED, prompts.images.vision is not None
-        self._encoder = Encoder(prompts)
+        self._encoder = Encoder(prompts, sentences, self.context)
         self._close = forks.finalize(self, _close, engine, prompts)
 
     @property
@@ -118,8 +124,7 @@ class Model:
 
     def truncate(self, ids: list[int], length: int) -> list[int]:
         """The tokens of a text to embed, cut to a length. They keep their closing tokens."""
-        kept = min(length, self._encoder.closing)
-        return ids[: length - kept] + ids[len(ids) - kept :] if len(ids) > length else ids
+        return without_end(ids, length, self._encoder.closing)
 
     def generate(self, prompt: Input, **options: Any) -> Reply:
         """Continue a text, or some token ids, with no template."""
@@ -156,6 +161,11 @@ class Model:
         pooling: Pooling | None = None,
         normalize: bool = True,
         dimensions: int | None = None,
+        truncate: bool = False,
+        max_length: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        counts: bool = False,
     ) -> Floats: ...
 
     @overload
@@ -166,6 +176,11 @@ class Model:
         pooling: Literal["none"],
         normalize: bool = True,
         dimensions: int | None = None,
+        truncate: bool = False,
+        max_length: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        counts: bool = False,
     ) -> list[Floats]: ...
 
     def embed(
@@ -175,27 +190,59 @@ class Model:
         pooling: str | None = None,
         normalize: bool = True,
         dimensions: int | None = None,
+        truncate: bool = False,
+        max_length: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        counts: bool = False,
     ) -> Any:
         """A row for each text, of length 1 if `normalize`. The pooling "none" gives each text a row for each token.
 
         A text may be a mapping with any of "text", "image" and "instruction", as in `rerank`.
         `dimensions` keeps only so many first numbers, which suits models that were trained for it.
+        `truncate` cuts the end off a text that is longer than `context`, instead of refusing it.
+        `max_length` takes the place of `context` for this call.
+        `prompt` goes before each text. `prompt_name` picks one of `prompts` instead, such as "query".
+        With `truncate` or `counts`, the result has `truncated`, the tokens dropped by each text's index, and `tokens`.
         """
-        return _embeddings(
-            self._events(self._encoder.embedding(texts, pooling, dimensions)), pooling, normalize, dimensions
+        options = InputOptions(truncate, max_length, prompt, prompt_name)
+        inputs = self._encoder.embedding(texts, pooling, dimensions, options)
+        return reported(
+            _embeddings(map(inputs.pooled, self._events(inputs.request)), pooling, normalize, dimensions),
+            inputs.truncation,
+            counts,
         )
 
-    def rerank(self, query: Item, documents: Sequence[Item]) -> Floats:
-        """A score for each document, higher for a better answer. A classifier gives a row of scores for each."""
-        return _scores(self._events(self._encoder.ranking(query, documents)))
+    def rerank(
+        self,
+        query: Item,
+        documents: Sequence[Item],
+        *,
+        truncate: bool = False,
+        max_length: int | None = None,
+        max_document_length: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        counts: bool = False,
+    ) -> Floats:
+        """A score for each document, higher for a better answer. A classifier gives a row of scores for each.
+
+        `max_document_length` cuts each document to so many tokens. The rest is as in `embed`, for each pair.
+        """
+        options = InputOptions(truncate, max_length, prompt, prompt_name, max_document_length)
+        inputs = self._encoder.ranking(query, documents, options)
+        return reported(
+            _scores(self._events(inputs.request)), inputs.truncation, counts or max_document_length is not None
+        )
 
     def embed_tokens(self, text: Item) -> list[int]:
         """The tokens that `embed` reads for one text, whether or not they fit the context."""
-        return self._encoder.texts([text])[0].tokens
+        return self._encoder.text(text, self._encoder.prompt(InputOptions())).tokens
 
     def rerank_tokens(self, query: Item, document: Item) -> list[int]:
         """The tokens that `rerank` reads for one document."""
-        return next(self._encoder.pairs(query, [document]))[0].tokens
+        _, (pair, _) = self._encoder.pairs(query, [document], self._encoder.prompt(InputOptions()))
+        return pair.tokens
 
     def logits(self, tokens: Input, *, source: Input | None = None, images: Any = None) -> Floats:
         """The logits after each token. An encoder-decoder model reads `source` with its encoder."""
@@ -281,12 +328,38 @@ class Model:
         pooling: str | None = None,
         normalize: bool = True,
         dimensions: int | None = None,
+        truncate: bool = False,
+        max_length: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        counts: bool = False,
     ) -> Any:
-        rows = await _collect(self._async_events(lambda: self._encoder.embedding(texts, pooling, dimensions)))
-        return _embeddings(rows, pooling, normalize, dimensions)
+        options = InputOptions(truncate, max_length, prompt, prompt_name)
+        rows, inputs = await self._aencode(lambda: self._encoder.embedding(texts, pooling, dimensions, options))
+        return reported(_embeddings(rows, pooling, normalize, dimensions), inputs.truncation, counts)
 
-    async def arerank(self, query: Item, documents: Sequence[Item]) -> Floats:
-        return _scores(await _collect(self._async_events(lambda: self._encoder.ranking(query, documents))))
+    async def arerank(
+        self,
+        query: Item,
+        documents: Sequence[Item],
+        *,
+        truncate: bool = False,
+        max_length: int | None = None,
+        max_document_length: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        counts: bool = False,
+    ) -> Floats:
+        options = InputOptions(truncate, max_length, prompt, prompt_name, max_document_length)
+        rows, inputs = await self._aencode(lambda: self._encoder.ranking(query, documents, options))
+        return reported(_scores(rows), inputs.truncation, counts or max_document_length is not None)
+
+    async def _aencode(self, make: Callable[[], Inputs]) -> tuple[list[Rows], Inputs]:
+        import asyncio
+
+        inputs = await asyncio.to_thread(make)
+        async with aclosing(async_events(self._engine, replace(inputs.request, blend=self._blend), self)) as stream:
+            return [inputs.pooled(rows) async for rows in stream], inputs
 
     async def ascore(self, tokens: Input, *, logprobs: int = 0) -> list[Logprob]:
         import asyncio

@@ -1,11 +1,15 @@
 """Makes what a stored model states take effect. What the caller states wins."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from puna.engine.options import Options, checked, stated_defaults
 from puna.errors import ModelFileError, RequestError
 from puna.gguf import Metadata
+from puna.models.sentence_settings import SentenceSettings
+from puna.models.trace import Traced
+from puna.nn import Config, Task
 from puna.store import Source, parameters
 
 log = logging.getLogger(__name__)
@@ -18,6 +22,45 @@ def settings(source: Source, metadata: Metadata, given: dict[str, Any]) -> dict[
         stated["context"] = min(stated["context"], trained)
     speculation = {} if stated.pop("speculate", True) else {"speculate": False}
     return given | {name: value for name, value in stated.items() if given.get(name) in (None, "auto")} | speculation
+
+
+def sentences(source: Source, model: Traced, context: int | None) -> SentenceSettings:
+    """How texts to embed or rank are prepared. A `context` that was asked for takes the place of the length limit."""
+    if model.task is Task.GENERATE:
+        return SentenceSettings()
+    found = SentenceSettings.from_config(model.config)
+    stated = parameters.typed("num_ctx", source.parameters.get("num_ctx") or 0)
+    if context is None and 0 < stated <= model.config.context:  # one that the model cannot hold was not chosen for it
+        context = stated
+    if found.max_seq_length is None and _lost_its_settings(model.config):
+        found = _recovered(source, model, quiet=context is not None) or found
+    if context is None:
+        return found
+    if context > (found.max_seq_length or context):
+        log.info("the context of %d is above the model's max_seq_length of %d", context, found.max_seq_length)
+    return replace(found, max_seq_length=None)
+
+
+def _lost_its_settings(config: Config) -> bool:
+    """Whether puna 0.1.0 converted it. llama.cpp's and Ollama's converters state a model's size, and puna does not."""
+    metadata = config.metadata
+    from_others = "general.size_label" in metadata or "general.parameter_count" in metadata
+    return "general.type" in metadata and config.key("pooling_type") in metadata and not from_others
+
+
+def _recovered(source: Source, model: Traced, quiet: bool) -> SentenceSettings | None:
+    from puna.store.sentence_files import sentence_files
+
+    name = model.config.metadata.text("general.name", "")
+    if folder := sentence_files(source.path, name):
+        return SentenceSettings.from_folder(folder)
+    if model.task is Task.EMBED and not quiet:
+        log.warning(
+            "%s was converted without its max_seq_length and prompts, so long texts may get wrong vectors;"
+            " pull, create or convert it again",
+            name[:80] or source.path.name,
+        )
+    return None
 
 
 def defaults(source: Source, metadata: Metadata) -> dict[str, Any]:

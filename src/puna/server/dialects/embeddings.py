@@ -13,7 +13,7 @@ from puna.errors import RequestError
 from puna.server.dialects import chats, common, ollama
 from puna.server.engines.messages import Embed, Json, Prompt, Rerank, Scores, Vectors
 from puna.server.exchange import Exchange, route
-from puna.server.fields import Fields, Positive
+from puna.server.fields import Count, Fields, Positive
 
 MAX_TEXTS = 1 << 15  # some libraries send all their documents at once
 
@@ -38,7 +38,25 @@ class Item(Fields):
 Input = str | Item | list[str | Item | int | list[int]]
 
 
-class OpenAI(Fields):
+class Encoding(Fields):
+    """Each server has its own way to ask that long texts be cut. OpenAI's and llama-server's refuse them, as we do."""
+
+    truncate: bool | Literal["END", "end", "NONE", "none"] = False  # the words are Cohere's and NVIDIA's
+    truncation: bool = False  # Jina's and Voyage's
+    truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1)] = 0  # vLLM's; -1 is the model's limit
+    prompt_name: str | None = None
+
+    refused = {"truncation_side": ("right",), "truncation_direction": ("right", "Right")}
+
+    def input_options(self) -> Json:
+        return {
+            "truncate": self.truncate in (True, "END", "end") or self.truncation or self.truncate_prompt_tokens != 0,
+            "max_length": max(self.truncate_prompt_tokens, 0) or None,
+            "prompt_name": self.prompt_name,
+        }
+
+
+class OpenAI(Encoding):
     model: str = ""
     input: Input | None = None
     content: Input | None = None  # llama-server's name for it
@@ -49,20 +67,42 @@ class OpenAI(Fields):
 
 class Ollama(ollama.ModelRequest):
     input: str | Annotated[list[str], msgspec.Meta(max_length=MAX_TEXTS)] = []
+    prompt: str = ""  # the older route's name for it; the two routes are easily mixed up
     truncate: bool = True
     dimensions: Annotated[int, msgspec.Meta(ge=0)] = 0
+    prompt_name: str | None = None
+
+    def call(self, norm: int) -> Embed:
+        if self.input and self.prompt:
+            raise RequestError("input and prompt both hold text to embed; give only one")
+        given = self.input or self.prompt or []
+        return Embed(
+            inputs=[given] if isinstance(given, str) else [*given],
+            truncate=self.truncate,
+            prompt_name=self.prompt_name,
+            dimensions=self.dimensions or None,
+            norm=norm,
+            context=self.options.num_ctx,
+        )
 
 
-class OldOllama(ollama.ModelRequest):
-    prompt: str = ""
+class OldOllama(Ollama):
+    truncate: bool = False  # Ollama refuses a long text on this route
 
 
-class Ranking(Fields):
+class Ranking(Encoding, kw_only=True):
     query: str | Item
     documents: Annotated[list[str | Item], msgspec.Meta(min_length=1, max_length=MAX_TEXTS)]
     model: str = ""
     top_n: Positive | None = None
     return_documents: bool = False
+    max_tokens_per_doc: Count = 0  # Cohere's, whose server also cuts whatever else does not fit
+
+
+def _truncated(result: Vectors | Scores) -> Json:
+    """The field that says what was cut, if anything was."""
+    cut = [{"index": index, "dropped_tokens": count} for index, count in result.truncated.items()]
+    return {"truncated": cut} if cut else {}
 
 
 def _floats(row: bytes) -> msgspec.Raw:
@@ -90,7 +130,7 @@ def _inputs(given: Input) -> list[Prompt | Json]:
     return [*common.prompts_of([_plain(x) if isinstance(x, Item) else x for x in listed])]
 
 
-async def _vectors(exchange: Exchange, body: OpenAI) -> tuple[list[object], int]:
+async def _vectors(exchange: Exchange, body: OpenAI) -> tuple[list[object], Vectors]:
     if (given := body.content if body.input is None else body.input) is None:
         raise RequestError("there is nothing to embed; set the field input")
     if len(inputs := _inputs(given)) > MAX_TEXTS:
@@ -101,53 +141,57 @@ async def _vectors(exchange: Exchange, body: OpenAI) -> tuple[list[object], int]
             "token ids from OpenAI's library are taken to be tiktoken's, not this model's; send text"
             " (in LangChain, set check_embedding_ctx_length=False), or send the model's own ids with another client"
         )
-    call = Embed(inputs=inputs, dimensions=body.dimensions, norm=body.embd_normalize)
+    call = Embed(inputs=inputs, dimensions=body.dimensions, norm=body.embd_normalize, **body.input_options())
     vectors, packed = await exchange.ask(body.model, call, Vectors), body.encoding_format == "base64"
-    return await _written(vectors, _base64 if packed else _floats), vectors.tokens
+    return await _written(vectors, _base64 if packed else _floats), vectors
 
 
-def _listing(exchange: Exchange, model: str, tokens: int) -> Json:
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return {"object": "list", "model": model or exchange.resident.model.name, "usage": usage}
+def _listing(exchange: Exchange, model: str, result: Vectors | Scores) -> Json:
+    usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
+    return {"object": "list", "model": model or exchange.resident.model.name, "usage": usage} | _truncated(result)
 
 
 async def openai_embeddings(exchange: Exchange, body: OpenAI) -> Json:
-    rows, tokens = await _vectors(exchange, body)
+    rows, vectors = await _vectors(exchange, body)
     data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
-    return _listing(exchange, body.model, tokens) | {"data": data}
+    return _listing(exchange, body.model, vectors) | {"data": data}
 
 
 async def llama_embeddings(exchange: Exchange, body: OpenAI) -> list[Json]:
-    rows, _ = await _vectors(exchange, body)
-    return [{"index": i, "embedding": [row]} for i, row in enumerate(rows)]
+    """The reply is a list, so each item says what it lost."""
+    rows, vectors = await _vectors(exchange, body)
+    return [
+        common.stated(index=i, embedding=[row], dropped_tokens=vectors.truncated.get(i)) for i, row in enumerate(rows)
+    ]
 
 
 async def ollama_embed(exchange: Exchange, body: Ollama) -> Json:
-    texts = [body.input] if isinstance(body.input, str) and body.input else list(body.input)
-    call = Embed(
-        inputs=[*texts], truncate=body.truncate, dimensions=body.dimensions or None, context=body.options.num_ctx
-    )
-    vectors = await exchange.ask(body.model, call, Vectors, body.wishes)
+    vectors = await exchange.ask(body.model, body.call(norm=2), Vectors, body.wishes)
     reply = {"model": body.model, "embeddings": await _written(vectors), "prompt_eval_count": vectors.tokens}
-    return reply | ollama.durations(exchange)
+    return reply | _truncated(vectors) | ollama.durations(exchange)
 
 
 async def ollama_embeddings(exchange: Exchange, body: OldOllama) -> Json:
     """The older route, whose vector is not normalized."""
-    call = Embed(inputs=[body.prompt] if body.prompt else [], norm=-1, context=body.options.num_ctx)
+    call = body.call(norm=-1)
+    if len(call.inputs) > 1:
+        raise RequestError(f"input has {len(call.inputs)} texts, but this route gives one vector; use /api/embed")
     vectors = await exchange.ask(body.model, call, Vectors, body.wishes)
-    return {"embedding": _floats(b"".join(vectors.rows))}
+    return {"embedding": _floats(b"".join(vectors.rows))} | _truncated(vectors)
 
 
 async def rerank(exchange: Exchange, body: Ranking) -> Json:
-    call = Rerank(query=_plain(body.query), documents=list(map(_plain, body.documents)))
+    options = body.input_options()
+    if body.max_tokens_per_doc:
+        options |= {"truncate": True, "max_document_length": body.max_tokens_per_doc}
+    call = Rerank(query=_plain(body.query), documents=list(map(_plain, body.documents)), **options)
     found = await exchange.ask(body.model, call, Scores)
     given = [{"text": x} if isinstance(x, str) else common.stated(**asdict(x)) for x in body.documents]
     results = [
         common.stated(index=i, relevance_score=score, document=given[i] if body.return_documents else None)
         for i, score in sorted(enumerate(found.scores), key=lambda pair: -pair[1])[: body.top_n]
     ]
-    return _listing(exchange, body.model, found.tokens) | {"results": results}
+    return _listing(exchange, body.model, found) | {"results": results}
 
 
 routes = [

@@ -70,21 +70,29 @@ class Render(Call):
     options: Json
 
 
-class Embed(Call):
+class Encode(Call):
+    """What embedding and ranking share."""
+
+    truncate: bool = False
+    max_length: int | None = None  # it can only lower the model's limit
+    prompt_name: str | None = None
+
+
+class Embed(Encode, kw_only=True):
     """Gives Vectors."""
 
     inputs: list[Prompt | Json]
-    truncate: bool = False
     dimensions: int | None = None
     norm: int = 2  # the order of the norm that is made 1; 0 scales to 16 bits, and -1 not at all
-    context: int | None = None
+    context: int | None = None  # in place of the model's limit, if the model can hold it
 
 
-class Rerank(Call):
+class Rerank(Encode, kw_only=True):
     """Gives Scores."""
 
     query: str | Json
     documents: list[str | Json]
+    max_document_length: int | None = None
 
 
 class Tokenize(Call):
@@ -201,11 +209,13 @@ class Event(Data):
 class Vectors(Data):
     rows: list[bytes]  # little-endian float32
     tokens: int
+    truncated: dict[int, int] = {}  # the tokens that were dropped, by the index of each text that was cut
 
 
 class Scores(Data):
     scores: list[float]
     tokens: int
+    truncated: dict[int, int] = {}
 
 
 class Failure(Data):

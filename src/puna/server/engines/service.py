@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -46,7 +47,7 @@ class Service:
         match call:
             case m.Load():
                 self._model = _with_lora(puna.load(call.model, **_settings(call)), call.lora)
-                footprint = _footprint(self._model.plan)
+                footprint = msgspec.structs.replace(_footprint(self._model.plan), context=self._model.context)
                 return msgspec.structs.replace(footprint, defaults=self._model.defaults, sees=self._model.sees)
             case m.Fit():
                 return _footprint(_plan(call.model, _settings(call)))
@@ -80,32 +81,31 @@ class Service:
         return self._model.save_state(call.path, tokens[: self._model.context]).prompt_tokens
 
     async def _embed(self, call: m.Embed) -> m.Vectors:
-        # Ids hold no image, so objects go as they are. They are counted only once the model has accepted them all.
+        model = self._model
         texts = await asyncio.to_thread(
-            lambda: [x if isinstance(x, dict) else self._fitted(call, x) for x in call.inputs]
+            lambda: [token_ids(model, x, parse_special=False) if isinstance(x, list) else x for x in call.inputs]
         )
-        rows = await self._model.aembed(texts, normalize=False, dimensions=call.dimensions)
-        read = self._model.embed_tokens
-        tokens = await asyncio.to_thread(lambda: sum(len(read(x) if isinstance(x, dict) else x) for x in texts))
+        options = self._input_options(call)
+        # Ollama's clients send a chat model's context out of habit. One that is too long is not meant for this one.
+        if call.context and call.context <= model.plan.context:
+            options["max_length"] = call.context
+        rows = found = await model.aembed(texts, normalize=False, dimensions=call.dimensions, **options)
         if texts and call.norm >= 0:
             lengths = np.linalg.norm(rows.astype(float), call.norm or np.inf, axis=1, keepdims=True)
             rows = rows / np.maximum(lengths, 1e-12) * (1 if call.norm else _LARGEST)
-        return m.Vectors(rows=[row.astype("<f4").tobytes() for row in rows], tokens=tokens)
-
-    def _fitted(self, call: m.Embed, text: m.Prompt) -> list[int]:
-        model = self._model
-        ids = token_ids(model, text, parse_special=False) if isinstance(text, list) else model.embed_tokens(text)
-        room = min(model.context, call.context or model.context)
-        if len(ids) > room and not call.truncate:
-            raise puna.ContextError(f"an input has {len(ids)} tokens, but the context holds {room}; shorten it")
-        return model.truncate(ids, room)
+        packed = [row.astype("<f4").tobytes() for row in rows]
+        return m.Vectors(rows=packed, tokens=found.tokens, truncated=found.truncated)
 
     async def _rerank(self, call: m.Rerank) -> m.Scores:
-        scores, pair = await self._model.arerank(call.query, call.documents), self._model.rerank_tokens
+        options: m.Json = self._input_options(call) | {"max_document_length": call.max_document_length}
+        scores: Any = await self._model.arerank(call.query, call.documents, **options)
         if scores.ndim > 1:
             raise RequestError("the model is a classifier with several scores for each text; use a reranker")
-        tokens = await asyncio.to_thread(lambda: sum(len(pair(call.query, text)) for text in call.documents))
-        return m.Scores(scores=scores.tolist(), tokens=tokens)
+        return m.Scores(scores=scores.tolist(), tokens=scores.tokens, truncated=scores.truncated)
+
+    def _input_options(self, call: m.Encode) -> m.Json:
+        max_length = call.max_length and min(call.max_length, self._model.context)
+        return {"truncate": call.truncate, "max_length": max_length, "prompt_name": call.prompt_name, "counts": True}
 
 
 def _loras(model: puna.Model) -> dict[int, puna.Adapter]:
@@ -129,7 +129,7 @@ def _settings(call: m.Fit) -> m.Json:
     if "context" not in call.settings:
         return call.settings
     own = _plan(call.model, call.settings | {"context": None}).wanted_context
-    return call.settings | {"context": min(own, call.settings["context"])}
+    return call.settings if call.settings["context"] <= own else call.settings | {"context": None}
 
 
 def _plan(model: StoredModel, settings: m.Json) -> puna.Plan:

@@ -11,6 +11,7 @@ import numpy as np
 from puna.errors import ModelFileError, ModelNotFoundError, RequestError
 from puna.files import check_output
 from puna.models.checkpoint import Checkpoint
+from puna.models.sentence_settings import SentenceSettings
 from puna.models.settings import Real, Settings, Whole
 from puna.models.vision import registry as vision
 from puna.tools.arguments import checking_arguments
@@ -60,6 +61,8 @@ def convert(
     model = Checkpoint(folder, config, tensors, name=name or folder.resolve().name)
     projector = _projector(Checkpoint(folder, Settings.read(config.path), dict(tensors), name=model.name))
     rewrite(model)
+    if "pooling_type" in model.metadata:
+        model.metadata |= SentenceSettings.from_folder(folder).metadata(model.metadata["context_length"])
     architecture = model.architecture or architecture
     model.tensors = with_gguf_names(model, architecture)
     if type is None:
