@@ -122,7 +122,7 @@ LIMITS = {
     "A schema, ": ["text.grammar.lark:MAX_SOURCE"],
     "A regular expression's": ["text.grammar.lark:MAX_OPERATORS"],
     "A schema's width": ["text.grammar.widths:MAX_KEYS", "text.grammar.widths:MAX_PATTERNS"],
-    "A schema's depth": ["text.grammar.schema:MAX_DEPTH"],
+    "A schema's depth": ["text.grammar.tree:MAX_DEPTH"],
     "A GBNF grammar's": ["text.grammar.gbnf:MAX_NESTING", "text.grammar.terminals:MAX_DEPTH"],
     "An image": ["media.images:MOST_BYTES", "media.images:MOST_PIXELS", "media.images:MOST_ASPECT"],
     "Images": ["api.images:MOST_IMAGES", "api.encoding:MOST_IMAGE_TOKENS"],

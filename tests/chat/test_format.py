@@ -100,13 +100,13 @@ def tool(value, **more):
     return {"name": "f", "parameters": {"type": "object", "properties": {"v": value}}, **more}
 
 
-def test_a_tool_is_refused_with_the_place_unless_it_is_not_strict():
+def test_only_a_strict_tool_is_refused_and_with_the_place():
     unique = {"type": "array", "uniqueItems": True}
     with pytest.raises(RequestError, match="tool f cannot be enforced at #/properties/v: uniqueItems"):
-        exchange_for("chatml", tools=[tool(unique)])
-    assert "uniqueItems" in exchange_for("chatml", tools=[tool(unique, strict=False)]).prompt.text
-    with pytest.raises(RequestError, match="#/properties/v: the format ipv6"):
-        exchange_for("Qwen3-Coder", tools=[tool({"type": "string", "format": "ipv6"})])
+        exchange_for("chatml", tools=[tool(unique, strict=True)])
+    assert "uniqueItems" in exchange_for("chatml", tools=[tool(unique)]).prompt.text
+    with pytest.raises(RequestError, match="#/properties/v: this model's calls are not JSON"):
+        exchange_for("Qwen3-Coder", tools=[tool({"allOf": [{"minLength": 1}, {"maxLength": 2}]}, strict=True)])
 
 
 @pytest.mark.parametrize("form", ["date", "date-time", "email", "ipv4", "uuid"])
@@ -138,7 +138,7 @@ def test_more_properties_than_can_come_in_any_order():
         ({"tools": [lambda x: x]}, "must be a function"),
         ({"tools": [plan], "tool_choice": "other"}, "tool_choice"),
         ({"tool_choice": "required"}, "need tools"),
-        ({"tools": [{"name": "f", "parameters": {"type": "array"}}]}, "schema of an object"),
+        ({"tools": [{"name": "f", "parameters": {"type": "array"}, "strict": True}]}, "schema of an object"),
         ({"template_variables": {"messages": []}}, "set by puna"),
     ],
 )

@@ -116,7 +116,7 @@ def chain(length):
         ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
         ({"$ref": "other.json"}, "must point into the schema itself"),
         ({"$ref": "#/nowhere"}, "leads nowhere"),
-        ({"properties": []}, "wrong type"),
+        ({"properties": ["a"]}, "wrong type"),
         (chain(5000), "levels deep"),
         ("xml", "must be a JSON schema"),
     ],

@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from puna.chat.reader import MismatchError, Reader, Reading, Sink
 from puna.chat.syntax import KEY, NAME, Pairs
-from puna.chat.tools import Tool, type_of
-from puna.text.grammar.schema import MAX_DEPTH, Node
+from puna.chat.tools import Tool
+from puna.text.grammar.tree import MAX_DEPTH, Node
+from puna.text.grammar.unions import type_of
 
 SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"[\w.+-]*")

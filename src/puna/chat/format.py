@@ -20,7 +20,7 @@ from puna.chat.switches import ReasoningSwitches, place_after
 from puna.chat.syntax import Calls, Frame, Place, Syntax
 from puna.chat.template import ChatTemplate, Prompt
 from puna.chat.tools import Tool, chosen, read_tools
-from puna.errors import RequestError
+from puna.errors import ContextError, ModelFileError, RequestError
 from puna.text.grammar.constraint import Constraint
 from puna.text.guide import Budget, Guidance
 from puna.text.specials import SpecialFinder
@@ -47,6 +47,7 @@ class Exchange:
     guidance: Guidance
     syntax: Syntax
     tools: list[Tool]
+    unused: tuple[str, ...] = ()  # the parts of tools' schemas that are not enforced, as tools.NAME.PLACE
 
     def parser(self) -> Parser:
         return Parser(self.syntax, self.tools)
@@ -84,12 +85,14 @@ class ChatFormat:
             raise RequestError("a regex or a grammar describes the whole answer, so it cannot go with a required call")
         prompt, place = self._opened(self._checked(messages), offered, options, marks)
         syntax = Syntax(self.frame, place, *((self.tools.calls, self.tools.lead) if tools else ()))
+        guided = [] if constraint and not constraint.is_json else tools
         grammar = None
         if tools or constraint:
-            guided = [] if constraint and not constraint.is_json else tools
             grammar = reply_grammar(syntax, guided, required, options.parallel_tool_calls, constraint)
         guidance = Guidance(grammar, self._budget(place, options), self._shown(astuple(syntax)))
-        return Exchange(prompt, guidance, syntax, tools)
+        unused = [f"tools.{tool.name}.{place}" for tool in guided for place in tool.loosened]
+        unused += [f"schema.{place}" for place in (constraint.loosened if constraint else ())]
+        return Exchange(prompt, guidance, syntax, tools, tuple(unused))
 
     def prompt(self, messages: object, options: ChatOptions, *, marks: bool = False) -> Prompt:
         """The conversation alone, with no reply opened."""
@@ -148,7 +151,12 @@ class ChatFormat:
             return render(messages, None)
         # The generic syntax has to be explained, also by a template that could list the tools.
         if self.probe.lists_tools and self.tools != ToolFormat():
-            return render(messages, [tool.definition for tool in tools])
+            try:
+                return render(messages, [tool.definition for tool in tools])
+            except ContextError:
+                raise
+            except (RequestError, ModelFileError):
+                pass  # Some templates fail on schemas that they do not expect. Any other fault is met again below.
         return render(history.with_tools_described(messages, tools, calls, seal), None)
 
     def _sealed(self, calls: Calls, seal: str) -> Calls:

@@ -1,21 +1,25 @@
 """The tools that a caller offers, and the calls that come back."""
 
 import inspect
+import json
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from puna.chat.messages import Json, checked_tools
 from puna.errors import RequestError
-from puna.text.grammar.constraint import typed_schema
-from puna.text.grammar.schema import Node, Schema
+from puna.text.grammar.keywords import TYPES, read_keywords
+from puna.text.grammar.schema import Schema
+from puna.text.grammar.tree import Node
+from puna.text.grammar.unions import type_of
 
 MAX_TOOLS = 1024
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
-_TYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
+_OF_OBJECTS = ("properties", "required", "$defs", "definitions")
 
 
 class Tool:
@@ -29,24 +33,43 @@ class Tool:
                 f"each tool must be a function with a name of up to 128 letters, digits and _ - . : /,"
                 f" not {reprlib.repr(name)}"
             )
-        # Templates fail without these two.
-        defaults = {"description": "", "parameters": _NO_PARAMETERS}
-        function = function | {key: value for key, value in defaults.items() if function.get(key) is None}
-        self._lenient = function.pop("strict", None) is False  # it is for puna, not for the model
-        self.name, self.definition = name, {"type": "function", "function": function}
+        self.name = name
+        self.strict = function.get("strict") is True
+        self._parameters = _as_parameters(function.get("parameters"))
+        # Templates fail without a description and an object's schema, and `strict` is not for the model.
+        function = {key: value for key, value in function.items() if key != "strict"}
+        function["description"] = "" if function.get("description") is None else function["description"]
+        function["parameters"] = self._parameters if isinstance(self._parameters, dict) else _NO_PARAMETERS
+        self.definition = {"type": "function", "function": function}
 
     @cached_property
     def schema(self) -> Schema:
-        given = self.definition["function"]["parameters"]
-        if not isinstance(given, dict) or given.get("type", "object") != "object":
-            raise RequestError(f"the parameters of the tool {self.name} must be the JSON schema of an object")
-        takes_none = given.get("properties") == {} and given.keys() <= {"type", "properties", "required", "title"}
-        given = {"type": "object", **given, **({"additionalProperties": False} if takes_none else {})}
-        return Schema(given, f"the schema of the tool {self.name}", lenient=self._lenient)
+        given = self._parameters
+        what = f"the schema of the tool {self.name}"
+        if not self._takes_object:
+            if self.strict:
+                raise RequestError(f"the parameters of the tool {self.name} must be the JSON schema of an object")
+            given = (
+                {key: value for key, value in given.items() if key in _OF_OBJECTS} if isinstance(given, dict) else {}
+            )
+        takes_none = given.get("properties") in ({}, []) and given.keys() <= {"type", "properties", "required", "title"}
+        closed = {"additionalProperties": False} if takes_none and not given.get("required") else {}
+        return Schema(given | {"type": "object"} | closed, what, lenient=not self.strict)
+
+    @property
+    def loosened(self) -> list[str]:
+        """The places in its parameters that calls are not held to. It is complete once their grammar is written."""
+        return ["type"] * (not self._takes_object) + self.schema.loosened
+
+    @property
+    def _takes_object(self) -> bool:
+        return isinstance(self._parameters, dict) and "object" in read_keywords(self._parameters)[0].get(
+            "type", "object"
+        )
 
     def types(self, node: Node, depth: int = 0) -> set[str]:
         """The JSON types that a part of its schema may allow, with integers as numbers."""
-        allowed = {*_TYPES.values(), "null"}
+        allowed = set(TYPES) - {"integer"}
         if isinstance(node, bool) or depth > 4:
             return allowed
         if "type" in node:
@@ -77,8 +100,12 @@ class Tool:
         return inner if isinstance(inner, dict) else True
 
 
-def type_of(value: Any) -> str:
-    return _TYPES.get(type(value), "null")
+def _as_parameters(given: Any) -> Any:
+    """Clients write "none" in several ways, and some send the schema as text."""
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            given = json.loads(given)
+    return {} if given is True else _NO_PARAMETERS if given in (None, [], "") else given
 
 
 def read_tools(given: Any) -> list[Tool]:
@@ -94,6 +121,8 @@ def read_tools(given: Any) -> list[Tool]:
 
 
 def _described(function: Any) -> Json:
+    from puna.text.grammar.typed import typed_schema
+
     name, (_, parameters) = getattr(function, "__name__", ""), typed_schema(function)
     if parameters.get("type") != "object" and "$ref" not in parameters:
         raise RequestError(f"the tool {name} must take all its arguments by name")

@@ -11,9 +11,11 @@ from typing import Any
 
 from puna.chat.arguments import string_ends
 from puna.chat.syntax import KEY, NAME, Calls, Pairs, Wrapping
-from puna.chat.tools import Tool, type_of
+from puna.chat.tools import Tool
+from puna.text.grammar.formats import FORMATS
 from puna.text.grammar.lark import ANY_TEXT, IMPOSSIBLE, NOTHING, Lark, fault, quoted, regex
-from puna.text.grammar.schema import Node
+from puna.text.grammar.tree import Node, Part, place_of
+from puna.text.grammar.unions import type_of
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _INDENTED = {"whitespace_pattern": r"[ \n\t]{1,32}"}
@@ -25,22 +27,6 @@ _OF_ARRAYS = {"items", "minItems", "maxItems"}
 _OF_STRINGS = {"pattern", "format", "minLength", "maxLength"}
 _OF_NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _PLAIN = {"type"} | _OF_OBJECTS | _OF_ARRAYS | _OF_STRINGS | _OF_NUMBERS
-
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|\d\d(0[48]|[2468][048]|[13579][26])-02-29"  # noqa: E501
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_URI_PART = r"([\w.~:/?@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"({_DATE})T{_TIME}",
-    "email": rf"[\w%+-]+(\.[\w%+-]+)*@{_LABEL}(\.{_LABEL})+",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:{_URI_PART}(#{_URI_PART})?",
-}
 
 Member = Callable[[str | None, Node], str]  # the rule for a key and its value; None is any other key
 
@@ -76,7 +62,7 @@ class Values:
         types = self._tool.types(node)
         if node.keys() & {"enum", "const"} and node.keys() <= {"type", "enum", "const"}:
             return [{"const": v} for v in ([node["const"]] if "const" in node else node["enum"]) if type_of(v) in types]
-        if node.keys() <= _PLAIN and not isinstance(node.get("items"), list):
+        if node.keys() <= _PLAIN:
             named = node.get("type", sorted(types))
             return [node | {"type": name} for name in ([named] if isinstance(named, str) else named)]
         (key, value), *others = [item for item in node.items() if item[0] != "type"]
@@ -90,12 +76,21 @@ class Values:
         return [choice for some in found for choice in some or () if self._tool.types(choice) <= types]
 
     def _or_refused(self, choices: list[dict[str, Any]] | None, node: Node) -> list[dict[str, Any]]:
-        """The choices of a part that cannot be left to llguidance."""
-        if choices is None and self._schema.lenient:
-            return [{"type": name} for name in sorted(self._tool.types(node))]
+        """The choices of a part that cannot be left to llguidance, if need be without some of its keywords."""
+        if choices:
+            return choices
+        cause = "this model's calls are not JSON, and cannot follow these keywords"
+        if choices is None and isinstance(node, Part):
+            target = self._schema.resolved(node)
+            plain = (target if isinstance(target, Part) else node) | {}
+            types = self._tool.types(plain)
+            kept = {"type", "enum", "const"} if plain.keys() & {"enum", "const"} else _PLAIN
+            for keyword in [keyword for keyword in plain if keyword not in kept]:
+                self._schema.drop(plain, keyword, cause)
+            choices = [choice for choice in self._choices(plain) or () if self._tool.types(choice) <= types]
         if not choices:
-            raise self._schema.refusal(node, "this model's calls are not JSON, and cannot follow these keywords")
-        return choices
+            self._schema.give_up(place_of(node), "", cause)
+        return choices or [{"type": name} for name in sorted(self._tool.types(True))]
 
     def _json(self, node: Node) -> str:
         nests = self._calls.indented and self._tool.types(node) & {"object", "array"}
@@ -220,18 +215,17 @@ class Values:
             writable = not any(end in choice["const"] for end in ends)
             return self._spelled(choice["const"] + after) if writable else IMPOSSIBLE
         limits = [f"/(?s:.{{{choice.get('minLength', 0)},{choice.get('maxLength', '')}}})/"]
+        limits.append(f"~({ANY_TEXT} ({' | '.join(map(quoted, ends))}) {ANY_TEXT})")
+        if "format" in choice:
+            limits.append(regex(FORMATS[choice["format"]]))
+        closing = f"({quoted(after)} | {quoted(after.lstrip() or after)})"
         if pattern := choice.get("pattern"):
             free_start, free_end = not pattern.startswith("^"), not re.search(r"(?<!\\)\$\)*$", pattern)
             limits.append(f"({f'{ANY_TEXT} ' * free_start}{regex(pattern)}{f' {ANY_TEXT}' * free_end})")
-        if choice.get("format") in _FORMATS:
-            limits.append(regex(_FORMATS[choice["format"]]))
-        elif "format" in choice and not self._schema.lenient:
-            raise self._schema.refusal(choice, f"the format {choice['format']} is not supported for this model")
-        limits.append(f"~({ANY_TEXT} ({' | '.join(map(quoted, ends))}) {ANY_TEXT})")
-        body = f"({' & '.join(limits)}) ({quoted(after)} | {quoted(after.lstrip() or after)})"
-        if pattern and (cause := fault(f"start: TEXT\nTEXT: {body}")):
-            raise self._schema.refusal(choice, cause)
-        return self._lark.terminal(body)
+            if cause := fault(f"start: TEXT\nTEXT: ({' & '.join(limits)}) {closing}"):
+                self._schema.give_up(place_of(choice), "pattern", cause)
+                limits.pop()
+        return self._lark.terminal(f"({' & '.join(limits)}) {closing}")
 
     def _once(self, use: str, node: Node, build: Callable[[], list[str]]) -> str:
         """Names a rule before building it, since a schema can refer to itself."""

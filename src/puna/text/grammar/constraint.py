@@ -23,9 +23,11 @@ class Constraint:
             raise RequestError("give only one of schema, regex and grammar")
         self.lark, self.is_json = Lark(), schema is not None
         self._adapter: Any = None
+        self.loosened: list[str] = []
         if schema is not None:
             prepared = Schema(self._json_schema(schema), lenient=not strict)
             self.rule = prepared.rule(self.lark, prepared.root)
+            self.loosened = prepared.loosened
         elif isinstance(regex, str):
             notation.check_regex(regex, "the regex")
             self.rule = self.lark.rule(notation.regex(regex))
@@ -47,20 +49,10 @@ class Constraint:
         if isinstance(schema, Mapping | bool):
             return schema
         if isinstance(schema, type) or get_origin(schema):
-            self._adapter, described = typed_schema(schema)
+            from puna.text.grammar.typed import typed_schema
+
+            self._adapter, described = typed_schema(schema, validatable=True)
             return described
         if schema != "json":
             raise RequestError('schema must be a JSON schema, a class such as a pydantic model, or "json"')
         return {"type": "object"}
-
-
-def typed_schema(subject: Any) -> tuple[Any, dict[str, Any]]:
-    """pydantic's reader of a type or of a function's arguments, and their JSON schema."""
-    import pydantic
-
-    try:
-        adapter = pydantic.TypeAdapter(subject)
-        return adapter, adapter.json_schema()
-    except (pydantic.PydanticUserError, NameError) as error:
-        name = getattr(subject, "__name__", subject)
-        raise RequestError(f"{name} has no JSON schema: {str(error).splitlines()[0]}") from error

@@ -19,6 +19,7 @@ MAX_SOURCE = 1 << 20  # characters of a schema, a regular expression or a GBNF g
 # llguidance's limits do not see the work on a run of parts that may be empty, which grows with its square.
 MAX_OPERATORS = 4096
 _OPERATOR = re.compile(r"\\[^pP]|([?*{(]|\\[pP])")
+TOO_COMPLEX = f"has more than {MAX_OPERATORS} groups, repetitions and Unicode classes"
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
 IMPOSSIBLE = r"/[^\s\S]/"
@@ -104,8 +105,12 @@ def check_size(text: str, what: str) -> None:
 
 def check_regex(pattern: str, what: str) -> None:
     check_size(pattern, what)
-    if sum(map(bool, _OPERATOR.findall(pattern))) > MAX_OPERATORS:
-        raise RequestError(f"{what} has more than {MAX_OPERATORS} groups, repetitions and Unicode classes; simplify it")
+    if is_too_complex(pattern):
+        raise RequestError(f"{what} {TOO_COMPLEX}; simplify it")
+
+
+def is_too_complex(pattern: str) -> bool:
+    return len(pattern) > MAX_OPERATORS and sum(map(bool, _OPERATOR.findall(pattern))) > MAX_OPERATORS
 
 
 @cache

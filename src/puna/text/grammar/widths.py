@@ -7,7 +7,7 @@ in pairs. Its own limits see neither.
 from collections.abc import Iterator
 from typing import Any
 
-from puna.text.grammar.lark import check_regex
+from puna.text.grammar.lark import TOO_COMPLEX, is_too_complex
 
 MAX_KEYS = 5000  # different ones in all, since an intersection gathers them in one object
 MAX_PARTS = {"properties": 2000, "anyOf": 5000, "oneOf": 5000, "allOf": 256, "patternProperties": 64}
@@ -18,19 +18,31 @@ class Widths:
     def __init__(self) -> None:
         self._keys: set[str] = set()
 
-    def excess(self, part: dict[str, Any]) -> str | None:
-        """What is too wide, now that the schema has this part too."""
-        for keyword, most in MAX_PARTS.items():
-            if len(_items(part.get(keyword))) > most:
-                return f"{keyword} has more than {most} parts"
-        joined = _items(part.get("allOf"))
+    def excesses(self, part: dict[str, Any]) -> dict[str, str]:
+        """The keywords that are too wide for the schema to have this part too, each with the cause."""
+        found = {
+            keyword: f"{keyword} has more than {most} parts"
+            for keyword, most in MAX_PARTS.items()
+            if len(part.get(keyword, ())) > most
+        }
+        joined = part.get("allOf", ())
         if len(joined) > MAX_PATTERNS and sum("pattern" in _keys_in(each) for each in joined) > MAX_PATTERNS:
-            return f"allOf has more than {MAX_PATTERNS} parts with patterns"
-        for pattern in (part.get("pattern", ""), *_items(part.get("patternProperties"))):
-            check_regex(str(pattern), "a pattern in the schema")
-        self._keys.update(map(str, [*_items(part.get("properties")), *_items(part.get("required"))]))
-        self._keys.update(_keys_in([part.get("const"), part.get("enum")]))
-        return f"there are more than {MAX_KEYS} different keys" if len(self._keys) > MAX_KEYS else None
+            found.setdefault("allOf", f"allOf has more than {MAX_PATTERNS} parts with patterns")
+        patterns = {"pattern": [part.get("pattern", "")], "patternProperties": part.get("patternProperties", ())}
+        for keyword, texts in patterns.items():
+            if any(map(is_too_complex, texts)):
+                found.setdefault(keyword, f"a pattern {TOO_COMPLEX}")
+        for keyword in ("properties", "required", "const", "enum"):
+            if keyword in part and keyword not in found and not self._admit(keyword, part[keyword]):
+                found[keyword] = f"there are more than {MAX_KEYS} different keys"
+        return found
+
+    def _admit(self, keyword: str, value: Any) -> bool:
+        keys = set(_keys_in(value) if keyword in ("const", "enum") else value) - self._keys
+        fits = len(self._keys) + len(keys) <= MAX_KEYS
+        if fits:
+            self._keys |= keys
+        return fits
 
 
 def _items(value: object) -> list[Any]:

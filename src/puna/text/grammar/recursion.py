@@ -1,0 +1,78 @@
+"""Finds the parts of a schema or grammar that have no finite value, and would have llguidance write for ever."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from puna.text.grammar.tree import Node, Part, Tree
+
+T = TypeVar("T", bound=Hashable)
+
+_ENDLESS = "it must always hold another of itself, so it has no finite value"
+
+
+def endless(needs: Mapping[T, Iterable[Iterable[T]]]) -> set[T]:
+    """Each item needs one of each of its groups to be finite. Whatever is not an item is finite. Takes linear time."""
+    waiting = defaultdict[T, list[tuple[T, int]]](list)
+    unmet: dict[T, set[int]] = {item: set() for item in needs}
+    for item, groups in needs.items():
+        for number, group in enumerate(map(list, groups)):
+            if group and all(member in needs for member in group):
+                unmet[item].add(number)
+                for member in group:
+                    waiting[member].append((item, number))
+    finite = [item for item, groups in unmet.items() if not groups]
+    while finite:
+        for item, number in waiting.pop(finite.pop(), ()):
+            if unmet[item] == {number}:
+                finite.append(item)
+            unmet[item].discard(number)
+    return {item for item, groups in unmet.items() if groups}
+
+
+def end_recursion(tree: Tree, parts: list[Part]) -> None:
+    """Each part must come after those that it holds. A cycle is then cut at its reference to a later one."""
+    order = {id(part): number for number, part in enumerate(parts)}
+    references = [part for part in parts if "$ref" in part and order.get(id(tree.target(part)), -1) >= order[id(part)]]
+    while references and (stuck := endless({id(part): _needed_ids(tree, part) for part in parts})):
+        closing = {id(part): part for part in references if id(part) in stuck and "$ref" in part}
+        if not _make_optional(tree, [part for part in parts if id(part) in stuck], set(closing)):
+            for part in closing.values():
+                tree.drop(part, "$ref", _ENDLESS)
+
+
+def _needed_ids(tree: Tree, part: Part) -> list[list[int]]:
+    return [list(map(id, group)) for _, group in _needs(tree, part)]
+
+
+def _make_optional(tree: Tree, stuck: list[Part], closing: set[int]) -> bool:
+    """Stops requiring the members that close a cycle. False if there are none."""
+    changed = False
+    for part in stuck:
+        for (keyword, name), group in _needs(tree, part):
+            if keyword in ("required", "minItems") and id(group[0]) in closing:
+                place = f"{part.place}/properties/{name}" if name and not tree.lenient else part.place
+                tree.give_up(place, keyword, _ENDLESS)
+                if keyword == "required":
+                    part["required"] = [other for other in part["required"] if other != name]
+                else:
+                    part.pop("minItems", None)
+                changed = True
+    return changed
+
+
+def _needs(tree: Tree, part: dict[str, Any]) -> list[tuple[tuple[str, str], list[Node]]]:
+    """The groups of parts of which a value must hold one, each with the keyword and the key that say so."""
+    needs: list[tuple[tuple[str, str], list[Node]]] = [(("allOf", ""), [each]) for each in part.get("allOf", ())]
+    if "$ref" in part:
+        needs.append((("$ref", ""), [tree.target(part)]))
+    for keyword in ("anyOf", "oneOf"):
+        needs.append(((keyword, ""), [each for each in part.get(keyword, ()) if each is not False]))
+    others = part.get("additionalProperties", True)
+    if part.get("type") == "object":
+        members = part.get("properties", {})
+        needs += [(("required", name), [members.get(name, others)]) for name in part.get("required", ())]
+    if part.get("type") == "array" and (least := part.get("minItems")):
+        items = [*part.get("prefixItems", ()), part.get("items", True)]
+        needs += [(("minItems", ""), [item]) for item in items[:least]]
+    return needs
