@@ -1,8 +1,11 @@
 """Where puna keeps things, and how it writes them."""
 
+import codecs
+import io
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +16,13 @@ from puna.errors import RequestError, ResourceError
 
 MAX_TEXT = 1 << 26  # characters
 _WORKSPACES = ".puna-*.partial"
+# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+# Windows would turn 0o700 into an access list, which a file keeps when it is moved out of the folder.
+_WORKSPACE_MODE = 0o777 if sys.platform == "win32" else 0o700
 
 
 def home() -> Path:
@@ -20,11 +30,21 @@ def home() -> Path:
     return Path(os.environ.get("PUNA_HOME") or platformdirs.user_data_dir("puna", appauthor=False))
 
 
+@contextmanager
+def open_text(file: Path | int, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
+    """Open a file or a descriptor as UTF-8, or as its byte-order mark says. The mark is dropped and CRLF is LF."""
+    with open(file, "rb", closefd=not isinstance(file, int)) as binary:
+        start = binary.peek(4)
+        encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks)), "utf-8-sig")
+        with io.TextIOWrapper(binary, encoding, errors) as text:
+            yield text
+
+
 def read_user_text(file: Path | int) -> str:
-    """A UTF-8 file, or what an open descriptor gives, without a byte-order mark and with plain line feeds."""
+    """All the text of a file or an open descriptor, decoded by `open_text`."""
     name = "the input" if isinstance(file, int) else file
     try:
-        with open(file, encoding="utf-8-sig", closefd=not isinstance(file, int)) as opened:
+        with open_text(file) as opened:
             text = opened.read(MAX_TEXT + 1)
     except UnicodeDecodeError as error:
         raise RequestError(f"{name} is not UTF-8 text; save it as UTF-8") from error
@@ -54,25 +74,48 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing_all(paths: Sequence[Path]) -> Iterator[list[Path]]:
-    """For files of one folder. None appears until all are complete, and the first appears last."""
+    """For files of one folder. None appears until all are on the disk, and the first appears last.
+
+    A file that replaces another takes its permissions.
+    """
     try:
         with workspace(paths[0].parent) as folder:
             yield [folder / path.name for path in paths]
+            for path in paths:
+                sync(folder / path.name)
+                with suppress(OSError):  # The file is new, or its file system has no permissions.
+                    shutil.copymode(path, folder / path.name)
             for path in reversed(paths):
                 (folder / path.name).replace(path)
+        sync_folder(paths[0].parent)
     except OSError as error:
         raise ResourceError(f"cannot write {paths[0]}: {error.strerror or error}") from error
 
 
+def sync(path: Path) -> None:
+    """Wait until a file's bytes are on the disk, so that a power cut cannot leave its name without them."""
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a renaming in this folder last. Windows and some network file systems cannot be asked to."""
+    with suppress(OSError):
+        sync(folder)
+
+
 @contextmanager
 def workspace(parent: Path) -> Iterator[Path]:
-    """A temporary folder. If its process is killed, the next one that is made in this parent removes it."""
+    """A private temporary folder. If its process is killed, the next one that is made in this parent removes it."""
     from filelock import FileLock
 
     remove_abandoned(parent)
     outer = parent / _WORKSPACES.replace("*", secrets.token_hex(6))
     lock = FileLock(outer / "lock", blocking=False)
-    outer.mkdir()
+    outer.mkdir(_WORKSPACE_MODE)
     try:
         with suppress(OSError, NotImplementedError):  # where there are no locks, nobody can take it for abandoned
             lock.acquire()

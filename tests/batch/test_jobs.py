@@ -118,10 +118,20 @@ def test_files_as_editors_save_them_give_the_same_requests(saved, tmp_path):
     assert list(Requests(source, None)) == clean and not any(request.problem for request in clean)
 
 
-def test_utf_16_and_a_line_that_is_too_long_are_named(tmp_path, monkeypatch):
-    (source := tmp_path / "in").write_text(json.dumps(chat(1)) + "\n", encoding="utf-16")
-    with pytest.raises(puna.RequestError, match="save it as UTF-8"):
-        list(Requests(source, None))
+def test_utf_16_needs_its_byte_order_mark(tmp_path):
+    source = write(tmp_path / "in", [chat(1), chat(2)])
+    clean = list(Requests(source, None))
+    text = source.read_text()
+    source.write_text(text, encoding="utf-16")
+    assert list(Requests(source, None)) == clean
+    for damaged in (text.encode("utf-16-le"), text.encode("utf-16")[:-1]):
+        source.write_bytes(damaged)
+        with pytest.raises(puna.RequestError, match="save it as UTF-8"):
+            list(Requests(source, None))
+
+
+def test_a_line_that_is_too_long_is_named(tmp_path, monkeypatch):
+    source = tmp_path / "in"
     monkeypatch.setattr(requests, "MAX_BODY", 300)
     first, second = Requests(write(source, [chat(1, user="x" * 2000), chat(2)]), None)
     assert (first.problem[0], second.problem) == ("line_too_long", None)

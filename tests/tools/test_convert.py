@@ -217,7 +217,7 @@ def cut_weights(folder):
         ("llama", removed("tokenizer.json"), "tokenizer.json"),
         ("llama", removed("model.safetensors"), "model.safetensors is missing"),
         ("llama", written("config.json", b"{"), "config.json is damaged"),
-        ("llama", written("config.json", "{}".encode("utf-16")), "not UTF-8"),
+        ("llama", written("config.json", '{"é": 1}'.encode("cp1252")), "not UTF-8"),
         ("llama", cut_weights, "download it again"),
         ("llama", indexed("../outside.safetensors"), "not a safetensors file in that folder"),
         ("llama", indexed("part.safetensors"), "part.safetensors is missing"),

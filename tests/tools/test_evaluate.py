@@ -111,7 +111,7 @@ def test_files_as_people_save_them(content, tmp_path):
         ("question,A,B,answer\nq,x,y,A\nq,x,y,C", "line 3: the answer 'C'"),
         ("question,A,B,answer\nq,2,1,1\nq,2,3,2", "from-1 or text"),
         ('question,A,B,answer\n"q,x,y,A', "not sound CSV"),
-        ("question,A,B,answer\né,x,y,A".encode("utf-16"), "UTF-8"),
+        ("question,A,B,answer\né,x,y,A".encode("cp1252"), "UTF-8"),
         ('{"question": "q", "choices": ["x", "y"], "answer": 0}\n{', "line 2 is not JSON"),
         ('{"question": "q", "choices": "xy", "answer": 0}', "list"),
         ('{"question": "q", "choices": ["x", "y"]}', "no answer"),

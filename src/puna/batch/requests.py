@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TextIO
 
 import msgspec
 
 from puna.errors import RequestError
+from puna.files import open_text
 from puna.server.exchange import MAX_BODY
 
 ID_PREFIX = "batch_req_"
@@ -88,12 +89,19 @@ class Requests:
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """Those that are not blank, with their numbers. Of one that is too long, only enough is kept to tell."""
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_BODY + 2), ""), 1):
+    with open_text(path, "surrogateescape") as file:
+        for number, line in enumerate(iter(lambda: _read_line(file, path), ""), 1):
             if number == 1 and "\0" in line:
                 raise RequestError(f"{path} is not UTF-8 text; save it as UTF-8")
             rest = line
             while rest and not rest.endswith("\n"):
-                rest = file.readline(MAX_BODY)
+                rest = _read_line(file, path)
             if text := line if len(line) > MAX_BODY + 1 else line.strip():
                 yield number, text
+
+
+def _read_line(file: TextIO, path: Path) -> str:
+    try:
+        return file.readline(MAX_BODY + 2)
+    except UnicodeDecodeError as error:  # Only in UTF-8 can bad bytes be kept for their own line to refuse.
+        raise RequestError(f"{path} is damaged {error.encoding} text; save it as UTF-8") from error

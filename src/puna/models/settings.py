@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from puna.errors import ModelFileError, UnsupportedError
+from puna.files import open_text
 
 Whole = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
@@ -18,9 +19,10 @@ _REQUIRED: Any = object()
 
 
 def read_text(path: Path) -> str:
-    """The text of a UTF-8 file, without its byte-order mark and with plain line ends."""
+    """The text of one of a model's files, decoded by `open_text`."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with open_text(path) as file:
+            return file.read()
     except OSError as error:
         raise ModelFileError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

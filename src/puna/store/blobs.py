@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from puna.errors import ModelFileError, RequestError, ResourceError
-from puna.files import home, replacing, workspace
-from puna.store.manifest import Layer
+from puna.files import home, replacing, sync, workspace
+from puna.store.manifest import WEIGHTS, Layer
+from puna.store.permissions import PRIVATE_FILE, PRIVATE_FOLDER, keep_private
 from puna.store.progress import Event, Report
 
 # Raise this when the layout changes, or when files converted earlier must be made again.
@@ -108,19 +110,29 @@ def copied(layer: Layer, file: Path, report: Report) -> Part:
 
 def linked(layer: Layer, file: Path) -> Part:
     """For a file that never changes. Its owner and puna can then each remove theirs."""
+    if layer.media_type not in WEIGHTS:  # A system prompt or the like gets a private copy.
+        return Part(layer, lambda: write(layer.digest, read(file)))
     return Part(layer, lambda: link(file, path(layer.digest)))
 
 
 def link(source: Path, target: Path) -> None:
-    with disk(), replacing(made_room_for(target)) as partial:
+    """A hard link shares its permissions with the source, so they are left as they are."""
+    with disk(), workspace(made_room_for(target).parent) as folder:
+        partial = folder / target.name
         try:
             os.link(source.resolve(), partial)
         except OSError:  # another file system, or another user's file
             shutil.copyfile(source, partial)
+            sync(partial)
+        partial.replace(target)
 
 
 def made_room_for(file: Path) -> Path:
-    file.parent.mkdir(parents=True, exist_ok=True)
+    """Make the private folders that a file of the store lies in."""
+    root().mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+    keep_private(root())
+    for folder in reversed(list(takewhile(lambda folder: not folder.is_dir(), file.parents))):
+        folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
     return file
 
 
@@ -132,9 +144,10 @@ def settle(stream: BinaryIO) -> None:
 
 @contextmanager
 def writing(file: Path) -> Iterator[BinaryIO]:
-    with disk(), replacing(made_room_for(file)) as partial, partial.open("wb") as stream:
-        yield stream
-        settle(stream)
+    with disk(), replacing(made_room_for(file)) as partial:
+        partial.touch(PRIVATE_FILE)
+        with partial.open("wb") as stream:
+            yield stream
 
 
 @contextmanager
@@ -168,7 +181,5 @@ def locked(subject: str, report: Report | None = None) -> Iterator[None]:
 @contextmanager
 def scratch() -> Iterator[Path]:
     """A temporary folder on the store's file system."""
-    with disk():
-        (root() / "scratch").mkdir(parents=True, exist_ok=True)
-        with workspace(root() / "scratch") as folder:
-            yield folder
+    with disk(), workspace(made_room_for(root() / "scratch" / "file").parent) as folder:
+        yield folder

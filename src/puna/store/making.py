@@ -118,8 +118,6 @@ def _quantized(file: gguf.ModelFile, scratch: Path, type: str, report: Report) -
 
 
 def _written(media_type: str, path: Path, report: Report) -> Part:
-    with path.open("r+b") as stream:
-        blobs.settle(stream)
     return blobs.linked(Layer(media_type, blobs.measure(path, report), path.stat().st_size), path)
 
 
@@ -147,8 +145,6 @@ def with_adapter(parts: list[Part], path: Path, scratch: Path, report: Report, s
     if _is_checkpoint(path):
         report(Event("converting adapter"))
         (path,) = convert_adapter(path, Path(mkdtemp(dir=scratch)) / "adapter.gguf", base=model.path, search=search)
-        with path.open("r+b") as stream:
-            blobs.settle(stream)
     adapters = [read_adapter(file.path) for file in _gguf_files(path)]
     if not all(isinstance(adapter, Lora) for adapter in adapters):
         raise RequestError("an ADAPTER cannot be a control vector; give that to the model as it is loaded")

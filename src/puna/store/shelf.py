@@ -19,6 +19,7 @@ from puna.store.blobs import Part
 from puna.store.manifest import Config, Layer, Manifest, decode
 from puna.store.model import Details, Origin, StoredModel
 from puna.store.names import Name
+from puna.store.permissions import keep_private
 
 _SERVICE_FOLDERS = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama")  # of Ollama as a Linux service
 _ABANDONED_SECONDS = 7 * 24 * 3600
@@ -117,8 +118,9 @@ def ollama_folders() -> list[Path]:
     return [Path.home() / ".ollama" / "models", *map(Path, _SERVICE_FOLDERS)]
 
 
-def own() -> dict[str, Entry]:
-    return _entries(blobs.root(), "puna")
+def own(model: str = "") -> dict[str, Entry]:
+    keep_private(blobs.root())
+    return _entries(blobs.root(), "puna", model)
 
 
 def everything(model: str = "") -> dict[str, Entry]:
@@ -126,7 +128,7 @@ def everything(model: str = "") -> dict[str, Entry]:
     found: dict[str, Entry] = {}
     for folder in ollama_folders():
         found = _entries(folder, "ollama", model) | found
-    return found | _entries(blobs.root(), "puna", model)
+    return found | own(model)
 
 
 def _entries(folder: Path, origin: Origin, wanted: str = "") -> dict[str, Entry]:
