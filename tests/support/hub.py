@@ -27,12 +27,15 @@ class Server(ThreadingHTTPServer):
         self.cut_at = None  # Files break off at this offset.
         self.ranges = True
         self.spoil = False
+        self.busy = lambda path: None  # It may give a status and headers to answer with instead.
 
     def send_file(self, request, name, data):
-        start = int(request.headers.get("Range", "bytes=0-")[6:-1]) if self.ranges else 0
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "")) if self.ranges else None
+        start = int(asked[1]) if asked else 0
+        end = int(asked[2]) + 1 if asked and asked[2] else len(data)
         self.downloads.append((name, start))
         data = data[:-1] + bytes([data[-1] ^ 1]) if self.spoil else data
-        request.answer(206 if start else 200, data[start : self.cut_at], {"Content-Length": len(data) - start})
+        request.answer(206 if asked else 200, data[: self.cut_at][start:end], {"Content-Length": end - start})
 
     def handle_error(self, request, address):
         """Clients leave early on purpose."""
@@ -53,6 +56,8 @@ class Hub(Server):
         super().__init__()
         self.repositories = {}  # From owner/repo to {file name: bytes}.
         self.tokens = {}  # From a gated repository to the token that opens it.
+        self.xet = {}  # From a file's name to its hash in Xet.
+        self.xet_url = ""
 
     def respond(self, request, path):
         name, action, rest = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)?/?([^/]*)/?[^/]*/?(.*)", path).groups()
@@ -60,23 +65,29 @@ class Hub(Server):
         if files is None:
             request.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif action == "tree":
-            request.answer(200, [_listed(file, data) for file, data in files.items()])
+            request.answer(200, [self._listed(file, data, hidden=bool(token)) for file, data in files.items()])
+        elif action == "xet-read-token":
+            access = {"casUrl": self.xet_url, "accessToken": "for Xet", "exp": 2**32}
+            headers = dict(zip(["X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration"], access.values()))
+            request.answer(200, access, headers)
         elif action != "resolve":
             request.answer(200, {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]})
         elif token and request.headers["Authorization"] != f"Bearer {token}":
             request.answer(401, b"", {"X-Error-Code": "GatedRepo"})
         elif request.command == "HEAD":
-            listed = _listed(rest, files[rest])
-            request.answer(200, files[rest], {"ETag": listed.get("lfs", listed)["oid"], "X-Repo-Commit": COMMIT})
+            listed = self._listed(rest, files[rest])
+            headers = {"ETag": listed.get("lfs", listed)["oid"], "X-Repo-Commit": COMMIT}
+            route = f"{self.url}/api/models/{name}/xet-read-token/{COMMIT}"
+            xet = {"X-Xet-Hash": self.xet[rest], "X-Xet-Refresh-Route": route} if rest in self.xet else {}
+            request.answer(200, files[rest], headers | xet)
         else:
             self.send_file(request, rest, files[rest])
 
-
-def _listed(file, data):
-    oid = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
-    large = {"lfs": {"oid": digest(data)[7:], "size": len(data), "pointerSize": 130}}
-    entry = {"type": "file", "path": file, "size": len(data), "oid": oid}
-    return entry | large if file.endswith((".gguf", ".safetensors")) else entry
+    def _listed(self, file, data, hidden=False):
+        oid = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+        large = {"lfs": {"oid": "*" * 64 if hidden else digest(data)[7:], "size": len(data), "pointerSize": 130}}
+        entry = {"type": "file", "path": file, "size": len(data), "oid": oid, "xetHash": self.xet.get(file)}
+        return entry | large if file.endswith((".gguf", ".safetensors")) else entry
 
 
 class Registry(Server):
@@ -104,6 +115,17 @@ class Registry(Server):
             "layers": [layer(f"ollama.image.{kind}", content) for kind, content in layers.items()],
         }
         self.manifests[name] = json.dumps(manifest).encode()
+
+    def add_list(self, name, **variants):
+        """Each keyword is one of Ollama's runners, with the name of the manifest that is for it."""
+        entries = []
+        for runner, variant in variants.items():
+            text = self.manifests[variant]
+            self.blobs[digest(text)] = text
+            entry = {"mediaType": json.loads(text)["mediaType"], "digest": digest(text), "runner": runner}
+            entries.append(entry | {"format": "safetensors" if runner == "mlx" else "gguf"})
+        listed = {"schemaVersion": 2, "mediaType": "application/vnd.ollama.manifest.list.v2+json", "manifests": entries}
+        self.manifests[name] = json.dumps(listed).encode()
 
     def respond(self, request, path):
         if path == "/token":
@@ -143,7 +165,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path, self.headers))
-        self.server.respond(self, unquote(urlsplit(self.path).path))
+        path = unquote(urlsplit(self.path).path)
+        if busy := self.server.busy(path):
+            self.answer(busy[0], b"", busy[1])
+        else:
+            self.server.respond(self, path)
 
     do_HEAD = do_POST = do_PUT = do_PATCH = do_GET
 

@@ -12,6 +12,7 @@ import msgspec
 from puna.errors import RequestError
 from puna.files import open_text
 from puna.server.exchange import MAX_BODY
+from puna.store.names import same
 
 ID_PREFIX = "batch_req_"
 
@@ -80,7 +81,7 @@ class Requests:
         self.model = self.model or body.model
         if not (self._overrides or body.model):
             return "missing_model", "names no model; set body.model, or give --model"
-        if not self._overrides and body.model != self.model:
+        if not self._overrides and not same(body.model or "", self.model or ""):
             return "mismatched_model", "names another model than the first request; give each model its own job"
         taken.add(line.custom_id)
         request.url, request.body = line.url, msgspec.json.encode({**line.body, "model": self.model})

@@ -1,6 +1,7 @@
 """The bytes of a GGUF header: metadata, then a table of tensors."""
 
 import mmap
+import re
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ MAX_DIMENSIONS = 4
 BOOL, STRING, ARRAY = 7, 8, 9
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", BOOL: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
+# The key's length, the key, the type of a string, and the length of a short one.
+_ARCHITECTURE = re.compile(rb"\x14\0{7}general\.architecture\x08\0{3}(.)\0{7}", re.DOTALL)
 
 
 class TensorEntry(NamedTuple):
@@ -34,6 +37,14 @@ class TensorEntry(NamedTuple):
 
 def damaged(path: Path, cause: str) -> ModelFileError:
     return ModelFileError(f"{path} is damaged: {cause}; download or convert it again")
+
+
+def stated_architecture(start: bytes) -> str | None:
+    """The architecture that the first bytes of a file name, if they do. Writers put it before the vocabulary."""
+    found = _ARCHITECTURE.search(start) if start.startswith(b"GGUF") else None
+    if not found or (end := found.end() + ord(found[1])) > len(start):
+        return None
+    return start[found.end() : end].decode(errors="replace")
 
 
 class Header:

@@ -349,6 +349,11 @@ _FIXES: dict[str, Callable[[Translation], object]] = {
 }
 
 
+def is_translated(architecture: str) -> bool:
+    """Whether files of this architecture are given llama.cpp's names, which may include another architecture."""
+    return architecture in _FIXES
+
+
 def normalized(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tensors, Tensors]:
     """The metadata, the language model's tensors, and those that llama.cpp would keep in another file."""
     architecture = metadata.get(_ARCHITECTURE)

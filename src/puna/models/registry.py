@@ -22,6 +22,8 @@ class Converter(NamedTuple):
     rewrite: Rewrite
 
 
+_REMEDY = "upgrade puna, or choose a model of a family in its docs/families.md"
+
 _families: dict[str, Forward] = {}
 _converters: dict[str, Converter] = {}
 
@@ -55,7 +57,7 @@ def import_families(package: ModuleType = families) -> None:
 def forward(architecture: str) -> Forward:
     import_families()
     if architecture not in _families:
-        raise UnsupportedError(f"unknown architecture {architecture[:80]!r}; puna runs {', '.join(sorted(_families))}")
+        raise UnsupportedError(f"unknown architecture {architecture[:80]!r}; {_REMEDY}")
     return _families[architecture]
 
 
@@ -63,5 +65,5 @@ def converter(model_class: str) -> Converter:
     """The converter of a class named under `architectures` in a config.json."""
     import_families()
     if model_class not in _converters:
-        raise UnsupportedError(f"cannot convert {model_class!r} models; puna converts {', '.join(sorted(_converters))}")
+        raise UnsupportedError(f"cannot convert {model_class[:80]!r} models; {_REMEDY}")
     return _converters[model_class]

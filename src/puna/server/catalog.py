@@ -19,7 +19,8 @@ class Catalog:
         self.first = next(iter(offered), None)
 
     def find(self, name: str) -> StoredModel:
-        for given in (name, name.removesuffix(":latest")):
+        spellings = [given for given in (*self._files, *self._stored_names) if store.names.same(given, name)]
+        for given in (name, *spellings):
             if given in self._files:
                 return self._files[given]
             if given in self._stored_names:

@@ -1,6 +1,6 @@
 """The model store: puna's own models, and those found in the user's Ollama and Hugging Face folders.
 
-Only `resolve`, `locate`, `locate_adapter`, `as_stored` and the two that read a Modelfile take paths.
+Only `resolve`, `locate`, `locate_adapter`, `as_stored`, `conversions` and the two that read a Modelfile take paths.
 Everything else takes names and digests, validates them, and is safe to offer over HTTP.
 A malformed name or digest is a RequestError, an unknown one a ModelNotFoundError, a full disk a ResourceError.
 Every function blocks, and may be called from many threads and processes at once. The long ones call `progress` with
@@ -10,7 +10,7 @@ each Event, and raise CancelledError soon after `cancel` is set.
 import os
 from collections.abc import Iterable
 
-from puna.store import blobs, names
+from puna.store import blobs, conversions, names
 from puna.store.catalog import delete, find, models
 from puna.store.creating import copy, create, create_from_modelfile, recipe_of_modelfile
 from puna.store.locating import as_stored, locate, locate_adapter, resolve
@@ -30,6 +30,7 @@ __all__ = [
     "StoredModel",
     "add_blob",
     "as_stored",
+    "conversions",
     "copy",
     "create",
     "create_from_modelfile",
@@ -39,6 +40,7 @@ __all__ = [
     "locate",
     "locate_adapter",
     "models",
+    "names",
     "pull",
     "push",
     "recipe_of_modelfile",

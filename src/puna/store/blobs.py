@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
@@ -13,14 +13,15 @@ from typing import BinaryIO, NamedTuple
 
 from puna.errors import ModelFileError, RequestError, ResourceError
 from puna.files import home, replacing, sync, workspace
-from puna.store.manifest import WEIGHTS, Layer
+from puna.store.manifest import MAX_TEXT, WEIGHTS, Layer
 from puna.store.permissions import PRIVATE_FILE, PRIVATE_FOLDER, keep_private
 from puna.store.progress import Event, Report
 
 # Raise this when the layout changes, or when files converted earlier must be made again.
 _VERSION = 1
 CHUNK = 1 << 20
-_SECONDS_BETWEEN_EVENTS = 0.1
+ABANDONED_SECONDS = 7 * 24 * 3600
+SECONDS_BETWEEN_EVENTS = 0.1
 
 
 class Part(NamedTuple):
@@ -62,6 +63,15 @@ def digest_of(data: bytes) -> str:
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
+def small(digest: str, folders: Iterable[Path]) -> bytes | None:
+    """A blob that is not weights, from the first of these folders that has it whole."""
+    for folder in folders:
+        with suppress(OSError), path(digest, folder).open("rb") as stream:
+            if digest_of(data := stream.read(MAX_TEXT)) == digest:
+                return data
+    return None
+
+
 def measure(file: Path, report: Report) -> str:
     """A file's digest."""
     hasher = hashlib.sha256()
@@ -84,7 +94,7 @@ def reported(chunks: Iterable[bytes], start: Event, report: Report) -> Iterator[
         done += len(chunk)
         if time.monotonic() >= due or done == start.total:
             report(Event(start.status, start.digest, start.total, done))
-            due = time.monotonic() + _SECONDS_BETWEEN_EVENTS
+            due = time.monotonic() + SECONDS_BETWEEN_EVENTS
 
 
 def write(digest: str, chunks: Iterable[bytes]) -> None:
@@ -127,6 +137,17 @@ def link(source: Path, target: Path) -> None:
         partial.replace(target)
 
 
+def point_to(source: Path, target: Path) -> None:
+    """Give another program's file a name in the store, without keeping it from being removed."""
+    with disk():
+        made_room_for(target)
+        try:
+            target.symlink_to(source.absolute())
+        except OSError:  # Windows may not allow it, or another job has just made it.
+            if not target.exists():
+                link(source, target)
+
+
 def made_room_for(file: Path) -> Path:
     """Make the private folders that a file of the store lies in."""
     root().mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
@@ -134,12 +155,6 @@ def made_room_for(file: Path) -> Path:
     for folder in reversed(list(takewhile(lambda folder: not folder.is_dir(), file.parents))):
         folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
     return file
-
-
-def settle(stream: BinaryIO) -> None:
-    """A power cut must not leave a name whose bytes were never written."""
-    stream.flush()
-    os.fsync(stream.fileno())
 
 
 @contextmanager

@@ -48,10 +48,14 @@ def listed() -> list[Name]:
     return found
 
 
-def find(name: Name) -> StoredModel | None:
+def find(name: Name, offline: bool = False) -> StoredModel | None:
+    """The cache may hold only some of a repository's files. Without a tag, a lesser default will do only `offline`."""
     with disk():
         models = _models(folder(name.repository))
-        chosen = tags.choose(list(models), tags.DEFAULT if name.tag.lower() == names.LATEST else name.tag)
+        if name.tag.lower() != names.LATEST:
+            chosen = tags.choose(list(models), name.tag)
+        else:
+            chosen = tags.default(list(models)) if offline else tags.choose(list(models), tags.DEFAULTS[0])
         return model_of(str(name), *models[chosen[0]]) if len(chosen) == 1 else None
 
 

@@ -1,5 +1,6 @@
 """The three ways to a new name: a recipe of blobs, a Modelfile of paths, and a copy."""
 
+import glob
 import os
 import threading
 from collections.abc import Callable
@@ -59,17 +60,18 @@ def create_from_modelfile(
     directives, base = stating.checked(stated), Directives()
     with blobs.scratch() as scratch:
 
-        def weights(source: str, type: str) -> tuple[list[Part], Directives]:
-            if path := _path(source, folder):
-                return making.from_path(path, scratch, type, target.model, report), Directives()
+        def weights(source: Path | str, type: str) -> tuple[list[Part], Directives]:
+            if isinstance(source, Path):
+                return making.from_path(source, scratch, type, target.model, report), Directives()
             model = locating.obtain(source, report)
             return making.from_model(model, scratch, type, report), model
 
         parts: list[Part] = []
-        for number, source in enumerate(stated.sources):
-            more, inherited = weights(source, "" if number else quantize)
+        for source in _sources(stated.sources, folder):
+            more, inherited = weights(source, quantize)
             parts, base = parts + more, stating.inherited(base, inherited)
-        parts = making.with_draft(parts, weights(stated.draft, draft_quantize)[0] if stated.draft else [])
+        if stated.draft:
+            parts = making.with_draft(parts, weights(_path(stated.draft, folder) or stated.draft, draft_quantize)[0])
         for adapter in stated.adapters:
             if not (path := _path(adapter, folder)):
                 raise ModelNotFoundError(f"there is nothing at the ADAPTER {adapter[:200]!r}; give a file or a folder")
@@ -85,18 +87,19 @@ def recipe_of_modelfile(text: str, folder: Path, upload: Callable[[Path, str], N
 
     def uploaded(sources: list[str]) -> dict[str, str]:
         digests: dict[str, str] = {}
-        for source in sources:
-            if not (path := _path(source, folder)):
+        for source in _sources(sources, folder):
+            if isinstance(source, str):
                 raise RequestError(f"a server takes {source[:200]!r} only as a file, or as the only FROM")
-            for name, file in making.files_of(path).items():
+            for name, file in making.files_of(source).items():
                 digest = blobs.measure(file, progress)
-                if digests.setdefault(name, digest) != digest:
+                # A file's name may hold bytes that are not text, which JSON cannot carry.
+                if digests.setdefault(name.encode(errors="replace").decode(), digest) != digest:
                     raise RequestError(f"the Modelfile has two files that are named {name}; rename one")
                 upload(file, digest)
         return digests
 
     stated = modelfile.parse(text)
-    named = len(stated.sources) == 1 and not _path(stated.sources[0], folder)
+    named = _sources(stated.sources, folder) == stated.sources[:1]
     return Recipe(
         **{name: value for name, value in asdict(stated).items() if name in Directives.__dataclass_fields__},
         base=stated.sources[0] if named else "",
@@ -104,6 +107,22 @@ def recipe_of_modelfile(text: str, folder: Path, upload: Callable[[Path, str], N
         draft_files=uploaded([stated.draft] if stated.draft else []),
         adapters=uploaded(stated.adapters),
     )
+
+
+def _sources(written: list[str], folder: Path) -> list[Path | str]:
+    """The paths and models' names that some lines state. A split model counts once, whichever shards they name."""
+    from puna.store.making import first_shard
+
+    found = [each for source in written for each in _matches(source, folder) or [_path(source, folder) or source]]
+    return list(dict.fromkeys(first_shard(each) if isinstance(each, Path) else each for each in found))
+
+
+def _matches(source: str, folder: Path) -> list[Path]:
+    """The files that a pattern such as model-*.gguf stands for."""
+    pattern = os.path.expanduser(source)
+    if "*" not in pattern or os.path.exists(folder / pattern):
+        return []
+    return [folder / match for match in sorted(glob.glob(pattern, root_dir=folder))]
 
 
 def _path(source: str, folder: Path) -> Path | None:

@@ -1,10 +1,11 @@
 """Pulls from Hugging Face: GGUF files as they are, and checkpoints by converting them."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -14,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from puna.errors import ModelFileError, ModelNotFoundError
 from puna.models.settings import Settings
-from puna.store import blobs, cache, making, manifest, names, shelf, tags, transfer
+from puna.store import blobs, cache, download, making, manifest, names, shelf, tags, transfer, xet
 from puna.store.blobs import Part
 from puna.store.manifest import Layer
 from puna.store.model import Directives, StoredModel
@@ -22,6 +23,8 @@ from puna.store.names import Name
 from puna.store.progress import Event, Report
 from puna.tools.converting import folder
 from puna.tools.quantizing.mixes import find_mix
+
+T = TypeVar("T")
 
 _MAX_SMALL_FILE = 1 << 26  # Hugging Face keeps larger ones apart, by their SHA-256
 
@@ -58,10 +61,10 @@ class _Repository:
     def __init__(self, name: Name, report: Report) -> None:
         self._name, self._tag, self._report = name, _tag(name), report
         self._api, self._cached = huggingface_hub.HfApi(), cache.folder(name.repository)
-        with self._explained():
-            self._commit = self._api.model_info(name.repository, timeout=transfer.SECONDS).sha
-            tree = self._api.list_repo_tree(name.repository, revision=self._commit, recursive=True)
-            self._files = {file.path: file for file in tree if isinstance(file, RepoFile)}
+        self._digests: set[str] = set()  # of the large files that have been asked for
+        self._commit = self._ask(lambda: self._api.model_info(name.repository, timeout=transfer.SECONDS)).sha
+        tree = self._ask(lambda: list(self._api.list_repo_tree(name.repository, revision=self._commit, recursive=True)))
+        self._files = {file.path: file for file in tree if isinstance(file, RepoFile)}
 
     def pull(self) -> StoredModel:
         if not (shards := self._gguf_shards()):
@@ -70,26 +73,39 @@ class _Repository:
         parts += [self._part(manifest.PROJECTOR, file) for file in tags.projector(self._files)]
         for part in parts:
             part.stored()
-            self._report(transfer.pulling(part.layer, part.layer.size))
+            self._report(download.pulling(part.layer, part.layer.size))
         return making.assemble(self._name, parts, Directives(), self._report)
 
     def _gguf_shards(self) -> list[str]:
         """Those of the model that the tag picks, or nothing if the checkpoint is to be converted."""
         models, tag, repository = tags.gguf_models(self._files), self._tag, self._name.repository
-        convertible = folder.WEIGHTS in self._files or folder.INDEX in self._files
+        convertible = self._has_declared_weights() or (not models and self._other_weights())
         if convertible and tag is None:
             return []
-        chosen = tags.choose(list(models), tag or tags.DEFAULT) or (list(models) if tag is None else [])
+        chosen = tags.default(list(models)) if tag is None else tags.choose(list(models), tag)
         if len(chosen) == 1:
             return models[chosen[0]]
         if convertible and not chosen:
             return []
         if not models:
-            raise ModelNotFoundError(f"{repository} has neither GGUF files nor {folder.WEIGHTS}")
+            raise ModelNotFoundError(
+                f"{repository} has neither safetensors weights nor a GGUF model; a draft or projector cannot run alone"
+            )
         choices = ", ".join(PurePosixPath(model).name for model in chosen or models)
         raise ModelNotFoundError(
-            f"{repository} has no single file for the tag {tag or tags.DEFAULT}; use the ending of one of {choices}"
+            f"{repository} has no single file for the tag {tag or tags.DEFAULTS[0]}; use the ending of one of {choices}"
         )
+
+    def _has_declared_weights(self) -> bool:
+        return folder.WEIGHTS in self._files or folder.INDEX in self._files
+
+    def _other_weights(self) -> list[str]:
+        return folder.other_weights(self._files, self._name.repository) if "config.json" in self._files else []
+
+    def _weights(self, checkpoint: Path) -> list[str]:
+        if not self._has_declared_weights():
+            return self._other_weights()
+        return [folder.WEIGHTS] if folder.WEIGHTS in self._files else folder.shards(checkpoint)
 
     def _convert(self) -> StoredModel:
         """Whatever can be refused is refused before the weights are downloaded."""
@@ -102,12 +118,13 @@ class _Repository:
             return entry.model()
         with blobs.scratch() as scratch:
             checkpoint = scratch / "checkpoint"
-            self._gather(sorted({"config.json", *folder.tokenizer_files(self._files), *descriptions}), checkpoint)
+            self._gather(["config.json"], checkpoint)
             folder.find_converter(Settings.read(checkpoint / "config.json"))
-            self._gather([folder.WEIGHTS] if folder.WEIGHTS in self._files else folder.shards(checkpoint), checkpoint)
+            self._gather(sorted({*folder.tokenizer_files(self._files), *descriptions} - {"config.json"}), checkpoint)
+            self._gather(self._weights(checkpoint), checkpoint)
             parts = making.converted(checkpoint, scratch, self._tag, self._name.model, self._report)
             model = making.assemble(self._name, parts, Directives(), self._report, converted_from=state)
-        shelf.release(f"sha256:{lfs.sha256}" for file in sources if (lfs := self._files[file].lfs))
+        shelf.release(self._digests)
         return model
 
     def _gather(self, files: list[str], checkpoint: Path) -> None:
@@ -122,25 +139,55 @@ class _Repository:
     def _part(self, media_type: str, file: str) -> Part:
         if not (lfs := self._files[file].lfs):
             return blobs.from_bytes(media_type, self._small(file))
-        layer = Layer(media_type, names.checked_digest(f"sha256:{lfs.sha256}"), lfs.size)
-        nearby = [self._cached / "blobs" / lfs.sha256] if self._cached else []
+        sha256 = self._hidden_hash(file) if "*" in lfs.sha256 else lfs.sha256
+        layer = Layer(media_type, names.checked_digest(f"sha256:{sha256}"), lfs.size)
+        self._digests.add(layer.digest)
+        nearby = [self._cached / "blobs" / sha256] if self._cached else []
         nearby += [blobs.path(layer.digest, other) for other in shelf.ollama_folders()]
-        return transfer.download(layer, partial(self._open, file), nearby, self._report)
+        return download.blob(layer, partial(self._remote, file, lfs.size), nearby, self._report)
+
+    def _hidden_hash(self, file: str) -> str:
+        """A gated repository lists its hashes as asterisks, and tells them only to those whom it lets in."""
+        try:
+            return self._metadata(file).etag or ""
+        except NoRepositoryError as error:
+            raise self._gated() from error
+
+    def _remote(self, file: str, size: int) -> download.RemoteFile:
+        plain = transfer.HttpFile(partial(self._open, file), size)
+        location = self._metadata(file).xet_file_data if self._files[file].xet_hash and xet.available() else None
+        return xet.XetFile(location, size, plain) if location else plain
+
+    def _metadata(self, file: str) -> huggingface_hub.HfFileMetadata:
+        ask = partial(huggingface_hub.get_hf_file_metadata, timeout=transfer.SECONDS, endpoint=self._api.endpoint)
+        return self._ask(lambda: ask(self._url(file)))
 
     def _small(self, file: str) -> bytes:
         """A file that Git itself keeps, and knows by another hash."""
         self._report(Event(f"pulling {file}"))
-        with self._open(file, {}) as response:
-            data = transfer.body(response, _MAX_SMALL_FILE)
+        data = transfer.fetch(partial(self._open, file, {}), _MAX_SMALL_FILE, self._report)
         if hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest() != self._files[file].blob_id:
             raise ModelFileError(f"the download of {file} from {self._name.repository} was damaged; pull it again")
         return data
 
+    def _url(self, file: str) -> str:
+        return huggingface_hub.hf_hub_url(
+            self._name.repository, file, revision=self._commit, endpoint=self._api.endpoint
+        )
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        """Make one of huggingface_hub's calls."""
+        return transfer.retrying(self._explained()(call), self._report)
+
+    def _gated(self) -> ModelNotFoundError:
+        return ModelNotFoundError(
+            f"{self._name.repository} is gated; accept its terms on Hugging Face,"
+            " then set HF_TOKEN or run `hf auth login`"
+        )
+
     @contextmanager
     def _open(self, file: str, headers: dict[str, str]) -> Iterator[transfer.Response]:
-        repository, endpoint = self._name.repository, self._api.endpoint
-        url = huggingface_hub.hf_hub_url(repository, file, revision=self._commit, endpoint=endpoint)
-        with transfer.request("GET", url, build_hf_headers() | headers) as response:
+        with transfer.request("GET", self._url(file), build_hf_headers() | headers) as response:
             with self._explained():
                 hf_raise_for_status(response)
             yield response
@@ -151,9 +198,7 @@ class _Repository:
         try:
             yield
         except errors.GatedRepoError as error:
-            raise ModelNotFoundError(
-                f"{repository} is gated; accept its terms on Hugging Face, then set HF_TOKEN or run `hf auth login`"
-            ) from error
+            raise self._gated() from error
         except errors.RepositoryNotFoundError as error:
             raise NoRepositoryError(
                 f"{repository} is no file, folder or Hugging Face repository; check the name, set HF_TOKEN if it is"
@@ -162,4 +207,6 @@ class _Repository:
         except errors.OfflineModeIsEnabled as error:
             raise transfer.NetworkError(f"{repository} is not downloaded; unset HF_HUB_OFFLINE to fetch it") from error
         except (OSError, ValueError, HTTPError) as error:
+            if isinstance(error, errors.HfHubHTTPError):
+                transfer.check_not_busy(error.response)
             raise transfer.NetworkError(f"cannot download {repository}: {' '.join(str(error).split())}") from error

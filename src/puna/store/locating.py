@@ -1,21 +1,17 @@
 """Turns whatever a user calls a model into its files, downloading and converting once where needed."""
 
-import hashlib
 import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from puna.errors import ModelNotFoundError, RequestError
-from puna.store import blobs, cache, catalog, names, projectors, remote
+from puna.store import cache, catalog, conversions, names, projectors, remote
 from puna.store.model import Source, StoredModel
 from puna.store.progress import Event, Report
 
 Progress = Callable[[int, int], None]
-
-_TAGGED = re.compile(rf"(?P<base>.+):(?P<tag>{names.PART})", re.ASCII | re.DOTALL)
 
 
 def resolve(name: str | os.PathLike[str], progress: Progress | None = None) -> Source:
@@ -26,8 +22,9 @@ def resolve(name: str | os.PathLike[str], progress: Progress | None = None) -> S
     name = os.fspath(name)
     if os.path.isfile(path := os.path.expanduser(name)):
         return _with_projector(Path(path))
-    tagged = None if os.path.isdir(path) else _TAGGED.fullmatch(path)
-    folder, tag = (tagged["base"], tagged["tag"].lower()) if tagged else (path, names.LATEST)
+    folder, tag = names.folder_and_tag(path)
+    if tag == names.LATEST and os.path.isfile(folder):
+        return _with_projector(Path(folder))
     # A Modelfile is often kept in a folder that has its model's name.
     if os.path.isdir(folder) and (os.path.exists(os.path.join(folder, "config.json")) or not _is_stored(name)):
         return _with_projector(_from_folder(Path(folder), tag, progress))
@@ -58,7 +55,7 @@ def locate_adapter(path: Path, model: str | os.PathLike[str] | Source, progress:
     else:
         base = Path(model) if os.path.isfile(Path(model, "config.json")) else locate(model, progress)
     make = partial(convert_adapter, path, progress=progress, base=base)
-    return _converted(path, _digest(base.resolve()), sources(path, base), make)
+    return conversions.converted(path, conversions.digest(base.resolve()), sources(path, base), make)
 
 
 def as_stored(name: str) -> StoredModel:
@@ -90,7 +87,8 @@ def obtain(text: str, report: Report) -> StoredModel:
     try:
         return remote.fetch(name, report)
     except ModelNotFoundError as error:
-        if isinstance(error, NetworkError) and name.host == names.HUB and (model := hub.convert_cached(name, report)):
+        offline = isinstance(error, NetworkError) and name.host == names.HUB
+        if offline and (model := hub.convert_cached(name, report) or cache.find(name, offline=True)):
             return model
         raise type(error)(f"{error}{catalog.nearest(text)}") from error
 
@@ -114,23 +112,4 @@ def _from_folder(folder: Path, tag: str, progress: Progress | None) -> Path:
 
         return convert(folder, out, None if tag == names.LATEST else tag, progress)
 
-    return _converted(folder, tag, sources(folder), make)
-
-
-def _converted(folder: Path, tag: str, sources: list[Path], make: Callable[[Path], list[Path]]) -> Path:
-    """What is made of a folder is kept until one of its sources changes."""
-    stats = {source.resolve(): source.stat() for source in sources}
-    state = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
-    converted = blobs.root() / "folders" / _digest(folder.resolve()) / tag / f"{_digest(state)}.gguf"
-    if converted.exists():
-        return converted
-    with blobs.locked(str(converted.parent)), blobs.disk():
-        if not converted.exists():
-            made = make(blobs.made_room_for(converted))
-            for stale in set(filter(Path.is_file, converted.parent.iterdir())) - set(made):
-                stale.unlink()
-    return converted
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+    return conversions.converted(folder, tag, sources(folder), make)

@@ -1,15 +1,18 @@
 """Makes models from files, from other models, and from what a Modelfile says."""
 
+import logging
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import mkdtemp
+from urllib.parse import quote
 
 import msgspec
 from msgspec.structs import replace
 
 from puna import gguf
-from puna.errors import ModelFileError, ModelNotFoundError, RequestError
+from puna.errors import ModelFileError, ModelNotFoundError, PunaError, RequestError
 from puna.store import blobs, manifest, names, shelf, stating, weights
 from puna.store.blobs import Part
 from puna.store.manifest import Layer, Manifest
@@ -17,7 +20,10 @@ from puna.store.model import Directives, StoredModel
 from puna.store.names import Name
 from puna.store.progress import Event, Report
 
-_FILE_NAME = re.compile(r"(?:\w[\w.-]{0,199}/)?\w[\w .+()-]{0,199}")
+log = logging.getLogger(__name__)
+
+_NOT_ON_WINDOWS = re.compile(r'[<>:"|?*%]')  # The percent sign is what the others are escaped with.
+_MAX_FILE_NAME = 1024
 _NAMED_BY_DIGEST = re.compile(r"(?:sha256-)?([0-9a-f]{64})")
 
 
@@ -27,7 +33,7 @@ def from_model(model: StoredModel, scratch: Path, type: str, report: Report) -> 
     parts = _quantized(main, scratch, type, report)
     files = {
         manifest.MODEL: () if parts else main.paths,
-        manifest.DRAFT: gguf.read(model.draft).paths if model.draft else (),
+        manifest.DRAFT: _draft_files(model),
         manifest.PROJECTOR: model.projectors,
         manifest.ADAPTER: model.adapters,
     }
@@ -37,6 +43,14 @@ def from_model(model: StoredModel, scratch: Path, type: str, report: Report) -> 
             digest = f"sha256:{named[1]}" if named else blobs.measure(path, report)
             parts.append(blobs.linked(Layer(media_type, digest, path.stat().st_size, model.name), path))
     return parts
+
+
+def _draft_files(model: StoredModel) -> Sequence[Path]:
+    try:
+        return gguf.read(model.draft).paths if model.draft else ()
+    except PunaError as error:
+        log.warning("the draft of %s is left out: %s", model.name, error)
+        return ()
 
 
 def from_path(path: Path, scratch: Path, type: str, name: str, report: Report) -> list[Part]:
@@ -66,6 +80,11 @@ def files_of(path: Path) -> dict[str, Path]:
     return {shard.name: shard for file in _gguf_files(path) for shard in file.paths}
 
 
+def first_shard(path: Path) -> Path:
+    """The same path for every shard of a model. Any other file or folder stands for itself."""
+    return gguf.read(os.path.abspath(path)).path if path.is_file() else path
+
+
 def _is_checkpoint(path: Path) -> bool:
     return path.is_dir() and any(path.glob("*.safetensors"))
 
@@ -85,13 +104,23 @@ def laid_out(files: Mapping[str, str], folder: Path) -> Path:
     """A folder in which blobs have the names that they had on the sender's machine."""
     if len(files) > manifest.MAX_LAYERS:
         raise RequestError(f"a model is made from at most {manifest.MAX_LAYERS} files")
+    paths = {name: _relative_path(name) for name in files}
+    if len(set(paths.values())) < len(paths):
+        raise RequestError("two of the model's files have the same path; rename one")
     for name, digest in files.items():
-        if not _FILE_NAME.fullmatch(name):
-            raise RequestError(f"{name[:200]!r} is not the plain name of a model's file")
         if not (blob := blobs.path(names.checked_digest(digest))).is_file():
             raise ModelNotFoundError(f"there is no blob {digest} for {name}; upload it first")
-        blobs.link(blob, folder / name)
-    return folder
+        blobs.link(blob, folder / paths[name])
+    return folder / os.path.commonpath([path.parent for path in paths.values()])
+
+
+def _relative_path(name: str) -> Path:
+    """A sender's name for a file, as a path that stays within a folder on every system."""
+    parts = name.replace("\\", "/").removeprefix("./").split("/")
+    too_long = len(name) > _MAX_FILE_NAME
+    if too_long or re.search(r"[\x00-\x1f\ud800-\udfff]", name) or not all(part.strip(". ") for part in parts):
+        raise RequestError(f"{name[:200]!r} is not the plain name of a model's file")
+    return Path(*(_NOT_ON_WINDOWS.sub(lambda found: quote(found[0]), part) for part in parts))
 
 
 def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, report: Report) -> list[Part]:
@@ -181,7 +210,7 @@ def _only_model(parts: list[Part]) -> Path:
         raise RequestError("the files hold a projector or an adapter, but no model; add the model's own file")
     for shard in shards:
         shard.stored()
-    path = shelf.gathered([shard.layer for shard in shards])
+    path = shelf.gathered([shard.layer for shard in shards], blobs.root())
     if len(shards) > 1 and len(gguf.read(path).paths) != len(shards):
         raise ModelFileError("the files hold more than one model; name just one, with its projector if it has one")
     return path

@@ -1,6 +1,8 @@
 """Models' names and blobs' digests. Every path in the store is made from these, so they are strict."""
 
+import os
 import re
+from contextlib import suppress
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta
@@ -13,6 +15,7 @@ PART = r"\w[\w.-]{0,95}"
 _DIGEST = r"sha256[:-]([0-9a-fA-F]{64})"
 _HOST = r"\w[\w-]{0,62}(?:(?:\.[\w-]{1,63}){1,8}(?::\d{1,5})?|:\d{1,5})|localhost"
 _NAME = re.compile(rf"(?:(?:(?:https?://)?({_HOST})/)?({PART})/)?({PART})/?(?::({PART}))?", re.ASCII | re.IGNORECASE)
+_TAGGED = re.compile(rf"(?P<base>.+):(?P<tag>{PART})", re.ASCII | re.DOTALL)
 _ALIASES = {"ollama.com": REGISTRY, "huggingface.co": HUB}
 
 Digest = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
@@ -50,6 +53,34 @@ def meanings(text: str) -> list[Name]:
 
 def parse(text: str) -> Name:
     return meanings(text)[0]
+
+
+def folder_and_tag(path: str) -> tuple[str, str]:
+    """Split PATH[:tag]. A folder whose own name has a colon has no tag."""
+    tagged = None if os.path.isdir(path) else _TAGGED.fullmatch(path)
+    return (tagged["base"], tagged["tag"].lower()) if tagged else (path, LATEST)
+
+
+def _untagged(text: str) -> str:
+    """A name or path without the `:latest` that means the same as no tag."""
+    return re.sub(rf":{LATEST}\Z", "", text, flags=re.IGNORECASE)
+
+
+def same(first: str, second: str) -> bool:
+    """Whether two names or paths are spellings of one."""
+    try:
+        return parse(first).key == parse(second).key
+    except RequestError:
+        return _untagged(first) == _untagged(second)
+
+
+def begins_with(text: str, prefix: str) -> bool:
+    """Whether a listed name begins so. The prefix may leave out the host, and letter case does not count."""
+    spellings = [text]
+    with suppress(RequestError):
+        name = parse(text)
+        spellings += [str(name), str(name._replace(host=REGISTRY))]  # A name on that registry is written with no host.
+    return same(text, prefix) or any(spelling.lower().startswith(prefix.lower()) for spelling in spellings)
 
 
 def checked_digest(text: str) -> str:

@@ -16,9 +16,10 @@ from urllib.parse import urlencode, urljoin, urlsplit
 
 import msgspec
 
-from puna.errors import ModelNotFoundError, RequestError
-from puna.store import blobs, manifest, names, shelf, transfer
-from puna.store.manifest import Layer, Manifest, decode
+from puna.errors import ModelFileError, ModelNotFoundError, RequestError
+from puna.store import blobs, download, manifest, names, shelf, transfer, weights
+from puna.store.blobs import Part
+from puna.store.manifest import Config, Layer, Manifest, decode
 from puna.store.model import StoredModel
 from puna.store.names import Name
 from puna.store.progress import Event, Report
@@ -45,33 +46,47 @@ class Registry:
         self._url = f"{origin.rstrip('/')}/v2/{name.repository}"
 
     def pull(self) -> StoredModel:
+        """Of a manifest list, only the variant that puna runs is stored."""
         self._report(Event("pulling manifest"))
-        with self._open("GET", self._manifest_url, {"Accept": manifest.MEDIA_TYPE}) as response:
-            text = transfer.body(response, manifest.MAX_TEXT)
+        accepted = {"Accept": f"{manifest.LIST}, {manifest.MEDIA_TYPE}"}
+        text = manifest.gguf_variant(self._get(self._manifest_url, accepted), self.name, self._small)
         listed = decode(text, Manifest, f"the manifest of {self.name}")
         listed.require_runnable(self.name)
-        parts = []
-        for layer in listed.blobs:
-            nearby = [blobs.path(layer.digest, folder) for folder in shelf.ollama_folders()]
-            parts.append(
-                transfer.download(layer, partial(self._open, "GET", self._blob_url(layer)), nearby, self._report)
-            )
-            parts[-1].stored()
-            self._report(transfer.pulling(layer, layer.size))
+        config = self._small(listed.config.digest)
+        _check_family(decode(config, Config, f"the configuration of {self.name}"))
+        parts = [self._part(layer) for layer in listed.layers or []]
+        parts.append(Part(listed.config, partial(blobs.write, listed.config.digest, [config])))
+        for part in sorted(parts, key=lambda part: part.layer.media_type != manifest.MODEL):  # It may be refused.
+            part.stored()
+            self._report(download.pulling(part.layer, part.layer.size))
         self._report(Event("writing manifest"))
         return shelf.publish(self.name, text, parts)
 
+    def _part(self, layer: Layer) -> Part:
+        nearby = [blobs.path(layer.digest, folder) for folder in shelf.ollama_folders()]
+        remote = partial(transfer.HttpFile, partial(self._open, "GET", self._blob_url(layer.digest)), layer.size)
+        return download.blob(layer, remote, nearby, self._report)
+
+    def _small(self, digest: str) -> bytes:
+        """A blob that is needed before any is stored."""
+        data = blobs.small(digest, [blobs.root(), *shelf.ollama_folders()]) or self._get(self._blob_url(digest), {})
+        if blobs.digest_of(data) != digest:
+            raise ModelFileError(f"the download of {digest} was damaged; pull it again")
+        return data
+
+    def _get(self, url: str, headers: dict[str, str]) -> bytes:
+        return transfer.fetch(partial(self._open, "GET", url, headers), manifest.MAX_TEXT, self._report)
+
     def push(self, entry: shelf.Entry) -> None:
         self._report(Event("retrieving manifest"))
-        entry.model()  # all of it must be there
+        entry.model()
+        entry.parts()  # All of it must be there, even a draft.
         listed = entry.manifest()
         if len(listed.of(manifest.MODEL)) > 1:
             raise RequestError(f"{self.name} is in shards, which Ollama cannot run; merge them and create it again")
         for layer in listed.blobs:
             start = Event(f"pushing {layer.digest[7:19]}", layer.digest, layer.size)
-            with self._open("HEAD", self._blob_url(layer), {}, also=404) as response:
-                absent = response.status_code == 404
-            if absent:
+            if self._send("HEAD", self._blob_url(layer.digest), {}, also=404).status_code == 404:
                 self._upload(layer, blobs.path(layer.digest, entry.folder), start)
             self._report(replace(start, completed=layer.size))
         self._report(Event("pushing manifest"))
@@ -83,8 +98,8 @@ class Registry:
     def _manifest_url(self) -> str:
         return f"{self._url}/manifests/{self.name.tag}"
 
-    def _blob_url(self, layer: Layer) -> str:
-        return f"{self._url}/blobs/{layer.digest}"
+    def _blob_url(self, digest: str) -> str:
+        return f"{self._url}/blobs/{digest}"
 
     def _upload(self, layer: Layer, file: Path, start: Event) -> None:
         sums: dict[int, bytes] = {}  # Ollama's registry wants the ETag that its storage gives a file sent in parts
@@ -109,10 +124,18 @@ class Registry:
         self._send("PUT", _with_query(url, [("digest", layer.digest), ("etag", etag)]), {"Content-Length": "0"})
 
     def _send(
-        self, method: str, url: str, headers: dict[str, str], content: Callable[[], Iterable[bytes]] | None = None
+        self,
+        method: str,
+        url: str,
+        headers: dict[str, str],
+        content: Callable[[], Iterable[bytes]] | None = None,
+        also: int = 0,
     ) -> Response:
-        with self._open(method, url, headers, content) as response:
-            return response
+        def once() -> Response:
+            with self._open(method, url, headers, content, also) as response:
+                return response
+
+        return transfer.retrying(once, self._report)
 
     @contextmanager
     def _open(
@@ -158,6 +181,12 @@ class Registry:
             )
         said = " ".join(next(response.iter_text(300), "").split())
         return transfer.NetworkError(f"{self.name.host} answered {response.status_code} for {self.name}: {said}")
+
+
+def _check_family(config: Config) -> None:
+    """Ollama records the architecture of a model's first file, which may be its projector."""
+    if config.model_family not in ("", "unknown", "clip"):
+        weights.check_architecture(config.model_family)
 
 
 def _next_url(response: Response) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterable
@@ -22,7 +23,8 @@ from puna.store.names import Name
 from puna.store.permissions import keep_private
 
 _SERVICE_FOLDERS = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama")  # of Ollama as a Linux service
-_ABANDONED_SECONDS = 7 * 24 * 3600
+_TREES = ("manifests", "manifests-v2")  # Newer versions of Ollama write the second, whose names hide the first's.
+_SHADOW = re.compile("llamacpp:[0-9a-f]{64}")  # Such a name only keeps an older Ollama from removing a variant's blobs.
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,10 @@ class Entry:
         return decode(self.text(), Manifest, self.file)
 
     def text(self) -> bytes:
+        """Its manifest. Ollama's file may be a link to a blob, and may list a manifest for each of its runners."""
         with blobs.disk(), self.file.open("rb") as stream:
-            return stream.read(manifest.MAX_TEXT)
+            text = stream.read(manifest.MAX_TEXT)
+        return manifest.gguf_variant(text, self.name, lambda digest: blobs.small(digest, [self.folder]))
 
     def is_converted_from(self, state: str) -> bool:
         """Whether it is whole, and was made from a checkpoint in this state."""
@@ -68,7 +72,7 @@ class Entry:
             origin=self.origin,
             details=details(config, listed.of(manifest.MODEL)[0].parent),
             path=self._weights(listed.of(manifest.MODEL)),
-            draft=self._weights(listed.of(manifest.DRAFT)) if listed.of(manifest.DRAFT) else None,
+            draft=self._draft(listed.of(manifest.DRAFT)),
             projectors=[self._path(layer) for layer in listed.of(manifest.PROJECTOR)],
             adapters=[self._path(layer) for layer in listed.of(manifest.ADAPTER)],
             template="".join(self._texts(listed.of(manifest.TEMPLATE, manifest.OLD_TEMPLATE)[-1:])),
@@ -89,7 +93,14 @@ class Entry:
 
     def _weights(self, layers: list[Layer]) -> Path:
         files = [self._path(layer) for layer in layers]
-        return gathered(layers) if len(files) > 1 and self.origin == "puna" else files[-1]
+        return gathered(layers, self.folder) if len(files) > 1 else files[0]
+
+    def _draft(self, layers: list[Layer]) -> Path | None:
+        """The model is whole without its draft. One that is damaged is found, and left out, when it is loaded."""
+        try:
+            return self._weights(layers) if layers else None
+        except ModelFileError:
+            return blobs.path(layers[0].digest, self.folder)
 
     def _read(self, layer: Layer) -> bytes:
         with blobs.disk():
@@ -134,29 +145,33 @@ def everything(model: str = "") -> dict[str, Entry]:
 def _entries(folder: Path, origin: Origin, wanted: str = "") -> dict[str, Entry]:
     any_case = "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in wanted)
     entries = {}
-    with suppress(PermissionError):  # a service's folder may be closed to this user
-        for file in (folder / "manifests").glob(f"*/*/{any_case or '*'}/*"):
-            host, owner, model, tag = file.parts[-4:]
-            with suppress(RequestError):  # such as a file that is still being written
-                name = names.parse(f"{unquote(host)}/{owner}/{model}:{tag}")
-                entries[name.key] = Entry(name, file, folder, origin)
+    for tree in _TREES:
+        with suppress(PermissionError):  # a service's folder may be closed to this user
+            for file in (folder / tree).glob(f"*/*/{any_case or '*'}/*"):
+                host, owner, model, tag = file.parts[-4:]
+                with suppress(RequestError):  # such as a file that is still being written
+                    name = names.parse(f"{unquote(host)}/{owner}/{model}:{tag}")
+                    if origin == "puna" or not _SHADOW.fullmatch(str(name)):
+                        entries[name.key] = Entry(name, file, folder, origin)
     return entries
 
 
-def gathered(layers: list[Layer]) -> Path:
-    """The path from which weights are read. Shards get the names by which they find each other."""
+def gathered(layers: list[Layer], folder: Path) -> Path:
+    """The path from which weights in a folder's blobs are read. Shards get the names by which they find each other."""
     if len(layers) == 1:
-        return blobs.path(layers[0].digest)
-    folder = _shard_folder(layers)
-    files = [folder / f"model-{number:05}-of-{len(layers):05}.gguf" for number in range(1, len(layers) + 1)]
+        return blobs.path(layers[0].digest, folder)
+    own = folder == blobs.root()
+    shards = _shard_folder(layers, "" if own else ascii(folder))
+    files = [shards / f"model-{number:05}-of-{len(layers):05}.gguf" for number in range(1, len(layers) + 1)]
     for layer, file in zip(layers, files):
         if not file.exists():
-            blobs.link(blobs.path(layer.digest), file)
+            (blobs.link if own else blobs.point_to)(blobs.path(layer.digest, folder), file)
     return files[0]
 
 
-def _shard_folder(layers: list[Layer]) -> Path:
-    return blobs.root() / "shards" / hashlib.sha256("".join(layer.digest for layer in layers).encode()).hexdigest()[:32]
+def _shard_folder(layers: list[Layer], owner: str = "") -> Path:
+    key = owner + "".join(layer.digest for layer in layers)
+    return blobs.root() / "shards" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 def publish(name: Name, text: bytes, parts: list[Part]) -> StoredModel:
@@ -215,5 +230,5 @@ def _sweep(released: set[Path]) -> None:
         remove_abandoned(blobs.root() / folder)
         for path in set((blobs.root() / folder).glob("*")) - used:
             with suppress(OSError):  # Windows keeps a file that is in use; a later sweep takes it
-                if path in released or time.time() - path.lstat().st_ctime > _ABANDONED_SECONDS:
+                if path in released or time.time() - path.lstat().st_ctime > blobs.ABANDONED_SECONDS:
                     (shutil.rmtree if path.is_dir() else os.unlink)(path)

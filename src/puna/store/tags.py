@@ -4,10 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-DEFAULT = "Q4_K_M"
+DEFAULTS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 _GGUF = re.compile(r"(?P<model>.+?)(?:-\d{5}-of-(?P<shards>\d{5}))?\.gguf", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"mmproj|(^|/)mtp-|(^|[./_-])imatrix\.gguf$", re.IGNORECASE)
+# Drafting heads cannot run alone. A whole model that includes its own head may have MTP inside its name.
+_NOT_A_MODEL = re.compile(
+    r"mmproj|(^|/)mtp[-_.]|(^|[./_-])(eagle-?3|dflash\d?|dspark)[./_-]|(^|[./_-])imatrix\.gguf$", re.IGNORECASE
+)
+_PERHAPS_A_DRAFT = re.compile(r"(^|/)(mtp/|(drafts?|drafter|eagle\d?|medusa)[/_-])", re.IGNORECASE)
 _PROJECTOR = re.compile(r".*mmproj.*\.gguf", re.IGNORECASE)
 _PROJECTOR_TAGS = ("f16", "bf16", "f32", "q8_0")
 
@@ -18,7 +22,13 @@ def gguf_models(files: Iterable[str]) -> dict[str, list[str]]:
     for file in sorted(files):
         if (match := _GGUF.fullmatch(file)) and not _NOT_A_MODEL.search(file):
             groups[match["model"], int(match["shards"] or 1)].append(file)
-    return {model: shards for (model, count), shards in groups.items() if len(shards) == count}
+    whole = {model: shards for (model, count), shards in groups.items() if len(shards) == count}
+    return {model: shards for model, shards in whole.items() if not _PERHAPS_A_DRAFT.search(model)} or whole
+
+
+def default(models: list[str]) -> list[str]:
+    """The models that a name without a tag may stand for."""
+    return next(filter(None, (choose(models, tag) for tag in DEFAULTS)), models)
 
 
 def choose(models: list[str], tag: str) -> list[str]:

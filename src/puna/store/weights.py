@@ -5,6 +5,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from puna import gguf
+from puna.gguf.header import stated_architecture
+from puna.gguf.ollama import is_translated
 from puna.store import manifest
 from puna.store.manifest import Config
 from puna.tools.quantizing.mixes import MIXES
@@ -23,6 +25,20 @@ def media_type(file: gguf.ModelFile) -> str:
     if kind == "adapter":
         return manifest.ADAPTER
     return manifest.PROJECTOR if kind in ("projector", "mmproj") or architecture == "clip" else manifest.MODEL
+
+
+def check_architecture(architecture: str) -> None:
+    """Refuse a model that no family runs."""
+    from puna.models.registry import forward
+
+    if not is_translated(architecture):
+        forward(architecture)
+
+
+def check_start(start: bytes) -> None:
+    """Refuse a model by the first bytes of its file, so that the rest need not be downloaded."""
+    if architecture := stated_architecture(start):
+        check_architecture(architecture)
 
 
 def parameter_count(file: gguf.ModelFile) -> int:

@@ -30,6 +30,10 @@ _DESCRIPTION = re.compile(
 _FLOATS = ("F32", "F16", "BF16")
 _MXFP4_PART = re.compile(r"_proj_(blocks|scales)$")
 _SHARD = re.compile(r"\w[\w.-]*\.safetensors")
+# Weights under any other name, but not an adapter's, Mistral's own layout or the dot files that macOS leaves.
+_OTHER_WEIGHTS = re.compile(
+    r"(?!\.|adapter_model\.|consolidated[.-])(?P<stem>[^/\\:]+?)(?:-\d{5}-of-(?P<count>\d{5}))?\.safetensors"
+)
 
 
 def descriptions(names: Iterable[str]) -> list[str]:
@@ -45,6 +49,13 @@ def tokenizer_files(names: Container[str]) -> list[str]:
 
 def shards(folder: Path) -> list[str]:
     """The names of the weight files, which need not be there yet."""
+    if (folder / WEIGHTS).exists() or (folder / INDEX).exists():
+        return declared_shards(folder)
+    return other_weights((path.name for path in folder.glob("*.safetensors")), folder) or [WEIGHTS]
+
+
+def declared_shards(folder: Path) -> list[str]:
+    """The weight files that transformers would read."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [WEIGHTS]
     names = sorted(set(Settings.read(folder / INDEX).get("weight_map", dict[str, str]).values()))
@@ -52,6 +63,17 @@ def shards(folder: Path) -> list[str]:
         if not _SHARD.fullmatch(name):
             raise ModelFileError(f"{folder / INDEX} lists {name!r}, which is not a safetensors file in that folder")
     return names
+
+
+def other_weights(names: Iterable[str], where: object) -> list[str]:
+    """The one file or series of shards, if any, that holds the weights of a folder or repository with no index."""
+    found = [match for name in sorted(names) if (match := _OTHER_WEIGHTS.fullmatch(name))]
+    files = [match.string for match in found]
+    if len({match.groups() for match in found}) > 1:
+        raise ModelFileError(f"{where} has several sets of weights ({', '.join(files[:5])}); rename one to {WEIGHTS}")
+    if found and len(files) != (count := int(found[0]["count"] or 1)):
+        raise ModelFileError(f"{where} has {len(files)} of the {count} shards of its weights; download the rest")
+    return files
 
 
 def sources(folder: Path) -> list[Path]:

@@ -13,7 +13,7 @@ import numpy as np
 from puna.errors import ModelFileError, UnsupportedError
 from puna.models.checkpoint import Array, Tensor
 from puna.models.settings import Count, Real, Settings
-from puna.tools.converting.folder import read_safetensors, shards
+from puna.tools.converting.folder import declared_shards, read_safetensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -43,7 +43,7 @@ class Change:
 
 def is_adapter(folder: Path) -> bool:
     """A model into which an adapter was merged may still have that adapter's files beside its own."""
-    return (folder / CONFIG).is_file() and not (folder / shards(folder)[0]).exists()
+    return (folder / CONFIG).is_file() and not (folder / declared_shards(folder)[0]).exists()
 
 
 def read_settings(folder: Path) -> Settings:

@@ -1,0 +1,211 @@
+"""GGUF files made from the user's folders. Each is kept while its folder is unchanged, or a process still needs it."""
+
+import hashlib
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from puna.errors import PunaError
+from puna.store import blobs, names
+from puna.store.permissions import PRIVATE_FILE
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+_RECORD = "source.json"
+_LEASE = ".lease"
+
+# A server opens a conversion again each time it loads the model, so a process holds a lock on each that it was given.
+_leases: dict[Path, "BaseFileLock"] = {}
+
+
+class _Record(msgspec.Struct, kw_only=True):
+    """What the latest conversion in a folder of the store was made from. Paths are bytes, since not all are text."""
+
+    version: int = 1
+    folder: bytes
+    sources: list[bytes]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """A converted folder, as `puna list` shows it."""
+
+    name: str  # the folder's path and the tag
+    digest: str
+    size: int
+    modified: datetime
+    origin: str = "converted"
+
+
+def converted(folder: Path, tag: str, sources: list[Path], make: Callable[[Path], object]) -> Path:
+    """The conversion of these files as they are now. If there is none, `make` is given the path to write."""
+    home = _homes(folder) / tag
+    file = home / f"{_state(sources)}.gguf"
+    if file.exists():
+        with suppress(PunaError, OSError), blobs.locked(str(home)):  # A read-only store needs no lease.
+            if file.exists():
+                _record(home, folder, sources)
+                _lease(file)
+                _remove_unused(home, file)
+        if file.exists():
+            return file
+    with blobs.locked(str(home)), blobs.disk():
+        _record(home, folder, sources)
+        if not file.exists():
+            make(file)
+            for made in _files(file):
+                made.chmod(PRIVATE_FILE)
+        _lease(file)
+    for held in list(_leases):
+        if held != _current(held.parent):
+            _release(held)
+    collect()
+    return file
+
+
+def listed() -> list[Conversion]:
+    """The conversions that are up to date."""
+    collect()
+    found = []
+    for home in _all_homes():
+        with suppress(OSError):  # Another process may be removing it.
+            if (record := _read_record(home)) and (file := _current(home)):
+                status = file.stat()
+                found.append(
+                    Conversion(
+                        name=f"{os.fsdecode(record.folder)}:{home.name}",
+                        digest=file.stem,
+                        size=sum(each.stat().st_size for each in _files(file)),
+                        modified=datetime.fromtimestamp(status.st_mtime, UTC),
+                    )
+                )
+    return found
+
+
+def remove(name: str) -> bool:
+    """Remove the conversion of FOLDER[:tag], and say whether there was one. A process that needs it keeps it."""
+    folder, tag = names.folder_and_tag(os.path.expanduser(name))
+    home = _homes(Path(folder)) / tag
+    if not home.is_dir():
+        return False
+    with blobs.locked(str(home)), blobs.disk():
+        for held in [held for held in _leases if held.parent == home]:
+            _release(held)
+        _record(home, Path(folder), [])
+        _remove_unused(home, None)
+    return True
+
+
+def collect() -> None:
+    """Remove the conversions of folders that have changed, moved or gone."""
+    for home in _all_homes():
+        with suppress(PunaError, OSError), blobs.locked(str(home), _give_up):
+            if _read_record(home) or _is_abandoned(home):
+                _remove_unused(home, _current(home))
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _homes(folder: Path) -> Path:
+    """The folder of the store that has one of its own for each tag of this one."""
+    return blobs.root() / "folders" / digest(folder.resolve())
+
+
+def _all_homes() -> list[Path]:
+    with suppress(OSError):
+        return sorted(blobs.root().glob("folders/*/*"))
+    return []
+
+
+def _state(sources: list[Path]) -> str:
+    stats = {source.resolve(): source.stat() for source in sources}
+    return digest([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()])
+
+
+def _files(file: Path) -> Iterator[Path]:
+    """A conversion, with its projector if it has one."""
+    return file.parent.glob(f"*{file.name}")
+
+
+def _record(home: Path, folder: Path, sources: list[Path]) -> None:
+    record = _Record(folder=bytes(folder.resolve()), sources=[bytes(source.absolute()) for source in sources])
+    if record != _read_record(home):
+        with blobs.writing(home / _RECORD) as stream:
+            stream.write(msgspec.json.encode(record))
+
+
+def _read_record(home: Path) -> _Record | None:
+    with suppress(OSError, ValueError):
+        return msgspec.json.decode((home / _RECORD).read_bytes(), type=_Record)
+    return None
+
+
+def _current(home: Path) -> Path | None:
+    """The file that its folder would be given now, unless the folder is gone."""
+    with suppress(OSError, ValueError):
+        if record := _read_record(home):
+            return home / f"{_state([Path(os.fsdecode(source)) for source in record.sources])}.gguf"
+    return None
+
+
+def _is_abandoned(home: Path) -> bool:
+    """Version 0.1.0 did not record its sources, so such a conversion is judged by when it was last read."""
+    stats = [file.stat() for file in home.glob("*.gguf")]
+    return all(time.time() - max(stat.st_atime, stat.st_mtime) > blobs.ABANDONED_SECONDS for stat in stats)
+
+
+def _remove_unused(home: Path, current: Path | None) -> None:
+    needed = {lease.name.partition(".")[0] for lease in home.glob(f"*{_LEASE}") if _is_held(lease)}
+    if current:
+        needed.add(current.stem)
+    for file in home.glob("*.gguf"):
+        if file.stem.removeprefix("mmproj-") not in needed:
+            file.unlink()
+    if not any(home.glob("*.gguf")):
+        shutil.rmtree(home)
+        with suppress(OSError):  # It has other tags.
+            home.parent.rmdir()
+
+
+def _lease(file: Path) -> None:
+    from filelock import FileLock
+
+    if file not in _leases:
+        lock = FileLock(file.with_suffix(f".{secrets.token_hex(6)}{_LEASE}"), thread_local=False)
+        with blobs.disk():
+            lock.acquire()
+        _leases[file] = lock
+
+
+def _release(file: Path) -> None:
+    if lock := _leases.pop(file, None):
+        lock.release()
+
+
+def _is_held(lease: Path) -> bool:
+    """The system unlocks the lease of a process that has ended, which is then removed."""
+    from filelock import FileLock, Timeout
+
+    try:
+        with FileLock(lease, blocking=False):
+            pass
+    except Timeout:
+        return True
+    lease.unlink(missing_ok=True)
+    return False
+
+
+def _give_up(_: object) -> None:
+    raise PunaError("another job is converting this folder")
