@@ -73,7 +73,7 @@ def test_the_model_cannot_drive_the_terminal(path, model):
     ("arguments", "input", "cause"),
     [
         ([], b"", "no prompt"),
-        ([], "Hi".encode("utf-16"), "not UTF-8"),
+        ([], "Hé".encode("cp1252"), "not UTF-8"),
         ([], b"sky " * 300, "the context holds 256"),
         (["Hi", "--top-p", 2], b"", "top_p"),
         (["Hi", "--threads", 0], b"", "threads"),
