@@ -104,6 +104,52 @@ def test_a_sharded_and_gated_checkpoint(hub, tmp_path, monkeypatch):
     assert read(store.locate("owner/gated")).tensors.keys() == read(tiny("llama").gguf).tensors.keys()
 
 
+def test_a_gated_repository_of_gguf_files(hub, monkeypatch):
+    hub.repositories["owner/gated"] = FILES
+    hub.tokens["owner/gated"] = "secret"
+    with pytest.raises(ModelNotFoundError, match=r"is gated.*HF_TOKEN"):
+        store.pull("owner/gated")
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    assert store.pull("owner/gated").path.read_bytes() == weights(1)
+
+
+@pytest.mark.parametrize(
+    "draft",
+    [
+        "eagle3-m-Q4_K_M.gguf",
+        "dflash-m-Q8_0.gguf",
+        "DSpark-m-BF16.gguf",
+        "m-EAGLE3-Q4_K_M.gguf",
+        "m-Q8_0.dflash.gguf",
+        "MTP/m-Q8_0.gguf",
+        "draft-m-Q4_K_M.gguf",
+    ],
+)
+def test_a_draft_is_never_taken_for_the_model(hub, tmp_path, monkeypatch, draft):
+    files = {"m-MTP-MXFP4.gguf": weights(1), draft: weights(2)}
+    hub.repositories["owner/gguf"] = files
+    assert store.pull("owner/gguf").path.read_bytes() == weights(1)
+    with pytest.raises(ModelNotFoundError, match=r"one of m-MTP-MXFP4$"):
+        store.pull("owner/gguf:q8_0")
+
+    put_in_cache(tmp_path / "hf", "owner/cached", files)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert {model.name for model in store.models()} == {"hf.co/owner/gguf:latest", "hf.co/owner/cached:MXFP4"}
+    assert store.locate("owner/cached").read_bytes() == weights(1)
+
+
+def test_without_q4_k_m_the_default_is_q8_0(hub):
+    hub.repositories["owner/gguf"] = {"m-F16.gguf": weights(1), "m-Q8_0.gguf": weights(2)}
+    assert store.pull("owner/gguf").path.read_bytes() == weights(2)
+
+
+def test_a_checkpoint_whose_weights_have_another_name(hub):
+    files = files_of(tiny("llama").folder)
+    files["tuned.safetensors"] = files.pop("model.safetensors")
+    hub.repositories["owner/tuned"] = files
+    assert read(store.locate("owner/tuned")).tensors.keys() == read(tiny("llama").gguf).tensors.keys()
+
+
 def test_refusals_come_before_any_weights(hub, monkeypatch):
     files = files_of(tiny("llama").folder)
     hub.repositories = {"owner/tiny": files, "owner/odd": files | {"config.json": b'{"architectures": ["Odd"]}'}}

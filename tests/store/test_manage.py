@@ -132,6 +132,34 @@ def test_a_model_from_uploaded_blobs(blobs):
     assert not store.has_blob(checkpoint["model.safetensors"])
 
 
+@pytest.mark.parametrize(
+    "sources",
+    [["m-00002-of-00002.gguf", "./m-00001-of-00002.gguf"], ["m-*.gguf"], ["../here/m-00001-of-00002.gguf", "m-*"]],
+)
+def test_a_split_model_counts_once_whichever_shards_are_named(tmp_path, sources):
+    files = [put(tmp_path / "here" / f"m-0000{i}-of-00002.gguf", data) for i, data in enumerate(shards(1, 2), 1)]
+    text = "".join(f"FROM {source}\n" for source in sources)
+    model = store.create_from_modelfile("joined", text, tmp_path / "here")
+    assert [path.read_bytes() for path in read(model.path).paths] == shards(1, 2)
+    sent = []
+    store.recipe_of_modelfile(text, tmp_path / "here", lambda file, _: sent.append(file), lambda _: None)
+    assert sent == files
+
+
+def test_the_model_is_quantized_also_after_its_projector(tmp_path):
+    put(tmp_path / "projector.gguf", weights(2, "clip"))
+    text = f"FROM projector.gguf\nFROM {tiny('llama').gguf}"
+    assert store.create_from_modelfile("x", text, tmp_path, quantize="q8_0").details.quantization_level == "Q8_0"
+
+
+@pytest.mark.parametrize(
+    "stem", ["tuned [v2]", "模型, l'été & co", ".hidden", "-a:b?", "./out/deep/m", "out\\m", "100%"]
+)
+def test_an_uploaded_file_may_have_any_name(stem):
+    files = {f"{stem}-0000{i}-of-00002.gguf": data for i, data in enumerate(shards(1, 2), 1)}
+    assert len(read(store.create("odd", Recipe(files=uploaded(files))).path).tensors) == 2
+
+
 def test_gguf_files_and_stored_models_are_quantized(blobs):
     model = tiny("llama", wide=True)
     store.create_from_modelfile("floats", f"FROM {model.gguf}\nSYSTEM Kept.", model.folder)
@@ -150,7 +178,7 @@ def test_a_blob_must_match_its_digest(blobs):
     assert not blobs()
 
 
-@pytest.mark.parametrize("name", ["../m.gguf", "/m.gguf", "a/../../m.gguf", "..\\m.gguf", ""])
+@pytest.mark.parametrize("name", ["../m.gguf", "/m.gguf", "a/../../m.gguf", "..\\m.gguf", "", ".. /m.gguf", "m\0.gguf"])
 def test_a_recipe_names_no_path(name):
     with pytest.raises(RequestError, match="plain name"):
         store.create("x", Recipe(files={name: uploaded({"m": weights(1)})["m"]}))

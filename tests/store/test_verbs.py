@@ -10,6 +10,8 @@ from support.hub import Server, running
 from support.stores import put, weights
 
 from puna import store
+from puna.batch.requests import Requests
+from puna.server.catalog import Catalog
 from puna.server.guards import Guards, Right
 
 
@@ -77,3 +79,37 @@ def test_a_key_may_end_in_a_line_break_and_is_never_shown(monkeypatch):
 def test_a_file_is_shown_with_the_projector_beside_it(tmp_path):
     put(tmp_path / "mmproj-m.gguf", weights(2, "clip"))
     assert "vision" in puna_here("show", put(tmp_path / "m.gguf", weights(1)))
+
+
+@pytest.mark.parametrize(
+    ("prefix", "expected"),
+    [
+        ("Owner/", ["hf.co/owner/gguf:latest"]),
+        ("hf.co/own", ["hf.co/owner/gguf:latest"]),
+        ("huggingface.co/owner/gguf", ["hf.co/owner/gguf:latest"]),
+        ("tiny:latest", ["tiny:latest"]),
+        ("ollama.com/library/tiny", ["tiny:latest"]),
+        ("li", []),
+    ],
+)
+def test_a_listing_matches_however_a_name_is_spelled(registry, hub, prefix, expected):
+    registry.add("library/tiny:latest", model=weights(1))
+    hub.repositories["owner/gguf"] = {"m.gguf": weights(1)}
+    store.pull("tiny")
+    store.pull("owner/gguf")
+    assert [line.split()[0] for line in puna_here("list", prefix).splitlines()[1:]] == expected
+
+
+@pytest.mark.parametrize("alias", ["mine", "mine:latest", "my model"])
+def test_latest_is_the_same_as_no_tag(tmp_path, alias):
+    file = put(tmp_path / "m.gguf", weights(1))
+    catalog = Catalog([f"{file}:latest"], alias)
+    bare = alias.removesuffix(":latest")
+    assert [catalog.find(name).path for name in (bare, f"{bare}:latest", f"{bare}:LATEST")] == [file] * 3
+    assert store.names.begins_with(alias, f"{bare}:latest")
+
+    lines = [
+        {"custom_id": name, "url": "/v1/completions", "body": {"model": name}} for name in (bare, f"{bare}:latest")
+    ]
+    source = put(tmp_path / "in.jsonl", "\n".join(map(json.dumps, lines)).encode())
+    assert [request.problem for request in Requests(source, None)] == [None, None]

@@ -54,6 +54,17 @@ def put_in_ollama(folder, registry, name):
         put(folder / "blobs" / layer["digest"].replace(":", "-"), registry.blobs[layer["digest"]])
 
 
+def put_in_newer_ollama(folder, registry, name, link=True):
+    """A name is a link to its manifest's blob, except on Windows. Every blob that the registry has is there."""
+    text = registry.manifests[name]
+    for data in [text, *registry.blobs.values()]:
+        put(folder / "blobs" / digest(data).replace(":", "-"), data)
+    file = put(folder / "manifests-v2" / "ollama.com" / name.replace(":", "/"), text)
+    if link:
+        file.unlink()
+        file.symlink_to(f"../../../../blobs/{digest(text).replace(':', '-')}")
+
+
 def put_in_cache(cache, repository, files):
     folder = cache / f"models--{repository.replace('/', '--')}"
     put(folder / "refs" / "main", COMMIT.encode())

@@ -48,6 +48,8 @@ class XetFile:
                 for chunk in self._stream(start, end):
                     yield chunk
                     start += len(chunk)
+                if start < end:
+                    raise OSError("its stream ended early")
                 return
             except (OSError, RuntimeError, ValueError) as error:
                 log.warning("downloading over plain HTTP, since Xet failed: %s", " ".join(str(error).split())[:200])
