@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 from support import relative_error
-from support.command import puna_here
+from support.command import puna_command, puna_here
 from support.edits import loaded_with
 from support.sentences import LIMIT, LONG, PROMPTS, SHORT, cross_encoder, sentence_folder, sentence_transformer
 from support.tiny import long, tiny
@@ -151,3 +151,13 @@ def test_the_command_cuts_only_when_asked_and_says_so(limited):
     assert "dropped_tokens" not in short
     assert cut["dropped_tokens"] == len(oracle.tokenizer("a " + LONG).input_ids) - LIMIT
     assert "dropped_tokens" not in json.loads(puna_here("embed", limited, LONG, "--context", 128))
+
+
+def test_run_cuts_as_ollama_does_and_says_so(limited):
+    out, err = puna_command("run", limited, LONG)
+    assert (
+        relative_error(np.array(json.loads(out)), sentence_transformer(limited).encode(LONG, normalize_embeddings=True))
+        < 1e-3
+    )
+    assert f"cut to {LIMIT} tokens" in err
+    assert str(LIMIT) in puna_here("run", limited, LONG, "--truncate=false", status=1)

@@ -104,9 +104,8 @@ def _prompt(typed: str, words: tuple[str, ...]) -> str:
 def _embedding(
     model: "Model", text: str, images: tuple[Path, ...], truncate: bool, dimensions: int | None
 ) -> list[float]:
-    item: Any = text
-    if images:
-        item = {"text": text, "image": images}
-    elif truncate:
-        item = model.truncate(model.embed_tokens(text), model.context)
-    return model.embed([item], dimensions=dimensions)[0].tolist()
+    item = {"text": text, "image": images} if images else text
+    vectors = model.embed([item], dimensions=dimensions, truncate=truncate, counts=True)
+    if vectors.truncated:
+        note(f"The text was cut to {model.context} tokens, and lost {vectors.truncated[0]}.")
+    return vectors[0].tolist()

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from puna.errors import ModelFileError, UnsupportedError
+from puna.models import sentence_settings
 from puna.models.checkpoint import Array, Tensor
 from puna.models.registry import Converter, converter
 from puna.models.settings import Settings
@@ -23,6 +24,7 @@ INDEX = "model.safetensors.index.json"
 
 _DESCRIPTION = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules)\.json"
+    rf"|{sentence_settings.FILES}"
     r"|(pre)?processor_config\.json|hf_quant_config\.json"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|\d+_\w+/config\.json|\d+_Dense/model\.safetensors|"
     r"rwkv_vocab_v\d+\.txt|tokenization_(dream|kimi|moonshot)\.py|" + re.escape(INDEX)
