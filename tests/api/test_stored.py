@@ -9,6 +9,7 @@ from support.tiny import tiny
 import puna
 from puna import store
 from puna.api.stored import template
+from puna.chat.renderers import RENDERERS
 from puna.gguf import Metadata
 from puna.store import Source
 
@@ -49,5 +50,17 @@ def test_the_caller_wins_and_the_draft_is_planned_for(stored):
 
 
 def test_a_renderer_of_a_later_ollama_is_named(caplog):
-    assert template(Source(path=Path("m.gguf"), renderer="qwen9", requires="9.0.0"), Metadata({})) is None
-    assert "'qwen9'" in caplog.text
+    source = template(Source(path=Path("m.gguf"), renderer="qwen9", requires="9.0.0"), Metadata({}))
+    assert "'qwen9', so chatting needs a chat_template" in caplog.text
+    with puna.load(tiny("llama").gguf, chat_template=source) as model, pytest.raises(puna.RequestError, match="lacks"):
+        model.chat("Hi")
+
+
+@pytest.mark.parametrize(("parser", "architecture"), [("qwen3.5", "llama"), ("qwen9", "qwen35moe")])
+def test_the_nearest_renderer_stands_in_for_a_later_one_and_is_called_approximate(caplog, parser, architecture):
+    later = Source(path=Path("m.gguf"), renderer="qwen9", parser=parser)
+    keys = {"general.architecture": architecture}
+    assert template(later, Metadata(keys | {"tokenizer.chat_template": "own"})) == "own"
+    assert not caplog.text
+    assert template(later, Metadata(keys)) == RENDERERS["qwen3.5"].template()
+    assert "approximate" in caplog.text

@@ -1,4 +1,4 @@
-"""What a chat does when nothing is said of reasoning, and when the model has no template."""
+"""Which template a chat gets, and what it is told when the caller says nothing of reasoning."""
 
 from contextlib import closing
 
@@ -57,3 +57,19 @@ def test_a_model_without_a_template_continues_the_text(name, tmp_path):
         roles = ["system", "user", "assistant", "user"]
         messages = [{"role": role, "content": text} for role, text in zip(roles, ["Notes.", "One", " two", " three"])]
         assert model.apply_template(messages) == "Notes.\n\nOne two three"
+
+
+def test_a_files_template_for_tools_is_used_when_there_are_any(tmp_path):
+    def lamp():
+        """Switch it."""
+
+    templates = {
+        "tokenizer.chat_template": "Plain {{ messages[-1].content }}",
+        "tokenizer.chat_template.tool_use": "Tools {{ messages[-1].content }}",
+    }
+    puna.edit(tiny("llama").gguf, tmp_path / "two.gguf", set=templates)
+    with puna.load(tmp_path / "two.gguf", threads=1) as model:
+        assert model.apply_template("Hi", tools=[]) == "Plain Hi"
+        assert model.apply_template("Hi", tools=[lamp]).startswith("Tools ")
+    with puna.load(tmp_path / "two.gguf", threads=1, chat_template="Given {{ messages[-1].content }}") as model:
+        assert model.apply_template("Hi", tools=[lamp]).startswith("Given ")

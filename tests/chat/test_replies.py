@@ -77,7 +77,7 @@ SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in TEMPLATES} | 
     ),
     **{
         name: RENDERERS[name].template()
-        for name in ("qwen3.5", "qwen3-coder", "gemma4", "functiongemma", "deepseek3.1", "olmo3")
+        for name in ("qwen3.8", "gemma4-large", "functiongemma", "deepseek3.1", "cogito", "olmo3", "glm-ocr")
     },
     "chatml": NAMED["chatml"].template(),
     "gemma": NAMED["gemma"].template(),

@@ -41,9 +41,12 @@ class Prompts:
     ) -> None:
         config = model.config
         self.tokenizer, self.context, self.task, self.pooling = tokenizer, context, model.task, model.pooling
-        self._source = chat_template or config.metadata.text("tokenizer.chat_template", None)
+        own = config.metadata.text("tokenizer.chat_template", None)
+        self._source = chat_template or own
+        # Command R and Hermes have a second template for requests with tools.
+        self._tool_source = config.metadata.text("tokenizer.chat_template.tool_use", "") if self._source == own else ""
         self._opening, self.diffusion, self.kv_type = opening, model.diffusion, model.layout.kv_type
-        self._format: ChatFormat | None = None
+        self._formats: dict[str, ChatFormat] = {}  # by source
         stated = config.metadata.text("tokenizer.chat_template.rerank", None) if self.task is Task.RERANK else None
         self.framing = model.framing or (Framing(stated) if stated else None)
         self.width = model.encoder.result.width if model.encoder and model.encoder.result else 0  # of an embedding
@@ -114,13 +117,13 @@ class Prompts:
         self, messages: Messages, options: "ChatOptions", constraint: "Constraint | None"
     ) -> "tuple[Exchange, Text]":
         messages, options, attached = self._with_images(messages, options)
-        exchange = self.format().exchange(messages, options, constraint, marks=self._wants_marks)
+        exchange = self.format(options).exchange(messages, options, constraint, marks=self._wants_marks)
         return exchange, self._conversation(exchange.prompt, attached)
 
     def opened(self, messages: Messages, options: "ChatOptions") -> "Prompt":
         """The prompt that `exchange` would give, whether or not it fits."""
         messages, options, attached = self._with_images(messages, options)
-        prompt = self.format().opened(messages, options)
+        prompt = self.format(options).opened(messages, options)
         return replace(prompt, tokens=attached.placed(prompt.tokens, self.tokenizer)[0])
 
     def _with_images(self, messages: Messages, options: "ChatOptions") -> "tuple[Messages, ChatOptions, Attached]":
@@ -149,26 +152,28 @@ class Prompts:
             with suppress(PunaError):
                 self.format()
 
-    def format(self) -> "ChatFormat":
+    def format(self, options: "ChatOptions | None" = None) -> "ChatFormat":
         from puna.chat import ChatTemplate
         from puna.chat.named import CONTINUATION
 
         self.require(Task.GENERATE)
+        has_tools = options is not None and isinstance(options.tools, Sequence) and len(options.tools) > 0
+        source = (self._tool_source if has_tools else "") or self._source or CONTINUATION
         with self._lock:
             if self._closed:
                 refuse_closed()
-            if not self._format:
-                template = ChatTemplate(self._source or CONTINUATION, self.tokenizer)
+            if source not in self._formats:
+                template = ChatTemplate(source, self.tokenizer)
                 from puna.chat.format import ChatFormat  # only now, while that process starts
 
-                self._format = ChatFormat(template, self._opening)
-            return self._format
+                self._formats[source] = ChatFormat(template, self._opening)
+            return self._formats[source]
 
     def close(self) -> None:
         with self._lock:
             self._closed, self.sketch = True, None  # the sketch holds the files
-        if self._format:
-            self._format.template.close()
+        for each in self._formats.values():
+            each.template.close()
 
     def _conversation(self, prompt: "Prompt", attached: Attached) -> Text:
         # With no template to write it, an encoder's text gets its closing token here, as it does in `generate`.

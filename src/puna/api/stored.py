@@ -14,6 +14,9 @@ from puna.store import Source, parameters
 
 log = logging.getLogger(__name__)
 
+# A model that names a renderer was trained to chat, so continuing the bare text would only give nonsense.
+_NO_RENDERER = "{{ raise_exception('puna lacks the renderer that the model names; give it a chat_template') }}"
+
 
 def settings(source: Source, metadata: Metadata, given: dict[str, Any]) -> dict[str, Any]:
     stated = parameters.settings(source.parameters)
@@ -76,12 +79,14 @@ def template(source: Source, metadata: Metadata) -> str | None:
     if not (source.template or source.renderer or source.parser):
         return None
 
-    from puna.chat.renderers import stored_template
+    from puna.chat.renderers import RENDERERS, stored_template
 
     found = stored_template(source.template, source.renderer, source.parser, metadata)
-    if source.renderer and not found:
-        log.warning("puna lacks the model's renderer, %r, so chatting needs a chat_template", source.renderer[:80])
-    return found or None
+    if not source.renderer or source.renderer in RENDERERS or metadata.text("tokenizer.chat_template", ""):
+        return found or None
+    outcome = "its prompts are approximate, above all with tools" if found else "chatting needs a chat_template"
+    log.warning("puna lacks the model's renderer, %r, so %s", source.renderer[:80], outcome)
+    return found or _NO_RENDERER
 
 
 def opening(source: Source) -> list[dict[str, Any]]:

@@ -1,10 +1,11 @@
 """Chat templates by name or by path, for model files that have none."""
 
+import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from puna import gotemplate
-from puna.chat.styles import Style
 from puna.errors import RequestError
 from puna.files import read_user_text
 
@@ -12,12 +13,33 @@ from puna.files import read_user_text
 CONTINUATION = gotemplate.MARK + "{{ .Prompt }}"
 
 
-def _style(user: str, assistant: str, system: str | None = None) -> Style:
-    return Style(user=user, assistant=assistant, system=system)
+@dataclass(frozen=True)
+class Style:
+    """The form of each role's turn, in which {} stands for the message."""
+
+    user: str
+    assistant: str
+    system: str | None = None
+
+    def template(self) -> str:
+        forms = {"user": self.user, "assistant": self.assistant, "system": self.system}
+        turns = "".join(_turn(role, form) for role, form in forms.items() if form)
+        # A space that would end the prompt is left for the model, whose tokens begin with theirs.
+        opening = _literal(self.assistant.partition("{}")[0].rstrip(" "))
+        return f"{{% for message in messages %}}{turns}{{% endfor %}}{{{{ {opening} if add_generation_prompt }}}}"
+
+
+def _turn(role: str, form: str) -> str:
+    before, _, after = map(_literal, form.partition("{}"))
+    return f"{{{{ {before} ~ message.content ~ {after} if message.role == '{role}' }}}}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _by_role(form: str) -> Style:
-    return _style(*(form.replace("ROLE", role) for role in ("user", "assistant", "system")))
+    return Style(*(form.replace("ROLE", role) for role in ("user", "assistant", "system")))
 
 
 def _cohere(role: str) -> str:
@@ -27,21 +49,21 @@ def _cohere(role: str) -> str:
 _GROK = "{}<|separator|>\n\n"
 NAMED = {
     "chatml": _by_role("<|im_start|>ROLE\n{}<|im_end|>\n"),
-    "command-r": _style(_cohere("USER"), _cohere("CHATBOT"), _cohere("SYSTEM")),
-    "deepseek3": _style("<｜User｜>{}", "<｜Assistant｜>{}<｜end▁of▁sentence｜>", "{}\n\n"),
-    "gemma": _style("<start_of_turn>user\n{}<end_of_turn>\n", "<start_of_turn>model\n{}<end_of_turn>\n"),
+    "command-r": Style(_cohere("USER"), _cohere("CHATBOT"), _cohere("SYSTEM")),
+    "deepseek3": Style("<｜User｜>{}", "<｜Assistant｜>{}<｜end▁of▁sentence｜>", "{}\n\n"),
+    "gemma": Style("<start_of_turn>user\n{}<end_of_turn>\n", "<start_of_turn>model\n{}<end_of_turn>\n"),
     "granite": _by_role("<|start_of_role|>ROLE<|end_of_role|>{}<|end_of_text|>\n"),
-    "grok-2": _style(f"Human: {_GROK}", f"Assistant: {_GROK}", f"System: {_GROK}"),
-    "llama2": _style("[INST] {} [/INST]", " {}</s>"),
+    "grok-2": Style(f"Human: {_GROK}", f"Assistant: {_GROK}", f"System: {_GROK}"),
+    "llama2": Style("[INST] {} [/INST]", " {}</s>"),
     "llama3": _by_role("<|start_header_id|>ROLE<|end_header_id|>\n\n{}<|eot_id|>"),
     "llama4": _by_role("<|header_start|>ROLE<|header_end|>\n\n{}<|eot|>"),
-    "mistral": _style("[INST] {}[/INST]", " {}</s>"),
-    "mistral-v7": _style("[INST] {}[/INST]", " {}</s>", "[SYSTEM_PROMPT] {}[/SYSTEM_PROMPT]"),
-    "mistral-v7-tekken": _style("[INST]{}[/INST]", "{}</s>", "[SYSTEM_PROMPT]{}[/SYSTEM_PROMPT]"),
+    "mistral": Style("[INST] {}[/INST]", " {}</s>"),
+    "mistral-v7": Style("[INST] {}[/INST]", " {}</s>", "[SYSTEM_PROMPT] {}[/SYSTEM_PROMPT]"),
+    "mistral-v7-tekken": Style("[INST]{}[/INST]", "{}</s>", "[SYSTEM_PROMPT]{}[/SYSTEM_PROMPT]"),
     "phi3": _by_role("<|ROLE|>\n{}<|end|>\n"),
     "phi4": _by_role("<|im_start|>ROLE<|im_sep|>{}<|im_end|>"),
-    "rwkv-world": _style("User: {}\n\n", "Assistant: {}\n\n", "System: {}\n\n"),
-    "vicuna": _style("USER: {}\n", "ASSISTANT: {}</s>\n", "{}\n\n"),
+    "rwkv-world": Style("User: {}\n\n", "Assistant: {}\n\n", "System: {}\n\n"),
+    "vicuna": Style("USER: {}\n", "ASSISTANT: {}</s>\n", "{}\n\n"),
     "zephyr": _by_role("<|ROLE|>\n{}</s>\n"),
 }
 
