@@ -1,6 +1,7 @@
 """Finding, planning and loading models."""
 
 import gc
+import logging
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,9 +22,11 @@ from puna.engine.loading import load_scheduler, start
 from puna.engine.options import checked
 from puna.engine.preparing import Prepared, prepare
 from puna.engine.settings import Settings
-from puna.errors import RequestError
+from puna.errors import PunaError, RequestError
 from puna.store import Source, resolve
 from puna.tools.arguments import checking_arguments
+
+log = logging.getLogger("puna")
 
 Name = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
@@ -45,14 +48,28 @@ def _prepare(
     file = gguf.read(source.path)
     settings = stored.settings(source, file.metadata, settings)
     chosen = checked({**settings, "kv_type": settings["kv_type"].lower()}, Settings, "setting")
-    if draft is None and chosen.speculate:
-        draft = source.draft
     if projector is None:
         seeing = optional_projector(file, source.projectors, chosen.image_tokens)
     else:
         seeing = find_projector(file, [Path(os.path.expanduser(projector))], chosen.image_tokens)
     files = list(map(opened, adapters))
-    return prepare(file, None if draft is None else gguf.read(_resolve(draft, progress).path), chosen, seeing, files)
+    with_draft = partial(prepare, file, settings=chosen, projector=seeing, adapters=files)
+    if draft is not None:
+        return with_draft(gguf.read(_resolve(draft, progress).path))
+    return _with_optional_draft(with_draft, source.draft if chosen.speculate else None)
+
+
+def _with_optional_draft(with_draft: Callable[[gguf.ModelFile | None], Prepared], draft: Path | None) -> Prepared:
+    """A draft changes no answer, so one that only came with the model is left out if it cannot be used."""
+    if draft is None:
+        return with_draft(None)
+    try:
+        return with_draft(gguf.read(draft))
+    except PunaError as error:
+        reason = str(error)
+    prepared = with_draft(None)  # If the fault was the model's own, this raises it.
+    log.warning("the model runs without the draft that came with it: %s", reason)
+    return prepared
 
 
 def portable(source: S, settings: dict[str, Any]) -> tuple[S, dict[str, Any], list[Path]]:
@@ -67,7 +84,7 @@ def portable(source: S, settings: dict[str, Any]) -> tuple[S, dict[str, Any], li
     source = replace(
         source,
         path=source.path.absolute(),
-        draft=source.draft and source.draft.absolute(),
+        draft=source.draft.absolute() if source.draft and source.draft.exists() else None,
         adapters=[path.absolute() for path in source.adapters],
         projectors=[path.absolute() for path in source.projectors],
     )

@@ -22,7 +22,7 @@ class Converter(NamedTuple):
     rewrite: Rewrite
 
 
-_REMEDY = "upgrade puna, or choose a model of a family in its docs/families.md"
+_REMEDY = "upgrade puna, or choose a family in its docs/families.md, such as llama"
 
 _families: dict[str, Forward] = {}
 _converters: dict[str, Converter] = {}

@@ -113,7 +113,12 @@ def _sources(written: list[str], folder: Path) -> list[Path | str]:
     """The paths and models' names that some lines state. A split model counts once, whichever shards they name."""
     from puna.store.making import first_shard
 
-    found = [each for source in written for each in _matches(source, folder) or [_path(source, folder) or source]]
+    found: list[Path | str] = []
+    for source in written:
+        if matches := _matches(source, folder):
+            found += matches
+        else:
+            found.append(_path(source, folder) or source)
     return list(dict.fromkeys(first_shard(each) if isinstance(each, Path) else each for each in found))
 
 

@@ -27,7 +27,9 @@ _SECONDS_BEFORE_RECONNECTING = 0.5
 
 
 class RemoteFile(Protocol):
-    parallel: bool  # whether several connections would help, which is known after the first read
+    @property
+    def parallel(self) -> bool:
+        """Whether several connections would help, which is known after the first read."""
 
     def read(self, start: int, end: int) -> Generator[bytes, None, None]:
         """The bytes from `start`, which may stop before `end` or run past it."""

@@ -1,0 +1,33 @@
+"""What a stored model states and puna cannot meet is left out, and the user is told."""
+
+import pytest
+from support.tiny import tiny
+
+import puna
+from puna.store import Source
+
+DRAFTS = {
+    "unknown architecture": lambda data: data.replace(b"llama", b"novel"),
+    "damaged": lambda data: data[:-100],
+    "not a GGUF file": lambda data: b"safetensors",
+    "another vocabulary": lambda data: data.replace(b"<|im_start|>", b"<|im_other|>"),
+    "must both be decoders": lambda data: tiny("bert").gguf.read_bytes(),
+}
+
+
+@pytest.mark.parametrize("cause", DRAFTS)
+def test_a_draft_that_cannot_run_is_left_out_unless_it_was_named(tmp_path, caplog, cause):
+    path = tiny("llama").gguf
+    draft = tmp_path / "draft.gguf"
+    draft.write_bytes(DRAFTS[cause](path.read_bytes()))
+    assert puna.fit(Source(path=path, draft=draft)).weights == puna.fit(path).weights
+    assert "without the draft" in caplog.text and cause in caplog.text
+    with pytest.raises(puna.PunaError, match=cause):
+        puna.fit(path, draft=draft)
+
+
+def test_the_models_own_fault_is_not_blamed_on_its_draft(caplog):
+    stored = Source(path=tiny("llama").gguf, draft=tiny("llama").gguf)
+    with pytest.raises(puna.RequestError, match="trained on"):
+        puna.fit(stored, context=10**6)
+    assert not caplog.text
