@@ -160,4 +160,4 @@ def test_run_cuts_as_ollama_does_and_says_so(limited):
         < 1e-3
     )
     assert f"cut to {LIMIT} tokens" in err
-    assert str(LIMIT) in puna_here("run", limited, LONG, "--truncate=false", status=1)
+    assert str(LIMIT) in puna_command("run", limited, LONG, "--truncate=false", status=1)[1]
