@@ -120,7 +120,7 @@ def structure_flags() -> list[click.Option]:
         ),
         flag("--tool-choice", "auto, none, required or a tool's name. [auto]"),
         flag("--parallel-tool-calls/--no-parallel-tool-calls", "Allow several calls in a reply. [on]"),
-        flag("--reasoning/--no-reasoning", "Whether the model reasons first. [as its template has it]"),
+        flag("--reasoning/--no-reasoning", "Whether the model reasons first. [if it can]"),
         flag("--reasoning-budget", "The most tokens of reasoning.", type=int),
         flag("--reasoning-message", "Ends reasoning that has spent its budget."),
         flag("--template-variables", "An object of values for the chat template.", type=_json, metavar="JSON|@FILE"),
