@@ -1,7 +1,8 @@
 """Back ends run graphs. None of them knows which model a graph came from."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+import threading
+from collections.abc import Generator, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,21 @@ class Memory(NamedTuple):
 class Program(Protocol):
     def run(self) -> NDArray[np.float32]:
         """Do the step as it now stands. The graph's result has a row for each output, and lasts until the next run."""
+
+
+@runtime_checkable
+class Pausable(Protocol):
+    """A program that can stop in mid-step, while others run."""
+
+    def slices(self, parts: int) -> Generator[None, None, NDArray[np.float32]]:
+        """`run`, pausing after each of so many parts of each phase."""
+
+
+@runtime_checkable
+class Concurrent(Protocol):
+    """A back end with which one thread may compile while another runs programs."""
+
+    compiler_lock: threading.Lock
 
 
 class Backend(Protocol):

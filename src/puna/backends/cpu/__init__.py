@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 from typing import Any
 
 from puna.backends import Memory
@@ -46,8 +47,13 @@ class CpuBackend:
         self._workers = Workers(self._library, threads)
         self._weights = WeightStore(self._library, self._workers, mapped)
         self._shared_arena = functools.cache(Reserved)
+        self.compiler_lock = threading.Lock()
 
     def compile(self, graph: Graph, step: Step, memory: Memory) -> CpuProgram:
+        with self.compiler_lock:
+            return self._compile(graph, step, memory)
+
+    def _compile(self, graph: Graph, step: Step, memory: Memory) -> CpuProgram:
         self._weights.load(graph.tensors)
         to, results = Lowering(self._weights, step, memory), dict[Value | None, Any]({None: None})
         for to.value in graph.values:

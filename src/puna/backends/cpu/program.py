@@ -1,8 +1,9 @@
 """Schedule kernel calls into phases, place their buffers, and write the command table."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
+from itertools import groupby, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,11 @@ class Job:
     times: int
     weights: NDArray[np.uint8] | None = None  # that its tiles read in order
     calls: list[Call] = field(default_factory=list)
+
+    @property
+    def tiles(self) -> int:
+        """In the step that is running, once the earlier phases have."""
+        return -(-int(self.count[0]) >> self.grain) * self.times
 
 
 class Schedule:
@@ -139,6 +145,18 @@ class CpuProgram:
 
     def run(self) -> NDArray[np.float32]:
         self._workers.run(*self._table)
+        return self._result
+
+    def slices(self, parts: int) -> Generator[None, None, NDArray[np.float32]]:
+        """No tile needs another of its phase, nor what a thread left in an earlier one, so a pause changes no bit."""
+        for phase, jobs in groupby(sorted(self.schedule.jobs, key=lambda job: job.phase), lambda job: job.phase):
+            tiles = sum(job.tiles for job in jobs)
+            table = self._phases[phase : phase + 1].copy()
+            for first, end in pairwise(sorted({tiles * part // parts for part in range(parts + 1)})):
+                table["first"] = first
+                table["last"] = tiles - end
+                self._workers.run(table.ctypes.data, 1)
+                yield
         return self._result
 
 

@@ -35,8 +35,9 @@ from puna.kernels.language import (
 from puna.kernels.values import Pointer, Record, Records, Value, Var
 from puna.system import usable_cores
 
-# `weights` and `weight_bytes` are what the next phase that reads any will read.
-PHASE = np.dtype([(name, "i8") for name in ("jobs", "count", "weights", "weight_bytes")])
+# `weights` and `weight_bytes` are what the next phase that reads any will read. A slice of a phase leaves
+# out its `first` tiles and its `last` ones.
+PHASE = np.dtype([(name, "i8") for name in ("jobs", "count", "weights", "weight_bytes", "first", "last")])
 # A job has ceil(*count / 2**grain) * times tiles. Its calls are pairs of a kernel and the address of its arguments.
 JOB = np.dtype([(name, "i8") for name in ("count", "grain", "times", "calls", "length")])
 
@@ -108,7 +109,7 @@ class _Range:
         return compare_and_swap(self._place, self._word, word) == self._word
 
 
-def _work(shared: Pointer, phase: Value, jobs: Records, tiles: Value, thread: Value) -> None:
+def _work(shared: Pointer, phase: Value, jobs: Records, first: Value, tiles: Value, thread: Value) -> None:
     """Returns when no tile is left to take."""
     finished, distance = Var(0), Var(0)
     with forever():
@@ -116,7 +117,7 @@ def _work(shared: Pointer, phase: Value, jobs: Records, tiles: Value, thread: Va
         theirs = _Range(shared, phase, tiles, (thread + distance) % shared[_THREADS])
         left, own = theirs.next < theirs.end, distance == 0
         with when(left & own), when(theirs.become(theirs.next + 1, theirs.end)):
-            _run_tile(jobs, theirs.next, thread)
+            _run_tile(jobs, first + theirs.next, thread)
             finished += 1
         middle = (theirs.next + theirs.end) // 2
         with when(left & ~own), when(theirs.become(theirs.next, middle)):
@@ -156,7 +157,8 @@ def _walk(target: Target, shared: Pointer, thread: Value) -> None:
         jobs, tiles = Records(_pointer(phases[p].jobs).op, JOB), Var(0)
         for j in loop(phases[p].count):
             tiles += _tiles(jobs[j])
-        _work(shared, p, jobs, tiles.get(), thread)
+        tiles -= phases[p].first + phases[p].last
+        _work(shared, p, jobs, phases[p].first, tiles.get(), thread)
         goal += tiles
         prefetcher.aim(phases[p], thread, shared[_THREADS])
         _wait(shared, lambda: atomic_load(shared + _DONE) >= goal, prefetcher.spin)
@@ -233,16 +235,18 @@ class Workers:
         self._lead = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(library.address(_lead()))
         follow = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2)(library.address(_follow()))
         self._signal = _Signal()
+        self._turn = threading.Lock()  # a compiler's thread repacks weights between two steps
         forks.finalize(self, self._signal.close)
         for thread in range(1, threads):
             arguments = self._signal, follow, self._shared, thread
             threading.Thread(target=_serve, args=arguments, name=f"puna worker {thread}", daemon=True).start()
 
     def run(self, table: int, phases: int) -> None:
-        with self._signal:
-            self._signal.running = True
-            self._signal.notify_all()
-        try:
-            self._lead(self._address, table, phases)
-        finally:
-            self._signal.running = False
+        with self._turn:
+            with self._signal:
+                self._signal.running = True
+                self._signal.notify_all()
+            try:
+                self._lead(self._address, table, phases)
+            finally:
+                self._signal.running = False
