@@ -84,7 +84,8 @@ def test_after_a_cache_hit(name, kv_type, options):
     later = [PROMPT] if name == "t5" else [PROMPT, PROMPT + first.tokens + [7], PROMPT[:-1] + ids(9, seed=1)]
     for prompt in later:
         reply = engine.generate(prompt, **options)
-        assert reply.usage.cached_tokens >= len(PROMPT) - 1
+        whole = prompt[: len(PROMPT)] == PROMPT  # otherwise only whole blocks are shared
+        assert reply.usage.cached_tokens >= (len(PROMPT) - 1 if whole else len(PROMPT) // 16 * 16)
         assert bits(reply) == alone(name, prompt, kv_type, **options)
 
 

@@ -36,7 +36,7 @@ def test_simultaneous_requests_share_a_prefix(name):
     engine = Stepper(long(name).gguf)
     calls = [engine.submit(ids(300) + [100 + i] * 100) for i in range(4)]
     engine.finish()
-    assert [call.reply.usage.cached_tokens for call in calls] == [0, 300, 300, 300]
+    assert [call.reply.usage.cached_tokens for call in calls] == [0, 288, 288, 288]
 
 
 def test_windowed_layers_keep_only_their_window():
@@ -70,8 +70,9 @@ def test_cancelling_frees_the_work_within_a_step(name, steps):
     for _ in range(steps):
         engine.scheduler.step()
     call.ticket.cancelled = True
+    ran = len(engine.steps)
     engine.scheduler.step()
-    assert engine.scheduler.idle and len(engine.steps) == steps and engine.store.used_bytes == 0
+    assert engine.scheduler.idle and len(engine.steps) == ran and engine.store.used_bytes == 0
 
 
 def test_a_request_that_fails_leaves_the_others_alone():

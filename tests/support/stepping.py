@@ -15,6 +15,7 @@ from puna.engine.loading import load_scheduler
 from puna.engine.messages import Generate
 from puna.engine.options import parse_options
 from puna.engine.preparing import prepare
+from puna.engine.sampler import Tables
 from puna.engine.settings import Settings
 from puna.text import Tokenizer
 
@@ -70,14 +71,35 @@ class Stepper:
     def tokens_drafted(self):
         return sum(len(run.draft) for runs in self.steps for run in runs)
 
-    def submit(self, prompt, images=None, **given):
+    def submit(self, prompt, images=None, salt="", group=None, **given):
         tokenizer, events = self.prompts.tokenizer, []
         defaults = {"max_tokens": 12, "seed": 1, "logprobs": 3, "ignore_eos": True}
-        options, ticket = parse_options(given, defaults, tokenizer.size), Ticket(events.append, self.blend)
+        options = parse_options(given, defaults, tokenizer.size)
+        ticket = Ticket(events.append, self.blend, salt, group)
+        tables = Tables.of(options, tokenizer)
         request = Generate(self.prompts.completion(prompt, images), options, continues=True)
-        jobs = [Generation(ticket, request, options.seed, i, tokenizer, self.runner.context) for i in range(options.n)]
+        jobs = [
+            Generation(ticket, request, tables, options.seed, i, tokenizer, self.runner.context)
+            for i in range(options.n)
+        ]
         self.scheduler.add(ticket, jobs)
         return Call(ticket, events)
+
+    def add(self, make):
+        """A request of another kind, whose one job `make` gives for a ticket."""
+        events = []
+        ticket = Ticket(events.append, self.blend)
+        self.scheduler.add(ticket, [make(ticket)])
+        return Call(ticket, events)
+
+    def take_single_slices(self):
+        """Give a task one slice a step, however little time that takes."""
+        self.scheduler.tasks._seconds = 0
+        self.scheduler.tasks.keep_pace = lambda seconds: None
+
+    def step(self, count=1):
+        for _ in range(count):
+            self.scheduler.step()
 
     def finish(self):
         for _ in range(20_000):

@@ -23,7 +23,7 @@ class Watched(Stepper):
 
         def counted(*arguments):
             self.views += 1
-            encode(*arguments)
+            return encode(*arguments)
 
         self.runner.viewer.encode_next_view = counted
 

@@ -15,6 +15,7 @@ from puna.cluster import patches
 from puna.cluster.nodes import Seat, on
 from puna.cluster.splitting import Preparing, check_context, split
 from puna.cluster.stage import Change, Stage
+from puna.engine.costs import Costs
 from puna.engine.drafting import Speculator
 from puna.engine.jobs import Job
 from puna.engine.loading import open_backend
@@ -60,6 +61,7 @@ class Pipeline:
         backend = open_backend(prepared.settings, mapped=False)  # for images
         self._runner = runner = Runner(replace(model, decoder=None), backend, plan.context, plan.cache_budget)
         runner.step_tokens = _STEP_TOKENS
+        runner.costs = Costs(model.decoder)
         self._changes: list[Change] = []
         pools = [_Ledger(size, plan.cache_budget, i, self._changes) for i, size in enumerate(piece_bytes(model.layout))]
         runner.store.pools, runner.store.slots = list(pools[:-1]), pools[-1]
@@ -113,9 +115,13 @@ class _Overlapping(Scheduler):
     def _flying(self, job: Job) -> bool:
         return any(job in flight.runs for flight in self._flights)
 
-    def _decode(self, ready: list[Job]) -> None:
-        if not (len(self._flights) < self._depth and self._launch(ready)) and self._flights:
-            self._land(self._flights.popleft())
+    def _decode(self, ready: list[Job], runner: Runner) -> bool:
+        if len(self._flights) < self._depth and self._launch(ready):
+            return True
+        if not self._flights:
+            return False
+        self._land(self._flights.popleft())
+        return True
 
     def _launch(self, ready: list[Job]) -> bool:
         """The jobs that decode are dealt evenly among the steps in flight."""
@@ -126,20 +132,20 @@ class _Overlapping(Scheduler):
             return False
         awaited = {job: run for job, run in runs.items() if run.outputs}
         self._flights.append(_Flight(self._pipeline.launch(list(runs.values())), awaited, time.perf_counter()))
-        self._take({job: run for job, run in runs.items() if not run.outputs}, _NO_RESULTS)
+        self._take({job: run for job, run in runs.items() if not run.outputs}, _NO_RESULTS, self.runner)
         return True
 
     def _land(self, flight: _Flight) -> None:
         results = self._pipeline.land(flight.launched)
         self._observe(flight.runs, time.perf_counter() - flight.began)
-        self._take(flight.runs, results)
+        self._take(flight.runs, results, self.runner)
 
     def _retire(self, job: Job) -> None:
         """One that was cancelled waits for its step, so that its state is whole when it is remembered."""
         if not self._flying(job):
             super()._retire(job)
 
-    def _release(self, job: Job) -> None:
+    def _drop_work(self, job: Job) -> None:
         for flight in self._flights:
             flight.runs.pop(job, None)
-        super()._release(job)
+        super()._drop_work(job)

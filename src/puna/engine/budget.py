@@ -80,11 +80,10 @@ def _scratch(graph: Graph, tokens: int, outputs: int) -> int:
 
 
 def scratch_bytes(models: list[Traced], context: int) -> int:
-    sizes = [
-        (g, capacity(m, context), MAX_RUNS if g is m.decoder or g is m.blind else capacity(m, context))
-        for m in models
-        for g in m.graphs
-    ]
+    steps = [(m, capacity(m, context)) for m in models]
+    # Short texts run beside a long one that is paused.
+    steps += [(m, STEP_TOKENS) for m in models if m.encoder and context > STEP_TOKENS]
+    sizes = [(g, size, MAX_RUNS if g is m.decoder or g is m.blind else size) for m, size in steps for g in m.graphs]
     supplied = sum(4 * capacity(m, context) * m.layout.supplied_width for m in models)
     return supplied + sum(_scratch(*size) for size in sizes)
 

@@ -14,7 +14,7 @@ from puna.engine.jobs import Generation, Ticket, alternatives, picked
 from puna.engine.messages import Generate, Logprob
 from puna.engine.options import Options
 from puna.engine.runner import Run, Runner
-from puna.engine.sampler import Sampler
+from puna.engine.sampler import Sampler, Tables
 from puna.errors import RequestError
 from puna.nn.batch import Diffusion
 from puna.text import Tokenizer
@@ -69,19 +69,26 @@ class Denoising(Generation):
     sampler: _Redrawing
 
     def __init__(
-        self, ticket: Ticket, request: Generate, seed: int, choice: int, tokenizer: Tokenizer, runner: Runner
+        self,
+        ticket: Ticket,
+        request: Generate,
+        tables: Tables,
+        seed: int,
+        choice: int,
+        tokenizer: Tokenizer,
+        runner: Runner,
     ) -> None:
         assert runner.model.diffusion
         self._model, options = runner.model.diffusion, request.options
         length = _USUAL_LENGTH if options.max_tokens is None else options.max_tokens
         context = min(runner.context, options.max_context or runner.context)
         length = min(length, context - len(request.prompt.tokens))
-        biases = options.logit_bias | {self._model.mask: -math.inf}
-        options = msgspec.structs.replace(options, max_tokens=length, cache=False, logit_bias=biases)
-        super().__init__(ticket, replace(request, options=options), seed, choice, tokenizer, context)
+        tables = tables.without(self._model.mask)
+        options = msgspec.structs.replace(options, max_tokens=length, cache=False)
+        super().__init__(ticket, replace(request, options=options), tables, seed, choice, tokenizer, context)
         self._reports = options.logprobs is not None
         options = msgspec.structs.replace(options, logprobs=options.logprobs or 0)  # they say which picks are surest
-        self.sampler = _Redrawing(options, seed, choice, self.tokens, tokenizer)
+        self.sampler = _Redrawing(options, tables, seed, choice, self.tokens, tokenizer)
         self.source = self.tokens + [self._model.mask] * length
         block = options.block_length or self._model.block_length or max(1, length)
         self._steps = deque(schedule(length, options.steps or length, block, self._model.timed))

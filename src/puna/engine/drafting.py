@@ -5,6 +5,7 @@ import time
 from bisect import bisect_right
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +16,11 @@ from puna.engine.runner import Run, Runner
 from puna.engine.sampler import DraftSampler
 from puna.graph.step import NONE
 from puna.models.trace import LONGEST_MODEL_DRAFT
-from puna.state.store import Sequence
+from puna.state.store import Sequence, scope_of
 
 _LONGEST_DRAFT = 23
 _MOST_UNREAD = 64  # hidden states that may wait for a drafting head
+_MOST_INDEXED = 32768  # tokens in one step
 _KNOTS = (1, 2, 4, 8, 16, 32, 64, 128, 1024)
 
 
@@ -76,6 +78,7 @@ class ModelDrafter:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._cost, self._size = runner, CostCurve(), runner.model.config.vocabulary
         self._shadows: dict[Job, _Shadow] = {}
+        runner.store.block = 1  # it reuses no more of a prompt than the main model did, so it gives nothing more away
 
     def rate(self, job: Generation) -> float:
         return self._shadow(job).rate
@@ -117,13 +120,13 @@ class ModelDrafter:
     def release(self, job: Job) -> None:
         if shadow := self._shadows.pop(job, None):
             if job.uses_cache:
-                self._runner.store.remember(shadow.sequence, [], shadow.tokens[: shadow.sequence.length])
+                self._runner.store.remember(shadow.sequence, _scope(job), shadow.tokens[: shadow.sequence.length])
             self._runner.store.release(shadow.sequence)
 
     def _shadow(self, job: Generation) -> _Shadow:
         if job not in self._shadows:
             tokens = self._tokens_after(job, 0)
-            sequence = self._runner.store.match([], tokens[:-1] if job.uses_cache else [])
+            sequence = self._runner.store.match(_scope(job), tokens[:-1], job.cached if job.uses_cache else 0)
             self._shadows[job] = _Shadow(sequence, DraftSampler(job.sampler, self._shift), tokens)
         shadow = self._shadows[job]
         shadow.tokens += self._tokens_after(job, len(shadow.tokens))
@@ -226,16 +229,16 @@ class Speculator:
         # The length of the draft model's last draft, and how many drafted tokens the job had kept before it.
         self._offered: dict[Generation, tuple[int, int]] = {}
 
-    def propose(self, jobs: list[Generation]) -> dict[Job, list[int]]:
-        """Drafts for some of the jobs of a step that only decodes."""
-        open_ = [job for job in jobs if job.sampler.allows_drafts and _room_of(job)]
+    def propose(self, jobs: list[Generation], most: float) -> dict[Job, list[int]]:
+        """Drafts of up to `most` tokens in all, for some of the jobs of a step that only decodes."""
+        open_ = _few_to_index([job for job in jobs if job.sampler.allows_drafts and _room_of(job)])
         guesses = {job: job.lookup.guess(_room_of(job)) for job in open_}
         if self._drafter:
             guesses |= self._from_model(self._drafter, guesses, len(jobs))
         offers = sorted(((chance, job) for job, some in guesses.items() for _, chance in some), key=lambda x: -x[0])
         # Take as many of the likeliest as give the most tokens a second.
         expected, taken, best = float(len(jobs)), 0, len(jobs) / self.cost(len(jobs))
-        for count, (chance, _) in enumerate(offers[: self._room - len(jobs)], 1):
+        for count, (chance, _) in enumerate(offers[: int(min(most, self._room - len(jobs)))], 1):
             expected += chance
             if (speed := expected / self.cost(len(jobs) + count)) > best:
                 taken, best = count, speed
@@ -274,6 +277,16 @@ class Speculator:
             for job in jobs
             if job in drafts
         }
+
+
+def _scope(job: Job) -> list[int]:
+    return scope_of(b"", job.ticket.salt, [])
+
+
+def _few_to_index(jobs: list[Generation]) -> list[Generation]:
+    """Indexing many long prompts would hold up a step, so some of those jobs get their first drafts later."""
+    before = accumulate((job.lookup.unindexed for job in jobs), initial=0)
+    return [job for job, count in zip(jobs, before) if count < _MOST_INDEXED or job.lookup.unindexed <= _MOST_UNREAD]
 
 
 def _room_of(job: Generation) -> int:

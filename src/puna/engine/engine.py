@@ -8,7 +8,7 @@ from itertools import repeat
 from typing import NoReturn, Protocol
 
 from puna.engine.denoising import Denoising
-from puna.engine.jobs import Encoding, Generation, Job, Reading, Saving, Scoring, Ticket
+from puna.engine.jobs import Encoding, Generation, Job, Reading, Restoring, Saving, Scoring, Ticket
 from puna.engine.messages import (
     Activity,
     Encode,
@@ -21,14 +21,15 @@ from puna.engine.messages import (
     Save,
     Score,
     Text,
-    Usage,
 )
+from puna.engine.sampler import Tables
 from puna.engine.scheduler import Scheduler
 from puna.engine.watching import Watch
 from puna.errors import RequestError, UnsupportedError
-from puna.state import saved
 from puna.text import Tokenizer
 from puna.text.guide import Guide, Guides
+
+_JOBS_A_STEP = 128
 
 
 def refuse_closed() -> NoReturn:
@@ -59,6 +60,7 @@ class Engine:
         self._inbox: queue.SimpleQueue[tuple[Request, Ticket, list[Guide]] | None] = queue.SimpleQueue()
         self._lock, self._closed = threading.Lock(), False
         self._steps = 0
+        self._wake = scheduler.wake
         self._thread = threading.Thread(target=self._serve, name="puna engine", daemon=True)
         self._thread.start()
 
@@ -82,6 +84,7 @@ class Engine:
             if self._closed:
                 refuse_closed()
             self._inbox.put((request, ticket, guides))
+            self._wake.set()
 
     def activity(self) -> Activity:
         """It does not wait for the engine's thread, so it also tells when that is stuck."""
@@ -111,8 +114,9 @@ class Engine:
         self.fingerprint = refuse_closed
 
     def _receive(self) -> bool:
-        """Take in all requests, waiting for one if there is nothing to do. False once closed."""
-        while self._scheduler.idle or not self._inbox.empty():
+        """Take in a step's worth of requests, waiting for one if there is nothing to do. False once closed."""
+        received = 0
+        while self._scheduler.idle or (received < _JOBS_A_STEP and not self._inbox.empty()):
             if (message := self._inbox.get()) is None:
                 return False
             request, ticket, guides = message
@@ -121,6 +125,7 @@ class Engine:
                 if any(job.insets or job.values for job in jobs):  # their programs are made from the files on demand
                     self._files.check()
                 self._scheduler.add(ticket, jobs)
+                received += len(jobs)
             except Exception as error:
                 ticket.emit(error)
         return True
@@ -131,12 +136,15 @@ class Engine:
             case Generate(options=options):
                 seed = secrets.randbits(64) if options.seed is None else options.seed
                 choices = range(options.n) if request.written is None else request.written
+                tables = Tables.of(options, self._tokenizer)
                 if runner.model.diffusion:
                     if guides:
                         raise RequestError("a diffusion model cannot be held to a grammar; leave out what asks for one")
-                    return [Denoising(ticket, request, seed, i, self._tokenizer, runner) for i in choices]
+                    return [Denoising(ticket, request, tables, seed, i, self._tokenizer, runner) for i in choices]
                 return [
-                    Generation(ticket, request, seed, i, self._tokenizer, runner.context, guides[i] if guides else None)
+                    Generation(
+                        ticket, request, tables, seed, i, self._tokenizer, runner.context, guides[i] if guides else None
+                    )
                     for i in choices
                 ]
             case Score(text) if runner.model.diffusion:
@@ -160,6 +168,5 @@ class Engine:
                 return []
             case Save(text):
                 return [Saving(ticket, text)]
-            case Restore(path, arrays):
-                ticket.emit(Usage(saved.restore(path, arrays, runner.store, runner.context, ticket.blend.digest)))
-                return []
+            case Restore():
+                return [Restoring(ticket, request)]

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from puna.backends import Backend, Memory
 from puna.engine.budget import ENCODED_BYTES
 from puna.engine.messages import Inset, Picture
+from puna.engine.tasks import Need, Slices, awaiting, compiling, in_thread, run_in_slices
 from puna.errors import ModelFileError
 from puna.graph.layout import PAGE
 from puna.graph.step import NONE, TOKEN, Step
@@ -71,6 +73,10 @@ class Insets:
             keys[inset.start : end] = content_keys(inset.picture.digest, inset.first_row, end - inset.start)
         return keys
 
+    @property
+    def ends(self) -> list[int]:
+        return [inset.end for inset in self._insets]
+
     def within(self, start: int, end: int) -> list[Inset]:
         return [inset for inset in self._insets if inset.start < end and start < inset.end]
 
@@ -123,7 +129,7 @@ class _CompiledStage:
             table[0] = np.arange(count)
         self._program = backend.compile(stage.graph, self._step, Memory(pages, np.zeros((1, 0), np.float32)))
 
-    def run(self, inputs: Sequence[ArrayLike], windows: ArrayLike | None) -> Floats:
+    def run(self, inputs: Sequence[ArrayLike], windows: ArrayLike | None) -> Slices[Floats]:
         step, count, widths = self._step, len(np.asarray(inputs[0])), self._stage.widths
         lengths = np.asarray([count] if windows is None else windows)
         assert 0 < count <= step.capacity and lengths.sum() == count  # native code checks nothing
@@ -135,7 +141,7 @@ class _CompiledStage:
         tokens["span_start"], tokens["span_end"] = np.repeat(ends - lengths, lengths), np.repeat(ends, lengths)
         step.runs["length"][0], step.runs["slot"][0] = count, NONE
         step.token_count[0], step.output_count[0], step.run_count[0] = count, count, 1
-        return self._program.run()[:count]
+        return (yield from run_in_slices(self._program, count))[:count].copy()
 
 
 class Viewer:
@@ -146,28 +152,34 @@ class Viewer:
         self._stages: dict[Stage, _CompiledStage] = {}
         self._latest: OrderedDict[bytes, Encoded] = OrderedDict()
 
-    def missing(self, insets: Insets, start: int, end: int) -> Picture | None:
-        """Make a text hold just the images of these tokens, and return the first that is not yet encoded."""
+    def need(self, insets: Insets, start: int, end: int, salt: bytes) -> Need | None:
+        """Make a text hold just the images of these tokens. Returns the task for the first that is not yet encoded."""
         pictures = {inset.picture.digest: inset.picture for inset in insets.within(start, end)}
-        insets.held = {digest: insets.held.get(digest) or self._recall(p) for digest, p in pictures.items()}
-        return next((picture for digest, picture in pictures.items() if not insets.held[digest].ready), None)
+        insets.held = {digest: insets.held.get(digest) or self._recall(p, salt) for digest, p in pictures.items()}
+        for digest, encoded in insets.held.items():
+            if not encoded.ready:
+                return Need("viewer", encoded, partial(self.encode_next_view, pictures[digest], encoded))
+        return None
 
-    def encode_next_view(self, picture: Picture, encoded: Encoded) -> None:
-        rows = self._vision.encode(picture.views[encoded.views], self._compute)
+    def encode_next_view(self, picture: Picture, encoded: Encoded) -> Slices[None]:
+        """The family's own code runs in another thread, since it may have to decode the image again."""
+        view = encoded.views
+        rows = yield from in_thread(lambda compute: self._vision.encode(picture.views[view], compute), self._compute)
         end, last = encoded.filled + len(rows), encoded.views + 1 == len(picture.views)
         if rows.shape[1] != self._vision.width or end > picture.rows or last != (end == picture.rows):
             raise ModelFileError("the image encoder's results do not fit the model; use the projector made for it")
         encoded.rows[encoded.filled : end] = rows
         encoded.filled, encoded.views = end, encoded.views + 1
 
-    def _recall(self, picture: Picture) -> Encoded:
-        encoded = self._latest.pop(picture.digest, None) or Encoded(picture, self._vision.width)
+    def _recall(self, picture: Picture, salt: bytes) -> Encoded:
+        encoded = self._latest.pop(salt + picture.digest, None) or Encoded(picture, self._vision.width)
         while self._latest and sum(e.rows.nbytes for e in (*self._latest.values(), encoded)) > ENCODED_BYTES:
             self._latest.popitem(last=False)
-        self._latest[picture.digest] = encoded
+        self._latest[salt + picture.digest] = encoded
         return encoded
 
-    def _compute(self, stage: Stage, *inputs: ArrayLike, windows: ArrayLike | None = None) -> Floats:
+    def _compute(self, stage: Stage, *inputs: ArrayLike, windows: ArrayLike | None = None) -> Slices[Floats]:
         if stage not in self._stages:
-            self._stages[stage] = _CompiledStage(stage, self._backend)
-        return self._stages[stage].run(inputs, windows).copy()
+            make = partial(_CompiledStage, stage, self._backend)
+            self._stages[stage] = yield from awaiting(compiling(self._backend, make))
+        return (yield from self._stages[stage].run(inputs, windows))

@@ -2,40 +2,71 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from puna.engine.images import Insets
 from puna.engine.lookup import Lookup
-from puna.engine.messages import Blend, Event, FinishReason, Generate, Logprob, Piece, Rows, Score, State, Text, Usage
+from puna.engine.messages import (
+    Blend,
+    Event,
+    FinishReason,
+    Generate,
+    Logprob,
+    Piece,
+    Restore,
+    Rows,
+    Score,
+    State,
+    Text,
+    Usage,
+)
 from puna.engine.options import check_length
 from puna.engine.runner import Run, Runner
-from puna.engine.sampler import Sampler
+from puna.engine.sampler import Sampler, Tables
+from puna.engine.tasks import Need, Slices
 from puna.errors import RequestError
 from puna.graph.step import NONE
 from puna.graph.value import Value
 from puna.state import saved
-from puna.state.store import Sequence, scope_of
+from puna.state.store import Sequence, salt_digest, scope_of
+from puna.state.tree import Key
 from puna.text import TextStream, Tokenizer
 from puna.text.guide import Guide
 from puna.text.lines import LineLimits
 
 _SNAPSHOT_INTERVAL = 4096  # tokens between the states kept of a long prompt, where states cannot be cut
 _NEAR_END = 16
+_NO_INSETS = Insets(())
+_MOST_UNTAKEN = 2
+_STOPS_A_TOKEN = 32  # so many stop strings can cost as much to search as a token costs to prefill
 _READ_BYTES, _LEAST_READ = 256 << 20, 32  # of values in a step, and the tokens that it has all the same
 
 
 class Ticket:
-    """One request. Any thread may set `cancelled`."""
+    """One request. Any thread may set `cancelled`. Tickets with the same `group` have one share between them."""
 
-    def __init__(self, emit: Callable[[Event], None], blend: Blend | None = None) -> None:
-        self.emit, self.blend = emit, blend or Blend()
+    def __init__(
+        self, emit: Callable[[Event], None], blend: Blend | None = None, salt: str = "", group: int | None = None
+    ) -> None:
+        self.emit = emit
+        self.blend = blend or Blend()
+        self.salt = salt_digest(salt)
+        self.group: Hashable = object() if group is None else group
         self.cancelled = False
         self.waiting: deque[Job] = deque()
         self.unfinished = 0
+        self.delayed = 0  # steps that it has missed for want of memory
+        self.rows_sent = 0  # events with logits
+        self.rows_taken: int | None = None  # counted by a reader that wants the engine to keep to its pace
+
+    @property
+    def congested(self) -> bool:
+        return self.rows_taken is not None and self.rows_sent - self.rows_taken >= _MOST_UNTAKEN
 
 
 class Job:
@@ -45,30 +76,86 @@ class Job:
     uses_cache = True
     has_results = False  # whether it must run its last token itself
     values: tuple[Value, ...] = ()  # that it wants in place of the model's result
+    output_cost = 0.0  # of each of its results, beyond the model's own work; see `Costs`
+    served = 0  # the step in which it last ran
+    request_served = 0  # the last in which any job of its request had the encoder or a task
+    mid_pass = False  # the encoder is paused in its source
+    _key: Key | None = None
 
     def __init__(self, ticket: Ticket, text: Text) -> None:
-        self.ticket, self.tokens, self.source = ticket, list(text.tokens), text.source
+        self.ticket = ticket
+        self.tokens = list(text.tokens)
+        self.source = text.source
+        self.prompt_length = len(self.tokens)
         self.marks = {*text.marks, *range(_SNAPSHOT_INTERVAL, len(self.tokens), _SNAPSHOT_INTERVAL)}
-        self.insets = Insets(text.insets)
-        # All that its state depends on besides its tokens. Only jobs of the same scope share a prefix.
-        self.scope = scope_of(ticket.blend.digest, self.insets.keys(self.source))
+        self.insets = Insets(text.insets) if text.insets else _NO_INSETS
         self.cached: int | None = None
         self.follows: tuple[Job, int] | None = None  # it waits for that job to read that many tokens
+        self.awaited: set[int] = set()  # the lengths at which other requests will share its state
         self.finished = False
+
+    @cached_property
+    def scope(self) -> list[int]:
+        """All that its state depends on besides its tokens. Only jobs of the same scope share a prefix."""
+        return scope_of(self.ticket.blend.digest, self.ticket.salt, self.insets.keys(self.source))
+
+    @cached_property
+    def ends(self) -> set[int]:
+        """The lengths, besides whole blocks, up to which others may share its prompt."""
+        return {self.prompt_length, *self._message_ends(), *(() if self.source else self.insets.ends)}
+
+    def _message_ends(self) -> list[int]:
+        return []
 
     @property
     def unread(self) -> int:
         return len(self.tokens) - self.sequence.length
 
     @property
-    def progress(self) -> int:
-        """How much it has read, of its source and then of its tokens."""
-        return min(self.sequence.source_length, len(self.source)) + self.sequence.length
+    def unencoded(self) -> bool:
+        return self.mid_pass or len(self.source) > self.sequence.source_length
 
     @property
-    def reusable(self) -> list[int]:
-        """The keys of the tokens whose state may come from the cache."""
-        return self.keys(len(self.tokens) - self.has_results)
+    def streams(self) -> bool:
+        """Whether it has begun a reply, whose reader now waits for each token."""
+        return len(self.tokens) > self.prompt_length
+
+    @property
+    def progress(self) -> int:
+        """How much it has read, of its source and then of its tokens."""
+        return 0 if self.unencoded else len(self.source) + self.sequence.length
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may have their state from the cache."""
+        return len(self.tokens) - self.has_results
+
+    @property
+    def key(self) -> Key:
+        """The keys of all its tokens."""
+        if self._key is None or len(self._key) != len(self.tokens):
+            self._key = np.array(self.keys(len(self.tokens)), np.int64)
+        return self._key
+
+    def outputs_between(self, start: int, end: int) -> int:
+        """How many of these tokens need logits."""
+        return int(self.has_results and end == len(self.tokens))
+
+    def need(self, runner: Runner) -> Need | None:
+        """The task that must be done before its next step, if any."""
+        viewer = runner.viewer
+        if self.insets and viewer and (need := viewer.need(self.insets, *self._ahead(runner), self.ticket.salt)):
+            return need
+        return runner.need_for(self.values) if self.values and not self.mid_pass else None
+
+    def _ahead(self, runner: Runner) -> tuple[int, int]:
+        """The most that it can read in its next step, of the text that has its images."""
+        if self.source:
+            return self.sequence.source_length, len(self.source)
+        if self.insets.attended:
+            inset = self.insets.next_attended(self.sequence.source_length)
+            return (inset.start, inset.end) if inset else (0, 0)
+        return self.sequence.length, self.sequence.length + runner.step_tokens
 
     def keys(self, length: int) -> list[int]:
         """Its first tokens as the prefix tree knows them."""
@@ -124,8 +211,11 @@ class Scoring(Job):
         self.marks.add(request.start)
 
     @property
-    def reusable(self) -> list[int]:
-        return self.keys(self._reported)
+    def reusable(self) -> int:
+        return self._reported
+
+    def outputs_between(self, start: int, end: int) -> int:
+        return max(0, end - max(start, self._reported))
 
     def run(self, count: int, draft: list[int]) -> Run:
         run = super().run(count, draft)
@@ -134,6 +224,7 @@ class Scoring(Job):
 
     def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
         if run.outputs:
+            self.ticket.rows_sent += 1
             self.ticket.emit(Rows(run.outputs.start, results.copy()))
             self._reported = run.end
         self.finished = run.end == len(self.tokens)
@@ -152,13 +243,38 @@ class Saving(Job):
     def __init__(self, ticket: Ticket, text: Text) -> None:
         super().__init__(ticket, text)
         del self.tokens[-1 if self.source else self.insets.stops_around(len(self.tokens) - 1)[0] :]
+        self.prompt_length = len(self.tokens)
 
-    def settle(self, runner: Runner) -> None:
-        if not self.unread:
-            source, tokens = self.insets.keys(self.source), self.keys(len(self.tokens))
-            usage = Usage(len(self.source or self.tokens), cached_tokens=self.cached or 0)
-            self.ticket.emit(State(saved.copied(runner.store, self.sequence, source, tokens), usage))
-            self.finished = True
+    def need(self, runner: Runner) -> Need | None:
+        if self.unread or self.unencoded:
+            return super().need(runner)
+        return Need(self, self.sequence, lambda: self._copy(runner))
+
+    def _copy(self, runner: Runner) -> Slices[None]:
+        source = self.insets.keys(self.source)
+        arrays = yield from saved.copied(runner.store, self.sequence, source, self.keys(len(self.tokens)))
+        self.ticket.emit(State(arrays, Usage(len(self.source or self.tokens), cached_tokens=self.cached or 0)))
+        self.finished = True
+
+
+class Restoring(Job):
+    """Has no tokens of its own: it only copies a saved state into the cache."""
+
+    uses_cache = False
+
+    def __init__(self, ticket: Ticket, request: Restore) -> None:
+        super().__init__(ticket, Text([]))
+        self._request = request
+
+    def need(self, runner: Runner) -> Need | None:
+        return Need(self, self, lambda: self._copy(runner))
+
+    def _copy(self, runner: Runner) -> Slices[None]:
+        request = self._request
+        scope = self.ticket.blend.digest, self.ticket.salt
+        length = yield from saved.restore(request.path, dict(request.arrays), runner.store, runner.context, *scope)
+        self.ticket.emit(Usage(length))
+        self.finished = True
 
 
 class Generation(Job):
@@ -168,6 +284,7 @@ class Generation(Job):
         self,
         ticket: Ticket,
         request: Generate,
+        tables: Tables,
         seed: int,
         choice: int,
         tokenizer: Tokenizer,
@@ -180,12 +297,14 @@ class Generation(Job):
         check_length(self._prompt, context, "the prompt")
         self._began = time.perf_counter()
         self._answered: float | None = None  # when it gave its first piece
-        self.uses_cache, self._reuses, self.prompt_length = options.cache, options.reuse, length
+        self.uses_cache = options.cache
+        self._reuses = options.reuse
         if not any(length - _NEAR_END <= mark < length for mark in self.marks):
             self.marks.add(length - 1)  # so that the same prompt can be answered again
         # The last token of a reply needs no place in the context.
         self.limit = context + 1 if options.max_tokens is None else min(context + 1, length + options.max_tokens)
-        self.sampler = Sampler(options, seed, choice, self.tokens, tokenizer)
+        self.sampler = Sampler(options, tables, seed, choice, self.tokens, tokenizer)
+        self.output_cost = self.sampler.cost + len(options.stop) / _STOPS_A_TOKEN
         self.lookup = Lookup(self.tokens)
         self.drafted = 0
         self._choice, self._ends, self._guide = choice, tokenizer.end_tokens, guide
@@ -195,8 +314,11 @@ class Generation(Job):
             self._append(token, [])
 
     @property
-    def reusable(self) -> list[int]:
-        return super().reusable if self._reuses or self.cached is not None else []
+    def reusable(self) -> int:
+        return super().reusable if self._reuses or self.cached is not None else 0
+
+    def _message_ends(self) -> list[int]:
+        return [end for end, token in enumerate(self.tokens[: self.prompt_length], 1) if token in self._ends]
 
     def run(self, count: int, draft: list[int]) -> Run:
         run = super().run(count, self._guide.allowed(draft) if self._guide else draft)

@@ -1,6 +1,7 @@
 """From a prepared model to a running engine."""
 
 import logging
+import math
 from functools import cache, partial
 
 from puna.backends import Backend, devices
@@ -71,7 +72,10 @@ def load_scheduler(prepared: Prepared, backend: Backend | None = None) -> Schedu
         for model, own in zip(prepared.models, limits)
     )
     drafter = (HeadDrafter if runner.model.heads else ModelDrafter)(*drafts) if drafts else None
-    return Scheduler(runner, Speculator(runner, drafter) if settings.speculate else None, drafts)
+    scheduler = Scheduler(runner, Speculator(runner, drafter) if settings.speculate else None, drafts)
+    if plan.gpus or plan.mapped:  # a smaller step would leave a GPU idle, or read all the weights for fewer tokens
+        scheduler.lone_budget = math.inf
+    return scheduler
 
 
 def start(prepared: Prepared, scheduler: Scheduler, tokenizer: Tokenizer) -> Engine:

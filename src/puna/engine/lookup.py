@@ -18,6 +18,10 @@ class Lookup:
         self._rates = list(_PRIORS)
         self._source = self._matched = 0  # the guess is the token at `source`
 
+    @property
+    def unindexed(self) -> int:
+        return len(self._tokens) - self._seen
+
     def guess(self, most: int) -> list[tuple[int, float]]:
         """The next tokens, each with the chance that it and all before it are right."""
         self._catch_up()

@@ -1,21 +1,24 @@
 """Writes runs of tokens into the step descriptor, and runs a model's programs on it."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends import Backend, Memory, Program
 from puna.engine.budget import NO_LIMITS, STEP_TOKENS, Limits, capacity
+from puna.engine.costs import Costs
 from puna.engine.images import Insets, Viewer
 from puna.engine.sampler import DraftSampler, Sampler
+from puna.engine.tasks import Need, Slices, awaiting, compiling, run_in_slices
 from puna.graph.step import AS_TEXT, NONE, Step
 from puna.graph.value import Value
 from puna.models.sketch import reading
 from puna.models.trace import Traced
 from puna.nn import Task
-from puna.state.store import Sequence, Store
+from puna.state.store import SHARED_BLOCK, Sequence, Store
 from puna.text.guide import Guide
 
 
@@ -46,28 +49,62 @@ class Run:
 
 
 class Runner:
-    def __init__(self, model: Traced, backend: Backend, context: int, budget: int, limits: Limits = NO_LIMITS) -> None:
-        self.model, self.context = model, context
-        self.store = Store(model.layout, budget, limits.pieces)
+    def __init__(
+        self,
+        model: Traced,
+        backend: Backend,
+        context: int,
+        budget: int,
+        limits: Limits = NO_LIMITS,
+        shared: Store | None = None,
+    ) -> None:
+        """One that is given the `shared` store of another is that one's spare, and takes only short steps."""
+        self.model = model
+        self.context = context
+        self.store = shared or Store(model.layout, budget, limits.pieces, SHARED_BLOCK)
         vocabulary = model.config.vocabulary if model.task is Task.GENERATE else 0
-        self.step = step = Step(model.layout, capacity(model, context), context, vocabulary)
+        self.step = Step(model.layout, STEP_TOKENS if shared else capacity(model, context), context, vocabulary)
         self.step_tokens = min(STEP_TOKENS, self.step.capacity, limits.step_tokens)
+        self.costs = Costs(model.decoder)
         pages, slots = self.store.pools, self.store.slots
         keepers = [pool.keepers for pool in (*pages, slots)]
-        memory = Memory([pool.memory for pool in pages], slots.memory.view(np.float32), keepers)
+        self._backend = backend
+        self._memory = Memory([pool.memory for pool in pages], slots.memory.view(np.float32), keepers)
         self._encoder, self._decoder, self._crossing, self._blind = (
-            backend.compile(graph, self.step, memory) if graph else None
+            backend.compile(graph, self.step, self._memory) if graph else None
             for graph in (model.encoder, model.decoder, model.crossing, model.blind)
         )
-        self._reader = lru_cache(1)(lambda values: backend.compile(reading(values), step, memory))
+        self._readers: dict[tuple[Value, ...], Program] = {}  # only the latest is kept
+        self._spare: Future[Runner] | None = None
         self.viewer = Viewer(model.vision, backend) if model.vision else None
 
+    def spare(self) -> "Future[Runner]":
+        """A runner for short steps while this one is paused in a long one. It is compiled when first asked for."""
+        if not self._spare:
+            make = partial(Runner, self.model, self._backend, self.context, 0, shared=self.store)
+            self._spare = compiling(self._backend, make)
+        return self._spare
+
+    def need_for(self, values: tuple[Value, ...]) -> Need | None:
+        """The task that compiles a program whose result is these values, unless there is one."""
+        return None if values in self._readers else Need("reader", values, lambda: self._compile_reader(values))
+
+    def _compile_reader(self, values: tuple[Value, ...]) -> Slices[None]:
+        program = yield from awaiting(compiling(self._backend, lambda: self._reader(values)))
+        self._readers = {values: program}
+
+    def _reader(self, values: tuple[Value, ...]) -> Program:
+        return self._backend.compile(reading(values), self.step, self._memory)
+
     def encode(self, runs: list[Run]) -> NDArray[np.float32]:
-        return self._run(self._encoder, runs)
+        return self._written(self._encoder, runs).run()
+
+    def encode_in_slices(self, run: Run) -> Slices[NDArray[np.float32]]:
+        return run_in_slices(self._written(self._encoder, [run]), run.end - run.start)
 
     def decode(self, runs: list[Run]) -> NDArray[np.float32]:
         blind = self._blind and not any(run.insets for run in runs)
-        return self._run(self._blind if blind else self._decoder, runs)
+        return self._written(self._blind if blind else self._decoder, runs).run()
 
     def cross(self, sequence: Sequence, rows: NDArray[np.float32], scales: tuple[float, ...]) -> None:
         """Fill the end of a sequence's source, for which room has been made, from an image's rows."""
@@ -79,12 +116,12 @@ class Runner:
             self.step.tokens["supplied"][: len(some)], self.step.supplied[: len(some)] = 1, some
             self._crossing.run()
 
-    def _run(self, usual: Program | None, runs: list[Run]) -> NDArray[np.float32]:
-        """All the runs of a step want the same values."""
-        program = self._reader(runs[0].values) if runs[0].values else usual
+    def _written(self, usual: Program | None, runs: list[Run]) -> Program:
+        """Write a step, all of whose runs want the same values, and return its program."""
+        program = self._readers[runs[0].values] if runs[0].values else usual
         assert program
         self.write(runs)
-        return program.run()
+        return program
 
     def write(self, runs: list[Run]) -> None:
         step = self.step

@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,31 @@ from puna.text import Tokenizer
 
 _NO_CUTS = {"top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 1, "top_n_sigma": 0, "xtc_probability": 0}
 _GOLDEN = 0x9E3779B97F4A7C15
+_FEW_CANDIDATES = 1024
+_DRY_HISTORY_A_TOKEN = 4096  # so much history can cost DRY as much as a token costs to prefill
+
+
+class Tables(NamedTuple):
+    """What all the choices of a request sample with. They can be slow to make, so the caller's thread does that."""
+
+    bias_ids: NDArray[np.int32]
+    bias_values: NDArray[np.float32]
+    breakers: NDArray[np.uint8] | None  # for DRY
+
+    @classmethod
+    def of(cls, options: Options, tokenizer: Tokenizer) -> "Tables":
+        banned = tokenizer.vocabulary.suppressed.union(tokenizer.end_tokens if options.ignore_eos else ())
+        biases = options.logit_bias | dict.fromkeys(banned, -math.inf)
+        with np.errstate(over="ignore"):  # too low a bias for float32 is a ban
+            values = np.array(list(biases.values()), np.float32)
+        breakers = _breakers(tokenizer, tuple(options.dry_breakers)) if options.dry_multiplier else None
+        return cls(np.array(list(biases), np.int32), values, breakers)
+
+    def without(self, token: int) -> "Tables":
+        """These, with one more token banned."""
+        others = self.bias_ids != token
+        ids = np.append(self.bias_ids[others], np.int32(token))
+        return self._replace(bias_ids=ids, bias_values=np.append(self.bias_values[others], np.float32(-math.inf)))
 
 
 @lru_cache(maxsize=2)
@@ -26,20 +52,17 @@ def _breakers(tokenizer: Tokenizer, texts: tuple[str, ...]) -> NDArray[np.uint8]
 class Sampler:
     """Random numbers depend on the seed, the choice and the token's index alone."""
 
-    def __init__(self, options: Options, seed: int, choice: int, prompt: list[int], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, options: Options, tables: Tables, seed: int, choice: int, prompt: list[int], tokenizer: Tokenizer
+    ) -> None:
         self._options = options
         self._key = int.from_bytes(hashlib.blake2b(f"{seed:x} {choice}".encode(), digest_size=8).digest())
-        banned = tokenizer.vocabulary.suppressed.union(tokenizer.end_tokens if options.ignore_eos else ())
-        biases = options.logit_bias | dict.fromkeys(banned, -math.inf)
-        self._bias_ids = np.array(list(biases), np.int32)
-        with np.errstate(over="ignore"):  # too low a bias for float32 is a ban
-            self._bias_values = np.array(list(biases.values()), np.float32)
+        self._bias_ids, self._bias_values, self._breakers = tables
         self.top_logprobs = NONE if options.logprobs is None else min(options.logprobs, tokenizer.size)
-        self._breakers = _breakers(tokenizer, tuple(options.dry_breakers)) if options.dry_multiplier else None
 
         fields = {name: getattr(options, name, 0) for name in SAMPLING.names or ()}
         fields |= {name: 2**31 - 1 for name in ("repeat_last_n", "dry_last_n") if fields[name] < 0}
-        fields |= {"sample": 1, "biases": len(biases), "reply_start": len(prompt)}
+        fields |= {"sample": 1, "biases": len(self._bias_ids), "reply_start": len(prompt)}
         fields |= {"surprise_limit": 2 * options.mirostat_tau, **(_NO_CUTS if options.mirostat else {})}
         fields["top_logprobs"] = self.top_logprobs
         fields["temperature"] *= options.temperature > 1e-6
@@ -51,7 +74,10 @@ class Sampler:
             options.frequency_penalty,
             options.dry_multiplier,
         )
-        self._history = np.array(prompt, np.int32) if any(penalties) else None
+        self._history = np.zeros(0, np.int32) if any(penalties) else None
+        # What a pick costs, in tokens of prefill.
+        self.cost = float(not 0 < options.top_k <= _FEW_CANDIDATES or bool(options.logprobs)) / 2
+        self.cost += bool(options.dry_multiplier) * len(prompt) / _DRY_HISTORY_A_TOKEN
 
     @property
     def allows_drafts(self) -> bool:

@@ -1,35 +1,45 @@
 """Continuous batching: admit jobs, fill a step (decodes first, then prompt chunks), reserve, run, commit and emit."""
 
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from itertools import chain, islice
 
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.engine.budget import STEP_TOKENS
+from puna.engine.batching import LONE_BUDGET, SHARED_BUDGET, Batch, by_request, in_turns
 from puna.engine.drafting import Speculator
 from puna.engine.jobs import Generation, Job, Ticket
+from puna.engine.priorities import PATIENCE, Priorities, pieces_needed
 from puna.engine.runner import Run, Runner
+from puna.engine.tasks import Need, Slices, Tasks
 from puna.errors import PunaError
+from puna.graph.layout import PAGE
 from puna.graph.step import MAX_RUNS
-from puna.state.store import piece_bytes, pieces_for, prefix_key
+from puna.state.store import piece_bytes, shareable
 from puna.state.tree import shared_length
 
-_BUSY_STEP_TOKENS = 128  # while others are decoding, so that a long prompt delays their tokens only a little
 _WORTH_WAITING = 16  # shared tokens for which a job waits until another has read them
-_STEPS_BETWEEN_VIEWS = 16  # that other jobs get while one waits for an image, each view of which takes far longer
-_STARVED_SECONDS = 0.01  # between the tries of a lone job that waits for the KV cache to be resized
+_IDLE_SECONDS = 0.01  # between two looks at jobs that cannot run, unless something wakes the scheduler
+_ENCODER = "encoder"  # the resource of a pass over a long text
 
 
 class Scheduler:
+    lone_budget: float = LONE_BUDGET
+
     def __init__(self, runner: Runner, speculator: Speculator | None, drafts: Iterable[Runner] = ()) -> None:
         self._draft_stores = [draft.store for draft in drafts]
-        self.runner, self.store, self._speculator = runner, runner.store, speculator
+        self.runner = runner
+        self.store = runner.store
+        self._speculator = speculator
         self.waiting: deque[Ticket] = deque()
         self.running: list[Job] = []  # the oldest is first
-        self._steps_since_view = _STEPS_BETWEEN_VIEWS
+        self.wake = threading.Event()  # any thread sets it when there may be something new to do
+        self.tasks = Tasks[Job](self.wake)
+        self._steps = 0
+        self._last_kinds: dict[str, int] = {}  # the step in which each kind of program last ran
 
     @property
     def idle(self) -> bool:
@@ -43,23 +53,26 @@ class Scheduler:
             ticket.emit(None)
 
     def step(self) -> None:
-        for job in [job for job in self.running if job.ticket.cancelled]:
+        """Advance one long task, and run one batch. If neither can be done, wait briefly."""
+        self._steps += 1
+        cancelled = [job for job in self.running if job.ticket.cancelled]
+        for job in cancelled:
             self._retire(job)
-        self._admit()
-        ready = self._look()
-        if values := next((job.values for job in ready if job.values), None):  # they take a program of their own
-            ready = [job for job in ready if job.values == values]
-        if unencoded := [job for job in ready if len(job.source) > job.sequence.source_length]:
-            self._encode(unencoded)
-        elif looking := [job for job in ready if job.insets.attended > job.sequence.source_length]:
-            self._cross(looking[0])
-        elif ready:
-            self._decode(ready)
+        started = self._admit()
+        needs = self._needs()
+        ready = [job for job in self.running if job not in needs and not job.ticket.congested]
+        advanced = self._advance_task(needs)
+        began = time.perf_counter()
+        ran = self._run([job for job in ready if job in self.running] if advanced else ready)
+        self.tasks.keep_pace(time.perf_counter() - began)
+        if not (cancelled or started or advanced or ran or self.idle):
+            self.wake.wait(_IDLE_SECONDS)
+            self.wake.clear()
 
     def resize_cache(self, share: float) -> None:
         """Evict and preempt until the KV cache is within this share of its planned budget."""
-        while not self.store.resize(share):
-            self._preempt_youngest()
+        while not self.store.resize(share) and self.running:
+            self._preempt(Priorities(self.running, self.store).order()[-1])
         for store in self._draft_stores:
             store.resize(share)
 
@@ -71,12 +84,14 @@ class Scheduler:
         queues = (list(islice(ticket.waiting, MAX_RUNS)) for ticket in list(self.waiting) if not ticket.cancelled)
         jobs = islice(chain(list(self.running), chain.from_iterable(queues)), MAX_RUNS + 1)
         sizes = piece_bytes(self.store.layout)
-        return [min(1.0, int((self._need(job) + 1) @ sizes) / max(1, self.store.full_budget)) for job in jobs]
+        needs = (int((pieces_needed(job, self.store) + 1) @ sizes) for job in jobs)
+        return [min(1.0, need / max(1, self.store.full_budget)) for need in needs]
 
     def fail_all(self, error: Exception) -> None:
         for ticket in {*self.waiting, *(job.ticket for job in self.running)}:
             self._fail(ticket, error)
         self.waiting.clear()
+        self.tasks.update({})
 
     def _fail(self, ticket: Ticket, error: Exception) -> None:
         for job in [job for job in self.running if job.ticket is ticket]:
@@ -84,31 +99,38 @@ class Scheduler:
         ticket.cancelled = True
         ticket.emit(error)
 
-    def _need(self, job: Job) -> NDArray[np.int64]:
-        longest = max(len(job.tokens), len(job.source), job.insets.attended)
-        return np.array(pieces_for(self.store.layout, longest, STEP_TOKENS), np.int64)
-
-    def _admit(self) -> None:
-        """Requests take turns, so that one with many texts does not hold up the rest."""
-        promised, skipped = sum(map(self._need, self.running)) if self.waiting else 0, 0
-        while skipped < len(self.waiting) and len(self.running) < MAX_RUNS:
-            ticket = self.waiting[0]
-            if not ticket.cancelled:
-                job = ticket.waiting[0]
-                if self.running and not self.store.could_hold((promised + self._need(job)).tolist()):
-                    return
-                if self._start(job):
-                    promised, skipped = promised + self._need(job), 0
-                else:
-                    skipped += 1
-            self.waiting.popleft()
-            if ticket.waiting and not ticket.cancelled:
-                self.waiting.append(ticket)
+    def _admit(self) -> bool:
+        """Requests take turns, and one that does not fit lets smaller ones pass for a while. True if a job started."""
+        if not self.waiting:
+            return False
+        priorities = Priorities(self.running, self.store)
+        refused: set[Hashable] = set()
+        turns = deque(self.waiting)
+        started = False
+        while turns:
+            ticket = turns.popleft()
+            if ticket.cancelled or not ticket.waiting or ticket.group in refused:
+                continue
+            job = ticket.waiting[0]
+            if not priorities.has_place(job):
+                refused.add(ticket.group)
+            elif not priorities.has_memory(job):
+                refused.add(ticket.group)
+                ticket.delayed += priorities.is_first(job)
+                if ticket.delayed > PATIENCE and priorities.is_first(job):
+                    break
+            elif self._start(job):
+                priorities.add(job)
+                turns.append(ticket)
+                started = True
+        self.waiting = deque(ticket for ticket in self.waiting if ticket.waiting and not ticket.cancelled)
+        return started
 
     def _start(self, job: Job) -> bool:
         if job.follows and job.follows[0] in self.running and job.follows[0].progress < job.follows[1]:
             return False
-        job.sequence = self.store.match(job.scope, job.reusable) if job.uses_cache else self.store.empty()
+        job.sequence = self.store.match(job.scope, job.key, job.reusable) if job.uses_cache else self.store.empty()
+        job.mid_pass = False
         if self.runner.model.crossing:  # the sequence that it was forked from may have gone on to other images
             self.store.cut_source(job.sequence, job.insets.attended_before(job.sequence.length))
         job.follows = self._leader(job) if job.uses_cache else None
@@ -122,67 +144,118 @@ class Scheduler:
         return True
 
     def _leader(self, job: Job) -> tuple[Job, int] | None:
-        """A running job that is about to read much of this one's prompt, and how much."""
-        key = prefix_key([], job.reusable)
+        """A running job that is about to read much of this one's prompt, and its progress once it has."""
         for other in self.running:
             if other.uses_cache and other.scope == job.scope and (other.unread > 1 or not other.progress):
-                shared = len(job.source) + shared_length(key, prefix_key([], other.keys(len(other.tokens)))) - 1
+                end = shareable(shared_length(job.key, other.key), other.ends.__contains__)
+                reused = min(end, job.reusable)
                 least = 1 if other.ticket is job.ticket else _WORTH_WAITING
-                if shared > other.progress and shared - job.progress >= least:
-                    other.marks.add(shared - len(job.source))
-                    return other, shared
+                if len(job.source) + reused > max(other.progress, job.progress + least - 1):
+                    length = end if self.store.layout.cuts_anywhere else reused
+                    other.marks.add(length)
+                    if other.ticket.group != job.ticket.group:
+                        other.awaited.add(length)
+                    return other, len(job.source) + length
         return None
 
-    def _look(self) -> list[Job]:
-        """The jobs that have the images which they may read in this step. It encodes a view for the oldest other."""
-        if not (viewer := self.runner.viewer):
-            return list(self.running)
-        missing = {job: viewer.missing(job.insets, *self._ahead(job)) for job in self.running if job.insets}
-        ready = [job for job in self.running if not missing.get(job)]
-        self._steps_since_view += 1
-        for job, picture in missing.items():
-            if picture and (not ready or self._steps_since_view > _STEPS_BETWEEN_VIEWS):
-                self._steps_since_view = 0
-                try:
-                    viewer.encode_next_view(picture, job.insets.held[picture.digest])
-                except PunaError as error:
-                    self._fail(job.ticket, error)
-                return []
-        return ready
+    def _needs(self) -> dict[Job, Need | None]:
+        """The jobs that cannot run, each with the task that it waits for."""
+        needs = {job: need for job in self.running if (need := job.need(self.runner) or self._long_pass(job))}
+        # The runner keeps one program for hidden states, so jobs that want other values wait for the oldest.
+        values = next((job.values for job in self.running if job.values), ())
+        return {job: need if job.values in ((), values) else None for job, need in needs.items()}
 
-    def _ahead(self, job: Job) -> tuple[int, int]:
-        """The most that a job can read in its next step, of the text that has its images."""
-        if job.source:
-            return job.sequence.source_length, len(job.source)
-        if job.insets.attended:
-            inset = job.insets.next_attended(job.sequence.source_length)
-            return (inset.start, inset.end) if inset else (0, 0)
-        return job.sequence.length, job.sequence.length + self.runner.step_tokens
+    def _long_pass(self, job: Job) -> Need | None:
+        if len(job.source) > self.runner.step_tokens and job.unencoded:
+            return Need(_ENCODER, job.sequence, lambda: self._encode_in_slices(job))
+        return None
 
-    def _cross(self, job: Job) -> None:
+    def _advance_task(self, needs: dict[Job, Need | None]) -> bool:
+        self.tasks.update({job: need for turn in in_turns(needs) for job in turn if (need := needs[job])})
+        if not (turn := self.tasks.advance()):
+            return False
+        jobs, error = turn
+        self._end_turn(jobs)
+        for job in jobs:
+            if job in self.running and error:
+                self._fail(job.ticket, error)
+            elif job in self.running and job.finished:
+                self._settle(job)
+        return True
+
+    def _end_turn(self, jobs: Collection[Job]) -> None:
+        """Send these jobs, and their requests, to the back of the queue."""
+        groups = {job.ticket.group for job in jobs}
+        for job in jobs:
+            job.served = self._steps
+        for job in self.running:
+            if job.ticket.group in groups:
+                job.request_served = self._steps
+
+    def _run(self, ready: list[Job]) -> bool:
+        """Run the kind of program that has waited longest, for the jobs that want it."""
+        runner = self.runner
+        if ready and self.tasks.holds(_ENCODER):  # the paused pass is using the runner's step
+            spare = runner.spare()
+            ready = [job for job in ready if not job.values]
+            if not spare.done() or spare.exception():
+                return False
+            runner = spare.result()
+        kinds: dict[str, list[Job]] = {}
+        for job in ready:
+            kinds.setdefault(_kind(job), []).append(job)
+        for kind in sorted(kinds, key=lambda kind: self._last_kinds.get(kind, 0)):
+            self._last_kinds[kind] = self._steps
+            jobs = [job for job in kinds[kind] if job in self.running]
+            run = self._encode if kind.startswith("encode") else self._cross if kind == "cross" else self._decode
+            if jobs and run(jobs, runner):
+                return True
+        return False
+
+    def _cross(self, jobs: list[Job], runner: Runner) -> bool:
         """Add a job's next image to the source that its text attends to."""
+        job = in_turns(jobs)[0][0]
+        self._end_turn([job])
         inset = job.insets.next_attended(job.sequence.source_length)
         assert inset
-        length = job.insets.attended_before(inset.end)
-        if self._make_room(job, lambda: self.store.reserve_source(job.sequence, length)):
-            self.runner.cross(job.sequence, job.insets.held[inset.picture.digest].rows, job.ticket.blend.scales)
+        if not self._reserve_source(job, job.insets.attended_before(inset.end)):
+            return False
+        runner.cross(job.sequence, job.insets.held[inset.picture.digest].rows, job.ticket.blend.scales)
+        return True
 
-    def _encode(self, jobs: list[Job]) -> None:
+    def _reserve_source(self, job: Job, length: int) -> bool:
+        return self._make_room(job, lambda: self.store.reserve_source(job.sequence, length))
+
+    def _encode(self, jobs: list[Job], runner: Runner) -> bool:
         runs: dict[Job, Run] = {}
-        room = self.runner.step_tokens
-        for job in jobs:
-            if runs and len(job.source) > room:
+        room = runner.step_tokens
+        for job in chain.from_iterable(in_turns(jobs)):
+            if len(job.source) > room or len(runs) == MAX_RUNS:
                 break
-            if self._make_room(job, lambda: self.store.reserve_source(job.sequence, len(job.source))):  # noqa: B023
-                runs[job], room = job.source_run(), room - len(job.source)
-        if not runs:
+            if self._reserve_source(job, len(job.source)):
+                runs[job] = job.source_run()
+                room -= len(job.source)
+        if runs := {job: run for job, run in runs.items() if job in self.running}:
+            self._end_turn(runs)
+            self._take_sources(runs, runner.encode(list(runs.values())), runner)
+        return bool(runs)
+
+    def _encode_in_slices(self, job: Job) -> Slices[None]:
+        if not self._reserve_source(job, len(job.source)):
+            self.wake.wait(_IDLE_SECONDS * (len(self.running) == 1))
             return
-        results = self.runner.encode(list(runs.values()))
+        run = job.source_run()
+        job.mid_pass = True
+        results = yield from self.runner.encode_in_slices(run)
+        job.mid_pass = False
+        self._take_sources({job: run}, results, self.runner)
+
+    def _take_sources(self, runs: dict[Job, Run], results: NDArray[np.float32], runner: Runner) -> None:
         for job, run in runs.items():
             if job not in self.running:  # another of its request has failed
                 continue
             try:
-                job.take_source(run, results[run.rows], self.runner)
+                job.take_source(run, results[run.rows], runner)
             except PunaError as error:
                 self._fail(job.ticket, error)
                 continue
@@ -190,62 +263,60 @@ class Scheduler:
             if job.uses_cache:
                 self.store.remember(job.sequence, job.scope, [])
             self._settle(job)
-            if job in self.running and not job.sequence.source_length:  # it will read again, once the others have
-                self.running.remove(job)
-                self.running.append(job)
 
-    def _decode(self, ready: list[Job]) -> None:
+    def _decode(self, ready: list[Job], runner: Runner) -> bool:
         if runs := self._runs(ready):
             start = time.perf_counter()
-            results = self.runner.decode(list(runs.values()))
+            results = runner.decode(list(runs.values()))
             self._observe(runs, time.perf_counter() - start)
-            self._take(runs, results)
+            self._take(runs, results, runner)
+        return bool(runs)
 
     def _runs(self, ready: list[Job]) -> dict[Job, Run]:
         """Those of the next step, with their state reserved."""
-        counts = self._share_out(ready)
-        if self.store.layout.longest_span:
-            counts = self._in_whole_spans(counts)
+        batch = Batch(ready, self.runner.costs, self._budget(), self.runner.step_tokens)
+        counts = self._in_whole_spans(batch.counts) if self.store.layout.longest_span else batch.counts
         decoding = [job for job in counts if isinstance(job, Generation) and job.unread == 1]
-        speculator = self._speculator if len(decoding) == len(counts) else None
-        drafts = speculator.propose(decoding) if speculator else {}
-        jobs = [job for job in self.running if job in counts]  # by age, so that none loses what it has just reserved
-        return {job: run for job in jobs if (run := self._reserve(job, counts[job], drafts.get(job, [])))}
+        speculator = self._speculator if decoding and len(decoding) == len(counts) else None
+        drafts = speculator.propose(decoding, batch.draft_room()) if speculator else {}
+        starts = {job: job.sequence.length for job in ready if job in counts}
+        runs = {}
+        for job, start in starts.items():
+            job.served = self._steps
+            if self._is_at(job, start) and (run := self._reserve(job, counts[job], drafts.get(job, []))):
+                runs[job] = run
+        return {job: run for job, run in runs.items() if self._is_at(job, run.start)}
+
+    def _is_at(self, job: Job, length: int) -> bool:
+        """False once another job has preempted it."""
+        return job in self.running and job.sequence.length == length
+
+    def _budget(self) -> float:
+        """A step is short while one request could delay another's stream or task."""
+        shared = len(by_request(self.running)) > 1 and (self.tasks.active or any(job.streams for job in self.running))
+        return SHARED_BUDGET if shared else self.lone_budget
 
     def _observe(self, runs: dict[Job, Run], seconds: float) -> None:
         """Learn what drafts cost, from a step that only decodes."""
         if self._speculator and runs and all(run.sampler and run.end - run.start == 1 for run in runs.values()):
             self._speculator.cost.observe(sum(len(run.outputs) for run in runs.values()), seconds)
 
-    def _take(self, runs: dict[Job, Run], results: NDArray[np.float32]) -> None:
+    def _take(self, runs: dict[Job, Run], results: NDArray[np.float32], runner: Runner) -> None:
         for job, run in runs.items():
             if job not in self.running:  # another of its request has failed
                 continue
             try:
-                length = job.take(run, results[run.rows], self.runner)
+                length = job.take(run, results[run.rows], runner)
             except PunaError as error:
                 self._fail(job.ticket, error)
                 continue
             for mark in run.marks:
-                self.store.remember(job.sequence, job.scope, job.keys(mark))
+                self._remember(job, mark)
             self.store.commit(job.sequence, length)
             if self._speculator and self.runner.model.heads:
-                states = self.runner.step.states[run.first_token :]
+                states = runner.step.states[run.first_token :]
                 self._speculator.follow(job, states[: length - run.start])
             self._settle(job)
-
-    def _share_out(self, ready: list[Job]) -> dict[Job, int]:
-        """How many tokens each job reads. The oldest prompt always gets some, and then the shortest go first."""
-        counts = {job: 1 for job in ready if job.unread == 1}
-        prompts = [job for job in ready if job.unread > 1]
-        if prompts:
-            room = min(self.runner.step_tokens - len(counts), _BUSY_STEP_TOKENS if counts else STEP_TOKENS)
-            counts[prompts[0]] = min(prompts[0].unread, max(1, room // 4))
-            room -= counts[prompts[0]]
-            for job in sorted(prompts, key=lambda job: job.unread):
-                if more := min(room, job.unread - counts.get(job, 0)):
-                    counts[job], room = counts.get(job, 0) + more, room - more
-        return counts
 
     def _in_whole_spans(self, counts: dict[Job, int]) -> dict[Job, int]:
         """A run that would end within a span goes on to its end, or else stops before it. The oldest has room."""
@@ -266,8 +337,6 @@ class Scheduler:
         return [run.end] if self.store.layout.cuts_anywhere and (marks or run.end - run.start > 1) else marks
 
     def _reserve(self, job: Job, count: int, draft: list[int]) -> Run | None:
-        if job not in self.running:
-            return None
         run = job.run(count, draft)
         end, run.marks = run.end + len(draft), self._marks(job, run)
         if self.store.reserve(job.sequence, end, [*run.marks, *range(run.end, end)]):
@@ -278,26 +347,35 @@ class Scheduler:
         return run if self._make_room(job, lambda: self.store.reserve(job.sequence, run.end)) else None
 
     def _make_room(self, job: Job, reserve: Callable[[], bool]) -> bool:
-        """Send the youngest jobs back to wait, this one included if need be, until a reservation succeeds."""
+        """Preempt jobs of lower priority until a reservation succeeds. With none left, this job sits the step out."""
         while job in self.running and not reserve():
-            if len(self.running) == 1:
-                assert self.store.budget < self.store.full_budget, "the memory plan leaves room for any one sequence"
-                time.sleep(_STARVED_SECONDS)
+            priorities = Priorities(self.running, self.store)
+            if (victim := priorities.order()[-1]) is job:
+                has_all = len(self.running) == 1 and self.store.budget == self.store.full_budget
+                assert not has_all, "the memory plan leaves room for any one sequence"
+                job.ticket.delayed += priorities.is_first(job)
                 return False
-            self._preempt_youngest()
+            if priorities.is_first(victim) and self._can_trim(victim):
+                self._drop_work(victim)
+                self.store.commit(victim.sequence, (victim.sequence.length - 1) // PAGE * PAGE)
+            else:
+                self._preempt(victim)
         return job in self.running
 
-    def _preempt_youngest(self) -> None:
-        youngest = self.running[-1]
-        self._release(youngest)
-        youngest.ticket.waiting.appendleft(youngest)
-        if youngest.ticket in self.waiting:
-            self.waiting.remove(youngest.ticket)
-        self.waiting.appendleft(youngest.ticket)
+    def _can_trim(self, job: Job) -> bool:
+        """Whether it can give up its last page alone, and so need not prefill all of a long text again."""
+        return self.store.layout.cuts_anywhere and job.sequence.length > PAGE and not (job.source or job.insets)
+
+    def _preempt(self, job: Job) -> None:
+        self._release(job)
+        job.ticket.waiting.appendleft(job)
+        if job.ticket in self.waiting:
+            self.waiting.remove(job.ticket)
+        self.waiting.appendleft(job.ticket)
 
     def _settle(self, job: Job) -> None:
         try:
-            if len(job.source) <= job.sequence.source_length:
+            if not job.unencoded:
                 job.settle(self.runner)
         except PunaError as error:
             self._fail(job.ticket, error)
@@ -309,11 +387,27 @@ class Scheduler:
 
     def _retire(self, job: Job) -> None:
         if job.uses_cache and job.sequence.length:
-            self.store.remember(job.sequence, job.scope, job.keys(job.sequence.length))
+            self._remember(job, job.sequence.length)
         self._release(job)
+
+    def _remember(self, job: Job, length: int) -> None:
+        """Where a chunk of a prompt happens to end is no place to share up to, unless the state cannot be cut."""
+        is_end = length >= job.prompt_length or not self.store.layout.cuts_anywhere
+        self.store.remember(job.sequence, job.scope, job.keys(length), job.ends | {length} if is_end else job.ends)
 
     def _release(self, job: Job) -> None:
         self.running.remove(job)
         self.store.release(job.sequence)
+        self._drop_work(job)
+
+    def _drop_work(self, job: Job) -> None:
+        """Give up what was begun for a job on the state that it had."""
         if self._speculator:
             self._speculator.release(job)
+
+
+def _kind(job: Job) -> str:
+    """Jobs of one kind take the same program, and can share a step."""
+    if job.insets.attended > job.sequence.source_length:
+        return "cross"
+    return ("encode" if job.unencoded else "decode") + (" values" if job.values else "")

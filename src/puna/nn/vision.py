@@ -99,4 +99,4 @@ class Vision(ABC):
 
     @abstractmethod
     def encode(self, view: NDArray[Any], compute: Compute) -> Floats:
-        """Runs in the engine's thread, between two steps."""
+        """Runs in a thread of its own. The engine's thread runs each stage for it, in slices between steps."""

@@ -5,10 +5,12 @@ cache's pages from the first that is still in its window, and the recurrent slot
 model and any adapters, and has a SHA-256 of the arrays. If the source is rows of images, `attended` has a zero
 for each.
 
-Only `copied` and `restore` touch the store, so that the engine's thread never waits for a disk.
+Only `copied` and `restore` touch the store, so that the engine's thread never waits for a disk. They
+pause after each page, so that other requests can have their steps.
 """
 
 import hashlib
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,16 +54,15 @@ def _pieces(store: Store, sequence: Sequence) -> dict[str, tuple[Pool, int]]:
     return {f"{name}, {len(some) - i}": piece for name, some in pieces.items() for i, piece in enumerate(some)}
 
 
-def copied(store: Store, sequence: Sequence, source: list[int], tokens: list[int]) -> Arrays:
+def copied(store: Store, sequence: Sequence, source: list[int], tokens: list[int]) -> Generator[None, None, Arrays]:
     """All that a file holds."""
     pieces = _pieces(store, sequence)
     if (size := sum(pool.piece_bytes for pool, _ in pieces.values())) > available_memory():
         raise ResourceError(f"saving this state takes {size >> 20} MiB of free memory; close other programs")
-    arrays: Arrays = {
-        "source": np.array(source, np.int64),
-        "tokens": np.array(tokens, np.int64),
-        **{name: pool.read(piece) for name, (pool, piece) in pieces.items()},
-    }
+    arrays: Arrays = {"source": np.array(source, np.int64), "tokens": np.array(tokens, np.int64)}
+    for name, (pool, piece) in pieces.items():
+        arrays[name] = pool.read(piece)
+        yield
     if sequence.source_length > len(source):
         arrays["attended"] = np.zeros(sequence.source_length, np.uint8)
     for c, cache in enumerate(store.layout.caches):
@@ -110,7 +111,9 @@ def read(path: Path, origin: Origin) -> Arrays:
     return arrays
 
 
-def restore(path: str, arrays: Arrays, store: Store, context: int, adapters: bytes) -> int:
+def restore(
+    path: str, arrays: Arrays, store: Store, context: int, adapters: bytes, salt: bytes
+) -> Generator[None, None, int]:
     """Put what was read from a file in the prefix tree, and return the length of its source, or else its own."""
     damaged = ModelFileError(f"the saved state {path} does not have the arrays that this model needs")
     texts = [arrays.pop(name, np.zeros(())) for name in ("source", "tokens")]
@@ -134,7 +137,8 @@ def restore(path: str, arrays: Arrays, store: Store, context: int, adapters: byt
             raise damaged
         for name, (pool, piece) in pieces.items():
             pool.write(piece, arrays[name])
-        store.remember(sequence, scope_of(adapters, source), tokens)
+            yield
+        store.remember(sequence, scope_of(adapters, salt, source), tokens, [len(tokens)])
     finally:
         store.release(sequence)
     return len(source or tokens)

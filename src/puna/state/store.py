@@ -4,7 +4,9 @@ A step writes provisionally, and `commit` says how much of it to keep, which is 
 Pages can be cut at any token. A recurrent state cannot, so `reserve` is told at which lengths one will be wanted.
 """
 
-from collections.abc import Iterable
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile, zip_longest
 
@@ -16,6 +18,7 @@ from puna.state.pool import Pool
 from puna.state.tree import Key, PrefixTree
 
 _PREFIX_SHARE, _PREFIX_MOST = 4, 4 << 30  # idle prefixes may hold a quarter of the budget, up to 4 GiB
+SHARED_BLOCK = 16  # tokens
 
 
 @dataclass(eq=False)
@@ -25,14 +28,15 @@ class Sequence:
     source_length: int = 0
     slots: dict[int, int] = field(default_factory=dict)  # by the length whose recurrent state each holds
     start_slot: int = NONE  # what the reserved step reads
+    ends: set[bytes] = field(default_factory=set)  # of a remembered one: the digests of its prefixes that are ends
 
 
-def prefix_key(scope: list[int], tokens: list[int]) -> Key:
+def prefix_key(scope: list[int], tokens: list[int] | Key) -> Key:
     """All that a state depends on: its tokens, and in `scope` whatever bears on all of them, such as a source.
 
     The length comes first, so that no scope is a prefix of another.
     """
-    return np.array([len(scope), *scope, *tokens], np.int64)
+    return np.concatenate([np.array([len(scope), *scope], np.int64), np.asarray(tokens, np.int64)])
 
 
 def content_keys(digest: bytes, first: int = 0, count: int = 4) -> list[int]:
@@ -41,9 +45,34 @@ def content_keys(digest: bytes, first: int = 0, count: int = 4) -> list[int]:
     return words.take(np.arange(first, first + count), mode="wrap").tolist()
 
 
-def scope_of(adapters: bytes, source: list[int]) -> list[int]:
-    """`adapters` is a digest of those in use, or empty."""
-    return content_keys(adapters) + source if adapters else source
+def salt_digest(salt: str) -> bytes:
+    return hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
+
+
+def scope_of(adapters: bytes, salt: bytes, source: list[int]) -> list[int]:
+    """`adapters` is a digest of those in use, or empty. Requests with different salts share nothing."""
+    digest = hashlib.sha256(bytes([len(adapters)]) + adapters + salt).digest()
+    return content_keys(digest) + source if adapters or salt else source
+
+
+def shareable(shared: int, is_end: Callable[[int], bool], block: int = SHARED_BLOCK) -> int:
+    """How much of a common prefix may be reused: up to the end of a block, or of a message, prompt or reply.
+
+    If each further token counted, `cached_tokens` or the time taken would confirm a guess at a secret token by token.
+    """
+    return next(length for length in range(shared, -1, -1) if length % block == 0 or is_end(length))
+
+
+def _digests(key: Key, header: int, lengths: Iterable[int]) -> dict[int, bytes]:
+    """Of the prefixes of a key that have so many tokens after its header."""
+    digest = hashlib.sha256()
+    digests = {}
+    done = 0
+    for length in sorted(lengths):
+        digest.update(key[done : header + length].data)
+        digests[length] = digest.digest()
+        done = header + length
+    return digests
 
 
 def _pages(tokens: int) -> int:
@@ -72,9 +101,14 @@ def bytes_for(layout: Layout, tokens: int, step: int) -> int:
 
 
 class Store:
-    """The pools share one budget. Those on a GPU also have `limits`, in pieces."""
+    """The pools share one budget. Those on a GPU also have `limits`, in pieces.
 
-    def __init__(self, layout: Layout, budget: int, limits: Iterable[int | None] = ()) -> None:
+    A prefix is matched only up to a multiple of `block` tokens, or to an end that was remembered with it.
+    """
+
+    def __init__(self, layout: Layout, budget: int, limits: Iterable[int | None] = (), block: int = 1) -> None:
+        self.block = block
+        self._ends = Counter[bytes]()  # how many remembered sequences have each
         self.layout = layout
         self.budget = self.full_budget = budget
         sizes = zip_longest(piece_bytes(layout), limits)
@@ -112,10 +146,12 @@ class Store:
         self._live.add(sequence)
         return sequence
 
-    def match(self, scope: list[int], tokens: list[int]) -> Sequence:
-        """A new sequence that holds the longest remembered prefix of some tokens."""
+    def match(self, scope: list[int], tokens: list[int] | Key, most: int | None = None) -> Sequence:
+        """A new sequence that holds the longest remembered prefix of some tokens that may be shared, up to `most`."""
+        key = prefix_key(scope, tokens)
         best, longest, header = None, -1 if scope else 0, 1 + len(scope)  # a source alone is worth having
-        for node, shared in self.tree.near(prefix_key(scope, tokens)):
+        limit = len(tokens) if most is None else most
+        for node, shared in self.tree.near(key[: header + self._shareable(key, header)][: header + limit]):
             if shared >= header and (length := self._usable(self.tree.values[node], shared - header)) > longest:
                 best, longest = node, length
             if longest == shared - header and node.depth > shared:
@@ -124,6 +160,11 @@ class Store:
             return self.empty()
         self.tree.values.move_to_end(best)
         return self.fork(self.tree.values[best], longest)
+
+    def _shareable(self, key: Key, header: int) -> int:
+        shared = max(0, self.tree.reach(key) - header)
+        digests = _digests(key, header, range(shared - shared % self.block + 1, shared + 1))
+        return shareable(shared, lambda length: digests[length] in self._ends, self.block)
 
     def fork(self, sequence: Sequence, length: int) -> Sequence:
         """A new sequence that shares the first `length` tokens of another, committed or reserved."""
@@ -200,15 +241,23 @@ class Store:
                 if piece != NONE:
                     pool.drop(piece)
         sequence.pages, sequence.slots = [], {}
+        for end in sequence.ends:
+            self._ends[end] -= 1
+            if not self._ends[end]:
+                del self._ends[end]
+        sequence.ends = set()
 
-    def remember(self, sequence: Sequence, scope: list[int], tokens: list[int]) -> None:
+    def remember(self, sequence: Sequence, scope: list[int], tokens: list[int], ends: Iterable[int] = ()) -> None:
         """Let later sequences match the state after `tokens`, with which this one begins."""
         key, snapshot = prefix_key(scope, tokens), self.fork(sequence, len(tokens))
         self._live.remove(snapshot)
+        snapshot.ends = set(_digests(key, 1 + len(scope), (end for end in ends if end <= len(tokens))).values())
         for node, _ in list(takewhile(lambda found: found[0].depth == found[1], self.tree.near(key))):  # its prefixes
             earlier = self.tree.values[node]
             if self._usable(snapshot, earlier.length) == earlier.length:
+                snapshot.ends |= earlier.ends
                 self.release(self.tree.pop(node))
+        self._ends.update(snapshot.ends)
         self.tree.values[self.tree.node_for(key)] = snapshot
         limit = min(self.budget // _PREFIX_SHARE, _PREFIX_MOST)
         if self.used_bytes > limit:

@@ -44,6 +44,14 @@ class PrefixTree(Generic[T]):
                 yield node, shared
             below += node.children.values()
 
+    def reach(self, key: Key) -> int:
+        """The most tokens that a key shares with any that has a value."""
+        shared = 0
+        for node, shared in self.near(key):
+            if node.depth > shared:  # all that go on past where the key parts from them share as much
+                break
+        return shared
+
     def node_for(self, key: Key) -> Node:
         """Makes it if need be. The caller must give it a value."""
         node = self._root

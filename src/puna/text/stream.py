@@ -76,14 +76,20 @@ class _Matcher:
     def __init__(self, stop: str) -> None:
         self.stop = stop
         self.matched = 0
-        self._fallback = [0, 0]  # by length matched, the longest shorter match
+        self._border = 0  # the longest shorter match, for the greatest length in the table
+        # By length matched, the longest shorter match that expects another character. Skipping those that expect the
+        # same one keeps the work for any one character logarithmic.
+        self._fallback = [0]
 
     def advance(self, character: str) -> bool:
         """Take the next character, and say whether it completes the string."""
         self.matched = self._step(self.matched, character)
+        if self.matched == len(self.stop):
+            return True
         if self.matched == len(self._fallback):
-            self._fallback.append(self._step(self._fallback[-1], character))
-        return self.matched == len(self.stop)
+            border = self._border = self._step(self._border, character) if self.matched > 1 else 0
+            self._fallback.append(self._fallback[border] if self.stop[border] == self.stop[self.matched] else border)
+        return False
 
     def _step(self, matched: int, character: str) -> int:
         while matched and self.stop[matched] != character:

@@ -1,0 +1,59 @@
+"""What a step costs, estimated from the model's graph, so that the scheduler can bound how long it takes.
+
+Costs are in tokens: one is the prefill of a token at the start of a text.
+"""
+
+from collections import Counter
+
+from puna.graph import ops
+from puna.graph.build import Graph
+from puna.graph.value import Rows, Value
+
+# The time of a multiply-add, against one in a quantized GEMM. Decode attention waits for memory.
+_FLOAT_GEMM = 2
+_PREFILL_ATTENTION = 3
+_DECODE_ATTENTION = 6
+# A model with fewer multiply-adds to a token than SmolLM2 135M is so quick that its steps may hold more.
+_LEAST_UNIT = 1e8
+
+
+class Costs:
+    def __init__(self, graph: Graph | None) -> None:
+        values = graph.values if graph else []
+        products = [(value.rows, *_product(value)) for value in values]
+        unit = max(_LEAST_UNIT, sum(size for rows, size, _ in products if rows is Rows.TOKENS))
+        self._token = sum(size * slowness for rows, size, slowness in products if rows is Rows.TOKENS) / unit
+        self._output = sum(size * slowness for rows, size, slowness in products if rows is Rows.OUTPUTS) / unit
+        self._keys: dict[int | None, float] = {}  # the cost of a key, for the layers with each window
+        for window, size in _attention(values).items():
+            self._keys[window] = size / unit
+
+    def decode(self, depth: int) -> float:
+        """Of one token that follows `depth` others, and of its logits."""
+        return self._token + self._output + _DECODE_ATTENTION * self._attention(depth)
+
+    def prefill(self, start: int, count: int, outputs: int = 0) -> float:
+        """Of `count` tokens from index `start` on, `outputs` of which need logits."""
+        each = self._token + _PREFILL_ATTENTION * self._attention(start + count // 2)
+        return count * each + outputs * self._output
+
+    def _attention(self, depth: int) -> float:
+        return sum(cost * min(depth, window or depth) for window, cost in self._keys.items())
+
+
+def _product(value: Value) -> tuple[int, int]:
+    """The multiply-adds of one row of a matrix product, and how slow each is."""
+    if not isinstance(value.op, ops.MatMul | ops.ExpertMatMul):
+        return 0, 0
+    weight = value.op.weight
+    return value.width * weight.shape[-1], 1 if weight.format.quantized else _FLOAT_GEMM
+
+
+def _attention(values: list[Value]) -> Counter[int | None]:
+    """The multiply-adds of one query and one key, in all the layers with each window."""
+    sizes = Counter[int | None]()
+    for value in values:
+        if isinstance(value.op, ops.Attention) and value.op.visibility.keys == "earlier":
+            head = value.op.region.head
+            sizes[value.op.visibility.window] += value.width // head.value_width * (head.key_width + head.value_width)
+    return sizes
