@@ -200,7 +200,7 @@ def test_a_worker_that_is_ended_from_outside_is_not_the_models_fault(monkeypatch
     with closing(ChatTemplate(SPINS, TOKENIZER)) as template, ThreadPoolExecutor(1) as pool:
         [child] = set(psutil.Process().children()) - before
         template.prompt(said("Hi"))
-        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.5 if harm == "suspend" else 30.0)
+        monkeypatch.setattr("puna.workers.PATIENCE", 0.15 if harm == "suspend" else 9.0)
         spent = child.cpu_times().user
         spinning = pool.submit(spin, template)
         eventually(lambda: child.cpu_times().user > spent + 0.02)
@@ -212,7 +212,7 @@ def test_a_worker_that_is_ended_from_outside_is_not_the_models_fault(monkeypatch
 
 def test_slow_renderings_hold_up_no_other_and_their_processes_are_bounded(monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 600.0)
-    monkeypatch.setattr(sandbox, "MAX_WORKERS", 2)
+    monkeypatch.setattr("puna.workers.MAX_WORKERS", 2)
     before = set(psutil.Process().children())
 
     def workers():
@@ -236,8 +236,8 @@ def test_slow_renderings_hold_up_no_other_and_their_processes_are_bounded(monkey
 
 
 def test_a_preempted_rendering_still_gets_its_answer(monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_WORKERS", 1)
-    monkeypatch.setattr(sandbox, "SLOW_SECONDS", 0.0)
+    monkeypatch.setattr("puna.workers.MAX_WORKERS", 1)
+    monkeypatch.setattr("puna.workers.SLOW_SECONDS", 0.0)
     texts = list("abcd")
     with closing(ChatTemplate(ECHO, TOKENIZER)) as template, ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda text: template.prompt(said(text)).text, texts)) == texts

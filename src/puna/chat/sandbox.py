@@ -1,166 +1,42 @@
 """Renders a template in child processes, since Jinja's own sandbox limits neither time nor memory."""
 
 import json
-import subprocess
-import sys
-import threading
-import time
-from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
-from puna import forks
-from puna.errors import ModelFileError, RequestError, ResourceError
+from puna.errors import ModelFileError, RequestError
+from puna.workers import OverrunError, WorkerPool
 
 MAX_SECONDS = 10.0
 MAX_MEMORY = 1 << 30
 # A template may write this many characters of its own, and this many for each that it is given.
 MAX_OWN_TEXT = 1 << 20
 MAX_GROWTH = 8
-MAX_WORKERS = 4
-# Nothing waits behind a rendering that has taken this long. An ordinary one takes about a millisecond.
-SLOW_SECONDS = 0.25
 
 _REMEDY = "give the model another chat template"
 
 
 class Sandbox:
-    """A pool of workers, whose first starts at once. Threads take turns on that one for as long as they are quick.
-
-    When every busy worker is slow, a waiting thread starts another. If the pool is full it preempts the slowest, whose
-    job is then run again outside the pool, after the other preempted jobs.
-    """
-
     def __init__(self, source: str) -> None:
-        self._settings = _line({"source": source, "seconds": MAX_SECONDS, "memory": MAX_MEMORY})
-        self._changed = threading.Condition()
-        self._idle: _Worker | None = _Worker(self._settings)
-        self._busy: dict[_Worker, float] = {}  # when each was taken, the earliest first
-        self._rerunning = threading.Lock()
+        script = Path(__file__).with_name("worker.py")
+        self._workers = WorkerPool(script, "renders the chat template", MAX_SECONDS, MAX_MEMORY, source=source)
 
     def render(self, variables: dict[str, Any], stand_ins: str, size: int) -> str:
         """The template's text, for variables of `size` characters. JSON encoding leaves the stand-ins as they are."""
-        job = _line({"variables": variables, "stand_ins": stand_ins, "max_length": MAX_OWN_TEXT + MAX_GROWTH * size})
-        worker = self._take()
+        job = {"variables": variables, "stand_ins": stand_ins, "max_length": MAX_OWN_TEXT + MAX_GROWTH * size}
         try:
-            reply = worker.ask(job)
-        finally:
-            preempted = self._give_back(worker)
-        return _text(self._rerun(job) if preempted and not reply else reply)
+            return _text(json.loads(self._workers.ask(job)))
+        except OverrunError:
+            problem = f"crashed or ran for more than {MAX_SECONDS:g} seconds"
+            raise ModelFileError(f"the chat template {problem}; {_REMEDY}") from None
 
     def close(self) -> None:
-        """End the idle worker, after any renderings that are under way."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._busy)
-            if self._idle:
-                self._idle.end()
-
-    def _take(self) -> "_Worker":
-        with self._changed:
-            while not self._idle and (delay := self._until_all_are_slow()) > 0:
-                self._changed.wait(delay)
-            if len(self._busy) >= MAX_WORKERS:
-                slowest = next(iter(self._busy))
-                del self._busy[slowest]
-                slowest.kill()
-            worker = self._idle if self._idle and self._idle.alive else _Worker(self._settings)
-            self._idle = None
-            self._busy[worker] = time.monotonic()
-            return worker
-
-    def _until_all_are_slow(self) -> float:
-        return max(self._busy.values()) + SLOW_SECONDS - time.monotonic() if self._busy else 0
-
-    def _give_back(self, worker: "_Worker") -> bool:
-        """Keep at most one idle worker. Returns whether this one was preempted."""
-        with self._changed:
-            preempted = self._busy.pop(worker, None) is None
-            kept = not preempted and not self._idle and worker.alive
-            if kept:
-                self._idle = worker
-            self._changed.notify_all()
-        if not kept:
-            worker.end()
-        return preempted
-
-    def _rerun(self, job: bytes) -> bytes:
-        with self._rerunning:
-            worker = _Worker(self._settings)
-            try:
-                return worker.ask(job)
-            finally:
-                worker.end()
+        self._workers.close()
 
 
-def _text(reply: bytes) -> str:
-    if not reply:
-        raise ResourceError("the process that renders the chat template was killed or stopped; try again")
-    if not reply.startswith(b"{"):  # it is faulthandler's report
-        raise ModelFileError(f"the chat template crashed or ran for more than {MAX_SECONDS:g} seconds; {_REMEDY}")
-    answer: dict[str, str] = json.loads(reply)
+def _text(answer: dict[str, str]) -> str:
     if answer.get("failure") == "request":
         raise RequestError(f"the chat template {answer['message']}")
     if "failure" in answer:
         raise ModelFileError(f"the chat template {answer['message']}; {_REMEDY}")
     return answer["text"]
-
-
-class _Worker:
-    def __init__(self, settings: bytes) -> None:
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("worker.py")],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C in the terminal is not meant for it
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same for Windows
-            )
-        except OSError as error:
-            raise ResourceError(f"cannot start a process for the chat template: {error.strerror or error}") from error
-        self._input = cast(IO[bytes], self._process.stdin)
-        self._output = cast(IO[bytes], self._process.stdout)
-        self.end = forks.finalize(self, _end, self._process, self._input, self._output)
-        self._send(settings)
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def kill(self) -> None:
-        """Any thread may call this. The one that is asking then gets no answer."""
-        self._process.kill()
-
-    def ask(self, job: bytes) -> bytes:
-        """The first line that the process writes, or nothing if it was ended first."""
-        # A process that is stopped cannot keep its own deadlines, of which there is one each to compile and to render.
-        watchdog = threading.Timer(3 * MAX_SECONDS, self.kill)
-        watchdog.daemon = True
-        reply = b""
-        try:
-            watchdog.start()
-            self._send(job)
-            reply = self._output.readline()
-        finally:
-            watchdog.cancel()
-            # Also after an interrupt, or the next job would get this one's answer.
-            if not reply.endswith(b"}\n"):
-                self.end()
-        return reply if reply.endswith(b"\n") else b""
-
-    def _send(self, line: bytes) -> None:
-        with suppress(OSError):  # the process has ended, which its output shows too
-            self._input.write(line)
-            self._input.flush()
-
-
-def _end(process: "subprocess.Popen[bytes]", *pipes: IO[bytes]) -> None:
-    process.kill()
-    process.wait()
-    for pipe in pipes:
-        with suppress(OSError):
-            pipe.close()
-
-
-def _line(message: dict[str, Any]) -> bytes:
-    return json.dumps(message, ensure_ascii=False).encode(errors="surrogatepass") + b"\n"

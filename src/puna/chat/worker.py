@@ -1,18 +1,12 @@
-"""The child process that renders one chat template. It runs as a script, and imports only puna's Go templates.
+"""The child process that renders one chat template. It runs as a script, and imports little of puna.
 
-Each message is a line of JSON. The first holds the template and the limits. Each later one is a job, answered with
-{"text": ...} or {"failure": ..., "message": ...}. The process ends when its input does, as when its parent dies.
-If the template crashes it or runs out of time, faulthandler's report stands in the answer's place, so the parent can
-tell that from a process that was killed.
+Its settings hold the template. A job is answered with {"text": ...} or {"failure": ..., "message": ...}.
 """
 
-import faulthandler
 import json
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -21,6 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from puna import gotemplate
+from puna.worker_loop import Answerer, serve
 
 
 class RefusalError(Exception):
@@ -108,46 +103,20 @@ def _failure(cause: str, message: str) -> dict[str, str]:
     return {"failure": cause, "message": " ".join(message[:500].split())}
 
 
-def _limit_memory(size: int) -> None:
-    if sys.platform == "linux":  # other systems lack this limit or do not enforce it
-        import resource
-
-        present = resource.getrlimit(resource.RLIMIT_AS)[0]
-        if not 0 < present < size:
-            resource.setrlimit(resource.RLIMIT_AS, (size, size))
-
-
-@contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    """End the process if the block takes too long. This watchdog needs no GIL, so it also ends one huge operation."""
-    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.stdout)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
 def _answer_line(renderer: Renderer, line: bytes) -> bytes:
     try:
         answer = json.dumps(renderer.answer(**json.loads(line)), ensure_ascii=False)
-        return answer.encode(errors="surrogatepass") + b"\n"
+        return answer.encode(errors="surrogatepass")
     except MemoryError:
-        return json.dumps(_failure("template", "needs too much memory")).encode() + b"\n"
+        return json.dumps(_failure("template", "needs too much memory")).encode()
 
 
-def main() -> None:
-    faulthandler.enable(sys.stdout)
-    settings = json.loads(sys.stdin.buffer.readline())
-    _limit_memory(settings["memory"])
+def _prepare(settings: dict[str, Any]) -> Answerer:
     renderer = Renderer(settings["source"])
-    with _deadline(settings["seconds"]), suppress(Exception):  # each job meets a failure again, and reports it
+    with suppress(Exception):  # each job meets a failure again, and reports it
         _ = renderer.template
-    for line in sys.stdin.buffer:
-        with _deadline(settings["seconds"]):
-            answer = _answer_line(renderer, line)
-        sys.stdout.buffer.write(answer)
-        sys.stdout.buffer.flush()
+    return partial(_answer_line, renderer)
 
 
 if __name__ == "__main__":
-    main()
+    serve(_prepare)
