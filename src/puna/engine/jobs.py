@@ -307,6 +307,7 @@ class Generation(Job):
         self.output_cost = self.sampler.cost + len(options.stop) / _STOPS_A_TOKEN
         self.lookup = Lookup(self.tokens)
         self.drafted = 0
+        self._piece = tokenizer.piece
         self._choice, self._ends, self._guide = choice, tokenizer.end_tokens, guide
         self._lines = LineLimits(options.min_indent, options.line_deadline)
         self._stream = TextStream(tokenizer, options.stop, continues=request.continues, special=request.guidance.shown)
@@ -318,7 +319,10 @@ class Generation(Job):
         return super().reusable if self._reuses or self.cached is not None else 0
 
     def _message_ends(self) -> list[int]:
-        return [end for end, token in enumerate(self.tokens[: self.prompt_length], 1) if token in self._ends]
+        """After each token that ends a turn, and after the line break that many templates add to it."""
+        prompt = self.tokens[: self.prompt_length]
+        ends = [end for end, token in enumerate(prompt, 1) if token in self._ends]
+        return ends + [end + 1 for end in ends if end < len(prompt) and self._piece(prompt[end]).isspace()]
 
     def run(self, count: int, draft: list[int]) -> Run:
         run = super().run(count, self._guide.allowed(draft) if self._guide else draft)
