@@ -4,6 +4,7 @@ import pytest
 from support.tiny import tiny
 
 import puna
+from puna import store
 from puna.store import Source
 
 DRAFTS = {
@@ -31,3 +32,14 @@ def test_the_models_own_fault_is_not_blamed_on_its_draft(caplog):
     with pytest.raises(puna.RequestError, match="trained on"):
         puna.fit(stored, context=10**6)
     assert not caplog.text
+
+
+def test_a_num_ctx_that_cannot_be_met_is_named_at_creation_and_at_load(caplog):
+    path = tiny("llama").gguf
+    trained = puna.fit(path).context
+    said = f"num_ctx is {trained + 1}, but the model was trained on {trained}"
+    model = store.create_from_modelfile("long", f"FROM {path}\nPARAMETER num_ctx {trained + 1}", path.parent)
+    assert caplog.text.count(said) == 1
+    assert puna.fit(model).context == trained and caplog.text.count(said) == 2
+    assert puna.fit(model, context=32).context == 32 and caplog.text.count(said) == 2
+    store.delete("long")

@@ -49,6 +49,36 @@ def test_a_model_runs_whatever_ollama_it_requires(ollama_client, server, model):
     ollama_client.delete("new")
 
 
+def test_every_chat_model_is_listed_and_shown_with_tools(ollama_client, server, model, embedder):
+    files = {"tiny.gguf": ollama_client.create_blob(model)}
+    ollama_client.create("plain", files=files, template="User: {{ .Prompt }}\nAssistant:")
+    listed = {each["name"]: each for each in server.client.get("/api/tags").json()["models"]}
+    for name, expected in {"plain:latest": ["completion", "tools"], embedder: ["embedding"]}.items():
+        shown = ollama_client.show(name)
+        assert listed[name]["capabilities"] == shown.capabilities == expected
+        for size in ("context_length", "embedding_length"):
+            assert listed[name]["details"][size] == shown.modelinfo[f"{shown.details.family}.{size}"]
+    ollama_client.delete("plain")
+
+
+def test_hints_are_passed_over_and_demands_refused(server, registry, model):
+    registry.add("library/hinted:latest", model=Path(model).read_bytes(), params={"top_k": 3})
+    requests = [
+        ("/api/pull", {"stream": False, "runner": "llamacpp", "password": "", "username": "ada"}, "username"),
+        ("/api/create", {"stream": False, "from": "hinted", "info": {"capabilities": ["tools"]}}, "info"),
+        ("/api/show", {"template": "{{ .Prompt }}", "system": "Mine.", "options": {"seed": 1}}, "template"),
+    ]
+    for path, body, unused in requests:
+        response = server.client.post(path, json=body | {"model": "hinted"})
+        assert (response.status_code, response.headers["Puna-Unused-Fields"]) == (200, unused)
+    assert response.json()["system"] == "Mine." and response.json()["parameters"].split() == ["seed", "1", "top_k", "3"]
+    for path, field in {"/api/pull": "runner", "/api/create": "remote_host"}.items():
+        response = server.client.post(path, json={"model": "hinted", field: "mlx"})
+        assert response.status_code == 400 and field in response.text
+    server.client.request("DELETE", "/api/delete", json={"model": "hinted"})
+    registry.requests.clear()
+
+
 def test_minus_one_lifts_the_limit_and_the_seed_that_a_model_states(ollama_client, model):
     parameters = {"num_predict": 3, "seed": 1, "temperature": 100, "top_k": 0}
     ollama_client.create("fixed", files={"tiny.gguf": ollama_client.create_blob(model)}, parameters=parameters)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.stores import put, put_in_ollama, weights
+from support.tiny import tiny
 
 from puna import files, store
 from puna.errors import RequestError
@@ -75,6 +76,8 @@ def test_the_store_is_private_and_ollamas_files_are_not_touched(registry, home, 
     put_in_ollama(tmp_path / "ollama", registry, "library/theirs:latest")
     put(tmp_path / "m.gguf", weights(2))
     store.create_from_modelfile("made", "FROM m.gguf\nSYSTEM My secret.", tmp_path)
+    store.create_from_modelfile("converted", f"FROM {tiny('llama').folder}", tmp_path)
+    store.locate(tiny("llama").folder)
     linked = store.copy("theirs", "mine").path
     root = home / "models" / "v1"
     assert open_to_others(root) == {linked}

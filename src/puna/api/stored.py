@@ -20,9 +20,10 @@ _NO_RENDERER = "{{ raise_exception('puna lacks the renderer that the model names
 
 def settings(source: Source, metadata: Metadata, given: dict[str, Any]) -> dict[str, Any]:
     stated = parameters.settings(source.parameters)
-    if "context" in stated:  # Ollama's models may state more than they were trained on
-        trained = metadata.integer(f"{metadata.text('general.architecture')}.context_length", stated["context"])
-        stated["context"] = min(stated["context"], trained)
+    if "context" in stated and given.get("context") is None:
+        from puna.store.weights import held_context
+
+        stated["context"] = held_context(stated["context"], metadata)
     speculation = {} if stated.pop("speculate", True) else {"speculate": False}
     return given | {name: value for name, value in stated.items() if given.get(name) in (None, "auto")} | speculation
 

@@ -14,7 +14,7 @@ from puna.store import blobs, conversions, names
 from puna.store.catalog import delete, find, models
 from puna.store.creating import copy, create, create_from_modelfile, recipe_of_modelfile
 from puna.store.locating import as_stored, locate, locate_adapter, resolve
-from puna.store.model import Description, Details, Recipe, Source, StoredModel
+from puna.store.model import Description, Details, Recipe, Source, StoredModel, Summary
 from puna.store.progress import CancelledError, Event
 from puna.store.remote import pull, push
 
@@ -28,6 +28,7 @@ __all__ = [
     "Recipe",
     "Source",
     "StoredModel",
+    "Summary",
     "add_blob",
     "as_stored",
     "conversions",
@@ -46,6 +47,7 @@ __all__ = [
     "recipe_of_modelfile",
     "resolve",
     "show",
+    "summary",
 ]
 
 
@@ -54,6 +56,13 @@ def show(model: StoredModel | str, *, verbose: bool = False) -> Description:
     from puna.store.describing import describe
 
     return describe(find(model) if isinstance(model, str) else model, verbose)
+
+
+def summary(model: StoredModel) -> Summary:
+    """A model's capabilities and sizes, which are read only once."""
+    from puna.store.describing import summarize
+
+    return summarize(model)
 
 
 def has_blob(digest: str) -> bool:

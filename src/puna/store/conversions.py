@@ -16,7 +16,7 @@ import msgspec
 
 from puna.errors import PunaError
 from puna.store import blobs, names
-from puna.store.permissions import PRIVATE_FILE
+from puna.store.permissions import make_private
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -64,7 +64,7 @@ def converted(folder: Path, tag: str, sources: list[Path], make: Callable[[Path]
         if not file.exists():
             make(file)
             for made in _files(file):
-                made.chmod(PRIVATE_FILE)
+                make_private(made)
         _lease(file)
     for held in list(_leases):
         if held != _current(held.parent):

@@ -8,16 +8,20 @@ import numpy as np
 
 from puna import gguf
 from puna.chat.renderers import stored_template
+from puna.errors import PunaError
 from puna.store import modelfile, parameters, weights
-from puna.store.model import Description, StoredModel
+from puna.store.model import Description, StoredModel, Summary
 
 _LONGEST_SHORT_LIST = 1024
-_SIGNS = {"tools": r"\.Tools\b|\btools\b", "thinking": r"\.Thinking\b|<think>|enable_thinking|reasoning_effort"}
+_THINKING = r"\.Thinking\b|<think>|enable_thinking|reasoning_effort"
+_MAX_SUMMARIES = 1024
+
+# By the model's digest. Clients list models often, and reading each one's header takes tens of milliseconds.
+_summaries: dict[str, Summary] = {}
 
 
 def describe(model: StoredModel, verbose: bool) -> Description:
     file = gguf.read(model.path)
-    template = stored_template(model.template, model.renderer, model.parser, file.metadata)
     info = _plain(file.metadata, verbose) | {"general.parameter_count": weights.parameter_count(file)}
     lines = [f"{name:<30} {parameters.spelled(value)}" for name, value in parameters.listed(model.parameters)]
     return Description(
@@ -25,7 +29,7 @@ def describe(model: StoredModel, verbose: bool) -> Description:
         modelfile=modelfile.write(model),
         parameters="\n".join(lines),
         template=model.template or file.metadata.text("tokenizer.chat_template", ""),
-        capabilities=_capabilities(model, file, template),
+        capabilities=_capabilities(model, file),
         model_info=info,
         projector_info=_plain(gguf.read_metadata(model.projectors[0]), verbose) if model.projectors else {},
         tensors=[
@@ -35,11 +39,37 @@ def describe(model: StoredModel, verbose: bool) -> Description:
     )
 
 
-def _capabilities(model: StoredModel, file: gguf.ModelFile, template: str) -> list[str]:
+def summarize(model: StoredModel) -> Summary:
+    if not (summary := _summaries.get(model.digest)):
+        if len(_summaries) >= _MAX_SUMMARIES:
+            _summaries.clear()
+        summary = _summaries[model.digest] = _summary(model)
+    return summary
+
+
+def _summary(model: StoredModel) -> Summary:
+    try:
+        file = gguf.read(model.path)
+        architecture = file.metadata.text("general.architecture")
+        return Summary(
+            capabilities=_capabilities(model, file),
+            context_length=file.metadata.integer(f"{architecture}.context_length", 0),
+            embedding_length=file.metadata.integer(f"{architecture}.embedding_length", 0),
+        )
+    except PunaError:  # The model is still listed, and using it names the fault.
+        return Summary()
+
+
+def _capabilities(model: StoredModel, file: gguf.ModelFile) -> list[str]:
     metadata = file.metadata
     if f"{metadata.text('general.architecture')}.pooling_type" in metadata:
         return ["embedding"]
-    found = ["completion", *(name for name, sign in _SIGNS.items() if re.search(sign, template))]
+    found = ["completion"]
+    template = stored_template(model.template, model.renderer, model.parser, metadata)
+    if template:  # If it does not describe tools itself, puna does.
+        found.append("tools")
+    if re.search(_THINKING, template):
+        found.append("thinking")
     if ".Suffix" in model.template or "tokenizer.ggml.fim_pre_token_id" in metadata:
         found.append("insert")
     return [*found, "vision"] if model.projectors or any(name.startswith("v.") for name in file.embedded) else found

@@ -18,6 +18,7 @@ from puna.store.blobs import Part
 from puna.store.manifest import Layer, Manifest
 from puna.store.model import Directives, StoredModel
 from puna.store.names import Name
+from puna.store.permissions import make_private
 from puna.store.progress import Event, Report
 
 log = logging.getLogger(__name__)
@@ -147,6 +148,7 @@ def _quantized(file: gguf.ModelFile, scratch: Path, type: str, report: Report) -
 
 
 def _written(media_type: str, path: Path, report: Report) -> Part:
+    make_private(path)
     return blobs.linked(Layer(media_type, blobs.measure(path, report), path.stat().st_size), path)
 
 
@@ -189,6 +191,8 @@ def assemble(
     texts, model = stating.parts(directives), _only_model(parts)
     for part in parts:
         part.stored()
+    if isinstance(num_ctx := directives.parameters.get("num_ctx"), int):
+        weights.held_context(num_ctx, gguf.read_metadata(model))  # It warns now of one that cannot be met.
     config = replace(
         weights.describe(model, manifest.PROJECTOR in kinds),
         renderer=directives.renderer,

@@ -67,6 +67,15 @@ class Recipe(Directives):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Summary:
+    """What a listing adds to a stored model by reading its header. Empty means not known."""
+
+    capabilities: list[str] = field(default_factory=list)
+    context_length: int = 0
+    embedding_length: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Description:
     """What `show` adds to a stored model by reading its files."""
 

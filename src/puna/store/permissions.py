@@ -21,11 +21,11 @@ def keep_private(root: Path) -> None:
             root.chmod(stat.S_IMODE(status.st_mode) & ~_OTHERS)
             if not root.stat().st_mode & _OTHERS:  # Some file systems ignore permissions.
                 for path in root.rglob("*"):
-                    _close(path)
+                    make_private(path)
 
 
-def _close(path: Path) -> None:
-    """A link's permissions are also those of another program's file, so only the folders around it protect it."""
+def make_private(path: Path) -> None:
+    """Close a file or folder to others. A link is left alone, as its permissions may be another program's too."""
     with suppress(OSError):
         status = path.lstat()
         if stat.S_ISDIR(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_nlink == 1):

@@ -1,5 +1,6 @@
 """What GGUF files say about themselves."""
 
+import logging
 import math
 from functools import lru_cache
 from pathlib import Path
@@ -10,6 +11,8 @@ from puna.gguf.ollama import is_translated
 from puna.store import manifest
 from puna.store.manifest import Config
 from puna.tools.quantizing.mixes import MIXES
+
+log = logging.getLogger(__name__)
 
 
 def describe(path: Path, has_projector: bool) -> Config:
@@ -39,6 +42,14 @@ def check_start(start: bytes) -> None:
     """Refuse a model by the first bytes of its file, so that the rest need not be downloaded."""
     if architecture := stated_architecture(start):
         check_architecture(architecture)
+
+
+def held_context(num_ctx: int, metadata: gguf.Metadata) -> int:
+    """As much of a stated context as the model holds. Ollama's models may state more than they were trained on."""
+    trained = metadata.integer(f"{metadata.text('general.architecture')}.context_length", num_ctx)
+    if trained < num_ctx:
+        log.warning("num_ctx is %d, but the model was trained on %d tokens, so that is its context", num_ctx, trained)
+    return min(num_ctx, trained)
 
 
 def parameter_count(file: gguf.ModelFile) -> int:

@@ -23,8 +23,9 @@ from puna.server.fields import EMPTY, Fields
 from puna.server.guards import Right
 from puna.server.streams import Frames
 
-_OLLAMA_VERSION = "0.24.0"  # the release whose API is followed
+_OLLAMA_VERSION = "0.32.15"  # the release whose API is followed
 _UPLOAD_BYTES = 1 << 20
+_GGUF_RUNNERS = ("", "llamacpp", "ggml")  # puna stands in for these, and not for MLX
 _NEVER = datetime(2300, 1, 1, tzinfo=UTC).timestamp()
 
 
@@ -41,8 +42,15 @@ class Named(Fields):
 
 class Show(Named):
     verbose: bool = False
+    system: str = ""
+    options: Json = {}
 
-    refused = dict.fromkeys(["system", "template", "options"], EMPTY)
+    refused = {"runner": _GGUF_RUNNERS}
+    hints = dict.fromkeys(["template", "all_manifests"], EMPTY)
+
+    def applied(self, model: store.StoredModel) -> store.StoredModel:
+        """As in Ollama, the model is shown as it would be with this system prompt and these options."""
+        return replace(model, system=self.system or model.system, parameters=model.parameters | self.options)
 
 
 class Job(Named):
@@ -52,7 +60,8 @@ class Job(Named):
 class Transfer(Job):
     insecure: bool = False
 
-    refused = dict.fromkeys(["username", "password"], EMPTY)
+    refused = {"runner": _GGUF_RUNNERS}
+    hints = dict.fromkeys(["username", "password"], EMPTY)  # Ollama ignores them too.
 
 
 class Create(Job):
@@ -72,7 +81,8 @@ class Create(Job):
     parser: str = ""
     requires: str = ""
 
-    refused = dict.fromkeys(["remote_host", "info", "modelfile", "path"], EMPTY)
+    refused = dict.fromkeys(["remote_host", "list", "modelfile", "path"], EMPTY)
+    hints = {"info": EMPTY}  # It describes a model, which puna does from its files.
 
     def recipe(self) -> store.Recipe:
         alike = store.Recipe.__dataclass_fields__.keys() & self.__struct_fields__
@@ -106,8 +116,14 @@ async def version(exchange: Exchange) -> Json:
 
 
 async def tags(exchange: Exchange) -> Json:
-    models = await asyncio.to_thread(exchange.server.catalog.models)
-    return {"models": [_listed(model) | {"modified_at": model.modified} for model in models]}
+    return {"models": await asyncio.to_thread(lambda: list(map(_tag, exchange.server.catalog.models())))}
+
+
+def _tag(model: store.StoredModel) -> Json:
+    summary = store.summary(model)
+    sizes = stated(context_length=summary.context_length or None, embedding_length=summary.embedding_length or None)
+    more = {"modified_at": model.modified, "details": vars(model.details) | sizes, "capabilities": summary.capabilities}
+    return _listed(model) | more
 
 
 async def ps(exchange: Exchange) -> Json:
@@ -126,7 +142,7 @@ async def ps(exchange: Exchange) -> Json:
 
 
 async def show(exchange: Exchange, body: Show) -> Json:
-    model = await exchange.find(body.named)
+    model = body.applied(await exchange.find(body.named))
     return (await asyncio.to_thread(store.show, model, verbose=body.verbose)).plain()
 
 
