@@ -40,24 +40,22 @@ def describe(model: StoredModel, verbose: bool) -> Description:
 
 
 def summarize(model: StoredModel) -> Summary:
-    if not (summary := _summaries.get(model.digest)):
-        if len(_summaries) >= _MAX_SUMMARIES:
-            _summaries.clear()
-        summary = _summaries[model.digest] = _summary(model)
-    return summary
+    if len(_summaries) > _MAX_SUMMARIES:
+        _summaries.clear()
+    try:
+        return _summaries.get(model.digest) or _summaries.setdefault(model.digest, _summary(model))
+    except PunaError:  # The model is still listed, and using it names the fault.
+        return Summary()
 
 
 def _summary(model: StoredModel) -> Summary:
-    try:
-        file = gguf.read(model.path)
-        architecture = file.metadata.text("general.architecture")
-        return Summary(
-            capabilities=_capabilities(model, file),
-            context_length=file.metadata.integer(f"{architecture}.context_length", 0),
-            embedding_length=file.metadata.integer(f"{architecture}.embedding_length", 0),
-        )
-    except PunaError:  # The model is still listed, and using it names the fault.
-        return Summary()
+    file = gguf.read(model.path)
+    architecture = file.metadata.text("general.architecture")
+    return Summary(
+        capabilities=_capabilities(model, file),
+        context_length=file.metadata.integer(f"{architecture}.context_length", 0),
+        embedding_length=file.metadata.integer(f"{architecture}.embedding_length", 0),
+    )
 
 
 def _capabilities(model: StoredModel, file: gguf.ModelFile) -> list[str]:

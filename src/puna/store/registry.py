@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlencode, urljoin, urlsplit
 
 import msgspec
@@ -123,16 +124,11 @@ class Registry:
         etag = f"{hashlib.md5(b''.join(sums.values()), usedforsecurity=False).hexdigest()}-{len(sums)}"
         self._send("PUT", _with_query(url, [("digest", layer.digest), ("etag", etag)]), {"Content-Length": "0"})
 
-    def _send(
-        self,
-        method: str,
-        url: str,
-        headers: dict[str, str],
-        content: Callable[[], Iterable[bytes]] | None = None,
-        also: int = 0,
-    ) -> Response:
+    def _send(self, *arguments: Any, **keywords: Any) -> Response:
+        """Make a request as `_open` does, for its status and headers alone."""
+
         def once() -> Response:
-            with self._open(method, url, headers, content, also) as response:
+            with self._open(*arguments, **keywords) as response:
                 return response
 
         return transfer.retrying(once, self._report)
