@@ -5,6 +5,7 @@ import io
 import os
 import secrets
 import shutil
+import stat
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -76,7 +77,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def replacing_all(paths: Sequence[Path]) -> Iterator[list[Path]]:
     """For files of one folder. None appears until all are on the disk, and the first appears last.
 
-    A file that replaces another takes its permissions.
+    A file that replaces another takes its owner, group and permissions.
     """
     try:
         with workspace(paths[0].parent) as folder:
@@ -84,12 +85,25 @@ def replacing_all(paths: Sequence[Path]) -> Iterator[list[Path]]:
             for path in paths:
                 sync(folder / path.name)
                 with suppress(OSError):  # The file is new, or its file system has no permissions.
-                    shutil.copymode(path, folder / path.name)
+                    _copy_access(path, folder / path.name)
             for path in reversed(paths):
                 (folder / path.name).replace(path)
         sync_folder(paths[0].parent)
     except OSError as error:
         raise ResourceError(f"cannot write {paths[0]}: {error.strerror or error}") from error
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Only root can keep another's ownership. If the group cannot be kept either, the new group gains no rights."""
+    status = old.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    if sys.platform != "win32":
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(new, owner, group)
+        if new.stat().st_gid != status.st_gid:
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    new.chmod(mode)
 
 
 def sync(path: Path) -> None:

@@ -1,8 +1,11 @@
 """`puna batch` on one machine."""
 
+import asyncio
 import json
+import os
 import subprocess
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,8 +18,10 @@ from support.serving import eventually
 from support.tiny import long
 
 import puna
-from puna.batch import requests, results
+from puna.batch import job, requests, results
+from puna.batch.answering import Answerer
 from puna.batch.requests import Requests
+from puna.server.engines.pool import Wishes
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +33,7 @@ def test_each_line_gets_its_answer_or_its_error(path, tmp_path):
     good = [chat(1, path), chat(2, path)]
     other = {"method": "POST", "body": {"model": path, "max_output_tokens": 4, "input": "hi", "store": False}}
     routes = [
-        {"custom_id": "text", "url": "/v1/completions", "body": {"model": path, "prompt": "a", "colour": 1}},
+        {"custom_id": "text", "url": "/v1/completions", "body": {"model": path, "prompt": "a", "colour": 1}, "note": 2},
         other | {"custom_id": "response", "url": "/v1/responses"},
     ]
     bad = {
@@ -41,9 +46,11 @@ def test_each_line_gets_its_answer_or_its_error(path, tmp_path):
         "context_length_exceeded": [chat(8, path, messages=[{"role": "user", "content": "x y " * 3000}])],
     }
     lines = [*good, *routes, *(line for some in bad.values() for line in some)]
-    _, notes = puna_command("batch", write(tmp_path / "in", lines), "-o", tmp_path / "out", "--threads", 1)
-    assert "16 results: 12 are errors" in notes and "the field colour has no effect" in notes
+    _, notes = puna_command("batch", write(tmp_path / "in", lines), "-o", tmp_path / "out", "--threads", 1, status=3)
+    assert "16 results: 12 are errors" in notes and "the field body.colour has no effect" in notes
     written = read(tmp_path / "out")
+    unused = {each["custom_id"]: each.get("unused_fields") for each in written}
+    assert (unused["text"], unused["request-2"]) == (["note", "body.colour"], None)
     codes = sorted(each["error"]["code"] for each in written if each["error"])
     assert codes == sorted(code for code, some in bad.items() for _ in some)
     bodies = {each["custom_id"]: each["response"]["body"] for each in written if not each["error"]}
@@ -59,9 +66,9 @@ def test_each_line_gets_its_answer_or_its_error(path, tmp_path):
 def test_a_killed_job_resumes_with_no_result_lost_or_repeated(path, tmp_path):
     lines, output = [chat(i, max_tokens=1 + i % 90) for i in range(600)], tmp_path / "out"
     arguments = ["batch", write(tmp_path / "in", lines), "-o", output, "--model", path, "--threads", 1]
-    with subprocess.Popen([*COMMAND, *map(str, arguments)]) as job:
+    with subprocess.Popen([*COMMAND, *map(str, arguments)]) as running:
         eventually(lambda: output.exists() and output.stat().st_size)
-        job.kill()
+        running.kill()
     before = b"".join(output.read_bytes().splitlines(keepends=True)[:300])  # however late the signal came
     output.write_bytes(before + before[:50])  # as if it had died within a write
     puna_command(*arguments)
@@ -70,6 +77,51 @@ def test_a_killed_job_resumes_with_no_result_lost_or_repeated(path, tmp_path):
         replies = texts(output)
         assert len(replies) == len(lines) and expected(model, lines[::20]).items() <= replies.items()
     assert "600 were there before" in puna_command(*arguments)[1]
+
+
+def test_a_line_that_ends_the_models_process_fails_alone_and_is_tried_again_on_resume(path, tmp_path, monkeypatch):
+    lines = [chat(i, max_tokens=200) for i in range(7)]
+    source = write(tmp_path / "in", lines)
+    output = tmp_path / "out"
+    post = Answerer._post
+
+    async def fatal(self, request):
+        if request.custom_id != "request-3":
+            return await post(self, request)
+        async with self._pool.use(self._model, Wishes()) as resident:
+            psutil.Process(resident.process._child.pid).suspend()  # so that no answer outruns the kill
+            asyncio.get_running_loop().call_later(0.2, resident.process.kill)
+            return await post(self, request)
+
+    def statuses():
+        job.run(source, output, path, {"threads": 1}, lambda done, total: None)
+        return sorted((each["custom_id"], each["response"]["status_code"] // 100) for each in read(output))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Answerer, "_post", fatal)
+        assert statuses() == [(f"request-{i}", 5 if i == 3 else 2) for i in range(7)]
+    answered = [each for each in read(output) if not each["error"]]
+    output.chmod(0o600)
+    assert statuses() == [(f"request-{i}", 2) for i in range(7)] and read(output)[:6] == answered
+    assert os.name != "posix" or output.stat().st_mode & 0o777 == 0o600
+    with puna.load(path, threads=1) as model:
+        assert texts(output) == expected(model, lines)
+
+
+def test_a_refused_line_is_answered_once_it_is_a_request_however_the_output_was_saved(path, tmp_path):
+    arguments = ["batch", write(tmp_path / "in", [chat(1, path), chat(2, None)]), "-o", tmp_path / "out"]
+    puna_command(*arguments, "--threads", 1, status=3)
+    (tmp_path / "out").write_text((tmp_path / "out").read_text("utf-8"), "utf-16", newline="\r\n")
+    assert "1 were there before" in puna_command(*arguments, "--threads", 1, "--model", path)[1]
+    assert len(texts(tmp_path / "out")) == 2
+
+
+def test_other_spellings_of_a_line_are_taken(tmp_path):
+    changes = [{"custom_id": 7}, {"method": None}, {"method": "Post"}, {"url": "/chat/completions/"}]
+    lines = [chat(i, "model") | change for i, change in enumerate(changes)] + [chat(9, "Model:latest")]
+    *taken, last = Requests(write(tmp_path / "in", [*lines, chat(10) | {"method": "GET"}]), None)
+    assert {(request.problem, request.url) for request in taken} == {(None, "/v1/chat/completions")}
+    assert taken[0].custom_id == 7 and last.problem[0] == "invalid_request"
 
 
 def test_a_job_that_cannot_start_says_why_and_harms_no_file(path, tmp_path):

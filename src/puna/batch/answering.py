@@ -3,8 +3,10 @@
 import asyncio
 import math
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import AsyncIterator, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
+from contextlib import asynccontextmanager
+from urllib.parse import unquote
 
 import httpx2
 
@@ -21,7 +23,7 @@ from puna.server.guards import Guards
 from puna.store import StoredModel
 
 AT_ONCE = 2 * SLOTS  # for each copy of the model, so that a full step of requests always waits
-_TRIES = 3
+_TRIES_ALONE = 2  # the process may also end for a reason of its own, such as a lack of memory
 
 
 class _OneModel(Catalog):
@@ -33,6 +35,33 @@ class _OneModel(Catalog):
         return self._model
 
 
+class _Gate:
+    """Lets requests run together, or one run alone."""
+
+    def __init__(self) -> None:
+        self._alone = asyncio.Lock()  # it is fair, and the others only pass through it
+        self._together = 0
+        self._idle = asyncio.Event()
+
+    @asynccontextmanager
+    async def together(self) -> AsyncIterator[None]:
+        async with self._alone:
+            self._together += 1
+        try:
+            yield
+        finally:
+            self._together -= 1
+            self._idle.set()
+
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        async with self._alone:
+            while self._together:
+                self._idle.clear()
+                await self._idle.wait()
+            yield
+
+
 class Answerer:
     """Threads may share it. `settings` are keywords of `puna.load`."""
 
@@ -42,6 +71,7 @@ class Answerer:
         server = Server(_OneModel(model), self._pool, Guards(), max_requests=2 * self._at_once)
         transport = httpx2.ASGITransport(application(server))
         self._client = httpx2.AsyncClient(transport=transport, base_url="http://localhost", trust_env=False)
+        self._gate = _Gate()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="puna batch", daemon=True).start()
 
@@ -63,13 +93,21 @@ class Answerer:
         asyncio.run_coroutine_threadsafe(self._pool.close(), self._loop).result()
 
     async def _answer(self, request: Request) -> Result:
-        """A model that cannot be loaded ends the job. A request is tried again if the model's process ends under it."""
-        for _ in range(_TRIES):
-            async with self._pool.use(self._model, Wishes()):
-                response = await self._client.post(request.url, content=request.body)
-            if response.status_code < 500:
-                break
-        for name in set(response.headers.get_list("Puna-Unused-Fields", split_commas=True)) - self._unused:
+        """One request can end the model's process under all, so each that the server fails is tried again alone."""
+        async with self._gate.together():
+            response = await self._post(request)
+        for _ in range(_TRIES_ALONE):
+            if results.is_transient(response.status_code):
+                async with self._gate.alone():
+                    response = await self._post(request)
+        named = response.headers.get_list("Puna-Unused-Fields", split_commas=True)
+        unused = [*request.unused, *(f"body.{unquote(name)}" for name in named)]
+        for name in set(unused) - self._unused:
             self._unused.add(name)
             log.warning("the field %s has no effect", name)
-        return results.answer(request, response.status_code, response.content)
+        return results.answer(request, response.status_code, response.content, unused)
+
+    async def _post(self, request: Request) -> httpx2.Response:
+        """A model that cannot be loaded ends the job."""
+        async with self._pool.use(self._model, Wishes()):
+            return await self._client.post(request.url, content=request.body)

@@ -24,8 +24,9 @@ def run(source: Path, target: Path, model: str | None, settings: Json, progress:
     """`settings` are keywords of `puna.load`. `progress` is given the number of results, and of requests."""
     requests = Requests(source, model)
     check_output(target, [source])
-    ids = {request.id for request in requests}
-    with resuming(target, ids) as results:
+    problems = {request.id: request.problem for request in requests}
+    ids = problems.keys()
+    with resuming(target, ids, {id for id in ids if not problems[id]}) as results:
         earlier = len(results.failed)
         for request in requests:
             if request.problem:

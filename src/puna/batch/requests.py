@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TextIO
+from typing import TextIO
 
 import msgspec
 
@@ -16,15 +16,19 @@ from puna.store.names import same
 
 ID_PREFIX = "batch_req_"
 
+_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank")
+_MOST_NAMED = 40  # of a line's unused fields
+_LONGEST_NAME = 60
+
 
 class _Named(msgspec.Struct):
-    custom_id: str
+    custom_id: str | int
 
 
-class _Line(_Named, forbid_unknown_fields=True):
-    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank"]
+class _Line(_Named):
+    url: str
     body: dict[str, msgspec.Raw]
-    method: Literal["POST", "post"] = "POST"
+    method: str | None = None
 
 
 class _Body(msgspec.Struct):
@@ -37,9 +41,10 @@ class Request:
     """`id` comes from the line's text and not its place, so a job can be resumed after lines were added or mended."""
 
     id: str
-    custom_id: str | None = None
+    custom_id: str | int | None = None
     url: str = ""
     body: bytes = b""
+    unused: tuple[str, ...] = ()  # the line's fields beside its body that have no effect
     problem: tuple[str, str] | None = None  # a code and a message, if the line is no request
 
 
@@ -52,7 +57,7 @@ class Requests:
         self.path, self.model, self._overrides = path, model, model is not None
 
     def __iter__(self) -> Iterator[Request]:
-        repeats, taken = Counter[str](), set[str]()
+        repeats, taken = Counter[str](), set[str | int]()
         for number, text in _lines(self.path):
             digest = hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=12).hexdigest()
             request = Request(f"{ID_PREFIX}{digest}_{repeats[digest]}")
@@ -61,12 +66,13 @@ class Requests:
                 request.problem = problem[0], f"line {number} {problem[1]}"
             yield request
 
-    def _fill(self, request: Request, text: str, taken: set[str]) -> tuple[str, str] | None:
+    def _fill(self, request: Request, text: str, taken: set[str | int]) -> tuple[str, str] | None:
         if len(text) > MAX_BODY:
             return "line_too_long", f"is longer than {MAX_BODY >> 20} MiB"
         try:
             request.custom_id = msgspec.json.decode(text, type=_Named).custom_id
             line = msgspec.json.decode(text, type=_Line)
+            fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
             body = msgspec.json.decode(msgspec.json.encode(line.body), type=_Body)
         except UnicodeError:
             return "invalid_json_line", "is not UTF-8 text; save the file as UTF-8"
@@ -74,6 +80,8 @@ class Requests:
             return "invalid_request", f"is not a request: {str(error)[:300]}".replace("`$.", "`")
         except (msgspec.DecodeError, RecursionError) as error:
             return "invalid_json_line", f"is not one whole JSON object: {error}"
+        if not (url := _route(line)):
+            return "invalid_request", f"is not a POST to one of {', '.join(_ROUTES)}"
         if line.custom_id in taken:
             return "duplicate_custom_id", "has the custom_id of an earlier line"
         if body.stream:
@@ -84,8 +92,17 @@ class Requests:
         if not self._overrides and not same(body.model or "", self.model or ""):
             return "mismatched_model", "names another model than the first request; give each model its own job"
         taken.add(line.custom_id)
-        request.url, request.body = line.url, msgspec.json.encode({**line.body, "model": self.model})
+        request.url = url
+        request.body = msgspec.json.encode({**line.body, "model": self.model})
+        unused = [name[:_LONGEST_NAME] for name in fields if name not in _Line.__struct_fields__]
+        request.unused = tuple(unused[:_MOST_NAMED])
         return None
+
+
+def _route(line: _Line) -> str | None:
+    """Files that were written for Azure leave out /v1."""
+    path = "/v1/" + line.url.strip("/").removeprefix("v1/")
+    return path if path in _ROUTES and (line.method or "POST").upper() == "POST" else None
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

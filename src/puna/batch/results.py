@@ -2,8 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
+from io import TextIOWrapper
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,12 +13,12 @@ from filelock import FileLock, Timeout
 
 from puna.batch.requests import ID_PREFIX, Request
 from puna.errors import RequestError
-from puna.files import home, replacing
+from puna.files import home, open_text, replacing, sync
 from puna.server.dialects.common import new_id
 
 log = logging.getLogger("puna")
 
-_OPENING = b'{"id":"' + ID_PREFIX.encode()
+_OPENING = '{"id":"' + ID_PREFIX
 
 
 class Response(msgspec.Struct):
@@ -31,11 +32,12 @@ class Error(msgspec.Struct):
     message: str
 
 
-class Result(msgspec.Struct):
+class Result(msgspec.Struct, omit_defaults=True):
     id: str
-    custom_id: str | None
+    custom_id: str | int | None
     response: Response | None
     error: Error | None
+    unused_fields: tuple[str, ...] = ()
 
 
 def refusal(request: Request) -> Result:
@@ -43,12 +45,18 @@ def refusal(request: Request) -> Result:
     return Result(request.id, request.custom_id, None, Error(*request.problem))
 
 
-def answer(request: Request, status: int, body: bytes) -> Result:
+def answer(request: Request, status: int, body: bytes, unused: Sequence[str] = ()) -> Result:
     error = None
     if status != 200:
         stated = msgspec.json.decode(body)["error"]
         error = Error(stated["code"] or stated["type"], stated["message"])
-    return Result(request.id, request.custom_id, Response(status, new_id("req_"), msgspec.Raw(body)), error)
+    response = Response(status, new_id("req_"), msgspec.Raw(body))
+    return Result(request.id, request.custom_id, response, error, tuple(unused))
+
+
+def is_transient(status: int) -> bool:
+    """Whether the fault was the server's, so that the same request may do better."""
+    return status >= 500 or status in (408, 429)
 
 
 class Results:
@@ -65,14 +73,15 @@ class Results:
 
 
 @contextmanager
-def resuming(path: Path, ids: Set[str]) -> Iterator[Results]:
-    """Opens the output of a job whose requests have these ids."""
+def resuming(path: Path, ids: Set[str], valid: Set[str] = frozenset()) -> Iterator[Results]:
+    """Opens the output of a job whose lines have these ids, of which the `valid` ones are requests."""
     if path.exists() and not path.is_file():
         raise RequestError(f"{path} is not a regular file, and a job reads its output back; name one")
     with _alone(path):
-        failed = _recover(path.resolve(), ids) if path.exists() else {}
+        failed = _recover(path.resolve(), ids, valid) if path.exists() else {}
         with path.open("ab") as file:
             yield Results(file, failed)
+        sync(path)
 
 
 @contextmanager
@@ -90,33 +99,49 @@ def _alone(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _recover(path: Path, ids: Set[str]) -> dict[str, bool]:
-    """Takes out a last line that was cut short, and the errors of lines that have since been mended or removed."""
+def _recover(path: Path, ids: Set[str], valid: Set[str]) -> dict[str, bool]:
+    """Takes out a last line that was cut short, and the errors that no longer stand or are worth another try."""
     failed: dict[str, bool] = {}
     dropped: set[int] = set()
-    line = b"\n"
-    with path.open("rb") as file:
+    line = "\n"
+    with _reading(path) as file:
         for number, line in enumerate(file, 1):
             result = _result(line)
-            if result and result.id in ids:
+            if result and result.id in ids and _is_final(result, valid):
                 failed[result.id] = result.error is not None
             elif result.error if result else not line.strip() or _cut_short(line):
                 dropped.add(number)
             else:
                 raise RequestError(f"line {number} of {path} is no result of this input; choose another output")
-    if dropped or not line.endswith(b"\n"):
-        with replacing(path) as new, path.open("rb") as old, new.open("wb") as file:
-            file.writelines(line.rstrip() + b"\n" for number, line in enumerate(old, 1) if number not in dropped)
+        appendable = line.endswith("\n") and file.encoding.startswith("utf-8")
+    if dropped or not appendable:
+        with replacing(path) as new, _reading(path) as old, new.open("w", encoding="utf-8", newline="") as kept:
+            kept.writelines(line.rstrip() + "\n" for number, line in enumerate(old, 1) if number not in dropped)
     return failed
 
 
-def _result(line: bytes) -> Result | None:
+@contextmanager
+def _reading(path: Path) -> Iterator[TextIOWrapper]:
+    """An editor may have saved it in another encoding, and a kill may have cut a character in two."""
     try:
-        result = msgspec.json.decode(line.decode("utf-8-sig"), type=Result)
+        with open_text(path, "surrogateescape") as file:
+            yield file
+    except UnicodeError as error:
+        raise RequestError(f"{path} is damaged text, and no result of this input; choose another output") from error
+
+
+def _is_final(result: Result, valid: Set[str]) -> bool:
+    """A refused line can become a request without changing, as when `--model` is given or its duplicate is removed."""
+    return not is_transient(result.response.status_code) if result.response else result.id not in valid
+
+
+def _result(line: str) -> Result | None:
+    try:
+        result = msgspec.json.decode(line, type=Result)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
     return result if result.id.startswith(ID_PREFIX) else None
 
 
-def _cut_short(line: bytes) -> bool:
-    return not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)])
+def _cut_short(line: str) -> bool:
+    return not line.endswith("\n") and _OPENING.startswith(line[: len(_OPENING)])
