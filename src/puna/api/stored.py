@@ -83,7 +83,8 @@ def template(source: Source, metadata: Metadata) -> str | None:
     from puna.chat.renderers import RENDERERS, stored_template
 
     found = stored_template(source.template, source.renderer, source.parser, metadata)
-    if not source.renderer or source.renderer in RENDERERS or metadata.text("tokenizer.chat_template", ""):
+    own = metadata.text("tokenizer.chat_template", "")
+    if own or not source.renderer or source.renderer in RENDERERS:
         return found or None
     outcome = "its prompts are approximate, above all with tools" if found else "chatting needs a chat_template"
     log.warning("puna lacks the model's renderer, %r, so %s", source.renderer[:80], outcome)
