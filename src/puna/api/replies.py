@@ -32,6 +32,7 @@ class Reply:
     stop_text: str | None = None
     logprobs: list[Logprob] = field(default_factory=list, repr=False)
     choices: list["Reply"] = field(default_factory=list, repr=False, compare=False)
+    unenforced: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return self.text
@@ -64,7 +65,8 @@ def _join(pieces: list[Piece]) -> Reply:
     tokens, logprobs = [t for p in pieces for t in p.tokens], [logprob for p in pieces for logprob in p.logprobs]
     text, reasoning = "".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces)
     calls = ToolCall.gather(delta for piece in pieces for delta in piece.tool_calls)
-    return Reply(text, tokens, last.finish_reason, last.usage, reasoning, calls, last.parsed, last.stop_text, logprobs)
+    reply = Reply(text, tokens, last.finish_reason, last.usage, reasoning, calls, last.parsed, last.stop_text, logprobs)
+    return replace(reply, unenforced=pieces[0].unenforced)
 
 
 def scored(rows: Rows, tokens: list[int], alternatives: int) -> list[Logprob]:

@@ -26,14 +26,23 @@ class Writing:
     """One generation. Its pieces are read in the caller's thread, so that the engine's is not slowed."""
 
     def __init__(
-        self, request: Generate, constraint: "Constraint | None", parser: "Callable[[], Parser] | None" = None
+        self,
+        request: Generate,
+        constraint: "Constraint | None",
+        parser: "Callable[[], Parser] | None" = None,
+        unenforced: tuple[str, ...] = (),
     ) -> None:
+        self._unenforced = unenforced + tuple(
+            f"schema.{place}" for place in (constraint.loosened if constraint else ())
+        )
         self.request, self._constraint = request, constraint
         self._parsers = defaultdict[int, "Parser"](parser)
         self._texts = defaultdict[int, list[str]](list)
 
     def read(self, piece: Piece) -> Piece:
         reason = piece.finish_reason
+        if piece.prompt and self._unenforced:
+            piece = replace(piece, unenforced=self._unenforced)
         if self._parsers.default_factory:
             parser = self._parsers[piece.choice]
             delta = parser.feed(piece.text, ended=reason is not None)
@@ -73,7 +82,7 @@ def answer(prompts: Prompts, messages: Messages, given: Mapping[str, Any], defau
     if next_turn := exchange.syntax.frame.next_turn:  # no token ends this template's turns
         options = msgspec.structs.replace(options, stop=[*options.stop, next_turn])
     continues = bool(constraint) or (exchange.syntax.place == "text" and not text.source)
-    return Writing(Generate(text, options, continues, exchange.guidance), constraint, exchange.parser)
+    return Writing(Generate(text, options, continues, exchange.guidance), constraint, exchange.parser, exchange.unused)
 
 
 def rendered(prompts: Prompts, messages: Messages, given: Mapping[str, Any]) -> "Prompt":

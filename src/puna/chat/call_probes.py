@@ -54,7 +54,7 @@ def tool_format(probe: Probe) -> ToolFormat:
         habits = ToolFormat(writes_calls=True, text_arguments=text_arguments, no_content=no_content, ids=ids)
         if found := _CallProbe(probe, habits).learn():
             return found
-    known = [calls for mark, calls in overrides.UNWRITTEN_CALLS.items() if mark in probe.source]
+    known = [calls for mark, ways in overrides.UNWRITTEN_CALLS.items() if mark in probe.source for calls in ways]
     return ToolFormat(tuple(known), writes_results=True) if known else ToolFormat()
 
 
@@ -111,7 +111,7 @@ class _CallProbe:
         long_id = message | {"tool_calls": [message["tool_calls"][0] | {"id": _LONG_ID}]}
         return replace(
             self._habits,
-            calls=(_with_commas(calls), *others),
+            calls=(_with_commas(calls), *others, *overrides.abridged(calls)),
             lead=lead,
             writes_results=_RESULT in probe.tail(message, result, tools=TOOLS),
             ids=self._habits.ids if probe.tail(long_id, tools=TOOLS) else "short",

@@ -91,7 +91,6 @@ class ChatFormat:
             grammar = reply_grammar(syntax, guided, required, options.parallel_tool_calls, constraint)
         guidance = Guidance(grammar, self._budget(place, options), self._shown(astuple(syntax)))
         unused = [f"tools.{tool.name}.{place}" for tool in guided for place in tool.loosened]
-        unused += [f"schema.{place}" for place in (constraint.loosened if constraint else ())]
         return Exchange(prompt, guidance, syntax, tools, tuple(unused))
 
     def prompt(self, messages: object, options: ChatOptions, *, marks: bool = False) -> Prompt:
@@ -144,6 +143,7 @@ class ChatFormat:
 
         if not tools and not any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
             return render(messages, None)
+        tools = [tool for tool in tools if tool.listed] or tools  # only a list of them explains how to call
         seal = how["seal"] = secrets.token_hex(16)
         calls = self._sealed(self.tools.calls[0], seal)
         messages = history.with_calls(messages, replace(self.tools, calls=(calls,)))

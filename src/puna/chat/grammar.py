@@ -1,8 +1,10 @@
 """The grammar of a whole reply: reasoning, then text or a constrained answer, and tool calls."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from puna.chat.syntax import ARGUMENTS, ID, INDEX, NAME, SLOT, Calls, Syntax
+from puna.chat.custom_tools import custom_arguments
+from puna.chat.syntax import ARGUMENTS, ID, INDEX, NAME, SLOT, TAG, Calls, Syntax
 from puna.chat.tools import Tool
 from puna.chat.values import Values
 from puna.text.grammar.constraint import Constraint
@@ -11,62 +13,144 @@ from puna.text.grammar.lark import ANY_TEXT, NOTHING, Lark, quoted
 _SLOTS = {ID: "/[A-Za-z0-9_-]{1,40}/", INDEX: "/[0-9]{1,4}/"}
 _GAP = '(" " | "\\n"){0,4}'
 _LEADING_SPACE = r"/\s{0,32}/"
+_PUNCTUATION = r"""/[.,;:!?)*`'"]/"""
+_COMMITTING = 4  # the characters of a call, after its mark, that tell it from a mere mention of the mark
 
 
 def reply_grammar(
     syntax: Syntax, tools: Sequence[Tool], required: bool, parallel: bool, constraint: Constraint | None
 ) -> str:
     """With a schema and tools that are not `required`, the answer is either JSON or calls."""
-    lark, frame = constraint.lark if constraint else Lark(), syntax.frame
-    free = lark.name()
-    rests = {calls: _after_trigger(lark, calls, tools, parallel, free) for calls in syntax.calls if tools}
-    lark.define(free, _text_or_calls(lark, syntax, rests))
-    answers = [f"{_GAP} {lark.spelled(calls.trigger)} {rest}" for calls, rest in rests.items()]
+    lark = constraint.lark if constraint else Lark()
+    frame = syntax.frame
+    calling = _CallRules(lark, syntax, tools, parallel)
+    answers = calling.alone()
     if constraint and not required:
         opening = lark.spelled(frame.text_open.lstrip()) * (syntax.place != "text")
         closing = f"({lark.spelled(frame.turn_end.strip())})?" * bool(frame.text_open.strip())
         answers.append(f"{opening} {constraint.rule} {closing}")
-    answer = lark.rule(*answers) if constraint or required else free
+    answer = lark.rule(*answers) if constraint or required else calling.free
     if not frame.think_close or syntax.place in ("answer", "text"):
         return lark.source(answer)
 
-    close, open_ = frame.think_close, frame.think_open.strip()
-    gap = f"({lark.spelled(close[len(close.rstrip()) :])})?" * (answer != free)
-    reasoning = f"{lark.shortest(f'{ANY_TEXT} {quoted(close.strip())}')} {gap}"
+    close = frame.think_close
+    gap = f"({lark.spelled(close[len(close.rstrip()) :])})?" * (answer != calling.free)
+    reasoning = calling.reasoning(f"{gap} {answer}")
     if syntax.place == "reasoning":
-        return lark.source(f"{reasoning} {answer}")
+        return lark.source(reasoning)
     # A terminal that could swallow the opening must lose to it.
+    open_ = frame.think_open.strip()
     fixed = required or (constraint and constraint.is_json)
     opening = f"{_GAP} {lark.spelled(open_)}" if fixed else lark.shortest(f"{_LEADING_SPACE} {quoted(open_)}")
-    return lark.source(f"({opening} {reasoning})? {answer}")
+    return lark.source(f"{opening} {reasoning} | {answer}")
 
 
-def _text_or_calls(lark: Lark, syntax: Syntax, rests: dict[Calls, str]) -> str:
-    """Any text, up to the first trigger."""
-    answers, opening = [ANY_TEXT], ""
-    if syntax.place != "text" and any(not calls.trigger for calls in rests):
-        opening = lark.spelled(syntax.frame.text_open)  # calls have no mark, so text has
-    for calls, rest in rests.items():
-        before = ANY_TEXT
-        if calls.anchored:
-            before = _LEADING_SPACE
-            if syntax.lead:
+class _CallRules:
+    """The places where calls may stand. `free` is the rule for any text with calls in it."""
+
+    def __init__(self, lark: Lark, syntax: Syntax, tools: Sequence[Tool], parallel: bool) -> None:
+        self._lark = lark
+        self._syntax = syntax
+        self._tools = tools
+        self._parallel = parallel
+        self._one_call: dict[object, str] = {}
+        self.free = lark.name()
+        self._rests = {calls: self._after_trigger(calls) for calls in syntax.calls if tools}
+        lark.define(self.free, self._text_or_calls())
+
+    def alone(self) -> list[str]:
+        """The answers that begin with a call."""
+        rests = {calls: rest for calls, rest in self._rests.items() if not calls.abridged}
+        return [f"{_GAP} {self._lark.spelled(calls.trigger)} {rest}" for calls, rest in rests.items()]
+
+    def reasoning(self, answer: str) -> str:
+        """Reasoning, its close and the answer. The reply may also end with calls that the reasoning runs into."""
+        lark = self._lark
+        close = self._syntax.frame.think_close.strip()
+        name = lark.name()
+        ways = [f"{self._up_to(close)} {answer}"]
+        for calls in self._syntax.calls_in_reasoning if self._tools else ():
+            start = calls.start.lstrip()
+            onward = _none_of({start[0], close[0], " ", "\n"})
+            ending = lark.rule(NOTHING, f"{lark.spelled(close)} ({_GAP} | {answer})", f"{onward} {name}")
+            mentions = [f"{departure} {name}" for departure in self._departures(calls, "")]
+            ways.append(f"{self._up_to(start)} {lark.rule(f'{self._series(calls)} {_GAP} {ending}', *mentions)}")
+        lark.define(name, " | ".join(ways))
+        return name
+
+    def _text_or_calls(self) -> str:
+        """Any text, up to the first trigger."""
+        lark = self._lark
+        syntax = self._syntax
+        answers = [ANY_TEXT]
+        opening = ""
+        if syntax.place != "text" and any(not calls.trigger for calls in self._rests):
+            opening = lark.spelled(syntax.frame.text_open)  # calls have no mark, so text has
+        for calls, rest in self._rests.items():
+            if calls.anchored and syntax.lead:
                 led = syntax.lead + calls.start[: calls.start.index(calls.trigger)] + calls.trigger
-                answers.append(f"{lark.shortest(f'{ANY_TEXT} {quoted(led)}')} {rest}")
-        if calls.trigger:
-            answers.append(f"{lark.shortest(f'{before} {quoted(calls.trigger)}')} {rest}")
-    return " | ".join(
-        [f"{opening} {lark.rule(*answers)}", *(rest for calls, rest in rests.items() if not calls.trigger)]
-    )
+                answers.append(f"{self._up_to(led)} {rest}")
+            if calls.trigger:
+                mark = self._up_to(calls.trigger, _LEADING_SPACE if calls.anchored else ANY_TEXT)
+                mentions = [f"{mention} {self.free}" for mention in self._mentions(calls)]
+                answers.append(f"{mark} {lark.rule(rest, *mentions)}")
+        unmarked = [rest for calls, rest in self._rests.items() if not calls.trigger]
+        return " | ".join([f"{opening} {lark.rule(*answers)}", *unmarked])
 
+    def _mentions(self, calls: Calls) -> list[str]:
+        """What shows, after a trigger, that the text only speaks of it."""
+        departures = self._departures(calls, _rest_of_start(calls).lstrip())
+        if calls.abridged:
+            return departures
+        if not TAG.fullmatch(calls.trigger):
+            return []
+        return [_PUNCTUATION, *(f"{self._lark.spelled(' ')} {departure}" for departure in departures)]
 
-def _after_trigger(lark: Lark, calls: Calls, tools: Sequence[Tool], parallel: bool, free: str) -> str:
-    def one(tool: Tool) -> str:
-        slots = _SLOTS | {NAME: lark.spelled(tool.name), ARGUMENTS: Values(lark, tool, calls).arguments()}
+    def _departures(self, calls: Calls, start: str) -> list[str]:
+        """A rule for the shortest texts that begin no call, where `start` and then a call are due, if there is one."""
+        names = [tool.name for tool in self._tools] if calls.call.startswith(NAME) else [""]
+        following: dict[str, set[str]] = defaultdict(set)
+        texts = {(start + name)[:_COMMITTING] for name in names}
+        for text in texts:
+            for length, character in enumerate(text):
+                following[text[:length]].add(character)
+        ways = [f"{self._lark.spelled(text)} {_none_of(following[text])}" for text in sorted(following.keys() - texts)]
+        return [self._lark.rule(*ways)] if ways else []
+
+    def _up_to(self, mark: str, before: str = ANY_TEXT) -> str:
+        return self._lark.shortest(f"{before} {quoted(mark)}")
+
+    def _after_trigger(self, calls: Calls) -> str:
+        lark = self._lark
+        start = lark.spelled(_rest_of_start(calls))
+        if calls.text_follows and calls.restarts and self._parallel:
+            return lark.rule(f"{start} {self._call(calls)} {lark.spelled(calls.end)} {self.free}")
+        return lark.rule(f"{start} {self._series(calls)}")
+
+    def _series(self, calls: Calls) -> str:
+        """All that follows the start of the first call."""
+        lark = self._lark
+        call = self._call(calls)
+        more = f"({lark.spelled(calls.between)} {call})*" if self._parallel and calls.between is not None else NOTHING
+        return f"{call} {more} {lark.rule(*map(lark.spelled, calls.ends))}"
+
+    def _call(self, calls: Calls) -> str:
+        """Ways to call that differ only in how they begin share this, the largest part of the grammar."""
+        key = calls.call, calls.pairs, calls.indented
+        if key not in self._one_call:
+            self._one_call[key] = self._lark.rule(*(self._call_of(tool, calls) for tool in self._tools))
+        return self._one_call[key]
+
+    def _call_of(self, tool: Tool, calls: Calls) -> str:
+        lark = self._lark
+        arguments = custom_arguments(lark, tool, calls) or Values(lark, tool, calls).arguments()
+        slots = _SLOTS | {NAME: lark.spelled(tool.name), ARGUMENTS: arguments}
         return " ".join(slots.get(part) or lark.spelled(part) for part in SLOT.split(calls.call) if part)
 
-    call, start = lark.rule(*map(one, tools)), lark.spelled(calls.start.lstrip().removeprefix(calls.trigger))
-    if calls.text_follows and calls.restarts and parallel:
-        return lark.rule(f"{start} {call} {lark.spelled(calls.end)} {free}")
-    more = f"({lark.spelled(calls.between)} {call})*" if parallel and calls.between is not None else NOTHING
-    return lark.rule(f"{start} {call} {more} {lark.rule(*map(lark.spelled, calls.ends))}")
+
+def _rest_of_start(calls: Calls) -> str:
+    return calls.start.lstrip().removeprefix(calls.trigger)
+
+
+def _none_of(characters: set[str]) -> str:
+    return "/[^" + "".join(f"\\x{{{ord(character):x}}}" for character in sorted(characters)) + "]/"

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -114,13 +115,25 @@ def _function(given: Json, where: str) -> tuple[str, Json]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RequestError(f"each of {where} needs a function with a name")
     arguments = function.get("arguments") or {}
+    arguments = _parsed(arguments) if isinstance(arguments, str) else arguments
+    # Templates need an object, and an earlier call that was malformed must not end the conversation.
+    return function["name"], arguments if isinstance(arguments, dict) else {"arguments": arguments}
+
+
+def _parsed(arguments: str) -> Any:
+    """The value of some JSON, as far as it goes if a stream was cut short, or else the text itself."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(arguments.strip() or "{}") or {}
+
+    import pydantic_core
+
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"the arguments in {where} are not JSON: {error}") from error
-    if not isinstance(arguments, dict):
-        raise RequestError(f"the arguments in {where} must be a JSON object")
-    return function["name"], arguments
+        return pydantic_core.from_json(arguments)
+    except ValueError as error:
+        with suppress(ValueError):
+            if str(error).startswith("EOF"):
+                return pydantic_core.from_json(arguments, allow_partial="trailing-strings")
+    return arguments
 
 
 def _fitting_id(id_: str, name: str, count: int, ids: str) -> str:

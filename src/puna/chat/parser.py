@@ -5,7 +5,8 @@ import re
 import secrets
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from puna.calls import ToolCall, ToolCallDelta, merged
 from puna.chat.arguments import SPACE, Arguments
@@ -103,12 +104,40 @@ class Parser:
     def _reasoning(self) -> Reading[None]:
         reader, close = self._reader, self._frame.think_close
         yield from reader.run(SPACE)
-        yield from reader.until((close.strip(),), lambda text: self._say(text, "reasoning"))
+        starts = {calls.start.lstrip(): calls for calls in self._syntax.calls_in_reasoning if self._calls}
+        say = partial(self._say, channel="reasoning")
+        while (mark := (yield from reader.until((close.strip(), *starts), say))) in starts:
+            if (yield from self._final_calls(starts[mark])):
+                break
+            say(reader.take(len(mark)))
         reader.take(len(close.strip()))
         yield from reader.choose([close[len(close.rstrip()) :]])
         yield from reader.run(_LINE_BREAKS)
         self._space.clear()
         reader.taken.clear()
+
+    def _final_calls(self, calls: Calls) -> Reading[bool]:
+        """Calls inside reasoning count only if the reply ends with them. Any others are a draft within it."""
+        reader = self._reader
+        close = self._frame.think_close.strip()
+        trial = Parser(replace(self._syntax, place="answer", calls=(calls,)), list(self._tools.values()))
+        held: list[str] = []
+        deltas: list[ToolCallDelta] = []
+        after = ""
+        more = True
+        while more and close.startswith(after.strip()):
+            more = bool((yield from reader.peek()))
+            held.append(reader.take_all())
+            delta = trial.feed(held[-1], ended=not more)
+            deltas += delta.calls
+            after += delta.text
+        text = "".join(held)
+        if more or not trial.called or after.strip() != close * text.rstrip().endswith(close):
+            reader.unread(text)
+            return False
+        self._deltas += deltas
+        self.called = True
+        return True
 
     def _text(self) -> Reading[bool]:
         """Read up to where something else may begin. False at the end."""

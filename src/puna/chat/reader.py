@@ -45,6 +45,13 @@ class Reader:
         self._at += len(self.taken[-1])
         return self.taken[-1]
 
+    def take_all(self) -> str:
+        return self.take(len(self._text) - self._at)
+
+    def unread(self, text: str) -> None:
+        self._text = text + self._text[self._at :]
+        self._at = 0
+
     def run(self, pattern: re.Pattern[str]) -> Reading[str]:
         """Take all the next characters of one class, given as `[...]*`."""
         parts = []

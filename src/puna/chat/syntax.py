@@ -62,6 +62,7 @@ class Calls:
     anchored: bool = False  # whether a call looks so much like text that it counts only where a text could begin
     text_follows: bool = False
     plural_end: str | None = None  # if several calls end otherwise than one
+    abridged: bool = False  # whether this is a slip that models make, which is read but never asked for
 
     @property
     def ends(self) -> list[str]:
@@ -123,6 +124,13 @@ class Syntax:
     place: Place = "start"
     calls: tuple[Calls, ...] = ()
     lead: str = ""  # leads from text to calls, beyond their own start
+
+    @property
+    def calls_in_reasoning(self) -> list[Calls]:
+        """Those that a model may go on to without closing its reasoning."""
+        if not TAG.fullmatch(self.frame.think_close.strip()):
+            return []
+        return [calls for calls in self.calls if TAG.fullmatch(calls.trigger) and not calls.abridged]
 
 
 GENERIC_CALLS = Calls(

@@ -11,13 +11,21 @@ from typing import Any
 
 from puna.chat.messages import Json, checked_tools
 from puna.errors import RequestError
+from puna.text.grammar import gbnf
 from puna.text.grammar.keywords import TYPES, read_keywords
+from puna.text.grammar.lark import Lark, fault
 from puna.text.grammar.schema import Schema
+from puna.text.grammar.terminals import write_gbnf
 from puna.text.grammar.tree import Node
 from puna.text.grammar.unions import type_of
 
 MAX_TOOLS = 1024
-_NAME = re.compile(r"[\w.:/-]{1,128}")
+MAX_INPUT_GRAMMAR = 1 << 16  # characters
+INPUT = "input"  # the one argument of a tool that has a grammar
+
+# A name is written inside quotation marks and tags, with no escapes.
+_NAME = re.compile(r"""(?! )[^\x00-\x1f"\\<>]{1,256}(?<! )""")
+_NOT_FOR_THE_MODEL = ("strict", "listed", "grammar")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _OF_OBJECTS = ("properties", "required", "$defs", "definitions")
 
@@ -30,14 +38,16 @@ class Tool:
         name = function.get("name") if isinstance(function, dict) else None
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise RequestError(
-                f"each tool must be a function with a name of up to 128 letters, digits and _ - . : /,"
+                'each tool must be a function with a name of up to 256 characters, none of which is one of "<>\\,'
                 f" not {reprlib.repr(name)}"
             )
         self.name = name
         self.strict = function.get("strict") is True
+        self.listed = function.get("listed") is not False  # if not, the conversation itself describes the tool
+        self._grammar = function.get("grammar")
         self._parameters = _as_parameters(function.get("parameters"))
-        # Templates fail without a description and an object's schema, and `strict` is not for the model.
-        function = {key: value for key, value in function.items() if key != "strict"}
+        # Templates fail without a description and an object's schema.
+        function = {key: value for key, value in function.items() if key not in _NOT_FOR_THE_MODEL}
         function["description"] = "" if function.get("description") is None else function["description"]
         function["parameters"] = self._parameters if isinstance(self._parameters, dict) else _NO_PARAMETERS
         self.definition = {"type": "function", "function": function}
@@ -56,9 +66,23 @@ class Tool:
         closed = {"additionalProperties": False} if takes_none and not given.get("required") else {}
         return Schema(given | {"type": "object"} | closed, what, lenient=not self.strict)
 
+    @cached_property
+    def input_rules(self) -> dict[str, gbnf.Node] | None:
+        """The grammar of its one argument, if it has one that can be enforced."""
+        if self._grammar is None:
+            return None
+        try:
+            return _read_grammar(self._grammar)
+        except RequestError:
+            if self.strict:
+                raise
+            return None
+
     @property
     def loosened(self) -> list[str]:
         """The places in its parameters that calls are not held to. It is complete once their grammar is written."""
+        if self._grammar is not None and not self.input_rules:
+            return ["format"]
         return ["type"] * (not self._takes_object) + self.schema.loosened
 
     @property
@@ -98,6 +122,21 @@ class Tool:
         others = node.get("items" if key is None else "additionalProperties")
         inner = node.get("properties", {}).get(key, others)
         return inner if isinstance(inner, dict) else True
+
+
+def _read_grammar(given: object) -> dict[str, gbnf.Node]:
+    from puna.text.grammar.from_lark import lark_to_gbnf
+    from puna.text.grammar.from_regex import regex_to_gbnf
+
+    match given:
+        case {"syntax": "lark" | "regex" as syntax, "definition": str(text)} if len(text) <= MAX_INPUT_GRAMMAR:
+            rules = gbnf.read_gbnf(lark_to_gbnf(text) if syntax == "lark" else f"root ::= {regex_to_gbnf(text)}")
+        case _:
+            raise RequestError(f"a tool's grammar must be Lark or a regex of up to {MAX_INPUT_GRAMMAR} characters")
+    lark = Lark()
+    if cause := fault(lark.source(write_gbnf(lark, rules))):
+        raise RequestError(f"a tool's grammar cannot be enforced: {cause}")
+    return rules
 
 
 def _as_parameters(given: Any) -> Any:

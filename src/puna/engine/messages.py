@@ -176,6 +176,7 @@ class Piece:
     parsed: Any = None
     stop_text: str | None = None
     prompt: list[int] = field(default_factory=list, repr=False)
+    unenforced: tuple[str, ...] = ()  # the places in schemas that were loosened, in the first piece
 
 
 @dataclass(frozen=True)

@@ -56,14 +56,14 @@ class Repeat:
 Node = Characters | Token | Reference | Series | Choice | Repeat
 
 
-def read_gbnf(source: str, tokenizer: Tokenizer) -> dict[str, Node]:
-    """The rules by name. There is one called root, and one for every reference."""
+def read_gbnf(source: str, tokenizer: Tokenizer | None = None) -> dict[str, Node]:
+    """The rules by name. There is one called root, and one for every reference. Tokens need the tokenizer."""
     check_size(source, "the grammar")
     return _Reader(source.removeprefix("\ufeff"), tokenizer).rules()
 
 
 class _Reader:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer | None) -> None:
         self._source, self._at, self._tokenizer = source, 0, tokenizer
         self._used = {"root": 0}
 
@@ -115,7 +115,7 @@ class _Reader:
             group = self._choice(depth + 1)
             self._expect(")")
             return group
-        if token := self._match(_TOKEN):
+        if self._tokenizer and (token := self._match(_TOKEN)):
             ids = [int(token[3])] if token[3] else self._tokenizer.tokenize(token[2], parse_special=True)
             if len(ids) != 1 or ids[0] >= self._tokenizer.size:
                 self._fail(f"{token[2][:100]!r} is not one of the model's tokens")

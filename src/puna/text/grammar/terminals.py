@@ -41,6 +41,11 @@ def write_gbnf(lark: Lark, rules: dict[str, Node]) -> str:
         raise _too_deep() from error
 
 
+def write_terminal(lark: Lark, rules: dict[str, Node]) -> str | None:
+    """The whole grammar as one terminal, or None if it cannot be one, as when it is recursive."""
+    return _Writer(lark, rules).terminal()
+
+
 def _too_deep() -> RequestError:
     return RequestError(f"the grammar nests more than {MAX_DEPTH} levels deep, counting references; flatten it")
 
@@ -94,6 +99,9 @@ class _Writer:
         if self._work >= _MAX_WORK:
             self._broken = set(self._shapes)
         return self._lark.rule(self._rule_text(self._root))
+
+    def terminal(self) -> str | None:
+        return self._text(self._root) if self._shape(self._root) else None
 
     def _inner(self, node: Node) -> list[Node]:
         return [self._rules[node.name]] if isinstance(node, Reference) else _parts(node)
