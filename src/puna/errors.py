@@ -22,7 +22,12 @@ class RequestError(PunaError, ValueError):
 
 
 class ContextError(RequestError):
-    """A prompt has more tokens than the context holds."""
+    """A prompt has more tokens than the context holds. `tokens` is a lower bound where counting all would be slow."""
+
+    def __init__(self, message: str, tokens: int = 0, context: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+        self.context = context
 
 
 class DeviceError(PunaError):

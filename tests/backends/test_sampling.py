@@ -71,6 +71,7 @@ SETTINGS = [
     {"temperature": 0},
     {"temperature": 0.7},
     {"top_k": 1},
+    {"presence_penalty": 2, "frequency_penalty": 0.5, "windowed_penalties": 1},
     {"top_k": 40, "top_p": 0.95, "min_p": 0.05, "temperature": 0.8},
     {"top_k": 300, "temperature": 9},
     {"top_k": 5000},

@@ -12,9 +12,11 @@ from support.serving import serving
 
 from puna import PunaError
 from puna.server import durations, fields
-from puna.server.dialects import anthropic, llama, ollama, openai, responses
+from puna.server.dialects import anthropic, llama, ollama, openai, responses, tools
 
 HI = [{"role": "user", "content": "Hi"}]
+HOSTED = {"type": "web_search_20250305", "name": "web_search"}
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AA=="}}
 MANAGING = ["/api/pull", "/api/push", "/api/create", "/api/copy", f"/api/blobs/sha256:{'0' * 64}", "/slots/0"]
 
 
@@ -128,15 +130,17 @@ def test_unknown_routes_and_methods_get_errors_of_their_dialect(server):
         ("/v1/chat/completions", {"samplers": ["temperature", "top_k"]}, "samplers"),
         ("/v1/completions", {"best_of": 2}, "best_of"),
         ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}, "web_search"),
-        ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         ("/api/chat", {"messages": [HI[0] | {"images": ["AA=="]}]}, "cannot take images"),
         ("/api/generate", {"template": "{{ .Prompt }}"}, "template"),
         ("/api/generate", {"keep_alive": "soon"}, "keep_alive"),
-        ("/api/chat", {"options": {"vocab_only": True}}, "options.vocab_only"),
-        ("/v1/chat/completions", {"prompt_cache_options": {"ttl": "30m"}}, "prompt_cache_options.ttl"),
-        ("/v1/responses", {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
-        ("/v1/messages", {"tools": [{"name": "f", "defer_loading": True}]}, "tools.defer_loading"),
+        ("/v1/responses", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ("/v1/responses", {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no tool to call"),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "msg_1"}]}, "store set to false"),
+        ("/v1/responses", {"input": [{"role": "user"}]}, "content"),
+        ("/v1/messages", {"tools": [HOSTED], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted"),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [PDF]}]}, "send the text"),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "send the text"),
+        ("/completion", {"n_probs": 1, "post_sampling_probs": True}, "post_sampling_probs"),
         ("/infill", {}, "fill-in-the-middle"),
     ],
 )
@@ -169,7 +173,7 @@ def test_every_field_of_the_official_clients_is_known():
         (responses.Request, response_create_params.ResponseCreateParamsStreaming),
         (anthropic.Request, message_create_params.MessageCreateParamsStreaming),
         (responses.Reasoning, Reasoning),
-        (responses.Tool, FunctionToolParam),
+        (tools.Tool, FunctionToolParam),
         (anthropic.Tool, ToolParam),
         (ollama.Prompt, _types.GenerateRequest),
         (ollama.Chat, _types.ChatRequest),
@@ -200,6 +204,7 @@ def test_any_json_is_read_or_refused(kind, data):
     try:
         body, _ = fields.read(json.dumps({"model": "m", "messages": HI, "prompt": "Hi", **more}).encode(), kind)
         options = body.call().options if kind is ollama.Chat else body.options()
+        options |= {} if kind in (ollama.Chat, llama.Completion) else body.render().options
     except PunaError as error:
         assert "\n" not in str(error)
     else:

@@ -115,7 +115,9 @@ class Images:
             if (tokens := tokens + rows) > self._context:
                 raise ContextError(
                     f"the images take {tokens} tokens or more, but the context holds {self._context}; "
-                    "leave some out, or load the model with fewer image_tokens"
+                    "leave some out, or load the model with fewer image_tokens",
+                    tokens,
+                    self._context,
                 )
             attached.add(Picture(digest, cut.views, rows), cut.parts)
         return Shown(self.vision.placeholder, attached.parts), attached

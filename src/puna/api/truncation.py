@@ -23,7 +23,9 @@ class Truncation:
     def check(self, length: int, what: str) -> None:
         if length > self.limit and not self.allowed:
             raise ContextError(
-                f"{what} has {length} tokens, but the context holds {self.limit}; shorten it, or ask to truncate it"
+                f"{what} has {length} tokens, but the context holds {self.limit}; shorten it, or ask to truncate it",
+                length,
+                self.limit,
             )
 
     def count(self, index: int, whole: int, kept: int) -> None:
@@ -43,7 +45,9 @@ def require_room(fixed: int, length: int, what: str) -> None:
     if fixed >= length:
         raise ContextError(
             f"{what} cannot be truncated to {length} tokens, since {fixed} of them would go to its prompt, query,"
-            " images or special tokens; shorten those"
+            " images or special tokens; shorten those",
+            fixed + 1,
+            length,
         )
 
 

@@ -36,6 +36,7 @@ DESCRIPTIONS = {
     "repeat_last_n": "How many tokens are recent; -1 is all.",
     "presence_penalty": "Taken from the logit of a token that is in the reply.",
     "frequency_penalty": "The same, for each time that it is.",
+    "windowed_penalties": "Those two count the recent tokens instead, as in Ollama and llama.cpp.",
     "dry_multiplier": "The penalty for repeating a sequence (DRY); 0 is off.",
     "dry_base": "Its growth with each further token.",
     "dry_allowed_length": "The length at which it begins.",

@@ -57,6 +57,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     repeat_last_n: Span = 64
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
+    windowed_penalties: bool = False
     dry_multiplier: Amount = 0
     dry_base: Annotated[float, Meta(ge=1, le=1e6)] = 1.75
     dry_allowed_length: Count = 2
@@ -118,7 +119,8 @@ def checked(value: object, type: type[T], what: str) -> T:
 
 def check_length(ids: list[int], context: int, what: str) -> None:
     if len(ids) > context:
-        raise ContextError(f"{what} has {len(ids)} tokens, but the context holds {context}; shorten it")
+        message = f"{what} has {len(ids)} tokens, but the context holds {context}; shorten it"
+        raise ContextError(message, len(ids), context)
 
 
 def check_ids(ids: list[int], vocabulary: int, what: str) -> None:

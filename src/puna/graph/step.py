@@ -65,6 +65,7 @@ SAMPLING = _record(
     repeat_last_n="i4",
     presence_penalty="f4",
     frequency_penalty="f4",
+    windowed_penalties="i4",
     dry_multiplier="f4",
     dry_base="f4",
     dry_allowed_length="i4",

@@ -31,6 +31,8 @@ Handler = Callable[..., Awaitable[object]]
 
 MAX_BODY = 32 << 20
 MAX_CHOICES = 512  # of all the prompts of one request
+_MAX_NAMES = 40
+_MAX_NAME = 90
 
 
 @dataclass
@@ -52,6 +54,7 @@ class Exchange:
         self.request, self.held = request, held
         self.server: Server = request.app.state.server
         self.headers: dict[str, str] = {}
+        self.unused: list[str] = []  # the names of what has no effect in the request
         self.began, self.load_seconds = time.perf_counter(), 0.0
 
     async def find(self, name: str) -> StoredModel:
@@ -90,7 +93,9 @@ class Exchange:
             raise RequestError(f"the request asks for more than {MAX_CHOICES} choices; send fewer prompts or lower n")
         process = (await self.use(name, wishes)).process
         events = await self.held.enter_async_context(aclosing(process.stream(call, Event)))
-        return await self.held.enter_async_context(aclosing(self._counted(await anext(events), events)))
+        first = await anext(events)
+        self.unused += first.start.unused if first.start else []
+        return await self.held.enter_async_context(aclosing(self._counted(first, events)))
 
     async def _counted(self, first: Event, rest: Events) -> AsyncGenerator[Event, None]:
         event: Event | None = first
@@ -121,7 +126,7 @@ class _Endpoint:
                     raise
                 except Exception as fault:
                     response = error_response(self._path, expected(fault))
-                response.headers.update(exchange.headers)
+                response.headers.update(exchange.headers | _unused_header(exchange.unused))
                 exchange.server.metrics.answers.labels(self._path, response.status_code).inc()
                 if isinstance(response, Stream):
                     await _while_connected(response.stream_response(send), receive)
@@ -134,15 +139,20 @@ class _Endpoint:
         exchange.server.guards.check_right(request.headers, self._right)
         if self._body is None:
             return await self._handler(exchange)
-        body, unused = fields.read(await _body(request), self._body)
-        if unused:
-            exchange.headers["Puna-Unused-Fields"] = ", ".join(quote(name[:60], safe="") for name in unused[:40])
+        body, exchange.unused = fields.read(await _body(request), self._body)
         return await _while_connected(self._handler(exchange, body), request.receive)
 
     def _response(self, answer: Any, held: AsyncExitStack) -> Response:
         if isinstance(answer, AsyncGenerator):
             return Stream(answer, wire_of(self._path), held.aclose)
         return answer if isinstance(answer, Response) else json_response(answer)
+
+
+def _unused_header(names: list[str]) -> dict[str, str]:
+    """Proxies refuse headers of more than a few kilobytes, so the list is cut, and then ends with dots."""
+    listed = [quote(name[:_MAX_NAME], safe="")[:_MAX_NAME] for name in names[:_MAX_NAMES]]
+    listed += ["..."] * (len(names) > _MAX_NAMES)
+    return {"Puna-Unused-Fields": ", ".join(listed)} if names else {}
 
 
 async def _body(request: Request) -> bytes:

@@ -1,7 +1,8 @@
 """How each dialect writes an error and frames a stream. The path decides, so that any refusal has the right shape."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import msgspec
 from starlette.responses import Response
@@ -10,7 +11,22 @@ from puna.errors import ContextError, ModelNotFoundError, PunaError
 from puna.server.engines.messages import Json
 from puna.server.errors import status_of
 
+T = TypeVar("T")
+
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+# Clients match on these words, and then shorten their history and try again.
+_OVERFLOWS = {
+    "/api/embed": "the input length exceeds the context length: {cause}",
+    "/api/": "the prompt is longer than the context length currently available to the model: {cause}",
+    "/v1/messages": "prompt is too long: {tokens} tokens > {context} maximum",
+    "/v1/responses": "Your input exceeds the context window of this model: {cause}",
+    **dict.fromkeys(
+        ["/v1/", "/chat/completions"],
+        "This model's maximum context length is {context} tokens. However, your messages resulted in {tokens} tokens:"
+        " {cause}",
+    ),
+    "": "request ({tokens} tokens) exceeds the available context size ({context} tokens): {cause}",
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -40,8 +56,10 @@ def _anthropic_error(error: PunaError) -> Json:
 
 def _llama_error(error: PunaError) -> Json:
     kind = _type(error, _TYPES | {500: "server_error", 503: "unavailable_error"})
-    kind = "exceed_context_size_error" if isinstance(error, ContextError) else kind
-    return {"error": {"code": status_of(error), "message": str(error), "type": kind}}
+    described = {"code": status_of(error), "message": str(error), "type": kind}
+    if isinstance(error, ContextError):
+        described |= {"type": "exceed_context_size_error", "n_prompt_tokens": error.tokens, "n_ctx": error.context}
+    return {"error": described}
 
 
 def _data(frame: Json, text: bytes) -> bytes:
@@ -63,7 +81,19 @@ _WIRES = {
 
 
 def wire_of(path: str) -> Wire:
-    return next(wire for prefix, wire in _WIRES.items() if path.startswith(prefix))
+    wire = _for_path(_WIRES, path)
+    return replace(wire, error=lambda error: wire.error(_worded(error, path)))
+
+
+def _for_path(table: dict[str, T], path: str) -> T:
+    return next(value for prefix, value in table.items() if path.startswith(prefix))
+
+
+def _worded(error: PunaError, path: str) -> PunaError:
+    if not isinstance(error, ContextError):
+        return error
+    message = _for_path(_OVERFLOWS, path).format(tokens=error.tokens, context=error.context, cause=error)
+    return ContextError(message, error.tokens, error.context)
 
 
 def json_response(content: object, status: int = 200) -> Response:

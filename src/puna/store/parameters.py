@@ -57,6 +57,8 @@ def options(parameters: Mapping[str, Any]) -> dict[str, Any]:
         stated["max_tokens"] = limit
     if "top_k" in stated:
         stated["top_k"] = max(0, stated["top_k"])
+    if stated.get("presence_penalty") or stated.get("frequency_penalty"):
+        stated["windowed_penalties"] = True  # they were chosen for Ollama's way of counting
     return stated
 
 

@@ -35,10 +35,12 @@ def _adjust(logits: Array, step: Step, run: int, row: int) -> Array:
     settings, history = step.sampling[run], step.history[run, : step.outputs[row]["seen"]]
     logits[step.bias_ids[run, : settings["biases"]]] += step.bias_values[run, : settings["biases"]]
 
-    recent = np.unique(history[max(0, len(history) - settings["repeat_last_n"]) :])
+    window = history[max(0, len(history) - settings["repeat_last_n"]) :]
+    recent = np.unique(window)
     penalty = settings["repeat_penalty"]
     logits[recent] = np.where(logits[recent] > 0, logits[recent] / penalty, logits[recent] * penalty)
-    written, counts = np.unique(history[settings["reply_start"] :], return_counts=True)
+    counted = window if settings["windowed_penalties"] else history[settings["reply_start"] :]
+    written, counts = np.unique(counted, return_counts=True)
     logits[written] -= counts * settings["frequency_penalty"] + settings["presence_penalty"]
 
     if settings["dry_multiplier"]:

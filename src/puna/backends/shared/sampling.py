@@ -117,12 +117,14 @@ class Candidates(ABC):
 
 
 def penalties(penalize: Penalize, settings: Record, history: Pointer, seen: Value, breaks: Function) -> None:
+    window_start = maximum(0, seen - settings.repeat_last_n)
     with when(settings.repeat_penalty != 1):
-        span, factor = (maximum(0, seen - settings.repeat_last_n), seen), settings.repeat_penalty
-        penalize(span, None, lambda x, _: select(x > 0, x / factor, x * factor))
+        factor = settings.repeat_penalty
+        penalize((window_start, seen), None, lambda x, _: select(x > 0, x / factor, x * factor))
     with when((settings.frequency_penalty != 0) | (settings.presence_penalty != 0)):
         each, once = settings.frequency_penalty, settings.presence_penalty
-        penalize((settings.reply_start, seen), None, lambda x, n: x - (n * each + once))
+        start = select(settings.windowed_penalties != 0, window_start, settings.reply_start)
+        penalize((start, seen), None, lambda x, n: x - (n * each + once))
     with when(settings.dry_multiplier != 0):
         first = maximum(0, seen - settings.dry_last_n)
 

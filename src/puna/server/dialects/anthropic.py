@@ -1,16 +1,18 @@
 """Anthropic's messages."""
 
+from functools import cached_property
 from typing import Literal
 
 import msgspec
 
-from puna.calls import call_entry
-from puna.server.dialects import chats, common
+from puna.server.dialects import chats, common, tools
+from puna.server.dialects.anthropic_content import Message, Text, Tool, signature
 from puna.server.dialects.blocks import Block, Closed, Grew, Opened, steps
 from puna.server.dialects.common import stated
+from puna.server.dialects.tools import Toolbox
 from puna.server.engines.messages import End, Generate, Json, Render, Start
 from puna.server.exchange import Events, Exchange, route
-from puna.server.fields import EMPTY, NEVER, Count, Fields
+from puna.server.fields import EMPTY, NEVER, AllBut, Count, Fields
 from puna.server.streams import Frames
 
 _DELTAS = {
@@ -18,81 +20,9 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-
-
-class Text(Fields, tag="text"):
-    text: str
-
-    refused = {"citations": EMPTY}
-
-
-class Source(Fields):
-    type: Literal["base64"]
-    data: str
-    media_type: str | None = None  # the data says which it is
-
-
-class Image(Fields, tag="image"):
-    source: Source
-
-    @property
-    def url(self) -> str:
-        return chats.data_url(self.source.data)
-
-
-class Thought(Fields, tag="thinking"):
-    thinking: str
-    signature: str | None = None  # puna signs nothing, so there is nothing to check
-
-
-class ToolUse(Fields, tag="tool_use"):
-    id: str
-    name: str
-    input: Json
-
-
-class ToolResult(Fields, tag="tool_result"):
-    tool_use_id: str
-    content: str | list[Text | Image] | None = None
-    is_error: bool | None = None
-
-    refused = {"status": ("completed",)}
-
-    def plain(self) -> Json:
-        content, mark = chats.content_of(self.content), "Error: " * bool(self.is_error)
-        marked = mark + content if isinstance(content, str) else [{"type": "text", "text": mark}] * bool(mark) + content
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": marked}
-
-
-class Message(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Text | Image | Thought | ToolUse | ToolResult]
-
-    def plain(self) -> list[Json]:
-        """Each tool result becomes a message of its own."""
-        blocks = [Text(self.content)] if isinstance(self.content, str) else self.content
-        results = [block.plain() for block in blocks if isinstance(block, ToolResult)]
-        calls = [call_entry(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)]
-        own = stated(
-            role=self.role,
-            content=chats.content_of([block for block in blocks if isinstance(block, Text | Image)]),
-            reasoning_content="\n".join(block.thinking for block in blocks if isinstance(block, Thought)) or None,
-            tool_calls=calls or None,
-        )
-        return results if results and len(results) == len(blocks) else [*results, own]
-
-
-class Tool(Fields):
-    name: str
-    type: Literal["custom"] | None = None
-    input_schema: Json | None = None
-    description: str | None = None
-    strict: bool | None = None
-
-    refused = {**chats.TOOL_EXTRAS, "input_examples": EMPTY}
-
-    def definition(self) -> Json:
-        return chats.Function(self.name, self.description, self.input_schema, self.strict).definition()
+_HOSTED_SEARCHES = tuple(f"tool_search_tool_{kind}{date}" for kind in ("bm25", "regex") for date in ("", "_20251119"))
+# Claude Code opens its system prompt with this line. It changes with each conversation, and would defeat the cache.
+_BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 class ToolChoice(Fields):
@@ -100,11 +30,18 @@ class ToolChoice(Fields):
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
+    def plain(self) -> tools.ToolChoice:
+        return tools.ToolChoice(type="function" if self.type == "tool" else self.type, name=self.name)
+
 
 class Thinking(Fields):
-    type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
+    type: str = "adaptive"
     budget_tokens: Count | None = None
-    display: Literal["summarized", "omitted"] | None = None
+    display: str = "summarized"
+
+    def unheeded(self) -> list[str]:
+        known = {"type": ("enabled", "disabled", "adaptive"), "display": ("summarized", "omitted")}
+        return [name for name, values in known.items() if getattr(self, name) not in values]
 
 
 class Format(Fields):
@@ -113,11 +50,14 @@ class Format(Fields):
 
 
 class Output(Fields):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: str | None = None
     format: Format | None = None
 
+    def unheeded(self) -> list[str]:
+        return [] if self.effort in chats.EFFORTS else ["effort"]
 
-class Conversation(Fields):
+
+class Conversation(Fields, dict=True):
     model: str
     messages: list[Message]
     system: str | list[Text] = ""
@@ -126,21 +66,35 @@ class Conversation(Fields):
     thinking: Thinking = msgspec.field(default_factory=Thinking)
     output_config: Output = msgspec.field(default_factory=Output)
 
-    refused = {"container": NEVER, "diagnostics": EMPTY, "inference_geo": ("global",), "mcp_servers": EMPTY}
+    refused = {"container": NEVER, "compaction": EMPTY, "thread": EMPTY, "resumption": EMPTY}
+    hints = {"diagnostics": EMPTY, "inference_geo": ("global",), "mcp_servers": EMPTY}
+    left_out = {"tools": AllBut(("custom", "function", *_HOSTED_SEARCHES))}
 
-    def plain(self) -> list[Json]:
-        system = [{"role": "system", "content": chats.text_of(self.system)}] if self.system else []
-        return [*system, *(each for message in self.messages for each in message.plain())]
+    def unheeded(self) -> list[str]:
+        return self.toolbox.unused
 
-    def prompt_options(self) -> Json:
-        choice = self.tool_choice
-        return chats.reasoning_options(self.output_config.effort) | stated(
-            tools=[tool.definition() for tool in self.tools],
-            tool_choice={"any": "required", "tool": {"name": choice.name}}.get(choice.type, choice.type),
-            parallel_tool_calls=not choice.disable_parallel_tool_use,
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        # puna runs no search for tools, so the tools that a hosted one would have found are all listed.
+        defers = not any(tool.type in _HOSTED_SEARCHES for tool in self.tools)
+        return Toolbox((tool.plain() for tool in self.tools), defers=defers)
+
+    def render(self) -> Render:
+        """Reading the messages loads the deferred tools that they refer to, so they come before the options."""
+        toolbox = self.toolbox
+        messages = [{"role": "system", "content": text}] if (text := self._system_prompt()) else []
+        messages += [each for message in self.messages for each in message.plain(toolbox)]
+        options = toolbox.options(self.tool_choice.plain(), not self.tool_choice.disable_parallel_tool_use)
+        options |= chats.reasoning_options(self.output_config.effort) | stated(
             reasoning={"enabled": True, "disabled": False}.get(self.thinking.type),
             reasoning_budget=self.thinking.budget_tokens,
         )
+        return Render(messages=messages, options=options)
+
+    def _system_prompt(self) -> str:
+        texts = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
+        kept = [text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in texts]
+        return "\n".join(filter(None, kept))
 
 
 class Request(Conversation):
@@ -154,9 +108,9 @@ class Request(Conversation):
 
     def options(self) -> Json:
         format = self.output_config.format or self.output_format
-        return self.prompt_options() | stated(
+        return stated(
             max_tokens=self.max_tokens,
-            stop=self.stop_sequences,
+            stop=self.stop_sequences and list(filter(None, self.stop_sequences)),
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
@@ -165,17 +119,16 @@ class Request(Conversation):
 
 
 async def create(exchange: Exchange, body: Request) -> Json | Frames:
-    call = Generate(messages=body.plain(), options=body.options(), stream=body.stream)
+    prompt = body.render()
+    call = Generate(messages=prompt.messages, options=prompt.options | body.options(), stream=body.stream)
     events = await exchange.generate(body.model, call)
-    if body.thinking.display == "omitted":
-        events = (msgspec.structs.replace(event, reasoning="") async for event in events)
     message: Json = {"id": common.new_id("msg_"), "type": "message", "role": "assistant", "model": body.model}
     message |= {"content": [], "stop_reason": None, "stop_sequence": None}
     if body.stream:
         return _stream(message, body, events)
     async for step in steps(events):
         if isinstance(step, Closed):
-            message["content"].append(_content(step.block))
+            message["content"].append(_content(step.block, body))
         elif isinstance(step, End):
             message |= _stop(body, step) | {"usage": _usage(step)}
     return message
@@ -188,18 +141,27 @@ async def _stream(message: Json, body: Request, events: Events) -> Frames:
                 usage = {"input_tokens": step.prompt_tokens, "output_tokens": 0}
                 yield {"type": "message_start", "message": message | {"usage": usage}}
             case Opened(block):
-                yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+                yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, body)}
+            case Grew(block) if _is_hidden(block, body):
+                yield {"type": "ping"}  # clients give up on a stream that stays silent
             case Grew(block, text):
                 kind, key = _DELTAS[block.kind]
                 yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
             case Closed(block):
+                if _is_hidden(block, body):
+                    delta = {"type": "signature_delta", "signature": signature(block.text)}
+                    yield {"type": "content_block_delta", "index": block.index, "delta": delta}
                 yield {"type": "content_block_stop", "index": block.index}
             case End():
                 yield {"type": "message_delta", "delta": _stop(body, step), "usage": _usage(step)}
                 yield {"type": "message_stop"}
 
 
-def _content(block: Block) -> Json:
+def _is_hidden(block: Block, body: Request) -> bool:
+    return block.kind == "reasoning" and body.thinking.display == "omitted"
+
+
+def _content(block: Block, body: Request) -> Json:
     if block.call:
         return {
             "type": "tool_use",
@@ -207,6 +169,8 @@ def _content(block: Block) -> Json:
             "name": block.call.name,
             "input": msgspec.Raw(block.text or "{}"),
         }
+    if _is_hidden(block, body):
+        return {"type": "thinking", "thinking": "", "signature": block.text and signature(block.text)}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}
@@ -230,7 +194,7 @@ def _usage(end: End) -> Json:
 
 
 async def count_tokens(exchange: Exchange, body: Conversation) -> Json:
-    start = await exchange.ask(body.model, Render(messages=body.plain(), options=body.prompt_options()), Start)
+    start = await exchange.ask(body.model, body.render(), Start)
     return {"input_tokens": start.prompt_tokens}
 
 

@@ -1,78 +1,85 @@
-"""The parts of a conversation that the dialects share: content, images, tools and reasoning."""
+"""The parts of a conversation that the dialects share: content, images, earlier calls and reasoning."""
 
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from puna.calls import call_entry
 from puna.errors import RequestError, UnsupportedError
-from puna.server.dialects.common import stated
 from puna.server.engines.messages import Json
-from puna.server.fields import EMPTY, Fields
+from puna.server.fields import EMPTY, NEVER, Fields
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Mode = Literal["auto", "none", "required"]
-
-TOOL_EXTRAS = {"defer_loading": EMPTY, "async": EMPTY, "allowed_callers": (["direct"],)}  # OpenAI's and Anthropic's
-_LEVELS = {"minimal": "low", "xhigh": "high", "max": "high"}  # templates that have levels of effort know three
+# Templates that have levels of effort know three.
+_LEVELS = {"minimal": "low", "low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "high"}
+EFFORTS = (None, "none", *_LEVELS)
 
 
-class Function(Fields):
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-    refused = TOOL_EXTRAS
-
-    def definition(self) -> Json:
-        """In every dialect, a schema may have keywords that cannot be enforced unless it is strict."""
-        return stated(
-            name=self.name, description=self.description, parameters=self.parameters, strict=bool(self.strict)
-        )
+class Url(Fields):
+    url: str
 
 
-class Tool(Fields):
-    function: Function
-    type: Literal["function"] = "function"
+class Part(Fields):
+    """Text or an image. Clients mix up the names that OpenAI's two APIs have for them."""
+
+    type: Literal[
+        "text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal", "image_url", "input_image"
+    ] = "text"
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Url | str | None = None
+
+    refused = {"file_id": NEVER}
+    hints = {"annotations": EMPTY, "logprobs": EMPTY}
+
+    def __post_init__(self) -> None:
+        self.text = self.refusal if self.text is None else self.text
+        if "image" not in self.type and self.text is None:
+            raise ValueError("Object missing required field `text`")
+
+    @property
+    def url(self) -> str | None:
+        if "image" not in self.type:
+            return None
+        return inline(self.image_url.url if isinstance(self.image_url, Url) else self.image_url or "")
 
 
 class Arguments(Fields):
     name: str
-    arguments: str | Json | None = None
+    arguments: Any = None
     index: int | None = None  # Ollama's; the order of the list says the same
 
 
+class Input(Fields):
+    name: str
+    input: str = ""
+
+
 class ToolCall(Fields):
-    function: Arguments
+    function: Arguments | None = None
+    custom: Input | None = None
     id: str | None = None
-    type: Literal["function"] = "function"
+    type: str = ""  # the field that is there says the same
+    index: int | None = None  # left over from a stream
 
     def plain(self) -> Json:
+        if self.custom:
+            return call_entry(self.id, self.custom.name, {"input": self.custom.input})
+        if not self.function:
+            raise RequestError("each of a message's tool_calls needs a function with a name")
         return call_entry(self.id, self.function.name, self.function.arguments or {})
 
 
-class Narrowed(Protocol):
-    def limits(self) -> tuple[str, list[str]]:
-        """A mode, and the names of the tools that it applies to."""
-
-
-def tool_options(tools: list[Json], choice: Mode | Narrowed, parallel: bool) -> Json:
-    options = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
-    if isinstance(choice, str):
-        return options
-    mode, allowed = choice.limits()
-    if unknown := set(allowed) - {tool["name"] for tool in tools}:
-        raise RequestError(f"tool_choice names {min(unknown)[:128]!r}, which is not among the tools")
-    if len(allowed) == 1 and mode == "required":  # the prompt, and so the cache, stays the same
-        return options | {"tool_choice": {"name": allowed[0]}}
-    return options | {"tool_choice": mode, "tools": [tool for tool in tools if tool["name"] in allowed]}
-
-
 def reasoning_options(effort: str | None) -> Json:
+    """An effort that is not among `EFFORTS` asks for reasoning at the model's own level."""
     if effort is None:
         return {}
-    if effort == "none":
-        return {"reasoning": False}
-    return {"reasoning": True, "template_variables": {"reasoning_effort": _LEVELS.get(effort, effort)}}
+    if effort not in _LEVELS:
+        return {"reasoning": effort != "none"}
+    return {"reasoning": True, "template_variables": {"reasoning_effort": _LEVELS[effort]}}
+
+
+def check_content(role: str, content: object) -> None:
+    """A message that has lost its text on the way would be answered as if it were empty."""
+    if content is None and role in ("system", "developer", "user"):
+        raise ValueError(f"a {role} message needs content")
 
 
 def text_of(content: str | list[Any] | None) -> str:

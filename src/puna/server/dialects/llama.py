@@ -41,6 +41,9 @@ class Request(LlamaSampling):
     return_tokens: bool = False
     response_fields: list[str] = []
 
+    def options(self) -> Json:
+        return super().options() | {"windowed_penalties": True}
+
 
 class Illustrated(Fields):
     prompt_string: str

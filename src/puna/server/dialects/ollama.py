@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Annotated, Literal
 
 import msgspec
@@ -12,9 +13,10 @@ import msgspec
 from puna.calls import ToolCallDelta, merged
 from puna.errors import RequestError
 from puna.server.dialects import chats, common
-from puna.server.dialects.chats import Tool, ToolCall
+from puna.server.dialects.chats import ToolCall
 from puna.server.dialects.common import stated
 from puna.server.dialects.sampling import Sampling, TopCount
+from puna.server.dialects.tools import Tool, Toolbox
 from puna.server.durations import seconds
 from puna.server.engines.messages import End, Event, Generate, Json, Start
 from puna.server.engines.pool import Wishes
@@ -30,7 +32,7 @@ class Options(Sampling):
     num_gpu: Annotated[int, msgspec.Meta(ge=-1)] = -1
     draft_num_predict: Count | None = None
 
-    refused = {
+    hints = {
         **dict.fromkeys(["logits_all", "vocab_only", "embedding_only"], EMPTY),
         "tfs_z": (1,),
         "penalize_newline": (True,),
@@ -70,18 +72,24 @@ class ModelRequest(Fields):
 class Request(ModelRequest):
     stream: bool = True
     format: Literal["", "json"] | Json = ""
-    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    think: bool | str | None = None
     truncate: bool = True
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
-    refused = {
-        **dict.fromkeys(["template", "width", "height", "steps", "_debug_render_only"], EMPTY),
-        "shift": (False,),
-    }
+    refused = dict.fromkeys(["template", "_debug_render_only"], EMPTY)
+    hints = dict.fromkeys(["shift", "width", "height", "steps"], EMPTY)
+
+    def __post_init__(self) -> None:
+        if self.think in ("true", "false", ""):  # settings pages give everything as text
+            self.think = {"true": True, "false": False}.get(str(self.think))
+
+    def unheeded(self) -> list[str]:
+        return [] if isinstance(self.think, bool) or self.think in chats.EFFORTS else ["think"]
 
     def writing_options(self) -> Json:
         return self.options.sampling() | stated(
+            windowed_penalties=True,
             max_tokens=None if self.options.unlimited else self.options.num_predict,
             max_context=self.options.num_ctx or None,
             schema=None if self.format == "" else self.format,
@@ -101,6 +109,10 @@ class Prompt(Request):
     raw: bool = False
     images: list[str] = []
 
+    def unheeded(self) -> list[str]:
+        """Thinking is switched by the template."""
+        return ["think"] if self.think and (self.raw or self.suffix) else super().unheeded()
+
     def call(self) -> Generate:
         images = list(map(chats.data_url, self.images))
         if images and self.context:
@@ -110,8 +122,8 @@ class Prompt(Request):
             messages.append({"role": "user", "content": self.prompt})
             options = self.chat_options() | stated(images=images or None)
             return Generate(messages=messages, options=options, earlier=self.context, with_prompt=not images)
-        if self.system or self.context or self.think:
-            raise RequestError("system, context and think need the template, so they cannot go with raw or suffix")
+        if self.system or self.context:
+            raise RequestError("system and context need the template, so they cannot go with raw or suffix")
         prompt = re.sub(r"\[img-\d+\]", "<__media__>", self.prompt) if images else self.prompt
         options = self.writing_options() | stated(suffix=self.suffix or None, images=images or None)
         return Generate(prompts=[prompt], options=options)
@@ -138,14 +150,21 @@ class Message(Fields):
         )
 
 
-class Chat(Request):
+class Chat(Request, dict=True):
     messages: list[Message] = []
     tools: list[Tool] = []
 
     refused = {**Request.refused, "images": EMPTY}  # they belong in a message
 
+    def unheeded(self) -> list[str]:
+        return super().unheeded() + self.toolbox.unused
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools)
+
     def call(self) -> Generate:
-        options = self.chat_options() | {"tools": [tool.function.definition() for tool in self.tools]}
+        options = self.chat_options() | self.toolbox.options("auto", parallel=True)
         return Generate(messages=[each.plain() for each in self.messages], options=options, drop_turns=self.truncate)
 
 

@@ -1,9 +1,11 @@
 """OpenAI's chat completions, completions and models."""
 
 import asyncio
+import json
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Annotated, Literal
 
@@ -12,9 +14,11 @@ import msgspec
 from puna.calls import ToolCallDelta, call_entry
 from puna.errors import RequestError, UnsupportedError
 from puna.server.dialects import chats, common
-from puna.server.dialects.chats import Effort, Mode, Tool, ToolCall
+from puna.server.dialects.chats import Arguments, Part, ToolCall
 from puna.server.dialects.common import stated
+from puna.server.dialects.custom_calls import with_text_input
 from puna.server.dialects.sampling import LlamaSampling, TopCount
+from puna.server.dialects.tools import HOSTED, Mode, Tool, Toolbox, ToolChoice
 from puna.server.engines.messages import End, Event, Generate, Json, Prompt, Render, Start, Token
 from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, NEVER, Count, Fields, Positive
@@ -24,66 +28,36 @@ from puna.store import StoredModel
 _COMPLETION_TOKENS = 16  # the default that OpenAI documents
 
 
-class Text(Fields, tag="text"):
-    text: str
-
-
-class Url(Fields):
-    url: str
-
-
-class Image(Fields, tag="image_url"):
-    image_url: Url | str
-
-    @property
-    def url(self) -> str:
-        return chats.inline(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
-
-
 class Message(Fields):
     role: str  # the model's template decides which there are
-    content: str | list[Text | Image] | None = None
+    content: str | list[Part] | Json | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[ToolCall] = []
+    function_call: Arguments | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
 
-    refused = {"audio": NEVER, "function_call": NEVER}
+    refused = {"audio": NEVER}
+    hints = {"annotations": EMPTY}
+
+    def __post_init__(self) -> None:
+        chats.check_content(self.role.lower(), self.content)
+        if isinstance(self.content, dict) and self.role not in ("tool", "function"):
+            raise ValueError("content must be text or a list of parts")
 
     def plain(self) -> Json:
+        calls = [ToolCall(self.function_call)] if self.function_call else self.tool_calls
+        content = json.dumps(self.content, ensure_ascii=False) if isinstance(self.content, dict) else self.content
         return stated(
-            role=self.role,
-            content=chats.content_of(self.content or self.refusal),
+            role="tool" if self.role == "function" and self.name else self.role,
+            content=chats.content_of(content or self.refusal),
             name=self.name,
-            tool_calls=[call.plain() for call in self.tool_calls or []] or None,
+            tool_calls=[call.plain() for call in calls] or None,
             tool_call_id=self.tool_call_id,
             reasoning_content=self.reasoning_content or self.reasoning,
         )
-
-
-class Name(Fields):
-    name: str
-
-
-class NamedTool(Fields, tag="function"):
-    function: Name
-
-    def limits(self) -> tuple[str, list[str]]:
-        return "required", [self.function.name]
-
-
-class Allowed(Fields):
-    mode: Literal["auto", "required"]
-    tools: list[NamedTool]
-
-
-class AllowedTools(Fields, tag="allowed_tools"):
-    allowed_tools: Allowed
-
-    def limits(self) -> tuple[str, list[str]]:
-        return self.allowed_tools.mode, [tool.function.name for tool in self.allowed_tools.tools]
 
 
 class Schema(Fields):
@@ -108,13 +82,13 @@ class Format(Schema, kw_only=True):
 class StreamOptions(Fields):
     include_usage: bool | None = None
 
-    refused = {"include_obfuscation": EMPTY}
+    hints = {"include_obfuscation": EMPTY}
 
 
 class CacheOptions(Fields):
     """The cache keeps what it has room for, so no lifetime can be promised."""
 
-    refused = {"mode": ("implicit",), "prewarm": EMPTY, "ttl": NEVER, "comparison_response_id": NEVER}
+    hints = {"mode": ("implicit",), "prewarm": EMPTY}
 
 
 class Request(LlamaSampling):
@@ -125,15 +99,17 @@ class Request(LlamaSampling):
         return super().options() | (self.response_format.options() if self.response_format else {})
 
 
-class Chat(Request, kw_only=True):
+class Chat(Request, kw_only=True, dict=True):
     messages: list[Message]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tools: list[Tool] = []
-    tool_choice: Mode | NamedTool | AllowedTools = "auto"
+    tool_choice: Mode | ToolChoice = "auto"
+    functions: list[Tool] = []  # this and the next are the older forms of the last two
+    function_call: Mode | ToolChoice | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
+    reasoning_effort: str | None = None
     reasoning_budget_tokens: Annotated[int, msgspec.Meta(ge=-1)] = -1
     reasoning_budget_message: str | None = None
     chat_template_kwargs: Json = {}
@@ -141,21 +117,39 @@ class Chat(Request, kw_only=True):
 
     refused = {
         **Request.refused,
-        **dict.fromkeys(["audio", "moderation", "web_search_options"], NEVER),
-        **dict.fromkeys(["functions", "function_call", "store", "reasoning_control", "generation_prompt"], EMPTY),
-        "modalities": (["text"],),
-        "prompt_cache_retention": ("in_memory",),
-        "verbosity": ("medium",),
-        "reasoning_format": ("auto", "deepseek"),
+        **dict.fromkeys(["audio", "moderation"], NEVER),
+        "modalities": (["text"], []),
+        "generation_prompt": EMPTY,
         "parse_tool_calls": (True,),
         "add_generation_prompt": (True,),
     }
+    hints = {
+        **Request.hints,
+        **dict.fromkeys(["store", "reasoning_control"], EMPTY),
+        "prompt_cache_retention": ("in_memory",),
+        "verbosity": ("medium",),
+        "reasoning_format": ("auto", "deepseek"),
+    }
+    left_out = {"tools": HOSTED}
+
+    def __post_init__(self) -> None:
+        if self.functions:
+            if self.tools:
+                raise ValueError("functions is the older form of tools, so give only one of them")
+            self.tool_choice = self.function_call or self.tool_choice
+            self.parallel_tool_calls = False
+
+    def unheeded(self) -> list[str]:
+        return self.toolbox.unused + ([] if self.reasoning_effort in chats.EFFORTS else ["reasoning_effort"])
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.functions or self.tools)
 
     def prompt_options(self) -> Json:
-        tools = [tool.function.definition() for tool in self.tools]
         options = chats.reasoning_options(self.reasoning_effort)
         options["template_variables"] = options.get("template_variables", {}) | self.chat_template_kwargs
-        return options | chats.tool_options(tools, self.tool_choice, self.parallel_tool_calls)
+        return options | self.toolbox.options(self.tool_choice, self.parallel_tool_calls)
 
     def options(self) -> Json:
         if self.top_logprobs and not self.logprobs:
@@ -191,8 +185,11 @@ async def chat(exchange: Exchange, body: Chat) -> Json | Frames:
     messages = [message.plain() for message in body.messages]
     call = Generate(messages=messages, options=body.options(), stream=body.stream, slot=body.slot)
     events = await exchange.generate(body.model, call)
+    events = with_text_input(events, body.toolbox) if body.tools else events
     head = _head(exchange, body, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion")
-    return _chunks(head, body, call, events, _deltas) if body.stream else await _reply(head, call, events, _message)
+    if body.stream:
+        return _chunks(head, body, call, events, partial(_deltas, body, set()))
+    return await _reply(head, call, events, partial(_message, body))
 
 
 async def complete(exchange: Exchange, body: Completion) -> Json | Frames:
@@ -256,25 +253,47 @@ def _choice(event: Event, tokens: list[Token], reason: str | None, **content: Js
     return {"index": event.choice, **content, "logprobs": logprobs, "finish_reason": reason}
 
 
-def _message(event: Event) -> Json:
-    calls = [call_entry(call.id, call.name, call.arguments) for call in event.calls]
+def _message(body: Chat, event: Event) -> Json:
+    calls = _calls(body, [_call(body, call) for call in event.calls])
     message = {"role": "assistant", "content": event.text or (None if calls else ""), "refusal": None}
-    more = stated(reasoning_content=event.reasoning or None, tool_calls=calls or None)
-    return _choice(event, event.logprobs, event.end.reason if event.end else None, message=message | more)
+    message |= stated(reasoning_content=event.reasoning or None) | calls
+    return _choice(event, event.logprobs, _finish_reason(body, event), message=message)
 
 
-def _deltas(event: Event) -> list[Json]:
-    calls = [_call_delta(part) for part in event.calls if part.id or part.arguments]
-    delta = stated(reasoning_content=event.reasoning or None, content=event.text or None, tool_calls=calls or None)
+def _deltas(body: Chat, custom_calls: set[tuple[int, int]], event: Event) -> list[Json]:
+    """`custom_calls` gathers the choice and index of each call of a custom tool, whose later parts have no name."""
+    calls = []
+    for part in event.calls:
+        key = event.choice, part.index
+        if part.id:
+            calls.append({"index": part.index} | _call(body, part))
+            custom_calls |= {key} if "custom" in calls[-1] else set()
+        elif part.arguments:
+            kind, name = ("custom", "input") if key in custom_calls else ("function", "arguments")
+            calls.append({"index": part.index, kind: {name: part.arguments}})
+    delta = stated(reasoning_content=event.reasoning or None, content=event.text or None) | _calls(body, calls)
     choices = [_choice(event, [], None, delta={"role": "assistant", "content": ""})] if event.start else []
     if delta or event.logprobs:
         choices.append(_choice(event, event.logprobs, None, delta=delta))
-    return [*choices, _choice(event, [], event.end.reason, delta={})] if event.end else choices
+    return [*choices, _choice(event, [], _finish_reason(body, event), delta={})] if event.end else choices
 
 
-def _call_delta(part: ToolCallDelta) -> Json:
-    rest = {"function": {"arguments": part.arguments}}
-    return {"index": part.index} | (call_entry(part.id, part.name, part.arguments) if part.id else rest)
+def _call(body: Chat, call: ToolCallDelta) -> Json:
+    if body.toolbox[call.name].kind == "custom":
+        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": call.arguments}}
+    return call_entry(call.id, call.name, call.arguments)
+
+
+def _calls(body: Chat, calls: list[Json]) -> Json:
+    """A request with `functions` gets its one call in the older form."""
+    if not calls:
+        return {}
+    return {"function_call": calls[0]["function"]} if body.functions else {"tool_calls": calls}
+
+
+def _finish_reason(body: Chat, event: Event) -> str | None:
+    reason = event.end.reason if event.end else None
+    return "function_call" if body.functions and reason == "tool_calls" else reason
 
 
 class _Texts:

@@ -1,108 +1,110 @@
 """OpenAI's responses, without stored state: each request brings its whole conversation."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import count
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from puna.calls import call_entry
-from puna.errors import PunaError, RequestError
+from puna.errors import PunaError
 from puna.server.dialects import chats, common
 from puna.server.dialects.blocks import Block, Closed, Grew, Opened, steps
-from puna.server.dialects.chats import Effort, Function, Mode
+from puna.server.dialects.chats import Part
 from puna.server.dialects.common import stated
+from puna.server.dialects.custom_calls import with_text_input
 from puna.server.dialects.openai import CacheOptions, Format, StreamOptions
 from puna.server.dialects.sampling import TopCount
+from puna.server.dialects.tools import HOSTED, SEARCH, Mode, Offer, Tool, Toolbox, ToolChoice
 from puna.server.engines.messages import End, Generate, Json, Render, Start
 from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, NEVER, Fields, Positive
 from puna.server.streams import Frames
 
-Summary = Literal["auto", "concise", "detailed"]
-
-_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_STREAMS = {"reasoning": "reasoning_text", "text": "output_text"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-
-
-class Part(Fields):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "input_image"]
-    text: str | None = None
-    image_url: str | None = None
-
-    refused = {"file_id": NEVER}
-
-    def __post_init__(self) -> None:
-        if self.type != "input_image" and self.text is None:
-            raise ValueError("Object missing required field `text`")
-
-    @property
-    def url(self) -> str | None:
-        return chats.inline(self.image_url or "") if self.type == "input_image" else None
+_LOGPROBS = "message.output_text.logprobs"
+# What OpenAI's own servers did in a conversation that began there. They hold no results that a model could read.
+_FOREIGN = ("web_search_call", "mcp_list_tools", "image_generation_call")
 
 
 class Item(Fields):
     """One struct for all types, since a message may leave its type out."""
 
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "tool_search_call",
+        "tool_search_output",
+        "additional_tools",
+    ] = "message"
+    id: str | None = None  # this and the next two only label an earlier output
+    status: str | None = None
+    execution: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[Part] | None = None
     summary: list[Part] | None = None
     call_id: str | None = None
-    name: str | None = None
-    arguments: str = "{}"
+    name: str = ""
+    namespace: str | None = None
+    arguments: Any = None
+    input: str = ""
     output: str | list[Part] | None = None
+    tools: list[Tool] = []
 
-    refused = {"encrypted_content": EMPTY}
+    hints = {"encrypted_content": EMPTY}
+    left_out = {"tools": HOSTED}
 
-    def plain(self) -> Json:
+    def __post_init__(self) -> None:
+        if self.type == "message":
+            if self.role is None:
+                raise ValueError("a message needs a role")
+            chats.check_content(self.role, self.content)
+
+    def plain(self, toolbox: Toolbox) -> Json:
         match self.type:
             case "reasoning":
-                return {"role": "assistant", "reasoning_content": chats.content_of(self.content or self.summary)}
-            case "function_call":
-                return {"role": "assistant", "tool_calls": [call_entry(self.call_id, self.name, self.arguments)]}
-            case "function_call_output":
-                return {"role": "tool", "tool_call_id": self.call_id, "content": chats.content_of(self.output)}
-        if self.role is None:
-            raise RequestError("a message in input has no role; give it one")
+                return {"role": "assistant", "reasoning_content": chats.text_of(self.content or self.summary)}
+            case "function_call" | "custom_tool_call" | "tool_search_call":
+                name = toolbox.flat_name(SEARCH if self.type == "tool_search_call" else self.name, self.namespace)
+                arguments = {"input": self.input} if self.type == "custom_tool_call" else self.arguments
+                return {"role": "assistant", "tool_calls": [call_entry(self.call_id, name, arguments)]}
+            case "function_call_output" | "custom_tool_call_output":
+                return stated(role="tool", tool_call_id=self.call_id, content=chats.content_of(self.output))
+            case "tool_search_output":
+                found = toolbox.load(toolbox.add(self.tools, deferred=True))
+                return stated(role="tool", tool_call_id=self.call_id, content=found or "No tools were found.")
         return {"role": self.role, "content": chats.content_of(self.content)}
 
 
-class Tool(Function, kw_only=True):
-    type: Literal["function"]
-
-
-class NamedTool(Fields, tag="function"):
-    name: str
-
-    def limits(self) -> tuple[str, list[str]]:
-        return "required", [self.name]
-
-
-class AllowedTools(Fields, tag="allowed_tools"):
-    mode: Literal["auto", "required"]
-    tools: list[NamedTool]
-
-    def limits(self) -> tuple[str, list[str]]:
-        return self.mode, [tool.name for tool in self.tools]
-
-
 class Reasoning(Fields):
-    effort: Effort | None = None
-    summary: Summary | None = None
-    generate_summary: Summary | None = None  # its older name
+    effort: str | None = None
+    summary: str | None = None
+    generate_summary: str | None = None  # its older name
 
-    refused = {"context": ("auto",), "mode": ("standard",), "experimental": EMPTY}
+    hints = {"context": ("auto",), "mode": ("standard",), "experimental": EMPTY}
+
+    @property
+    def summarizes(self) -> bool:
+        return (self.summary or self.generate_summary) not in (None, "none")
+
+    def unheeded(self) -> list[str]:
+        return [] if self.effort in chats.EFFORTS else ["effort"]
 
 
 class Text(Fields):
     format: Format | None = None
 
-    refused = {"verbosity": ("medium",)}
+    hints = {"verbosity": ("medium",)}
 
 
-class Request(Fields):
+class Request(Fields, dict=True):
     model: str = ""
     input: str | list[Item] = []
     instructions: str | None = None
@@ -110,53 +112,71 @@ class Request(Fields):
     temperature: float | None = None
     top_p: float | None = None
     top_logprobs: TopCount = 0
-    include: list[str] = []  # only log-probabilities exist here
+    include: list[str] = []
     stream: bool = False
     text: Text = msgspec.field(default_factory=Text)
     reasoning: Reasoning = msgspec.field(default_factory=Reasoning)
     tools: list[Tool] = []
-    tool_choice: Mode | NamedTool | AllowedTools = "auto"
+    tool_choice: Mode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
-    metadata: dict[str, str] = {}
+    metadata: Json = {}
     stream_options: StreamOptions | None = None
     prompt_cache_options: CacheOptions | None = None
 
     refused = {
-        **dict.fromkeys(["previous_response_id", "conversation", "store", "background", "context_management"], EMPTY),
-        **dict.fromkeys(["prompt", "moderation", "background_options", "access_programs", "storage_routing"], NEVER),
-        "prompt_cache_retention": ("in_memory",),
+        **dict.fromkeys(["previous_response_id", "conversation", "background"], EMPTY),
+        **dict.fromkeys(["prompt", "moderation"], NEVER),
     }
+    hints = {"store": EMPTY, "context_management": EMPTY, "prompt_cache_retention": ("in_memory",)}
+    left_out = {"tools": HOSTED, "input": _FOREIGN}
 
-    def messages(self) -> list[Json]:
-        """The reasoning, text and calls of one reply are separate items, and become one message again."""
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
-            message, last = item.plain(), messages[-1] if messages else {}
-            if not message["role"] == last.get("role") == "assistant":
-                messages.append(message)
-            elif item.type == "function_call":
-                last.setdefault("tool_calls", []).extend(message["tool_calls"])
-            elif message.keys() & last.keys() == {"role"}:
-                last |= message
-            else:
-                messages.append(message)
-        return [{"content": ""} | message for message in messages]
+    def unheeded(self) -> list[str]:
+        return self.toolbox.unused + [f"include.{name}" for name in self.include if name != _LOGPROBS]
 
-    def prompt_options(self) -> Json:
-        tools = [tool.definition() for tool in self.tools]
-        options = chats.tool_options(tools, self.tool_choice, self.parallel_tool_calls)
-        return options | chats.reasoning_options(self.reasoning.effort)
+    @property
+    def items(self) -> list[Item]:
+        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        tools = [*self.tools, *(tool for item in self.items if item.type == "additional_tools" for tool in item.tools)]
+        # Only a search that the client runs can load a deferred tool. Without one, all the tools are listed.
+        return Toolbox(tools, defers=any(tool.type == SEARCH and not tool.is_hosted for tool in tools))
+
+    def render(self) -> Render:
+        """Reading the items loads the deferred tools that searches found, so they come before the options."""
+        toolbox = self.toolbox
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages += _joined(item.plain(toolbox) for item in self.items if item.type != "additional_tools")
+        options = toolbox.options(self.tool_choice, self.parallel_tool_calls)
+        return Render(messages=messages, options=options | chats.reasoning_options(self.reasoning.effort))
 
     def options(self) -> Json:
-        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
+        scored = self.top_logprobs or _LOGPROBS in self.include
         sampling = stated(
             max_tokens=self.max_output_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
             logprobs=self.top_logprobs if scored else None,
         )
-        return self.prompt_options() | sampling | (self.text.format.options() if self.text.format else {})
+        return sampling | (self.text.format.options() if self.text.format else {})
+
+
+def _joined(items: Iterable[Json]) -> list[Json]:
+    """The reasoning, text and calls of one reply are separate items, and become one message again."""
+    messages: list[Json] = []
+    for item in items:
+        last = messages[-1] if messages else {}
+        if not item["role"] == last.get("role") == "assistant":
+            messages.append(item)
+        elif "tool_calls" in item:
+            last.setdefault("tool_calls", []).extend(item["tool_calls"])
+        elif item.keys() & last.keys() == {"role"}:
+            last |= item
+        else:
+            messages.append(item)
+    return [{"content": ""} | message for message in messages]
 
 
 _ECHOED = (
@@ -166,9 +186,10 @@ _ECHOED = (
 
 
 async def create(exchange: Exchange, body: Request) -> Json | Frames:
-    drop = body.truncation == "auto"
-    call = Generate(messages=body.messages(), options=body.options(), stream=body.stream, drop_turns=drop)
-    events = await exchange.generate(body.model, call)
+    prompt = body.render()
+    options = prompt.options | body.options()
+    call = Generate(messages=prompt.messages, options=options, stream=body.stream, drop_turns=body.truncation == "auto")
+    events = with_text_input(await exchange.generate(body.model, call), body.toolbox)
     response: Json = {name: getattr(body, name) for name in _ECHOED} | {
         "id": common.new_id("resp_"),
         "object": "response",
@@ -179,7 +200,7 @@ async def create(exchange: Exchange, body: Request) -> Json | Frames:
         "output": [],
         **dict.fromkeys(["error", "incomplete_details", "usage"]),
     }
-    frames = _frames(response, events, summarizes=bool(body.reasoning.summary or body.reasoning.generate_summary))
+    frames = _frames(response, events, body.toolbox, body.reasoning.summarizes)
     return _numbered(response, frames) if body.stream else [frame async for frame in frames][-1]["response"]
 
 
@@ -193,7 +214,7 @@ async def _numbered(response: Json, frames: Frames) -> Frames:
         yield {"type": "response.failed", "response": failed, "sequence_number": next(numbers)}
 
 
-async def _frames(response: Json, events: Events, summarizes: bool) -> Frames:
+async def _frames(response: Json, events: Events, toolbox: Toolbox, summarizes: bool) -> Frames:
     output: list[Json] = []
     async for step in steps(events):
         if isinstance(step, Start):
@@ -204,8 +225,9 @@ async def _frames(response: Json, events: Events, summarizes: bool) -> Frames:
             yield {"type": ended["status"], "response": ended}
         else:
             id_ = f"{_ID_PREFIXES[step.block.kind]}_{response['id'].removeprefix('resp_')}{step.block.index}"
-            in_summary = summarizes and step.block.kind == "reasoning"
-            for frame in map(_as_summary, _block_frames(step, id_)) if in_summary else _block_frames(step, id_):
+            call = step.block.call
+            frames = _call_frames(step, id_, toolbox[call.name]) if call else _text_frames(step, id_)
+            for frame in map(_as_summary, frames) if summarizes and step.block.kind == "reasoning" else frames:
                 yield frame | {"output_index": step.block.index}
             if isinstance(step, Closed):
                 output.append(frame["item"])
@@ -224,42 +246,54 @@ def _as_summary(frame: Json) -> Json:
     return moved | stated(type=kind, part=retyped(frame["part"]) if "part" in frame else None)
 
 
-def _block_frames(step: Opened | Grew | Closed, id_: str) -> Iterator[Json]:
+def _text_frames(step: Opened | Grew | Closed, id_: str) -> Iterator[Json]:
     block = step.block
-    place, stream = {"item_id": id_} | ({} if block.call else {"content_index": 0}), _STREAMS[block.kind]
-    if isinstance(step, Opened):
-        yield {"type": "output_item.added", "item": _item(step, id_)}
-        if not block.call:
-            yield {"type": "content_part.added", "part": _part(block), **place}
-        return
+    place = {"item_id": id_, "content_index": 0}
+    item: Json = {"id": id_, "status": _status(step)}
+    item |= {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
     scored = step if isinstance(step, Grew) else block
     logprobs = {"logprobs": list(map(common.logprob, scored.logprobs))} if block.kind == "text" else {}
-    if isinstance(step, Grew):
-        yield {"type": f"{stream}.delta", "delta": step.text, **place, **logprobs}
-        return
-    if block.call:
-        yield {"type": f"{stream}.done", "arguments": block.text, "name": block.call.name, **place}
-    else:
-        yield {"type": f"{stream}.done", "text": block.text, **place, **logprobs}
-        yield {"type": "content_part.done", "part": _part(block), **place}
-    yield {"type": "output_item.done", "item": _item(step, id_)}
+    match step:
+        case Opened():
+            yield {"type": "output_item.added", "item": item | {"content": []}}
+            yield {"type": "content_part.added", "part": _part(block), **place}
+        case Grew():
+            yield {"type": f"{_STREAMS[block.kind]}.delta", "delta": step.text, **place, **logprobs}
+        case Closed():
+            yield {"type": f"{_STREAMS[block.kind]}.done", "text": block.text, **place, **logprobs}
+            yield {"type": "content_part.done", "part": _part(block), **place}
+            yield {"type": "output_item.done", "item": item | {"content": [_part(block)]}}
 
 
-def _item(step: Opened | Closed, id_: str) -> Json:
-    block, is_open = step.block, isinstance(step, Opened)
-    item = {"id": id_, "status": "in_progress" if is_open else "completed" if block.whole else "incomplete"}
-    if block.call:
-        return {
-            **item,
-            "type": "function_call",
-            "call_id": block.call.id,
-            "name": block.call.name,
-            "arguments": block.text,
-        }
-    kind: Json = (
-        {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
+def _call_frames(step: Opened | Grew | Closed, id_: str, tool: Offer) -> Iterator[Json]:
+    stream, key = (
+        ("custom_tool_call_input", "input") if tool.kind == "custom" else ("function_call_arguments", "arguments")
     )
-    return {**item, **kind, "content": [] if is_open else [_part(block)]}
+    if isinstance(step, Opened):
+        yield {"type": "output_item.added", "item": _call(step, id_, tool)}
+    elif tool.kind != SEARCH:  # the API has no events for a search's arguments
+        kind, said = ("delta", {"delta": step.text}) if isinstance(step, Grew) else ("done", {key: step.block.text})
+        yield {"type": f"{stream}.{kind}", "item_id": id_, "name": tool.name, **said}
+    if isinstance(step, Closed):
+        yield {"type": "output_item.done", "item": _call(step, id_, tool)}
+
+
+def _call(step: Opened | Closed, id_: str, tool: Offer) -> Json:
+    block = step.block
+    item = {"id": id_, "status": _status(step), "call_id": block.call and block.call.id}
+    if tool.kind == SEARCH:
+        arguments = msgspec.Raw(block.text if item["status"] == "completed" else "{}")
+        return {**item, "type": "tool_search_call", "execution": "client", "arguments": arguments}
+    item |= stated(name=tool.name, namespace=tool.namespace)
+    if tool.kind == "custom":
+        return item | {"type": "custom_tool_call", "input": block.text}
+    return item | {"type": "function_call", "arguments": block.text}
+
+
+def _status(step: Opened | Grew | Closed) -> str:
+    if not isinstance(step, Closed):
+        return "in_progress"
+    return "completed" if step.block.whole else "incomplete"
 
 
 def _part(block: Block) -> Json:
@@ -283,7 +317,7 @@ def _ending(end: End) -> Json:
 
 
 async def input_tokens(exchange: Exchange, body: Request) -> Json:
-    start = await exchange.ask(body.model, Render(messages=body.messages(), options=body.prompt_options()), Start)
+    start = await exchange.ask(body.model, body.render(), Start)
     return {"object": "response.input_tokens", "input_tokens": start.prompt_tokens}
 
 

@@ -71,6 +71,7 @@ class LlamaSampling(Sampling):
     n: Positive | None = None
     n_cmpl: Positive | None = None
     n_probs: TopCount = 0
+    post_sampling_probs: bool = False
     n_indent: Count = 0
     t_max_predict_ms: float = 0
     ignore_eos: bool | None = None
@@ -91,20 +92,16 @@ class LlamaSampling(Sampling):
     lora: list[Lora] = []
     id_slot: Annotated[int, msgspec.Meta(ge=-1, lt=SLOTS)] = -1
 
-    refused = {
-        "dynatemp_range": (0,),
-        "min_keep": (0, 1),
-        "sse_ping_interval": (0, -1),
-        "post_sampling_probs": EMPTY,
-        "timings_per_token": EMPTY,
-        "return_progress": EMPTY,
-    }
+    refused = {"dynatemp_range": (*EMPTY, 0), "min_keep": (*EMPTY, 0, 1)}
+    hints = {"sse_ping_interval": (0, -1), "timings_per_token": EMPTY, "return_progress": EMPTY}
 
     @property
     def slot(self) -> int | None:
         return None if self.id_slot < 0 else self.id_slot
 
     def options(self) -> Json:
+        if self.post_sampling_probs and self.n_probs:
+            raise UnsupportedError("puna gives probabilities only before sampling; leave post_sampling_probs out")
         limit = self.max_tokens if self.n_predict is None else self.n_predict
         more = stated(
             max_tokens=None if limit is None or limit < 0 else limit,

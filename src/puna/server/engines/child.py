@@ -41,8 +41,7 @@ class Child:
         try:
             await self._service.answer(call, lambda result: self._send(encode(number, result)))
         except Exception as fault:
-            error = expected(fault)
-            failure = Failure(kind=type(error).__name__, message=str(error))
+            failure = Failure.of(expected(fault))
         self._send(encode(number, None, failure))
 
     def _send(self, message: bytes) -> None:

@@ -175,6 +175,7 @@ class Start(Data):
     logprobs: list[Token] = []
     dropped: int = 0  # messages
     slot: int = -1
+    unused: list[str] = []  # the parts of schemas that are not enforced
 
 
 class End(Data):
@@ -221,9 +222,15 @@ class Scores(Data):
 class Failure(Data):
     kind: str
     message: str
+    counts: list[int] = []  # of a ContextError
+
+    @classmethod
+    def of(cls, error: errors.PunaError) -> "Failure":
+        counts = [error.tokens, error.context] if isinstance(error, errors.ContextError) else []
+        return cls(kind=type(error).__name__, message=str(error), counts=counts)
 
     def error(self) -> errors.PunaError:
-        return getattr(errors, self.kind, EngineError)(self.message)
+        return getattr(errors, self.kind, EngineError)(self.message, *self.counts)
 
 
 def encode(number: int, body: object, failure: Failure | None = None) -> bytes:

@@ -64,6 +64,7 @@ async def _write(
             async for piece in pieces:
                 if start is None:
                     start = replace(await _start(model, call, piece.prompt), dropped=dropped, slot=slot)
+                    start.unused = list(piece.unenforced)
                     held = list(piece.prompt)
                     slots.tokens[slot] = [] if _has_images(call) else held  # ids do not say what an image showed
                 if piece.choice == 0:
@@ -108,7 +109,9 @@ def _refuse_far_too_long(model: puna.Model, contents: list[Any]) -> None:
     length = sum(len(text) for text in contents if isinstance(text, str))
     if length > _QUICK_LENGTH and (least := length // max(map(len, model.tokenizer.vocabulary.tokens))) > model.context:
         raise puna.ContextError(
-            f"the prompt has over {least} tokens, but the context holds {model.context}; shorten it"
+            f"the prompt has over {least} tokens, but the context holds {model.context}; shorten it",
+            least,
+            model.context,
         )
 
 
