@@ -71,6 +71,7 @@ def load_scheduler(prepared: Prepared, backend: Backend | None = None) -> Schedu
         Runner(model, backend, plan.context, _budget(model, plan, own), own)
         for model, own in zip(prepared.models, limits)
     )
+    prepared.watch.check()  # a file that was overwritten meanwhile gave weights from two models
     drafter = (HeadDrafter if runner.model.heads else ModelDrafter)(*drafts) if drafts else None
     scheduler = Scheduler(runner, Speculator(runner, drafter) if settings.speculate else None, drafts)
     if plan.gpus or plan.mapped:  # a smaller step would leave a GPU idle, or read all the weights for fewer tokens

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
+import numpy as np
 
 from puna.backends import devices
 from puna.engine.budget import Plan, plan_memory
 from puna.engine.settings import Settings
 from puna.engine.watching import Watch
 from puna.errors import DeviceError, RequestError, ResourceError, UnsupportedError
-from puna.gguf import Metadata, ModelFile
+from puna.gguf import Metadata, ModelFile, fetch
 from puna.gguf.adapters import AdapterFile
 from puna.models.trace import Traced, trace
 from puna.nn import Config, Task
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("puna")
 
+_HASHED_BYTES = 1 << 20
 _LAYER_KEYS = ("block_count", "nextn_predict_layers", "feed_forward_length", "attention.head_count_kv")
 
 
@@ -61,12 +63,15 @@ class Prepared:
         if self.projector:
             digest.update(f"{self.settings.image_tokens} tokens an image".encode())
             files["clip."] = self.projector.file
+        buffer = np.empty(_HASHED_BYTES, np.uint8)
         for prefix, file in files.items():
             digest.update(repr(sorted((k, str(v)) for k, v in file.metadata.items() if k.startswith(prefix))).encode())
             for name, tensor in sorted(file.tensors.items()):
                 digest.update(f"{name} {tensor.format}".encode())
-                digest.update(tensor.data.data)
+                for start in range(0, tensor.data.size, len(buffer)):
+                    digest.update(fetch(tensor.data[start : start + len(buffer)], buffer).data)
                 tensor.drop_pages()
+        self.watch.check()
         return digest.hexdigest()
 
 

@@ -1,6 +1,7 @@
 """A reader of GGUF files that trusts nothing in them."""
 
+from puna.gguf.mapping import fetch
 from puna.gguf.metadata import Metadata
 from puna.gguf.reader import ModelFile, Tensor, read, read_metadata
 
-__all__ = ["Metadata", "ModelFile", "Tensor", "read", "read_metadata"]
+__all__ = ["Metadata", "ModelFile", "Tensor", "fetch", "read", "read_metadata"]

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from puna.errors import RequestError, UnsupportedError
 from puna.gguf.header import damaged
+from puna.gguf.mapping import fetch
 from puna.gguf.reader import ModelFile, Tensor, read
 
 CONTROL_VECTOR = "controlvector"  # in the place of an architecture
@@ -46,8 +47,8 @@ class Lora:
         digest = hashlib.sha256()
         for name, (a, b, factor) in sorted(self.pairs.items()):
             digest.update(f"{name} {a.format.name} {b.format.name} {a.shape} {b.shape} {factor}".encode())
-            digest.update(a.data.data)
-            digest.update(b.data.data)
+            digest.update(fetch(a.data).data)
+            digest.update(fetch(b.data).data)
         return digest.digest()
 
     def misfit(self, problem: str) -> RequestError:
@@ -106,7 +107,7 @@ def read_adapter(path: Path) -> AdapterFile:
 def second_scales(weight: Tensor, tensors: Mapping[str, Tensor]) -> NDArray[np.float32] | None:
     """What an NVFP4 matrix, or each expert's, is multiplied by afterwards. An adapter's change is not."""
     scales = tensors.get(weight.name.removesuffix("weight") + "scale") if weight.format.name == "NVFP4" else None
-    return None if scales is None else scales.format.decode(scales.data).ravel()
+    return None if scales is None else scales.format.decode(fetch(scales.data)).ravel()
 
 
 def _lora(file: ModelFile) -> Lora:
@@ -131,7 +132,8 @@ def _lora(file: ModelFile) -> Lora:
 def _control_vector(file: ModelFile) -> ControlVector:
     directions = {}
     for name, tensor in file.tensors.items():
-        found, row = re.fullmatch(r"direction\.([1-9][0-9]{0,8})", name), tensor.format.decode(tensor.data).ravel()
+        found = re.fullmatch(r"direction\.([1-9][0-9]{0,8})", name)
+        row = tensor.format.decode(fetch(tensor.data)).ravel()
         if not found or row.size != tensor.shape[-1] or not np.isfinite(row).all():
             raise damaged(file.path, f"{name!r} is not the direction of a layer from 1 on")
         directions[int(found[1])] = row

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from puna.errors import ModelFileError, UnsupportedError
+from puna.gguf.mapping import fetch
 from puna.gguf.metadata import Metadata
 
 # The limits bound what a damaged count can cost. They are several times what a 260,000-token vocabulary needs.
@@ -18,6 +19,7 @@ MAX_ENTRIES = 1 << 17
 MAX_NESTING = 4
 MAX_NAME_LENGTH = 1024
 MAX_DIMENSIONS = 4
+_READ_AHEAD = 1 << 20
 
 BOOL, STRING, ARRAY = 7, 8, 9
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", BOOL: "?", 10: "Q", 11: "q", 12: "d"}
@@ -53,6 +55,7 @@ class Header:
     def __init__(self, path: Path, mapping: mmap.mmap) -> None:
         self.path = path
         self.mapping = mapping
+        self._start = b""  # as much of the file as has been read
         self.position = 0
         self.packed: dict[str, memoryview] = {}  # each value's bytes, its type first
         self._strings_left = MAX_STRINGS
@@ -66,8 +69,8 @@ class Header:
         return [self._tensor_entry() for _ in range(self._tensor_count)]
 
     def _check_signature(self) -> None:
-        if self.mapping[:4] != b"GGUF":
-            raise ModelFileError(f"{self.path} is not a GGUF file: it starts with {self.mapping[:16]!r}")
+        if self._read_to(0)[:4] != b"GGUF":
+            raise ModelFileError(f"{self.path} is not a GGUF file: it starts with {self._start[:16]!r}")
         self.position = 4
         version = self._unsigned(4)
         if version in (2 << 24, 3 << 24):
@@ -112,18 +115,20 @@ class Header:
         if self._strings_left < 0:
             raise damaged(self.path, f"it claims {count} strings in {key}")
         # Nearly all the time of opening a model goes here, so the loop uses local names and calls no method of ours.
-        mapping, length_at, end = self.mapping, _LENGTH.unpack_from, self.position
-        limit = min(len(mapping), MAX_BYTES)
+        length_at = _LENGTH.unpack_from
+        end = self.position
+        data = self._start
+        limit = len(data)
         strings = []
         try:
             for _ in range(count):
                 start = end + 8
-                end = start + length_at(mapping, end)[0]
+                if start > limit:
+                    limit = len(data := self._read_to(start))
+                end = start + length_at(data, end)[0]
                 if end > limit:
-                    raise self._overrun(end)
-                strings.append(mapping[start:end].decode())
-        except struct.error:
-            raise self._overrun(end + 8) from None
+                    limit = len(data := self._read_to(end))
+                strings.append(data[start:end].decode())
         except UnicodeDecodeError:
             raise damaged(self.path, f"the text in {key} is not UTF-8") from None
         self.position = end
@@ -154,11 +159,19 @@ class Header:
         return int.from_bytes(self._take(size), "little")
 
     def _take(self, size: int) -> bytes:
-        start, end = self.position, self.position + size
-        if end > min(len(self.mapping), MAX_BYTES):
+        start = self.position
+        self.position += size
+        data = self._start if self.position <= len(self._start) else self._read_to(self.position)
+        return data[start : self.position]
+
+    def _read_to(self, end: int) -> bytes:
+        """The start of the file, up to `end` and some way past it."""
+        limit = min(len(self.mapping), MAX_BYTES)
+        if end > limit:
             raise self._overrun(end)
-        self.position = end
-        return self.mapping[start:end]
+        end = min(limit, max(end, 2 * len(self._start), _READ_AHEAD))
+        self._start += fetch(np.frombuffer(self.mapping, np.uint8)[len(self._start) : end]).data
+        return self._start
 
     def _overrun(self, end: int) -> ModelFileError:
         if end > len(self.mapping):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from puna.errors import ModelFileError, UnsupportedError
+from puna.gguf.mapping import fetch
 from puna.gguf.metadata import Metadata
 from puna.quant import FORMATS
 
@@ -215,7 +216,7 @@ def _qwen_head(file: Translation, head: str) -> None:
         file.rename(rf"^mtp\.{re.escape(theirs)}\.", f"{head}nextn.{ours}.")
     for name, tensor in file.tensors.items():
         if name.startswith(head) and name.endswith("norm.weight") and len(tensor.shape) == 1:
-            gain = tensor.format.decode(tensor.data).ravel() + 1  # Ollama adds the 1 only in the main stack
+            gain = tensor.format.decode(fetch(tensor.data)).ravel() + 1  # Ollama adds the 1 only in the main stack
             file.tensors[name] = replace(tensor, format=FORMATS["F32"], data=gain.view(np.uint8), mapping=None)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from puna.errors import ModelFileError, ModelNotFoundError, ResourceError, UnsupportedError
 from puna.gguf.header import Header, TensorEntry, damaged
+from puna.gguf.mapping import MappedFile
 from puna.gguf.metadata import Metadata
 from puna.gguf.ollama import normalized
 from puna.quant import BY_ID, Format
@@ -22,7 +23,10 @@ _OLLAMAS_FIRST_MXFP4 = 4
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Weights as stored. The shape is in NumPy's order, so the row width is last; `data` is flat and read-only."""
+    """Weights as stored. The shape is in NumPy's order, so the row width is last; `data` is flat and read-only.
+
+    It lies in the mapped file, so use `fetch` for whatever is read only once.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -92,8 +96,7 @@ def _open(path: Path) -> Header:
             raise ModelNotFoundError(f"there is no file at {path}; check the path")
         if path.stat().st_size == 0:
             raise damaged(path, "it is empty")
-        with path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping = MappedFile.open(path)
     except OSError as error:
         raise ResourceError(f"cannot read {path}: {error.strerror or error}") from error
     return Header(path, mapping)

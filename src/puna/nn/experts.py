@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puna.gguf import Tensor
+from puna.gguf import Tensor, fetch
 from puna.graph.ops import ExpertMatMul, Softmax, Take, TopK
 from puna.graph.value import Value, constant, derive, require
 from puna.nn.config import Config
@@ -131,7 +131,7 @@ def _matrices(w: Weights, count: int, width: int, depth: int) -> Tensor:
         return w.matrix(count, width, depth)
     first, *_ = parts = [w[str(i)].matrix(width, depth) for i in range(count)]
     require(all(part.format == first.format for part in parts), f"{first.name} and its fellows differ in format")
-    return Tensor(first.name, (count, width, depth), first.format, np.concat([part.data for part in parts]))
+    return Tensor(first.name, (count, width, depth), first.format, np.concat([fetch(part.data) for part in parts]))
 
 
 def shared_expert(layer: Weights, x: Value, activation: Activation) -> Value:

@@ -6,7 +6,7 @@ Each head's key projection is applied to its query instead, and its value projec
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.gguf import Tensor
+from puna.gguf import Tensor, fetch
 from puna.graph.value import Value, require
 from puna.nn.attention import attend, remember
 from puna.nn.batch import Batch
@@ -56,7 +56,9 @@ def _projections(layer: Weights, rank: int, own: int, value_width: int) -> tuple
     layer.attn_v_b.discard()
     # Early files have one matrix. Its key part must be transposed, which a quantized format does not survive.
     whole = layer.attn_kv_b.matrix(heads * (own + value_width), rank)
-    keys, values = (np.ascontiguousarray(x) for x in np.hsplit(whole.data.reshape(heads, own + value_width, -1), [own]))
+    keys, values = (
+        np.ascontiguousarray(x) for x in np.hsplit(fetch(whole.data).reshape(heads, own + value_width, -1), [own])
+    )
     return (
         _floats(whole, whole.format.decode(keys).reshape(heads, own, rank).swapaxes(1, 2)),
         Tensor(whole.name, (heads, value_width, rank), whole.format, values.ravel()),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.errors import ModelFileError, UnsupportedError
-from puna.gguf import Tensor
+from puna.gguf import Tensor, fetch
 from puna.graph.value import Value, constant, require
 from puna.nn.config import Config
 
@@ -53,7 +53,7 @@ class Source:
 
 
 def _decoded(tensor: Tensor) -> NDArray[np.float32]:
-    return tensor.format.decode(tensor.data).reshape(tensor.shape)
+    return tensor.format.decode(fetch(tensor.data)).reshape(tensor.shape)
 
 
 class Weights:

@@ -93,7 +93,7 @@ def read(path: Path, origin: Origin) -> Arrays:
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             raise RequestError(f"there is no file at {path}; check the path")
-        with safe_open(path, "numpy") as file:
+        with safe_open(path, "numpy", backend="pread") as file:
             header = file.metadata() or {}
             if (header.get("format"), header.get("version")) != (FORMAT, VERSION):
                 raise ModelFileError(f"{path} is not a state that this version of puna can read")

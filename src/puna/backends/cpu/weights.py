@@ -1,7 +1,10 @@
 """A model's matrices, repacked into memory or left in their file."""
 
-from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate, groupby, product
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +14,12 @@ from puna.backends.cpu.packing import Source, pack, pack_stripe, stripe_rows
 from puna.backends.cpu.program import ONCE, CpuProgram, Schedule
 from puna.backends.cpu.workers import Workers
 from puna.gguf import Tensor
+from puna.gguf.mapping import Bytes, fetch
 from puna.system import Reserved
 
-_GROUP_BYTES = 64 << 20  # repacked between two releases of the file's pages
+_PIECE_BYTES = 1 << 20  # read from the file in one call
+_GROUP_BYTES = 4 << 20  # for each thread: read, and then repacked while they are in the processor's cache
+_MOST_READERS = 8
 
 
 @dataclass
@@ -53,6 +59,14 @@ class Weight:
         return Source(pack_stripe(format=format), self.tensor.data, self.rows, self.blocks, self.blocks * format.size)
 
 
+class _Piece(NamedTuple):
+    """A part of a weight, and the stripes that it becomes."""
+
+    stripes: Bytes
+    source: Source
+    height: int
+
+
 class WeightStore:
     """With `mapped`, weights stay in their file, and each stripe is repacked whenever it is used."""
 
@@ -70,19 +84,43 @@ class WeightStore:
         if self._mapped or not waiting:
             return
         starts = np.cumsum([0] + [-(-weight.size // 64) * 64 for weight in waiting])
-        memory, groups = Reserved(int(starts[-1])).bytes, defaultdict(list)
-        for weight, start in zip(waiting, starts):
-            weight.stripes = memory[start : start + weight.size].reshape(-1, weight.stripe_bytes)
-            groups[(start + weight.size) // _GROUP_BYTES].append(weight)
-        for group in groups.values():
-            self._repack(group)
+        memory = Reserved(int(starts[-1])).bytes
+        stripes = [memory[start : start + w.size].reshape(-1, w.stripe_bytes) for w, start in zip(waiting, starts)]
+        pieces = [piece for weight, own in zip(waiting, stripes) for piece in _pieces(weight, own)]
+        threads = min(self._workers.threads, _MOST_READERS)
+        buffer = Reserved(threads * _GROUP_BYTES + max(piece.source.data.size for piece in pieces)).bytes
+        with ThreadPoolExecutor(threads) as readers:
+            for group in _groups(pieces, threads * _GROUP_BYTES):
+                self._repack(group, buffer, readers)
+        for weight, own in zip(waiting, stripes):  # only now, so that a load that failed leaves none half made
+            weight.stripes = own
+            weight.tensor.drop_pages()
 
-    def _repack(self, weights: list[Weight]) -> None:
+    def _repack(self, pieces: list[_Piece], buffer: Bytes, readers: ThreadPoolExecutor) -> None:
+        stored = [piece.source.data for piece in pieces]
+        places = (buffer[start:] for start in accumulate((data.size for data in stored), initial=0))
         schedule = Schedule()
-        for weight in weights:
+        for piece, data in zip(pieces, readers.map(fetch, stored, places)):
             schedule.spread(
-                ONCE, pack(weight.stripes, weight.source, weight.height), weight.experts * weight.stripe_count
+                ONCE, pack(piece.stripes, piece.source._replace(data=data), piece.height), len(piece.stripes)
             )
         CpuProgram(schedule, self.library, self._workers).run()
-        for weight in weights:
-            weight.tensor.drop_pages()
+
+
+def _pieces(weight: Weight, stripes: Bytes) -> Iterator[_Piece]:
+    """Several whole experts at a time, or else some stripes of one."""
+    source = weight.source
+    stored = weight.tensor.data.reshape(weight.experts, weight.rows, -1)
+    packed = stripes.reshape(weight.experts, weight.stripe_count, -1)
+    most = max(1, _PIECE_BYTES // weight.stripe_bytes)
+    together = max(1, most // weight.stripe_count)
+    for expert, first in product(range(0, weight.experts, together), range(0, weight.stripe_count, most)):
+        rows = stored[expert : expert + together, first * weight.height : (first + most) * weight.height]
+        own = packed[expert : expert + together, first : first + most].reshape(-1, weight.stripe_bytes)
+        yield _Piece(own, source._replace(data=rows.ravel(), rows=rows.shape[1]), weight.height)
+
+
+def _groups(pieces: list[_Piece], size: int) -> Iterator[list[_Piece]]:
+    starts = accumulate((piece.source.data.size for piece in pieces), initial=0)
+    for _, group in groupby(zip(starts, pieces), lambda pair: pair[0] // size):
+        yield [piece for _, piece in group]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from puna.backends.gpu.calls import Buffer
 from puna.backends.gpu.device import Heap
 from puna.backends.gpu.packing import STRIPE, Chunk, Packing
 from puna.errors import ResourceError
-from puna.gguf import Tensor
+from puna.gguf import Tensor, fetch
 from puna.kernels.form import U32
 from puna.system import usable_cores
 
@@ -72,4 +71,4 @@ def _pieces(tensors: list[Tensor], stripes: range, most: int) -> Iterator[tuple[
 def _packed(packing: Packing, pieces: list[NDArray[np.uint8]]) -> Iterator[NDArray[np.uint32]]:
     with ThreadPoolExecutor(cores := usable_cores()) as pool:
         for first in range(0, len(pieces), cores):  # so that few wait in memory
-            yield from pool.map(partial(Packing.pack, packing), pieces[first : first + cores])
+            yield from pool.map(lambda rows: packing.pack(fetch(rows)), pieces[first : first + cores])

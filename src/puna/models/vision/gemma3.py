@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from puna import nn
-from puna.gguf import Tensor
+from puna.gguf import Tensor, fetch
 from puna.gguf.ollama import Translation
 from puna.graph.ops import MatMul
 from puna.graph.value import derive
@@ -51,7 +51,7 @@ class Gemma3(Vision):
 def _transposed(matrix: Tensor) -> Tensor:
     """Every file keeps the projection as transformers does, with a row for each input."""
     nn.require(not matrix.format.quantized, f"{matrix.name} is quantized")
-    numbers = matrix.data.view(f"u{matrix.format.size}").reshape(matrix.shape).T
+    numbers = fetch(matrix.data).view(f"u{matrix.format.size}").reshape(matrix.shape).T
     return replace(matrix, shape=numbers.shape, data=numbers.ravel().view(np.uint8), mapping=None)
 
 

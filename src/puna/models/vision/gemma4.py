@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from puna import nn
+from puna.gguf import fetch
 from puna.gguf.ollama import Translation
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
@@ -43,7 +44,7 @@ class Gemma4Vision(Vision):
     def positions(self, rows: int, columns: int) -> Floats:
         """The sum of a column's embedding and a row's. The tables are far longer than any image."""
         tables, decode = self._tables.data.reshape(2, self.places, -1), self._tables.format.decode
-        across, down = (decode(table[:n].ravel()).reshape(n, -1) for table, n in zip(tables, (columns, rows)))
+        across, down = (decode(fetch(table[:n].ravel())).reshape(n, -1) for table, n in zip(tables, (columns, rows)))
         return (down[:, None] + across).reshape(rows * columns, -1)
 
 

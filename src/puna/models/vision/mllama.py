@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from puna import nn
+from puna.gguf import fetch
 from puna.gguf.ollama import Translation
 from puna.media import shaping, tiling
 from puna.models.checkpoint import Checkpoint
@@ -24,7 +25,7 @@ _ROUND = 8  # each tile has a multiple of this many rows
 def _gated(w: Weights, entries: int, *shape: int) -> Callable[[int], Floats]:
     """Gives an entry of a table, times its gate. All of them would take hundreds of megabytes."""
     table, gate = w.matrix(entries, math.prod(shape)), w.array(1, name="gate")
-    return lambda entry: table.format.decode(table.data.reshape(entries, -1)[entry]).reshape(shape) * gate
+    return lambda entry: table.format.decode(fetch(table.data.reshape(entries, -1)[entry])).reshape(shape) * gate
 
 
 def _layer(layer: Weights, x: Value, batch: Batch, blank: Value) -> Value:

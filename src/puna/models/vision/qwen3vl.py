@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from puna import nn
+from puna.gguf import fetch
 from puna.gguf.ollama import Translation
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
@@ -112,7 +113,7 @@ def translate(file: Translation) -> None:
         file.rename(theirs, ours)
     if both := file.tensors.get("v.patch_embd.weight"):  # [output and colour, frame, row, column]
         nn.require(len(both.shape) == 4 and both.shape[1] == 2, "its patch embedding is not for two frames")
-        frames, shape = both.data.reshape(both.shape[0], 2, -1), (both.shape[0] // 3, 3, *both.shape[2:])
+        frames, shape = fetch(both.data).reshape(both.shape[0], 2, -1), (both.shape[0] // 3, 3, *both.shape[2:])
         nn.require(both.shape[0] % 3 == 0, "its patch embedding is not for three colours")
         for i, name in enumerate([both.name, f"{both.name}.1"]):
             file.tensors[name] = replace(both, name=name, shape=shape, data=frames[:, i].ravel(), mapping=None)
