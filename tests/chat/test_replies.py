@@ -77,13 +77,21 @@ SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in TEMPLATES} | 
     ),
     **{
         name: RENDERERS[name].template()
-        for name in ("qwen3.8", "gemma4-large", "functiongemma", "deepseek3.1", "cogito", "olmo3", "glm-ocr")
+        for name in ("qwen3.8", "gemma4-large", "functiongemma", "deepseek3.1", "cogito", "olmo3", "glm-ocr", "glimmer")
     },
     "chatml": NAMED["chatml"].template(),
     "gemma": NAMED["gemma"].template(),
 }
 # These end a reply because the models' own files say so.
-ENDS = ("<seed:eos>", "<|END_OF_TURN_TOKEN|>", "[e~[", "<｜hy_eos:opensource｜>", "</assistant>", "<|flush|>")
+ENDS = (
+    "<|eot|>",
+    "<seed:eos>",
+    "<|END_OF_TURN_TOKEN|>",
+    "[e~[",
+    "<｜hy_eos:opensource｜>",
+    "</assistant>",
+    "<|flush|>",
+)
 
 
 @cache

@@ -40,7 +40,7 @@ def reply_grammar(
         return lark.source(reasoning)
     # A terminal that could swallow the opening must lose to it.
     open_ = frame.think_open.strip()
-    fixed = required or (constraint and constraint.is_json)
+    fixed = required or (constraint and constraint.is_json) or calling.begin_like_text
     opening = f"{_GAP} {lark.spelled(open_)}" if fixed else lark.shortest(f"{_LEADING_SPACE} {quoted(open_)}")
     return lark.source(f"{opening} {reasoning} | {answer}")
 
@@ -56,7 +56,13 @@ class _CallRules:
         self._one_call: dict[object, str] = {}
         self.free = lark.name()
         self._rests = {calls: self._after_trigger(calls) for calls in syntax.calls if tools}
-        lark.define(self.free, self._text_or_calls())
+        # Where every part of a reply opens with its recipient, as in " to=user", a call's trigger commits to nothing.
+        text_open = syntax.frame.text_open.lstrip() * (syntax.place != "text")
+        self.begin_like_text = any(calls.trigger and text_open.startswith(calls.trigger) for calls in self._rests)
+        if self.begin_like_text:
+            lark.define(self.free, " | ".join([f"{_GAP} {lark.spelled(text_open)} {ANY_TEXT}", *self.alone()]))
+        else:
+            lark.define(self.free, self._text_or_calls())
 
     def alone(self) -> list[str]:
         """The answers that begin with a call."""
