@@ -1,7 +1,10 @@
 """What the routes do with a template that is missing, switchable or slow."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 from support.serving import eventually, serving
 
@@ -43,6 +46,15 @@ def replies(server, model, **more):
     ]
 
 
+def template_workers(server):
+    found = []
+    for process in server.process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if any(Path(word).match("chat/worker.py") for word in process.cmdline()[-1:]):
+                found.append(process)
+    return found
+
+
 def test_every_route_reasons_by_default(own_server, models):
     assert [(bool(reasoning), text) for reasoning, text in replies(own_server, models[0])] == [(True, "")] * 3
 
@@ -62,7 +74,7 @@ def test_a_role_of_the_templates_own_passes_through_openais_route(own_server, mo
 def test_a_killed_template_worker_is_a_status_to_retry(own_server, models):
     body = {"model": models[0], "messages": HELLO, "max_tokens": 1}
     own_server.http.post("/v1/chat/completions", body)
-    workers = [each for each in own_server.process.children(recursive=True) if "worker.py" in each.cmdline()[-1]]
+    workers = template_workers(own_server)
     spent = {worker: worker.cpu_times().user for worker in workers}
     with ThreadPoolExecutor(1) as pool:
         spinning = body | {"chat_template_kwargs": {"spin": True}}
@@ -71,3 +83,22 @@ def test_a_killed_template_worker_is_a_status_to_retry(own_server, models):
         busy.kill()
         assert response.result().status_code == 503
     own_server.http.post("/v1/chat/completions", body)
+
+
+def test_a_newcomer_is_answered_while_many_renderings_spin(own_server, models):
+    def all_ended():
+        for worker in template_workers(own_server):
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+        return all(response.done() for response in responses)
+
+    body = {"model": models[0], "messages": HELLO, "max_tokens": 1}
+    spinning = body | {"chat_template_kwargs": {"spin": True}}
+    with ThreadPoolExecutor(8) as pool:
+        responses = [pool.submit(own_server.http.send, "/v1/chat/completions", spinning) for _ in range(8)]
+        try:
+            eventually(lambda: len(template_workers(own_server)) >= 3)
+            own_server.http.post("/v1/chat/completions", body)
+            assert not any(response.done() for response in responses)
+        finally:
+            eventually(all_ended)

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import BinaryIO
 
@@ -14,12 +15,15 @@ from puna.server.engines.service import Service
 from puna.server.errors import expected
 
 _NEEDED_TO_LOAD = ("puna.api", "puna.backends.cpu", "puna.chat.format", "psutil", "tokenizers")
+_MAX_THREADS = 256  # each is started only when all the others are busy
 
 
 class Child:
     def __init__(self, output: BinaryIO) -> None:
         self._output, self._service = output, Service()
         self._loop = asyncio.new_event_loop()
+        # A slow template holds its request's thread, and asyncio's own pool has only a few more threads than cores.
+        self._loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._unsent: list[bytes] = []
 
