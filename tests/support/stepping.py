@@ -77,7 +77,7 @@ class Stepper:
         options = parse_options(given, defaults, tokenizer.size)
         ticket = Ticket(events.append, self.blend, salt, group)
         tables = Tables.of(options, tokenizer)
-        request = Generate(self.prompts.completion(prompt, images), options, continues=True)
+        request = Generate(self.prompts.completion(prompt, images), options, continues=True, tables=tables)
         jobs = [
             Generation(ticket, request, tables, options.seed, i, tokenizer, self.runner.context)
             for i in range(options.n)

@@ -12,6 +12,7 @@ from puna.api.prompts import Input, Messages, Prompts
 from puna.engine.denoising import check_options
 from puna.engine.messages import Generate, Piece
 from puna.engine.options import checked, parse_options
+from puna.engine.sampler import Tables
 from puna.errors import RequestError
 from puna.text.guide import Guidance
 
@@ -63,26 +64,35 @@ def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaul
     around = {} if suffix is None else {name: rest.pop(name) for name in ("middle", "files") if name in rest}
     if listed(images := rest.pop("images", None)) and suffix is not None:
         raise RequestError("images cannot go with a suffix; leave out one or the other")
+    salt = checked_salt(rest.pop("cache_salt", None))
     options = parse_options(rest, defaults, tokenizer.size)
     check_options(prompts.diffusion, given, options)
     text = prompts.completion(prompt, images) if suffix is None else prompts.infill(prompt, suffix, **around)
     # A constraint describes a leading space too.
     continues = bool(constraint or suffix is not None or (not text.source and tokenizer.detokenize(text.tokens[-2:])))
     guidance = Guidance(constraint.lark.source(constraint.rule) if constraint else None)
-    return Writing(Generate(text, options, continues, guidance), constraint)
+    request = Generate(text, options, continues, guidance, tables=Tables.of(options, tokenizer), cache_salt=salt)
+    return Writing(request, constraint)
 
 
 def answer(prompts: Prompts, messages: Messages, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Writing:
     rest = dict(given)
     prompts.format()  # first, so that the template's process starts meanwhile
     constraint, chat = _constraint(prompts, rest), chat_options(rest)
+    salt = checked_salt(rest.pop("cache_salt", None))
     options = parse_options(rest, defaults, prompts.tokenizer.size)
     check_options(prompts.diffusion, given, options)
     exchange, text = prompts.exchange(messages, chat, constraint)
     if next_turn := exchange.syntax.frame.next_turn:  # no token ends this template's turns
         options = msgspec.structs.replace(options, stop=[*options.stop, next_turn])
     continues = bool(constraint) or (exchange.syntax.place == "text" and not text.source)
-    return Writing(Generate(text, options, continues, exchange.guidance), constraint, exchange.parser, exchange.unused)
+    tables = Tables.of(options, prompts.tokenizer)
+    request = Generate(text, options, continues, exchange.guidance, tables=tables, cache_salt=salt)
+    return Writing(request, constraint, exchange.parser, exchange.unused)
+
+
+def checked_salt(salt: object) -> str:
+    return "" if salt is None else checked(salt, str, "cache_salt")
 
 
 def rendered(prompts: Prompts, messages: Messages, given: Mapping[str, Any]) -> "Prompt":

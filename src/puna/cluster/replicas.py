@@ -20,7 +20,6 @@ from puna.engine.engine import refuse_closed
 from puna.engine.jobs import Ticket
 from puna.engine.messages import Encode, Event, Generate, Request
 from puna.errors import PunaError, RequestError, ResourceError, UnsupportedError
-from puna.state.store import prefix_key
 
 log = logging.getLogger("puna")
 
@@ -105,8 +104,7 @@ class Replicas:
             self._waiting.append(order)
             return
         request, number = order.work.rest(), next(self._numbers)
-        cached = request.prompt if isinstance(request, Generate) and request.options.cache else None
-        link = routing.choose(self._ready, prefix_key(cached.source, cached.tokens) if cached else None)
+        link = routing.choose(self._ready, routing.key_of(request))
         link.unconfirmed.append(link.actor.submit.remote(number, request))
         link.orders[number] = order
         link.jobs += order.jobs

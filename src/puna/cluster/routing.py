@@ -1,9 +1,12 @@
 """Which replica gets a request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import TypeVar
 
-from puna.state.tree import Key, Node, PrefixTree
+from puna.engine.messages import Generate, Request
+from puna.state.store import SHARED_BLOCK, prefix_key, salt_digest, scope_of
+from puna.state.tree import Key, PrefixTree
 
 _TOKENS_A_JOB = 64  # a replica with one job more must spare the reading of so many tokens
 _OVERLOAD = 8  # jobs more than the least busy replica has, beyond which no prefix counts
@@ -19,24 +22,27 @@ class Destination:
         self._tokens = 0
 
     def held(self, key: Key) -> int:
-        return max((shared for _, shared in self._near(key)), default=0)
+        """In whole blocks, or where a guess at a secret is sent would show whether its next token is right."""
+        header = 1 + int(key[0])
+        shared = self._prompts.reach(key)
+        return shared - (shared - header) % SHARED_BLOCK if shared >= header else 0
 
     def remember(self, key: Key) -> None:
         tree = self._prompts
-        for node, shared in list(self._near(key)):
-            if node.depth == shared:  # an earlier turn of this conversation
-                self._tokens -= tree.pop(node)
+        for node, _ in list(takewhile(lambda found: found[0].depth == found[1], tree.near(key))):
+            self._tokens -= tree.pop(node)  # an earlier turn of this conversation
         tree.values[tree.node_for(key)] = len(key)
         self._tokens += len(key)
         while self._tokens > _REMEMBERED_TOKENS and len(tree.values) > 1:
             self._tokens -= tree.pop(next(iter(tree.values)))
 
-    def _near(self, key: Key) -> Iterator[tuple[Node, int]]:
-        """All the prompts that go on past where the key parts from them share as much, so one of those will do."""
-        for node, shared in self._prompts.near(key):
-            yield node, shared
-            if node.depth > shared:
-                return
+
+def key_of(request: Request) -> Key | None:
+    """None for a request that is not to be cached."""
+    if not (isinstance(request, Generate) and request.options.cache):
+        return None
+    scope = scope_of(request.blend.digest, salt_digest(request.cache_salt), request.prompt.source)
+    return prefix_key(scope, request.prompt.tokens)
 
 
 D = TypeVar("D", bound=Destination)

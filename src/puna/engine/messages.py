@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from puna.calls import ToolCallDelta
 from puna.engine.options import Options
+from puna.engine.sampler import Tables
 from puna.nn.vision import Slots
 from puna.state.saved import Arrays
 from puna.text.guide import Guidance
@@ -62,6 +63,8 @@ class Blend:
 @dataclass(frozen=True, kw_only=True)
 class _Request:
     blend: Blend = Blend()
+    cache_salt: str = ""  # only requests with the same one share a prefix
+    group: int | None = None  # requests with the same one count as one when the engine is shared out
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Generate(_Request):
     continues: bool  # whether the reply goes on from the prompt's text, rather than starting a message
     guidance: Guidance = field(default_factory=Guidance)
     written: dict[int, list[int]] | None = None  # to go on with only these choices, each after these tokens
+    tables: Tables = field(kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,7 @@ class Score(_Request):
     text: Text
     start: int = 0
     cache: bool = False  # whether the tokens before `start` may come from the cache, and all go into it
+    most_rows: int | None = None  # of logits in one event
 
 
 @dataclass(frozen=True)

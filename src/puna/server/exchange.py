@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 from urllib.parse import quote
 
+from msgspec.structs import replace
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -16,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from puna.errors import RequestError
 from puna.server import fields
 from puna.server.catalog import Catalog
-from puna.server.engines.messages import Call, Event, Generate
+from puna.server.engines.messages import CacheCall, Call, Event, Generate
 from puna.server.engines.pool import Pool, Resident, Wishes
 from puna.server.errors import BusyError, TooLargeError, expected
 from puna.server.guards import Guards, Right
@@ -54,6 +55,8 @@ class Exchange:
         self.request, self.held = request, held
         self.server: Server = request.app.state.server
         self.headers: dict[str, str] = {}
+        self.owner = 0  # the number of its API key
+        self.cache_salt = ""
         self.unused: list[str] = []  # the names of what has no effect in the request
         self.began, self.load_seconds = time.perf_counter(), 0.0
 
@@ -85,14 +88,17 @@ class Exchange:
         return self.resident
 
     async def ask(self, name: str, call: Call, result: type[T], wishes: Wishes | None = None) -> T:
-        return await (await self.use(name, wishes)).process.ask(call, result)
+        return await (await self.use(name, wishes)).process.ask(self._owned(call), result)
+
+    def _owned(self, call: Call) -> Call:
+        return replace(call, owner=self.owner, cache_salt=self.cache_salt) if isinstance(call, CacheCall) else call
 
     async def generate(self, name: str, call: Generate, wishes: Wishes | None = None) -> Events:
         """Waits for the first event, so that a request which cannot start fails with a status of its own."""
         if len(call.prompts) * call.options.get("n", 1) > MAX_CHOICES:
             raise RequestError(f"the request asks for more than {MAX_CHOICES} choices; send fewer prompts or lower n")
         process = (await self.use(name, wishes)).process
-        events = await self.held.enter_async_context(aclosing(process.stream(call, Event)))
+        events = await self.held.enter_async_context(aclosing(process.stream(self._owned(call), Event)))
         first = await anext(events)
         self.unused += first.start.unused if first.start else []
         return await self.held.enter_async_context(aclosing(self._counted(first, events)))
@@ -136,10 +142,11 @@ class _Endpoint:
 
     async def _handle(self, exchange: Exchange) -> object:
         request = exchange.request
-        exchange.server.guards.check_right(request.headers, self._right)
+        exchange.owner = exchange.server.guards.check_right(request.headers, self._right)
         if self._body is None:
             return await self._handler(exchange)
         body, exchange.unused = fields.read(await _body(request), self._body)
+        exchange.cache_salt = getattr(body, "cache_salt", "")
         return await _while_connected(self._handler(exchange, body), request.receive)
 
     def _response(self, answer: Any, held: AsyncExitStack) -> Response:

@@ -29,7 +29,7 @@ class Right(Enum):
 class Guards:
     """`hosts` and `origins` are patterns, in which * is any text."""
 
-    api_key: str | None = None
+    api_keys: Sequence[str] = ()
     admin_key: str | None = None
     hosts: Sequence[str] = ()
     origins: Sequence[str] = ()
@@ -49,16 +49,27 @@ class Guards:
         own = origin in (f"http://{host}", f"https://{host}")
         return own or _is_local(_host_name(origin)) or _matches(origin, [*_PROGRAM_ORIGINS, *self.origins])
 
-    def check_right(self, headers: Headers, needed: Right) -> None:
-        if needed is Right.NONE or not (self.api_key or self.admin_key):
-            return
+    def check_right(self, headers: Headers, needed: Right) -> int:
+        """Returns the number of the API key whose cache the request uses. The admin key alone uses the first's."""
+        if needed is Right.NONE or not (self.api_keys or self.admin_key):
+            return 0
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         given = [headers.get("x-api-key", ""), bearer.strip() if scheme.lower() == "bearer" else ""]
         manages = _holds(given, self.admin_key)
-        if self.api_key and not (manages | _holds(given, self.api_key)):
+        held = [number for number, key in enumerate(self.api_keys) if _holds(given, key)]
+        if self.api_keys and not (manages or held):
             raise UnauthorizedError("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
         if needed is Right.MANAGE and not manages:
             raise ForbiddenError("managing models needs the key that the server was given as --admin-key")
+        return held[0] if held else 0
+
+
+def listed_keys(text: str) -> list[str]:
+    """Those of PUNA_API_KEY, which has commas between them.
+
+    The whole text is a key too, the last, since puna's own commands send it as it is.
+    """
+    return [*filter(str.strip, text.split(",")), text] if "," in text else [text] * bool(text)
 
 
 def _holds(given: list[str], key: str | None) -> bool:

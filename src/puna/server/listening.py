@@ -43,10 +43,10 @@ def serve(
     """Returns after SIGTERM, once the requests in hand have finished or `drain` seconds have passed."""
     family, address = _resolve(host, port)
     if not ipaddress.ip_address(address[0]).is_loopback:
-        if not guards.api_key:
+        if not guards.api_keys:
             raise RequestError(f"other machines can reach {host}, so it needs a key; set PUNA_API_KEY or --api-key")
         guards = replace(guards, hosts=guards.hosts or ["*"])  # its names are not known, and the key guards it
-    if guards.api_key and guards.api_key == guards.admin_key:
+    if guards.admin_key and guards.admin_key.strip() in map(str.strip, guards.api_keys):
         raise RequestError("the API key and the admin key are the same; give each its own")
     if alias is not None and (not alias or not names or alias in names[1:]):
         raise RequestError("--alias renames the first MODEL; give one, and a name that no other has")

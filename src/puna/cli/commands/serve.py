@@ -11,7 +11,13 @@ from puna.cli.flags import WithFlags, given, setting_flags
 @click.option("--alias", metavar="NAME", help="Offer the first MODEL under this name.")
 @click.option("--host", help="The address to listen on. [OLLAMA_HOST's, or 127.0.0.1]")
 @click.option("--port", type=click.IntRange(0, 65535), help="0 takes any that is free. [OLLAMA_HOST's, or 11434]")
-@click.option("--api-key", envvar="PUNA_API_KEY", show_envvar=True, help="Requests must carry this key.")
+@click.option(
+    "--api-key",
+    "api_keys",
+    multiple=True,
+    metavar="KEY",
+    help="Requests must carry this key. Repeat it for several, each with a cache of its own. [PUNA_API_KEY's]",
+)
 @click.option("--admin-key", envvar="PUNA_ADMIN_KEY", show_envvar=True, help="The key that may also manage models.")
 @click.option("--allow-host", "hosts", multiple=True, metavar="PATTERN", help="Another name of this server.")
 @click.option("--allow-origin", "origins", multiple=True, metavar="PATTERN", help="A web site that may call it.")
@@ -31,7 +37,7 @@ def serve(
     alias: str | None,
     host: str | None,
     port: int | None,
-    api_key: str | None,
+    api_keys: tuple[str, ...],
     admin_key: str | None,
     hosts: tuple[str, ...],
     origins: tuple[str, ...],
@@ -46,16 +52,17 @@ def serve(
     """
     from puna.cli.client import server_address
     from puna.server import durations, listening
-    from puna.server.guards import Guards
+    from puna.server.guards import Guards, listed_keys
 
     _, usual_host, usual_port = server_address()
     listed = [origin.strip() for origin in os.environ.get("OLLAMA_ORIGINS", "").split(",") if origin.strip()]
+    keys = list(filter(None, api_keys)) if api_keys else listed_keys(os.environ.get("PUNA_API_KEY", ""))
     listening.serve(
         names,
         alias=alias,
         host=host or usual_host,
         port=usual_port if port is None else port,
-        guards=Guards(api_key=api_key, admin_key=admin_key, hosts=hosts, origins=[*origins, *listed]),
+        guards=Guards(api_keys=keys, admin_key=admin_key, hosts=hosts, origins=[*origins, *listed]),
         settings=given(values),
         keep_alive=durations.seconds(keep_alive),
         max_requests=max_requests,

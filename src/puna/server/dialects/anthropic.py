@@ -101,6 +101,7 @@ class Request(Conversation):
     max_tokens: Count | None = None
     stop_sequences: list[str] | None = None
     stream: bool = False
+    cache_salt: str = ""
     output_format: Format | None = None  # the older place of output_config.format
     temperature: float | None = None
     top_k: int | None = None

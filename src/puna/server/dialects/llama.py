@@ -81,6 +81,7 @@ class Tokens(Fields):
 
 class SlotFile(Fields):
     model: str = ""
+    cache_salt: str = ""
     filename: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}\Z")] | None = None
 
 

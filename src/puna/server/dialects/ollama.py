@@ -76,6 +76,7 @@ class Request(ModelRequest):
     truncate: bool = True
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    cache_salt: str = ""
 
     refused = dict.fromkeys(["template", "_debug_render_only"], EMPTY)
     hints = dict.fromkeys(["shift", "width", "height", "steps"], EMPTY)

@@ -109,6 +109,7 @@ class Request(Fields, dict=True):
     input: str | list[Item] = []
     instructions: str | None = None
     max_output_tokens: Positive | None = None
+    cache_salt: str = ""
     temperature: float | None = None
     top_p: float | None = None
     top_logprobs: TopCount = 0

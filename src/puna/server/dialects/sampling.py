@@ -77,6 +77,7 @@ class LlamaSampling(Sampling):
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
     cache: bool | None = None  # puna's own
+    cache_salt: str = ""
     logit_bias: dict[str, float | bool] | list[tuple[int | str, float | bool]] = []
     top_n_sigma: Annotated[float, msgspec.Meta(ge=-1)] | None = None
     xtc_probability: float | None = None

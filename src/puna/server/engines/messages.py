@@ -31,6 +31,18 @@ class Call(Data, tag=True):
     pass
 
 
+class CacheCall(Call):
+    """One that uses the prefix cache or the slots. The exchange fills in whose they are."""
+
+    owner: int = 0  # the number of an API key
+    cache_salt: str = ""
+
+    @property
+    def salt(self) -> str:
+        """For the model. No salt that a client chooses gives that of another key."""
+        return f"{self.owner} {self.cache_salt}" if self.owner or self.cache_salt else ""
+
+
 class Fit(Call):
     """Gives the Footprint that Load would."""
 
@@ -48,7 +60,7 @@ class Adapters(Call):
     lora: list[Json] | None = None
 
 
-class Generate(Call):
+class Generate(CacheCall, kw_only=True):
     """Continues `prompts`, or else answers `messages`, with the options of the Python interface. Gives Events."""
 
     options: Json
@@ -108,22 +120,22 @@ class Detokenize(Call):
     tokens: list[int]
 
 
-class BusySlots(Call):
+class BusySlots(CacheCall):
     """Gives the numbers of the slots that are in use."""
 
 
-class SaveSlot(Call):
+class SaveSlot(CacheCall, kw_only=True):
     """Gives a count of tokens, as the next two do."""
 
     slot: int
     path: Path
 
 
-class EraseSlot(Call):
+class EraseSlot(CacheCall, kw_only=True):
     slot: int
 
 
-class Restore(Call):
+class Restore(CacheCall, kw_only=True):
     path: Path
 
 

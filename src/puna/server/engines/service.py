@@ -1,6 +1,7 @@
 """The answer to each call, in terms of the public interface. This runs in a model's process."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -23,13 +24,13 @@ class Service:
     _model: puna.Model  # once loaded
 
     def __init__(self) -> None:
-        self._slots = Slots()
+        self._slots = defaultdict[int, Slots](Slots)  # by API key
 
     async def answer(self, call: m.AnyCall, give: Callable[[object], None]) -> None:
         match call:
             case m.Generate():
                 lora = call.options.pop("lora", None)
-                await generate(_with_lora(self._model, lora), self._slots, call, give)
+                await generate(_with_lora(self._model, lora), self._slots[call.owner], call, give)
             case m.Adapters():
                 self._model = _with_lora(self._model, call.lora)
                 loras = _loras(self._model).values()
@@ -39,7 +40,7 @@ class Service:
             case m.Rerank():
                 give(await self._rerank(call))
             case m.BusySlots():
-                give(self._slots.busy)
+                give(self._slots[call.owner].busy)
             case _:
                 give(await asyncio.to_thread(self._answer_blocking, call))
 
@@ -64,15 +65,16 @@ class Service:
             case m.SaveSlot():
                 return self._save(call)
             case m.EraseSlot():
-                return len(self._slots.tokens.pop(call.slot, []))
+                return self._slots[call.owner].erase(call.slot, call.salt)
             case m.Restore():
                 return self._model.load_state(call.path).prompt_tokens
         raise TypeError(call)
 
     def _save(self, call: m.SaveSlot) -> int:
-        if not (tokens := self._slots.tokens.get(call.slot)):
+        if not (tokens := self._slots[call.owner].tokens(call.slot, call.salt)):
             raise RequestError(
-                f"slot {call.slot} holds no request of text alone; send one with that id_slot, and then save it"
+                f"slot {call.slot} holds no cached request of text alone; send one with that id_slot and the same "
+                "API key and cache_salt, and then save it"
             )
         try:
             call.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

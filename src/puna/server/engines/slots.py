@@ -8,13 +8,28 @@ from puna.server.engines.messages import SLOTS
 
 
 class Slots:
+    """Those of one API key. A slot looks empty to a request with another salt than the one that filled it."""
+
     def __init__(self) -> None:
-        self.tokens: dict[int, list[int]] = {}
+        self._tokens: dict[int, tuple[str, list[int]]] = {}
         self._users = Counter[int]()
 
     @property
     def busy(self) -> list[int]:
         return [slot for slot in range(SLOTS) if self._users[slot]]
+
+    def fill(self, slot: int, salt: str, tokens: list[int]) -> None:
+        self._tokens[slot] = salt, tokens
+
+    def tokens(self, slot: int, salt: str) -> list[int]:
+        own, tokens = self._tokens.get(slot, (salt, []))
+        return tokens if own == salt else []
+
+    def erase(self, slot: int, salt: str) -> int:
+        """Returns how many tokens it held."""
+        if count := len(self.tokens(slot, salt)):
+            del self._tokens[slot]
+        return count
 
     @contextmanager
     def hold(self, slot: int | None) -> Iterator[int]:

@@ -66,13 +66,18 @@ async def _write(
                     start = replace(await _start(model, call, piece.prompt), dropped=dropped, slot=slot)
                     start.unused = list(piece.unenforced)
                     held = list(piece.prompt)
-                    slots.tokens[slot] = [] if _has_images(call) else held  # ids do not say what an image showed
+                    slots.fill(slot, call.salt, held if _can_be_saved(call) else [])
                 if piece.choice == 0:
                     held += piece.tokens
                 event = _event(model, piece, counts[piece.choice])
                 event.choice += index * call.options.get("n", 1)
                 event.start = start if piece.prompt else None
                 give(event)
+
+
+def _can_be_saved(call: Generate) -> bool:
+    """Not if it is to stay out of the cache, nor with images, since ids do not say what those showed."""
+    return call.options.get("cache", True) and not _has_images(call)
 
 
 def _has_images(call: Generate) -> bool:
@@ -86,6 +91,7 @@ def _begin(model: puna.Model, call: Generate, prompt: Prompt | None) -> tuple[As
     if not call.drop_turns:
         _refuse_far_too_long(model, [prompt] if prompt else [message.get("content") for message in call.messages])
     options: Json = call.options | {"logit_bias": _biases(model, call.options.get("logit_bias", []))}
+    options["cache_salt"] = call.salt
     options["interval"] = _SECONDS_BETWEEN_DELIVERIES
     if call.unlimited and model.defaults["max_tokens"] is not None:
         options["max_tokens"] = model.context
