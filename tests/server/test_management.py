@@ -64,7 +64,7 @@ def test_every_chat_model_is_listed_and_shown_with_tools(ollama_client, server, 
 def test_hints_are_passed_over_and_demands_refused(server, registry, model):
     registry.add("library/hinted:latest", model=Path(model).read_bytes(), params={"top_k": 3})
     requests = [
-        ("/api/pull", {"stream": False, "runner": "llamacpp", "username": "ada"}, "username"),
+        ("/api/pull", {"stream": False, "runner": "llamacpp", "password": "", "username": "ada"}, "username"),
         ("/api/create", {"stream": False, "from": "hinted", "info": {"capabilities": ["tools"]}}, "info"),
         ("/api/show", {"template": "{{ .Prompt }}", "system": "Mine.", "options": {"seed": 1}}, "template"),
     ]
