@@ -1,5 +1,6 @@
 """Kills, full disks and rivals. Nothing stored is lost, nothing half-written is seen, and nothing is left behind."""
 
+import os
 import shutil
 from itertools import count
 from pathlib import Path
@@ -110,6 +111,23 @@ def test_processes_share_a_store(registry, tmp_path, blobs):
     jobs = lambda: churn("pulled", lambda: store.pull("pulled")), lambda: create("one"), lambda: create("two")
     assert [faults.outcome(process) for process in list(map(faults.start, jobs))] == [DONE] * 3
     assert blobs() == []
+
+
+def test_a_listing_goes_on_when_a_model_is_removed_under_it(tmp_path, monkeypatch):
+    put(tmp_path / "new.gguf", NEW)
+    for name in ("kept", "removed"):
+        store.create_from_modelfile(name, "FROM new.gguf", tmp_path)
+    scandir = os.scandir
+
+    def removing(path):
+        if str(path).rstrip("/").endswith("library/removed"):
+            Path(path, "latest").unlink()
+            os.rmdir(path)
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", removing)
+        assert [model.name for model in store.models()] == ["kept:latest"]
 
 
 def test_a_manifest_that_cannot_be_opened_keeps_its_blobs(tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ from puna.store.names import Name
 from puna.store.permissions import keep_private
 
 _SERVICE_FOLDERS = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama")  # of Ollama as a Linux service
+_SEARCH_RETRIES = 10
 _TREES = ("manifests", "manifests-v2")  # Newer versions of Ollama write the second, whose names hide the first's.
 _SHADOW = re.compile("llamacpp:[0-9a-f]{64}")  # Such a name only keeps an older Ollama from removing a variant's blobs.
 
@@ -147,13 +148,22 @@ def _entries(folder: Path, origin: Origin, wanted: str = "") -> dict[str, Entry]
     entries = {}
     for tree in _TREES:
         with suppress(PermissionError):  # a service's folder may be closed to this user
-            for file in (folder / tree).glob(f"*/*/{any_case or '*'}/*"):
+            for file in _matching(folder / tree, f"*/*/{any_case or '*'}/*"):
                 host, owner, model, tag = file.parts[-4:]
                 with suppress(RequestError):  # such as a file that is still being written
                     name = names.parse(f"{unquote(host)}/{owner}/{model}:{tag}")
                     if origin == "puna" or not _SHADOW.fullmatch(str(name)):
                         entries[name.key] = Entry(name, file, folder, origin)
     return entries
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    """A search fails if another process removes a model's folder just as it is entered, so it is then made again."""
+    for _ in range(_SEARCH_RETRIES):
+        with suppress(FileNotFoundError):
+            return list(folder.glob(pattern))
+    with blobs.disk():
+        return list(folder.glob(pattern))
 
 
 def gathered(layers: list[Layer], folder: Path) -> Path:
