@@ -96,6 +96,8 @@ sources.pin()
 
 def __getattr__(name: str) -> Any:
     """The engine is imported on first use, so that the command line starts quickly."""
+    if name == "compat":
+        return import_module("puna.compat")
     if name not in __all__:
         raise AttributeError(f"module 'puna' has no attribute {name!r}")
     module = next((module for module, names in _WORKSHOP.items() if name in names), "puna.api")

@@ -1,0 +1,13 @@
+"""llama-cpp-python's high-level interface, so that a script written for it runs once its import is changed."""
+
+from puna.compat.grammar import LlamaGrammar
+from puna.compat.llama import Llama
+
+LLAMA_DEFAULT_SEED = 0xFFFFFFFF
+LLAMA_POOLING_TYPE_UNSPECIFIED = -1
+LLAMA_POOLING_TYPE_NONE = 0
+LLAMA_POOLING_TYPE_MEAN = 1
+LLAMA_POOLING_TYPE_CLS = 2
+LLAMA_POOLING_TYPE_LAST = 3
+
+__all__ = ["Llama", "LlamaGrammar"]

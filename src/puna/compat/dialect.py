@@ -1,0 +1,89 @@
+"""Calls the OpenAI dialect's handlers on a model in this process, with no socket, pipe or HTTP between."""
+
+import asyncio
+import logging
+import os
+import queue
+import threading
+from collections.abc import AsyncGenerator, Generator
+from contextlib import AsyncExitStack, aclosing
+from functools import cache
+from typing import Any
+
+import msgspec
+import numpy as np
+
+import puna
+from puna.errors import RequestError
+from puna.server import fields
+from puna.server.engines.messages import Event, Generate, Json
+from puna.server.engines.slots import Slots
+from puna.server.engines.writing import generate
+from puna.server.exchange import Handler
+
+log = logging.getLogger("puna")
+
+
+def answers(
+    model: puna.Model, handler: Handler, kind: type[fields.Fields], request: Json
+) -> Generator[Json, None, None]:
+    """The reply, or each chunk of a stream. Closing or dropping the generator stops the model."""
+    body, unused = fields.read(msgspec.json.encode(request, enc_hook=_plain), kind)
+    if unused:
+        log.warning("these fields have no effect: %s", ", ".join(unused))
+    inbox = queue.SimpleQueue[Json | None]()
+    work = asyncio.run_coroutine_threadsafe(_answer(model, handler, body, inbox), _loop(os.getpid()))
+    work.add_done_callback(lambda _: inbox.put(None))
+    try:
+        yield from iter(inbox.get, None)
+        work.result()
+    finally:
+        work.cancel()
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise RequestError(f"an argument holds a {type(value).__name__}; give texts, numbers, lists and dicts")
+
+
+@cache
+def _loop(process: int) -> asyncio.AbstractEventLoop:
+    """It has its own thread, since the caller's may be running a loop. A forked process needs a new one."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="puna compat", daemon=True).start()
+    return loop
+
+
+async def _answer(
+    model: puna.Model, handler: Handler, body: fields.Fields, inbox: queue.SimpleQueue[Json | None]
+) -> None:
+    async with AsyncExitStack() as held:
+        reply: Any = await handler(_LocalExchange(model, held), body)
+        if isinstance(reply, AsyncGenerator):
+            async for chunk in await held.enter_async_context(aclosing(reply)):
+                inbox.put(chunk)
+        else:
+            inbox.put(reply)
+
+
+class _LocalExchange:
+    """The one method of the server's Exchange that those handlers use, if the request names its model."""
+
+    def __init__(self, model: puna.Model, held: AsyncExitStack) -> None:
+        self._model = model
+        self._held = held
+
+    async def generate(self, name: str, call: Generate) -> AsyncGenerator[Event, None]:
+        return await self._held.enter_async_context(aclosing(self._events(call)))
+
+    async def _events(self, call: Generate) -> AsyncGenerator[Event, None]:
+        inbox = asyncio.Queue[Event | None]()
+        task = asyncio.create_task(generate(self._model, Slots(), call, inbox.put_nowait))
+        task.add_done_callback(lambda _: inbox.put_nowait(None))
+        try:
+            while event := await inbox.get():
+                yield event
+            task.result()
+        finally:
+            task.cancel()
