@@ -100,7 +100,8 @@ def test_a_batch_line_asks_for_itself(folders, direct, tmp_path):
     bodies = {"cut": {"input": LONG, "truncate": True}, "whole": {"input": LONG}}
     lines = [{"custom_id": name, "method": "POST", "url": "/v1/embeddings", "body": x} for name, x in bodies.items()]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    puna_command("batch", tmp_path / "in.jsonl", "--model", folders[0], "-o", tmp_path / "out.jsonl", "--threads", 1)
+    flags = ["--model", folders[0], "-o", tmp_path / "out.jsonl", "--threads", 1]
+    puna_command("batch", tmp_path / "in.jsonl", *flags, status=3)
     results = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     responses = {result["custom_id"]: result["response"] for result in results}
     assert responses["cut"]["body"]["truncated"] == _report(direct[0].embed(LONG, truncate=True))

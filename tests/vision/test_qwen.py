@@ -201,6 +201,25 @@ def test_the_reranker_reads_its_makers_prompt():
     assert scores == pytest.approx(expected, abs=1e-3)
 
 
+def test_truncation_keeps_the_makers_prompt_and_every_image():
+    image = sighted("qwen3vl").images[0]
+    short = {"text": "Why?", "image": image}
+    long = {"text": "Why? Air and sky." * 9, "image": image}
+    with puna.load(converted("Qwen3-VL-Embedding-2B"), threads=1) as model:
+        length = len(model.embed_tokens(short))
+        assert np.array_equal(model.embed(long, truncate=True, max_length=length), model.embed(short))
+        assert np.array_equal(model.embed("Sky", prompt="Find."), model.embed({"text": "Sky", "instruction": "Find."}))
+        with pytest.raises(puna.ContextError, match="cannot be truncated"):
+            model.embed(long, truncate=True, max_length=len(model.embed_tokens({"image": image})) - 1)
+    with puna.load(converted("Qwen3-VL-Reranker-2B"), threads=1) as model:
+        length = len(model.rerank_tokens("Sky", short))
+        scores = model.rerank("Sky", [long], truncate=True, max_length=length)
+        assert np.array_equal(scores, model.rerank("Sky", [short]))
+        assert scores.truncated == {0: len(model.rerank_tokens("Sky", long)) - length}
+        with pytest.raises(puna.ContextError, match="cannot be truncated"):
+            model.rerank(long, ["Air"], truncate=True, max_length=length)
+
+
 def test_what_cannot_be_embedded_or_ranked(monkeypatch):
     image = picture(64, 64)
     monkeypatch.setattr(encoding, "MOST_IMAGE_TOKENS", 10)

@@ -20,11 +20,7 @@ _Length = Annotated[float, msgspec.Meta(ge=1)]
 _PUBLISHED_LENGTHS = {
     "all-minilm-l6-v2": 256,
     "all-minilm-l12-v2": 128,
-    "paraphrase-minilm-l3-v2": 128,
-    "paraphrase-minilm-l6-v2": 128,
-    "paraphrase-minilm-l12-v2": 128,
     "paraphrase-multilingual-minilm-l12-v2": 128,
-    "paraphrase-multilingual-mpnet-base-v2": 128,
 }
 
 

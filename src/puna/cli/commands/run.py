@@ -105,7 +105,7 @@ def _embedding(
     model: "Model", text: str, images: tuple[Path, ...], truncate: bool, dimensions: int | None
 ) -> list[float]:
     item = {"text": text, "image": images} if images else text
-    vectors = model.embed([item], dimensions=dimensions, truncate=truncate, counts=True)
+    vectors: Any = model.embed([item], dimensions=dimensions, truncate=truncate, counts=True)
     if vectors.truncated:
         note(f"The text was cut to {model.context} tokens, and lost {vectors.truncated[0]}.")
     return vectors[0].tolist()
