@@ -74,7 +74,8 @@ class Kernel:
             name: np.array([*numbers.split(","), *[0] * int(size)][: int(size)], np.uint8)
             for name, size, numbers in re.findall(r"\.global .* (\w+)\[(\d+)\] = \{(.*)\}", text)
         }
-        self.shared = {name: int(size) for name, size in re.findall(r"\.shared .* (\w+)\[(\d+)\]", text)}
+        declared = re.findall(r"\.shared \.align .* ([\w$]+)(?:\[(\d+)\])?;", text)
+        self.shared = {name: int(size or 4) for name, size in declared}  # LLVM makes a scalar of an array of one word
         body = re.sub(r"\{ \.reg \.b16 tmp; (.*); \}", r"\1;", text[text.index("\n{") + 2 : text.rindex("}")])
         self.code, self.labels = [], {}
         for labels, statement in re.findall(r"((?:\s*\$\w+:)*)\s*([^;]+);", body):

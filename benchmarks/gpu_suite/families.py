@@ -1,33 +1,28 @@
-"""The checks of gpu.py. Each gives errors, and a bound for each."""
+"""Every family on the GPU, with the tests' tiny models, which need PyTorch and transformers."""
 
 import re
 import sys
 from dataclasses import replace
-from functools import partial
 from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
 
 import puna
+from gpu_suite.checks import compared
+from gpu_suite.runner import Part
 from puna.backends import devices
-from puna.backends.cases import CASES
-from puna.backends.cases.agreement import worst_error
-from puna.backends.gpu import GpuBackend, check
 from puna.engine.messages import Encode
 from puna.quant import FORMATS
 from puna.quant.random import random_weights
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the tiny models of every family
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
 
 from support import relative_error
 from support.edits import loaded_with
 from support.outputs import puna_output
-from support.sighted import VARIANTS as SIGHTED
-from support.sighted import sighted
 from support.tiny import FAMILIES, VARIANTS, tiny
 
-_STEPS = [[range(125), range(1), range(20)], [range(125, 145)], [range(145, 150), range(1, 3)], [range(150, 151)]]
 _FEW = 9  # tokens, which take the kernels that stream weights
 _TEXTS, _TEXT_TOKENS = 24, 17  # together they fit a step, and are too many to stream
 _MATRICES = r"(attn|ffn|ssm|time_mix)_(q|k|v|qkv|output|o|in|out|up|down|gate|key|value)(_exps)?\.w"
@@ -38,25 +33,12 @@ def _on(device):
     return {"device": device, "threads": 1} | ({"gpu_memory": 1 << 30} if device in devices.DRIVERS else {})
 
 
-def _operation(driver, number):
-    """Tensor cores round to float16, and a quantized cache can round the other way."""
-    case, device = CASES[number], devices.find(driver, named=True)[0]
-    rounds = (device.traits.tensor_cores and "MatMul" in case.operation) or "cache" in case.variant
-    return [(worst_error(case, GpuBackend(device), _STEPS), 1e-3 if rounds else 1e-5)]
-
-
-def _first_use(driver):
-    """It includes sampling."""
-    check.verify(devices.find(driver, named=True)[0])
-    return []
-
-
 def _shortened(model):
     decoder_tokens = model.decoder_tokens and model.decoder_tokens[:_FEW]
     return replace(model, tokens=model.tokens[:_FEW], decoder_tokens=decoder_tokens)
 
 
-def _family(driver, name):
+def family(setup, name):
     """In float32 against transformers if that has the family, and otherwise, as with few tokens, the reference."""
     model = tiny(name)
 
@@ -64,11 +46,14 @@ def _family(driver, name):
         return puna_output(text, puna.load(model.gguf, **_on(device)))
 
     right = output(model, "reference") if model.variant.oracle == "llama.cpp" else model.expected
-    few = [output(_shortened(model), device) for device in (driver, "reference")]
-    return [(relative_error(output(model, driver), right), 1e-3), (relative_error(*few), 1e-3)]
+    few = [output(_shortened(model), device) for device in (setup.driver, "reference")]
+    yield compared("many tokens", relative_error(output(model, setup.driver), right), 1e-3)
+    yield compared("few tokens", relative_error(*few), 1e-3)
 
 
-def _sighted(driver, name):
+def vision(setup, name):
+    from support.sighted import sighted
+
     model = sighted(name)
 
     def logits(device):
@@ -76,7 +61,7 @@ def _sighted(driver, name):
             return loaded.logits(model.prompt, images=model.images)
 
     right = model.expected if model.model else logits("reference")
-    return [(relative_error(logits(driver)[-len(right) :], right), 1e-3)]
+    yield compared("logits", relative_error(logits(setup.driver)[-len(right) :], right), 1e-3)
 
 
 def _rows(model, loaded, few):
@@ -94,7 +79,7 @@ def _rows(model, loaded, few):
         return np.vstack([event.values for request in requests for event in loaded._events(request)])
 
 
-def _family_in(driver, name, format):
+def family_in(setup, name, format):
     """With random weights of a format, against the reference. Activations of 8 bits may cost what they do on the CPU.
 
     An error is that of the median row, since rounding can change a token's experts. It is measured against the size of
@@ -115,17 +100,19 @@ def _family_in(driver, name, format):
         size = np.linalg.norm(right) / len(right) ** 0.5
         return [float(np.median(np.linalg.norm(rows - right, axis=1)) / size) for rows in rest]
 
-    (tiled,), (streamed, cpu) = errors(driver, few=False), errors(driver, "cpu", few=True)
-    return [(tiled, 1e-2), (streamed, 2 * cpu + 1e-3)]
+    yield compared("many tokens", *errors(setup.driver, few=False), 1e-2)
+    streamed, cpu = errors(setup.driver, "cpu", few=True)
+    yield compared("few tokens", streamed, 2 * cpu + 1e-3)
 
 
-def every_check(driver, exhaustive):
+def family_parts(setup):
     wide = [name for name in FAMILIES if VARIANTS[name].wide]
-    pairs = product(wide, FORMATS) if exhaustive else zip(wide * -(-len(FORMATS) // len(wide)), cycle(FORMATS))
-    return {
-        "first use": partial(_first_use, driver),
-        **{f"operation {case}": partial(_operation, driver, i) for i, case in enumerate(CASES)},
-        **{f"family {name}": partial(_family, driver, name) for name in VARIANTS},
-        **{f"vision {name}": partial(_sighted, driver, name) for name in SIGHTED},
-        **{f"format {format} in {name}": partial(_family_in, driver, name, format) for name, format in pairs},
-    }
+    pairs = product(wide, FORMATS) if setup.exhaustive else zip(wide * -(-len(FORMATS) // len(wide)), cycle(FORMATS))
+    yield from (Part(f"family {name}", "families.family", [name]) for name in VARIANTS)
+    yield from (Part(f"format {format} in {name}", "families.family_in", [name, format]) for name, format in pairs)
+
+
+def vision_parts(setup):
+    from support.sighted import VARIANTS as SIGHTED  # it needs private modules of transformers, which others may lack
+
+    return [Part(f"vision {name}", "families.vision", [name]) for name in SIGHTED]
