@@ -26,6 +26,17 @@ _PACKAGES = {"cuda-bindings", "llvmlite", "numpy", "tokenizers", "torch", "trans
 _CARD_FACTS = "name,driver_version,memory.total,clocks.max.sm,clocks.max.memory,power.limit"
 # initcheck would find nothing, since puna zeroes all that it allocates.
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
+# puna checks the status of each call itself, and Python's imports may outlast the wait for the first one.
+_SANITIZER_FLAGS = (
+    "--error-exitcode",
+    "86",
+    "--print-limit",
+    "5",
+    "--report-api-errors",
+    "no",
+    "--launch-timeout",
+    "0",
+)
 
 
 def compared(what, error, bound):
@@ -89,6 +100,5 @@ def sanitizer_parts(setup):
         *operation_parts(setup),
     ]
     for tool in _SANITIZERS:
-        # puna checks the status of each call itself, and the bindings ask for functions that a driver may lack.
-        command = [program, "--tool", tool, "--error-exitcode", "86", "--print-limit", "5", "--report-api-errors", "no"]
+        command = [program, "--tool", tool, *_SANITIZER_FLAGS]
         yield from (replace(part, name=f"{tool} {part.name}", tool=command) for part in parts)
