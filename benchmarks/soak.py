@@ -10,12 +10,14 @@ import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 
 import click
+import hostile
 import psutil
 from traffic import Traffic
 
@@ -23,7 +25,8 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.serving import serving
 
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
-_FLAGS = ("--threads", 1, "--context", 1024, "--keep-alive", "15s", "--device", "cpu")
+_CONTEXT = 1024
+_FLAGS = ("--threads", 1, "--context", _CONTEXT, "--keep-alive", "15s", "--device", "cpu")
 _MEMORY = 520 << 20  # holds the two lasting models and only some of the others
 _CLIENTS, _PATIENCE = 8, 900
 # Ids, times, counts of cached tokens, and what every frame repeats.
@@ -109,6 +112,18 @@ class Clients:
             list(pool.map(lambda model: self._converse(model, random.Random(rng.random()), stalled), models))
         for exchange, connection in stalled:
             self._compare(exchange, connection, "equal after a stall")
+
+    @contextmanager
+    def beside(self, case):
+        """A hostile request runs meanwhile, and is abandoned if it has not ended by then."""
+        if case.before:
+            _receive(_send(self._port, "/v1/completions", json.dumps(case.before | {"model": case.model}).encode()))
+        with hostile.Attempt(self._port, case) as attempt:
+            yield
+        failed = [status for status in attempt.statuses if status >= 500 and status != 503]
+        if failed:
+            click.echo(f"{case.name} answered {failed}")
+        self._count("WRONG" if failed else "hostile")
 
     def _converse(self, model, rng, stalled):
         for exchange in rng.choice(self._runs[model]):
@@ -200,7 +215,7 @@ def _keep(server, model):
     server.http.post("/api/generate", {"model": model, "keep_alive": -1, "stream": False})
 
 
-def _load(server, clients, traffic, seconds, share):
+def _load(server, clients, traffic, seconds, share, hostile_every):
     """Rounds of the lasting models and one other. Gives a sample of what is in use after each."""
     rng, samples, engines = random.Random(1), [], {}
     for label, model in traffic.lasting.items():
@@ -208,11 +223,13 @@ def _load(server, clients, traffic, seconds, share):
         (engines[label],) = set(server.engines()) - set(engines.values())
     (clock := Stopwatch(daemon=True)).start()
     start, passing = _processor_seconds(), [model for model in traffic.models if model not in traffic.lasting.values()]
+    cases = cycle(hostile.cases(traffic.lasting["chat"], traffic.vision, traffic.embedder, _CONTEXT))
     while clock.seconds < seconds:
         if len(samples) % 3 == 0:
             guest = rng.choice(passing)
         models = [traffic.lasting["chat"]] * 3 + [traffic.lasting["hybrid"]] * 12 + [guest] * 8
-        clients.crowd(rng.sample(models, len(models)), rng)
+        with clients.beside(next(cases)) if hostile_every and len(samples) % hostile_every == 0 else nullcontext():
+            clients.crowd(rng.sample(models, len(models)), rng)
         for model in traffic.lasting.values():
             _keep(server, model)
         if not all(engine.is_running() for engine in engines.values()):
@@ -233,7 +250,14 @@ def _load(server, clients, traffic, seconds, share):
 @click.option("--minutes", type=float, default=30, show_default=True)
 @click.option("--cores", type=float, default=0.5, show_default=True, help="The most to use on average.")
 @click.option("--conversations", type=click.IntRange(1), default=60, show_default=True, help="For each model.")
-def soak(chat, embedder, reranker, minutes, cores, conversations):
+@click.option(
+    "--hostile-every",
+    type=click.IntRange(0),
+    default=3,
+    show_default=True,
+    help="One round in so many runs beside a hostile request. 0 sends none.",
+)
+def soak(chat, embedder, reranker, minutes, cores, conversations, hostile_every):
     """Serves SmolLM2 135M, two MiniLM models, and tiny random hybrid, windowed and vision models."""
     from support.sighted import sighted
     from support.tiny import long
@@ -244,7 +268,8 @@ def soak(chat, embedder, reranker, minutes, cores, conversations):
         runs = _solo_runs(server, traffic, conversations)
     with serving(*traffic.models, *_FLAGS, "--memory", _MEMORY) as server:
         clients = Clients(server, runs)
-        samples = _load(server, clients, traffic, 60 * minutes, cores)
+        samples = _load(server, clients, traffic, 60 * minutes, cores, hostile_every)
+        hostile.remove_saved_slot()
         swaps = server.log.read_text().count("unloaded ")
         _report(samples)
         click.echo(f"{dict(clients.outcomes)}; {swaps} models were unloaded")

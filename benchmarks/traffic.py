@@ -31,6 +31,8 @@ class Traffic:
             reranker: [self.ranking],
         }
         self.models, self.lasting = list(self._conversations), {"chat": chat, "hybrid": hybrid}
+        self.vision = vision
+        self.embedder = embedder
 
     def choose(self, model):
         return self.mistake if self._rng.random() < 0.1 else self._rng.choice(self._conversations[model])
