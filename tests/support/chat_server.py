@@ -1,4 +1,4 @@
-"""A scripted OpenAI-compatible server on loopback, which also serves the chat page."""
+"""A scripted OpenAI-compatible server on loopback."""
 
 import asyncio
 import json
@@ -11,8 +11,6 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
-from puna.server import page
-
 HOLD, DROP = object(), object()  # in a script: wait until the client leaves; end without a last event
 
 
@@ -24,15 +22,14 @@ class ChatServer:
 
     def reset(self):
         self.script, self.key, self.status, self.usage = ["Hello", " there."], None, 200, True
-        self.requests, self.left, self.open, self.most_open = [], threading.Event(), 0, 0
+        self.requests = []
+        self.open = 0
+        self.most_open = 0
 
     def _refusal(self, request):
         if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
             return JSONResponse({"error": {"message": "wrong key"}}, 401)
         return None
-
-    async def models(self, request):
-        return self._refusal(request) or JSONResponse({"data": [{"id": "SmolLM2-360M"}, {"id": "Qwen3-4B"}]})
 
     async def chat(self, request):
         self.requests.append(await request.json())
@@ -58,9 +55,6 @@ class ChatServer:
             yield _event({"choices": [{"delta": {}, "finish_reason": "stop"}]})
             if self.usage:
                 yield _event({"choices": [], "usage": {"prompt_tokens": 11, "completion_tokens": 42}})
-        except asyncio.CancelledError:
-            self.left.set()
-            raise
         finally:
             self.open -= 1
         yield b"data: [DONE]\n\n"
@@ -73,8 +67,8 @@ def _event(value):
 @contextmanager
 def chat_server():
     mock = ChatServer()
-    routes = [Route("/v1/models", mock.models), Route("/v1/chat/completions", mock.chat, methods=["POST"])]
-    app = Starlette(routes=[Route("/", page.index), *page.routes, *routes])
+    routes = [Route("/v1/chat/completions", mock.chat, methods=["POST"])]
+    app = Starlette(routes=routes)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         mock.url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -11,11 +11,11 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from puna.server import page
 from puna.server.dialects import anthropic, embeddings, llama, ollama, ollama_store, openai, responses
 from puna.server.errors import ForbiddenError, MethodError, NoRouteError
 from puna.server.exchange import Exchange, Server, route
 from puna.server.guards import Guards, Right
+from puna.server.page import assets, renderer
 from puna.server.wire import error_response
 
 _DIALECTS = (openai, responses, anthropic, ollama, ollama_store, llama, embeddings)
@@ -27,7 +27,8 @@ def application(server: Server) -> Starlette:
         yield
         await server.pool.close()
 
-    routes = [route("GET", "/", _home, Right.NONE), *page.routes, *(each for d in _DIALECTS for each in d.routes)]
+    page = [route("GET", "/", _home, Right.NONE), *renderer.routes, *assets.routes]
+    routes = [*page, *(each for dialect in _DIALECTS for each in dialect.routes)]
     # Only origins that the guards allow get this far.
     cors = Middleware(
         CORSMiddleware, allow_origin_regex=".*", allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
@@ -58,7 +59,7 @@ def _guarded(app: ASGIApp, guards: Guards) -> ASGIApp:
 async def _home(exchange: Exchange) -> Response:
     wants_page = "text/html" in exchange.request.headers.get("accept", "")
     exchange.headers["Vary"] = "Accept"
-    return page.index(exchange.request) if wants_page else PlainTextResponse("Ollama is running")
+    return assets.index(exchange.request) if wants_page else PlainTextResponse("Ollama is running")
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

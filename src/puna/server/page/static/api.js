@@ -1,68 +1,70 @@
-// The server's OpenAI routes.
+// The server's routes. A chat uses Ollama's, since that one leaves out the turns that do not fit and says how many.
 
-const NUMBERS = ["temperature", "top_p", "max_tokens", "seed"];
+import { loadSettings } from "./settings.js";
 
-async function request(path, key, options = {}) {
+const OPTIONS = { temperature: "temperature", top_p: "top_p", max_tokens: "num_predict", seed: "seed" };
+
+/** It has the response's `status`. */
+async function failureOf(response, key) {
+  const { error } = await response.json().catch(() => ({}));
+  let message = error?.message ?? error ?? `The server answered with status ${response.status}.`;
+  if (response.status === 401) {
+    message = key
+      ? "The server refused this API key. Correct it in Settings."
+      : "This server needs an API key. Enter it in Settings.";
+  }
+  return Object.assign(new Error(message), { status: response.status });
+}
+
+async function request(path, body, signal) {
+  const { key } = loadSettings();
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { headers, ...options }).catch(() => {
+  const wellFormed = (_, value) => (typeof value === "string" ? value.toWellFormed() : value);
+  const options = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body, wellFormed), signal };
+  const response = await fetch(path, options).catch(() => {
     throw new Error("The server cannot be reached. Check that it is still running.");
   });
-  if (response.ok) return response;
-  if (response.status === 401) throw new Error("This server needs a valid API key. Enter it in Settings.");
-  const body = await response.json().catch(() => ({}));
-  throw new Error(body.error?.message ?? `The server answered with status ${response.status}.`);
+  if (!response.ok) throw await failureOf(response, key);
+  return response;
 }
 
-export async function listModels(key) {
-  const { data } = await (await request("v1/models", key)).json();
-  return data.map((model) => model.id);
-}
+const requestJson = async (path, body) => (await request(path, body)).json();
 
-async function* events(response) {
+/** The objects of a stream of JSON lines, up to the one that `isLast` accepts. */
+async function* stream(path, body, signal, isLast) {
+  const response = await request(path, body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection ended before the reply did.");
+    if (done) throw new Error("The connection ended before the server had finished.");
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data:"))) {
-      if (line.slice(5).trim() === "[DONE]") return;
-      yield JSON.parse(line.slice(5));
+    for (const line of lines) {
+      const item = JSON.parse(line);
+      if (item.error) throw new Error(item.error);
+      yield item;
+      if (isLast(item)) return;
     }
   }
 }
 
-function message({ role, content, images = [] }) {
-  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-  return { role, content: parts.length ? [...parts, { type: "text", text: content }] : content };
+export const listModels = async () => (await requestJson("api/tags")).models;
+
+/** This loads the model. Unlike its capabilities, it knows of a projector that the server was started with. */
+export async function seesImages(model) {
+  const { modalities } = await requestJson(`props?${new URLSearchParams({ model })}`);
+  return modalities.vision;
 }
 
-/** Stream an answer to `history` into `reply`, calling `changed` as it grows. */
-export async function complete(reply, history, settings, signal, changed) {
+export const pullModel = (model, signal) => stream("api/pull", { model }, signal, (item) => item.status === "success");
+
+export const renderMarkdown = (tail) => requestJson("page/render", { tail });
+
+export function chat(model, turns, signal) {
+  const settings = loadSettings();
   const system = settings.system ? [{ role: "system", content: settings.system }] : [];
-  const body = {
-    model: reply.model,
-    messages: [...system, ...history.map(message)],
-    stream: true,
-    stream_options: { include_usage: true },
-    ...Object.fromEntries(NUMBERS.filter((name) => settings[name]).map((name) => [name, Number(settings[name])])),
-  };
-  const options = { method: "POST", body: JSON.stringify(body), signal };
-  let first, seconds;
-  for await (const chunk of events(await request("v1/chat/completions", settings.key, options))) {
-    if (chunk.error) throw new Error(chunk.error.message);
-    const { delta, finish_reason } = chunk.choices[0] ?? {};
-    if (delta?.content || delta?.reasoning_content) {
-      reply.content += delta.content ?? "";
-      reply.reasoning += delta.reasoning_content ?? "";
-      reply.tokens += 1; // an estimate until the usage comes
-      first ??= performance.now();
-      seconds = (performance.now() - first) / 1000;
-    }
-    reply.finish = finish_reason ?? reply.finish;
-    reply.tokens = chunk.usage?.completion_tokens ?? reply.tokens;
-    reply.rate = chunk.timings?.predicted_per_second ?? (seconds ? (reply.tokens - 1) / seconds : 0);
-    changed();
-  }
+  const stated = Object.entries(OPTIONS).filter(([setting]) => settings[setting]);
+  const options = Object.fromEntries(stated.map(([setting, option]) => [option, Number(settings[setting])]));
+  return stream("api/chat", { model, messages: [...system, ...turns], options }, signal, (item) => item.done);
 }

@@ -1,6 +1,10 @@
-// Every node is made here, and strings only ever become text nodes.
+// Helpers that make nodes. Strings only ever become text nodes.
 
 const SVG = "http://www.w3.org/2000/svg";
+
+export const $ = (id) => document.getElementById(id);
+
+export const hasKeyboard = () => !matchMedia("(hover: none) and (pointer: coarse)").matches;
 
 export function element(tag, properties = {}, children = []) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -8,52 +12,44 @@ export function element(tag, properties = {}, children = []) {
   return node;
 }
 
-function icon(name) {
+export function icon(name) {
   const svg = document.createElementNS(SVG, "svg");
   svg.appendChild(document.createElementNS(SVG, "use")).setAttribute("href", `#i-${name}`);
   return svg;
 }
 
 export function iconButton(name, label, onclick, kind = "") {
-  return element("button", { className: `icon ${kind}`, title: label, ariaLabel: label, onclick }, [icon(name)]);
+  const properties = { type: "button", className: `icon ${kind}`, title: label, ariaLabel: label, onclick };
+  return element("button", properties, [icon(name)]);
 }
 
-export function copyButton(text) {
-  const button = iconButton("copy", "Copy", async () => {
-    await navigator.clipboard.writeText(text());
-    button.replaceChildren(icon("done"));
-    setTimeout(() => button.replaceChildren(icon("copy")), 1200);
-  });
-  button.hidden = !navigator.clipboard; // browsers offer it only on HTTPS and loopback
-  return button;
-}
-
-/** Replace only the children that differ, so that a selection or a scrolled block survives a streaming reply. */
-export function patch(parent, children) {
-  const old = [...parent.children];
-  children.forEach((child, i) => {
-    if (!old[i]) parent.append(child);
-    else if (!old[i].isEqualNode(child)) old[i].replaceWith(child);
-  });
-  for (const child of old.slice(children.length)) child.remove();
-}
-
-/** The text between a pattern's matches, and what `convert` makes of each match. */
-export function replaced(text, pattern, convert) {
-  const nodes = [];
-  let end = 0;
-  for (const match of text.matchAll(pattern)) {
-    nodes.push(text.slice(end, match.index), convert(match));
-    end = match.index + match[0].length;
+/** Like replaceChildren, but nodes that stay are not moved, so they keep their focus and selection. */
+export function setChildren(parent, children) {
+  const wanted = new Set(children);
+  for (const child of [...parent.children]) {
+    if (!wanted.has(child)) child.remove();
   }
-  return [...nodes, text.slice(end)];
+  let next = parent.firstChild;
+  for (const child of children) {
+    if (child === next) next = next.nextSibling;
+    else parent.insertBefore(child, next);
+  }
 }
 
 /** Enter submits, except with Shift, inside an input method, or on a touch keyboard, which has no Shift-Enter. */
 export function submitOnEnter(textarea) {
-  textarea.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(hover: none)").matches) return;
+  textarea.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || !hasKeyboard()) return;
     event.preventDefault();
     textarea.form.requestSubmit();
-  };
+  });
+}
+
+/** On a touch screen this does nothing, since the keyboard would come up and cover the reply. */
+export function focusPrompt() {
+  if (hasKeyboard()) $("prompt").focus();
+}
+
+export function showNotice(text) {
+  $("notice").textContent = text;
 }

@@ -1,140 +1,122 @@
-// The Markdown that models write, as DOM nodes. HTML stays text, and an image becomes a link, so nothing is fetched.
+// Shows Markdown that the server renders. While a text grows only its tail is sent, and at its end the whole is sent
+// once more, for links that are defined later. Text that has not been rendered is shown as it was written.
 
-import { codeBlock } from "./code.js";
-import { element, replaced } from "./dom.js";
+import { renderMarkdown } from "./api.js";
+import { copyAndConfirm } from "./clipboard.js";
+import { element } from "./dom.js";
+import { patch } from "./patch.js";
 
-const DEEPEST = 12; // what is nested further stays plain text
+const PAUSE_MS = 80;
+const PATIENCE_MS = 400; // how long text stays hidden while its rendering is awaited
+const RETRY_MS = 3000;
+// A tail longer than this, such as one huge paragraph, is rendered again only when it has grown by this share.
+const SHORT_TAIL = 2000;
+const GROWTH = 1 / 8;
+const CONTAINERS = "p, ul, ol, li, blockquote, figure, pre";
 
-// Each span has a greatest length, so that marks which never close cost time in proportion to the text.
-const SPAN = new RegExp(
-  [
-    /\\(?<escaped>[!-/:-@[-`{-~])/,
-    /(?<!`)(?<ticks>`{1,3})(?<code>[^`][^]{0,999}?)(?<!`)\k<ticks>(?!`)/,
-    /!?\[(?<label>[^[\]]{0,500})\]\((?<target>(?:[^\s()]|\([^\s()]{0,99}\)){1,2000})(?: "[^"]{0,200}")?\)/,
-    /(?<url>\bhttps?:\/\/[^\s<>]{0,2000}[\w/=#-])/,
-    /(?<mark>\*{1,3}|~~|(?<![\p{L}\p{N}_])_{1,3})(?<marked>[^\s*_][^]{0,999}?)(?<![\s\\])\k<mark>(?![*_]|(?<=_)[\p{L}\p{N}])/u,
-  ]
-    .map((part) => part.source)
-    .join("|"),
-  "gu",
-);
+let wholeTexts = Promise.resolve();
 
-function link(href, children) {
-  return element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, children);
+/** Whole texts take turns, so that opening a long conversation leaves the browser's few connections free. */
+function renderWhole(text, plain) {
+  const answer = wholeTexts.then(() => renderMarkdown({ text, plain }));
+  wholeTexts = answer.catch(() => {});
+  return answer;
 }
 
-function span(match, depth) {
-  const { escaped, code, label, target, url, mark, marked } = match.groups;
-  if (escaped) return escaped;
-  if (code) return element("code", {}, [code]);
-  if (url) return link(url, [url]);
-  if (target) return /^(https?|mailto):/i.test(target) ? link(target, inline(label || target, depth + 1)) : match[0];
-  const tags = mark === "~~" ? ["del"] : [["em"], ["strong"], ["strong", "em"]][mark.length - 1];
-  return tags.reduce((children, tag) => [element(tag, {}, children)], inline(marked, depth + 1))[0];
+function copyCode({ target }) {
+  if (!target.matches(".copy-code")) return;
+  return copyAndConfirm(target, target.closest("figure").querySelector("pre").textContent.replace(/\n$/, ""));
 }
 
-function inline(text, depth = 0) {
-  return depth > DEEPEST ? [text] : replaced(text, SPAN, (match) => span(match, depth));
-}
+export class MarkdownView {
+  node = element("div", { className: "markdown", dir: "auto", onclick: copyCode });
+  #unrendered = element("span", { className: "verbatim" }, [""]);
+  #text = "";
+  #finished = false;
+  #tail = { text: "", path: [0], plain: false };
+  #renderedLength = 0;
+  #wholeLength = 0; // of the text when it was last rendered whole
+  #working = false;
+  #retryAt = 0;
+  #onRendered;
 
-class Lines {
-  #next = 0;
-
-  constructor(lines) {
-    this.lines = lines;
+  /** `onRendered` gets a finished text's rendering, which `restore` takes. */
+  constructor(onRendered) {
+    this.#onRendered = onRendered;
   }
 
-  peek(ahead = 0) {
-    return this.lines[this.#next + ahead];
+  restore({ length, nodes }) {
+    this.#apply(nodes, [0], length);
+    this.#wholeLength = length;
   }
 
-  take() {
-    return this.lines[this.#next++];
+  /** A text only ever grows, so a shorter one is an older copy. */
+  update(text, finished) {
+    if (text.length < this.#text.length) return;
+    this.#text = text;
+    this.#finished ||= finished;
+    if (!this.#working) this.#work();
+    if (!this.#working || this.#unrendered.parentNode) this.#showUnrendered();
   }
 
-  takeWhile(wanted) {
-    const taken = [];
-    while (this.peek() !== undefined && wanted(this.peek())) taken.push(this.take());
-    return taken;
+  #isDue() {
+    if (Date.now() < this.#retryAt) return false;
+    if (this.#finished) return this.#wholeLength < this.#text.length;
+    const added = this.#text.length - this.#renderedLength;
+    const tailLength = this.#tail.text.length;
+    return added > 0 && (tailLength < SHORT_TAIL || added >= tailLength * GROWTH);
   }
-}
 
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
-const HEADING = /^ {0,3}(#{1,6}) (.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) {1,4}/;
-
-const indentOf = (line) => line.match(/^ */)[0].length;
-const dedent = (line, most) => line.slice(Math.min(most, indentOf(line)));
-const cells = (line) => line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/).map((cell) => cell.trim());
-const isTable = (lines) => lines.peek(1)?.includes("|") && cells(lines.peek(1)).every((cell) => /^:?-+:?$/.test(cell));
-
-/** One that is still open runs to the end, as it does while a reply streams. */
-function fence(lines) {
-  const [, indent, marks, language] = lines.take().match(FENCE);
-  const closing = new RegExp(`^ {0,${indent.length + 3}}${marks[0]}{${marks.length},}\\s*$`);
-  const body = lines.takeWhile((line) => !closing.test(line)).map((line) => dedent(line, indent.length));
-  lines.take();
-  return codeBlock(body.join("\n"), language);
-}
-
-function heading(lines) {
-  const [, marks, text] = lines.take().match(HEADING);
-  return element(`h${marks.length}`, {}, inline(text.trim()));
-}
-
-function rule(lines) {
-  lines.take();
-  return element("hr");
-}
-
-function quote(lines, depth) {
-  const body = lines.takeWhile((line) => QUOTE.test(line)).map((line) => line.replace(QUOTE, ""));
-  return element("blockquote", {}, blocks(body, depth + 1));
-}
-
-function list(lines, depth) {
-  const start = lines.peek().match(ITEM)[2];
-  const node = start ? element("ol", { start }) : element("ul");
-  for (let item; (item = lines.peek()?.match(ITEM)) && !item[2] === !start; ) {
-    const first = lines.take().slice(item[0].length);
-    const rest = lines.takeWhile((line) => !line.trim() || indentOf(line) > item[1].length + 1);
-    node.append(element("li", {}, blocks([first, ...rest.map((line) => dedent(line, item[0].length))], depth + 1)));
+  async #work() {
+    this.#working = true;
+    while (this.#isDue()) {
+      const timer = setTimeout(() => this.#showUnrendered(), PATIENCE_MS);
+      await (this.#finished ? this.#renderWhole() : this.#renderTail()).catch(() => this.#fail());
+      clearTimeout(timer);
+      await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
+    }
+    this.#working = false;
+    this.#showUnrendered();
   }
-  return node;
-}
 
-function table(lines) {
-  const head = lines.take();
-  const sides = cells(lines.take()).map((cell) => (!cell.endsWith(":") ? "" : cell[0] === ":" ? "center" : "right"));
-  const row = (tag, line) =>
-    element("tr", {}, cells(line).map((cell, i) => element(tag, { className: sides[i] ?? "" }, inline(cell))));
-  const rows = lines.takeWhile((line) => line.includes("|")).map((line) => row("td", line));
-  return element("div", { className: "table" }, [element("table", {}, [row("th", head), ...rows])]);
-}
-
-function paragraph(lines) {
-  const body = [lines.take(), ...lines.takeWhile((line) => line.trim() && kindOf(lines) === paragraph)];
-  return element("p", {}, inline(body.join("\n")));
-}
-
-const KINDS = [[FENCE, fence], [HEADING, heading], [RULE, rule], [QUOTE, quote], [ITEM, list]];
-
-function kindOf(lines) {
-  return KINDS.find(([opening]) => opening.test(lines.peek()))?.[1] ?? (isTable(lines) ? table : paragraph);
-}
-
-function blocks(source, depth) {
-  if (depth > DEEPEST) return [element("p", {}, [source.join("\n")])];
-  const [lines, nodes] = [new Lines(source), []];
-  while (lines.peek() !== undefined) {
-    if (lines.peek().trim()) nodes.push(kindOf(lines)(lines, depth));
-    else lines.take();
+  #fail() {
+    this.#retryAt = Date.now() + RETRY_MS;
+    this.#showUnrendered();
   }
-  return nodes;
-}
 
-export function markdown(text) {
-  return blocks(text.split(/\r?\n/), 0);
+  async #renderTail() {
+    const { length } = this.#text;
+    const text = this.#tail.text + this.#text.slice(this.#renderedLength);
+    const answer = await renderMarkdown({ ...this.#tail, text });
+    this.#apply(answer.nodes, this.#tail.path, length);
+    this.#tail = answer.tail;
+  }
+
+  async #renderWhole() {
+    const { length } = this.#text;
+    const { nodes, tail } = await renderWhole(this.#text, this.#tail.plain);
+    this.restore({ length, nodes });
+    this.#tail = tail;
+    if (!tail.plain) this.#onRendered?.({ length, nodes });
+  }
+
+  #apply(nodes, path, length) {
+    const wasShown = Boolean(this.#unrendered.parentNode);
+    this.#unrendered.remove();
+    this.#unrendered.firstChild.data = "";
+    patch(this.node, nodes, path);
+    this.#renderedLength = length;
+    if (wasShown) this.#showUnrendered();
+  }
+
+  #showUnrendered() {
+    const shown = this.#unrendered.firstChild;
+    const added = this.#text.slice(this.#renderedLength + shown.length);
+    if (!added) return;
+    shown.appendData(added);
+    if (this.#unrendered.parentNode) return;
+    let parent = this.node;
+    while (parent.lastElementChild?.matches(CONTAINERS)) parent = parent.lastElementChild;
+    parent.append(this.#unrendered);
+  }
 }
