@@ -1,7 +1,7 @@
 """Which jobs are in a step, and how many tokens each gets. Requests share it, however many jobs each has."""
 
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from itertools import zip_longest
 from operator import attrgetter
 
@@ -11,7 +11,7 @@ from puna.graph.step import MAX_RUNS
 
 # The most that a step may cost while another request's stream waits for it, and while only a newcomer could.
 SHARED_BUDGET = 192
-LONE_BUDGET = 640
+LONE_BUDGET = 672
 _TOKENS_BESIDE_DECODES = 128
 
 
@@ -22,8 +22,10 @@ def by_request(jobs: Iterable[Job]) -> list[list[Job]]:
     return list(requests.values())
 
 
-def in_turns(jobs: Iterable[Job]) -> list[list[Job]]:
+def in_turns(jobs: Collection[Job]) -> list[list[Job]]:
     """Rounds with a job of each request. The requests, and the jobs of each, that were served longest ago are first."""
+    if len(jobs) < 2:  # the usual case, in which every microsecond of a step counts
+        return [list(jobs)] * len(jobs)
     requests = by_request(sorted(jobs, key=attrgetter("served")))
     requests.sort(key=lambda jobs: max(job.request_served for job in jobs))
     return [[job for job in turn if job] for turn in zip_longest(*requests)]
@@ -35,8 +37,10 @@ class Batch:
     def __init__(self, ready: list[Job], costs: Costs, budget: float, most_tokens: int) -> None:
         self._costs = costs
         self._budget = budget
-        first, *later = in_turns(job for job in ready if job.unread == 1) or [[]]
+        first, *later = in_turns([job for job in ready if job.unread == 1]) or [[]]
         self.counts = dict.fromkeys(first, 1)
+        if len(first) == len(ready):
+            return
         choices = {job: self._decode_cost(job) for turn in later for job in turn}
         room = min(most_tokens - len(first) - len(choices), _TOKENS_BESIDE_DECODES if first else most_tokens)
         kept = min(sum(choices.values()), budget / 2)
