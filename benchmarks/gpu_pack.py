@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 LIMIT = 64 << 20  # bytes
 _FOLDERS = ("src", "benchmarks", "tests/support")
 # What the benchmark needs beyond PyTorch, transformers and their own dependencies. That llvmlite fills most of a pack.
-_WHEELS = {"cuda": ["click", "gguf", "llvmlite", "msgspec", "platformdirs", "psutil"]}
+_WHEELS = {"cuda": ["click", "gguf", "llvmlite", "ml_dtypes", "msgspec", "platformdirs", "psutil"]}
 _WHEELS["webgpu"] = [*_WHEELS["cuda"], "cffi", "pycparser", "rendercanvas", "wgpu"]
 _GLIBC_MINORS = range(17, 35)  # pip matches each exactly
 
