@@ -131,7 +131,7 @@ LIMITS = {
     "Messages, tools": ["chat.template:MAX_REQUEST", "chat.messages:MAX_DEPTH"],
     "Its output": ["chat.sandbox:MAX_OWN_TEXT", "chat.sandbox:MAX_GROWTH"],
     "One rendering": ["chat.sandbox:MAX_SECONDS", "chat.sandbox:MAX_MEMORY"],
-    "A body": ["server.exchange:MAX_BODY"],
+    "A body": ["server.bodies:MAX_BODY"],
     "Choices": ["server.exchange:MAX_CHOICES"],
     "Texts to embed": ["server.dialects.embeddings:MAX_TEXTS"],
     "A client's lag": ["server.streams:MAX_UNREAD", "server.streams:PATIENCE"],

@@ -11,7 +11,7 @@ import msgspec
 
 from puna.errors import RequestError
 from puna.files import open_text
-from puna.server.exchange import MAX_BODY
+from puna.server.bodies import MAX_BODY
 from puna.store.names import same
 
 ID_PREFIX = "batch_req_"

@@ -32,11 +32,15 @@ class MethodError(PunaError):
 
 
 class TooLargeError(PunaError):
-    """The body is longer than the limit."""
+    """The request is larger than a limit, or than the memory allows."""
+
+
+class SlowError(PunaError):
+    """The body does not arrive in time."""
 
 
 class BusyError(PunaError):
-    """The queue is full."""
+    """The queue is full, or memory is taken."""
 
 
 class EngineError(PunaError):
@@ -51,6 +55,7 @@ _STATUSES = {
     ModelNotFoundError: 404,
     NoRouteError: 404,
     MethodError: 405,
+    SlowError: 408,
     TooLargeError: 413,
     ModelFileError: 422,
     BusyError: 503,

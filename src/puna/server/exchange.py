@@ -3,8 +3,10 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar, get_type_hints
 from urllib.parse import quote
 
@@ -12,14 +14,15 @@ from msgspec.structs import replace
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from puna.errors import RequestError
-from puna.server import fields
+from puna.server import bodies, fields
+from puna.server.admission import Client, Queue
 from puna.server.catalog import Catalog
 from puna.server.engines.messages import CacheCall, Call, Event, Generate
 from puna.server.engines.pool import Pool, Resident, Wishes
-from puna.server.errors import BusyError, TooLargeError, expected
+from puna.server.errors import BusyError, expected
 from puna.server.guards import Guards, Right
 from puna.server.metrics import Metrics
 from puna.server.streams import Stream
@@ -30,10 +33,15 @@ T = TypeVar("T")
 Events = AsyncIterator[Event]
 Handler = Callable[..., Awaitable[object]]
 
-MAX_BODY = 32 << 20
 MAX_CHOICES = 512  # of all the prompts of one request
 _MAX_NAMES = 40
 _MAX_NAME = 90
+_WRITE_BYTES = 1 << 18  # that go to a socket at once
+# A request's lease tells how much work it is. That of a light one is done on the event loop. The heavy ones, and those
+# between, each have one thread, since every thread that runs Python makes the loop wait for the interpreter's lock.
+_LIGHT_BYTES = 1 << 20
+_HEAVY_BYTES = 32 << 20
+_THREADS = [ThreadPoolExecutor(1, "puna work") for _ in range(2)]
 
 
 @dataclass
@@ -43,7 +51,9 @@ class Server:
     guards: Guards
     max_requests: int
     metrics: Metrics = field(default_factory=Metrics)
-    requests: int = 0  # that have a place in the queue
+
+    def __post_init__(self) -> None:
+        self.queue = Queue(self.max_requests)
 
 
 class Exchange:
@@ -54,6 +64,8 @@ class Exchange:
     def __init__(self, request: Request, held: AsyncExitStack) -> None:
         self.request, self.held = request, held
         self.server: Server = request.app.state.server
+        self.client = Client(self.server.queue, self.server.pool.budget)
+        held.callback(self.client.leave)
         self.headers: dict[str, str] = {}
         self.owner = 0  # the number of its API key
         self.cache_salt = ""
@@ -62,24 +74,20 @@ class Exchange:
 
     async def find(self, name: str) -> StoredModel:
         """llama-server's clients name no model, and get the first on the command line or the only one in memory."""
-        loaded = list(self.server.pool.residents)
+        loaded = list({name for name, _ in self.server.pool.residents})
         if not (name := name or self.server.catalog.first or (loaded[0] if len(loaded) == 1 else "")):
             raise RequestError("the request names no model; set the field model")
         return await asyncio.to_thread(self.server.catalog.find, name)
 
-    def admit(self) -> None:
-        """Take a place in the queue."""
-        if self.server.requests >= self.server.max_requests:
-            raise BusyError(f"the server is busy with {self.server.max_requests} requests; try again shortly")
-        self.server.requests += 1
-        self.held.callback(self._leave)
-
-    def _leave(self) -> None:
-        self.server.requests -= 1
+    async def work(self, function: Callable[..., T], *arguments: Any) -> T:
+        """For all that takes longer for a larger request or reply, which must not hold up the event loop."""
+        if (size := self.client.lease.size) <= _LIGHT_BYTES:
+            return function(*arguments)
+        return await asyncio.get_running_loop().run_in_executor(_THREADS[size > _HEAVY_BYTES], function, *arguments)
 
     async def use(self, name: str, wishes: Wishes | None = None) -> Resident:
         server = self.server
-        self.admit()
+        self.client.admit()
         with server.metrics.deferred.track_inprogress():
             using = server.pool.use(await self.find(name), wishes or Wishes())
             self.resident = await self.held.enter_async_context(using)
@@ -88,7 +96,11 @@ class Exchange:
         return self.resident
 
     async def ask(self, name: str, call: Call, result: type[T], wishes: Wishes | None = None) -> T:
-        return await (await self.use(name, wishes)).process.ask(self._owned(call), result)
+        return await (await self.use(name, wishes)).process.ask(self._owned(call), result, self.client.lease)
+
+    async def stream(self, name: str, call: Call, result: type[T], wishes: Wishes | None = None) -> AsyncIterator[T]:
+        results = (await self.use(name, wishes)).process.stream(self._owned(call), result, self.client.lease)
+        return await self.held.enter_async_context(aclosing(results))
 
     def _owned(self, call: Call) -> Call:
         return replace(call, owner=self.owner, cache_salt=self.cache_salt) if isinstance(call, CacheCall) else call
@@ -97,8 +109,7 @@ class Exchange:
         """Waits for the first event, so that a request which cannot start fails with a status of its own."""
         if len(call.prompts) * call.options.get("n", 1) > MAX_CHOICES:
             raise RequestError(f"the request asks for more than {MAX_CHOICES} choices; send fewer prompts or lower n")
-        process = (await self.use(name, wishes)).process
-        events = await self.held.enter_async_context(aclosing(process.stream(self._owned(call), Event)))
+        events = await self.stream(name, call, Event, wishes)
         first = await anext(events)
         self.unused += first.start.unused if first.start else []
         return await self.held.enter_async_context(aclosing(self._counted(first, events)))
@@ -123,36 +134,73 @@ class _Endpoint:
         self._body: type[fields.Fields] | None = get_type_hints(handler).get("body")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect):
-            async with AsyncExitStack() as held:
-                exchange = Exchange(Request(scope, receive), held)
-                try:
-                    response = self._response(await self._handle(exchange), held)
-                except ClientDisconnect:
-                    raise
-                except Exception as fault:
-                    response = error_response(self._path, expected(fault))
-                response.headers.update(exchange.headers | _unused_header(exchange.unused))
-                exchange.server.metrics.answers.labels(self._path, response.status_code).inc()
-                if isinstance(response, Stream):
-                    await _while_connected(response.stream_response(send), receive)
-                else:
-                    await held.aclose()  # so that the client's next request finds this one gone
-                    await response(scope, receive, send)
+        held = AsyncExitStack()
+        exchange = Exchange(Request(scope, receive), held)
+        try:
+            async with held:
+                await self._answer(exchange, partial(_send, send, exchange.client))
+        except* ClientDisconnect:
+            pass
+        finally:
+            exchange.client.lease.release()
+
+    async def _answer(self, exchange: Exchange, send: Send) -> None:
+        request = exchange.request
+        try:
+            response = self._response(await self._handle(exchange), exchange)
+        except ClientDisconnect:
+            raise
+        except Exception as fault:
+            response = error_response(self._path, expected(fault))
+        exchange.client.uploading = False
+        response.headers.update(exchange.headers | _unused_header(exchange.unused))
+        exchange.server.metrics.answers.labels(self._path, response.status_code).inc()
+        if isinstance(response, Stream):
+            await _while_connected(response.stream_response(send), request.receive)
+            return
+        await exchange.held.aclose()  # so that the client's next request finds this one gone
+        exchange.client.lease.release(keep=int(response.headers.get("content-length", 0)))
+        await response(request.scope, request.receive, send)
 
     async def _handle(self, exchange: Exchange) -> object:
         request = exchange.request
         exchange.owner = exchange.server.guards.check_right(request.headers, self._right)
         if self._body is None:
             return await self._handler(exchange)
-        body, exchange.unused = fields.read(await _body(request), self._body)
-        exchange.cache_salt = getattr(body, "cache_salt", "")
-        return await _while_connected(self._handler(exchange, body), request.receive)
+        received = await bodies.receive(request, exchange.client)
+        return await _while_connected(self._handle_body(exchange, received, self._body), request.receive)
 
-    def _response(self, answer: Any, held: AsyncExitStack) -> Response:
+    async def _handle_body(self, exchange: Exchange, received: bytearray, kind: type[fields.Fields]) -> object:
+        if len(received) > bodies.SMALL:
+            await exchange.client.lease.hold("body", await exchange.work(bodies.parsing_cost, received))
+        body, unused = await exchange.work(fields.read, received, kind)
+        exchange.unused = unused[: _MAX_NAMES + 1]
+        exchange.cache_salt = getattr(body, "cache_salt", "")
+        received.clear()
+        return await self._handler(exchange, body)
+
+    def _response(self, answer: Any, exchange: Exchange) -> Response:
         if isinstance(answer, AsyncGenerator):
-            return Stream(answer, wire_of(self._path), held.aclose)
+            return Stream(answer, wire_of(self._path), exchange.held.aclose, exchange.client.lease)
         return answer if isinstance(answer, Response) else json_response(answer)
+
+
+async def _send(send: Send, client: Client, message: Message) -> None:
+    """A long body goes in slices. A client that holds memory and does not read may have to make way."""
+    body = message.get("body", b"")
+    if len(body) <= _WRITE_BYTES and not client.lease.size:
+        return await send(message)
+    try:
+        for start in range(0, len(body) or 1, _WRITE_BYTES):
+            more = start + _WRITE_BYTES < len(body)
+            part = {"body": body[start : start + _WRITE_BYTES], "more_body": more or message.get("more_body", False)}
+            client.restart()
+            async with client.awaited():
+                await send({**message, **part})
+            if more:
+                await asyncio.sleep(0)
+    except BusyError as error:
+        raise ClientDisconnect from error
 
 
 def _unused_header(names: list[str]) -> dict[str, str]:
@@ -160,17 +208,6 @@ def _unused_header(names: list[str]) -> dict[str, str]:
     listed = [quote(name[:_MAX_NAME], safe="")[:_MAX_NAME] for name in names[:_MAX_NAMES]]
     listed += ["..."] * (len(names) > _MAX_NAMES)
     return {"Puna-Unused-Fields": ", ".join(listed)} if names else {}
-
-
-async def _body(request: Request) -> bytes:
-    refusal, body = TooLargeError(f"the request is larger than {MAX_BODY >> 20} MiB; send less at once"), bytearray()
-    if int(request.headers.get("content-length", 0)) > MAX_BODY:
-        raise refusal
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY:
-            raise refusal
-    return bytes(body)
 
 
 async def _while_connected(work: Awaitable[T], receive: Receive) -> T:

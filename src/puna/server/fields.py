@@ -75,10 +75,11 @@ F = TypeVar("F", bound=Fields)
 _described = cache(inspect.type_info)
 
 
-def read(body: bytes, kind: type[F]) -> tuple[F, list[str]]:
+def read(body: bytes | bytearray, kind: type[F]) -> tuple[F, list[str]]:
     """The request, and the names of what has no effect in it."""
     try:
-        text = body.decode(json.detect_encoding(body)) or "{}"
+        encoding = json.detect_encoding(body)
+        text = (body if encoding == "utf-8" else body.decode(encoding)) or "{}"
         if issubclass(kind, Listing):
             given: dict[str, Any] = {kind.__struct_fields__[0]: msgspec.json.decode(text, type=list[Any])}
         else:

@@ -4,26 +4,46 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 
 import msgspec
-from starlette.responses import StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
 
 from puna.server.engines.messages import Json
 from puna.server.errors import BusyError, expected
+from puna.server.memory import Lease
 from puna.server.wire import Wire
 
 Frames = AsyncGenerator[Json, None]
 
 MAX_UNREAD = 4 << 20
 PATIENCE = 10  # the seconds for which a client may be that far behind
+_LEASE_STEP = 1 << 18
+_PARTS_JOINED = 4
+
+
+def list_response(opening: bytes, parts: list[bytes], closing: bytes) -> Response:
+    """JSON from the parts of a list, which may be too long to be joined in one go."""
+    pieces = [opening, *[piece for part in parts for piece in (b",", part)][1:], closing]
+    if len(parts) <= _PARTS_JOINED:
+        return Response(b"".join(pieces), media_type="application/json")
+
+    async def chunks() -> AsyncIterator[bytes]:
+        for piece in pieces:
+            yield piece
+            await asyncio.sleep(0)
+
+    headers = {"Content-Length": str(sum(map(len, pieces)))}
+    return StreamingResponse(chunks(), headers=headers, media_type="application/json")
 
 
 class Stream(StreamingResponse):
     """`release` is called when the last frame is made, however far the client has read."""
 
-    def __init__(self, frames: Frames, wire: Wire, release: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, frames: Frames, wire: Wire, release: Callable[[], Awaitable[None]], lease: Lease) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second is for proxies
         super().__init__(self._chunks(), headers=headers, media_type=wire.media_type)
         self._frames, self._wire, self._release = frames, wire, release
+        self._lease = lease
+        self._leased = 0
         self._unread, self._ended = bytearray(), False
         self._grown, self._taken = asyncio.Event(), asyncio.Event()
 
@@ -37,12 +57,16 @@ class Stream(StreamingResponse):
             async for frame in self._frames:
                 self._unread += self._framed(frame)
                 self._grown.set()
+                if (size := len(self._unread) // _LEASE_STEP * _LEASE_STEP) != self._leased:
+                    await self._lease.hold("unread", 2 * size)  # as much again may be on its way
+                    self._leased = size
                 if len(self._unread) > MAX_UNREAD:
                     await self._wait_for_client()
             end = self._wire.end
         except Exception as fault:
             end = self._framed(self._wire.error(expected(fault)))
         await self._release()
+        self._lease.release(keep=2 * self._leased)
         self._unread += end
         self._ended = True
         self._grown.set()

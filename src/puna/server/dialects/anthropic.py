@@ -120,7 +120,7 @@ class Request(Conversation):
 
 
 async def create(exchange: Exchange, body: Request) -> Json | Frames:
-    prompt = body.render()
+    prompt = await exchange.work(body.render)
     call = Generate(messages=prompt.messages, options=prompt.options | body.options(), stream=body.stream)
     events = await exchange.generate(body.model, call)
     message: Json = {"id": common.new_id("msg_"), "type": "message", "role": "assistant", "model": body.model}
@@ -195,7 +195,7 @@ def _usage(end: End) -> Json:
 
 
 async def count_tokens(exchange: Exchange, body: Conversation) -> Json:
-    start = await exchange.ask(body.model, body.render(), Start)
+    start = await exchange.ask(body.model, await exchange.work(body.render), Start)
     return {"input_tokens": start.prompt_tokens}
 
 

@@ -3,6 +3,8 @@
 import secrets
 from typing import Any
 
+import msgspec
+
 from puna.errors import RequestError
 from puna.server.engines.messages import End, Json, Prompt, Token
 
@@ -27,12 +29,7 @@ def prompts_of(given: str | list[Any]) -> list[Prompt]:
 
 
 def logprob(token: Token) -> Json:
-    """As OpenAI's chat, Ollama and llama-server all write one."""
-
-    def spelled(token: Token) -> Json:
-        return {"id": token.id, "token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
-
-    return spelled(token) | {"top_logprobs": [spelled(other) for other in token.top]}
+    return token.spelled() | {"top_logprobs": msgspec.Raw(token.top)}
 
 
 def timings(end: End) -> Json:

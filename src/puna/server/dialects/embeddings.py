@@ -1,6 +1,5 @@
 """Embedding and reranking in every dialect."""
 
-import asyncio
 import base64
 import struct
 from collections.abc import Callable
@@ -114,9 +113,8 @@ def _base64(row: bytes) -> str:
     return base64.b64encode(row).decode()
 
 
-async def _written(vectors: Vectors, write: Callable[[bytes], object] = _floats) -> list[object]:
-    """In a thread, since many vectors would hold up other clients."""
-    return await asyncio.to_thread(list, map(write, vectors.rows))
+async def _written(exchange: Exchange, vectors: Vectors, write: Callable[[bytes], object] = _floats) -> list[object]:
+    return await exchange.work(list, map(write, vectors.rows))
 
 
 def _plain(item: str | Item) -> str | Json:
@@ -133,7 +131,7 @@ def _inputs(given: Input) -> list[Prompt | Json]:
 async def _vectors(exchange: Exchange, body: OpenAI) -> tuple[list[object], Vectors]:
     if (given := body.content if body.input is None else body.input) is None:
         raise RequestError("there is nothing to embed; set the field input")
-    if len(inputs := _inputs(given)) > MAX_TEXTS:
+    if len(inputs := await exchange.work(_inputs, given)) > MAX_TEXTS:
         raise RequestError(f"input has {len(inputs)} texts; send up to {MAX_TEXTS} at once")
     # Nothing in the ids shows whose they are, and the model would read another vocabulary's as some other text.
     if any(isinstance(x, list) for x in inputs) and "OpenAI/" in exchange.request.headers.get("user-agent", ""):
@@ -143,7 +141,7 @@ async def _vectors(exchange: Exchange, body: OpenAI) -> tuple[list[object], Vect
         )
     call = Embed(inputs=inputs, dimensions=body.dimensions, norm=body.embd_normalize, **body.input_options())
     vectors, packed = await exchange.ask(body.model, call, Vectors), body.encoding_format == "base64"
-    return await _written(vectors, _base64 if packed else _floats), vectors
+    return await _written(exchange, vectors, _base64 if packed else _floats), vectors
 
 
 def _listing(exchange: Exchange, model: str, result: Vectors | Scores) -> Json:
@@ -167,7 +165,7 @@ async def llama_embeddings(exchange: Exchange, body: OpenAI) -> list[Json]:
 
 async def ollama_embed(exchange: Exchange, body: Ollama) -> Json:
     vectors = await exchange.ask(body.model, body.call(norm=2), Vectors, body.wishes)
-    reply = {"model": body.model, "embeddings": await _written(vectors), "prompt_eval_count": vectors.tokens}
+    reply = {"model": body.model, "embeddings": await _written(exchange, vectors), "prompt_eval_count": vectors.tokens}
     return reply | _truncated(vectors) | ollama.durations(exchange)
 
 
@@ -184,7 +182,7 @@ async def rerank(exchange: Exchange, body: Ranking) -> Json:
     options = body.input_options()
     if body.max_tokens_per_doc:
         options |= {"truncate": True, "max_document_length": body.max_tokens_per_doc}
-    call = Rerank(query=_plain(body.query), documents=list(map(_plain, body.documents)), **options)
+    call = Rerank(query=_plain(body.query), documents=await exchange.work(list, map(_plain, body.documents)), **options)
     found = await exchange.ask(body.model, call, Scores)
     given = [{"text": x} if isinstance(x, str) else common.stated(**asdict(x)) for x in body.documents]
     results = [

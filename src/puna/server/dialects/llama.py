@@ -22,7 +22,7 @@ from puna.server.errors import BusyError
 from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import Fields, Listing
 from puna.server.guards import Right
-from puna.server.streams import Frames
+from puna.server.streams import Frames, list_response
 
 # The options that llama-server calls something else.
 _NAMES = {
@@ -91,29 +91,28 @@ class Scales(Listing):
 
 async def complete(exchange: Exchange, body: Completion) -> Json | list[Json] | Frames:
     if isinstance(body.prompt, Illustrated):
-        images = list(map(chats.data_url, body.prompt.multimodal_data))
-        return await _answer(exchange, body, [body.prompt.prompt_string], body.options() | {"images": images})
-    return await _answer(exchange, body, common.prompts_of(body.prompt), body.options())
+        images: list[str] = await exchange.work(list, map(chats.data_url, body.prompt.multimodal_data))
+        return await _answer(exchange, body, [body.prompt.prompt_string], {"images": images})
+    return await _answer(exchange, body, await exchange.work(common.prompts_of, body.prompt), {})
 
 
 async def infill(exchange: Exchange, body: Infill) -> Json | list[Json] | Frames:
     files = [(each.filename, each.text) for each in body.input_extra]
     around = {"suffix": body.input_suffix, "middle": body.prompt, "files": files}
-    return await _answer(exchange, body, [body.input_prefix], body.options() | around)
+    return await _answer(exchange, body, [body.input_prefix], around)
 
 
-async def _answer(
-    exchange: Exchange, body: Request, prompts: list[m.Prompt], options: Json
-) -> Json | list[Json] | Frames:
-    call = m.Generate(prompts=prompts, options=options, stream=body.stream, with_prompt=True, slot=body.slot)
-    results = _results(exchange, body, await exchange.generate(body.model, call))
+async def _answer(exchange: Exchange, body: Request, prompts: list[m.Prompt], more: Json) -> Json | list[Json] | Frames:
+    options = await exchange.work(body.options)
+    call = m.Generate(prompts=prompts, options=options | more, stream=body.stream, with_prompt=True, slot=body.slot)
+    results = _results(exchange, body, options, await exchange.generate(body.model, call))
     if body.stream:
         return results
     choices = [result async for result in results]
     return choices if len(choices) > 1 else choices[0]
 
 
-async def _results(exchange: Exchange, body: Request, events: Events) -> Frames:
+async def _results(exchange: Exchange, body: Request, options: Json, events: Events) -> Frames:
     resident, starts, written = exchange.resident, dict[int, Start](), dict[int, int]()
     broken = set[int]()  # the choices that have more than one line
     async for event in events:
@@ -133,7 +132,7 @@ async def _results(exchange: Exchange, body: Request, events: Events) -> Frames:
             result |= {
                 "stop": True,
                 "model": body.model or resident.model.name,
-                "generation_settings": _settings(exchange, body.options()),
+                "generation_settings": _settings(exchange, options),
                 "prompt": start.text,
                 "truncated": end.prompt_tokens + end.completion_tokens > resident.footprint.context,
                 "stop_type": "limit" if end.reason == "length" else "word" if end.stop_text else "eos",
@@ -142,7 +141,7 @@ async def _results(exchange: Exchange, body: Request, events: Events) -> Frames:
                 "tokens_cached": end.cached_tokens,
                 "timings": common.timings(end),
             }
-            yield _picked(result, body.response_fields) if body.response_fields else result
+            yield await exchange.work(_picked, result, body.response_fields) if body.response_fields else result
 
 
 def _said(event: Event, with_tokens: bool) -> Json:
@@ -165,13 +164,10 @@ def _picked(result: Json, paths: list[str]) -> Json:
     return {path: value for path in paths if (value := reduce(inside, path.split("/"), result)) is not None}
 
 
-async def tokenize(exchange: Exchange, body: Text) -> Json:
-    call = m.Tokenize(text=body.content, add_special=body.add_special, parse_special=body.parse_special)
-    if not body.with_pieces:
-        return {"tokens": await exchange.ask(body.model, call, list[int])}
-    tokens = await exchange.ask(body.model, msgspec.structs.replace(call, spelled=True), list[m.Token])
-    # A piece that is not UTF-8 is given as its bytes.
-    return {"tokens": [{"id": t.id, "piece": t.text if t.text.encode() == t.data else list(t.data)} for t in tokens]}
+async def tokenize(exchange: Exchange, body: Text) -> Response:
+    options = {"add_special": body.add_special, "parse_special": body.parse_special, "spelled": body.with_pieces}
+    parts = [part async for part in await exchange.stream(body.model, m.Tokenize(text=body.content, **options), bytes)]
+    return list_response(b'{"tokens":[', parts, b"]}")
 
 
 async def detokenize(exchange: Exchange, body: Tokens) -> Json:
@@ -179,7 +175,7 @@ async def detokenize(exchange: Exchange, body: Tokens) -> Json:
 
 
 async def apply_template(exchange: Exchange, body: Chat) -> Json:
-    return {"prompt": (await exchange.ask(body.model, body.render(), Start)).text}
+    return {"prompt": (await exchange.ask(body.model, await exchange.work(body.render), Start)).text}
 
 
 async def props(exchange: Exchange) -> Json:
@@ -238,6 +234,8 @@ async def scale_adapters(exchange: Exchange, body: Scales) -> Json:
 
 
 async def health(exchange: Exchange) -> Json:
+    if stalled := exchange.server.pool.supervisor.stalled:
+        raise BusyError(f"{len(stalled)} of the models' processes made no progress, and will be started again")
     return {"status": "ok"}
 
 

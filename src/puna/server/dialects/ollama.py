@@ -199,7 +199,7 @@ async def _load_or_unload(exchange: Exchange, body: Request) -> Json:
 
 
 async def _answer(exchange: Exchange, body: Prompt | Chat, content: Callable[[Event], Json]) -> Json | Frames:
-    call = msgspec.structs.replace(body.call(), stream=body.stream, unlimited=body.options.unlimited)
+    call = msgspec.structs.replace(await exchange.work(body.call), stream=body.stream, unlimited=body.options.unlimited)
     lines = _lines(exchange, body, await exchange.generate(body.model, call, body.wishes), content)
     return lines if body.stream else [line async for line in lines][-1]
 

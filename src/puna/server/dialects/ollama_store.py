@@ -15,6 +15,7 @@ from starlette.responses import Response
 import puna
 from puna import store
 from puna.errors import ModelNotFoundError, RequestError
+from puna.server import bodies
 from puna.server.dialects.common import stated
 from puna.server.dialects.ollama import Message
 from puna.server.engines.messages import Json
@@ -155,7 +156,7 @@ async def push(exchange: Exchange, body: Transfer) -> Json | Frames:
 
 
 async def create(exchange: Exchange, body: Create) -> Json | Frames:
-    return await _run(exchange, body, partial(store.create, body.named, body.recipe()))
+    return await _run(exchange, body, partial(store.create, body.named, await exchange.work(body.recipe)))
 
 
 async def _run(exchange: Exchange, body: Job, job: Callable[..., object]) -> Json | Frames:
@@ -182,7 +183,7 @@ async def _run(exchange: Exchange, body: Job, job: Callable[..., object]) -> Jso
             yield stated(status=item.status, digest=item.digest or None, **sizes)
             item = await inbox.get()
 
-    exchange.admit()
+    exchange.client.admit()
     exchange.held.callback(cancel.set)
     threading.Thread(target=work, name="puna store", daemon=True).start()
     if isinstance(first := await inbox.get(), Exception):
@@ -210,7 +211,7 @@ async def has_blob(exchange: Exchange) -> Response:
 
 async def add_blob(exchange: Exchange) -> Response:
     """A blob is a model's file, so it has no limit but the disk."""
-    loop, stream = asyncio.get_running_loop(), exchange.request.stream()
+    loop, stream = asyncio.get_running_loop(), bodies.chunks(exchange.request, exchange.client)
 
     async def more() -> bytes:
         """Many of the socket's small pieces, since each passage to the thread costs more than writing one."""
@@ -224,7 +225,7 @@ async def add_blob(exchange: Exchange) -> Response:
         while chunk := asyncio.run_coroutine_threadsafe(more(), loop).result():
             yield chunk
 
-    exchange.admit()
+    exchange.client.admit()
     # Not on asyncio's few threads, which slow uploads would keep from every other request.
     await run_in_threadpool(store.add_blob, exchange.request.path_params["digest"], chunks())
     return Response(status_code=201)

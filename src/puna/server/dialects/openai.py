@@ -182,8 +182,8 @@ class Completion(Request):
 
 
 async def chat(exchange: Exchange, body: Chat) -> Json | Frames:
-    messages = [message.plain() for message in body.messages]
-    call = Generate(messages=messages, options=body.options(), stream=body.stream, slot=body.slot)
+    messages = await exchange.work(lambda: [message.plain() for message in body.messages])
+    call = Generate(messages=messages, options=await exchange.work(body.options), stream=body.stream, slot=body.slot)
     events = await exchange.generate(body.model, call)
     events = with_text_input(events, body.toolbox) if body.tools else events
     head = _head(exchange, body, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion")
@@ -193,10 +193,17 @@ async def chat(exchange: Exchange, body: Chat) -> Json | Frames:
 
 
 async def complete(exchange: Exchange, body: Completion) -> Json | Frames:
-    options, prompts = body.options(), common.prompts_of(body.prompt)
+    options = await exchange.work(body.options)
+    prompts = await exchange.work(common.prompts_of, body.prompt)
     scored = body.echo and "logprobs" in options
     call = Generate(
-        prompts=prompts, options=options, stream=body.stream, with_prompt=body.echo, score_prompt=scored, slot=body.slot
+        prompts=prompts,
+        options=options,
+        stream=body.stream,
+        with_prompt=body.echo,
+        score_prompt=scored,
+        top_by_text=True,
+        slot=body.slot,
     )
     events = await exchange.generate(body.model, call)
     head, choice = _head(exchange, body, "cmpl-", "text_completion"), _Texts(prompts, options.get("n", 1), body.echo)
@@ -211,10 +218,14 @@ def _head(exchange: Exchange, body: Request, prefix: str, kind: str) -> Json:
 
 
 async def _reply(head: Json, call: Generate, events: Events, choice: Callable[[Event], Json]) -> Json:
-    choices = [event async for event in events]
-    ends = {event.choice: event.end for event in choices if event.end}
+    choices = []
+    ends: dict[int, End] = {}
+    async for event in events:
+        choices.append(choice(event))
+        if event.end:
+            ends[event.choice] = event.end
     return head | {
-        "choices": list(map(choice, choices)),
+        "choices": choices,
         "usage": _usage(call, ends),
         "timings": common.timings(ends[0]),
     }
@@ -323,18 +334,16 @@ class _Texts:
         *offsets, self._offsets[choice] = accumulate(
             (len(token.text) for token in tokens), initial=self._offsets[choice]
         )
-        # The alternatives include the token itself. Where several have the same text, the likeliest stands.
-        tops = [{other.text: other.logprob for other in [token, *reversed(token.top)]} for token in tokens]
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [None if token.logprob is None else top for token, top in zip(tokens, tops)],
+            "top_logprobs": [None if token.logprob is None else msgspec.Raw(token.top) for token in tokens],
             "text_offset": offsets,
         }
 
 
 async def input_tokens(exchange: Exchange, body: Chat) -> Json:
-    start = await exchange.ask(body.model, body.render(), Start)
+    start = await exchange.ask(body.model, await exchange.work(body.render), Start)
     return {"object": "response.input_tokens", "input_tokens": start.prompt_tokens}
 
 

@@ -187,7 +187,7 @@ _ECHOED = (
 
 
 async def create(exchange: Exchange, body: Request) -> Json | Frames:
-    prompt = body.render()
+    prompt = await exchange.work(body.render)
     options = prompt.options | body.options()
     call = Generate(messages=prompt.messages, options=options, stream=body.stream, drop_turns=body.truncation == "auto")
     events = with_text_input(await exchange.generate(body.model, call), body.toolbox)
@@ -318,7 +318,7 @@ def _ending(end: End) -> Json:
 
 
 async def input_tokens(exchange: Exchange, body: Request) -> Json:
-    start = await exchange.ask(body.model, body.render(), Start)
+    start = await exchange.ask(body.model, await exchange.work(body.render), Start)
     return {"object": "response.input_tokens", "input_tokens": start.prompt_tokens}
 
 

@@ -6,41 +6,56 @@ import logging
 import os
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import BinaryIO
 
-from puna.server.engines.messages import LENGTH, AnyCall, Failure, decode_call, encode
-from puna.server.engines.service import Service
+from puna import quota
+from puna.server.engines.messages import LENGTH, AnyCall, Failure, Granted, decode_call, encode
+from puna.server.engines.quotas import CallQuota, Lanes
+from puna.server.engines.service import Service, brings_images
 from puna.server.errors import expected
 
 _NEEDED_TO_LOAD = ("puna.api", "puna.backends.cpu", "puna.chat.format", "psutil", "tokenizers")
-_MAX_THREADS = 256  # each is started only when all the others are busy
+_PIPE_BYTES = 1 << 20
 
 
 class Child:
     def __init__(self, output: BinaryIO) -> None:
         self._output, self._service = output, Service()
         self._loop = asyncio.new_event_loop()
-        # A slow template holds its request's thread, and asyncio's own pool has only a few more threads than cores.
-        self._loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
-        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._loop.set_default_executor(Lanes())
+        self._open: dict[int, tuple[asyncio.Task[None], CallQuota]] = {}
         self._unsent: list[bytes] = []
 
     def serve(self, calls: BinaryIO) -> None:
         threading.Thread(target=self._loop.run_forever, name="puna calls", daemon=True).start()
         while header := calls.read(LENGTH.size):
-            number, call, _ = decode_call(calls.read(*LENGTH.unpack(header)))
-            self._loop.call_soon_threadsafe(self._receive, number, call)
+            (size,) = LENGTH.unpack(header)
+            self._loop.call_soon_threadsafe(self._receive, *decode_call(calls.read(size))[:2], size)
 
-    def _receive(self, number: int, call: AnyCall | None) -> None:
-        if call is not None:
-            self._tasks[number] = self._loop.create_task(self._answer(number, call))
-            self._tasks[number].add_done_callback(lambda _: self._tasks.pop(number))
-        elif number in self._tasks:
-            self._tasks[number].cancel()
+    def _receive(self, number: int, call: AnyCall | None, size: int) -> None:
+        if call is not None and not isinstance(call, Granted):
+            self._begin(number, call, size)
+        elif number in self._open:
+            task, own = self._open[number]
+            if call:
+                own.grant(call.size)
+            else:
+                task.cancel()
 
-    async def _answer(self, number: int, call: AnyCall) -> None:
+    def _begin(self, number: int, call: AnyCall, size: int) -> None:
+        own = CallQuota(partial(self._ask_for_memory, number), size, type(call), brings_images(call))
+        task = self._loop.create_task(self._answer(number, call, own))
+        self._open[number] = (task, own)
+        task.add_done_callback(lambda _: self._open.pop(number)[1].close())
+
+    def _ask_for_memory(self, number: int, size: int) -> None:
+        self._loop.call_soon_threadsafe(self._send, encode(number, None, size))
+
+    async def _answer(self, number: int, call: AnyCall, own: CallQuota) -> None:
+        quota.current.set(own)
         failure = None
         try:
             await self._service.answer(call, lambda result: self._send(encode(number, result)))
@@ -60,11 +75,22 @@ class Child:
         self._unsent.clear()
 
 
+def _widen_pipes(*pipes: int) -> None:
+    """Each time that a pipe fills, the thread at its end must wait for the interpreter's lock."""
+    if sys.platform == "linux":
+        import fcntl
+
+        for pipe in pipes:
+            with suppress(OSError):  # it is a socket, or the user's pipes are too many
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
     logging.getLogger("puna").setLevel(logging.INFO)  # which says what a model runs on
     results = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints must not reach the pipe
+    _widen_pipes(sys.stdin.fileno(), results.fileno())
     gc.disable()
     for module in _NEEDED_TO_LOAD:  # while it is a spare
         import_module(module)

@@ -1,7 +1,8 @@
 """What the server and a model's process say to each other. Every dialect translates to and from these.
 
 On the pipe, a message is four bytes of length and then MessagePack: the number of a call, and the call or one of its
-results. None cancels a call, or ends its results.
+results. None cancels a call, or ends its results. A third item may be the call's failure, or a size of memory that it
+asks for.
 """
 
 import os
@@ -72,6 +73,7 @@ class Generate(CacheCall, kw_only=True):
     unlimited: bool = False  # whether the model's own max_tokens is lifted
     with_prompt: bool = False
     score_prompt: bool = False
+    top_by_text: bool = False  # whether a token's alternatives are an object from texts to log-probabilities
     slot: int | None = None
 
 
@@ -108,7 +110,7 @@ class Rerank(Encode, kw_only=True):
 
 
 class Tokenize(Call):
-    """Gives a list of ids, or of Tokens if `spelled`."""
+    """Gives the items of a JSON list, many at a time as bytes: ids, or objects with each id's piece if `spelled`."""
 
     text: str
     add_special: bool
@@ -139,6 +141,22 @@ class Restore(CacheCall, kw_only=True):
     path: Path
 
 
+class GetStatus(Call):
+    """Gives the Status, without waiting for the engine."""
+
+
+class ResizeCache(Call):
+    """Gives True once the KV cache is within so many bytes."""
+
+    size: int
+
+
+class Granted(Call):
+    """No call of its own, but the answer to one that asked for memory."""
+
+    size: int
+
+
 AnyCall = (
     Fit
     | Load
@@ -153,6 +171,9 @@ AnyCall = (
     | SaveSlot
     | EraseSlot
     | Restore
+    | GetStatus
+    | ResizeCache
+    | Granted
 )
 
 
@@ -161,21 +182,36 @@ class Footprint(Data):
     context: int
     wanted_context: int
     mapped: bool
+    fixed: int = 0  # all that it takes of this machine's memory besides its KV cache
+    cache: int = 0  # for one full sequence
+    cache_budget: int = 0  # the most that its KV cache can take, if it can be resized
     on_gpus: int = 0  # more bytes
     uses_cpu: bool = True
     defaults: Json = {}  # of the options, once it is loaded
     sees: bool = False
 
 
-class Token(Data):
+class Status(Data):
+    busy: bool = False  # whether the engine has work
+    steps: int = 0
+    overhead: float = 0  # the processor's seconds that have gone on answering calls like this one
+    cache_used: int = 0
+    cache_needs: list[int] = []  # of each sequence that runs or is next
+
+
+class Token(Data, gc=False):
     id: int
     data: bytes = b""
     logprob: float | None = None
-    top: list["Token"] = []
+    top: bytes = b"[]"  # its alternatives as JSON, since a reply may have millions, too many for the event loop
 
     @property
     def text(self) -> str:
         return self.data.decode(errors="replace")
+
+    def spelled(self) -> Json:
+        """As OpenAI's chat, Ollama and llama-server all write one."""
+        return {"id": self.id, "token": self.text, "logprob": self.logprob, "bytes": list(self.data)}
 
 
 class Start(Data):
@@ -245,8 +281,8 @@ class Failure(Data):
         return getattr(errors, self.kind, EngineError)(self.message, *self.counts)
 
 
-def encode(number: int, body: object, failure: Failure | None = None) -> bytes:
-    data = msgspec.msgpack.encode((number, body, failure), enc_hook=os.fsencode)
+def encode(number: int, body: object, note: Failure | int | None = None) -> bytes:
+    data = msgspec.msgpack.encode((number, body, note), enc_hook=os.fsencode)
     return LENGTH.pack(len(data)) + data
 
 
@@ -256,4 +292,4 @@ def decode_call(data: bytes) -> tuple[int, AnyCall | None, None]:
 
 
 # A result stays undecoded until it reaches the caller, who knows its type.
-decode_result = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw, Failure | None]).decode
+decode_result = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw, Failure | int | None]).decode

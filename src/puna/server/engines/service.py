@@ -1,8 +1,11 @@
 """The answer to each call, in terms of the public interface. This runs in a model's process."""
 
 import asyncio
+import math
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -11,13 +14,19 @@ import numpy as np
 import puna
 from puna.errors import RequestError, ResourceError
 from puna.server.engines import messages as m
+from puna.server.engines.quotas import own_quota
 from puna.server.engines.slots import Slots
-from puna.server.engines.writing import generate, token_ids
+from puna.server.engines.writing import charge_for_rendering, generate, has_images, token_ids
 from puna.store import StoredModel
 
 # The settings that `fit` takes.
 _PLANNED = {"context", "memory", "device", "gpu_memory", "draft", "adapters", "kv_type", "projector", "image_tokens"}
 _LARGEST = 32760  # llama-server's, which fits 16 bits
+_CLUSTER_BYTES = 256 << 20  # that a model on a cluster takes here, for its tokenizer and for Ray's client
+# The memory that a reply takes in both processes, for each byte of its text and of its vectors.
+_TEXT_COPIES = 5
+_VECTOR_COPIES = 16
+_IDS_AT_ONCE = 1 << 15
 
 
 class Service:
@@ -25,6 +34,7 @@ class Service:
 
     def __init__(self) -> None:
         self._slots = defaultdict[int, Slots](Slots)  # by API key
+        self._loaded = False
 
     async def answer(self, call: m.AnyCall, give: Callable[[object], None]) -> None:
         match call:
@@ -39,6 +49,15 @@ class Service:
                 give(await self._embed(call))
             case m.Rerank():
                 give(await self._rerank(call))
+            case m.Tokenize():
+                parts = self._tokenize(call)
+                while part := await asyncio.to_thread(next, parts, b""):
+                    give(part)
+            case m.GetStatus():
+                give(self._status())
+            case m.ResizeCache():
+                await self._model.aresize_cache(call.size / self._model.plan.cache_budget)
+                give(True)
             case m.BusySlots():
                 give(self._slots[call.owner].busy)
             case _:
@@ -47,21 +66,17 @@ class Service:
     def _answer_blocking(self, call: m.Call) -> object:
         match call:
             case m.Load():
-                self._model = _with_lora(puna.load(call.model, **_settings(call)), call.lora)
-                footprint = msgspec.structs.replace(_footprint(self._model.plan), context=self._model.context)
-                return msgspec.structs.replace(footprint, defaults=self._model.defaults, sees=self._model.sees)
+                return self._load(call)
             case m.Fit():
-                return _footprint(_plan(call.model, _settings(call)))
+                return _footprint(_plan(call.model, _settings(call)), call)
             case m.Render():
+                charge_for_rendering(call)
                 tokens = self._model.chat_tokens(call.messages, **call.options)
                 return m.Start(
                     prompt_tokens=len(tokens), text=self._model.apply_template(call.messages, **call.options)
                 )
-            case m.Tokenize():
-                ids = self._model.tokenize(call.text, add_special=call.add_special, parse_special=call.parse_special)
-                return [m.Token(id=id_, data=self._model.tokenizer.piece(id_)) for id_ in ids] if call.spelled else ids
             case m.Detokenize():
-                return self._model.detokenize(call.tokens, special=True)
+                return self._detokenize(call.tokens)
             case m.SaveSlot():
                 return self._save(call)
             case m.EraseSlot():
@@ -69,6 +84,42 @@ class Service:
             case m.Restore():
                 return self._model.load_state(call.path).prompt_tokens
         raise TypeError(call)
+
+    def _load(self, call: m.Load) -> m.Footprint:
+        self._model = model = _with_lora(puna.load(call.model, **_settings(call)), call.lora)
+        self._loaded = True
+        footprint = _footprint(model.plan, call)
+        return msgspec.structs.replace(footprint, context=model.context, defaults=model.defaults, sees=model.sees)
+
+    def _status(self) -> m.Status:
+        if not self._loaded or not (activity := self._model.activity()):
+            return m.Status()
+        budget = _resizable(self._model.plan)
+        return m.Status(
+            busy=activity.busy,
+            steps=activity.steps,
+            overhead=time.thread_time(),
+            cache_used=math.ceil(activity.cache_used * budget),
+            cache_needs=[math.ceil(need * budget) for need in activity.cache_needs],
+        )
+
+    def _tokenize(self, call: m.Tokenize) -> Iterator[bytes]:
+        tokenizer = self._model.tokenizer
+        batches = tokenizer.tokenize_lazily([call.text], parse_special=call.parse_special)
+        if call.add_special:
+            batches = chain([tokenizer.opening], batches, [tokenizer.closing])
+        for ids in filter(None, batches):
+            items = [_with_piece(id_, tokenizer.piece(id_)) for id_ in ids] if call.spelled else ids
+            part = msgspec.json.encode(items)[1:-1]
+            own_quota().charge(len(part))
+            yield part
+
+    def _detokenize(self, ids: list[int]) -> str:
+        """A few bytes may name a long token, so the text of many ids is measured before it is made."""
+        for start in range(0, len(ids) - _IDS_AT_ONCE, _IDS_AT_ONCE):
+            text = self._model.detokenize(ids[start : start + _IDS_AT_ONCE], special=True)
+            own_quota().charge(_TEXT_COPIES * len(text.encode()))
+        return self._model.detokenize(ids, special=True)
 
     def _save(self, call: m.SaveSlot) -> int:
         if not (tokens := self._slots[call.owner].tokens(call.slot, call.salt)):
@@ -91,11 +142,10 @@ class Service:
         # Ollama's clients send a chat model's context out of habit. One that is too long is not meant for this one.
         if call.context and call.context <= model.plan.context:
             options["max_length"] = call.context
-        rows = found = await model.aembed(texts, normalize=False, dimensions=call.dimensions, **options)
-        if texts and call.norm >= 0:
-            lengths = np.linalg.norm(rows.astype(float), call.norm or np.inf, axis=1, keepdims=True)
-            rows = rows / np.maximum(lengths, 1e-12) * (1 if call.norm else _LARGEST)
-        packed = [row.astype("<f4").tobytes() for row in rows]
+        width = model.sketch.stacks[0].final.width  # an embedding is about as wide as the last layer
+        await own_quota().acharge(_VECTOR_COPIES * 4 * width * len(texts))
+        found = await model.aembed(texts, normalize=False, dimensions=call.dimensions, **options)
+        packed = await asyncio.to_thread(_packed, found, call.norm)
         return m.Vectors(rows=packed, tokens=found.tokens, truncated=found.truncated)
 
     async def _rerank(self, call: m.Rerank) -> m.Scores:
@@ -108,6 +158,30 @@ class Service:
     def _input_options(self, call: m.Encode) -> m.Json:
         max_length = call.max_length and min(call.max_length, self._model.context)
         return {"truncate": call.truncate, "max_length": max_length, "prompt_name": call.prompt_name, "counts": True}
+
+
+def brings_images(call: m.Call) -> bool:
+    match call:
+        case m.Generate() | m.Render():
+            return has_images(call)
+        case m.Embed():
+            return any(isinstance(item, dict) for item in call.inputs)
+        case m.Rerank():
+            return any(isinstance(item, dict) for item in (call.query, *call.documents))
+    return False
+
+
+def _with_piece(id_: int, data: bytes) -> m.Json:
+    """A piece that is not UTF-8 is given as its bytes."""
+    text = data.decode(errors="replace")
+    return {"id": id_, "piece": text if text.encode() == data else list(data)}
+
+
+def _packed(rows: Any, norm: int) -> list[bytes]:
+    if len(rows) and norm >= 0:
+        lengths = np.linalg.norm(rows.astype(float), norm or np.inf, axis=1, keepdims=True)
+        rows = rows / np.maximum(lengths, 1e-12) * (1 if norm else _LARGEST)
+    return [row.astype("<f4").tobytes() for row in rows]
 
 
 def _loras(model: puna.Model) -> dict[int, puna.Adapter]:
@@ -138,7 +212,13 @@ def _plan(model: StoredModel, settings: m.Json) -> puna.Plan:
     return puna.fit(model, **{name: settings[name] for name in settings.keys() & _PLANNED})
 
 
-def _footprint(plan: puna.Plan) -> m.Footprint:
+def _resizable(plan: puna.Plan) -> int:
+    """A KV cache that is wholly on GPUs takes none of the shared memory."""
+    return plan.cache_budget if plan.cache else 0
+
+
+def _footprint(plan: puna.Plan, call: m.Fit) -> m.Footprint:
+    here = "cluster" not in call.settings
     size = plan.weights + plan.scratch + plan.cache
     on_gpus = sum(gpu.weights + gpu.scratch + gpu.cache for gpu in plan.gpus)
     return m.Footprint(
@@ -146,6 +226,9 @@ def _footprint(plan: puna.Plan) -> m.Footprint:
         context=plan.context,
         wanted_context=plan.wanted_context,
         mapped=plan.mapped,
+        fixed=plan.fixed if here else _CLUSTER_BYTES,
+        cache=plan.cache if here else 0,
+        cache_budget=_resizable(plan) if here else 0,
         on_gpus=on_gpus,
         uses_cpu=plan.weights > 0,
     )

@@ -1,25 +1,32 @@
 """A generation in a model's process: from the call to the model's pieces, and from those to events."""
 
 import asyncio
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 import puna
 from puna.calls import merged
-from puna.server.engines.messages import End, Event, Generate, Json, Prompt, Start, Token
+from puna.server.engines import truncation
+from puna.server.engines.messages import End, Event, Generate, Json, Prompt, Render, Start, Token
+from puna.server.engines.quotas import own_quota
 from puna.server.engines.slots import Slots
 
-_INSTRUCTING = ("system", "developer")
 _PROMPT_OPTIONS = {"tools", "reasoning", "template_variables"}
 # Each delivery wakes this loop, the server and a client, which take a core from the model.
 _SECONDS_BETWEEN_DELIVERIES = 0.025
-_QUICK_LENGTH = 1 << 20  # characters that are tokenized in about a second
+_PROMPT_TEXTS = ("tools", "suffix", "middle", "files")  # the options that become part of a prompt
+# The memory that these take in all the processes until a reply has been sent.
+_RENDERED_BYTES = 12  # for each character that goes to a template
+_EVENT_BYTES = 400
+_LOGPROB_BYTES = 1200
+_SCORE_BYTES = 120  # for each alternative to a token of the prompt
+_JSON_COPIES = 6
 _REPLY_SHARE = 4  # old turns are dropped to leave the reply up to a quarter of the context
 
 
@@ -33,13 +40,17 @@ class _Counts:
 
 def token_ids(model: puna.Model, prompt: Prompt, *, parse_special: bool = True) -> list[int]:
     """A prompt that begins with text gets the model's opening token."""
-    ids: list[int] = []
-    for i, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
-        ids += model.tokenize(part, add_special=not i, parse_special=parse_special) if isinstance(part, str) else [part]
-    return ids
+    parts = [prompt] if isinstance(prompt, str) else prompt
+    texts = [part for part in parts if isinstance(part, str)]
+    rows = model.tokenizer.tokenize_many(texts, parse_special=parse_special)
+    if parts and isinstance(parts[0], str):
+        rows[0] = model.tokenizer.opening + rows[0] + model.tokenizer.closing
+    tokenized = iter(rows)
+    return [id_ for part in parts for id_ in (next(tokenized) if isinstance(part, str) else [part])]
 
 
 async def generate(model: puna.Model, slots: Slots, call: Generate, give: Callable[[Event], None]) -> None:
+    own_quota().limit_prompts(model.context)
     prompts: list[Prompt | None] = [*call.prompts] or [None]
     kept = defaultdict[int, list[Event]](list)
     take = give if call.stream else lambda event: kept[event.choice].append(event)
@@ -50,7 +61,8 @@ async def generate(model: puna.Model, slots: Slots, call: Generate, give: Callab
         for task in tasks:
             task.cancel()
     for choice in sorted(kept):
-        give(_whole(kept[choice]))
+        give(_whole(kept.pop(choice)))
+        await asyncio.sleep(0)
 
 
 async def _write(
@@ -69,18 +81,35 @@ async def _write(
                     slots.fill(slot, call.salt, held if _can_be_saved(call) else [])
                 if piece.choice == 0:
                     held += piece.tokens
-                event = _event(model, piece, counts[piece.choice])
+                event = _event(model, call, piece, counts[piece.choice])
                 event.choice += index * call.options.get("n", 1)
                 event.start = start if piece.prompt else None
+                if event.start or not call.stream:
+                    await own_quota().acharge(_memory_of(event))
                 give(event)
+                if event.logprobs:  # they may come faster than they are written, and other calls need this loop
+                    await asyncio.sleep(0)
 
 
 def _can_be_saved(call: Generate) -> bool:
     """Not if it is to stay out of the cache, nor with images, since ids do not say what those showed."""
-    return call.options.get("cache", True) and not _has_images(call)
+    return call.options.get("cache", True) and not has_images(call)
 
 
-def _has_images(call: Generate) -> bool:
+def _memory_of(event: Event) -> int:
+    start = event.start or Start(prompt_tokens=0)
+    scored = event.logprobs + start.logprobs
+    copied = len(event.text) + len(start.text) + 8 * len(start.tokens) + sum(len(token.top) for token in scored)
+    return _EVENT_BYTES + _LOGPROB_BYTES * len(scored) + _JSON_COPIES * copied
+
+
+def charge_for_rendering(call: Generate | Render, messages: list[Json] | None = None) -> None:
+    if own_quota().large:
+        texts = truncation.texts_in([call.messages if messages is None else messages, call.options])
+        own_quota().charge(_RENDERED_BYTES * sum(map(len, texts)))
+
+
+def has_images(call: Generate | Render) -> bool:
     """The dialects give content as parts only where one is an image."""
     own = any("images" in message or isinstance(message.get("content"), list) for message in call.messages)
     return own or bool(call.options.get("images"))
@@ -88,8 +117,7 @@ def _has_images(call: Generate) -> bool:
 
 def _begin(model: puna.Model, call: Generate, prompt: Prompt | None) -> tuple[AsyncGenerator[puna.Piece, None], int]:
     """The pieces, and how many messages were dropped."""
-    if not call.drop_turns:
-        _refuse_far_too_long(model, [prompt] if prompt else [message.get("content") for message in call.messages])
+    messages = _within_reach(model, call, prompt) if own_quota().large else call.messages
     options: Json = call.options | {"logit_bias": _biases(model, call.options.get("logit_bias", []))}
     options["cache_salt"] = call.salt
     options["interval"] = _SECONDS_BETWEEN_DELIVERIES
@@ -102,47 +130,36 @@ def _begin(model: puna.Model, call: Generate, prompt: Prompt | None) -> tuple[As
         turn = model.chat_tokens(call.messages, **shaping)
         turn = turn[1:] if model.tokenizer.add_bos and turn[:1] == [model.tokenizer.bos] else turn
         return model.astream(call.earlier + turn, **{name: options[name] for name in options.keys() - shaping}), 0
-    messages = call.messages
     if call.drop_turns:
         context: int = min(model.context, options.get("max_context", model.context))
         room = context - min(context // _REPLY_SHARE, options.get("max_tokens", context) or 0)
-        messages = _newest(messages, lambda kept: _fits(model, kept, shaping, room))
+        messages = truncation.newest_turns(messages, lambda kept: _fits(model, kept, shaping, room))
     return model.achat_stream(messages, **options), len(call.messages) - len(messages)
 
 
-def _refuse_far_too_long(model: puna.Model, contents: list[Any]) -> None:
-    """Tokenizing megabytes would take many seconds, only to find that they do not fit."""
-    length = sum(len(text) for text in contents if isinstance(text, str))
-    if length > _QUICK_LENGTH and (least := length // max(map(len, model.tokenizer.vocabulary.tokens))) > model.context:
-        raise puna.ContextError(
-            f"the prompt has over {least} tokens, but the context holds {model.context}; shorten it",
-            least,
-            model.context,
-        )
+def _within_reach(model: puna.Model, call: Generate, prompt: Prompt | None) -> list[Json]:
+    """The messages of a large call that are worth rendering. What is far too long and cannot be dropped is refused."""
+    messages = required = call.messages
+    if call.drop_turns:
+        messages = truncation.without_distant_turns(model, messages, model.context)
+        required = truncation.newest_turns(messages, lambda kept: False)
+    texts = [prompt, *map(truncation.shown, required), *map(call.options.get, _PROMPT_TEXTS)]
+    truncation.refuse_far_too_long(model, texts)
+    charge_for_rendering(call, messages)
+    return messages
 
 
 def _fits(model: puna.Model, messages: list[Json], options: Json, room: int) -> bool:
     try:
         return len(model.chat_tokens(messages, **options)) <= room
-    except puna.ContextError:  # their images alone are too many
+    except puna.ContextError:  # their images alone are too many, or their text is not worth counting
         return False
-
-
-def _newest(messages: list[Json], fits: Callable[[list[Json]], bool]) -> list[Json]:
-    """The instructions and as many whole turns as fit, or else the last turn. A turn starts with the user."""
-
-    def kept(start: int) -> list[Json]:
-        return [message for i, message in enumerate(messages) if i >= start or message["role"] in _INSTRUCTING]
-
-    starts = [i for i, message in enumerate(messages) if message["role"] == "user"][1:]
-    if not starts or fits(messages):
-        return messages
-    return kept(starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: fits(kept(start)))])
 
 
 def _biases(model: puna.Model, pairs: list[Any]) -> dict[int, float]:
     """A text stands for each of its tokens."""
-    return {id_: bias for key, bias in pairs for id_ in (model.tokenize(key) if isinstance(key, str) else [key])}
+    tokenized = iter(model.tokenizer.tokenize_many(key for key, _ in pairs if isinstance(key, str)))
+    return {id_: bias for key, bias in pairs for id_ in (next(tokenized) if isinstance(key, str) else [key])}
 
 
 async def _start(model: puna.Model, call: Generate, prompt: list[int]) -> Start:
@@ -150,8 +167,10 @@ async def _start(model: puna.Model, call: Generate, prompt: list[int]) -> Start:
     if call.with_prompt:
         start.tokens, start.text = prompt, await asyncio.to_thread(model.detokenize, prompt, special=True)
     if call.score_prompt:
+        await own_quota().acharge(_SCORE_BYTES * len(prompt) * (1 + call.options["logprobs"]))
         scores = await model.ascore(prompt, logprobs=call.options["logprobs"])
-        start.logprobs = [_token(model, prompt[0]), *(_scored(model, score) for score in scores)]
+        scored = await asyncio.to_thread(lambda: [_scored(model, call, score) for score in scores])
+        start.logprobs = [_token(model, prompt[0]), *scored]
     return start
 
 
@@ -160,11 +179,17 @@ def _token(model: puna.Model, id_: int, logprob: float | None = None) -> Token:
     return Token(id=id_, data=model.tokenizer.piece(id_), logprob=logprob and max(logprob, -9999.0))
 
 
-def _scored(model: puna.Model, score: puna.Logprob) -> Token:
-    return replace(_token(model, score.token, score.logprob), top=[_token(model, *pair) for pair in score.top.items()])
+def _scored(model: puna.Model, call: Generate, score: puna.Logprob) -> Token:
+    token = _token(model, score.token, score.logprob)
+    others = [_token(model, *pair) for pair in score.top.items()]
+    if call.top_by_text:  # they include the token itself, and where several have the same text, the likeliest stands
+        token.top = msgspec.json.encode({other.text: other.logprob for other in [token, *reversed(others)]})
+    else:
+        token.top = msgspec.json.encode([other.spelled() for other in others])
+    return token
 
 
-def _event(model: puna.Model, piece: puna.Piece, choice: _Counts) -> Event:
+def _event(model: puna.Model, call: Generate, piece: puna.Piece, choice: _Counts) -> Event:
     choice.written += len(piece.tokens)
     choice.reasoned = choice.written if piece.reasoning else choice.reasoned
     end = None
@@ -178,7 +203,7 @@ def _event(model: puna.Model, piece: puna.Piece, choice: _Counts) -> Event:
         text=piece.text,
         calls=piece.tool_calls,
         tokens=piece.tokens,
-        logprobs=[_scored(model, score) for score in piece.logprobs],
+        logprobs=[_scored(model, call, score) for score in piece.logprobs],
         end=end,
     )
 

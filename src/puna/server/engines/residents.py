@@ -1,0 +1,78 @@
+"""A model in memory, and the wishes that decide which copy of a model a request gets."""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from puna.server.engines.messages import Footprint, Json, Status
+from puna.server.engines.process import Process
+from puna.server.engines.watchdog import Watchdog
+from puna.server.memory import Tenant
+from puna.store import StoredModel
+
+Variant = tuple[tuple[str, Any], ...]  # the parameters in which a copy differs from its Modelfile
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """How a request wants its model kept and loaded. `parameters` are a Modelfile's."""
+
+    keep_alive: float | None = None
+    parameters: Json = field(default_factory=dict)
+
+    def variant(self, model: StoredModel, settings: Json) -> Variant:
+        """Only the wishes that need a load of their own. The server's settings win over all of them."""
+        wished = self.parameters
+        stated = model.parameters
+        changes: Json = {}
+        # A request holds itself to its num_ctx, so one copy without the Modelfile's limit serves every larger value.
+        limit = stated.get("num_ctx")
+        if "context" not in settings and isinstance(limit, int) and 0 < limit < wished.get("num_ctx", 0):
+            changes["num_ctx"] = 0
+        if "threads" not in settings and wished.get("num_thread") not in (None, stated.get("num_thread")):
+            changes["num_thread"] = wished["num_thread"]
+        if settings.get("device", "auto") == "auto" and wished.get("num_gpu") not in (None, stated.get("num_gpu")):
+            changes["num_gpu"] = wished["num_gpu"]
+        drafts = bool(stated.get("draft_num_predict", 1))
+        if settings.get("speculate", True) and bool(wished.get("draft_num_predict", drafts)) != drafts:
+            changes["draft_num_predict"] = int(not drafts)
+        return tuple(changes.items())
+
+
+class Resident:
+    """A model that is in memory or on its way. Once it has left the pool, it lasts until its requests finish."""
+
+    process: Process
+    footprint: Footprint
+    tenant: Tenant
+    ready: asyncio.Task[None]
+
+    def __init__(self, model: StoredModel, variant: Variant, keep_alive: float) -> None:
+        self.model = model
+        self.key = (model.name, variant)
+        self.keep_alive = keep_alive
+        self.arrivals: list[float] = []  # of the requests that use it, in order
+        self.used_at = time.time()
+        self.timer: asyncio.TimerHandle | None = None
+        self.watchdog = Watchdog()
+        self.status: Status | None = None  # the latest, until the watchdog has seen it
+        self.polling: asyncio.Task[None] | None = None
+        self.crowded_by: list[Resident] = []  # those whose use of a GPU left it less than it would have had
+
+    @property
+    def users(self) -> int:
+        return len(self.arrivals)
+
+    @property
+    def loaded(self) -> bool:
+        return hasattr(self, "footprint")
+
+    @property
+    def busy_since(self) -> float:
+        return self.arrivals[0] if self.arrivals else math.inf
+
+    @property
+    def expires_at(self) -> float:
+        return (time.time() if self.users else self.used_at) + self.keep_alive

@@ -1,0 +1,138 @@
+"""Watches the models' processes while any is at work: it shares out memory anew, and ends those that hang."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+from itertools import count
+
+from puna.errors import PunaError, ResourceError
+from puna.server.engines.messages import GetStatus, ResizeCache, Status
+from puna.server.engines.residents import Resident
+from puna.server.engines.watchdog import HUNG_CHECKS, ProcessTree, Sample
+from puna.server.errors import EngineError, log
+from puna.server.memory import Budget, Tenant
+
+POLL_SECONDS = 0.25
+_POLLS_A_CHECK = 4
+_STARVED_POLLS = 20  # for which a sequence may lack memory before other busy models must make way
+_SPARE_BYTES = 40 << 20  # of the prewarmed process
+_ROUNDING = 8 << 20  # of measured memory, so that caches are not resized for noise
+
+
+class Supervisor:
+    """`running` are the models that have a process. `retire` unloads one as soon as its requests have finished."""
+
+    def __init__(self, budget: Budget, running: Collection[Resident], retire: Callable[[Resident], None]) -> None:
+        self._budget = budget
+        self._running = running
+        self._retire = retire
+        self._server = ProcessTree(os.getpid(), alone=True)
+        self._watching: asyncio.Task[None] | None = None
+        self._resizing: set[asyncio.Task[None]] = set()
+        self._starved_polls = 0
+
+    def watch(self) -> None:
+        if not self._watching or self._watching.done():
+            self._watching = asyncio.create_task(self._watch())
+
+    def stop(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+
+    def enrol(self, resident: Resident) -> None:
+        """Open a model's account, which lasts as long as its process."""
+        resident.tenant = Tenant(0, partial(self._resize, resident))
+        self._budget.tenants.append(resident.tenant)
+
+    @property
+    def stalled(self) -> list[str]:
+        """The models that are well on their way to being found hung."""
+        return [each.model.name for each in self._running if each.watchdog.idle_checks >= HUNG_CHECKS // 2]
+
+    def unload_idle(self) -> None:
+        """If memory is short, the model that has been idle the longest makes way, one at a time."""
+        idle = [each for each in self._running if each.loaded and not each.users]
+        leaving = any(each.process.killed for each in self._running)
+        if idle and len(self._running) > 1 and not leaving and self._budget.short:
+            self._retire(min(idle, key=lambda each: each.used_at))
+
+    async def samples(self) -> list[Sample]:
+        """Of each running model in order, and then of the server itself."""
+        trees = [*(each.process.tree for each in self._running), self._server]
+        return await asyncio.to_thread(lambda: [tree.sample() for tree in trees])
+
+    async def _watch(self) -> None:
+        for poll in count(1):
+            await asyncio.sleep(POLL_SECONDS)
+            if poll % _POLLS_A_CHECK == 0:
+                await self._check()
+            self._share()
+            if not any(each.users or each.process.has_calls for each in self._running):
+                return
+            for resident in self._running:
+                if not resident.polling or resident.polling.done():
+                    resident.polling = asyncio.create_task(self._poll(resident))
+
+    async def _poll(self, resident: Resident) -> None:
+        with suppress(PunaError):  # the process has ended
+            resident.status = status = await resident.process.ask(GetStatus(), Status)
+            resident.tenant.used = status.cache_used
+            resident.tenant.needs = status.cache_needs
+
+    def _share(self) -> None:
+        for resident in self._running:
+            resident.tenant.busy_since = resident.busy_since
+            if not resident.users:
+                resident.tenant.needs = []
+        self._budget.rebalance()
+        self.unload_idle()
+        self._relieve_starved()
+
+    def _relieve_starved(self) -> None:
+        """A sequence may need the memory that another busy model's weights take."""
+        room = self._budget.cache_room
+        starved = [each for each in self._running if each.tenant.least > max(0, room)]
+        self._starved_polls = self._starved_polls + 1 if starved and len(self._running) > 1 else 0
+        if self._starved_polls < _STARVED_POLLS:
+            return
+        self._starved_polls = 0
+        for resident in [each for each in self._running if each not in starved]:
+            self._retire(resident)
+        if len(starved) == len(self._running):  # each waits for another to leave
+            error = ResourceError("another model needs this one's memory; try again, or raise the server's --memory")
+            max(starved, key=lambda each: each.busy_since).process.kill(error)
+
+    async def _check(self) -> None:
+        residents = list(self._running)
+        samples = await self.samples()
+        for resident, sample in zip(residents, samples):
+            resident.watchdog.check(resident.status, sample.work)
+            if resident.watchdog.hung:
+                log.warning("the process of %s hangs, and is ended", resident.model.name)
+                resident.process.kill(EngineError("the model's process ended, since it hung; send the request again"))
+        if sys.platform == "linux" and all(each.status and each.loaded for each in self._running):
+            self._measured(residents, samples)
+        for resident in residents:
+            resident.status = None
+
+    def _measured(self, residents: list[Resident], samples: list[Sample]) -> None:
+        """Plans are estimates. Other systems count freed pages and mapped files as a process's own, and mislead."""
+        *models, server = samples
+        libraries = [sample.shared for sample, each in zip(models, residents) if not each.footprint.mapped]
+        total = _SPARE_BYTES + sum(sample.private for sample in samples) + max([server.shared, *libraries])
+        excess = total - self._budget.planned - sum(each.tenant.used for each in residents)
+        self._budget.unplanned = max(0, -(-excess // _ROUNDING) * _ROUNDING)
+
+    def _resize(self, resident: Resident, size: int) -> None:
+        async def resize() -> None:
+            with suppress(PunaError):  # the process has ended, and its account with it
+                await resident.process.ask(ResizeCache(size=size), bool)
+                self._budget.resized(resident.tenant, size)
+
+        task = asyncio.create_task(resize())
+        self._resizing.add(task)
+        task.add_done_callback(self._resizing.discard)
+        self.watch()

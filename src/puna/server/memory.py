@@ -1,0 +1,219 @@
+"""The one budget that the server's processes share: models, their KV caches, and what requests bring.
+
+Each model has a fixed part. The KV caches get most of the rest, and give some back when requests need more than their
+reserve. A model's context is planned as if it were alone, so sharing changes only how long a request waits.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from puna.server import heap
+from puna.server.errors import BusyError, TooLargeError
+
+OWN_BYTES = 160 << 20  # the server's process, the prewarmed one, and the libraries that all processes share
+PATIENCE = 10  # the seconds for which a request waits for memory
+
+_REQUEST_SHARE = 10  # one part in this many is kept for requests, which is what a model's plan leaves
+_HEADROOM = 16 << 20  # that is kept free beyond what requests hold, so that the next one need not wait
+_BUSY_WEIGHT = 4  # a busy model gets this many times an idle one's part of the spare memory
+_RETRY_SECONDS = 0.25
+
+
+@dataclass(eq=False)
+class Tenant:
+    """A model's account, in bytes. `resize` starts to change its cache's limit, and `Budget.resized` ends that."""
+
+    fixed: int
+    resize: Callable[[int], None]
+    most: int = 0  # that its cache can hold
+    limit: int = 0  # that its cache may hold now; while it is being resized, the greater of the old and the new
+    target: int = 0
+    resizing: bool = False
+    used: int = 0
+    needs: list[int] = field(default_factory=list)  # of each sequence that runs or is next
+    busy_since: float = math.inf  # when its oldest request came
+
+    @property
+    def least(self) -> int:
+        """With this much, its sequences can run one after another."""
+        return max(self.needs, default=0)
+
+    @property
+    def wanted(self) -> int:
+        return min(self.most, sum(self.needs))
+
+    @property
+    def live(self) -> int:
+        """What it cannot give up without preempting a sequence."""
+        return max(self.least, min(self.used, self.wanted))
+
+
+def cache_limits(room: int, tenants: list[Tenant]) -> dict[Tenant, int]:
+    """First one sequence for each model, oldest request first, then what runs already, and then shares of the rest."""
+    limits = dict.fromkeys(tenants, 0)
+    in_turn = sorted(tenants, key=lambda tenant: tenant.busy_since)
+    for tenant in in_turn:
+        if tenant.least <= room or len(tenants) == 1:  # a model that is alone has its plan's word
+            limits[tenant] = tenant.least
+            room -= tenant.least
+    for tenant in in_turn:
+        more = max(0, min(room, tenant.live - limits[tenant]))
+        limits[tenant] += more
+        room -= more
+    weights = {tenant: _BUSY_WEIGHT if tenant.needs else 1 for tenant in tenants}
+    for tenant in sorted(tenants, key=lambda tenant: (tenant.most - limits[tenant]) / weights[tenant]):
+        weight = weights.pop(tenant)
+        more = max(0, min(tenant.most - limits[tenant], room * weight // (weight + sum(weights.values()))))
+        limits[tenant] += more
+        room -= more
+    return limits
+
+
+class Budget:
+    """`on_shortage` is called, again and again, while a request waits for memory."""
+
+    def __init__(self, total: int, on_shortage: Callable[[], None] = lambda: None) -> None:
+        self.total = total
+        self.tenants: list[Tenant] = []
+        self.leased = 0
+        self.unplanned = 0  # what the processes were measured to hold beyond all that is accounted for
+        self._on_shortage = on_shortage
+        self._waiting: dict[asyncio.Future[None], int] = {}
+        self._changed = asyncio.Event()
+
+    @property
+    def for_one_model(self) -> int:
+        return max(1, self.total - OWN_BYTES)
+
+    @property
+    def planned(self) -> int:
+        """All that is accounted for, besides the caches."""
+        return OWN_BYTES + sum(tenant.fixed for tenant in self.tenants) + self.leased
+
+    @property
+    def largest_lease(self) -> int:
+        """What a request could have beside one model. Before any is loaded, half is kept for the first."""
+        return self.for_one_model - min((tenant.fixed for tenant in self.tenants), default=self.for_one_model // 2)
+
+    @property
+    def cache_room(self) -> int:
+        """What the caches may have together. Requests that wait get nothing from running sequences."""
+        room = self.total - self.planned - self.unplanned
+        reserve = self.for_one_model // _REQUEST_SHARE - self.leased - self.unplanned
+        wanted = max(reserve, _HEADROOM + sum(self._waiting.values()))
+        return room - max(0, min(wanted, room - sum(tenant.live for tenant in self.tenants)))
+
+    @property
+    def short(self) -> bool:
+        """Whether more memory would let more sequences or requests run."""
+        wanted = sum(tenant.wanted for tenant in self.tenants) + min(self._waiting.values(), default=0)
+        return wanted > max(0, self.total - self.planned - self.unplanned)
+
+    def has_room(self, size: int) -> bool:
+        """Whether another model could have so much, with no sequence preempted."""
+        return size + _HEADROOM + sum(t.live for t in self.tenants) <= self.total - self.planned - self.unplanned
+
+    def rebalance(self) -> None:
+        """A cache grows only into memory that the others have already given up."""
+        self._grant()
+        for tenant, target in cache_limits(self.cache_room, self.tenants).items():
+            tenant.target = target
+            size = target if len(self.tenants) == 1 else min(target, tenant.limit + max(0, self._free))
+            if size != tenant.limit and not tenant.resizing:
+                tenant.resizing = True
+                tenant.limit = max(tenant.limit, size)
+                tenant.resize(size)
+        self._changed.set()
+
+    def resized(self, tenant: Tenant, size: int) -> None:
+        tenant.resizing = False
+        tenant.limit = size
+        self.rebalance()
+
+    def leave(self, tenant: Tenant) -> None:
+        self.tenants.remove(tenant)
+        self.unplanned = 0  # until it is measured again
+        self.rebalance()
+
+    async def settle(self) -> None:
+        """Wait until every cache is within its new limit."""
+        self.rebalance()
+        while any(tenant.limit > tenant.target for tenant in self.tenants):
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def take(self, size: int, while_waiting: Callable[[], None]) -> None:
+        if size <= self._free:
+            self.leased += size
+            return
+        granted = asyncio.get_running_loop().create_future()
+        self._waiting[granted] = size
+        try:
+            await self._wait(granted, while_waiting)
+        except BaseException:
+            if not self._waiting.pop(granted, None):  # it was granted in the same moment
+                self.give_back(size)
+            raise
+
+    def give_back(self, size: int) -> None:
+        self.leased -= size
+        self._grant()
+
+    async def _wait(self, granted: asyncio.Future[None], while_waiting: Callable[[], None]) -> None:
+        for _ in range(round(PATIENCE / _RETRY_SECONDS)):
+            self.rebalance()
+            self._on_shortage()
+            await asyncio.wait([granted], timeout=_RETRY_SECONDS)
+            if granted.done():
+                return
+            while_waiting()
+        raise BusyError("the server's memory is taken by other requests; try again shortly, or raise its --memory")
+
+    @property
+    def _free(self) -> int:
+        free = self.total - self.planned - self.unplanned - sum(tenant.limit for tenant in self.tenants)
+        return min(free, self.largest_lease - self.leased)
+
+    def _grant(self) -> None:
+        """The smallest go first, so that large requests cannot keep ordinary ones out."""
+        for granted, size in sorted(self._waiting.items(), key=lambda item: item[1]):
+            if size <= self._free:
+                self.leased += self._waiting.pop(granted)
+                granted.set_result(None)
+
+
+class Lease:
+    """The memory of one request, in named parts. `while_waiting` may free some."""
+
+    def __init__(self, budget: Budget, while_waiting: Callable[[], None] = lambda: None) -> None:
+        self._budget = budget
+        self._while_waiting = while_waiting
+        self._parts: dict[str, int] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(self._parts.values())
+
+    async def hold(self, part: str, size: int) -> None:
+        """Make a part so large. That fails at once if it could never fit, and otherwise waits a while."""
+        more = size - self._parts.get(part, 0)
+        if more > 0:
+            if self.size + more > (most := self._budget.largest_lease):
+                raise TooLargeError(
+                    f"the request needs {(self.size + more) >> 20} MiB of memory, but the server has {most >> 20} MiB "
+                    "for requests; send or ask for less at once, scale images down, or raise its --memory"
+                )
+            await self._budget.take(more, self._while_waiting)
+        elif more:
+            self._budget.give_back(-more)
+        self._parts[part] = size
+
+    def release(self, keep: int = 0) -> None:
+        """Give back all parts, except so many bytes of them."""
+        if (size := self.size) > keep:
+            self._parts = {"kept": keep}
+            self._budget.give_back(size - keep)
+            if size > heap.WORTH_TRIMMING:
+                heap.trim_soon()
