@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from pygments.lexer import Lexer
 from pygments.lexers import TextLexer, get_lexer_by_name
-from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, _TokenType
+from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, _TokenType, is_token_subtype
 from pygments.util import ClassNotFound
 
 from puna.server.page.markdown.nodes import Element
@@ -54,7 +54,7 @@ def _tokens(code: str, lexer: Lexer) -> list[tuple[str, str]]:
 
 
 def _class_of(kind: _TokenType) -> str:
-    return next((name for ancestor, name in _CLASSES.items() if kind in ancestor), "")
+    return next((name for ancestor, name in _CLASSES.items() if is_token_subtype(kind, ancestor)), "")
 
 
 def _lines(tokens: list[tuple[str, str]], first_line: int) -> list[Element]:

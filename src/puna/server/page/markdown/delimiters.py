@@ -11,9 +11,9 @@ _MAX_LINES = 100  # of one formula, which bounds the search for its end
 # A dollar is also money and a shell's variable, as in "$5 or $10", "Price ($)" and "$HOME/$USER".
 DOLLARS = r"""
     (?<![\w$\\]) \$ (
-        (?![\s)\],;:/]) (?:\\.|[^$\\`])+? (?<![\s(\[]) (?: (?<![-+=/:;,.>"']) | (?=\$(?![A-Za-z{(])) )
-        | (?<!\d\ \$) \ (?![\s|]) (?:\\.|[^$\\`\n])+? \ (?=\$(?![A-Za-z{(]))
-    ) \$ (?![\d$_])
+        (?![\s)\],;:/]) (?:\\.|[^$\\`])+? (?<![\s(\[]) (?: (?<=[\w})\]|]) | (?!\$[A-Za-z]) )
+        | (?<!\d\ \$) \ (?![\s|]) (?:\\.|[^$\\`\n])+? \ (?!\$[A-Za-z])
+    ) \$ (?![\d$_{(])
 """
 PARENTHESES = r"\\\((.+?)\\\)"
 _ENVIRONMENT = r"\{(?:equation|align|gather|multline)\*?\}"
@@ -25,6 +25,7 @@ _INLINE_RULES = [
     ("math_display", r"\begin{", r"\end{", rf"(\\begin({_ENVIRONMENT})(?:(?!\\begin{_ENVIRONMENT}).)+?\\end\2)"),
 ]
 _MARK = re.compile(rf"`[^`]*`|\\\\|\\\$|\$\$+|\\[\[\]()]|\\(?:begin|end){_ENVIRONMENT}")
+_BETWEEN_DOLLARS = re.compile(DOLLARS, re.ASCII | re.VERBOSE)
 _CLOSERS = {"$$": "$$", r"\[": r"\]", r"\(": r"\)"}
 
 
@@ -61,7 +62,7 @@ def _last_line(state: StateBlock, first: int, end: int) -> int | None:
     opening = _line(state, first)
     closer = _awaited(opening, None)
     if closer is None:
-        return None
+        return _last_line_between_dollars(state, first, end) if "$" in opening else None
     begins_line = opening.startswith(("$$", "\\"))
     for number in range(first + 1, min(end, first + _MAX_LINES)):
         line = _line(state, number)
@@ -74,6 +75,19 @@ def _last_line(state: StateBlock, first: int, end: int) -> int | None:
     unfinished = end == state.lineMax and end - first < _MAX_LINES
     is_sure = opening.rstrip() in _CLOSERS or not any(map(state.isEmpty, range(first, end)))
     return end - 1 if unfinished and is_sure else None
+
+
+def _last_line_between_dollars(state: StateBlock, first: int, end: int) -> int | None:
+    """A single dollar is too common to count as an opening until its formula is seen to close."""
+    text = _line(state, first)
+    for number in range(first + 1, min(end, first + _MAX_LINES)):
+        line = _line(state, number)
+        if not line or state.sCount[number] < state.blkIndent:
+            break
+        text += "\n" + line
+        if "$" in line:
+            return number if any("\n" in match[0] for match in _BETWEEN_DOLLARS.finditer(text)) else None
+    return None
 
 
 def _awaited(line: str, closer: str | None) -> str | None:

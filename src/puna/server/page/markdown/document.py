@@ -9,8 +9,8 @@ from mdit_py_plugins.gfm_autolink import gfm_autolink_plugin
 
 from puna.server.page.markdown.code import code_block
 from puna.server.page.markdown.delimiters import math_plugin, source_of
-from puna.server.page.markdown.emphasis import emphasis_plugin
 from puna.server.page.markdown.formulas import typeset
+from puna.server.page.markdown.literals import literals_plugin
 from puna.server.page.markdown.nodes import Element, Node, verbatim
 from puna.server.page.markdown.tables import tables_plugin
 
@@ -28,7 +28,7 @@ class _Parser(MarkdownIt):
 @cache
 def _parser() -> MarkdownIt:
     parser = _Parser("js-default", {"tasklists": True, "inline_definitions": True})
-    return parser.use(emphasis_plugin).use(math_plugin).use(tables_plugin).use(gfm_autolink_plugin)
+    return parser.use(literals_plugin).use(math_plugin).use(tables_plugin).use(gfm_autolink_plugin)
 
 
 def parse(text: str, plain: bool = False) -> Element:
@@ -54,7 +54,7 @@ class _Builder:
             if token.nesting == 1:
                 parents.append(self._open(parents[-1], token))
             elif token.nesting == -1:
-                parents.pop()
+                _close(parents.pop())
             elif token.type == "inline":
                 self.fill(parents[-1], token.children or [], depth + len(parents))
             elif node := self._leaf(token):
@@ -118,7 +118,7 @@ def _lines_of(token: Token) -> range | None:
 
 
 def _attributes(token: Token) -> dict[str, str]:
-    attributes = {name: str(token.attrs[name]) for name in ("href", "title", "start") if name in token.attrs}
+    attributes = {name: str(value) for name, value in token.attrs.items() if name in ("href", "title", "start")}
     if token.tag == "a":
         attributes |= _LINK
     if "style" in token.attrs:  # a column's alignment; the page's policy forbids inline styles
@@ -128,6 +128,12 @@ def _attributes(token: Token) -> dict[str, str]:
     if "checked" in token.meta:
         attributes["data-done"] = "true" if token.meta["checked"] else "false"
     return attributes
+
+
+def _close(element: Element) -> None:
+    """A link without text could not be seen."""
+    if "href" in element.attributes and not element.children:
+        element.children.append(element.attributes["href"])
 
 
 def _append(parent: Element, node: Node) -> None:

@@ -49,6 +49,7 @@ def typeset(latex: str, source: str, display: bool) -> Element:
 
 def _prepared(latex: str, display: bool) -> str:
     latex = re.sub(r"(?<!\\)%", r"\\%", latex)  # a model means per cent, where LaTeX would drop the rest of the line
+    latex = re.sub(r"\\\\\[[-\d. ]+[a-z]{2}\]", r"\\\\", latex)  # the extra space after a row would be printed
     if display and r"\\" in latex and r"\begin" not in latex and r"\substack" not in latex:
         environment = "aligned" if "&" in latex else "gathered"
         latex = rf"\begin{{{environment}}}{latex}\end{{{environment}}}"

@@ -1,4 +1,4 @@
-"""Emphasis, narrower than CommonMark's, which would take the stars of 2*3*4 and the underscores of __init__.py."""
+"""Keeps characters that CommonMark takes for markup: in 2*3*4, in __init__.py and in C:\\Users\\.cache."""
 
 import re
 from unicodedata import east_asian_width
@@ -15,23 +15,42 @@ _LITERAL = re.compile(
     """,
     re.VERBOSE,
 )
+_WINDOWS_PATH = re.compile(
+    r"(?: (?<=\b[A-Za-z]:)\\(?![(\[]) | (?<!\S)\\\\(?=[\w.-]+\\) ) (?:[\w.\\~-] | \*(?=\.))*", re.VERBOSE
+)
+_ENDS_OF_LABELS = set(":：。，！？）」”")
 
 
-def emphasis_plugin(md: MarkdownIt) -> None:
+def literals_plugin(md: MarkdownIt) -> None:
+    md.inline.ruler.before("escape", "path", _path)
     md.inline.ruler.at("emphasis", _emphasis)
+
+
+def _take_literal(state: StateInline, pattern: re.Pattern[str]) -> bool:
+    if literal := pattern.match(state.src, state.pos, state.posMax):
+        state.pending += literal[0]
+        state.pos = literal.end()
+    return bool(literal)
+
+
+def _path(state: StateInline, silent: bool) -> bool:
+    return not silent and _take_literal(state, _WINDOWS_PATH)
 
 
 def _emphasis(state: StateInline, silent: bool) -> bool:
     start = state.pos
     if silent or state.src[start] not in "*_":
         return False
-    if literal := _LITERAL.match(state.src, start, state.posMax):
-        state.pending += literal[0]
-        state.pos = literal.end()
+    if _take_literal(state, _LITERAL):
         return True
     emphasis.tokenize(state, silent)
-    if start and _ends_operand(state.src[start - 1]):
-        _treat_as_operator(state, state.pos - start)
+    run = state.src[start : state.pos]
+    before = state.src[start - 1] if start else " "
+    if _ends_operand(before) or (run == "*" and before in ".!"):
+        _treat_as_operator(state, len(run))
+    elif run == "**" and before in _ENDS_OF_LABELS:  # CommonMark leaves **Note:**text open
+        for delimiter in state.delimiters[-2:]:
+            delimiter.close = True
     return True
 
 
