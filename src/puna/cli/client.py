@@ -147,6 +147,17 @@ def server_address() -> tuple[SplitResult, str, int]:
     return url, url.hostname or "127.0.0.1", port
 
 
+def server_url() -> str:
+    url, host, port = server_address()
+    host = _ANY_ADDRESS.get(host, host)
+    return f"{url.scheme or 'http'}://{f'[{host}]' if ':' in host else host}:{port}{url.path.rstrip('/')}"
+
+
+def api_key() -> str:
+    """The key for using models, which may not manage them."""
+    return _checked_key(os.environ.get("PUNA_API_KEY", ""))
+
+
 def _ask(method: str, path: str, answer: type[T], body: Body = None) -> T:
     with _open(method, path, body) as response:
         return msgspec.json.decode(response.read(_MAX_ANSWER), type=answer)
@@ -192,11 +203,15 @@ def _open(method: str, path: str, body: Body) -> Iterator[http.client.HTTPRespon
 
 
 def _authorization() -> dict[str, bytes]:
-    """The key is checked here, since http.client would quote it in its error."""
-    key = (os.environ.get("PUNA_ADMIN_KEY") or os.environ.get("PUNA_API_KEY", "")).strip()
-    if not key.isprintable():
-        raise RequestError("the key in PUNA_ADMIN_KEY or PUNA_API_KEY has a control character; remove it")
+    key = _checked_key(os.environ.get("PUNA_ADMIN_KEY", "")) or api_key()
     return {"Authorization": f"Bearer {key}".encode()} if key else {}
+
+
+def _checked_key(key: str) -> str:
+    """The key is checked here, since an HTTP library would quote it in its error."""
+    if not key.strip().isprintable():
+        raise RequestError("the key in PUNA_ADMIN_KEY or PUNA_API_KEY has a control character; remove it")
+    return key.strip()
 
 
 def _refusal(response: http.client.HTTPResponse, place: str) -> PunaError:

@@ -1,6 +1,7 @@
 """Anthropic's messages."""
 
 from functools import cached_property
+from itertools import takewhile
 from typing import Literal
 
 import msgspec
@@ -83,7 +84,7 @@ class Conversation(Fields, dict=True):
         """Reading the messages loads the deferred tools that they refer to, so they come before the options."""
         toolbox = self.toolbox
         messages = [{"role": "system", "content": text}] if (text := self._system_prompt()) else []
-        messages += [each for message in self.messages for each in message.plain(toolbox)]
+        messages += [each for message in _instructions_first(self.messages) for each in message.plain(toolbox)]
         options = toolbox.options(self.tool_choice.plain(), not self.tool_choice.disable_parallel_tool_use)
         options |= chats.reasoning_options(self.output_config.effort) | stated(
             reasoning={"enabled": True, "disabled": False}.get(self.thinking.type),
@@ -95,6 +96,15 @@ class Conversation(Fields, dict=True):
         texts = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
         kept = [text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in texts]
         return "\n".join(filter(None, kept))
+
+
+def _instructions_first(messages: list[Message]) -> list[Message]:
+    """Move the system messages of the first turn ahead of the user's words.
+
+    Claude Code sends a fifth of its prompt after them, where no other conversation could reuse it.
+    """
+    opening = list(takewhile(lambda message: message.role != "assistant", messages))
+    return sorted(opening, key=lambda message: message.role != "system") + messages[len(opening) :]
 
 
 class Request(Conversation):

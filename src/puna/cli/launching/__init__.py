@@ -1,0 +1,1 @@
+"""`puna launch`: running a coding agent against a model."""
