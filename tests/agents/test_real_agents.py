@@ -57,7 +57,9 @@ def launch(tmp_path, home):
         inherited = {name: os.environ[name] for name in ("PYTHONPATH", "PUNA_DEVICE") if name in os.environ}
         environment = {"PATH": PROGRAMS, "HOME": str(user), "PUNA_HOME": str(home), **inherited, **more}
         command = [*COMMAND, "launch", agent, "--model", model, "--", *arguments]
-        done = subprocess.run(command, cwd=project, env=environment, input="", capture_output=True, text=True, timeout=300)
+        done = subprocess.run(
+            command, cwd=project, env=environment, input="", capture_output=True, text=True, timeout=300
+        )
         print(done.stdout, done.stderr)
         return done
 
@@ -82,6 +84,29 @@ def test_a_turn_with_a_call_and_a_second_conversation_from_the_cache(launch, tmp
         print("prompt tokens that were not cached:", read)
         assert statuses(running) == {"200"}
         assert read[1] < 0.1 * read[0]
+
+
+@pytest.mark.parametrize(("agent", "words"), [("claude", "Prompt is too long"), ("codex", "ran out of room")])
+def test_overflow_is_recognized(launch, tmp_path, agent, words):
+    done = launch(agent, scripted(tmp_path, *TURNS[agent][1:], context=8000), *TURNS[agent][0], "Hello.")
+    assert done.returncode != 0 and words in done.stdout + done.stderr
+
+
+def test_claude_code_loads_a_deferred_tool_and_keeps_its_prefix(launch, tmp_path):
+    model = scripted(tmp_path, "ToolSearch", {"query": "select:WebFetch", "max_results": 1})
+    done = launch("claude", model, "-p", "Hello.", "--output-format", "stream-json", "--verbose")
+    usage = json.loads(done.stdout.splitlines()[-1])["usage"]
+    assert done.returncode == 0 and '"tool_name":"WebFetch"' in done.stdout
+    assert usage["cache_read_input_tokens"] > 0.9 * usage["input_tokens"]
+
+
+def test_codex_runs_a_custom_tool(launch, tmp_path):
+    """It offers that tool only to the models that it knows by name."""
+    program = 'const r = await tools.exec_command({cmd: "cat note.txt"});\ntext(r.output);'
+    with serving(scripted(tmp_path, "exec", {"input": program}), "--alias", "gpt-6.3-astra") as running:
+        assert (
+            "The note was read." in launch("codex", "gpt-6.3-astra", "exec", "Hello.", OLLAMA_HOST=running.url).stdout
+        )
 
 
 def test_claude_codes_own_settings_do_not_lead_elsewhere(launch, tmp_path):
