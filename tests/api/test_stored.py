@@ -49,6 +49,16 @@ def test_the_caller_wins_and_the_draft_is_planned_for(stored):
     assert puna.fit("custom").weights == 2 * puna.fit(stored.path).weights
 
 
+@pytest.mark.parametrize(("listing", "with_tools"), [("", "Own"), ("{{ range .Tools }}{{ . }}{{ end }}", "Go")])
+def test_a_go_template_without_tools_gives_way_to_the_files_own_for_them(tmp_path, listing, with_tools):
+    own = "Own {{ tools | tojson }}{% for message in messages %}{{ message | tojson }}{% endfor %}"
+    puna.edit(tiny("llama").gguf, tmp_path / "m.gguf", set={"tokenizer.chat_template": own})
+    source = Source(path=tmp_path / "m.gguf", template="Go " + listing + "{{ range .Messages }}{{ .Content }}{{ end }}")
+    with puna.load(source, device="reference") as model:
+        assert model.apply_template("Hi").startswith("Go")
+        assert model.apply_template("Hi", tools=[{"name": "lamp"}]).startswith(with_tools)
+
+
 def test_a_renderer_of_a_later_ollama_is_named(caplog):
     source = template(Source(path=Path("m.gguf"), renderer="qwen9", requires="9.0.0"), Metadata({}))
     assert "'qwen9', so chatting needs a chat_template" in caplog.text

@@ -5,8 +5,10 @@ import pytest
 import torch
 import transformers
 from support import relative_error
+from support.edits import loaded_with
 
 import puna
+from puna import store
 
 pytestmark = pytest.mark.real
 
@@ -33,6 +35,12 @@ def test_minilm_embeddings():
     sums = (output.last_hidden_state * batch.attention_mask[..., None]).sum(1).numpy()
     with puna.load(name) as model:
         assert relative_error(model.embed(ANSWERS), sums / np.linalg.norm(sums, axis=1, keepdims=True)) < 1e-3
+
+
+def test_minilm_keeps_its_limit_in_a_file_that_has_lost_it_and_its_name():
+    path = store.resolve("sentence-transformers/all-MiniLM-L6-v2").path
+    with loaded_with(path, {"bert.max_seq_length": None, "general.name": "mine"}) as model:
+        assert model.context == 256
 
 
 def test_minilm_reranker():

@@ -1,3 +1,4 @@
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ from huggingface_hub import constants
 from support.stores import files_of, put_in_cache, shards, weights
 from support.tiny import tiny
 
+import puna
 from puna import store
 from puna.errors import ModelFileError, ModelNotFoundError, PunaError, RequestError
 from puna.gguf import read
@@ -41,6 +43,37 @@ def test_a_gguf_repository(hub, home):
     for model in store.models():
         store.delete(model.name)
     assert not any(files_of(home).values())
+
+
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize(
+    ("file", "own", "expected"),
+    [
+        ("chat_template.jinja", "", "Beside Hi"),
+        ("tokenizer_config.json", "", "Beside Hi"),
+        ("chat_template.jinja", "Own", "Own"),
+    ],
+)
+def test_a_file_without_a_template_gets_its_repositorys(hub, tmp_path, cached, file, own, expected):
+    key = "tokenizer.chat_template"
+    puna.edit(tiny("llama").gguf, tmp_path / "m.gguf", **({"set": {key: own}} if own else {"remove": [key]}))
+    source = "Beside {{ messages[-1].content | trim }}"
+    beside = json.dumps({"chat_template": source}) if file.endswith(".json") else source
+    files = {"Q8_0/m-Q8_0.gguf": (tmp_path / "m.gguf").read_bytes(), file: beside.encode()}
+    if cached:
+        put_in_cache(tmp_path / "hf", "owner/gguf", files)
+    else:
+        hub.repositories["owner/gguf"] = files
+    model = store.resolve("owner/gguf:Q8_0")
+    store.create_from_modelfile("again", store.show(model).modelfile, tmp_path)
+    for name in (model.name, "again"):
+        with puna.load(name, device="reference") as loaded:
+            assert loaded.apply_template("Hi") == expected
+
+
+def test_a_damaged_template_beside_a_file_is_left_out(hub, caplog):
+    hub.repositories["owner/gguf"] = FILES | {"tokenizer_config.json": b"{"}
+    assert store.pull("owner/gguf").template == "" and "template is left out" in caplog.text
 
 
 def test_a_download_is_resumed_and_checked(hub):

@@ -154,7 +154,7 @@ def load(
     prepared = _prepare(source, progress=progress, **settings)
     defaults = stored.defaults(source, prepared.file.metadata)
     mixer = Mixer(settings["adapters"], prepared.adapters)
-    sentences = stored.sentences(source, prepared.models[0], context)
+    sentences = stored.sentences(source, prepared.file, prepared.models[0], context)
     with _prompts(source, prepared, template) as prompts:
         scheduler = load_scheduler(prepared)
     engine = start(prepared, scheduler, prompts.tokenizer)
@@ -183,7 +183,7 @@ def _on_cluster(source: Source, settings: dict[str, Any], spread: dict[str, Any]
     with _prompts(source, prepared, chat_template) as prompts:
         defaults = stored.defaults(source, prepared.file.metadata)
         mixer = Mixer(settings["adapters"], prepared.adapters)
-        sentences = stored.sentences(source, prepared.models[0], settings["context"])
+        sentences = stored.sentences(source, prepared.file, prepared.models[0], settings["context"])
     return Model(starting(), prompts, prepared.plan, defaults, mixer, prepared.paths, sentences)
 
 

@@ -41,10 +41,12 @@ class Prompts:
     ) -> None:
         config = model.config
         self.tokenizer, self.context, self.task, self.pooling = tokenizer, context, model.task, model.pooling
-        own = config.metadata.text("tokenizer.chat_template", None)
-        self._source = chat_template or own
-        # Command R and Hermes have a second template for requests with tools.
-        self._tool_source = config.metadata.text("tokenizer.chat_template.tool_use", "") if self._source == own else ""
+        self._source = chat_template or config.metadata.text("tokenizer.chat_template", None)
+        self._tool_source = ""
+        if self._source:
+            from puna.chat.renderers import tool_template
+
+            self._tool_source = tool_template(self._source, config.metadata)
         self._opening, self.diffusion, self.kv_type = opening, model.diffusion, model.layout.kv_type
         self._formats: dict[str, ChatFormat] = {}  # by source
         stated = config.metadata.text("tokenizer.chat_template.rerank", None) if self.task is Task.RERANK else None

@@ -6,8 +6,8 @@ from typing import Any
 
 from puna.engine.options import Options, checked, stated_defaults
 from puna.errors import ModelFileError, RequestError
-from puna.gguf import Metadata
-from puna.models.sentence_settings import SentenceSettings
+from puna.gguf import Metadata, ModelFile
+from puna.models.sentence_settings import SentenceSettings, published_length
 from puna.models.trace import Traced
 from puna.nn import Config, Task
 from puna.store import Source, parameters
@@ -28,11 +28,12 @@ def settings(source: Source, metadata: Metadata, given: dict[str, Any]) -> dict[
     return given | {name: value for name, value in stated.items() if given.get(name) in (None, "auto")} | speculation
 
 
-def sentences(source: Source, model: Traced, context: int | None) -> SentenceSettings:
+def sentences(source: Source, file: ModelFile, model: Traced, context: int | None) -> SentenceSettings:
     """How texts to embed or rank are prepared. A `context` that was asked for takes the place of the length limit."""
     if model.task is Task.GENERATE:
         return SentenceSettings()
     found = SentenceSettings.from_config(model.config)
+    found = replace(found, max_seq_length=found.max_seq_length or published_length(file))
     stated = parameters.typed("num_ctx", source.parameters.get("num_ctx") or 0)
     if context is None and 0 < stated <= model.config.context:  # one that the model cannot hold was not chosen for it
         context = stated

@@ -9,6 +9,8 @@ from puna import gotemplate
 from puna.errors import UnsupportedError
 from puna.gguf import Metadata
 
+JINJA_MARK = "{# Jinja template #}"  # how a stored template begins if it is not in Go's language
+
 _PASSED_THROUGH = "{{ .Prompt }}"  # what Ollama writes for a model that has no template
 _COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
 _BETWEEN_TAGS = re.compile(r"(?<=[%}]\})\s+(?=\{[{%])")
@@ -99,12 +101,27 @@ def stored_template(template: str, renderer: str, parser: str, metadata: Metadat
     stand_in = RENDERERS.get(_stand_in_name(renderer, parser, metadata))
     if not template or template.strip() == _PASSED_THROUGH:
         return own or (stand_in.template() if stand_in else "")
+    if template.startswith(JINJA_MARK):
+        return template.removeprefix(JINJA_MARK)
     if renderer and (own or renderer in RENDERERS):
         return stored_template("", renderer, parser, metadata)
     # Replies are read as the template shows them, and one that leaves reasoning to its parser may not show any.
     # Nor do those that Ollama gave the first reasoning models, such as QwQ.
     reasons = "</think>" in own or (stand_in and "<think>" in stand_in.template())
     return gotemplate.MARK + template + ("{{/* <think></think> */}}" if reasons else "")
+
+
+def tool_template(source: str, metadata: Metadata) -> str:
+    """The template for requests with tools, if it is not `source`.
+
+    Command R and Hermes have a second one for those. A Go template that lists no tools gives way to the file's own,
+    as in Ollama, since that has the syntax that the model was trained on.
+    """
+    own = metadata.text("tokenizer.chat_template", "")
+    second = metadata.text("tokenizer.chat_template.tool_use", "")
+    if source.startswith(gotemplate.MARK) and ".Tools" not in source:
+        return second or (own if re.search(r"\btools\b", own) else "")
+    return second if source == own else ""
 
 
 def _stand_in_name(renderer: str, parser: str, metadata: Metadata) -> str:

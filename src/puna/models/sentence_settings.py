@@ -1,5 +1,6 @@
 """How sentence-transformers prepares a text for a model: its length limit, its prompts and its letter case."""
 
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from puna.errors import ModelFileError
+from puna.gguf import ModelFile, fetch
 from puna.models.settings import Settings
 from puna.nn import Config
 
@@ -17,10 +19,11 @@ _NO_LIMIT = 2**31 - 1  # transformers writes 1e30 for it
 _Length = Annotated[float, msgspec.Meta(ge=1)]
 
 # GGUF files from other converters lose the limit. These popular models have one far below their 512 positions.
+# Each is known by its name, or by how the SHA-256 of its first norm begins, which every converter leaves in F32.
 _PUBLISHED_LENGTHS = {
-    "all-minilm-l6-v2": 256,
-    "all-minilm-l12-v2": 128,
-    "paraphrase-multilingual-minilm-l12-v2": 128,
+    ("all-minilm-l6-v2", "75076e095d717aab"): 256,
+    ("all-minilm-l12-v2", "1f1c7b681db33d62"): 128,
+    ("paraphrase-multilingual-minilm-l12-v2", "c3d41a6623ebb1f1"): 128,
 }
 
 
@@ -66,9 +69,8 @@ class SentenceSettings:
         prompts = metadata.texts(config.key("prompts"), [])
         if len(names) != len(prompts):
             raise ModelFileError(f"the model has {len(prompts)} prompts, but {len(names)} names for them")
-        published = _PUBLISHED_LENGTHS.get(metadata.text("general.name", "").lower().replace(" ", "-"))
         return cls(
-            max_seq_length=metadata.integer(config.key("max_seq_length"), published, low=1),
+            max_seq_length=metadata.integer(config.key("max_seq_length"), None, low=1),
             do_lower_case=config.flag("do_lower_case", False),
             prompts=dict(zip(names, prompts)),
             default_prompt_name=metadata.text(config.key("default_prompt_name"), None),
@@ -86,6 +88,14 @@ class SentenceSettings:
             "default_prompt_name": self.default_prompt_name,
         }
         return {key: value for key, value in stated.items() if value is not None}
+
+
+def published_length(file: ModelFile) -> int | None:
+    """The limit of a model that is known to have one, whatever its file says."""
+    signs = {file.metadata.text("general.name", "").lower().replace(" ", "-")}
+    if norm := file.tensors.get("token_embd_norm.weight"):
+        signs.add(hashlib.sha256(fetch(norm.data).data).hexdigest()[:16])
+    return next((length for known, length in _PUBLISHED_LENGTHS.items() if signs.intersection(known)), None)
 
 
 def _first(folder: Path, *patterns: str) -> Settings:

@@ -2,11 +2,12 @@
 
 import hashlib
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from puna.errors import RequestError
-from puna.store import names, shelf, tags
+from puna.store import names, repository_template, shelf, tags
 from puna.store.blobs import disk
 from puna.store.model import StoredModel
 from puna.store.names import Name
@@ -56,7 +57,13 @@ def find(name: Name, offline: bool = False) -> StoredModel | None:
             chosen = tags.choose(list(models), name.tag)
         else:
             chosen = tags.default(list(models)) if offline else tags.choose(list(models), tags.DEFAULTS[0])
-        return model_of(str(name), *models[chosen[0]]) if len(chosen) == 1 else None
+        if len(chosen) != 1:
+            return None
+        model = model_of(str(name), *models[chosen[0]])
+        snapshot = model.path.parents[chosen[0].count("/")]
+        if repository_template.needed_files(model.path, files(snapshot)):
+            return replace(model, template=repository_template.read(snapshot))
+        return model
 
 
 def _models(repository: Path | None) -> dict[str, tuple[list[Path], list[Path]]]:

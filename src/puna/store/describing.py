@@ -13,7 +13,7 @@ from puna.store import modelfile, parameters, weights
 from puna.store.model import Description, StoredModel, Summary
 
 _LONGEST_SHORT_LIST = 1024
-_THINKING = r"\.Thinking\b|<think>|enable_thinking|reasoning_effort"
+_THINKING = r"\.Thinking\b|<(\w+:)?think(ing)?>|\[THINK\]|enable_thinking|reasoning_effort"
 _MAX_SUMMARIES = 1024
 
 # By the model's digest. Clients list models often, and reading each one's header takes tens of milliseconds.

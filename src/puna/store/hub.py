@@ -15,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from puna.errors import ModelFileError, ModelNotFoundError
 from puna.models.settings import Settings
-from puna.store import blobs, cache, download, making, manifest, names, shelf, tags, transfer, xet
+from puna.store import blobs, cache, download, making, manifest, names, repository_template, shelf, tags, transfer, xet
 from puna.store.blobs import Part
 from puna.store.manifest import Layer
 from puna.store.model import Directives, StoredModel
@@ -74,7 +74,16 @@ class _Repository:
         for part in parts:
             part.stored()
             self._report(download.pulling(part.layer, part.layer.size))
-        return making.assemble(self._name, parts, Directives(), self._report)
+        directives = Directives(template=self._template(parts[: len(shards)]))
+        return making.assemble(self._name, parts, directives, self._report)
+
+    def _template(self, shards: list[Part]) -> str:
+        weights = shelf.gathered([shard.layer for shard in shards], blobs.root())
+        if not (files := repository_template.needed_files(weights, self._files)):
+            return ""
+        with blobs.scratch() as scratch:
+            self._gather(files, scratch)
+            return repository_template.read(scratch)
 
     def _gguf_shards(self) -> list[str]:
         """Those of the model that the tag picks, or nothing if the checkpoint is to be converted."""

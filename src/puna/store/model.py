@@ -24,7 +24,7 @@ class Details:
 class Directives:
     """What a Modelfile says besides its files. Empty means not stated."""
 
-    template: str = ""  # in Go's template language
+    template: str = ""  # in Go's template language, unless it is marked as Jinja
     system: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)  # under Ollama's names, such as num_ctx
     messages: list[dict[str, Any]] = field(default_factory=list)

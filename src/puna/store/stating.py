@@ -16,7 +16,7 @@ from puna.store.parameters import checked_parameters
 
 def checked(directives: Directives) -> Directives:
     """What a user states, refused before any file is copied."""
-    from puna.chat.renderers import check_parser, check_renderer
+    from puna.chat.renderers import JINJA_MARK, check_parser, check_renderer
 
     if directives.requires and not re.fullmatch(r"v?\d+\.\d+\.\d+[\w.+-]*", directives.requires):
         raise RequestError(f"REQUIRES must be a version such as 0.14.0, not {directives.requires[:40]!r}")
@@ -26,7 +26,8 @@ def checked(directives: Directives) -> Directives:
         if message.get("images"):
             raise RequestError("a model's own messages cannot hold images; send those with each request")
     try:
-        gotemplate.parse(directives.template)
+        if not directives.template.startswith(JINJA_MARK):
+            gotemplate.parse(directives.template)
     except gotemplate.TemplateError as error:
         raise RequestError(f"the TEMPLATE {error}") from error
     check_renderer(directives.renderer)

@@ -52,7 +52,7 @@ def describe_vocabulary(config: Settings, generation: Settings, size: int, kind:
         keys = tokenizer.describe() | _special_tokens(tokenizer, options, config, generation)
         if kind:
             keys |= {"model": kind, "pre": kind, "merges": tokenizer.merge_texts()}
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(options)
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | chat_templates(options)
 
 
 def _read_tokenizer(folder: Path, options: Settings) -> Settings:
@@ -206,7 +206,7 @@ def _special_tokens(tokenizer: _Tokenizer, options: Settings, config: Settings, 
     return keys
 
 
-def _chat_templates(options: Settings) -> dict[str, Any]:
+def chat_templates(options: Settings) -> dict[str, Any]:
     folder = options.path.parent
     source = options if "chat_template" in options else Settings.read(folder / "chat_template.json", optional=True)
     stated = source.get("chat_template", str | list[_NamedTemplate], [])
