@@ -6,6 +6,10 @@ import pytest
 from support.stepping import Stepper, assert_no_leak, bits, ids
 from support.tiny import long
 
+import puna
+from puna.cluster import routing
+from puna.engine.messages import Generate, Text
+from puna.engine.options import Options
 from puna.state.store import SHARED_BLOCK
 
 
@@ -82,3 +86,32 @@ def test_salts_keep_a_draft_models_caches_apart():
     engine.generate(ids(100), salt="a")
     engine.generate(ids(100), salt="b")
     assert len(engine.scheduler._speculator._drafter._runner.store.tree.values) == 2
+
+
+def test_the_salt_in_python(tmp_path):
+    prompt = ids(100)
+    with puna.load(long("llama").gguf, threads=1) as model:
+
+        def found(**options):
+            return model.generate(prompt, max_tokens=1, **options).usage.cached_tokens
+
+        model.save_state(tmp_path / "state", prompt, cache_salt="a")
+        model.load_state(tmp_path / "state", cache_salt="b")
+        model.predict(prompt, start=99, cache=True, cache_salt="c")
+        assert [found(cache_salt=salt) for salt in ("a", "b", "c", "d", None, "")] == [99, 99, 99, 0, 0, 99]
+        replies = [model.chat("Hello there", max_tokens=1, cache_salt=salt) for salt in "xyx"]
+        assert [reply.usage.cached_tokens > 0 for reply in replies] == [False, False, True]
+        with pytest.raises(puna.RequestError, match="cache_salt"):
+            found(cache_salt=7)
+
+
+def test_routing_tells_neither_another_salts_prompt_nor_a_single_token():
+    def key(prompt, salt):
+        options = Options()
+        return routing.key_of(Generate(Text(prompt), options, True, tables=None, cache_salt=salt))
+
+    replica = routing.Destination()
+    replica.remember(key(ids(100), "a"))
+    assert replica.held(key(ids(100), "b")) == 0
+    held = [replica.held(key([*ids(100)[:length], 200], "a")) for length in (31, 32, 33, 47, 48)]
+    assert [count - held[1] for count in held] == [-16, 0, 0, 0, 16]

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections import Counter
 from contextlib import ExitStack
 from hashlib import sha256
 from pathlib import Path
@@ -13,11 +14,16 @@ from support.serving import eventually, gone, serving
 from support.variants import LONG
 
 import puna
-from puna import store
+from puna import quota, store
+from puna.engine.engine import Engine
+from puna.engine.messages import Rows
 from puna.errors import PunaError
+from puna.graph.step import MAX_RUNS
 from puna.server.engines import supervisor
-from puna.server.engines.messages import Detokenize
+from puna.server.engines.messages import Detokenize, Generate, Load
 from puna.server.engines.pool import Pool, Wishes
+from puna.server.engines.quotas import CallQuota
+from puna.server.engines.service import Service
 from puna.server.memory import OWN_BYTES
 
 MIB = 1 << 20
@@ -120,6 +126,36 @@ def test_a_long_history_loses_the_same_turns_as_a_short_one(server, model):
     short, long = (chat(server, model, system + old + recent).json() for old in ([], distant))
     assert long["dropped_messages"] == short["dropped_messages"] + len(distant)
     assert (long["message"], long["prompt_eval_count"]) == (short["message"], short["prompt_eval_count"])
+
+
+def test_the_prompts_of_a_call_are_one_request_and_their_logits_come_a_few_at_a_time(model, monkeypatch):
+    tickets, rows, events = [], [], []
+    submit = Engine.submit
+
+    def watched(engine, request, emit):
+        def note(event):
+            rows.extend([len(event.values)] if isinstance(event, Rows) else [])
+            emit(event)
+
+        tickets.append(submit(engine, request, note))
+        return tickets[-1]
+
+    async def run():
+        quota.current.set(own := CallQuota(lambda size: None, 0, Generate, False))
+        own.grant(1000 * MIB)
+        service = Service()
+        await service.answer(Load(model=store.as_stored(model), settings={"threads": 1}), lambda footprint: None)
+        for _ in range(2):
+            call = Generate(prompts=[[9] * 300] * 3, options={"max_tokens": 1, "logprobs": 1}, score_prompt=True)
+            await service.answer(call, events.append)
+        service._model.close()
+
+    monkeypatch.setattr(Engine, "submit", watched)
+    asyncio.run(run())
+    assert list(Counter(ticket.group for ticket in tickets).values()) == [6, 6]
+    assert (max(rows), sum(rows)) == (MAX_RUNS, 6 * 300)
+    assert sum(ticket.rows_taken for ticket in tickets) == len(rows)
+    assert [len(event.start.logprobs) for event in events] == [300] * 6
 
 
 def test_a_stopped_process_is_ended_and_another_started(model, monkeypatch):

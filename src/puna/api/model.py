@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
@@ -18,7 +19,7 @@ from puna.api.adapters import Adapter, Choice, Mixer
 from puna.api.encoding import Encoder, InputOptions, Inputs, Item
 from puna.api.prompts import Input, Messages, Prompts
 from puna.api.replies import Reply, async_events, events, gather, scored
-from puna.api.requests import Writing, answer, completion, rendered
+from puna.api.requests import Writing, answer, checked_salt, completion, rendered
 from puna.api.truncation import reported, without_end
 from puna.engine.budget import Plan
 from puna.engine.engine import Answering, Engine, refuse_closed
@@ -38,6 +39,7 @@ from puna.engine.messages import (
 )
 from puna.engine.options import checked, parse_options
 from puna.errors import RequestError
+from puna.graph.step import MAX_RUNS
 from puna.graph.value import Value
 from puna.models.sentence_settings import SentenceSettings
 from puna.models.sketch import Sketch
@@ -49,6 +51,8 @@ Pieces = Generator[Piece, None, None]
 AsyncPieces = AsyncGenerator[Piece, None]
 Floats = NDArray[np.float32]
 Pooling = Literal["mean", "cls", "last"]
+
+_groups = count()
 
 
 class Model:
@@ -69,6 +73,7 @@ class Model:
     ) -> None:
         self._mixer, self._blend = mixer, mixer.blend()
         self._original: Model | None = None  # of a view, which keeps it open
+        self._group: int | None = None
         self.paths, self.architecture = paths, prompts.architecture
         self._parts, self._defaults = forks.Unforked((engine, prompts)), defaults
         self.plan = plan
@@ -104,6 +109,13 @@ class Model:
         """
         view = copy.copy(self)
         view._blend, view._original = self._mixer.blend(choice), self._original or self
+        return view
+
+    def as_one_request(self) -> Self:
+        """For puna's server: a view whose calls together get one request's share of the engine."""
+        view = copy.copy(self)
+        view._group = next(_groups)
+        view._original = self._original or self
         return view
 
     def __enter__(self) -> Self:
@@ -248,12 +260,12 @@ class Model:
         """The logits after each token. An encoder-decoder model reads `source` with its encoder."""
         return self._logits(Score(self._prompts.scored(tokens, source, images)))
 
-    def predict(self, tokens: Input, *, start: int = 0, cache: bool = False) -> Floats:
+    def predict(self, tokens: Input, *, start: int = 0, cache: bool = False, cache_salt: str | None = None) -> Floats:
         """`logits(tokens)[start:]`, with no others computed. With `cache`, a known beginning is not read again."""
         text, start = self._prompts.predicted(tokens), checked(start, int, "start")
         if not 0 <= start < len(text.tokens):
             raise RequestError(f"start must be from 0 to {len(text.tokens) - 1}, the last token's index, not {start}")
-        return self._logits(Score(text, start, checked(cache, bool, "cache")))
+        return self._logits(Score(text, start, checked(cache, bool, "cache"), cache_salt=checked_salt(cache_salt)))
 
     def score(self, tokens: Input, *, logprobs: int = 0) -> list[Logprob]:
         """The log-probability of each token after the first, with `logprobs` alternatives."""
@@ -294,19 +306,24 @@ class Model:
         for rows in self._events(Read(text, tuple(self.sketch.numbers[value] for value in values))):
             yield np.hsplit(rows.values, np.cumsum([value.width for value in values[:-1]], dtype=int))
 
-    def save_state(self, path: str | os.PathLike[str], conversation: Input | Messages) -> Usage:
+    def save_state(
+        self, path: str | os.PathLike[str], conversation: Input | Messages, *, cache_salt: str | None = None
+    ) -> Usage:
         """Write the state after a text, some token ids or a list of messages, reading what is not cached."""
         is_chat = isinstance(conversation, Sequence) and any(isinstance(turn, Mapping) for turn in conversation[:1])
         make: Callable[[Any], Text] = self._prompts.history if is_chat else self._prompts.completion
-        request, file, origin = Save(make(conversation)), _file(path), self._origin()
+        request = Save(make(conversation), cache_salt=checked_salt(cache_salt))
+        file = _file(path)
+        origin = self._origin()
         (state,) = self._events(request)
         saved.write(file, state.arrays, origin)
         return state.usage
 
-    def load_state(self, path: str | os.PathLike[str]) -> Usage:
+    def load_state(self, path: str | os.PathLike[str], *, cache_salt: str | None = None) -> Usage:
         """Restore a saved state into the cache, so that a prompt which begins the same way is not read again."""
         file = _file(path)
-        (usage,) = self._events(Restore(str(file), saved.read(file, self._origin())))
+        salt = checked_salt(cache_salt)
+        (usage,) = self._events(Restore(str(file), saved.read(file, self._origin()), cache_salt=salt))
         return usage
 
     async def agenerate(self, prompt: Input, **options: Any) -> Reply:
@@ -358,14 +375,14 @@ class Model:
         import asyncio
 
         inputs = await asyncio.to_thread(make)
-        async with aclosing(async_events(self._engine, replace(inputs.request, blend=self._blend), self)) as stream:
+        async with aclosing(self._async_events(inputs.request)) as stream:
             return [inputs.pooled(rows) async for rows in stream], inputs
 
     async def ascore(self, tokens: Input, *, logprobs: int = 0) -> list[Logprob]:
         import asyncio
 
         text, scores = await asyncio.to_thread(self._prompts.predicted, tokens), []
-        async with aclosing(self._async_events(lambda: Score(text))) as stream:
+        async with aclosing(self._async_events(Score(text, most_rows=MAX_RUNS))) as stream:
             async for rows in stream:
                 scores += await asyncio.to_thread(scored, rows, text.tokens, logprobs)
         return scores
@@ -376,7 +393,7 @@ class Model:
 
     async def aresize_cache(self, share: float) -> None:
         """For puna's server: hold the KV cache to a share of the plan's budget. Calls wait while that is too little."""
-        await _collect(async_events(self._engine, ResizeCache(share), self))
+        await _collect(self._async_events(ResizeCache(share)))
 
     def _logits(self, request: Score) -> Floats:
         shape = len(request.text.tokens) - request.start, self.tokenizer.size
@@ -393,16 +410,14 @@ class Model:
             raise RequestError("save_state and load_state need a cache, and a diffusion model keeps none")
         return saved.Origin(self._engine.fingerprint(), self._blend.digest, self._prompts.kv_type)
 
+    def _of_this_view(self, request: Request) -> Request:
+        return replace(request, blend=self._blend, group=self._group)
+
     def _events(self, request: Request) -> Generator[Any, None, None]:
-        return events(self._engine, replace(request, blend=self._blend), self)
+        return events(self._engine, self._of_this_view(request), self)
 
-    async def _async_events(self, make: Callable[[], Request]) -> AsyncGenerator[Any, None]:
-        import asyncio
-
-        request = await asyncio.to_thread(make)  # templates and long texts would block the loop
-        async with aclosing(async_events(self._engine, replace(request, blend=self._blend), self)) as stream:
-            async for event in stream:
-                yield event
+    def _async_events(self, request: Request, interval: float = 0) -> AsyncGenerator[Any, None]:
+        return async_events(self._engine, self._of_this_view(request), self, interval)
 
     def _pieces(self, writing: Writing) -> Pieces:
         with closing(self._events(writing.request)) as pieces:
@@ -413,12 +428,9 @@ class Model:
     ) -> AsyncPieces:
         import asyncio
 
+        # Templates and long texts would block the loop.
         writing = await asyncio.to_thread(make, self._prompts, prompt, options, self._defaults)
-        async with aclosing(
-            async_events(
-                self._engine, replace(writing.request, blend=self._blend), self, checked(interval, float, "interval")
-            )
-        ) as pieces:
+        async with aclosing(self._async_events(writing.request, checked(interval, float, "interval"))) as pieces:
             async for piece in pieces:
                 yield writing.read(piece)
 

@@ -99,7 +99,10 @@ def events(engine: Answering, request: Request, owner: object) -> Generator[Any,
 async def async_events(
     engine: Answering, request: Request, owner: object, interval: float = 0
 ) -> AsyncGenerator[Any, None]:
-    """A piece within `interval` seconds of the last delivery waits for a later one, unless it ends its choice."""
+    """A piece within `interval` seconds of the last delivery waits for a later one, unless it ends its choice.
+
+    Logits are large, so the engine computes them no faster than they are taken.
+    """
     import asyncio
 
     loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Event]]()
@@ -114,6 +117,7 @@ async def async_events(
             held, due = [], now + interval
 
     ticket = engine.submit(request, emit)
+    ticket.rows_taken = 0
     try:
         while True:
             for event in await inbox.get():
@@ -122,5 +126,6 @@ async def async_events(
                 if isinstance(event, Exception):
                     raise event
                 yield event
+                ticket.rows_taken += isinstance(event, Rows)
     finally:
         ticket.cancelled = True

@@ -65,7 +65,7 @@ class Engine:
         self._thread.start()
 
     def submit(self, request: Request, emit: Callable[[Event], None]) -> Ticket:
-        ticket = Ticket(emit, request.blend)
+        ticket = Ticket(emit, request.blend, request.cache_salt, request.group)
         if isinstance(request, Generate) and (request.guidance.grammar or request.guidance.budget):
             threading.Thread(target=self._guide, args=(request, ticket), name="puna grammar").start()
         else:

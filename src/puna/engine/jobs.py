@@ -208,6 +208,7 @@ class Scoring(Job):
     def __init__(self, ticket: Ticket, request: Score) -> None:
         super().__init__(ticket, request.text)
         self.uses_cache, self._reported = request.cache, request.start
+        self._most_rows = request.most_rows or len(self.tokens)
         self.marks.add(request.start)
 
     @property
@@ -218,7 +219,7 @@ class Scoring(Job):
         return max(0, end - max(start, self._reported))
 
     def run(self, count: int, draft: list[int]) -> Run:
-        run = super().run(count, draft)
+        run = super().run(min(count, self._reported + self._most_rows - self.sequence.length), draft)
         run.outputs = range(max(run.start, self._reported), run.end)
         return run
 

@@ -40,7 +40,7 @@ class Service:
         match call:
             case m.Generate():
                 lora = call.options.pop("lora", None)
-                await generate(_with_lora(self._model, lora), self._slots[call.owner], call, give)
+                await generate(_with_lora(self._model, lora).as_one_request(), self._slots[call.owner], call, give)
             case m.Adapters():
                 self._model = _with_lora(self._model, call.lora)
                 loras = _loras(self._model).values()
@@ -82,7 +82,7 @@ class Service:
             case m.EraseSlot():
                 return self._slots[call.owner].erase(call.slot, call.salt)
             case m.Restore():
-                return self._model.load_state(call.path).prompt_tokens
+                return self._model.load_state(call.path, cache_salt=call.salt).prompt_tokens
         raise TypeError(call)
 
     def _load(self, call: m.Load) -> m.Footprint:
@@ -131,7 +131,7 @@ class Service:
             call.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise ResourceError(f"cannot make the folder for slots: {error.strerror}; check PUNA_HOME") from error
-        return self._model.save_state(call.path, tokens[: self._model.context]).prompt_tokens
+        return self._model.save_state(call.path, tokens[: self._model.context], cache_salt=call.salt).prompt_tokens
 
     async def _embed(self, call: m.Embed) -> m.Vectors:
         model = self._model

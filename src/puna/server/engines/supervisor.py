@@ -113,7 +113,8 @@ class Supervisor:
             if resident.watchdog.hung:
                 log.warning("the process of %s hangs, and is ended", resident.model.name)
                 resident.process.kill(EngineError("the model's process ended, since it hung; send the request again"))
-        if sys.platform == "linux" and all(each.status and each.loaded for each in self._running):
+        steady = residents == list(self._running) and all(each.status and each.loaded for each in residents)
+        if steady and sys.platform == "linux":
             self._measured(residents, samples)
         for resident in residents:
             resident.status = None

@@ -27,6 +27,8 @@ _EVENT_BYTES = 400
 _LOGPROB_BYTES = 1200
 _SCORE_BYTES = 120  # for each alternative to a token of the prompt
 _JSON_COPIES = 6
+_SCORED_AT_ONCE = 2  # of a call's prompts
+_LOGIT_ROWS = 3 * 64  # the most that a prompt has on their way while it is scored
 _REPLY_SHARE = 4  # old turns are dropped to leave the reply up to a quarter of the context
 
 
@@ -54,7 +56,8 @@ async def generate(model: puna.Model, slots: Slots, call: Generate, give: Callab
     prompts: list[Prompt | None] = [*call.prompts] or [None]
     kept = defaultdict[int, list[Event]](list)
     take = give if call.stream else lambda event: kept[event.choice].append(event)
-    tasks = [asyncio.create_task(_write(model, slots, call, i, prompt, take)) for i, prompt in enumerate(prompts)]
+    scoring = asyncio.Semaphore(_SCORED_AT_ONCE)
+    tasks = [asyncio.create_task(_write(model, slots, call, i, each, take, scoring)) for i, each in enumerate(prompts)]
     try:
         await asyncio.gather(*tasks)
     finally:
@@ -66,7 +69,13 @@ async def generate(model: puna.Model, slots: Slots, call: Generate, give: Callab
 
 
 async def _write(
-    model: puna.Model, slots: Slots, call: Generate, index: int, prompt: Prompt | None, give: Callable[[Event], None]
+    model: puna.Model,
+    slots: Slots,
+    call: Generate,
+    index: int,
+    prompt: Prompt | None,
+    give: Callable[[Event], None],
+    scoring: asyncio.Semaphore,
 ) -> None:
     """All the choices of one prompt, or of the messages."""
     pieces, dropped = await asyncio.to_thread(_begin, model, call, prompt)
@@ -75,7 +84,7 @@ async def _write(
         async with aclosing(pieces):
             async for piece in pieces:
                 if start is None:
-                    start = replace(await _start(model, call, piece.prompt), dropped=dropped, slot=slot)
+                    start = replace(await _start(model, call, piece.prompt, scoring), dropped=dropped, slot=slot)
                     start.unused = list(piece.unenforced)
                     held = list(piece.prompt)
                     slots.fill(slot, call.salt, held if _can_be_saved(call) else [])
@@ -162,16 +171,23 @@ def _biases(model: puna.Model, pairs: list[Any]) -> dict[int, float]:
     return {id_: bias for key, bias in pairs for id_ in (next(tokenized) if isinstance(key, str) else [key])}
 
 
-async def _start(model: puna.Model, call: Generate, prompt: list[int]) -> Start:
+async def _start(model: puna.Model, call: Generate, prompt: list[int], scoring: asyncio.Semaphore) -> Start:
     start = Start(prompt_tokens=len(prompt))
     if call.with_prompt:
         start.tokens, start.text = prompt, await asyncio.to_thread(model.detokenize, prompt, special=True)
     if call.score_prompt:
-        await own_quota().acharge(_SCORE_BYTES * len(prompt) * (1 + call.options["logprobs"]))
-        scores = await model.ascore(prompt, logprobs=call.options["logprobs"])
-        scored = await asyncio.to_thread(lambda: [_scored(model, call, score) for score in scores])
-        start.logprobs = [_token(model, prompt[0]), *scored]
+        async with scoring:
+            start.logprobs = await _prompt_logprobs(model, call, prompt)
     return start
+
+
+async def _prompt_logprobs(model: puna.Model, call: Generate, prompt: list[int]) -> list[Token]:
+    logit_bytes = 4 * model.tokenizer.size * min(len(prompt), _LOGIT_ROWS)
+    await own_quota().acharge(logit_bytes + _SCORE_BYTES * len(prompt) * (1 + call.options["logprobs"]))
+    scores = await model.ascore(prompt, logprobs=call.options["logprobs"])
+    own_quota().charge(-logit_bytes)
+    scored = await asyncio.to_thread(lambda: [_scored(model, call, score) for score in scores])
+    return [_token(model, prompt[0]), *scored]
 
 
 def _token(model: puna.Model, id_: int, logprob: float | None = None) -> Token:
