@@ -1,4 +1,4 @@
-"""An ordinary llama-cpp-python script. Its arguments are the module to import and two models, and it prints JSON."""
+"""An ordinary llama-cpp-python script. Its arguments are the module to import, two models and constants."""
 
 import importlib
 import inspect
@@ -83,6 +83,7 @@ results = writing(sys.argv[2]) | {
     "embedding by tokens": embedding(sys.argv[2]),
     "embedding pooled": embedding(sys.argv[2], pooling_type=library.LLAMA_POOLING_TYPE_MEAN),
     "signatures": {method: signature(method) for method in METHODS},
+    "constants": {name: getattr(library, name) for name in sys.argv[4:]},
     "keywords": dict(signature("__init__")[2:-1]),
 }
 print(json.dumps(results, default=float))

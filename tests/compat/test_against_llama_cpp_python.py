@@ -12,7 +12,7 @@ import pytest
 from support import relative_error
 from support.tiny import long, tiny
 
-from puna import store
+from puna import compat, store
 from puna.compat import Llama, loading
 
 PEER = os.environ.get("PUNA_TEST_LLAMA_CPP_PYTHON")  # a Python that has that package
@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.real, pytest.mark.skipif(not PEER, reason="needs llama
 def _run(python, module):
     writer = store.locate("HuggingFaceTB/SmolLM2-135M-Instruct:f32")  # random weights would write broken UTF-8
     command = [python, Path(__file__).with_name("script.py"), module, writer, tiny("bert").gguf]
+    command += filter(str.isupper, vars(compat))
     result = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr[-2000:]
     return json.loads(result.stdout)
@@ -53,7 +54,7 @@ def _shape(value):
 @pytest.mark.parametrize(
     "case",
     [
-        *("tokens", "detokenized", "facts", "metadata", "signatures", "overflow", "absent"),
+        *("tokens", "detokenized", "facts", "metadata", "signatures", "constants", "overflow", "absent"),
         *("completion", "from ids", "echo", "biased", "logprobs", "grammar", "completion stream"),
         *("chat", "chat logprobs", "chat stream"),
     ],

@@ -4,24 +4,29 @@ import asyncio
 import logging
 import os
 import queue
+import sys
 import threading
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AsyncExitStack, aclosing
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
 import puna
+from puna import quota
 from puna.errors import RequestError
 from puna.server import fields
 from puna.server.engines.messages import Event, Generate, Json
+from puna.server.engines.quotas import CallQuota
 from puna.server.engines.slots import Slots
 from puna.server.engines.writing import generate
 from puna.server.exchange import Handler
 
 log = logging.getLogger("puna")
+
+T = TypeVar("T")
 
 
 def answers(
@@ -58,21 +63,37 @@ def _loop(process: int) -> asyncio.AbstractEventLoop:
 async def _answer(
     model: puna.Model, handler: Handler, body: fields.Fields, inbox: queue.SimpleQueue[Json | None]
 ) -> None:
+    quota.current.set(_unlimited_quota())
     async with AsyncExitStack() as held:
         reply: Any = await handler(_LocalExchange(model, held), body)
         if isinstance(reply, AsyncGenerator):
             async for chunk in await held.enter_async_context(aclosing(reply)):
-                inbox.put(chunk)
+                inbox.put(_as_sent(chunk))
         else:
-            inbox.put(reply)
+            inbox.put(_as_sent(reply))
+
+
+def _as_sent(reply: object) -> Json:
+    """What a client would read. The dialect keeps large parts of a reply as JSON text."""
+    return msgspec.json.decode(msgspec.json.encode(reply), type=Json)
+
+
+def _unlimited_quota() -> CallQuota:
+    """No server shares out memory here, so the call is granted all of it at once."""
+    unlimited = CallQuota(lambda _: None, 0, Generate, images=False)
+    unlimited.grant(sys.maxsize)
+    return unlimited
 
 
 class _LocalExchange:
-    """The one method of the server's Exchange that those handlers use, if the request names its model."""
+    """The methods of the server's Exchange that those handlers use, if the request names its model."""
 
     def __init__(self, model: puna.Model, held: AsyncExitStack) -> None:
         self._model = model
         self._held = held
+
+    async def work(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(*arguments)
 
     async def generate(self, name: str, call: Generate) -> AsyncGenerator[Event, None]:
         return await self._held.enter_async_context(aclosing(self._events(call)))
