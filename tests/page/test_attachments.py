@@ -123,16 +123,37 @@ def test_a_model_without_vision_answers_the_text_and_the_photo_can_be_removed(pa
     expect(page.locator(".user img")).to_have_count(1)
 
 
+def test_a_file_that_is_dropped_while_the_page_starts_is_kept(page):
+    page.add_init_script("""addEventListener("DOMContentLoaded", () => {
+      const dataTransfer = new DataTransfer();
+      dataTransfer.items.add(new File(["Hi"], "early.txt"));
+      dispatchEvent(new DragEvent("drop", { dataTransfer }));
+    })""")
+    page.reload()
+    expect(page.locator("#attached")).to_have_text("early.txt")
+
+
+def test_stop_does_not_wait_for_the_model_that_a_photo_loads(page, gate):
+    page.route("**/props?*", lambda route: None)
+    attach(page, {"cat.png": SMALL})
+    with page.expect_request("**/props?*"):
+        say(page, "Look")
+    page.click("#stop")
+    expect(finished(page)).to_contain_text("stopped")
+    assert gate.chats == []
+
+
 def test_text_files_as_people_save_them(page, gate):
-    text = "Grüße\n```\ncode\n```\n"
+    text = "Grüße \ufffd\n```\ncode\n```\n"
     files = {
         "plain.md": text.encode(),
         "windows.md": text.replace("\n", "\r\n").encode("utf-8-sig"),
         "wide.md": text.encode("utf-16"),
+        "big-endian.md": f"\ufeff{text}".encode("utf-16-be"),
     }
     for name, data, cause in [
         ("paper.pdf", b"%PDF\0\xff", "paper.pdf is neither an image nor UTF-8 text"),
-        ("old.txt", text.encode("latin-1"), "old.txt is neither an image nor UTF-8 text"),
+        ("old.txt", "Grüße".encode("latin-1"), "old.txt is neither an image nor UTF-8 text"),
         ("huge.log", b"a" * (5 << 20), "huge.log is larger than 4 MiB"),
     ]:
         attach(page, {name: data})

@@ -172,6 +172,21 @@ def test_a_draft_and_a_model_wait_in_their_conversation(page, gate):
     expect(prompt).to_be_empty()
 
 
+def test_an_unsent_edit_waits_until_it_is_sent(page):
+    editor = page.get_by_label("Edited message")
+    ask(page, "One")
+    page.get_by_label("Edit", exact=True).click()
+    editor.fill("A story")
+    page.click("#new")
+    open_conversation(page, "One")
+    expect(editor).to_have_value("A story")
+    page.reload()
+    editor.press("Enter")
+    expect_messages(page, "A story", STORY)
+    page.locator(".user").get_by_label("Previous version").click()
+    expect_messages(page, "One", HELLO)
+
+
 def test_a_full_context_leaves_out_the_oldest_turns_visibly(page, gate):
     choose_model(page, "Q4_K_M")  # it holds 512 bytes
     for count, letter in enumerate("abc", 1):
@@ -181,6 +196,7 @@ def test_a_full_context_leaves_out_the_oldest_turns_visibly(page, gate):
     expect(page.locator(".divider + .user")).to_contain_text("b" * 130)
 
     expect(ask(page, "d" * 600, 4).locator(".problem")).to_contain_text("context")
+    expect(page.locator(".divider + .user")).to_contain_text("b" * 130)
     reply = ask(page, "Shorter", 5)
     expect(reply).to_contain_text(HELLO)
     expect(reply.locator(".note")).to_contain_text("1 message that the server refused")
@@ -242,6 +258,7 @@ def expect_version_1(page):
     expect(page.locator(".assistant small").first).to_have_text("Qwen3-4B · 42 tokens · 704.5 tokens/s")
     expect(page.locator(".assistant .problem").nth(1)).to_have_text("the queue is full")
     expect(page.locator("#model-name")).to_have_text("Qwen3-4B")
+    expect(page.get_by_text("Missing")).to_be_visible()
 
 
 def test_what_version_1_stored_opens_whole_and_can_be_continued(migrated, gate):
@@ -250,6 +267,7 @@ def test_what_version_1_stored_opens_whole_and_can_be_continued(migrated, gate):
     expect_version_1(page)
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
     choose_model(page, "Q8_0")
+    expect(page.get_by_text("Missing")).to_be_hidden()
     expect(ask(page, "Thanks", 4)).to_contain_text(HELLO)
     assert gate.contents()[::3] == ["Be brief.", "And now?\n\nOnce more"]
     assert gate.chats[-1]["options"] == {"temperature": 0.5}
@@ -258,6 +276,13 @@ def test_what_version_1_stored_opens_whole_and_can_be_continued(migrated, gate):
     page.reload()
     finished(page, 4)
     expect(page.locator("#saved a")).to_have_count(1)
+
+
+def test_a_chat_begun_at_a_mistyped_address_can_be_imported(visit, gate):
+    page = visit(gate.url, "/#not an id!")
+    ask(page, "One")
+    import_file(page, exported(page))
+    expect(page.locator("#sidebar-status")).to_contain_text("already here")
 
 
 def test_an_export_opens_whole_in_another_browser_and_a_damaged_one_changes_nothing(migrated, visit, gate):

@@ -64,6 +64,8 @@ def test_attachments_and_rich_text(browser, gate, tmp_path):
     assert tab.evaluate("document.querySelector('.user img').naturalWidth") == 60
     above, below = tab.evaluate("[...document.querySelector('mfrac').children].map((n) => n.getBoundingClientRect())")
     assert above["bottom"] <= below["top"]
+    selected = tab.evaluate("(getSelection().selectAllChildren(document.querySelector('pre')), `${getSelection()}`)")
+    assert selected.rstrip() == tab.texts("pre")[0].rstrip()
     tab.click(".copy-code")
     tab.expect(".copy-code.copied", [""])
 

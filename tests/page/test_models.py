@@ -44,7 +44,8 @@ def empty(models, tmp_path):
     with stand_ins.running(stand_ins.Hub()) as hub:
         hub.repositories[SUGGESTED] = {"model-Q8_0.gguf": models["usual"].read_bytes()}
         keys = ["--api-key", "user", "--admin-key", "admin"]
-        with page_server(tmp_path, *keys, HF_ENDPOINT=hub.url, no_proxy="*") as running, gate_to(running) as gate:
+        environment = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        with page_server(tmp_path, *keys, **environment) as running, gate_to(running) as gate:
             yield gate
 
 
@@ -72,7 +73,7 @@ def test_first_use_explains_keys_and_pulls_a_model(visit, empty):
     empty.hold_after("pulling")
     suggestion.click()
     expect(page.get_by_role("progressbar")).to_have_attribute("value", re.compile(r"\d"))
-    expect(page.locator("#pull-status")).to_contain_text("of 1 MB")
+    expect(page.locator("#pull-status")).to_have_text(re.compile("^downloading · . MB of 1 MB"))
     empty.release()
     expect(page.locator("#model-name")).to_have_text(re.compile("SmolLM2-360M-Instruct:q8_0", re.I))
     expect(page.locator("#greeting")).to_be_visible()

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
@@ -55,6 +56,14 @@ def test_code_whose_lexer_runs_away_is_shown_without_colours(impatient):
     _, code = answer["nodes"][0][2]
     assert code[2] == [["code", {}, [RUNAWAY]]]
     assert answer["tail"]["plain"]
+
+
+@pytest.mark.parametrize("references", [400, 20_000])
+def test_a_short_text_cannot_make_a_huge_answer(references):
+    workers = renderer._workers.__wrapped__()
+    text = f"[a]: https://a.test/{'x' * 100_000}\n\n{'[a] ' * references}"
+    with closing(workers), pytest.raises(RequestError, match="too much memory"):
+        renderer._render(workers, {"text": text, "plain": False})
 
 
 def test_a_text_that_takes_too_long_even_so_is_refused(impatient):

@@ -66,6 +66,13 @@ def test_rich_text_streams_into_what_it_is_whole(page, gate):
     assert numerator["y"] + numerator["height"] <= denominator["y"]
 
 
+def test_code_that_is_selected_and_copied_keeps_its_lines(page):
+    expect(ask(page, "A program").locator("pre .comment")).to_have_count(300)
+    page.locator("pre").select_text()
+    page.keyboard.press("ControlOrMeta+c")
+    assert clipboard(page).rstrip() == LONG_CODE.rstrip()
+
+
 def test_markup_stays_text(page):
     expect(ask(page, f"{MARKUP} markup").get_by_role("link")).to_have_text("a picture")
     expect_messages(page, f"{MARKUP} markup", f"{MARKUP} a picture")
@@ -116,6 +123,11 @@ def test_conversations_stay_readable_while_the_server_is_down(page, gate):
     open_conversation(page, "A quadratic")
     expect(page.locator("math")).to_have_count(6)
     open_conversation(page, "A story")
+    expect_messages(page, "A story", STORY)
+    expect(page.locator(".verbatim")).to_have_text(STORY)
+    page.unroute("**/page/render")
+    gate.down = False
+    expect(page.locator(".verbatim")).to_have_count(0)
     expect_messages(page, "A story", STORY)
 
 

@@ -15,9 +15,10 @@ import msgspec
 from starlette.responses import Response
 
 from puna.errors import RequestError
+from puna.server import bodies
 from puna.server.exchange import Exchange, route
 from puna.server.fields import Fields
-from puna.server.page.tail import Tail
+from puna.server.page.tail import TOO_LARGE, Tail
 from puna.workers import MAX_WORKERS, OverrunError, WorkerPool
 
 MAX_SECONDS = 10.0
@@ -37,18 +38,19 @@ def _workers() -> WorkerPool:
 
 
 def _render(workers: WorkerPool, tail: dict[str, Any]) -> bytes:
-    if not tail["plain"]:
+    for plain in [True] if tail["plain"] else [False, True]:
         with suppress(OverrunError):
-            return workers.ask(tail)
-    try:
-        return workers.ask(tail | {"plain": True})
-    except OverrunError:
-        raise RequestError(f"the text takes over {MAX_SECONDS:g} seconds or too much memory to render") from None
+            answer = workers.ask(tail | {"plain": plain})
+            if not answer.startswith(TOO_LARGE):
+                return answer
+    raise RequestError(f"the text takes over {MAX_SECONDS:g} seconds or too much memory to render")
 
 
 async def render(exchange: Exchange, body: Rendering) -> Response:
     tail = msgspec.to_builtins(body.tail)
     answer = await asyncio.get_running_loop().run_in_executor(_THREADS, _render, _workers(), tail)
+    if len(answer) > bodies.SMALL:
+        await exchange.client.lease.hold("answer", len(answer))
     return Response(answer, media_type="application/json")
 
 

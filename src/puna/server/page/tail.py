@@ -5,6 +5,8 @@ from typing import Annotated
 import msgspec
 
 MAX_TEXT = 1 << 20
+MAX_ANSWER = 32 << 20  # bytes; a short text can refer many times to one long address
+TOO_LARGE = b"{}"  # the answer in place of one that passes this, or the limit on memory
 
 Index = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 

@@ -6,7 +6,7 @@ import sys
 import msgspec
 
 from puna.server.page.markdown.streaming import render
-from puna.server.page.tail import Tail
+from puna.server.page.tail import MAX_ANSWER, TOO_LARGE, Tail
 from puna.worker_loop import serve
 
 _NICENESS = 10  # low enough to yield to a model, and high enough to get some time while one fills every core
@@ -22,7 +22,11 @@ def _lower_priority() -> None:
 
 
 def _answer(job: bytes) -> bytes:
-    return msgspec.json.encode(render(msgspec.json.decode(job, type=Tail)))
+    try:
+        answer = msgspec.json.encode(render(msgspec.json.decode(job, type=Tail)))
+    except MemoryError:
+        return TOO_LARGE
+    return answer if len(answer) <= MAX_ANSWER else TOO_LARGE
 
 
 if __name__ == "__main__":

@@ -15,10 +15,10 @@ DOLLARS = r"""
         | (?<!\d\ \$) \ (?![\s|]) (?:\\.|[^$\\`\n])+? \ (?!\$[A-Za-z])
     ) \$ (?![\d$_{(])
 """
-PARENTHESES = r"\\\((.+?)\\\)"
+PARENTHESES = r"\\\(((?:(?!\\\().)+?)\\\)"
 _ENVIRONMENT = r"\{(?:equation|align|gather|multline)\*?\}"
 _INLINE_RULES = [
-    ("math_display", "$$", "$$", r"(?<!\$)\$\$(?!\$)((?:\\.|[^$\\`])+)\$\$"),
+    ("math_display", "$$", "$$", r"(?<!\$)\$\$(?!\$)((?:\\text\{[^{}]*\}|\\.|[^$\\`])++)\$\$"),
     ("math_inline", "$", "$", DOLLARS),
     ("math_inline", r"\(", r"\)", PARENTHESES),
     ("math_display", r"\[", r"\]", r"\\\[(?!(?:[^\W_]|,\ ?)+\\\])(.+?)\\\]"),  # \[1\] is only a pair of brackets

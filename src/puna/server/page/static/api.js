@@ -3,8 +3,9 @@
 import { loadSettings } from "./settings.js";
 
 const OPTIONS = { temperature: "temperature", top_p: "top_p", max_tokens: "num_predict", seed: "seed" };
+const REFUSALS = [400, 413]; // statuses that the same request would get again
 
-/** It has the response's `status`. */
+/** It has the response's `status`, and whether that `isRefusal`. */
 async function failureOf(response, key) {
   const { error } = await response.json().catch(() => ({}));
   let message = error?.message ?? error ?? `The server answered with status ${response.status}.`;
@@ -13,7 +14,7 @@ async function failureOf(response, key) {
       ? "The server refused this API key. Correct it in Settings."
       : "This server needs an API key. Enter it in Settings.";
   }
-  return Object.assign(new Error(message), { status: response.status });
+  return Object.assign(new Error(message), { status: response.status, isRefusal: REFUSALS.includes(response.status) });
 }
 
 async function request(path, body, signal) {
@@ -28,7 +29,7 @@ async function request(path, body, signal) {
   return response;
 }
 
-const requestJson = async (path, body) => (await request(path, body)).json();
+const requestJson = async (path, body, signal) => (await request(path, body, signal)).json();
 
 /** The objects of a stream of JSON lines, up to the one that `isLast` accepts. */
 async function* stream(path, body, signal, isLast) {
@@ -52,8 +53,8 @@ async function* stream(path, body, signal, isLast) {
 export const listModels = async () => (await requestJson("api/tags")).models;
 
 /** This loads the model. Unlike its capabilities, it knows of a projector that the server was started with. */
-export async function seesImages(model) {
-  const { modalities } = await requestJson(`props?${new URLSearchParams({ model })}`);
+export async function seesImages(model, signal) {
+  const { modalities } = await requestJson(`props?${new URLSearchParams({ model })}`, undefined, signal);
   return modalities.vision;
 }
 

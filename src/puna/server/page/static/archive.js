@@ -1,7 +1,7 @@
 // Export and import: one JSON file with every branch and attachment of some conversations.
 
 import { mergeConversation } from "./conversations.js";
-import { allOf, read, resultOf, VERSION } from "./database.js";
+import { allOf, isId, read, resultOf, VERSION } from "./database.js";
 import { element } from "./dom.js";
 import { Tree } from "./tree.js";
 
@@ -9,7 +9,6 @@ const FORMAT = "puna-conversations";
 const DOWNLOAD_MS = 60_000; // how long the browser may take to start saving the file
 
 const isText = (value) => typeof value === "string";
-const isId = (value) => isText(value) && /^[\w-]+$/.test(value);
 const isNumber = Number.isFinite;
 const optional = (check) => (value) => value === undefined || value === null || check(value);
 const listOf = (check) => (value) => Array.isArray(value) && value.every(check);

@@ -4,8 +4,10 @@ import { attachmentView } from "./attachment-view.js";
 import { current } from "./current.js";
 import { $, element, focusPrompt, setChildren, showNotice } from "./dom.js";
 import { addDraftFile, removeDraftFile } from "./drafts.js";
+import { on } from "./events.js";
 import { readAttachment } from "./files.js";
 
+const firstOpened = new Promise((resolve) => on("opened", resolve));
 const reading = new Set(); // each has a conversation, a placeholder, and a promise of the file's being in the draft
 let lastRead = Promise.resolve();
 let views = new Map();
@@ -31,7 +33,8 @@ export function showAttachments(attachments) {
 }
 
 /** Files are read one at a time, which keeps their order and bounds the memory of decoded photos. */
-function attach(files) {
+async function attach(files) {
+  if (!current.id) await firstOpened;
   const conversation = current.id;
   showNotice("");
   for (const file of files) {
@@ -52,13 +55,13 @@ function attach(files) {
 function takeFiles(event, { files }) {
   if (!files.length) return;
   event.preventDefault();
-  attach(files);
+  attach([...files]);
 }
 
 export function setUpAttaching() {
   $("attach").onclick = () => $("files").click();
   $("files").onchange = () => {
-    attach($("files").files);
+    attach([...$("files").files]);
     $("files").value = ""; // so that the same file can be chosen again
   };
   addEventListener("paste", (event) => {

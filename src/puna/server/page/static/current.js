@@ -1,7 +1,7 @@
 // The conversation that this tab shows. The address names it as #ID, or as #ID/MESSAGE to go to one of its messages.
 
 import { loadConversation, showBranch } from "./conversations.js";
-import { newId } from "./database.js";
+import { isId, newId } from "./database.js";
 import { findUnsentChat } from "./drafts.js";
 import { on, tellThisTab } from "./events.js";
 import { Tree } from "./tree.js";
@@ -22,9 +22,9 @@ async function load() {
 
 function open() {
   const [named, message] = location.hash.slice(1).split("/");
-  const id = named || newChatId;
-  if (named) history.replaceState(null, "", `#${id}`);
-  else history.replaceState({ newChatId }, ""); // so that a reload finds the same draft
+  const id = isId(named) ? named : newChatId;
+  if (isId(named)) history.replaceState(null, "", `#${id}`);
+  else history.replaceState({ newChatId }, "", location.pathname); // so that a reload finds the same draft
   if (id !== current.id) {
     Object.assign(current, { id, conversation: undefined, tree: new Tree([]) });
     tellThisTab("opened");

@@ -15,6 +15,8 @@ export function newId() {
   return Date.now().toString(36) + idCount.toString(36).padStart(4, "0") + random.toString(36);
 }
 
+export const isId = (value) => typeof value === "string" && /^[\w-]+$/.test(value);
+
 /** The range of a conversation's records. An array sorts after every string. */
 export const allOf = (conversation) => IDBKeyRange.bound([conversation], [conversation, []]);
 

@@ -6,6 +6,7 @@ const LONGEST_SIDE = 2048; // pixels; every turn sends all of a conversation's i
 const LARGEST_KEPT = 2 << 20; // bytes of an image that is sent as it is
 const KEPT_TYPES = ["image/jpeg", "image/png", "image/webp", "image/gif"];
 const LARGEST_TEXT = 4 << 20;
+const UTF_16_MARKS = { "255,254": "utf-16le", "254,255": "utf-16be" };
 
 function readWith(method, file) {
   const reader = new FileReader();
@@ -35,12 +36,23 @@ async function readImage(file) {
   return isKept ? readWith("readAsDataURL", file) : scaled(bitmap);
 }
 
+/** It is UTF-8 unless a byte-order mark says otherwise. Bytes that are not text give undefined. */
+function decoded(buffer) {
+  const encoding = UTF_16_MARKS[new Uint8Array(buffer).slice(0, 2).join()] ?? "utf-8";
+  try {
+    const text = new TextDecoder(encoding, { fatal: true }).decode(buffer);
+    return text.includes("\0") ? undefined : text;
+  } catch {
+    return undefined;
+  }
+}
+
 async function readText(file) {
   if (file.size > LARGEST_TEXT) {
     throw new Error(`${file.name} is larger than ${LARGEST_TEXT >> 20} MiB. Attach a part of it.`);
   }
-  const text = await readWith("readAsText", file); // which follows a byte-order mark
-  if (/[\0\uFFFD]/.test(text)) {
+  const text = decoded(await readWith("readAsArrayBuffer", file));
+  if (text === undefined) {
     throw new Error(`${file.name} is neither an image nor UTF-8 text. Save it as plain text in UTF-8, and attach that.`);
   }
   return text.replaceAll("\r\n", "\n");

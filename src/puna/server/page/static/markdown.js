@@ -8,7 +8,8 @@ import { patch } from "./patch.js";
 
 const PAUSE_MS = 80;
 const PATIENCE_MS = 400; // how long text stays hidden while its rendering is awaited
-const RETRY_MS = 3000;
+const FIRST_RETRY_MS = 1000;
+const LONGEST_RETRY_MS = 30_000;
 // A tail longer than this, such as one huge paragraph, is rendered again only when it has grown by this share.
 const SHORT_TAIL = 2000;
 const GROWTH = 1 / 8;
@@ -37,7 +38,8 @@ export class MarkdownView {
   #renderedLength = 0;
   #wholeLength = 0; // of the text when it was last rendered whole
   #working = false;
-  #retryAt = 0;
+  #hasFailed = false;
+  #retryMs = FIRST_RETRY_MS;
   #onRendered;
 
   /** `onRendered` gets a finished text's rendering, which `restore` takes. */
@@ -60,7 +62,7 @@ export class MarkdownView {
   }
 
   #isDue() {
-    if (Date.now() < this.#retryAt) return false;
+    if (this.#hasFailed) return false;
     if (this.#finished) return this.#wholeLength < this.#text.length;
     const added = this.#text.length - this.#renderedLength;
     const tailLength = this.#tail.text.length;
@@ -71,7 +73,7 @@ export class MarkdownView {
     this.#working = true;
     while (this.#isDue()) {
       const timer = setTimeout(() => this.#showUnrendered(), PATIENCE_MS);
-      await (this.#finished ? this.#renderWhole() : this.#renderTail()).catch(() => this.#fail());
+      await (this.#finished ? this.#renderWhole() : this.#renderTail()).catch((error) => this.#fail(error));
       clearTimeout(timer);
       await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
     }
@@ -79,9 +81,16 @@ export class MarkdownView {
     this.#showUnrendered();
   }
 
-  #fail() {
-    this.#retryAt = Date.now() + RETRY_MS;
+  /** A text that the server refused stays as it was written. After any other failure it is tried again. */
+  #fail({ isRefusal }) {
+    this.#hasFailed = true;
     this.#showUnrendered();
+    if (isRefusal) return;
+    setTimeout(() => {
+      this.#hasFailed = false;
+      if (this.node.isConnected) this.update(this.#text, this.#finished);
+    }, this.#retryMs);
+    this.#retryMs = Math.min(2 * this.#retryMs, LONGEST_RETRY_MS);
   }
 
   async #renderTail() {

@@ -32,11 +32,12 @@ function show() {
   const state = JSON.stringify([chosen, models]);
   if (state === drawn) return; // drawing the menu again would lose a click on it
   drawn = state;
-  const sees = models?.find(({ name }) => name === chosen)?.sees;
+  const listed = models?.find(({ name }) => name === chosen);
   $("model-name").textContent = chosen ? labelOf(chosen) : "No model";
   $("model").title = chosen ?? "";
   $("model").hidden = !chosen && !models;
-  $("model-sees").hidden = !sees;
+  $("model-sees").hidden = !listed?.sees;
+  $("model-missing").hidden = !chosen || !models || Boolean(listed);
   const usableFirst = (models ?? []).toSorted((a, b) => b.chats - a.chats);
   $("choices").replaceChildren(...usableFirst.map((model) => choice(model, chosen)));
 }

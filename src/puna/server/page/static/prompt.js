@@ -53,10 +53,10 @@ const countImages = (messages) => messages.flatMap((m) => m.attachments).filter(
  * Gives the `turns`, and `omitted`, a function from the number of turns that the server dropped to the numbers of the
  * `oldest` messages, `refused` messages and `images` that the model did not get.
  */
-export async function buildPrompt(path, model) {
+export async function buildPrompt(path, model, signal) {
   const { exchanges, refused } = exchangesOf(path);
   const imageCount = countImages(exchanges.flatMap(({ questions }) => questions));
-  const sees = imageCount > 0 && (await seesImages(model));
+  const sees = imageCount > 0 && (await seesImages(model, signal));
   const turns = [];
   const sent = [];
   let bytes = 0;

@@ -16,7 +16,8 @@ const SUGGESTIONS = [
 const NEEDS_ADMIN = "Getting a model needs this server's admin key. Enter it in Settings, or use “puna pull” there.";
 
 function showProgress({ status, total, completed = 0 }) {
-  $("pull-status").textContent = total ? `${status} · ${fileSize(completed)} of ${fileSize(total)}` : status;
+  const step = status.replace(/^pulling [\da-f]{12}$/, "downloading"); // a file's digest tells the user nothing
+  $("pull-status").textContent = total ? `${step} · ${fileSize(completed)} of ${fileSize(total)}` : step;
   if (total) $("pull-bar").value = completed / total;
   else $("pull-bar").removeAttribute("value"); // the bar then shows only that work goes on
 }

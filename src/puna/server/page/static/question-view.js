@@ -6,20 +6,27 @@ import { copyButton } from "./clipboard.js";
 import { addEditedTurn } from "./conversations.js";
 import { element, focusPrompt, iconButton, submitOnEnter } from "./dom.js";
 
+// An unsent edit waits in its tab, while another conversation or branch is shown and through a reload.
+const editKey = ({ conversation, id }) => `puna.2.edit.${conversation}.${id}`;
+
 function editor(message, close) {
-  const kept = new Set(message.attachments);
+  const { content, attachments } = JSON.parse(sessionStorage.getItem(editKey(message))) ?? message;
+  const kept = new Set(attachments);
+  const edited = () => ({ content: textarea.value, attachments: [...kept] });
+  const remember = () => sessionStorage.setItem(editKey(message), JSON.stringify(edited()));
   const removable = (attachment) => {
     const view = attachmentView(message.conversation, attachment, () => {
       kept.delete(attachment);
       view.remove();
       textarea.required = !kept.size;
+      remember();
     });
     return view;
   };
-  const textarea = element("textarea", { value: message.content, required: !kept.size, ariaLabel: "Edited message" });
+  const textarea = element("textarea", { value: content, required: !kept.size, ariaLabel: "Edited message" });
   const onsubmit = (event) => {
     event.preventDefault();
-    const question = { content: textarea.value, attachments: [...kept] };
+    const question = edited();
     if (!(question.content.trim() || kept.size) || textarea.closest("[aria-busy=true]")) return;
     return startBranch(message.conversation, async (model) => {
       const reply = await addEditedTurn(message, question, model);
@@ -27,9 +34,10 @@ function editor(message, close) {
       return reply;
     });
   };
+  textarea.oninput = remember;
   submitOnEnter(textarea);
   return element("form", { onsubmit, onkeydown: (event) => void (event.key === "Escape" && close()) }, [
-    element("ul", { className: "attachments" }, message.attachments.map(removable)),
+    element("ul", { className: "attachments" }, attachments.map(removable)),
     textarea,
     element("div", { className: "buttons" }, [
       element("button", { type: "button", className: "outlined", onclick: close }, ["Cancel"]),
@@ -52,12 +60,15 @@ export function questionView(message) {
     ]),
   ];
   const node = element("article", { className: "user" }, parts);
+  if (sessionStorage.getItem(editKey(message))) node.replaceChildren(editor(message, close));
+
+  function close() {
+    sessionStorage.removeItem(editKey(message));
+    node.replaceChildren(...parts);
+    focusPrompt();
+  }
 
   function edit() {
-    const close = () => {
-      node.replaceChildren(...parts);
-      focusPrompt();
-    };
     node.replaceChildren(editor(message, close));
     node.querySelector("textarea").focus();
   }

@@ -8,7 +8,6 @@ import { buildPrompt } from "./prompt.js";
 const SAVE_MS = 200;
 const SAVED_PER_MS = 100; // characters; a long reply is saved less often, which keeps the total cost linear
 const ROLL_CALL_MS = 2000;
-const REFUSALS = [400, 413]; // statuses that the same messages would get again
 
 const writing = new Map(); // from a reply's id to the reply and its controller
 const watched = new Map(); // from the id of another tab's reply to whether that tab answered the last roll call
@@ -40,7 +39,7 @@ function noteFigures(reply, { done_reason, eval_count, eval_duration }) {
 
 async function receive(reply, controller) {
   const { tree } = await loadConversation(reply.conversation);
-  const { turns, omitted } = await buildPrompt(tree.pathTo(reply.parent), reply.model);
+  const { turns, omitted } = await buildPrompt(tree.pathTo(reply.parent), reply.model, controller.signal);
   const saveSoon = saver(reply, controller);
   reply.omitted = omitted(0);
   for await (const item of chat(reply.model, turns, controller.signal)) {
@@ -63,7 +62,7 @@ export async function writeReply(reply) {
     const { aborted } = controller.signal;
     reply.finish = aborted ? "stopped" : "failed";
     if (!aborted) reply.error = error.message;
-    if (REFUSALS.includes(error.status)) reply.refused = true;
+    if (error.isRefusal) reply.refused = true;
   }
   try {
     await saveReply(reply);

@@ -31,7 +31,7 @@ function show() {
     views.get(message.id).versions.update(tree.childrenOf(message.parent));
   }
   const nodes = [...views.values()].map((view) => view.node);
-  const leftOut = path.findLast((message) => message.finish && message.omitted)?.omitted.oldest;
+  const leftOut = path.findLast((message) => message.finish && message.omitted && !message.error)?.omitted.oldest;
   setChildren($("messages"), leftOut ? nodes.toSpliced(leftOut, 0, contextStart) : nodes);
   const unfinished = tree.messages.filter(isUnfinished);
   unfinished.forEach(watchReply);
