@@ -64,6 +64,22 @@ def test_a_model_has_the_same_context_beside_another(small, model, thinker):
     assert [each["context_length"] for each in small.http.client.get("/api/ps").json()["models"]] == [LONG, LONG]
 
 
+def test_wishes_for_speed_do_not_load_a_second_copy_beside_a_busy_one(model):
+    async def run():
+        pool = Pool({}, {}, 60)
+        stored = store.as_stored(model)
+        wishes = Wishes(parameters={"num_thread": 1, "draft_num_predict": 0, "num_gpu": 0})
+        try:
+            async with pool.use(stored, Wishes()) as busy, pool.use(stored, wishes) as joined:
+                assert joined is busy
+            async with pool.use(stored, wishes) as own:
+                assert own is not busy
+        finally:
+            await pool.close()
+
+    asyncio.run(asyncio.wait_for(run(), 120))
+
+
 def test_unfinished_uploads_make_way_for_newcomers(small, model):
     head = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000000\r\n\r\n{"
     with ExitStack() as stack:
@@ -87,6 +103,13 @@ def test_what_cannot_fit_in_memory_is_refused_with_the_remedy(small, model):
 @pytest.mark.parametrize(("item", "count", "limit"), [({}, 1 << 19, "524288 texts"), (0, 1 << 22, "4194304 values")])
 def test_the_values_in_a_body_are_limited(server, item, count, limit):
     assert limit in server.refused(server.send("/completion", {"prompt": "Hi", "unused": [item] * count}), [413])
+
+
+def test_a_large_setting_is_not_multiplied_by_the_choices(server):
+    body = {"prompt": "Hi", "n_predict": 1, "n": 3, "stop": ["a" * 4096, "b"], "top_k": 7}
+    settings = [choice["generation_settings"] for choice in server.post("/completion", body)]
+    assert [("stop" in each, each["top_k"]) for each in settings] == [(True, 7), (False, 7), (False, 7)]
+    assert "response_fields" in server.refused(server.send("/completion", body | {"response_fields": ["a"] * 257}))
 
 
 def test_a_long_text_is_tokenized_in_parts(server, model):

@@ -15,6 +15,7 @@ from support.serving import eventually, gone, serving
 
 import puna
 from puna.server import streams, wire
+from puna.server.memory import OWN_BYTES, Budget, Lease
 
 # Far more work than any test waits for.
 ENDLESS = {"prompt": ["Hi"] * 4, "n": 128, "ignore_eos": True, "n_predict": -1, "stream": True}
@@ -109,7 +110,8 @@ def test_a_stream_holds_only_so_much(monkeypatch, reads):
         if not reads:
             await released.wait()
 
-    asyncio.run(streams.Stream(frames(), wire.wire_of("/api/"), release).stream_response(send))
+    stream = streams.Stream(frames(), wire.wire_of("/api/"), release, Lease(Budget(1 << 30)))
+    asyncio.run(stream.stream_response(send))
     lines = b"".join(sent).splitlines()
     assert (len(lines), b"fell 4 MiB behind" in lines[-1]) == ((20, False) if reads else (5, True))
 
@@ -118,10 +120,13 @@ def test_a_request_may_choose_how_its_model_is_loaded(own, model):
     def engine(**options):
         response = own.http.send("/api/generate", {"model": model, "options": options})
         assert response.status_code == 200 and "puna-unused-fields" not in response.headers
-        return eventually(lambda: len(found := own.engines()) == 1 and found[0].pid)
+        return {each.pid for each in own.engines()}
 
-    first, second = engine(), engine(num_thread=1, num_gpu=0)
-    assert first != second == engine(num_thread=1, num_ctx=100) == engine()
+    first = engine()
+    both = engine(num_thread=1, num_gpu=0)
+    assert first < both == engine(num_thread=1, num_gpu=0, num_ctx=100) == engine()
+    own.http.post("/api/generate", {"model": model, "keep_alive": 0})
+    eventually(lambda: not own.engines())
 
 
 def test_an_idle_model_is_unloaded_and_a_busy_one_finishes_first(own, model):
@@ -150,7 +155,10 @@ def test_a_model_makes_way_when_memory_is_needed(model, thinker):
         return not plan.mapped and plan.context == plan.wanted_context
 
     memory = next(size for size in range(100 << 20, 200 << 20, 1 << 19) if enough(size))
-    with serving(model, thinker, "--threads", 1, "--memory", memory) as running, ThreadPoolExecutor(1) as pool:
+    with (
+        serving(model, thinker, "--threads", 1, "--memory", OWN_BYTES + memory) as running,
+        ThreadPoolExecutor(1) as pool,
+    ):
         with running.http.client.stream("POST", "/completion", json=LONG) as streamed:
             other = pool.submit(running.http.assert_answers, thinker)
             assert streamed.read().count(b'"stop_type":"limit"') == 4

@@ -35,11 +35,13 @@ _NAMES = {
     "dry_last_n": "dry_penalty_last_n",
     "dry_breakers": "dry_sequence_breakers",
 }
+_Path = Annotated[str, msgspec.Meta(max_length=256)]
+_REPEATED_BYTES = 4096  # the largest setting that is given back with every choice
 
 
 class Request(LlamaSampling):
     return_tokens: bool = False
-    response_fields: list[str] = []
+    response_fields: Annotated[list[_Path], msgspec.Meta(max_length=256)] = []
 
     def options(self) -> Json:
         return super().options() | {"windowed_penalties": True}
@@ -115,6 +117,8 @@ async def _answer(exchange: Exchange, body: Request, prompts: list[m.Prompt], mo
 async def _results(exchange: Exchange, body: Request, options: Json, events: Events) -> Frames:
     resident, starts, written = exchange.resident, dict[int, Start](), dict[int, int]()
     broken = set[int]()  # the choices that have more than one line
+    settings = _settings(exchange, options)
+    brief = await exchange.work(_without_large_values, settings)
     async for event in events:
         if "\n" in event.text:
             broken.add(event.choice)
@@ -132,7 +136,7 @@ async def _results(exchange: Exchange, body: Request, options: Json, events: Eve
             result |= {
                 "stop": True,
                 "model": body.model or resident.model.name,
-                "generation_settings": _settings(exchange, options),
+                "generation_settings": settings,
                 "prompt": start.text,
                 "truncated": end.prompt_tokens + end.completion_tokens > resident.footprint.context,
                 "stop_type": "limit" if end.reason == "length" else "word" if end.stop_text else "eos",
@@ -141,6 +145,7 @@ async def _results(exchange: Exchange, body: Request, options: Json, events: Eve
                 "tokens_cached": end.cached_tokens,
                 "timings": common.timings(end),
             }
+            settings = brief
             yield await exchange.work(_picked, result, body.response_fields) if body.response_fields else result
 
 
@@ -155,6 +160,11 @@ def _settings(exchange: Exchange, options: Json) -> Json:
         _NAMES.get(name, name): value for name, value in (footprint.defaults | options).items() if value is not None
     }
     return {"n_predict": -1, "seed": -1, "samplers": list(SAMPLERS), "n_ctx": footprint.context} | settings
+
+
+def _without_large_values(settings: Json) -> Json:
+    """For all but the first choice to end, or a megabyte of stop strings would make a reply of hundreds."""
+    return {name: value for name, value in settings.items() if len(msgspec.json.encode(value)) <= _REPEATED_BYTES}
 
 
 def _picked(result: Json, paths: list[str]) -> Json:

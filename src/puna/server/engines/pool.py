@@ -83,9 +83,13 @@ class Pool:
         return [resident for resident in self.residents.values() if resident.model.name == name]
 
     def _resident(self, model: StoredModel, wishes: Wishes) -> Resident:
-        """A request that wants other load parameters gets a copy of its own, so that it changes nobody else's."""
+        """A request that wants other load parameters gets a copy of its own, so that it changes nobody else's.
+
+        It joins a busy copy that gives the same answers, since a second would take that one's memory and cores.
+        """
         variant = wishes.variant(model, self._settings_of(model))
-        resident = self.residents.get((model.name, variant))
+        alike = (other for other in self._copies(model.name) if other.users and other.answers_like(variant))
+        resident = self.residents.get((model.name, variant)) or next(alike, None)
         if resident and resident.model.digest == model.digest and not self._was_crowded(resident):
             return resident
         for other in self._copies(model.name):

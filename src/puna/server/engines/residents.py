@@ -14,6 +14,8 @@ from puna.store import StoredModel
 
 Variant = tuple[tuple[str, Any], ...]  # the parameters in which a copy differs from its Modelfile
 
+_SPEED_ONLY = ("num_thread", "draft_num_predict")
+
 
 @dataclass(frozen=True)
 class Wishes:
@@ -68,6 +70,14 @@ class Resident:
     @property
     def loaded(self) -> bool:
         return hasattr(self, "footprint")
+
+    def answers_like(self, variant: Variant) -> bool:
+        """Whether a copy with these parameters would differ from this one only in speed."""
+        _, own = self.key
+        return all(
+            name in _SPEED_ONLY or (name == "num_gpu" and self.loaded and not self.footprint.on_gpus)
+            for name, _ in {*own} ^ {*variant}
+        )
 
     @property
     def busy_since(self) -> float:

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 import puna
+from puna import quota
 from puna.errors import RequestError, ResourceError
 from puna.server.engines import messages as m
 from puna.server.engines.quotas import own_quota
@@ -82,7 +83,8 @@ class Service:
             case m.EraseSlot():
                 return self._slots[call.owner].erase(call.slot, call.salt)
             case m.Restore():
-                return self._model.load_state(call.path, cache_salt=call.salt).prompt_tokens
+                with quota.borrowed(call.path.stat().st_size):
+                    return self._model.load_state(call.path, cache_salt=call.salt).prompt_tokens
         raise TypeError(call)
 
     def _load(self, call: m.Load) -> m.Footprint:
@@ -131,7 +133,11 @@ class Service:
             call.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise ResourceError(f"cannot make the folder for slots: {error.strerror}; check PUNA_HOME") from error
-        return self._model.save_state(call.path, tokens[: self._model.context], cache_salt=call.salt).prompt_tokens
+        tokens = tokens[: self._model.context]
+        plan = self._model.plan
+        whole = plan.cache + sum(gpu.cache for gpu in plan.gpus)
+        with quota.borrowed(whole * len(tokens) // plan.context):  # the state is copied before it is written
+            return self._model.save_state(call.path, tokens, cache_salt=call.salt).prompt_tokens
 
     async def _embed(self, call: m.Embed) -> m.Vectors:
         model = self._model
