@@ -1,17 +1,14 @@
 """Child processes for work on untrusted input, where the time and memory that it takes can be limited."""
 
 import json
-import subprocess
-import sys
 import threading
 import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
-from puna import forks
 from puna.errors import ResourceError
+from puna.processes import ChildProcess
 
 MAX_WORKERS = 4
 # Nothing waits behind a job that has taken this long. An ordinary one takes about a millisecond.
@@ -103,32 +100,11 @@ class WorkerPool:
                 worker.end()
 
 
-class _Worker:
+class _Worker(ChildProcess):
     def __init__(self, script: Path, task: str, seconds: float, settings: bytes) -> None:
+        super().__init__([str(script)], task)
         self._seconds = seconds
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", script],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C in the terminal is not meant for it
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same for Windows
-            )
-        except OSError as error:
-            raise ResourceError(f"cannot start the process that {task}: {error.strerror or error}") from error
-        self._input = cast(IO[bytes], self._process.stdin)
-        self._output = cast(IO[bytes], self._process.stdout)
-        self.end = forks.finalize(self, _end, self._process, self._input, self._output)
-        self._send(settings)
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def kill(self) -> None:
-        """Any thread may call this. The one that is asking then gets no answer."""
-        self._process.kill()
+        self.send(settings)
 
     def ask(self, job: bytes) -> bytes:
         """The first line that the process writes, or nothing if it was ended first."""
@@ -137,27 +113,14 @@ class _Worker:
         reply = b""
         try:
             watchdog.start()
-            self._send(job)
-            reply = self._output.readline()
+            self.send(job)
+            reply = self.output.readline()
         finally:
             watchdog.cancel()
             # Also after an interrupt, or the next job would get this one's answer.
             if not reply.endswith(b"}\n"):
                 self.end()
         return reply if reply.endswith(b"\n") else b""
-
-    def _send(self, line: bytes) -> None:
-        with suppress(OSError):  # the process has ended, which its output shows too
-            self._input.write(line)
-            self._input.flush()
-
-
-def _end(process: "subprocess.Popen[bytes]", *pipes: IO[bytes]) -> None:
-    process.kill()
-    process.wait()
-    for pipe in pipes:
-        with suppress(OSError):
-            pipe.close()
 
 
 def _line(message: dict[str, Any]) -> bytes:

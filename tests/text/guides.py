@@ -31,7 +31,7 @@ def accepts(tokenizer, guidance, text):
         ]
         if not fitting:
             return False
-        guide.advance(pieces[max(fitting, key=len)])
+        guide.replay([pieces[max(fitting, key=len)]])
         rest = rest[len(max(fitting, key=len)) :]
     return guide.finished or tokenizer.eos in allowed(guide, tokenizer)
 
@@ -49,6 +49,6 @@ def babble(tokenizer, guidance, seed, favoured=b"", limit=600):
             break
         if len(written) == limit:
             return None
-        guide.advance(token)
+        guide.replay([token])
         written.append(token)
     return tokenizer.detokenize(written, special=True)

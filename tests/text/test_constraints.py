@@ -167,7 +167,8 @@ def test_forced_text_gets_no_leading_space_from_sentencepiece():
     assert len(guide.forced) == 6
 
 
-def test_a_draft_gets_the_masks_of_one_token_at_a_time():
+def test_a_draft_gets_the_masks_of_one_token_at_a_time(monkeypatch):
+    monkeypatch.setattr("puna.text.guide._PATIENCE", 30)
     ahead, plain = Guides(TOKENIZER).make(guidance_for(TOKENIZER, regex="[ab][cd][ef][gh]"), 2)
     draft, masks = ahead.allowed(list(b"acex")), np.zeros((4, 9), np.uint32)
     assert draft == list(b"ace") and ahead.write(masks, draft)
@@ -176,7 +177,7 @@ def test_a_draft_gets_the_masks_of_one_token_at_a_time():
         assert np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist() == allowed(
             plain, TOKENIZER
         )
-        plain.advance(token)
+        plain.replay([token])
 
 
 def thought(budget, wish):

@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from llguidance import LLTokenizer, TokenizerWrapper
 from text import samples
 from text.guides import accepts, allowed, guidance_for
 
 from puna.errors import RequestError
+from puna.text.grammar.lark import compiled
 from puna.text.guide import Guides
 
 # Whole characters only: llama.cpp also allows some byte sequences that are not UTF-8.
@@ -17,6 +19,17 @@ WORDS = ["".join(samples.BYTE_CHARACTERS[byte] for byte in word.encode()) for wo
 KEYS = samples.byte_level(["</s>", "<ctl>"], ["<think>"], ["Ġ Ġ"], WORDS, eos_token_id=263, bos_token_id=263)
 TOKENIZER = samples.build(KEYS)
 TOKENS = [*range(1, 128), *range(257, 264)]
+
+
+class Bytewise:
+    bos_token_id = None
+    eos_token_id = TOKENIZER.eos
+
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def __call__(self, data):
+        return [self.tokens.index(bytes([byte])) for byte in data]
 
 
 def assert_same_language(grammars, tmp_path, count, length):
@@ -27,10 +40,14 @@ def assert_same_language(grammars, tmp_path, count, length):
     job = json.dumps({"grammars": grammars, "tokens": TOKENS, "count": count, "length": length})
     result = subprocess.run(command, input=job, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]
-    guides = Guides(TOKENIZER)
+    # This is beneath the guide, which spells forced text in one way only.
+    pieces = [TOKENIZER.piece(token, special=False) or b"\xff<%d>" % token for token in range(TOKENIZER.size)]
+    library = LLTokenizer(TokenizerWrapper(Bytewise(pieces)))
     for grammar, walks in zip(grammars, json.loads(result.stdout), strict=True):
-        for guide, walk in zip(guides.make(guidance_for(TOKENIZER, grammar=grammar), count), walks):
-            matcher, text = guide._matcher, ""  # beneath the guide, which spells forced text in one way only
+        initial = compiled(guidance_for(TOKENIZER, grammar=grammar).grammar, library)
+        for walk in walks:
+            matcher = initial.deep_copy()
+            text = ""
             for theirs, token in walk:
                 ours = [t for t in TOKENS[:-1] if matcher.validate_tokens([t])] + [263] * matcher.is_accepting()
                 assert ours == theirs, f"after {text!r} in\n{grammar}"
@@ -80,7 +97,7 @@ def test_tokens():
     (guide,) = Guides(TOKENIZER).make(guidance, 1)
     for token in (265, 104, 105, 264, 97):
         assert token in allowed(guide, TOKENIZER)
-        guide.advance(token)
+        guide.replay([token])
     assert guide.finished
 
 

@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal, Self, overload
@@ -45,6 +46,7 @@ from puna.models.sentence_settings import SentenceSettings
 from puna.models.sketch import Sketch
 from puna.nn import Task
 from puna.state import saved
+from puna.text.grammar.callers import in_own_thread
 from puna.tools.arguments import check_path
 
 Pieces = Generator[Piece, None, None]
@@ -424,12 +426,14 @@ class Model:
             yield from map(writing.read, pieces)
 
     async def _async_pieces(
-        self, make: Callable[..., Writing], prompt: object, options: object, interval: float
+        self, make: Callable[..., Writing], prompt: object, options: dict[str, Any], interval: float
     ) -> AsyncPieces:
         import asyncio
 
         # Templates and long texts would block the loop.
-        writing = await asyncio.to_thread(make, self._prompts, prompt, options, self._defaults)
+        is_guided = any(options.get(name) is not None for name in ("schema", "regex", "grammar", "tools"))
+        in_thread = in_own_thread if is_guided else asyncio.to_thread
+        writing = await in_thread(partial(make, self._prompts, prompt, options, self._defaults))
         async with aclosing(self._async_events(writing.request, checked(interval, float, "interval"))) as pieces:
             async for piece in pieces:
                 yield writing.read(piece)

@@ -1,5 +1,12 @@
 """Conversations to prompts."""
 
-from puna.chat.template import ChatTemplate, Prompt
+from typing import TYPE_CHECKING
+
+from puna.lazy import exports
+
+if TYPE_CHECKING:
+    from puna.chat.template import ChatTemplate, Prompt
 
 __all__ = ["ChatTemplate", "Prompt"]
+
+__getattr__ = exports(__name__, template=["ChatTemplate", "Prompt"])

@@ -11,7 +11,7 @@ import msgspec
 
 from puna.chat import history
 from puna.chat.call_probes import ToolFormat, tool_format
-from puna.chat.grammar import reply_grammar
+from puna.chat.checked_grammar import checked_grammar
 from puna.chat.messages import INSTRUCTING, REASONING_KEYS, Json
 from puna.chat.named import CONTINUATION
 from puna.chat.parser import Parser
@@ -86,11 +86,14 @@ class ChatFormat:
         prompt, place = self._opened(self._checked(messages), offered, options, marks)
         syntax = Syntax(self.frame, place, *((self.tools.calls, self.tools.lead) if tools else ()))
         guided = [] if constraint and not constraint.is_json else tools
+        for tool in tools:
+            _ = tool.schema  # the parser needs it, and must not wait for a worker
         grammar = None
+        unused: list[str] = []
         if tools or constraint:
-            grammar = reply_grammar(syntax, guided, required, options.parallel_tool_calls, constraint)
-        guidance = Guidance(grammar, self._budget(place, options), self._shown(astuple(syntax)))
-        unused = [f"tools.{tool.name}.{place}" for tool in guided for place in tool.loosened]
+            grammar, unused = checked_grammar(syntax, guided, required, options.parallel_tool_calls, constraint)
+        optional = not (required or constraint or any(tool.strict for tool in tools))
+        guidance = Guidance(grammar, self._budget(place, options), self._shown(astuple(syntax)), optional)
         return Exchange(prompt, guidance, syntax, tools, tuple(unused))
 
     def prompt(self, messages: object, options: ChatOptions, *, marks: bool = False) -> Prompt:

@@ -1,5 +1,6 @@
 """The tools that a caller offers, and the calls that come back."""
 
+import copy
 import inspect
 import json
 import re
@@ -14,7 +15,7 @@ from puna.errors import RequestError
 from puna.text.grammar import gbnf
 from puna.text.grammar.keywords import TYPES, read_keywords
 from puna.text.grammar.lark import Lark, fault
-from puna.text.grammar.schema import Schema
+from puna.text.grammar.schema import Schema, read_schema
 from puna.text.grammar.terminals import write_gbnf
 from puna.text.grammar.tree import Node
 from puna.text.grammar.unions import type_of
@@ -26,6 +27,7 @@ INPUT = "input"  # the one argument of a tool that has a grammar
 # A name is written inside quotation marks and tags, with no escapes.
 _NAME = re.compile(r"""(?! )[^\x00-\x1f"\\<>]{1,256}(?<! )""")
 _NOT_FOR_THE_MODEL = ("strict", "listed", "grammar")
+_FOR_THE_GRAMMAR = ("name", "strict", "_grammar", "_takes_object")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _OF_OBJECTS = ("properties", "required", "$defs", "definitions")
 
@@ -52,23 +54,34 @@ class Tool:
         function["parameters"] = self._parameters if isinstance(self._parameters, dict) else _NO_PARAMETERS
         self.definition = {"type": "function", "function": function}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A grammar worker gets only what the grammar depends on."""
+        return {"schema": self.schema} | {name: getattr(self, name) for name in _FOR_THE_GRAMMAR}
+
     @cached_property
     def schema(self) -> Schema:
-        given = self._parameters
-        what = f"the schema of the tool {self.name}"
+        return self._read(self._parameters, outline=False)
+
+    def outlined(self, *, properties: bool = True) -> "Tool":
+        """A copy for the grammar, held only to the names and types of its arguments, or not even to those."""
+        tool = copy.copy(self)
+        tool.schema = self._read(self._parameters if properties else {}, outline=True)
+        tool._grammar = None
+        return tool
+
+    def _read(self, given: Any, outline: bool) -> Schema:
         if not self._takes_object:
             if self.strict:
                 raise RequestError(f"the parameters of the tool {self.name} must be the JSON schema of an object")
-            given = (
-                {key: value for key, value in given.items() if key in _OF_OBJECTS} if isinstance(given, dict) else {}
-            )
+            given = {key: given[key] for key in _OF_OBJECTS if key in given} if isinstance(given, dict) else {}
         takes_none = given.get("properties") in ({}, []) and given.keys() <= {"type", "properties", "required", "title"}
         closed = {"additionalProperties": False} if takes_none and not given.get("required") else {}
-        return Schema(given | {"type": "object"} | closed, what, lenient=not self.strict)
+        what = f"the schema of the tool {self.name}"
+        return read_schema(given | {"type": "object"} | closed, what, lenient=not self.strict, outline=outline)
 
     @cached_property
     def input_rules(self) -> dict[str, gbnf.Node] | None:
-        """The grammar of its one argument, if it has one that can be enforced."""
+        """The grammar of its one argument, if it has one that can be enforced. Only a worker may ask."""
         if self._grammar is None:
             return None
         try:
@@ -80,16 +93,15 @@ class Tool:
 
     @property
     def loosened(self) -> list[str]:
-        """The places in its parameters that calls are not held to. It is complete once their grammar is written."""
+        """The places that calls are not held to. It is complete in the worker that wrote their grammar."""
         if self._grammar is not None and not self.input_rules:
             return ["format"]
         return ["type"] * (not self._takes_object) + self.schema.loosened
 
-    @property
+    @cached_property
     def _takes_object(self) -> bool:
-        return isinstance(self._parameters, dict) and "object" in read_keywords(self._parameters)[0].get(
-            "type", "object"
-        )
+        given = self._parameters
+        return isinstance(given, dict) and "object" in read_keywords({"type": given.get("type")})[0].get("type", TYPES)
 
     def types(self, node: Node, depth: int = 0) -> set[str]:
         """The JSON types that a part of its schema may allow, with integers as numbers."""

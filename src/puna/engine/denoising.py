@@ -117,16 +117,15 @@ class Denoising(Generation):
             top = alternatives(runner, rows[place], self.sampler.top_logprobs)
             self._filled[place] = Logprob(token, logprob, top)
         self.sampler.step += 1
-        self._emit_final()
+        self._append_final()
 
-    def _emit_final(self) -> None:
-        texts: list[str] = []
-        final, reason = [], None
-        while not reason and len(self.tokens) in self._filled:
-            final.append(self._filled.pop(len(self.tokens)))
-            reason = self._append(final[-1].token, texts)
-        if final:
-            self._emit("".join(texts), [entry.token for entry in final], final if self._reports else [], reason)
+    def _append_final(self) -> None:
+        """`settle` then emits them."""
+        while len(self.tokens) in self._filled and not (self._unsent.stopped or self._length_reason()):
+            final = self._filled.pop(len(self.tokens))
+            self._append(final.token)
+            if self._reports:
+                self._unsent.logprobs.append(final)
 
     def settle(self, runner: Runner) -> None:
         super().settle(runner)

@@ -26,7 +26,9 @@ from puna.engine.sampler import Tables
 from puna.engine.scheduler import Scheduler
 from puna.engine.watching import Watch
 from puna.errors import RequestError, UnsupportedError
+from puna.nn import Task
 from puna.text import Tokenizer
+from puna.text.grammar.pool import shared_pool
 from puna.text.guide import Guide, Guides
 
 _JOBS_A_STEP = 128
@@ -56,7 +58,8 @@ class Engine:
         """With `mapped`, every step reads the model's files."""
         self._files, self._mapped = files, mapped
         self._scheduler, self._tokenizer, self.fingerprint = scheduler, tokenizer, fingerprint
-        self._guides = Guides(tokenizer)
+        self._guides = Guides(tokenizer, scheduler.wake.set)
+        self._release_workers = shared_pool().hold() if scheduler.runner.model.task is Task.GENERATE else None
         self._inbox: queue.SimpleQueue[tuple[Request, Ticket, list[Guide]] | None] = queue.SimpleQueue()
         self._lock, self._closed = threading.Lock(), False
         self._steps = 0
@@ -67,7 +70,7 @@ class Engine:
     def submit(self, request: Request, emit: Callable[[Event], None]) -> Ticket:
         ticket = Ticket(emit, request.blend, request.cache_salt, request.group)
         if isinstance(request, Generate) and (request.guidance.grammar or request.guidance.budget):
-            threading.Thread(target=self._guide, args=(request, ticket), name="puna grammar").start()
+            threading.Thread(target=self._guide, args=(request, ticket), name="puna grammar", daemon=True).start()
         else:
             self._enqueue(request, ticket, [])
         return ticket
@@ -75,7 +78,10 @@ class Engine:
     def _guide(self, request: Generate, ticket: Ticket) -> None:
         """Compiling a grammar must hold up neither the steps of other requests nor the caller's event loop."""
         try:
-            self._enqueue(request, ticket, self._guides.make(request.guidance, request.options.n))
+            guides = self._guides.make(request.guidance, request.options.n, lambda: ticket.cancelled or self._closed)
+            for choice, tokens in (request.written or {}).items():
+                guides[choice].replay(tokens)
+            self._enqueue(request, ticket, guides)
         except Exception as error:
             ticket.emit(error)
 
@@ -99,6 +105,8 @@ class Engine:
             self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+        if self._release_workers:
+            self._release_workers()
 
     def _serve(self) -> None:
         while self._receive():

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -80,6 +80,7 @@ class Job:
     served = 0  # the step in which it last ran
     request_served = 0  # the last in which any job of its request had the encoder or a task
     mid_pass = False  # the encoder is paused in its source
+    awaits_mask = False  # its grammar's worker has yet to say what may come next
     _key: Key | None = None
 
     def __init__(self, ticket: Ticket, text: Text) -> None:
@@ -278,6 +279,16 @@ class Restoring(Job):
         self.finished = True
 
 
+@dataclass
+class _Unsent:
+    """What a generation has written since its last piece."""
+
+    tokens: list[int] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    stopped: bool = False  # by an end token or a stop string
+
+
 class Generation(Job):
     has_results = True
 
@@ -312,8 +323,10 @@ class Generation(Job):
         self._choice, self._ends, self._guide = choice, tokenizer.end_tokens, guide
         self._lines = LineLimits(options.min_indent, options.line_deadline)
         self._stream = TextStream(tokenizer, options.stop, continues=request.continues, special=request.guidance.shown)
-        for token in request.written[choice] if request.written else ():
-            self._append(token, [])
+        self._unsent = _Unsent()
+        for token in request.written[choice] if request.written else ():  # its guide has seen them already
+            self._append(token)
+        self._unsent = _Unsent()
 
     @property
     def reusable(self) -> int:
@@ -335,37 +348,62 @@ class Generation(Job):
     def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
         if not run.outputs:
             return run.end
-        texts: list[str] = []
-        logprobs, reason, forced = [], None, self._guide.forced if self._guide else ()
+        forced = self._guide.forced if self._guide else ()
         for row, guess in enumerate([*run.draft, NONE], run.first_output):
             token, logprob, surprise = picked(runner, row)
             if not forced:
                 self.sampler.observe(surprise)
             if self.sampler.top_logprobs != NONE:
-                logprobs.append(Logprob(token, logprob, alternatives(runner, row, self.sampler.top_logprobs)))
-            reason = self._append(token, texts)
-            if reason or token != guess or forced:
+                top = alternatives(runner, row, self.sampler.top_logprobs)
+                self._unsent.logprobs.append(Logprob(token, logprob, top))
+            self._append(token)
+            if self._guide:
+                self._guide.advance(token)
+            if self._unsent.stopped or self._length_reason() or token != guess or forced:
                 break
             self.drafted += 1
         read = len(self.tokens) - 1
-        # Forced tokens need no logits, unless those are reported, so the next step reads them all as it would a prompt.
-        while forced and not reason and self.sampler.top_logprobs == NONE:
-            reason = self._append(forced[0], texts)
-        self._emit("".join(texts), self.tokens[run.end :], logprobs, reason)
+        self.settle(runner)
         return read
 
-    def _append(self, token: int, texts: list[str]) -> FinishReason | None:
+    def _append(self, token: int) -> None:
         self.tokens.append(token)
+        self._unsent.tokens.append(token)
+        if token not in self._ends:
+            self._unsent.texts.append(self._lines.cut(self._stream.push(token)))
+        self._unsent.stopped = token in self._ends or self._stream.stopped
+
+    def wait_for_mask(self) -> None:
         if self._guide:
-            self._guide.advance(token)
-        if token in self._ends:
-            return "stop"
-        texts.append(self._lines.cut(self._stream.push(token)))
-        return "stop" if self._stream.stopped or (self._guide and self._guide.finished) else self._length_reason()
+            self._guide.wait_briefly()
 
     def settle(self, runner: Runner) -> None:
-        if not self.finished and (reason := self._length_reason()):
-            self._emit("", [], [], reason)
+        """Emits what it has written, once its guide has said whether that ends the reply or forces more."""
+        if self.finished:
+            return
+        is_complete = False
+        if self._guide and self._unsent.tokens:
+            self.awaits_mask = not self._follow(self._guide)
+            is_complete = self._guide.finished
+        reason = "stop" if self._unsent.stopped or is_complete else self._length_reason()
+        if not self.awaits_mask and (reason or self._unsent.tokens):
+            unsent = self._unsent
+            self._unsent = _Unsent()
+            self._emit("".join(unsent.texts), unsent.tokens, unsent.logprobs, reason)
+
+    def _follow(self, guide: Guide) -> bool:
+        """Writes the tokens that are forced. False if the guide is not ready.
+
+        They need no logits, unless those are reported, so the next step reads them all as it would a prompt.
+        """
+        while not self._unsent.stopped:
+            if not guide.ready():
+                return False
+            if not guide.forced or self.sampler.top_logprobs != NONE or self._length_reason():
+                break
+            self._append(guide.forced[0])
+            guide.advance(guide.forced[0])
+        return True
 
     def _length_reason(self) -> FinishReason | None:
         return "length" if len(self.tokens) >= self.limit or self._lines.reached else None

@@ -59,8 +59,9 @@ class Scheduler:
         for job in cancelled:
             self._retire(job)
         started = self._admit()
+        self._collect_masks()
         needs = self._needs()
-        ready = [job for job in self.running if job not in needs and not job.ticket.congested]
+        ready = [job for job in self.running if job not in needs and not job.ticket.congested and not job.awaits_mask]
         advanced = self._advance_task(needs)
         began = time.perf_counter()
         ran = self._run([job for job in ready if job in self.running] if advanced else ready)
@@ -157,6 +158,13 @@ class Scheduler:
                         other.awaited.add(length)
                     return other, len(job.source) + length
         return None
+
+    def _collect_masks(self) -> None:
+        """A job whose mask does not come quickly sits the step out."""
+        for job in [job for job in self.running if isinstance(job, Generation) and job.awaits_mask]:
+            if job in self.running:  # unless another of its request has failed
+                job.wait_for_mask()
+                self._settle(job)
 
     def _needs(self) -> dict[Job, Need | None]:
         """The jobs that cannot run, each with the task that it waits for."""

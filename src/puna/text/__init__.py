@@ -1,6 +1,13 @@
 """Text to tokens and back."""
 
-from puna.text.stream import TextStream
-from puna.text.tokenizer import Tokenizer, load_tokenizer
+from typing import TYPE_CHECKING
+
+from puna.lazy import exports
+
+if TYPE_CHECKING:
+    from puna.text.stream import TextStream
+    from puna.text.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = ["TextStream", "Tokenizer", "load_tokenizer"]
+
+__getattr__ = exports(__name__, stream=["TextStream"], tokenizer=["Tokenizer", "load_tokenizer"])

@@ -1,23 +1,38 @@
 """Steers a reply token by token: masks from a grammar, and the end of reasoning when its budget is spent."""
 
 import codecs
+import hashlib
+import logging
 import threading
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from itertools import count
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.errors import RequestError
-from puna.text.grammar.lark import compiled, failure
+from puna.errors import PunaError, RequestError
+from puna.text.grammar import matchers
+from puna.text.grammar.matchers import Outlook, Position
+from puna.text.grammar.pool import shared_pool
+from puna.text.grammar.tasks import BudgetError, Task, Workload
 from puna.text.specials import SpecialFinder
 from puna.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
+BYTES_A_TOKEN = 512  # that a vocabulary may take in a worker
 _ANCHOR = "\x02"  # merges with nothing, so what follows it is cut as in the middle of a text
+_PATIENCE = 0.005  # seconds for which a step waits for one mask, before it goes on without that reply
+_MOST_RECENT = 64  # tokens that are sent with a task; a worker asks for any more
+# A grammar is slow once its masks have taken this many seconds more than they usually do.
+_MAX_DEBT = 0.25
+_USUAL_SECONDS = 0.002
+_USUAL_SECONDS_A_TOKEN = 4e-8  # of the vocabulary
+
+_numbers = count()
 
 
 @dataclass(frozen=True)
@@ -32,19 +47,22 @@ class Budget:
 
 @dataclass(frozen=True)
 class Guidance:
-    """`shown` are the control tokens that count as text, since they give the reply its structure."""
+    """`shown` are the control tokens that count as text, since they give the reply its structure.
+
+    If an `optional` grammar fails, the reply goes on without it.
+    """
 
     grammar: str | None = None
     budget: Budget | None = None
     shown: frozenset[int] = frozenset()
+    optional: bool = False
 
 
 class _Speller:
-    """Cuts forced text into the tokens that the model would write. It is also what llguidance asks of a tokenizer."""
-
-    bos_token_id = None
+    """Cuts forced text into the tokens that the model would write. `tokens` is llguidance's vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, shown: frozenset[int]) -> None:
+        self.number = next(_numbers)
         self._tokenizer = tokenizer
         self._finder = SpecialFinder({tokenizer.vocabulary.tokens[token]: token for token in shown})
         self._skip = len(tokenizer.tokenize(_ANCHOR))
@@ -56,19 +74,11 @@ class _Speller:
         self._longest = max(map(len, self.tokens))
         # llguidance keeps a token that begins with this byte out of all text.
         self.tokens = [piece or b"\xff<%d>" % token for token, piece in enumerate(self.tokens)]
-        self.eos_token_id = self.ends[0] if self.ends else tokenizer.size
         self.tokens += [b"\xff<end>"] * (not self.ends)
-        self._library: LLTokenizer | None = None
 
     def __call__(self, data: bytes) -> list[int]:
         parts = self._finder.split(data.decode())
         return [token for part in parts for token in (self._plain(part) if isinstance(part, str) else [part])]
-
-    def library(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer, TokenizerWrapper
-
-        self._library = self._library or LLTokenizer(TokenizerWrapper(self), eos_token=self.ends or None)
-        return self._library
 
     def _plain(self, text: str) -> list[int]:
         data, ids = text.encode(), self._tokenizer.tokenize(_ANCHOR + text)[self._skip :]
@@ -82,75 +92,181 @@ class _Speller:
 
 
 class Guides:
-    """Makes the guides of one model. That can be slow, so it is not for the thread that runs steps."""
+    """Makes the guides of one model. That can be slow, so it is not for the thread that runs steps.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._lock = tokenizer, threading.Lock()
+    `notify` is called, in another thread, whenever a guide may have become ready.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, notify: Callable[[], None] | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._notify = notify
+        self._lock = threading.Lock()
         self._spellers: dict[frozenset[int], _Speller] = {}
 
-    def make(self, guidance: Guidance, count: int) -> list["Guide"]:
+    def make(self, guidance: Guidance, choices: int, cancelled: Callable[[], bool] = lambda: False) -> list["Guide"]:
+        """Returns once the grammar is compiled. The workers drop its tasks when it is `cancelled`."""
         with self._lock:
             if guidance.shown not in self._spellers:
                 self._spellers[guidance.shown] = _Speller(self._tokenizer, guidance.shown)
             speller = self._spellers[guidance.shown]
-            library = speller.library() if guidance.grammar else None
-        matcher = compiled(guidance.grammar, library) if guidance.grammar and library else None
-        return [Guide(speller, matcher and matcher.deep_copy(), guidance.budget) for _ in range(count)]
+        grammar = _Grammar(guidance, speller, choices, cancelled, self._notify) if guidance.grammar else None
+        guides = [Guide(speller, grammar, choice, guidance.budget) for choice in range(choices)]
+        for guide in guides:
+            guide.wait()
+        return guides
+
+
+class _Grammar:
+    """A request's grammar, whose matchers are in a worker. `histories` are the tokens of its choices."""
+
+    def __init__(
+        self,
+        guidance: Guidance,
+        speller: _Speller,
+        choices: int,
+        cancelled: Callable[[], bool],
+        notify: Callable[[], None] | None,
+    ) -> None:
+        source = guidance.grammar or ""
+        self.optional = guidance.optional
+        self.abandoned = False  # once an optional one is over its budget, no other choice tries it
+        self.histories: list[list[int]] = [[] for _ in range(choices)]
+        self._sent = [0] * choices
+        self._vocabulary = speller.number
+        self._notify = notify
+        self._debt = 0.0
+        self._usual = _USUAL_SECONDS + _USUAL_SECONDS_A_TOKEN * len(speller.tokens)
+        digest = hashlib.sha256(source.encode(errors="replace")).digest()
+        self.workload = Workload(digest, partial(_answer, source, speller, self.histories), cancelled)
+        self.workload.vocabulary_bytes = BYTES_A_TOKEN * len(speller.tokens)
+
+    def submit(self, function: Any, choice: int, *arguments: object) -> Task:
+        tokens = self.histories[choice]
+        recent = tokens[self._sent[choice] :][-_MOST_RECENT:]
+        position = Position(self._vocabulary, self.workload.key, choice, len(tokens), recent)
+        self._sent[choice] = len(tokens)
+        return shared_pool().submit(Task(self.workload, function, position, *arguments, notify=self._notify))
+
+    def outlook(self, task: Task) -> Outlook:
+        """A task's result. Masks that are each a little slow would add up for those who wait behind them."""
+        outlook: Outlook = task.result()
+        self._debt = max(0, self._debt + outlook.seconds - self._usual * max(1, len(outlook.masks)))
+        if self._debt > _MAX_DEBT:
+            self.workload.slow = True
+        return outlook
+
+
+def _answer(source: str, speller: _Speller, histories: list[list[int]], question: tuple[str, Any]) -> object:
+    match question:
+        case matchers.VOCABULARY, _:
+            return speller.tokens, speller.ends
+        case matchers.HISTORY, position:
+            return histories[position.choice][: position.length]
+        case matchers.SPELLING, data:
+            return speller(data)
+    return source
 
 
 class Guide:
-    """Follows one choice. `forced` are the tokens that must come next."""
+    """Follows one choice. After `advance`, the rest may be used only once it is `ready`.
 
-    def __init__(self, speller: _Speller, matcher: "LLMatcher | None", budget: Budget | None) -> None:
-        self._speller, self._matcher = speller, matcher
+    `forced` are the tokens that must come next, and it is `finished` when the grammar allows nothing more.
+    """
+
+    def __init__(self, speller: _Speller, grammar: _Grammar | None, choice: int, budget: Budget | None) -> None:
+        self._speller = speller
+        self._grammar = grammar
+        self._choice = choice
         self._meter = budget and _Meter(budget)
         self.forced: deque[int] = deque()
-        self._look_ahead()
+        self.finished = False
+        self._masks: list[bytes] = []  # for the next token, and after each of an allowed draft
+        self._task: Task | None = None
+        self._end_reasoning()
 
-    @property
-    def finished(self) -> bool:
-        """Whether the grammar is complete and allows nothing more."""
-        return bool(self._matcher and self._matcher.is_stopped())
+    def advance(self, token: int) -> None:
+        if self.forced:
+            self.forced.popleft()
+        if self._grammar:
+            self._grammar.histories[self._choice].append(token)
+            self._masks = []
+        if self._meter:
+            self._meter.push(self._speller.tokens[token])
+        self._end_reasoning()
+
+    def ready(self) -> bool:
+        """Whether it is known what may come next. If not, a worker is asked. This never waits."""
+        if self._task and self._task.done:
+            self._take(self._task)
+        if self._grammar and self._grammar.abandoned:
+            self._grammar = None
+            self._task = None
+        if not self._grammar or self.forced or self._masks:
+            return True
+        self._task = self._task or self._grammar.submit(matchers.look_ahead, self._choice)
+        return False
+
+    def wait_briefly(self) -> None:
+        """For as long as an ordinary mask may take."""
+        if self._task:
+            self._task.wait_briefly(_PATIENCE)
+
+    def wait(self) -> None:
+        if not self.ready() and self._task:
+            self._take(self._task)
+
+    def replay(self, tokens: list[int]) -> None:
+        """Waits at each token, so that it is left with the same forced tokens as the guide that first saw them."""
+        for token in tokens:
+            self.advance(token)
+            self.wait()
 
     def allowed(self, draft: list[int]) -> list[int]:
-        """As much of a draft as could be kept."""
-        if self.forced:
-            return []
+        """As much of a draft as could be kept, or none of it if that is not known in time."""
         draft = draft[: next((i for i, token in enumerate(draft) if token in self._speller.ends), None)]
-        return draft[: self._matcher.validate_tokens(draft)] if self._matcher and draft else draft
+        if self.forced or not draft or (self._grammar and self._grammar.workload.slow):
+            return []
+        if not self._grammar:
+            return draft
+        task = self._grammar.submit(matchers.check_draft, self._choice, draft)
+        task.wait_briefly(_PATIENCE)
+        with suppress(PunaError):  # a fault that is not the draft's will be met again
+            if task.done:
+                self._masks[1:] = self._grammar.outlook(task).masks
+                return draft[: len(self._masks) - 1]
+        return []
 
     def write(self, masks: NDArray[np.uint32], draft: list[int]) -> bool:
         """Fill a row for the next token and one after each of an allowed draft. False if anything may come."""
         if self.forced:
             masks[0] = 0
             masks[0, self.forced[0] // 32] = 1 << self.forced[0] % 32
-        elif self._matcher:
+        elif self._grammar:
             for row in range(len(draft) + 1):
-                self._matcher.consume_tokens(draft[row - 1 : row] if row else [])
-                bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: masks.shape[1]]
-                masks[row, : len(bits)], masks[row, len(bits) :] = bits, 0
-            self._matcher.rollback(len(draft))
-        return bool(self.forced or self._matcher)
+                bits = np.frombuffer(self._masks[row], np.uint32)[: masks.shape[1]]
+                masks[row, : len(bits)] = bits
+                masks[row, len(bits) :] = 0
+        return bool(self.forced or self._grammar)
 
-    def advance(self, token: int) -> None:
-        if self.forced:
-            self.forced.popleft()
-        if self._matcher:
-            self._matcher.consume_token(token)
-        if self._meter:
-            self._meter.push(self._speller.tokens[token])
-        self._look_ahead()
+    def _take(self, task: Task) -> None:
+        assert self._grammar
+        self._task = None
+        try:
+            outlook = self._grammar.outlook(task)
+        except RequestError as error:
+            if not self._grammar.optional or self._grammar.workload.cancelled():
+                raise
+            logging.getLogger("puna").warning("a reply goes on without its tools' grammar, since %s", error)
+            self._grammar.abandoned = isinstance(error, BudgetError)
+            self._grammar = None
+            return
+        self.forced.extend(outlook.forced)
+        self.finished = outlook.finished
+        self._masks = outlook.masks
 
-    def check(self) -> None:
-        if self._matcher and self._matcher.is_error():
-            raise RequestError(f"the constraint cannot be enforced: {failure(self._matcher)}")
-
-    def _look_ahead(self) -> None:
+    def _end_reasoning(self) -> None:
         if not self.forced and self._meter and (ending := self._meter.ending()):
             self.forced.extend(self._speller(ending.encode(errors="replace")))
-        if not self.forced and self._matcher and not self.finished:
-            self.forced.extend(self._matcher.compute_ff_tokens())
-        self.check()
 
 
 class _Meter:

@@ -2,11 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from puna.errors import RequestError
 from puna.text.grammar.lark import check_size
-from puna.text.tokenizer import Tokenizer
 
 MAX_NESTING = 64
 _MAX_REPEATS = 100_000
@@ -54,6 +53,14 @@ class Repeat:
 
 
 Node = Characters | Token | Reference | Series | Choice | Repeat
+
+
+class Tokenizer(Protocol):
+    """What is needed to read the tokens that a grammar names."""
+
+    size: int
+
+    def tokenize(self, text: str, *, parse_special: bool = False) -> list[int]: ...
 
 
 def read_gbnf(source: str, tokenizer: Tokenizer | None = None) -> dict[str, Node]:

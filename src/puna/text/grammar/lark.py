@@ -7,7 +7,7 @@ and free text is one terminal.
 
 import json
 import re
-from functools import cache, lru_cache
+from functools import cache
 from typing import TYPE_CHECKING
 
 from puna.errors import RequestError
@@ -76,7 +76,7 @@ def regex(pattern: str) -> str:
 
 
 def compiled(source: str, tokenizer: "LLTokenizer") -> "LLMatcher":
-    """Other threads run meanwhile. The result may be in an error state."""
+    """The result may be in an error state."""
     from llguidance import LLMatcher, LLParserLimits
 
     # The default limit on a step is too low for a GBNF rule that has to be read a character at a time.
@@ -92,21 +92,14 @@ def failure(matcher: "LLMatcher") -> str:
     return said.partition("): ")[2][:300] if said.startswith("at ") else said[:300]
 
 
-@lru_cache(maxsize=64)
 def fault(source: str) -> str:
-    """What is wrong with a grammar, if anything."""
+    """What is wrong with a grammar, if anything. Like `regex` and `compiled`, it is for a worker to call."""
     return failure(compiled(source, _bytes_tokenizer()))
 
 
 def check_size(text: str, what: str) -> None:
     if len(text) > MAX_SOURCE:
         raise RequestError(f"{what} has more than {MAX_SOURCE} characters; shorten it")
-
-
-def check_regex(pattern: str, what: str) -> None:
-    check_size(pattern, what)
-    if is_too_complex(pattern):
-        raise RequestError(f"{what} {TOO_COMPLEX}; simplify it")
 
 
 def is_too_complex(pattern: str) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the parts of a schema or grammar that have no finite value, and would have llguidance write for ever."""
+"""Finds the parts of a schema that have no finite value, and would have llguidance write for ever."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -11,7 +11,7 @@ T = TypeVar("T", bound=Hashable)
 _ENDLESS = "it must always hold another of itself, so it has no finite value"
 
 
-def endless(needs: Mapping[T, Iterable[Iterable[T]]]) -> set[T]:
+def _endless(needs: Mapping[T, Iterable[Iterable[T]]]) -> set[T]:
     """Each item needs one of each of its groups to be finite. Whatever is not an item is finite. Takes linear time."""
     waiting = defaultdict[T, list[tuple[T, int]]](list)
     unmet: dict[T, set[int]] = {item: set() for item in needs}
@@ -34,7 +34,7 @@ def end_recursion(tree: Tree, parts: list[Part]) -> None:
     """Each part must come after those that it holds. A cycle is then cut at its reference to a later one."""
     order = {id(part): number for number, part in enumerate(parts)}
     references = [part for part in parts if "$ref" in part and order.get(id(tree.target(part)), -1) >= order[id(part)]]
-    while references and (stuck := endless({id(part): _needed_ids(tree, part) for part in parts})):
+    while references and (stuck := _endless({id(part): _needed_ids(tree, part) for part in parts})):
         closing = {id(part): part for part in references if id(part) in stuck and "$ref" in part}
         if not _make_optional(tree, [part for part in parts if id(part) in stuck], set(closing)):
             for part in closing.values():

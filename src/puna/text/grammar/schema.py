@@ -5,21 +5,23 @@ from typing import Any
 
 from puna.errors import RequestError
 from puna.text.grammar.copying import Copier
+from puna.text.grammar.isolation import isolated
 from puna.text.grammar.lark import MAX_SOURCE, check_size
 from puna.text.grammar.recursion import end_recursion
 from puna.text.grammar.repairs import fault_in, is_intersection, repair_combinations, repair_keywords
+from puna.text.grammar.tasks import BudgetError
 from puna.text.grammar.tree import Part, Tree
 from puna.text.grammar.unions import Unions
 
 
 class Schema(Tree):
-    """With `outline`, only the names and types of the outermost properties are enforced, which is the last resort."""
+    """Made from JSON text, in a worker; see `read_schema`.
 
-    def __init__(self, given: Any, what: str = "the schema", *, lenient: bool = False, outline: bool = False) -> None:
+    With `outline`, only the names and types of the outermost properties are enforced, which is the last resort.
+    """
+
+    def __init__(self, text: str, what: str, lenient: bool, outline: bool) -> None:
         super().__init__(what, lenient)
-        text = as_json(given, what)
-        if not lenient:
-            check_size(text, what)
         given = json.loads(text)
         cause = "it is too large" if outline else self._prepare(given)
         if cause:
@@ -49,7 +51,7 @@ class Schema(Tree):
 
     def _close_objects(self, parts: list[Part]) -> None:
         """A model that may invent keys seldom stops. Forbidding them is safe except where schemas are intersected."""
-        intersected = set(map(id, self.reachable(filter(is_intersection, parts))))
+        intersected = set(map(id, self.reachable(part for part in parts if is_intersection(part))))
         for part in parts:
             known = part.get("properties", {})
             is_described = known or part.get("patternProperties")
@@ -59,11 +61,19 @@ class Schema(Tree):
                 part.setdefault("additionalProperties", False)
 
 
-def as_json(given: Any, what: str) -> str:
+def read_schema(given: Any, what: str = "the schema", *, lenient: bool = False, outline: bool = False) -> Schema:
     try:
-        return json.dumps(given)
+        text = json.dumps(given)
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"{what} cannot be used as JSON: {error}") from error
+    if not lenient:
+        check_size(text, what)
+    try:
+        return isolated(Schema, text, what, lenient, outline)
+    except BudgetError:
+        if outline or not lenient:
+            raise
+        return isolated(Schema, text, what, lenient, True)
 
 
 def _outline(given: Any) -> dict[str, Any]:

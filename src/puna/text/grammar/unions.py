@@ -26,7 +26,7 @@ class Unions:
     def drop_shared_type(self, node: dict[str, Any]) -> None:
         """llguidance would intersect each alternative with it, which it cannot do in a cycle."""
         if node.keys() in ({"type", "anyOf"}, {"type", "oneOf"}):
-            parts = [self._tree.resolved(part) for part in node.get("anyOf", node.get("oneOf"))]
+            parts = [self._tree.resolved(part) for part in node.get("anyOf", node.get("oneOf", ()))]
             if all(isinstance(part, dict) and part.get("type") == node["type"] for part in parts):
                 del node["type"]
 

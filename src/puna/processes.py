@@ -1,0 +1,76 @@
+"""Child processes for work on untrusted input, which may crash or run away: both the parent's side and the child's."""
+
+import faulthandler
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, cast
+
+from puna import forks
+from puna.errors import ResourceError
+
+
+class ChildProcess:
+    """A Python interpreter that is spoken to through its standard input and output. `end` kills and reaps it."""
+
+    def __init__(self, arguments: list[str], task: str) -> None:
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                # Ctrl-C in the terminal is not meant for it. In a session of its own, Linux would ignore its priority.
+                process_group=0,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same for Windows
+            )
+        except OSError as error:
+            raise ResourceError(f"cannot start the process that {task}: {error.strerror or error}") from error
+        self._input = cast(IO[bytes], self._process.stdin)
+        self.output = cast(IO[bytes], self._process.stdout)
+        self.end = forks.finalize(self, _end, self._process, self._input, self.output)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        """Any thread may call this. The one that is reading then meets the end of the output."""
+        self._process.kill()
+
+    def send(self, data: bytes) -> None:
+        with suppress(OSError, ValueError):  # the process has ended, which its output shows too
+            self._input.write(data)
+            self._input.flush()
+
+
+def _end(process: "subprocess.Popen[bytes]", *pipes: IO[bytes]) -> None:
+    process.kill()
+    process.wait()
+    for pipe in pipes:
+        with suppress(OSError):
+            pipe.close()
+
+
+def limit_own_memory(size: int) -> None:
+    if sys.platform == "linux":  # other systems lack this limit or do not enforce it
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # native code aborts when it cannot allocate
+        present = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if not 0 < present < size:
+            resource.setrlimit(resource.RLIMIT_AS, (size, size))
+
+
+@contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    """End this process if the block takes too long, with a report on its standard output.
+
+    The watchdog needs no GIL, so it also ends one huge operation.
+    """
+    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.stdout)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
