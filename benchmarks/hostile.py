@@ -159,9 +159,33 @@ def _deep_cases(model, context):
     ]
 
 
+_LARK_BRACKETS = 'start: item+\nitem: /[^()]/+ | "(" start ")"'
+
+
 def _grammar_cases(model):
     brackets = 'root ::= item+\nitem ::= [^()]+ | "(" root ")"'
+    words = {"enum": [f"word {i:x}" for i in range(50_000)]}
+    patterns = {"allOf": [{"allOf": [{"pattern": f"{letter}.{{20}}$"}] * 2} for letter in "abcdefgh"]}
+    string = {"type": "string", "minLength": 2000}
+
+    def offering(count, schema):
+        parameters = ({"properties": {f"a{i}": schema}} for i in range(count))
+        tools = [{"name": f"f{i}", "parameters": each} for i, each in enumerate(parameters)]
+        return _chat(tools=[{"type": "function", "function": tool} for tool in tools], tool_choice="required")
+
+    def custom(lark):
+        tool = {"type": "custom", "name": "f", "format": {"type": "grammar", "syntax": "lark", "definition": lark}}
+        return {"input": "Hi", "tools": [tool], "tool_choice": "required", "max_output_tokens": 60}
+
     return [
+        Case("A grammar that forces text for ever", model, _COMPLETE, lambda: [_long(grammar='root ::= "a" root')]),
+        Case("A pattern of nested repeats", model, _CHAT, lambda: [_held_to({"pattern": "^((a{999}){999}){999}$"})]),
+        Case("Patterns in nested allOf", model, _CHAT, lambda: [_held_to(patterns | {"type": "string"})]),
+        Case("An enum of 50,000", model, _CHAT, lambda: [_held_to(words)]),
+        Case("A schema, n=64", model, _CHAT, lambda: [_held_to(string) | {"n": 64, "max_tokens": 200}]),
+        Case("An ambiguous grammar, n=64", model, _COMPLETE, lambda: [_long(grammar=brackets, n=64)]),
+        Case("Tools with such patterns", model, _CHAT, lambda: [offering(8, patterns | {"type": "string"})]),
+        Case("A custom tool's ambiguous grammar", model, "/v1/responses", lambda: [custom(_LARK_BRACKETS)]),
         Case("A schema that requires itself", model, _CHAT, lambda: [_held_to(_endless_schema())]),
         Case("An ambiguous grammar", model, _COMPLETE, lambda: [_long(grammar=brackets, temperature=0)]),
         Case("Six schemas of 1,500 references", model, _CHAT, lambda: [_held_to(_schema_of_references(1500))] * 6),

@@ -2,6 +2,7 @@
 
 python benchmarks/structured.py schemas MODEL [--first 0] [--count 200] [--repeat-penalty 1]
 python benchmarks/structured.py speed MODEL
+python benchmarks/structured.py first MODEL
 """
 
 import argparse
@@ -123,14 +124,38 @@ def compare_speed(model, rounds=9, tokens=96):
         print(f"{name:18} {statistics.median(found):6.1f} tokens a second, {ratio:.3f} of free")
 
 
+def time_first_requests(path, rounds=5):
+    """The first request of each kind after a load and a plain chat, and then a second one with another schema."""
+
+    def options(kind, number):
+        schemas = [varied_schema(20 * number + i) for i in range(20)]
+        tools = [{"name": f"f{i}", "parameters": {"properties": {"a": each}}} for i, each in enumerate(schemas)]
+        return {"schema": schemas[0]} if kind == "schema" else {"tools": tools[: 1 if kind == "tool" else None]}
+
+    for kind in ("schema", "tool", "20 tools"):
+        seconds = [[], []]
+        for round_ in range(rounds):
+            with puna.load(path, speculate=False) as model:
+                model.chat("Hi", max_tokens=1)
+                for i, found in enumerate(seconds):
+                    start = time.perf_counter()
+                    reply = model.chat("Hi", max_tokens=1, **options(kind, 2 * round_ + i))
+                    found.append(time.perf_counter() - start - reply.usage.prompt_seconds)
+        first, second = (1000 * statistics.median(found) for found in seconds)
+        print(f"{kind:10} {first:6.1f} ms besides the prefill, and then {second:6.1f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["schemas", "speed"])
+    parser.add_argument("job", choices=["schemas", "speed", "first"])
     parser.add_argument("model")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--repeat-penalty", type=float)
     arguments = parser.parse_args()
+    if arguments.job == "first":
+        time_first_requests(arguments.model)
+        return
     # Guessing ahead would favour whichever text repeats itself most.
     with puna.load(arguments.model, speculate=False) as model:
         if arguments.job == "schemas":

@@ -10,6 +10,8 @@ from typing import IO, cast
 from puna import forks
 from puna.errors import ResourceError
 
+_SIGKILL = 9  # the signal module lacks it on Windows
+
 
 class ChildProcess:
     """A Python interpreter that is spoken to through its standard input and output. `end` kills and reaps it."""
@@ -34,6 +36,11 @@ class ChildProcess:
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether it has ended by SIGKILL, as when the system is short of memory, and so not by its own fault."""
+        return self._process.poll() == -_SIGKILL
 
     def kill(self) -> None:
         """Any thread may call this. The one that is reading then meets the end of the output."""

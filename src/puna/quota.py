@@ -7,9 +7,12 @@ quota in a context variable, which `asyncio.to_thread` passes on. Outside a serv
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import Semaphore
 
 
 class Quota:
+    turns: Semaphore | None = None  # for a thread of its own to work, if the request is of a kind that is much work
+
     def charge(self, size: int) -> None:
         """Take more bytes, or give some back. Taking may wait, and fails if memory is short or the caller has left."""
 

@@ -5,10 +5,11 @@ from chat.test_format import exchange_for
 from chat.test_replies import TOOLS, USER, assistant, load, read
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from text.guides import accepts
+from text.guides import accepts, allowed
 
 from puna.chat import ChatTemplate
 from puna.chat.format import ChatFormat, ChatOptions
+from puna.text.guide import Guides
 
 BARE = "<function=get_weather>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
 CALL = f"<tool_call>\n{BARE}"
@@ -38,6 +39,32 @@ def test_a_mention_or_a_draft_stays_reasoning(reasoning):
 def test_a_call_in_reasoning_follows_its_schema():
     guidance = exchange_for("qwen3.8", tools=TOOLS, reasoning=True).guidance
     assert not accepts(load("qwen3.8")[1], guidance, f"Hm.\n{CALL.replace('3', '99')}")
+
+
+@pytest.mark.parametrize("message", ["", "Enough."])
+def test_a_spent_budget_closes_the_reasoning_only_outside_a_call(message):
+    """A string in a call could hold the close, so it is not enough that the grammar allows it."""
+    tools = [{"name": "say", "parameters": {"properties": {"text": {"type": "string"}, "days": {"type": "integer"}}}}]
+    start = "Hm.\n<tool_call>\n<function=say>"
+    call = (
+        f"{start}\n<parameter=text>\nHello\n</parameter>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
+    )
+    tokenizer = load("qwen3.8")[1]
+    wish = tokenizer.tokenize(call, parse_special=True)
+    for budget in range(len(wish) + 1):
+        exchange = exchange_for("qwen3.8", tools=tools, reasoning_budget=budget, reasoning_message=message)
+        (guide,) = Guides(tokenizer).make(exchange.guidance, 1)
+        written = b""
+        while b"</think>" not in written:
+            rest = call.encode()[len(written) :]
+            fitting = [token for token in allowed(guide, tokenizer) if rest.startswith(tokenizer.piece(token))]
+            token = guide.forced[0] if guide.forced else max(fitting, key=lambda token: len(tokenizer.piece(token)))
+            written += tokenizer.piece(token)
+            guide.replay([token])
+        guide.replay(list(guide.forced))
+        reasoning = written.decode().rpartition(f"{message}\n</think>")[0]
+        assert reasoning == call or (start.startswith(reasoning) and len(reasoning) < len(start))
+        assert tokenizer.eos in allowed(guide, tokenizer)
 
 
 def test_qwen3_coder_may_leave_out_its_opening_tag():

@@ -5,10 +5,12 @@ import ctypes
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 
 import psutil
@@ -18,6 +20,7 @@ from text.guides import allowed, guidance_for
 from text.test_constraints import TOKENIZER
 
 import puna
+from puna import quota
 from puna.text import guide as guides
 from puna.text.grammar import isolation, pool, repairs, schema
 from puna.text.grammar.callers import in_own_thread
@@ -89,6 +92,69 @@ def test_a_runaway_grammar_ends_alone(model, workers):
             assert len(workers._workers) <= pool.MAX_WORKERS
     with pytest.raises(puna.RequestError, match=r"MiB of memory|seconds"):
         runaway.result()
+
+
+class Ledger(quota.Quota):
+    def __init__(self, room):
+        self.room = room
+        self.charges = []
+
+    def charge(self, size):
+        if size > self.room:
+            raise puna.RequestError("no room")
+        self.charges += [size] * bool(size)
+
+
+def under(ledger, function, *arguments, **options):
+    context = copy_context()
+    context.run(quota.current.set, ledger)
+    return context.run(function, *arguments, **options)
+
+
+def test_a_worker_grows_only_by_what_the_request_is_granted(model, workers):
+    more = pool.MAX_MEMORY - pool.USUAL_MEMORY
+    # It holds 100 MiB until it has been measured.
+    hungry = eval, "[b'x' * (100 << 20), __import__('time').sleep(0.5), 7][2]"
+    with pytest.raises(puna.ResourceError, match="no room"):
+        under(Ledger(more - 1), isolated, *hungry)
+    assert under(ledger := Ledger(more), isolated, *hungry) == 7
+    assert ledger.charges == [more, -more]
+    eventually(lambda: not any(worker.granted for worker in workers._workers))
+    with pytest.raises(puna.ResourceError, match="no room"):
+        under(Ledger(more - 1), model.generate, "Hi", grammar=ENDLESS)
+    under(Ledger(more - 1), model.generate, "Hi", **STEADY)
+
+
+def test_waiting_for_the_processor_spends_no_budget(monkeypatch):
+    monkeypatch.setattr(pool, "MAX_SECONDS", 0.02)
+    assert isolated(time.sleep, 1) is None
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
+def test_a_fault_of_the_machine_is_not_held_against_a_grammar(monkeypatch, name):
+    """A `BudgetError` would be remembered, and would loosen a tool's grammar."""
+    isolated(abs, 1)
+    monkeypatch.setattr(pool, "_STALLED_SECONDS", 0.5 if name == "SIGSTOP" else 30)
+    with pytest.raises(puna.ResourceError, match="send the request again"):
+        isolated(signal.raise_signal, getattr(signal, name))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_forked_process_has_workers_of_its_own():
+    script = f"""if True:
+        import os, puna
+        def reply(model):
+            return model.generate("Hi", regex="[a-f]{{20}}", seed=1).text
+        path = {str(long("llama").gguf)!r}
+        with puna.load(path, threads=1) as model:
+            expected = reply(model)
+            if not os.fork():
+                with puna.load(path, threads=1) as own:
+                    raise SystemExit(reply(own) != expected)
+            assert os.wait()[1] == 0 and reply(model) == expected
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_crash_ends_its_own_task():
@@ -165,7 +231,7 @@ def test_slow_work_is_confined_to_a_low_priority_and_stops_when_its_callers_leav
 
 
 def test_leaving_stops_a_grammar_that_is_being_compiled(model, workers, monkeypatch):
-    monkeypatch.setattr(pool, "MAX_MEMORY", 1 << 40)
+    monkeypatch.setattr(pool, "USUAL_MEMORY", 1 << 40)
     monkeypatch.setattr(pool, "_MAX_CRASHES", 10**6)  # so that nothing else can end it
 
     async def run():

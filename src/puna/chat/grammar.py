@@ -8,7 +8,7 @@ from puna.chat.syntax import ARGUMENTS, ID, INDEX, NAME, SLOT, TAG, Calls, Synta
 from puna.chat.tools import Tool
 from puna.chat.values import Values
 from puna.text.grammar.constraint import Constraint
-from puna.text.grammar.lark import ANY_TEXT, NOTHING, Lark, quoted
+from puna.text.grammar.lark import ANY_TEXT, NOTHING, REASONING_CLOSE, Lark, quoted
 
 _SLOTS = {ID: "/[A-Za-z0-9_-]{1,40}/", INDEX: "/[0-9]{1,4}/"}
 _GAP = '(" " | "\\n"){0,4}'
@@ -74,11 +74,12 @@ class _CallRules:
         lark = self._lark
         close = self._syntax.frame.think_close.strip()
         name = lark.name()
-        ways = [f"{self._up_to(close)} {answer}"]
+        ways = [f"{lark.captured(REASONING_CLOSE, self._up_to(close))} {answer}"]
         for calls in self._syntax.calls_in_reasoning if self._tools else ():
             start = calls.start.lstrip()
             onward = _none_of({start[0], close[0], " ", "\n"})
-            ending = lark.rule(NOTHING, f"{lark.spelled(close)} ({_GAP} | {answer})", f"{onward} {name}")
+            closed = lark.captured(REASONING_CLOSE, lark.spelled(close))
+            ending = lark.rule(NOTHING, f"{closed} ({_GAP} | {answer})", f"{onward} {name}")
             mentions = [f"{departure} {name}" for departure in self._departures(calls, "")]
             ways.append(f"{self._up_to(start)} {lark.rule(f'{self._series(calls)} {_GAP} {ending}', *mentions)}")
         lark.define(name, " | ".join(ways))

@@ -4,6 +4,7 @@ import queue
 import secrets
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from itertools import repeat
 from typing import NoReturn, Protocol
 
@@ -70,7 +71,8 @@ class Engine:
     def submit(self, request: Request, emit: Callable[[Event], None]) -> Ticket:
         ticket = Ticket(emit, request.blend, request.cache_salt, request.group)
         if isinstance(request, Generate) and (request.guidance.grammar or request.guidance.budget):
-            threading.Thread(target=self._guide, args=(request, ticket), name="puna grammar", daemon=True).start()
+            work = self._guide, request, ticket
+            threading.Thread(target=copy_context().run, args=work, name="puna grammar", daemon=True).start()
         else:
             self._enqueue(request, ticket, [])
         return ticket

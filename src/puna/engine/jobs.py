@@ -359,7 +359,8 @@ class Generation(Job):
             self._append(token)
             if self._guide:
                 self._guide.advance(token)
-            if self._unsent.stopped or self._length_reason() or token != guess or forced:
+            is_steered = self._guide and self._guide.intervenes
+            if self._unsent.stopped or self._length_reason() or token != guess or is_steered:
                 break
             self.drafted += 1
         read = len(self.tokens) - 1

@@ -129,7 +129,7 @@ class _Grammar:
     ) -> None:
         source = guidance.grammar or ""
         self.optional = guidance.optional
-        self.abandoned = False  # once an optional one is over its budget, no other choice tries it
+        self.abandoned = False  # once an optional one is over its budget at the start, no other choice tries it
         self.histories: list[list[int]] = [[] for _ in range(choices)]
         self._sent = [0] * choices
         self._vocabulary = speller.number
@@ -194,16 +194,20 @@ class Guide:
             self._meter.push(self._speller.tokens[token])
         self._end_reasoning()
 
+    @property
+    def intervenes(self) -> bool:
+        """Whether tokens are forced, or may be about to be. No draft may then be kept."""
+        return bool(self.forced or (self._meter and self._meter.ending()))
+
     def ready(self) -> bool:
         """Whether it is known what may come next. If not, a worker is asked. This never waits."""
         if self._task and self._task.done:
             self._take(self._task)
         if self._grammar and self._grammar.abandoned:
-            self._grammar = None
-            self._task = None
+            self._drop_grammar()
         if not self._grammar or self.forced or self._masks:
             return True
-        self._task = self._task or self._grammar.submit(matchers.look_ahead, self._choice)
+        self._task = self._task or self._grammar.submit(matchers.look_ahead, self._choice, self._ending())
         return False
 
     def wait_briefly(self) -> None:
@@ -224,7 +228,7 @@ class Guide:
     def allowed(self, draft: list[int]) -> list[int]:
         """As much of a draft as could be kept, or none of it if that is not known in time."""
         draft = draft[: next((i for i, token in enumerate(draft) if token in self._speller.ends), None)]
-        if self.forced or not draft or (self._grammar and self._grammar.workload.slow):
+        if self.intervenes or not draft or (self._grammar and self._grammar.workload.slow):
             return []
         if not self._grammar:
             return draft
@@ -257,16 +261,29 @@ class Guide:
             if not self._grammar.optional or self._grammar.workload.cancelled():
                 raise
             logging.getLogger("puna").warning("a reply goes on without its tools' grammar, since %s", error)
-            self._grammar.abandoned = isinstance(error, BudgetError)
-            self._grammar = None
+            self._grammar.abandoned |= isinstance(error, BudgetError) and not self._grammar.histories[self._choice]
+            self._drop_grammar()
             return
         self.forced.extend(outlook.forced)
         self.finished = outlook.finished
         self._masks = outlook.masks
+        if outlook.forced and outlook.forced == self._ending():
+            self._meter = None
+
+    def _drop_grammar(self) -> None:
+        self._grammar = None
+        self._task = None
+        self._end_reasoning()
 
     def _end_reasoning(self) -> None:
-        if not self.forced and self._meter and (ending := self._meter.ending()):
-            self.forced.extend(self._speller(ending.encode(errors="replace")))
+        """With a grammar, its worker says when."""
+        if not self._grammar and not self.forced and (ending := self._ending()):
+            self.forced.extend(ending)
+            self._meter = None
+
+    def _ending(self) -> list[int]:
+        ending = self._meter and self._meter.ending()
+        return self._speller(ending.encode(errors="replace")) if ending else []
 
 
 class _Meter:
@@ -294,6 +311,6 @@ class _Meter:
         """What to write now, if the budget is spent and no character is half written."""
         if self._over or not self._inside or self._left > 0 or self._decoder.getstate()[0]:
             return ""
-        self._over, close = True, self._budget.close
+        close = self._budget.close
         begun = next((n for n in range(len(close) - 1, 1, -1) if self._recent.endswith(close[:n])), 0)
         return close[begun:] if begun else self._budget.ending

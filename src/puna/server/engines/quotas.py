@@ -23,6 +23,8 @@ _LANE_THREADS = 2
 _LIGHT_THREADS = 256  # a slow template holds one, and each is started only when all the others are busy
 _LEAST_COUNTED = 1 << 18  # tokens of a prompt that are always counted, which takes about a second
 
+_turns = defaultdict[Hashable, threading.Semaphore](lambda: threading.Semaphore(_LANE_THREADS))  # by lane
+
 
 class CallQuota(quota.Quota):
     """`ask` tells the server how much the call wants in all. The server then grants that, or cancels the call.
@@ -33,6 +35,7 @@ class CallQuota(quota.Quota):
     def __init__(self, ask: Callable[[int], None], size: int, kind: type, images: bool) -> None:
         self.large = size > _LARGE_BYTES
         self.lane = (kind, self.large, images) if self.large or images else None
+        self.turns = _turns[self.lane] if self.lane else None
         self._ask = ask
         self._changed = threading.Condition()
         self._needs_trimming = _COPIES * size > heap.WORTH_TRIMMING

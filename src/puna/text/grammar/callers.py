@@ -1,24 +1,17 @@
 """Lets an asynchronous caller wait for grammar workers without holding up others, and stop them by leaving."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
-from functools import cache
 from typing import TypeVar
+
+from puna import quota
 
 T = TypeVar("T")
 
-_MOST_AT_WORK = 2  # of these threads, besides those that wait for a worker, since each delays the engine for the GIL
-
 _left: ContextVar[threading.Event | None] = ContextVar("left", default=None)
-
-
-@cache
-def _turns(process: int) -> threading.Semaphore:
-    return threading.Semaphore(_MOST_AT_WORK)
 
 
 async def in_own_thread(function: Callable[[], T]) -> T:
@@ -30,7 +23,7 @@ async def in_own_thread(function: Callable[[], T]) -> T:
 
     def run() -> None:
         _left.set(left)
-        with _turns(os.getpid()):
+        with quota.current.get().turns or nullcontext():
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
@@ -49,11 +42,12 @@ def waiting_for_worker() -> Iterator[Callable[[], bool]]:
     """Gives a function that says whether the work is no longer wanted. That is so after Ctrl-C, too."""
     left = _left.get()
     over = threading.Event()
-    if left:
-        _turns(os.getpid()).release()
+    turns = quota.current.get().turns if left else None
+    if turns:
+        turns.release()
     try:
         yield lambda: over.is_set() or bool(left and left.is_set())
     finally:
         over.set()
-        if left:
-            _turns(os.getpid()).acquire()
+        if turns:
+            turns.acquire()

@@ -63,10 +63,13 @@ def _run(call: bytes, key: bytes, answer: Callable[[Any], object] | None) -> byt
     with waiting_for_worker() as cancelled:
         if cancelled():
             raise cancellation()
+        workload = Workload(key, reply, cancelled)
         try:
-            result: bytes = shared_pool().submit(Task(Workload(key, reply, cancelled), run_call)).result()
+            result: bytes = shared_pool().submit(Task(workload, run_call)).result()
         except BudgetError as error:
             result = pickle.dumps(error)
+        finally:
+            workload.quota.charge(-workload.granted)
     if not has_asked:
         _results.put(key, result)
     return result

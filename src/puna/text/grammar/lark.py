@@ -23,6 +23,7 @@ TOO_COMPLEX = f"has more than {MAX_OPERATORS} groups, repetitions and Unicode cl
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
 IMPOSSIBLE = r"/[^\s\S]/"
+REASONING_CLOSE = "reasoning_close"  # a capture, which tells the close from the same text within a call
 
 
 class Lark:
@@ -53,6 +54,9 @@ class Lark:
     def shortest(self, body: str) -> str:
         """A terminal that ends as soon as it can, and then wins over all others."""
         return self._named("r", "[lazy]", self.terminal(body))
+
+    def captured(self, capture: str, body: str) -> str:
+        return self._named("r", f"[capture={quoted(capture)}]", body)
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])

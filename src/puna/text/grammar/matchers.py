@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from puna.errors import RequestError
-from puna.text.grammar.lark import compiled, failure
+from puna.text.grammar.lark import REASONING_CLOSE, compiled, failure
 from puna.text.grammar.worker import BUILD_SECONDS, MAX_SECONDS, State, ask, expect
 
 if TYPE_CHECKING:
@@ -41,14 +41,22 @@ class Outlook(NamedTuple):
     seconds: float  # of processor time, without any compiling
 
 
-def look_ahead(state: State, position: Position) -> Outlook:
+def look_ahead(state: State, position: Position, ending: list[int]) -> Outlook:
+    """An `ending` for the reasoning is forced as soon as it would close it, which it does not within a call."""
     matcher, began = _matcher(state, position)
+    if ending and _closes_reasoning(matcher, ending):
+        return Outlook(False, ending, [], time.process_time() - began)
     forced = [] if matcher.is_stopped() else matcher.compute_ff_tokens()
     finished = matcher.is_stopped()
     masks = [] if forced else [matcher.compute_bitmask()]
     if matcher.is_error():
         raise RequestError(f"the constraint cannot be enforced: {failure(matcher)}")
     return Outlook(finished, forced, masks, time.process_time() - began)
+
+
+def _closes_reasoning(matcher: "LLMatcher", tokens: list[int]) -> bool:
+    trial = matcher.deep_copy()
+    return trial.try_consume_tokens(tokens) == len(tokens) and trial.get_capture(REASONING_CLOSE) is not None
 
 
 def check_draft(state: State, position: Position, draft: list[int]) -> Outlook:

@@ -3,6 +3,8 @@
 Ordinary work runs in the quick workers. When a task there takes long, the others move to another worker, which rebuilds
 their matchers. When it takes longer still, its workload is confined to the one slow worker, which has a low priority.
 llguidance cannot be interrupted, so a task that is cancelled or over its budget is stopped by killing its worker.
+
+Budgets count processor time and memory, never the clock, so a busy machine can delay a grammar but not fail it.
 """
 
 import math
@@ -15,16 +17,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from puna.errors import RequestError, ResourceError
+from puna.errors import PunaError, RequestError, ResourceError
 from puna.text.grammar.matchers import KEPT_VOCABULARIES
 from puna.text.grammar.tasks import MASK_SECONDS, BudgetError, Task, Worker, Workload
 from puna.text.grammar.worker import BUILD_SECONDS, EXPECT, MAX_SECONDS, QUESTION, STARTED
 
 QUICK_WORKERS = 2
 MAX_WORKERS = QUICK_WORKERS + 1
-MAX_MEMORY = 192 << 20  # of each worker, besides its vocabularies
-# A worker that is stopped uses no processor time, so it is given this many times as long by the clock.
-_STALL_FACTOR = 30
+# Of each worker, besides its vocabularies. A workload that needs more than the first is charged for the difference.
+USUAL_MEMORY = 64 << 20
+MAX_MEMORY = 192 << 20
+_STALLED_SECONDS = 30.0  # in which a worker with a task has had no processor time at all
 _MAX_CRASHES = 3  # the last is in a new worker, where no other workload can be the cause
 _STUCK_SECONDS = 0.1
 _TICK_SECONDS = 0.02
@@ -125,12 +128,13 @@ class Pool:
         with suppress(Exception):  # however its output ends or is garbled, the worker is lost
             while True:
                 self._receive(worker, *pickle.load(worker.child.output))
+        worker.child.end()
         with self.lock:
             if worker in self._workers:
-                self._crashed(worker, "crashed the library that enforces it")
+                crash = _over_budget("crashed the library that enforces it")
+                self._crashed(worker, _lost("was killed") if worker.child.was_killed else crash)
             self._requeue(worker, list(worker.tasks))
             self._dispatch()
-        worker.child.end()
 
     def _receive(self, worker: Worker, kind: str, body: object) -> None:
         if kind == QUESTION:
@@ -168,7 +172,7 @@ class Pool:
                 if worker in self._workers:
                     self._inspect(worker)
             self._dispatch()
-            if not self._queue and not any(worker.tasks for worker in self._workers):
+            if not self._queue and not any(worker.tasks or worker.granted for worker in self._workers):
                 self._woken.clear()
             self._watching = bool(self._workers or self._queue)
             return self._watching
@@ -176,22 +180,24 @@ class Pool:
     def _inspect(self, worker: Worker) -> None:
         elapsed = time.monotonic() - worker.began
         seconds, memory = worker.usage() if worker.is_due(_TICK_SECONDS) else (0, 0)
-        if memory > MAX_MEMORY + KEPT_VOCABULARIES * worker.vocabulary_bytes:
-            self._crashed(worker, f"needs more than {MAX_MEMORY >> 20} MiB of memory")
+        if worker.granted and not any(tenant.granted and not tenant.cancelled() for tenant in worker.tenants):
+            self._remove(worker)  # it would keep memory that nobody is charged for
+        elif memory > USUAL_MEMORY + worker.granted + KEPT_VOCABULARIES * worker.vocabulary_bytes:
+            self._outgrown(worker)
         elif not worker.tasks:
             is_kept = self._users and worker is self._workers[0] and not worker.slow
             if elapsed > _IDLE_SECONDS and not is_kept:
                 self._remove(worker)
         elif elapsed > _STUCK_SECONDS:
-            self._restrain(worker, seconds, elapsed)
+            self._restrain(worker, seconds)
 
-    def _restrain(self, worker: Worker, seconds: float, elapsed: float) -> None:
+    def _restrain(self, worker: Worker, seconds: float) -> None:
         """Deal with a task that is taking long."""
         task = worker.tasks[0]
         if task.done or task.workload.cancelled():
             task.finish(cancellation())
             self._remove(worker)
-        elif seconds > MAX_SECONDS or elapsed > _STALL_FACTOR * MAX_SECONDS:
+        elif seconds > MAX_SECONDS:
             task.finish(_over_budget(f"takes more than {MAX_SECONDS:g} seconds to compile, or for one token"))
             self._remove(worker)
         elif not worker.slow and seconds > worker.expected:
@@ -199,8 +205,8 @@ class Pool:
             self._demote(worker, task)
         elif _is_new(task) and worker.expected <= BUILD_SECONDS and seconds > MASK_SECONDS and self._has_newcomers():
             self._demote(worker, task)
-        elif not worker.slow and elapsed > _STALL_FACTOR * worker.expected:
-            self._crashed(worker, "stalled the process that enforces it")
+        elif time.monotonic() - worker.worked_at > _STALLED_SECONDS:
+            self._crashed(worker, _lost("stalled"))
         else:
             worker.stuck = True
             self._requeue(worker, [each for each in worker.tasks if each.workload is not task.workload])
@@ -220,14 +226,33 @@ class Pool:
         worker.lower_priority()
         self._requeue(worker, list(worker.tasks)[1:])
 
-    def _crashed(self, worker: Worker, cause: str) -> None:
+    def _outgrown(self, worker: Worker) -> None:
+        """A task that outgrows the slow worker too is held back until its request has been granted more."""
+        task = worker.tasks[0] if worker.tasks else None
+        if task and task.worker is worker and task.crashes and not task.workload.granted:
+            task.worker = None
+            task.crashes = 1
+            threading.Thread(target=self._enlarge, args=(task,), name="puna grammar memory", daemon=True).start()
+        self._crashed(worker, _over_budget(f"needs more than {MAX_MEMORY >> 20} MiB of memory"))
+
+    def _enlarge(self, task: Task) -> None:
+        try:
+            task.workload.quota.charge(MAX_MEMORY - USUAL_MEMORY)
+        except PunaError as error:
+            with self.lock:
+                task.finish(ResourceError(f"there is no memory for the schema or grammar: {error}"))
+            return
+        task.workload.granted = MAX_MEMORY - USUAL_MEMORY
+        self.submit(task)
+
+    def _crashed(self, worker: Worker, error: PunaError) -> None:
         """The running task is the suspect. It is tried again where it can harm no ordinary request."""
         if worker.tasks and worker.tasks[0].worker is worker:
             task = worker.tasks[0]
             task.workload.slow = True
             task.crashes += 1
             if task.crashes >= _MAX_CRASHES:
-                task.finish(_over_budget(cause))
+                task.finish(error)
         self._remove(worker)
 
     def _remove(self, worker: Worker) -> None:
@@ -249,6 +274,7 @@ class Pool:
 def _move_in(task: Task, worker: Worker) -> None:
     workload = task.workload
     task.worker = worker
+    worker.granted = max(worker.granted, workload.granted)
     if workload.home is not worker:
         if workload.home:
             workload.home.tenants.discard(workload)
@@ -271,6 +297,10 @@ def _is_unwanted(worker: Worker) -> bool:
 
 def cancellation() -> RequestError:
     return RequestError("the request was cancelled, or its model was closed")
+
+
+def _lost(fate: str) -> ResourceError:
+    return ResourceError(f"the process that enforces grammars {fate}; send the request again")
 
 
 def _over_budget(cause: str) -> BudgetError:

@@ -11,6 +11,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+from puna import quota
 from puna.errors import RequestError
 from puna.processes import ChildProcess
 
@@ -39,6 +40,8 @@ class Workload:
         self.cancelled = cancelled
         self.home: Worker | None = None
         self.slow = False
+        self.quota = quota.current.get()
+        self.granted = 0  # the bytes that its quota has given for a worker to grow by
         self.vocabulary_bytes = 0  # that a worker needs for it, beyond the grammar's own memory
 
 
@@ -95,6 +98,7 @@ class Worker:
         self.tenants = WeakSet[Workload]()
         self.reader: threading.Thread | None = None
         self.vocabulary_bytes = 0
+        self.granted = 0  # the most that any of its workloads has been
         self.stuck = False  # whether others should stop waiting for the running task
         self._process: psutil.Process | None = None  # once it has started
         self._measured_at = 0.0
@@ -110,7 +114,8 @@ class Worker:
     def restart_clock(self, expected: float) -> None:
         self.began = time.monotonic()
         self.expected = expected
-        self._first_reading: float | None = None
+        self.worked_at = self.began  # when it was last seen to use the processor
+        self._readings: list[float] = []  # the first and the latest of its processor time
 
     def attach(self, pid: int) -> None:
         import psutil
@@ -144,7 +149,10 @@ class Worker:
         with suppress(psutil.Error):
             if self._process:
                 times = self._process.cpu_times()
-                if self._first_reading is None:
-                    self._first_reading = times.user + times.system
-                return times.user + times.system - self._first_reading, self._process.memory_info().rss
+                seconds = times.user + times.system
+                first, latest = self._readings or [seconds, seconds]
+                self._readings = [first, seconds]
+                if seconds > latest:
+                    self.worked_at = self._measured_at
+                return seconds - first, self._process.memory_info().rss
         return 0, 0
