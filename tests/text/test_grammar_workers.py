@@ -21,6 +21,7 @@ from text.test_constraints import TOKENIZER
 
 import puna
 from puna import quota
+from puna.server.engines.messages import Failure
 from puna.text import guide as guides
 from puna.text.grammar import isolation, pool, repairs, schema
 from puna.text.grammar.callers import in_own_thread
@@ -245,9 +246,22 @@ def test_leaving_stops_a_grammar_that_is_being_compiled(model, workers, monkeypa
 
 def test_masks_that_are_each_a_little_slow_move_to_the_slow_worker(workers, monkeypatch):
     monkeypatch.setattr(guides, "_USUAL_SECONDS", -0.1)
+    monkeypatch.setattr(guides, "_TOLERATED_FACTOR", 0)
     (guide,) = Guides(TOKENIZER).make(guidance_for(TOKENIZER, regex="[ab]{5}[cd]"), 1)
     guide.replay(b"ababa")
     assert guide._grammar.workload.home.slow and allowed(guide, TOKENIZER) == list(b"cd")
+
+
+def test_masks_that_stay_slow_end_the_reply(monkeypatch):
+    monkeypatch.setattr(guides, "_USUAL_SECONDS", -1.1 / guides._TOLERATED_FACTOR)
+    (guide,) = Guides(TOKENIZER).make(guidance_for(TOKENIZER, regex="[ab]*"), 1)
+    guide.replay(b"aba")
+    with pytest.raises(BudgetError, match="too long for each token"):
+        guide.replay(b"b")
+
+
+def test_the_server_takes_a_budget_error_for_a_bad_request():
+    assert type(Failure.of(BudgetError("too much")).error()) is puna.RequestError
 
 
 def test_an_optional_grammar_that_fails_is_left_behind(caplog):

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from puna.errors import PunaError, RequestError
 from puna.text.grammar import matchers
 from puna.text.grammar.matchers import Outlook, Position
-from puna.text.grammar.pool import shared_pool
+from puna.text.grammar.pool import over_budget, shared_pool
 from puna.text.grammar.tasks import BudgetError, Task, Workload
 from puna.text.specials import SpecialFinder
 from puna.text.tokenizer import Tokenizer
@@ -31,6 +31,9 @@ _MOST_RECENT = 64  # tokens that are sent with a task; a worker asks for any mor
 _MAX_DEBT = 0.25
 _USUAL_SECONDS = 0.002
 _USUAL_SECONDS_A_TOKEN = 4e-8  # of the vocabulary
+# A reply is over its budget once its masks have taken so many seconds more than a multiple of the usual.
+_MAX_OVERRUN = 5.0
+_TOLERATED_FACTOR = 25
 
 _numbers = count()
 
@@ -135,7 +138,7 @@ class _Grammar:
         self._vocabulary = speller.number
         self._notify = notify
         self._debt = 0.0
-        self._usual = _USUAL_SECONDS + _USUAL_SECONDS_A_TOKEN * len(speller.tokens)
+        self.usual = _USUAL_SECONDS + _USUAL_SECONDS_A_TOKEN * len(speller.tokens)
         digest = hashlib.sha256(source.encode(errors="replace")).digest()
         self.workload = Workload(digest, partial(_answer, source, speller, self.histories), cancelled)
         self.workload.vocabulary_bytes = BYTES_A_TOKEN * len(speller.tokens)
@@ -150,7 +153,7 @@ class _Grammar:
     def outlook(self, task: Task) -> Outlook:
         """A task's result. Masks that are each a little slow would add up for those who wait behind them."""
         outlook: Outlook = task.result()
-        self._debt = max(0, self._debt + outlook.seconds - self._usual * max(1, len(outlook.masks)))
+        self._debt = max(0, self._debt + outlook.seconds - self.usual * max(1, len(outlook.masks)))
         if self._debt > _MAX_DEBT:
             self.workload.slow = True
         return outlook
@@ -182,6 +185,7 @@ class Guide:
         self.finished = False
         self._masks: list[bytes] = []  # for the next token, and after each of an allowed draft
         self._task: Task | None = None
+        self._overrun = 0.0
         self._end_reasoning()
 
     def advance(self, token: int) -> None:
@@ -257,6 +261,7 @@ class Guide:
         self._task = None
         try:
             outlook = self._grammar.outlook(task)
+            self._spend(outlook.seconds - _TOLERATED_FACTOR * self._grammar.usual)
         except RequestError as error:
             if not self._grammar.optional or self._grammar.workload.cancelled():
                 raise
@@ -269,6 +274,12 @@ class Guide:
         self._masks = outlook.masks
         if outlook.forced and outlook.forced == self._ending():
             self._meter = None
+
+    def _spend(self, seconds: float) -> None:
+        """An ambiguous grammar gets slower with each token, and would keep the slow worker busy for hours."""
+        self._overrun = max(0, self._overrun + seconds)
+        if self._overrun > _MAX_OVERRUN:
+            raise over_budget("takes too long for each token")
 
     def _drop_grammar(self) -> None:
         self._grammar = None

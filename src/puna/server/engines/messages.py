@@ -267,6 +267,9 @@ class Scores(Data):
     truncated: dict[int, int] = {}
 
 
+_KINDS = {each for each in vars(errors).values() if isinstance(each, type)} - {errors.PunaError}
+
+
 class Failure(Data):
     kind: str
     message: str
@@ -275,7 +278,8 @@ class Failure(Data):
     @classmethod
     def of(cls, error: errors.PunaError) -> "Failure":
         counts = [error.tokens, error.context] if isinstance(error, errors.ContextError) else []
-        return cls(kind=type(error).__name__, message=str(error), counts=counts)
+        kind = next((each for each in type(error).__mro__ if each in _KINDS), type(error))
+        return cls(kind=kind.__name__, message=str(error), counts=counts)
 
     def error(self) -> errors.PunaError:
         return getattr(errors, self.kind, EngineError)(self.message, *self.counts)

@@ -131,7 +131,7 @@ class Pool:
         worker.child.end()
         with self.lock:
             if worker in self._workers:
-                crash = _over_budget("crashed the library that enforces it")
+                crash = over_budget("crashed the library that enforces it")
                 self._crashed(worker, _lost("was killed") if worker.child.was_killed else crash)
             self._requeue(worker, list(worker.tasks))
             self._dispatch()
@@ -198,7 +198,7 @@ class Pool:
             task.finish(cancellation())
             self._remove(worker)
         elif seconds > MAX_SECONDS:
-            task.finish(_over_budget(f"takes more than {MAX_SECONDS:g} seconds to compile, or for one token"))
+            task.finish(over_budget(f"takes more than {MAX_SECONDS:g} seconds to compile, or for one token"))
             self._remove(worker)
         elif not worker.slow and seconds > worker.expected:
             self._slow_keys += [task.workload.key] * task.is_first
@@ -233,7 +233,7 @@ class Pool:
             task.worker = None
             task.crashes = 1
             threading.Thread(target=self._enlarge, args=(task,), name="puna grammar memory", daemon=True).start()
-        self._crashed(worker, _over_budget(f"needs more than {MAX_MEMORY >> 20} MiB of memory"))
+        self._crashed(worker, over_budget(f"needs more than {MAX_MEMORY >> 20} MiB of memory"))
 
     def _enlarge(self, task: Task) -> None:
         try:
@@ -303,7 +303,7 @@ def _lost(fate: str) -> ResourceError:
     return ResourceError(f"the process that enforces grammars {fate}; send the request again")
 
 
-def _over_budget(cause: str) -> BudgetError:
+def over_budget(cause: str) -> BudgetError:
     return BudgetError(f"the schema or grammar {cause}; simplify it, and look for ambiguous or endless rules")
 
 
