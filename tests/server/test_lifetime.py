@@ -196,7 +196,7 @@ def test_engines_do_not_outlive_a_killed_server(model):
             os.kill(running.process.pid, signal.SIGKILL)
             with pytest.raises(httpx.TransportError):
                 streamed.read()
-        assert len(children) == 3  # the engine, its template's process and the spare
+        assert len(children) == 4  # the engine, its workers for templates and grammars, and the spare
         eventually(lambda: all(map(gone, children)))
 
 
