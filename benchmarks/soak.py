@@ -27,7 +27,7 @@ from support.serving import serving
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 _CONTEXT = 1024
 _FLAGS = ("--threads", 1, "--context", _CONTEXT, "--keep-alive", "15s", "--device", "cpu")
-_MEMORY = 520 << 20  # holds the two lasting models and only some of the others
+_MEMORY = 900 << 20  # holds the server, the two lasting models and only some of the others
 _CLIENTS, _PATIENCE = 8, 900
 # Ids, times, counts of cached tokens, and what every frame repeats.
 _VARYING = re.compile(
@@ -211,16 +211,21 @@ def _report(samples):
 
 
 def _keep(server, model):
-    """Loads it for good, and makes it the last to give way to another."""
+    """Loads it for good, makes it the last to give way to another, and returns its process."""
     server.http.post("/api/generate", {"model": model, "keep_alive": -1, "stream": False})
+    return next(each for each in server.engines() if _has_open(each, model))
+
+
+def _has_open(process, path):
+    with suppress(psutil.NoSuchProcess):
+        return any(mapped.path == path for mapped in process.memory_maps())
 
 
 def _load(server, clients, traffic, seconds, share, hostile_every):
     """Rounds of the lasting models and one other. Gives a sample of what is in use after each."""
-    rng, samples, engines = random.Random(1), [], {}
-    for label, model in traffic.lasting.items():
-        _keep(server, model)
-        (engines[label],) = set(server.engines()) - set(engines.values())
+    rng = random.Random(1)
+    samples = []
+    engines = {label: _keep(server, model) for label, model in traffic.lasting.items()}
     (clock := Stopwatch(daemon=True)).start()
     start, passing = _processor_seconds(), [model for model in traffic.models if model not in traffic.lasting.values()]
     cases = cycle(hostile.cases(traffic.lasting["chat"], traffic.vision, traffic.embedder, _CONTEXT))
@@ -228,12 +233,17 @@ def _load(server, clients, traffic, seconds, share, hostile_every):
         if len(samples) % 3 == 0:
             guest = rng.choice(passing)
         models = [traffic.lasting["chat"]] * 3 + [traffic.lasting["hybrid"]] * 12 + [guest] * 8
-        with clients.beside(next(cases)) if hostile_every and len(samples) % hostile_every == 0 else nullcontext():
+        case = next(cases) if hostile_every and len(samples) % hostile_every == 0 else None
+        with clients.beside(case) if case else nullcontext():
             clients.crowd(rng.sample(models, len(models)), rng)
-        for model in traffic.lasting.values():
-            _keep(server, model)
-        if not all(engine.is_running() for engine in engines.values()):
-            raise click.ClickException("the process of a model that should have lasted has ended")
+        earlier = engines
+        engines = {label: _keep(server, model) for label, model in traffic.lasting.items()}
+        if "the process of" in server.log.read_text():
+            raise click.ClickException("a model's process has died or hung")
+        if engines != earlier:
+            if not case:
+                raise click.ClickException("a model that should have lasted was unloaded")
+            clients.outcomes[f"a lasting model made way for: {case.name}"] += 1
         parts = {"server": [server.process], **{label: _tree(engine) for label, engine in engines.items()}}
         samples.append({label: _usage(part) for label, part in (parts | {"all": _tree(server.process)}).items()})
         if len(samples) % 30 == 0:
