@@ -132,6 +132,7 @@ def _sampling_cases(model):
         "n=64": lambda: {"n": 64},
         "n=128, uncached": lambda: {"n": 128, "prompt": _ids(200), "cache": False},
         "512 prompts": lambda: {"prompt": [_ids(100, seed) for seed in range(512)]},
+        "Scoring 64 prompts": lambda: {"prompt": [_ids(500, seed) for seed in range(64)], "echo": True, "logprobs": 20},
         "256 long stop strings, n=64": lambda: {"n": 64, "stop": stops, "logit_bias": [[" " * 64, 100]]},
         "A bias for every token, n=128": lambda: {"n": 128, "logit_bias": dict.fromkeys(_TOKENS, 0.5)},
         "128 logprobs, n=64": lambda: {"n": 64, "logprobs": 128},
@@ -196,6 +197,8 @@ def _large_cases(model):
     def tools():
         return [{"type": "function", "function": {"name": "f", "description": _words(15_000_000)}}]
 
+    biased = {"prompt": "Once", "n": 128, "n_predict": 1, "logit_bias": [[token, 0.5] for token in _TOKENS]}
+
     return [
         Case(
             "30 unfinished uploads of 30 MB",
@@ -215,6 +218,11 @@ def _large_cases(model):
         Case("30 MB of unused fields", model, _CHAT, lambda: [_chat() | {f"f{i}": 0 for i in range(2_000_000)}]),
         Case("15 MB in /api/chat", model, "/api/chat", lambda: [_chat(_words(15_000_000))]),
         Case("15 MB in a tool's description", model, _CHAT, lambda: [_chat(tools=tools())]),
+        Case("4 million token ids", model, _COMPLETE, lambda: [{"prompt": [7] * 4_000_000}]),
+        Case("Detokenizing 2 million ids", model, "/detokenize", lambda: [{"tokens": _ids(2_000_000)}]),
+        Case("100,000 messages", model, "/api/chat", lambda: [{"messages": _chat()["messages"] * 100_000}]),
+        Case("Large settings to give back, n=128", model, "/completion", lambda: [biased]),
+        Case("Another number of threads", model, "/api/chat", lambda: [_chat(options={"num_thread": 1})]),
         Case("A small num_ctx", model, "/api/chat", lambda: [_chat(options={"num_ctx": 64, "num_predict": 30})]),
     ]
 

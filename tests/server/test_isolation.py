@@ -5,6 +5,7 @@ import socket
 from collections import Counter
 from contextlib import ExitStack
 from hashlib import sha256
+from http.client import HTTPResponse
 from pathlib import Path
 from select import select
 
@@ -89,7 +90,10 @@ def test_unfinished_uploads_make_way_for_newcomers(small, model):
             upload.sendall(head)
         newcomer = {"content": WORDS * 1000, "model": model}
         eventually(lambda: small.http.send("/tokenize", newcomer).is_success and len(select(uploads, [], [], 0)[0]) > 1)
-        assert [upload.recv(12) for upload in select(uploads, [], [], 0)[0]] == [b"HTTP/1.1 503"] * 2
+        answers = [HTTPResponse(upload) for upload in select(uploads, [], [], 0)[0]]
+        for answer in answers:
+            answer.begin()
+        assert [(answer.status, b"busy" in answer.read()) for answer in answers] == [(503, True)] * 2
 
 
 def test_what_cannot_fit_in_memory_is_refused_with_the_remedy(small, model):

@@ -77,6 +77,15 @@ def test_memory_that_was_not_planned_comes_out_of_the_caches():
     assert 400 * MIB < tenant.limit <= 500 * MIB
 
 
+def test_many_requests_make_memory_short_but_the_choices_of_one_do_not():
+    budget = Budget(OWN_BYTES + 300 * MIB)
+    tenant = Tenant(200 * MIB, lambda size: None, most=1000 * MIB, needs=[10 * MIB] * 64, requests=1)
+    budget.tenants.append(tenant)
+    assert not budget.short
+    tenant.requests = 11
+    assert budget.short
+
+
 def test_a_request_takes_idle_cache_but_not_that_of_running_sequences(monkeypatch):
     async def run():
         models = Models(1000)

@@ -100,4 +100,5 @@ class Client:
         finally:
             self._queue.awaited.discard(self)
         if self._dropped:
+            self._dropped = False  # so that it can still be sent this error
             raise BusyError("the server is busy, and this slow request had to make way; try again shortly")

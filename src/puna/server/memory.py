@@ -5,6 +5,7 @@ reserve. A model's context is planned as if it were alone, so sharing changes on
 """
 
 import asyncio
+import heapq
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class Tenant:
     resizing: bool = False
     used: int = 0
     needs: list[int] = field(default_factory=list)  # of each sequence that runs or is next
+    requests: int = 0
     busy_since: float = math.inf  # when its oldest request came
 
     @property
@@ -43,6 +45,11 @@ class Tenant:
     @property
     def wanted(self) -> int:
         return min(self.most, sum(self.needs))
+
+    @property
+    def fair(self) -> int:
+        """With this much, each of its requests can run a sequence."""
+        return min(self.most, sum(heapq.nlargest(self.requests, self.needs)))
 
     @property
     def live(self) -> int:
@@ -107,8 +114,8 @@ class Budget:
 
     @property
     def short(self) -> bool:
-        """Whether more memory would let more sequences or requests run."""
-        wanted = sum(tenant.wanted for tenant in self.tenants) + min(self._waiting.values(), default=0)
+        """Whether more memory would let more requests run. One request's many choices can take turns instead."""
+        wanted = sum(tenant.fair for tenant in self.tenants) + min(self._waiting.values(), default=0)
         return wanted > max(0, self.total - self.planned - self.unplanned)
 
     def has_room(self, size: int) -> bool:

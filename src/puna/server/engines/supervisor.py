@@ -85,6 +85,7 @@ class Supervisor:
     def _share(self) -> None:
         for resident in self._running:
             resident.tenant.busy_since = resident.busy_since
+            resident.tenant.requests = resident.users
             if not resident.users:
                 resident.tenant.needs = []
         self._budget.rebalance()
