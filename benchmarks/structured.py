@@ -6,6 +6,7 @@ python benchmarks/structured.py first MODEL
 """
 
 import argparse
+import itertools
 import json
 import random
 import statistics
@@ -124,22 +125,24 @@ def compare_speed(model, rounds=9, tokens=96):
         print(f"{name:18} {statistics.median(found):6.1f} tokens a second, {ratio:.3f} of free")
 
 
-def time_first_requests(path, rounds=5):
+def time_first_requests(path, rounds=3):
     """The first request of each kind after a load and a plain chat, and then a second one with another schema."""
 
     def options(kind, number):
-        schemas = [varied_schema(20 * number + i) for i in range(20)]
-        tools = [{"name": f"f{i}", "parameters": {"properties": {"a": each}}} for i, each in enumerate(schemas)]
+        members = {"text": {"type": "string"}, "count": {"type": "integer", "maximum": 9 + number}}
+        schemas = [{"type": "object", "properties": members | {f"on{i}": {"type": "boolean"}}} for i in range(20)]
+        tools = [{"name": f"f{i}", "parameters": each} for i, each in enumerate(schemas)]
         return {"schema": schemas[0]} if kind == "schema" else {"tools": tools[: 1 if kind == "tool" else None]}
 
+    numbers = itertools.count()  # no schema may be in a cache
     for kind in ("schema", "tool", "20 tools"):
         seconds = [[], []]
-        for round_ in range(rounds):
+        for _ in range(rounds):
             with puna.load(path, speculate=False) as model:
                 model.chat("Hi", max_tokens=1)
-                for i, found in enumerate(seconds):
+                for found in seconds:
                     start = time.perf_counter()
-                    reply = model.chat("Hi", max_tokens=1, **options(kind, 2 * round_ + i))
+                    reply = model.chat("Hi", max_tokens=1, **options(kind, next(numbers)))
                     found.append(time.perf_counter() - start - reply.usage.prompt_seconds)
         first, second = (1000 * statistics.median(found) for found in seconds)
         print(f"{kind:10} {first:6.1f} ms besides the prefill, and then {second:6.1f}")
