@@ -21,8 +21,19 @@ PAGES = {str(path.relative_to(ROOT)): path for path in sorted([*ROOT.glob("*.md"
 each_page = pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
+# What follows the dot may also be a file's ending, or the name under which the chat page stores something.
+MEMBER = re.compile(r"(?<![\w/.-])(puna|model|reply|piece)\.(?!gguf|safetensors|config|chats|\d)(\w+)")
 # Flags of other programs that the prose names without their program.
-FOREIGN = {"--no-escape", "--kl-divergence-base", "--exhaustive", "--tiny", "--seconds", "--only"}
+FOREIGN = {
+    "--no-escape",
+    "--kl-divergence-base",
+    "--exhaustive",
+    "--tiny",
+    "--seconds",
+    "--only",
+    "--python",
+    "--machine",
+}
 
 
 @cache
@@ -101,7 +112,7 @@ def test_python_names_and_keywords_exist(page, model):
     keywords = {*model.defaults, *ChatOptions.__struct_fields__, "schema", "regex", "grammar", "suffix"}
     keywords |= {name for each in functions for name in inspect.signature(each).parameters}
     for code in our_code(page):
-        for owner, name in re.findall(r"(?<![\w/.-])(puna|model|reply|piece)\.(?!gguf|safetensors|config)(\w+)", code):
+        for owner, name in MEMBER.findall(code):
             assert hasattr(owners[owner], name), code
         if re.match(r"(\w+ = )?(puna|model)\.", code) or (page.name.startswith("from-") and re.match(r"\w+=", code)):
             assert set(re.findall(r"(?:^|[(,] ?)([a-z_]+)=", code)) <= keywords, code

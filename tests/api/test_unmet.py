@@ -1,6 +1,7 @@
 """What a stored model states and puna cannot meet is left out, and the user is told."""
 
 import pytest
+from support.serving import serving
 from support.tiny import tiny
 
 import puna
@@ -43,3 +44,14 @@ def test_a_num_ctx_that_cannot_be_met_is_named_at_creation_and_at_load(caplog):
     assert puna.fit(model).context == trained and caplog.text.count(said) == 2
     assert puna.fit(model, context=32).context == 32 and caplog.text.count(said) == 2
     store.delete("long")
+
+
+def test_the_server_names_both_as_unused(tmp_path):
+    path = tiny("llama").gguf
+    (tmp_path / "draft.gguf").write_bytes(DRAFTS["unknown architecture"](path.read_bytes()))
+    store.create_from_modelfile("drafted", f"FROM {path}\nDRAFT draft.gguf", tmp_path)
+    body = {"model": "drafted", "prompt": "Hi", "raw": True, "options": {"num_ctx": 10**6, "num_predict": 1}}
+    with serving() as running:
+        response = running.http.client.post("/api/generate", json=body)
+    store.delete("drafted")
+    assert response.status_code == 200 and response.headers["Puna-Unused-Fields"] == "draft, options.num_ctx"

@@ -69,7 +69,7 @@ def _with_optional_draft(with_draft: Callable[[gguf.ModelFile | None], Prepared]
         reason = str(error)
     prepared = with_draft(None)  # If the fault was the model's own, this raises it.
     log.warning("the model runs without the draft that came with it: %s", reason)
-    return prepared
+    return replace(prepared, plan=replace(prepared.plan, left_out=("draft",)))
 
 
 def portable(source: S, settings: dict[str, Any]) -> tuple[S, dict[str, Any], list[Path]]:

@@ -62,6 +62,7 @@ class Plan:
     wanted_context: int
     mapped: bool  # the weights do not fit, and are read from their file as they are needed
     gpus: tuple[GpuPlan, ...] = ()
+    left_out: tuple[str, ...] = ()  # what came with the model but cannot be used, such as "draft"
 
     @property
     def fixed(self) -> int:

@@ -91,6 +91,7 @@ class Exchange:
         with server.metrics.deferred.track_inprogress():
             using = server.pool.use(await self.find(name), wishes or Wishes())
             self.resident = await self.held.enter_async_context(using)
+        self.unused += self.resident.footprint.left_out
         self.held.enter_context(server.metrics.processing.track_inprogress())
         self.load_seconds = time.perf_counter() - self.began
         return self.resident

@@ -201,6 +201,8 @@ async def _load_or_unload(exchange: Exchange, body: Request) -> Json:
 async def _answer(exchange: Exchange, body: Prompt | Chat, content: Callable[[Event], Json]) -> Json | Frames:
     call = msgspec.structs.replace(await exchange.work(body.call), stream=body.stream, unlimited=body.options.unlimited)
     lines = _lines(exchange, body, await exchange.generate(body.model, call, body.wishes), content)
+    if (body.options.num_ctx or 0) > exchange.resident.footprint.context:
+        exchange.unused.append("options.num_ctx")
     return lines if body.stream else [line async for line in lines][-1]
 
 

@@ -189,6 +189,7 @@ class Footprint(Data):
     uses_cpu: bool = True
     defaults: Json = {}  # of the options, once it is loaded
     sees: bool = False
+    left_out: tuple[str, ...] = ()  # as in the plan
 
 
 class Status(Data):

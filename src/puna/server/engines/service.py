@@ -237,4 +237,5 @@ def _footprint(plan: puna.Plan, call: m.Fit) -> m.Footprint:
         cache_budget=_resizable(plan) if here else 0,
         on_gpus=on_gpus,
         uses_cpu=plan.weights > 0,
+        left_out=plan.left_out,
     )
