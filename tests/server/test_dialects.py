@@ -240,7 +240,8 @@ def test_a_saved_slot_outlives_its_process(server, model):
     restored = server.post("/slots/0?action=restore", {"filename": "fox.bin"})
     assert (restored["n_restored"], restored["n_read"]) == (saved["n_saved"], saved["n_written"])
     again = server.post("/completion", body)
-    assert (again["content"], again["timings"]["prompt_n"], first["id_slot"]) == (first["content"], 1, 3)
+    blocks = first["tokens_evaluated"] // 16 * 16  # the file does not say where the prompt ended and the reply began
+    assert (again["content"], again["tokens_cached"], first["id_slot"]) == (first["content"], blocks, 3)
 
 
 def test_embeddings_in_every_dialect(server, embedder):
