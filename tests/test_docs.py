@@ -33,6 +33,9 @@ FOREIGN = {
     "--only",
     "--python",
     "--machine",
+    "--add",
+    "--out",
+    "--keep",
 }
 
 
