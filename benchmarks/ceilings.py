@@ -13,7 +13,7 @@ from puna import gguf
 from puna.backends.cpu.calls import routine
 from puna.backends.cpu.dots import Operands
 from puna.backends.cpu.target import supported
-from puna.kernels.form import F32, I32
+from puna.kernels.ir import F32, I32
 from puna.kernels.language import fma, loop, pin, zeros
 from puna.kernels.native import compile_object, load_object
 from puna.kernels.values import Var

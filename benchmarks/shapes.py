@@ -11,7 +11,7 @@ from gguf.vocab import bytes_to_unicode
 from puna.files import replacing
 from puna.gguf import Metadata, Tensor
 from puna.models.trace import trace
-from puna.nn.weights import Source
+from puna.nn.weights import TensorBinder
 from puna.quant import FORMATS
 from puna.quant.random import random_weights
 
@@ -88,7 +88,7 @@ SHAPES = {
 }
 
 
-class _RandomSource(Source):
+class _RandomSource(TensorBinder):
     def __init__(self, shape):
         super().__init__({})
         self._shape, self._rng = shape, np.random.default_rng(0)

@@ -7,7 +7,7 @@ import click
 
 from puna import gguf
 from puna.engine.loading import load_scheduler
-from puna.engine.preparing import prepare
+from puna.engine.prepared_model import prepare
 from puna.engine.runner import Run
 from puna.engine.settings import Settings
 from puna.store import locate

@@ -21,7 +21,7 @@ import puna
 from puna import cli
 from puna.backends.cpu import calls
 from puna.backends.cpu.weights import WeightStore
-from puna.engine import preparing
+from puna.engine import prepared_model
 from puna.kernels import native
 from puna.state import saved
 
@@ -159,8 +159,8 @@ def replaced(file):
 @pytest.mark.parametrize("mapped", [False, True])
 def test_a_file_that_changes_gives_the_old_answer_or_an_error(path, tmp_path, monkeypatch, change, mapped):
     file, in_place = shutil.copy(path, tmp_path), change in (cut, overwritten)
-    planned = preparing.plan_memory
-    monkeypatch.setattr(preparing, "plan_memory", lambda *arguments: replace(planned(*arguments), mapped=mapped))
+    planned = prepared_model.plan_memory
+    monkeypatch.setattr(prepared_model, "plan_memory", lambda *arguments: replace(planned(*arguments), mapped=mapped))
 
     def then(use):
         own = puna.load(file, threads=1)

@@ -11,7 +11,7 @@ from puna import store
 from puna.api.stored import template
 from puna.chat.renderers import RENDERERS
 from puna.gguf import Metadata
-from puna.store import Source
+from puna.store import ModelSource
 
 MODELFILE = """
 FROM {path}
@@ -53,14 +53,16 @@ def test_the_caller_wins_and_the_draft_is_planned_for(stored):
 def test_a_go_template_without_tools_gives_way_to_the_files_own_for_them(tmp_path, listing, with_tools):
     own = "Own {{ tools | tojson }}{% for message in messages %}{{ message | tojson }}{% endfor %}"
     puna.edit(tiny("llama").gguf, tmp_path / "m.gguf", set={"tokenizer.chat_template": own})
-    source = Source(path=tmp_path / "m.gguf", template="Go " + listing + "{{ range .Messages }}{{ .Content }}{{ end }}")
+    source = ModelSource(
+        path=tmp_path / "m.gguf", template="Go " + listing + "{{ range .Messages }}{{ .Content }}{{ end }}"
+    )
     with puna.load(source, device="reference") as model:
         assert model.apply_template("Hi").startswith("Go")
         assert model.apply_template("Hi", tools=[{"name": "lamp"}]).startswith(with_tools)
 
 
 def test_a_renderer_of_a_later_ollama_is_named(caplog):
-    source = template(Source(path=Path("m.gguf"), renderer="qwen9", requires="9.0.0"), Metadata({}))
+    source = template(ModelSource(path=Path("m.gguf"), renderer="qwen9", requires="9.0.0"), Metadata({}))
     assert "'qwen9', so chatting needs a chat_template" in caplog.text
     with puna.load(tiny("llama").gguf, chat_template=source) as model, pytest.raises(puna.RequestError, match="lacks"):
         model.chat("Hi")
@@ -68,7 +70,7 @@ def test_a_renderer_of_a_later_ollama_is_named(caplog):
 
 @pytest.mark.parametrize(("parser", "architecture"), [("qwen3.5", "llama"), ("qwen9", "qwen35moe")])
 def test_the_nearest_renderer_stands_in_for_a_later_one_and_is_called_approximate(caplog, parser, architecture):
-    later = Source(path=Path("m.gguf"), renderer="qwen9", parser=parser)
+    later = ModelSource(path=Path("m.gguf"), renderer="qwen9", parser=parser)
     keys = {"general.architecture": architecture}
     assert template(later, Metadata(keys | {"tokenizer.chat_template": "own"})) == "own"
     assert not caplog.text

@@ -6,7 +6,7 @@ from support.tiny import tiny
 
 import puna
 from puna import store
-from puna.store import Source
+from puna.store import ModelSource
 
 DRAFTS = {
     "unknown architecture": lambda data: data.replace(b"llama", b"novel"),
@@ -22,14 +22,14 @@ def test_a_draft_that_cannot_run_is_left_out_unless_it_was_named(tmp_path, caplo
     path = tiny("llama").gguf
     draft = tmp_path / "draft.gguf"
     draft.write_bytes(DRAFTS[cause](path.read_bytes()))
-    assert puna.fit(Source(path=path, draft=draft)).weights == puna.fit(path).weights
+    assert puna.fit(ModelSource(path=path, draft=draft)).weights == puna.fit(path).weights
     assert "without the draft" in caplog.text and cause in caplog.text
     with pytest.raises(puna.PunaError, match=cause):
         puna.fit(path, draft=draft)
 
 
 def test_the_models_own_fault_is_not_blamed_on_its_draft(caplog):
-    stored = Source(path=tiny("llama").gguf, draft=tiny("llama").gguf)
+    stored = ModelSource(path=tiny("llama").gguf, draft=tiny("llama").gguf)
     with pytest.raises(puna.RequestError, match="trained on"):
         puna.fit(stored, context=10**6)
     assert not caplog.text

@@ -29,9 +29,24 @@ COMPILED_THERE = "MatMul Q8_0"
 PRODUCTS = ["MatMul Q4_0", "MatMul Q4_K", "MatMul Q6_K", "MatMul MXFP4", "MatMul IQ2_XS"]
 # These differ in nothing but the dot product, so each runs on one target.
 CROSS_COMPILED = {
-    "neon-i8mm": [*PRODUCTS, "ExpertMatMul Q4_0", "Attention causal", "Convolve", "Recur delta rule"],
-    "neon-dotprod": [*PRODUCTS, "MatMul F16", "MatMul BF16", "Attention q8_0 cache", "Embed IQ4_NL", "Rotate halves"],
-    "portable": ["MatMul Q4_K", "Attention q4_0 cache", "Norm centred", "Softmax", "Map erf", "Map softplus", SAMPLER],
+    "neon-i8mm": [*PRODUCTS, "ExpertMatMul Q4_0", "Attention causal", "CausalConv", "LinearRecurrence delta rule"],
+    "neon-dotprod": [
+        *PRODUCTS,
+        "MatMul F16",
+        "MatMul BF16",
+        "Attention q8_0 cache",
+        "Embed IQ4_NL",
+        "ApplyRope halves",
+    ],
+    "portable": [
+        "MatMul Q4_K",
+        "Attention q4_0 cache",
+        "Norm centred",
+        "Softmax",
+        "Elementwise erf",
+        "Elementwise softplus",
+        SAMPLER,
+    ],
 }
 
 

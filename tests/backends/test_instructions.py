@@ -12,7 +12,7 @@ from support.kernels import SAMPLER, results, routines, tolerance
 from puna.backends.cpu import CpuBackend, dots, lookups
 from puna.backends.cpu.target import TARGETS, supported
 from puna.backends.reference import ReferenceBackend
-from puna.kernels.form import ADDRESS, I32, U16, U32, Deferred
+from puna.kernels.ir import ADDRESS, I32, U16, U32, Deferred
 from puna.kernels.language import call, gather, local, trace
 from puna.kernels.native import Processor, assembly, compile_object, host, load_object
 from puna.kernels.values import Pointer
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(host().architecture != "x86_64", reason="written
 
 LINUX, ARM_LINUX = "x86_64-pc-linux-musl", "aarch64-unknown-linux-gnu"
 MACOS, WINDOWS, ARM_WINDOWS = "arm64-apple-darwin23.0.0", "x86_64-pc-windows-msvc", "aarch64-pc-windows-msvc"
-SPREAD = ["MatMul Q4_0", "Attention q4_0 cache", "Map erf", SAMPLER]
+SPREAD = ["MatMul Q4_0", "Attention q4_0 cache", "Elementwise erf", SAMPLER]
 
 
 def kernels(name, triple, cases):

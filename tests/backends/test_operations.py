@@ -67,7 +67,7 @@ def writable(trial, rows):
 CAUSAL = [c for c in CASES if not any(word in c.variant for word in ("bidirectional", "source", "relative"))]
 
 
-@pytest.mark.parametrize("case", [case for case in CAUSAL if case.operation not in ("Embed", "Select")], ids=str)
+@pytest.mark.parametrize("case", [case for case in CAUSAL if case.operation not in ("Embed", "SelectOutputs")], ids=str)
 def test_bits_do_not_depend_on_threads_chunks_neighbours_or_mapping(case):
     whole = Trial(case, CpuBackend(TARGETS[BEST], threads=1)).run([range(300)])
     trial = Trial(case, CpuBackend(TARGETS[BEST], threads=3, mapped=True))
@@ -77,6 +77,6 @@ def test_bits_do_not_depend_on_threads_chunks_neighbours_or_mapping(case):
 
 
 def test_every_operation_has_a_case():
-    kinds = {*Op.__subclasses__(), *ops.Joint.__subclasses__()} - {ops.Joint}
+    kinds = {*Op.__subclasses__(), *ops.SequenceOp.__subclasses__()} - {ops.SequenceOp}
     used = {type(value.op) for case in CASES for value in Trial(case, ReferenceBackend()).graph.values}
-    assert kinds - used == {ops.Sample, ops.Given, ops.Keep}  # which have tests of their own
+    assert kinds - used == {ops.Sample, ops.GraphInput, ops.GraphOutput}  # which have tests of their own

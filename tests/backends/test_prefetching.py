@@ -7,7 +7,7 @@ import pytest
 
 from puna.backends.cpu import prefetching
 from puna.backends.cpu.target import choose
-from puna.kernels.form import ADDRESS, I64, U8
+from puna.kernels.ir import ADDRESS, I64, U8
 from puna.kernels.language import loop, trace
 from puna.kernels.native import compile_object, host, load_object
 from puna.kernels.values import Pointer, constant

@@ -15,9 +15,9 @@ from puna.backends.gpu import GpuBackend
 from puna.backends.reference import ReferenceBackend
 from puna.graph.build import build
 from puna.graph.layout import Layout
-from puna.graph.ops import Sample, Select
+from puna.graph.ops import Sample, SelectOutputs
 from puna.graph.step import NONE, SAMPLING, Step
-from puna.graph.value import Rows, Value, derive
+from puna.graph.value import RowKind, Value, derive
 
 ROWS, VOCABULARY = 500, 1003
 NEUTRAL = dict.fromkeys(SAMPLING.names, 0) | {
@@ -45,7 +45,7 @@ BEST = supported()[0].name
 
 @cache
 def compiled(backend):
-    logits = Value(Select(), (Rig().rows(LOGITS),), VOCABULARY, Rows.OUTPUTS)
+    logits = Value(SelectOutputs(), (Rig().rows(LOGITS),), VOCABULARY, RowKind.OUTPUTS)
     step, memory = Step(Layout(), ROWS, len(HISTORY), VOCABULARY), Memory([], np.zeros((1, 0), np.float32))
     return step, BACKENDS[backend]().compile(build(logits, [derive(Sample(), logits, width=0)]), step, memory)
 

@@ -98,9 +98,9 @@ def test_one_opening_token(start):
 
 
 def test_marks():
-    prompt = render(TURNS, [*said("Hi", role="system"), *said("Why?")], marks=True)
-    assert [prompt.tokens[mark:] for mark in prompt.marks] == [[*b"Why?", END, THINK], [THINK]]
-    assert render(TURNS, said("Why?"), marks=True).marks == (6,)
+    prompt = render(TURNS, [*said("Hi", role="system"), *said("Why?")], checkpoints=True)
+    assert [prompt.tokens[mark:] for mark in prompt.checkpoints] == [[*b"Why?", END, THINK], [THINK]]
+    assert render(TURNS, said("Why?"), checkpoints=True).checkpoints == (6,)
 
 
 def test_parts_are_joined_for_a_template_that_cannot_read_them():

@@ -18,7 +18,7 @@ from support.stepping import bits, ids
 from support.tiny import long, tiny
 
 import puna
-from puna.store import Source
+from puna.store import ModelSource
 
 pytestmark = pytest.mark.cluster
 
@@ -161,7 +161,7 @@ def test_a_node_without_the_file_and_a_wrong_token_are_named(cluster, path, tmp_
     shutil.copy(path, tmp_path / "copy.gguf")
     with monkeypatch.context() as patch, pytest.raises(puna.ModelNotFoundError, match=r"node 127\.0\.0\.1 lacks"):
         patch.chdir(tmp_path)  # so that this path leads to the file here, and not on the nodes
-        puna.load(Source(path=Path("/proc/self/cwd/copy.gguf")), cluster=cluster.address)
+        puna.load(ModelSource(path=Path("/proc/self/cwd/copy.gguf")), cluster=cluster.address)
     monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
     assert "set RAY_AUTH_TOKEN" in puna_command("run", path, "Hi", "--cluster", cluster.address, status=1)[1]
 

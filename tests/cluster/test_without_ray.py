@@ -15,13 +15,13 @@ import puna
 from puna import gguf
 from puna.api.requests import answer
 from puna.cluster import local
-from puna.cluster.resuming import Resumable
+from puna.cluster.failover import Resumable
 from puna.cluster.routing import Destination, choose
-from puna.cluster.splitting import split
-from puna.engine.messages import Encode, Rows, Score, Text
+from puna.cluster.stage_split import split
+from puna.engine.messages import Encode, Rows, Score, TokenizedPrompt
 from puna.models.trace import trace
-from puna.nn.weights import Source
-from puna.state.store import bytes_for, prefix_key
+from puna.nn.weights import TensorBinder
+from puna.state.kv_cache import bytes_for, prefix_key
 
 TOOL = {
     "name": "say",
@@ -32,11 +32,11 @@ FREE = {"max_tokens": 25, "ignore_eos": True}
 
 def events(engine, request):
     inbox = queue.SimpleQueue()
-    ticket = engine.submit(request, inbox.put)
+    handle = engine.submit(request, inbox.put)
     try:
         yield from iter(inbox.get, None)
     finally:
-        ticket.cancelled = True
+        handle.cancelled = True
 
 
 def told(pieces):
@@ -79,7 +79,7 @@ def test_a_request_that_moves_after_every_piece_gives_what_it_would_have(name, o
 
 
 def test_rows_that_come_again_are_dropped():
-    rows, scoring = np.arange(9), Resumable(Score(Text(ids(9)), start=1), False)
+    rows, scoring = np.arange(9), Resumable(Score(TokenizedPrompt(ids(9)), start=1), False)
     chunks = [Rows(start, rows[start:end]) for start, end in [(1, 4), (1, 2), (2, 6), (6, 9)]]
     fresh = [(new.index, new.values.tolist()) for chunk in chunks for new in scoring.fresh(chunk)]
     assert fresh == [(1, [1, 2, 3]), (4, [4, 5]), (6, [6, 7, 8])]
@@ -105,7 +105,7 @@ def test_a_conversation_stays_with_its_replica_until_that_is_overloaded():
 def test_layers_are_dealt_by_memory_and_no_stage_can_exceed_its_own():
     variant = VARIANTS["llama"]
     file = gguf.read(build(variant.but(num_hidden_layers=12, **variant.long)).gguf)
-    model, unit = trace(file.metadata, Source(file.tensors)), 120 << 20
+    model, unit = trace(file.metadata, TensorBinder(file.tensors)), 120 << 20
     even, uneven = (split(model, None, [unit * share for share in shares]) for shares in ([1, 1], [1, 2, 1]))
     assert (even.cuts, uneven.cuts) == ([6], [2, 10])
     assert [plan.weights / even.whole.weights for plan in even.stages] == pytest.approx([0.5, 0.5], abs=0.01)

@@ -11,7 +11,7 @@ from support.tiny import long
 from puna.engine import costs, priorities, scheduler, tasks
 from puna.engine.batching import LONE_BUDGET, SHARED_BUDGET
 from puna.engine.jobs import Reading, Restoring, Saving, Scoring
-from puna.engine.messages import Restore, Score, Text
+from puna.engine.messages import Restore, Score, TokenizedPrompt
 from puna.graph.step import MAX_RUNS
 
 HOGS = {
@@ -140,11 +140,11 @@ def test_a_short_prompt_passes_long_ones_even_if_it_shares_the_start_of_one():
 
 def test_scoring_keeps_to_its_readers_pace():
     engine = Stepper(long("llama").gguf)
-    call = engine.add(lambda ticket: Scoring(ticket, Score(Text(ids(2000)))))
-    call.ticket.rows_taken = 0
+    call = engine.add(lambda handle: Scoring(handle, Score(TokenizedPrompt(ids(2000)))))
+    call.handle.rows_taken = 0
     engine.step(6)
     assert len(call.events) == 2
-    call.ticket.rows_taken = 1
+    call.handle.rows_taken = 1
     engine.step(3)
     assert len(call.events) == 3
 
@@ -162,7 +162,7 @@ def test_an_image_is_encoded_in_slices_with_the_same_bits(name, monkeypatch):
     call = engine.submit("What is it?", **options)
     assert_streams(engine, stream, 4)
     assert not call.events
-    stream.ticket.cancelled = True
+    stream.handle.cancelled = True
     engine.finish()
     assert bits(call.reply) == wanted
 
@@ -175,7 +175,7 @@ def test_a_cancelled_image_ends_its_thread_and_can_be_encoded_again():
     call = engine.submit(model.prompt, images=model.images)
     engine.step(5)
     (thread,) = [thread for thread in threading.enumerate() if thread.name == "puna task"]
-    call.ticket.cancelled = True
+    call.handle.cancelled = True
     engine.step()
     thread.join(60)
     assert engine.scheduler.idle and not thread.is_alive()
@@ -220,12 +220,12 @@ def test_a_state_is_saved_and_restored_a_page_at_a_time():
     engine = Stepper(long("llama").gguf)
     wanted = bits(engine.generate(ids(1000)))
     engine.take_single_slices()
-    saving = engine.add(lambda ticket: Saving(ticket, Text(ids(1000))))
+    saving = engine.add(lambda handle: Saving(handle, TokenizedPrompt(ids(1000))))
     assert_streams(engine, engine.submit(ids(5, seed=1)), 12)
     assert not saving.events
     engine.finish()
     assert_no_leak(engine.store)
-    restoring = engine.add(lambda ticket: Restoring(ticket, Restore("state", saving.events[0].arrays)))
+    restoring = engine.add(lambda handle: Restoring(handle, Restore("state", saving.events[0].arrays)))
     assert_streams(engine, engine.submit(ids(5, seed=1)), 12)
     assert not restoring.events
     engine.finish()
@@ -236,9 +236,9 @@ def test_a_state_is_saved_and_restored_a_page_at_a_time():
 def test_a_stream_goes_on_while_a_program_is_compiled():
     engine = Stepper(long("llama").gguf)
 
-    def reading(ticket):
-        job = Reading(ticket, Score(Text(ids(9))))
-        job.values = (engine.runner.model.sketch.stacks[0].final,)
+    def reading(handle):
+        job = Reading(handle, Score(TokenizedPrompt(ids(9))))
+        job.values = (engine.runner.model.unfused.stacks[0].final,)
         return job
 
     with engine.runner._backend.compiler_lock:

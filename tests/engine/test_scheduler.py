@@ -69,7 +69,7 @@ def test_cancelling_frees_the_work_within_a_step(name, steps):
     call = engine.submit(ids(1500), n=3, max_tokens=100, cache=False)
     for _ in range(steps):
         engine.scheduler.step()
-    call.ticket.cancelled = True
+    call.handle.cancelled = True
     ran = len(engine.steps)
     engine.scheduler.step()
     assert engine.scheduler.idle and len(engine.steps) == ran and engine.store.used_bytes == 0
@@ -96,7 +96,7 @@ def test_random_admit_cancel_fork_and_evict(name, seed, room):
             options["logit_bias"] = chance.choice([{}, {20: 30, 21: 29}])
             calls.append((engine.submit(prompt, cache=chance.random() < 0.8, **options), prompt, options))
         elif dice < 0.22 and calls:
-            calls.pop(chance.randrange(len(calls)))[0].ticket.cancelled = True
+            calls.pop(chance.randrange(len(calls)))[0].handle.cancelled = True
         elif dice < 0.25:
             engine.store._evict()
         engine.scheduler.step()

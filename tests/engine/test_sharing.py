@@ -8,9 +8,9 @@ from support.tiny import long
 
 import puna
 from puna.cluster import routing
-from puna.engine.messages import Generate, Text
+from puna.engine.messages import Generate, TokenizedPrompt
 from puna.engine.options import Options
-from puna.state.store import SHARED_BLOCK
+from puna.state.kv_cache import SHARED_BLOCK
 
 
 def cached(engine, prompt, **options):
@@ -53,7 +53,7 @@ def test_a_cancelled_prefill_is_shared_in_blocks():
     engine.runner.step_tokens = 37
     call = engine.submit(ids(100))
     engine.step()
-    call.ticket.cancelled = True
+    call.handle.cancelled = True
     assert cached(engine, ids(100)[:40]) == 2 * SHARED_BLOCK
 
 
@@ -108,7 +108,7 @@ def test_the_salt_in_python(tmp_path):
 def test_routing_tells_neither_another_salts_prompt_nor_a_single_token():
     def key(prompt, salt):
         options = Options()
-        return routing.key_of(Generate(Text(prompt), options, True, tables=None, cache_salt=salt))
+        return routing.key_of(Generate(TokenizedPrompt(prompt), options, True, tables=None, cache_salt=salt))
 
     replica = routing.Destination()
     replica.remember(key(ids(100), "a"))

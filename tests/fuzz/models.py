@@ -18,7 +18,7 @@ from fuzz.mutations import mutated_bytes
 from puna import store
 from puna.gguf import Metadata, Tensor
 from puna.gguf.ollama import _FIXES
-from puna.nn.weights import Source
+from puna.nn.weights import TensorBinder
 from puna.quant import FORMATS
 
 TEXT = "Why is the sky blue?\n\n  Grüße <|im_end|> 123 🦙\0"
@@ -223,7 +223,7 @@ def sizes(case):
 
 
 def _make_to_fit(files, settings):
-    owners, take = {name: each for each in files.values() for name in each.tensors}, Source.take
+    owners, take = {name: each for each in files.values() for name in each.tensors}, TensorBinder.take
 
     def take_resized(source, name, shape):
         if name in owners and 0 < math.prod(shape) <= _MOST_NUMBERS:
@@ -233,7 +233,7 @@ def _make_to_fit(files, settings):
 
     for name, contents in files.items():
         contents.write(f"unfit-{name}")
-    with mock.patch.object(Source, "take", take_resized), suppress(puna.PunaError):
+    with mock.patch.object(TensorBinder, "take", take_resized), suppress(puna.PunaError):
         puna.fit("unfit-model", **{name: f"unfit-{name}" for name in settings})
     for name, contents in files.items():
         contents.write(name)

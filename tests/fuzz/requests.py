@@ -16,7 +16,7 @@ from fuzz.texts import CALL, GO_TEMPLATE, GRAMMAR, MESSAGES, SCHEMA, TOOL
 from puna import store
 from puna.server.app import application
 from puna.server.catalog import Catalog
-from puna.server.engines.pool import Pool
+from puna.server.engines.pool import ModelPool
 from puna.server.exchange import Server
 from puna.server.guards import Guards
 
@@ -191,7 +191,7 @@ def _client(seeds):
         "ranks": ["models/bert-reranker"],
     }.items():
         store.create_from_modelfile(name, "".join(f"FROM {file}\n" for file in files), seeds)
-    pool = Pool(SETTINGS | {"memory": 4 * SETTINGS["memory"], "context": 700}, {}, math.inf)
+    pool = ModelPool(SETTINGS | {"memory": 4 * SETTINGS["memory"], "context": 700}, {}, math.inf)
     client = TestClient(application(Server(Catalog([]), pool, Guards(), 8)), "http://localhost").__enter__()
     return client, _usual(client)
 

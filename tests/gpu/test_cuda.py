@@ -19,7 +19,7 @@ from puna.backends.gpu import GpuBackend, check, cuda, weights
 from puna.backends.gpu.team import Team
 from puna.backends.reference import ReferenceBackend
 from puna.errors import DeviceError, ResourceError
-from puna.kernels.form import F32
+from puna.kernels.ir import F32
 from puna.kernels.ptx import compile_ptx
 from puna.kernels.threads import Words, barrier, shared, team_number, trace_kernel
 from puna.quant import FORMATS
@@ -99,7 +99,9 @@ def test_sampling(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", [*map(BY_NAME.get, ["MatMul Q4_0", "Attention causal", "Recur delta rule"]), check.SAMPLE], ids=str
+    "case",
+    [*map(BY_NAME.get, ["MatMul Q4_0", "Attention causal", "LinearRecurrence delta rule"]), check.SAMPLE],
+    ids=str,
 )
 def test_kernels_of_a_real_size_keep_to_their_registers(case, tmp_path, monkeypatch):
     monkeypatch.setattr(rig, "random_weights", lambda *arguments: np.zeros(0, np.uint8))
@@ -124,7 +126,7 @@ def test_a_step_is_one_graph_that_is_replayed_from_any_thread():
 
 def test_memory_and_graphs_are_given_back():
     driver = stand_in()
-    Trial(BY_NAME["Convolve"], GpuBackend(cuda.devices()[0])).run(ONE)
+    Trial(BY_NAME["CausalConv"], GpuBackend(cuda.devices()[0])).run(ONE)
     gc.collect()
     assert not driver.memory[0] and {kind.__name__ for _, kind, _ in driver.objects.values()} == {
         "CUmodule",

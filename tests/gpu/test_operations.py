@@ -11,7 +11,7 @@ from puna.backends.gpu.lowering import lower
 from puna.backends.reference.operations import compute
 from puna.graph import ops
 from puna.graph.value import constant, derive
-from puna.kernels.form import F32, U32
+from puna.kernels.ir import F32, U32
 from puna.kernels.language import loop
 from puna.kernels.threads import barrier, half_of, shared, thread_number
 from puna.kernels.values import Var
@@ -50,7 +50,7 @@ def many_inputs(rig):
 
 
 def test_a_formula_may_have_more_inputs_than_a_kernel_has_arrays():
-    case = Case("Map", "many inputs", many_inputs)
+    case = Case("Elementwise", "many inputs", many_inputs)
     assert max(len(value.inputs) for value in Trial(case, GpuBackend(web())).graph.values) > web().traits.arrays
     assert_matches(case, web(), [FEW])
 
@@ -58,7 +58,7 @@ def test_a_formula_may_have_more_inputs_than_a_kernel_has_arrays():
 def joined(rig):
     x, formats = rig.exact_input(96), [FORMATS[name] for name in ("Q4_0", "F16", "Q4_0")]
     parts = [derive(ops.MatMul(rig.weight(f, rows, 96)), x, width=rows) for f, rows in zip(formats, (70, 5, 90))]
-    return derive(ops.Join(), *parts, width=165)
+    return derive(ops.Concat(), *parts, width=165)
 
 
 @pytest.mark.parametrize("case", [Case("MatMul", "joined", joined), BY_NAME["ExpertMatMul Q4_0"]], ids=str)
@@ -75,7 +75,7 @@ def test_a_weight_may_be_larger_than_a_binding(case):
 
 
 @pytest.mark.parametrize(
-    "name", ["MatMul Q4_0", "MatMul F16", "ExpertMatMul Q6_K", "Attention causal", "Recur delta rule"]
+    "name", ["MatMul Q4_0", "MatMul F16", "ExpertMatMul Q6_K", "Attention causal", "LinearRecurrence delta rule"]
 )
 def test_bits_do_not_depend_on_the_batch_in_small_steps(name):
     def pieces(cuts, others):

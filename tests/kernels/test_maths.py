@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from puna.kernels import maths
-from puna.kernels.form import ADDRESS
+from puna.kernels.ir import ADDRESS
 from puna.kernels.language import trace, vectors
 from puna.kernels.native import compile_object, host, load_object
 from puna.kernels.values import Pointer, element_of

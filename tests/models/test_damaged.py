@@ -11,7 +11,7 @@ from support.tiny import FAMILIES, STATES, tiny
 import puna
 from puna.gguf import Metadata, read
 from puna.models.trace import trace
-from puna.nn.weights import Source
+from puna.nn.weights import TensorBinder
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -77,7 +77,7 @@ def test_any_value_of_any_number_is_traced_or_refused(name):
         if not next(iter(edit)).startswith(("general.", "tokenizer.")):
             metadata = {key: value for key, value in {**file.metadata, **edit}.items() if value is not None}
             with suppress(puna.PunaError):
-                trace(Metadata(metadata), Source(file.tensors))
+                trace(Metadata(metadata), TensorBinder(file.tensors))
 
 
 @pytest.mark.parametrize("name", RUN)

@@ -15,7 +15,7 @@ from support.variants import YARN
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import puna
-from puna.engine.preparing import prepare
+from puna.engine.prepared_model import prepare
 from puna.engine.settings import Settings
 from puna.gguf import read
 

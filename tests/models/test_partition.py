@@ -16,7 +16,7 @@ from puna.engine.settings import Settings
 from puna.graph.ops import ExpertMatMul
 from puna.graph.partition import layers, partition, with_own_state
 from puna.models.trace import trace
-from puna.nn.weights import Source
+from puna.nn.weights import TensorBinder
 
 DECODERS = [name for name in FAMILIES if VARIANTS[name].output == "logits" and name not in diffusion.VARIANTS]
 PLACINGS = {
@@ -28,7 +28,7 @@ PLACINGS = {
 
 def traced(name):
     file = gguf.read(tiny(name).gguf)
-    return trace(file.metadata, Source(file.tensors))
+    return trace(file.metadata, TensorBinder(file.tensors))
 
 
 def cut(graph, placing):

@@ -11,7 +11,7 @@ from support.variants import YARN
 
 import puna
 from puna.gguf import read
-from puna.store import Source
+from puna.store import ModelSource
 
 
 def test_olmo_3s_files_state_yarns_whole_magnitude_as_a_factor():
@@ -43,7 +43,7 @@ def test_gemma_4_opens_a_text_whatever_its_file_says():
 def test_llavas_first_projector_is_named_as_unsupported_and_its_text_model_runs(tmp_path, caplog):
     model = tiny("llama")
     projector = write_gguf(tmp_path / "mmproj.gguf", "clip", {"clip.has_llava_projector": True})
-    with puna.load(Source(path=model.gguf, projectors=[projector]), threads=1) as loaded:
+    with puna.load(ModelSource(path=model.gguf, projectors=[projector]), threads=1) as loaded:
         assert loaded.generate(model.tokens, max_tokens=1, temperature=0).tokens == [model.expected[-1].argmax()]
     assert "of the kind 'mlp'" in caplog.text
 

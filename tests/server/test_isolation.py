@@ -22,7 +22,7 @@ from puna.errors import PunaError
 from puna.graph.step import MAX_RUNS
 from puna.server.engines import supervisor
 from puna.server.engines.messages import Detokenize, Generate, Load
-from puna.server.engines.pool import Pool, Wishes
+from puna.server.engines.pool import ModelPool, Wishes
 from puna.server.engines.quotas import CallQuota
 from puna.server.engines.service import Service
 from puna.server.memory import OWN_BYTES
@@ -67,7 +67,7 @@ def test_a_model_has_the_same_context_beside_another(small, model, thinker):
 
 def test_wishes_for_speed_do_not_load_a_second_copy_beside_a_busy_one(model):
     async def run():
-        pool = Pool({}, {}, 60)
+        pool = ModelPool({}, {}, 60)
         stored = store.as_stored(model)
         wishes = Wishes(parameters={"num_thread": 1, "draft_num_predict": 0, "num_gpu": 0})
         try:
@@ -156,7 +156,7 @@ def test_a_long_history_loses_the_same_turns_as_a_short_one(server, model):
 
 
 def test_the_prompts_of_a_call_are_one_request_and_their_logits_come_a_few_at_a_time(model, monkeypatch):
-    tickets, rows, events = [], [], []
+    handles, rows, events = [], [], []
     submit = Engine.submit
 
     def watched(engine, request, emit):
@@ -164,8 +164,8 @@ def test_the_prompts_of_a_call_are_one_request_and_their_logits_come_a_few_at_a_
             rows.extend([len(event.values)] if isinstance(event, Rows) else [])
             emit(event)
 
-        tickets.append(submit(engine, request, note))
-        return tickets[-1]
+        handles.append(submit(engine, request, note))
+        return handles[-1]
 
     async def run():
         quota.current.set(own := CallQuota(lambda size: None, 0, Generate, False))
@@ -179,9 +179,9 @@ def test_the_prompts_of_a_call_are_one_request_and_their_logits_come_a_few_at_a_
 
     monkeypatch.setattr(Engine, "submit", watched)
     asyncio.run(run())
-    assert list(Counter(ticket.group for ticket in tickets).values()) == [6, 6]
+    assert list(Counter(handle.group for handle in handles).values()) == [6, 6]
     assert (max(rows), sum(rows)) == (MAX_RUNS, 6 * 300)
-    assert sum(ticket.rows_taken for ticket in tickets) == len(rows)
+    assert sum(handle.rows_taken for handle in handles) == len(rows)
     assert [len(event.start.logprobs) for event in events] == [300] * 6
 
 
@@ -202,7 +202,7 @@ def test_a_stopped_process_is_ended_and_another_started(model, monkeypatch):
             return gone(process)
 
     async def run():
-        pool = Pool({"threads": 1}, {}, 60)
+        pool = ModelPool({"threads": 1}, {}, 60)
         try:
             return await detokenize(pool, stop=True), await detokenize(pool, stop=False), pool.supervisor.stalled
         finally:

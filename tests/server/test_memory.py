@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from puna.server import admission, bodies, memory
 from puna.server.admission import Client, Queue
 from puna.server.errors import BusyError, SlowError, TooLargeError
-from puna.server.memory import OWN_BYTES, Budget, Lease, Tenant, cache_limits
+from puna.server.memory import OWN_BYTES, Lease, MemoryBudget, Tenant, cache_limits
 
 MIB = 1 << 20
 sizes = st.integers(0, 1000)
@@ -36,7 +36,7 @@ class Models:
     """Stand-ins for processes, which resize their caches only when the test says so."""
 
     def __init__(self, total):
-        self.budget = Budget(OWN_BYTES + total * MIB)
+        self.budget = MemoryBudget(OWN_BYTES + total * MIB)
         self.asked = {}
 
     def load(self, fixed, most):
@@ -78,7 +78,7 @@ def test_memory_that_was_not_planned_comes_out_of_the_caches():
 
 
 def test_many_requests_make_memory_short_but_the_choices_of_one_do_not():
-    budget = Budget(OWN_BYTES + 300 * MIB)
+    budget = MemoryBudget(OWN_BYTES + 300 * MIB)
     tenant = Tenant(200 * MIB, lambda size: None, most=1000 * MIB, needs=[10 * MIB] * 64, requests=1)
     budget.tenants.append(tenant)
     assert not budget.short
@@ -117,7 +117,7 @@ def test_a_request_takes_idle_cache_but_not_that_of_running_sequences(monkeypatc
 
 def test_small_requests_go_first_and_those_that_leave_take_nothing():
     async def run():
-        budget = Budget(OWN_BYTES + 200)
+        budget = MemoryBudget(OWN_BYTES + 200)
         await (first := Lease(budget)).hold("body", 100)
         large, small, leaving = (asyncio.create_task(Lease(budget).hold("body", size)) for size in (95, 10, 5))
         await turns()
@@ -148,7 +148,7 @@ async def upload(client, length, *pieces):
 @pytest.mark.parametrize("lacks", ["place", "memory"])
 def test_the_slowest_upload_makes_way(lacks, monkeypatch):
     async def run():
-        queue, budget = Queue(2 if lacks == "place" else 9), Budget(OWN_BYTES + 32 * MIB)
+        queue, budget = Queue(2 if lacks == "place" else 9), MemoryBudget(OWN_BYTES + 32 * MIB)
         slow = [asyncio.create_task(upload(Client(queue, budget), MIB, b"{")) for _ in range(2)]
         await turns()
         assert (len(queue.placed), budget.leased) == (2, 16 * MIB)
@@ -162,7 +162,7 @@ def test_the_slowest_upload_makes_way(lacks, monkeypatch):
 
 
 def test_a_full_queue_refuses_a_large_body_before_reading_it():
-    queue, budget = Queue(1), Budget(1 << 30)
+    queue, budget = Queue(1), MemoryBudget(1 << 30)
     Client(queue, budget).admit()
     with pytest.raises(BusyError, match="busy with 1 "):
         asyncio.run(upload(Client(queue, budget), MIB))
@@ -172,7 +172,7 @@ def test_a_full_queue_refuses_a_large_body_before_reading_it():
 def test_an_upload_has_a_deadline(length, monkeypatch):
     monkeypatch.setattr(admission, "SILENCE", 0.01)
     with pytest.raises(SlowError, match="stalled"):
-        asyncio.run(upload(Client(Queue(1), Budget(1 << 30)), length, b"{"))
+        asyncio.run(upload(Client(Queue(1), MemoryBudget(1 << 30)), length, b"{"))
 
 
 def objects(value):

@@ -9,7 +9,7 @@ from support.stepping import assert_no_leak
 
 from puna.graph.layout import PAGE, Layout
 from puna.graph.step import NONE
-from puna.state.store import Store, bytes_for
+from puna.state.kv_cache import KVCacheManager, bytes_for
 
 STEP, CONTEXT = 100, 500
 
@@ -80,7 +80,7 @@ def advance(store, sequence, tokens, chance):
 )
 def test_random_use_keeps_contents_and_budget_and_leaks_nothing(windows, recurrent, room):
     layout, chance = layout_of(windows, recurrent), random.Random(0)
-    store, live, seen = Store(layout, int(room * (bytes_for(layout, CONTEXT, STEP) + 256))), {}, [[]]
+    store, live, seen = KVCacheManager(layout, int(room * (bytes_for(layout, CONTEXT, STEP) + 256))), {}, [[]]
     for _ in range(1000):
         verb = chance.choice(["match", "fork", "release", "release", "evict", *["advance"] * 6])
         sequence = chance.choice(list(live)) if live else None
@@ -110,7 +110,7 @@ def test_random_use_keeps_contents_and_budget_and_leaks_nothing(windows, recurre
 @pytest.mark.parametrize("step", [1, 63, STEP])
 def test_the_planned_bytes_hold_one_sequence(step):
     layout = layout_of([70, None], 1)
-    store = Store(layout, bytes_for(layout, CONTEXT, step))
+    store = KVCacheManager(layout, bytes_for(layout, CONTEXT, step))
     sequence = store.empty()
     for end in range(step, CONTEXT + 1, step):
         assert store.reserve(sequence, end)
@@ -119,7 +119,7 @@ def test_the_planned_bytes_hold_one_sequence(step):
 
 
 def test_idle_prefixes_take_a_quarter_of_the_budget_and_the_oldest_go_first():
-    store = Store(layout_of([None], 0), 16 * PAGE * 8)
+    store = KVCacheManager(layout_of([None], 0), 16 * PAGE * 8)
     for token in range(10):
         sequence = store.empty()
         store.reserve(sequence, PAGE)

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from puna.state.tree import PrefixTree
+from puna.state.prefix_tree import PrefixTree
 
 KEYS = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple)
 

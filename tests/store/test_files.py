@@ -11,7 +11,7 @@ from support.tiny import tiny
 
 from puna import files, store
 from puna.errors import RequestError
-from puna.models.settings import Settings
+from puna.models.settings import JsonConfig
 
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
@@ -39,7 +39,7 @@ def test_a_byte_order_mark_names_the_encoding_of_a_pipe(text, encoding):
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_a_models_json_may_have_a_byte_order_mark(tmp_path, encoding):
-    assert Settings.read(put(tmp_path / "config.json", '\ufeff{"é": 1}'.encode(encoding))).values == {"é": 1}
+    assert JsonConfig.read(put(tmp_path / "config.json", '\ufeff{"é": 1}'.encode(encoding))).values == {"é": 1}
 
 
 @pytest.mark.parametrize("data", ["é".encode("cp1252"), "text".encode("utf-16")[:-1]])

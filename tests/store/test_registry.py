@@ -40,7 +40,7 @@ def test_a_pulled_model_is_found_with_all_that_it_states(registry):
     assert (model.parameters, model.renderer, model.details.parameter_size) == ({"stop": ["x"]}, "qwen3.5", "1B")
     assert model.digest == hashlib.sha256(registry.manifests["library/tiny:latest"]).hexdigest()
     assert [events[0].status, events[-1].status] == ["pulling manifest", "success"]
-    assert store.Event(f"pulling {digest(DATA)[7:19]}", digest(DATA), len(DATA), len(DATA)) in events
+    assert store.ProgressEvent(f"pulling {digest(DATA)[7:19]}", digest(DATA), len(DATA), len(DATA)) in events
 
 
 def test_only_resolving_downloads_and_only_once(registry):

@@ -14,9 +14,9 @@ from puna.backends.cpu.target import TARGETS
 from puna.backends.cpu.workers import Workers
 from puna.graph.build import build
 from puna.graph.layout import Layout
-from puna.graph.ops import Sample, Select
+from puna.graph.ops import Sample, SelectOutputs
 from puna.graph.step import Step
-from puna.graph.value import Rows, Value, derive
+from puna.graph.value import RowKind, Value, derive
 
 SAMPLER = "the sampler"
 # Every size of register tile, and runs that cross a page.
@@ -41,7 +41,7 @@ def tolerance(name):
 
 def _sampled(backend, rows=32, vocabulary=1003):
     rig = Rig()
-    logits = Value(Select(), (rig.rows(3 * rig.normal(rows, vocabulary)),), vocabulary, Rows.OUTPUTS)
+    logits = Value(SelectOutputs(), (rig.rows(3 * rig.normal(rows, vocabulary)),), vocabulary, RowKind.OUTPUTS)
     step, memory = Step(Layout(), rows, 8, vocabulary), Memory([], np.zeros((1, 0), np.float32))
     program = backend.compile(build(logits, [derive(Sample(), logits, width=0)]), step, memory)
     step.token_count[0] = step.output_count[0] = rows

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from puna import gguf
-from puna.api.adapters import Mixer, located, opened
+from puna.api.adapters import AdapterSet, located, opened
 from puna.api.images import find_projector
 from puna.api.prompts import Prompts
 from puna.api.replies import gather
-from puna.engine.jobs import Generation, Ticket
+from puna.engine.jobs import Generation, RequestHandle
 from puna.engine.loading import load_scheduler
 from puna.engine.messages import Generate
 from puna.engine.options import parse_options
-from puna.engine.preparing import prepare
+from puna.engine.prepared_model import prepare
 from puna.engine.sampler import Tables
 from puna.engine.settings import Settings
 from puna.text import Tokenizer
@@ -31,7 +31,7 @@ def bits(reply):
 
 
 class Call(NamedTuple):
-    ticket: Ticket
+    handle: RequestHandle
     events: list
 
     @property
@@ -49,7 +49,7 @@ class Stepper:
         seeing = projector and find_projector(file, [projector], None)
         adapters = located(adapters, path)
         files = list(map(opened, adapters))
-        self.blend = Mixer(adapters, files).blend()
+        self.adapter_scales = AdapterSet(adapters, files).adapter_scales()
         prepared = prepare(file, draft and gguf.read(draft), settings, seeing, files)
         if room:
             prepared = replace(prepared, plan=replace(prepared.plan, cache_budget=int(room * prepared.plan.cache)))
@@ -75,22 +75,22 @@ class Stepper:
         tokenizer, events = self.prompts.tokenizer, []
         defaults = {"max_tokens": 12, "seed": 1, "logprobs": 3, "ignore_eos": True}
         options = parse_options(given, defaults, tokenizer.size)
-        ticket = Ticket(events.append, self.blend, salt, group)
+        handle = RequestHandle(events.append, self.adapter_scales, salt, group)
         tables = Tables.of(options, tokenizer)
         request = Generate(self.prompts.completion(prompt, images), options, continues=True, tables=tables)
         jobs = [
-            Generation(ticket, request, tables, options.seed, i, tokenizer, self.runner.context)
+            Generation(handle, request, tables, options.seed, i, tokenizer, self.runner.context)
             for i in range(options.n)
         ]
-        self.scheduler.add(ticket, jobs)
-        return Call(ticket, events)
+        self.scheduler.add(handle, jobs)
+        return Call(handle, events)
 
     def add(self, make):
         """A request of another kind, whose one job `make` gives for a ticket."""
         events = []
-        ticket = Ticket(events.append, self.blend)
-        self.scheduler.add(ticket, [make(ticket)])
-        return Call(ticket, events)
+        handle = RequestHandle(events.append, self.adapter_scales)
+        self.scheduler.add(handle, [make(handle)])
+        return Call(handle, events)
 
     def take_single_slices(self):
         """Give a task one slice a step, however little time that takes."""

@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from support import vocabularies
 
 from puna.gguf import Metadata
-from puna.models.settings import Settings
+from puna.models.settings import JsonConfig
 from puna.tools.converting.vocabulary import describe_vocabulary
 
 
@@ -25,7 +25,7 @@ def load(name):
             folder = Path(scratch)
             theirs = getattr(vocabularies, name)(folder)
             theirs.save_pretrained(folder)
-        config = Settings(folder / "config.json", {})
+        config = JsonConfig(folder / "config.json", {})
         keys = describe_vocabulary(config, config, len(theirs))
     arrays = {key: np.frombuffer(value, np.uint8) for key, value in keys.items() if isinstance(value, bytes)}
     return theirs, Metadata(keys | arrays)

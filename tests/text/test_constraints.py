@@ -11,7 +11,7 @@ from text.guides import accepts, allowed, babble, guidance_for
 
 from puna.errors import RequestError, UnsupportedError
 from puna.text.grammar.constraint import Constraint
-from puna.text.guide import Budget, Guidance, Guides
+from puna.text.guide import Guidance, Guides, ReasoningBudget
 from puna.text.infill import infill_prompt
 
 TOKENIZER = samples.build(samples.byte_level(["</s>", "<|x|>"], ["<think>", "</think>"], eos_token_id=256))
@@ -206,11 +206,11 @@ def thought(budget, wish):
     ],
 )
 def test_the_reasoning_budget(tokens, open_, wish, expected):
-    assert thought(Budget(tokens, open_, "</think>", " Enough.</think>"), wish) == expected
+    assert thought(ReasoningBudget(tokens, open_, "</think>", " Enough.</think>"), wish) == expected
 
 
 def test_a_close_that_has_begun_is_only_completed():
-    assert thought(Budget(4, "", "[DONE]", " Enough.[DONE]"), "a[DO!") == "a[DONE]!"
+    assert thought(ReasoningBudget(4, "", "[DONE]", " Enough.[DONE]"), "a[DO!") == "a[DONE]!"
 
 
 def test_infill():

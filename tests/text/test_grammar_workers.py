@@ -43,7 +43,7 @@ def model():
 @pytest.fixture(autouse=True)
 def workers(monkeypatch):
     """A pool and a cache that earlier tests have left nothing in."""
-    own = pool.Pool()
+    own = pool.PagePool()
     monkeypatch.setitem(pool._pools, os.getpid(), own)
     monkeypatch.setattr(isolation, "_results", isolation._Results())
     release = own.hold()

@@ -31,8 +31,8 @@ def test_text_alone_is_the_same_with_or_without_the_encoder(model):
     tokens, options = ids(40), {"max_tokens": 5}
     with torch.no_grad(), puna.load(model.gguf) as loaded:
         assert relative_error(loaded.logits(tokens), model.model(torch.tensor([tokens])).logits[0].numpy()) < 1e-3
-    seeing, blind = Stepper(model.gguf, projector=model.projector), Stepper(model.gguf)
-    assert bits(seeing.generate(tokens, **options)) == bits(blind.generate(tokens, **options))
+    seeing, text_only = Stepper(model.gguf, projector=model.projector), Stepper(model.gguf)
+    assert bits(seeing.generate(tokens, **options)) == bits(text_only.generate(tokens, **options))
 
 
 def test_turns_that_add_or_change_an_image_keep_what_came_before(model):
@@ -41,10 +41,10 @@ def test_turns_that_add_or_change_an_image_keep_what_came_before(model):
     turns = [(f"{opening}{IMAGE}And this?", [IMAGES[0], image]) for image in IMAGES[1:]]
     turns += [(f"{opening}\nWhy?", IMAGES[:1]), (f"{turns[0][0]}\nWhy?", turns[0][1])]
     for text, images in turns:
-        engine.runner.viewer._latest.clear()
+        engine.runner.encoder_runner._latest.clear()
         reply = engine.generate(text, images=images)
         assert reply.usage.cached_tokens >= length
-        assert len(engine.runner.viewer._latest) == text.endswith("this?")  # only a new image was encoded
+        assert len(engine.runner.encoder_runner._latest) == text.endswith("this?")  # only a new image was encoded
         assert bits(reply) == bits(engine.generate(text, images=images, cache=False))
     assert_no_leak(engine.store)
 

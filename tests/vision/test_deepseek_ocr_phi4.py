@@ -57,7 +57,7 @@ def test_an_image_keeps_to_image_tokens(name, least):
     for most in (1, 30):
         vision = find_projector(gguf.read(model.gguf), [model.projector], most).vision
         for size in [(1, 1), (900, 2), (50, 170), (300, 300)]:
-            assert 0 < vision.cut(np.asarray(picture(*size))).parts[0].length <= max(most, least)
+            assert 0 < vision.preprocess(np.asarray(picture(*size))).parts[0].length <= max(most, least)
 
 
 def test_phi4_sizes_images_as_siglip_2_does():
@@ -65,5 +65,5 @@ def test_phi4_sizes_images_as_siglip_2_does():
     vision = find_projector(gguf.read(model.gguf), [model.projector], None).vision
     for size in np.random.default_rng(0).integers(1, 70, (300, 2)).tolist():
         allowed = min(max(16, math.prod(side // 4 for side in size)), 80)
-        (view,) = vision.cut(np.zeros((*size, 3), np.uint8)).views
+        (view,) = vision.preprocess(np.zeros((*size, 3), np.uint8)).views
         assert view.shape[:2] == get_image_size_for_max_num_patches(*size, 4, allowed)

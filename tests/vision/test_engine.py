@@ -19,13 +19,13 @@ class Watched(Stepper):
 
     def __init__(self, name, **settings):
         super().__init__(sighted(name).gguf, projector=sighted(name).projector, threads=1, **settings)
-        encode = self.runner.viewer.encode_next_view
+        encode = self.runner.encoder_runner.encode_next_view
 
         def counted(*arguments):
             self.views += 1
             return encode(*arguments)
 
-        self.runner.viewer.encode_next_view = counted
+        self.runner.encoder_runner.encode_next_view = counted
 
 
 @cache
@@ -52,7 +52,7 @@ def test_among_texts_and_other_images(name):
     requests = [(model.prompt, model.images), (ids(300), None), (model.prompt, others), (ids(3), None)] * 2
     calls = [engine.submit(prompt, images=images, max_tokens=300) for prompt, images in requests]
     engine.finish()
-    assert any({bool(run.insets) for run in runs} == {True, False} for runs in engine.steps)
+    assert any({bool(run.placeholders) for run in runs} == {True, False} for runs in engine.steps)
     assert [bits(call.reply) for call in calls] == [alone(name, p, images=x, max_tokens=300) for p, x in requests]
     assert_no_leak(engine.store)
 
@@ -61,7 +61,7 @@ def test_a_follow_up_reads_no_image_again_and_another_image_never_hits(name):
     model, engine = sighted(name), Watched(name)
     first = engine.generate(model.prompt, images=model.images)
     views, text = engine.views, engine.prompts.completion(model.prompt, model.images)
-    engine.runner.viewer._latest.clear()
+    engine.runner.encoder_runner._latest.clear()
     again = engine.generate(model.prompt, images=[image.copy() for image in model.images])
     assert (engine.views, again.usage.cached_tokens) == (views, len(text.tokens) - 1)
     assert bits(again) == bits(first)
@@ -69,7 +69,9 @@ def test_a_follow_up_reads_no_image_again_and_another_image_never_hits(name):
     changed = [model.images[0], model.images[1].copy()]
     changed[1].putpixel((5, 5), (255, 0, 255))
     other = engine.generate(model.prompt, images=changed)
-    second = next(inset for inset in text.insets if inset.picture is not text.insets[0].picture)
+    second = next(
+        placeholder for placeholder in text.placeholders if placeholder.picture is not text.placeholders[0].picture
+    )
     assert other.usage.cached_tokens <= second.start
     assert bits(other) == alone(name, model.prompt, images=changed) != bits(first)
 
@@ -110,5 +112,5 @@ def test_a_saved_state_knows_its_images(name, tmp_path):
         second.load_state(tmp_path / "state")
         reply = second.chat(later, **options)
         assert reply.usage.cached_tokens == saved.prompt_tokens
-        assert not second._engine._scheduler.runner.viewer._stages  # the encoder was never even compiled
+        assert not second._engine._scheduler.runner.encoder_runner._stages  # the encoder was never even compiled
         assert bits(reply) == bits(first.chat(later, cache=False, **options))

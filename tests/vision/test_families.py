@@ -50,8 +50,8 @@ def test_a_conversation_has_the_processors_tokens(name):
         tokens = np.array(loaded.chat_tokens(messages))
     theirs = model.inputs(text, model.images)["input_ids"][0].numpy()
     assert len(tokens) == len(theirs)
-    for inset in ours.insets:
-        tokens[inset.start : inset.end] = theirs[inset.start]
+    for placeholder in ours.placeholders:
+        tokens[placeholder.start : placeholder.end] = theirs[placeholder.start]
     assert tokens.tolist() == theirs.tolist()
 
 
@@ -62,7 +62,7 @@ def test_llama_cpp_encodes_the_same_from_punas_files(name):
     theirs = model.from_llama_cpp(text, [image])["rows"]
     with puna.load(model.gguf) as loaded:
         loaded.logits(text, images=[image])
-        (encoded,) = loaded._engine._scheduler.runner.viewer._latest.values()
+        (encoded,) = loaded._engine._scheduler.runner.encoder_runner._latest.values()
     assert encoded.rows.shape == theirs.shape
     rows = slice(model.variant.plain_rows)
     ours, theirs = encoded.rows[rows], theirs[rows]

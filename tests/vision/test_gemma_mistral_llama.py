@@ -106,4 +106,4 @@ def test_an_image_keeps_to_image_tokens(name, least):
         with puna.load(model.gguf, image_tokens=most) as loaded:
             for size in [(1, 1), (900, 2), (50, 170), (300, 300)]:
                 text = loaded._prompts.completion(model.variant.placeholder, [picture(*size)])
-                assert 0 < sum(inset.slots.length for inset in text.insets) <= max(most, least)
+                assert 0 < sum(placeholder.slots.length for placeholder in text.placeholders) <= max(most, least)

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from puna.engine.messages import Blend
+from puna.engine.messages import AdapterScales
 from puna.engine.options import Count, checked
 from puna.errors import RequestError
 from puna.gguf.adapters import AdapterFile, ControlVector, read_adapter
-from puna.store import Source, locate_adapter
+from puna.store import ModelSource, locate_adapter
 from puna.store.locating import Progress
 from puna.tools.arguments import check_path
 
@@ -42,7 +42,9 @@ Adapters = One | Sequence[One] | None
 Choice = str | int | Sequence[str | int] | Mapping[Any, float]
 
 
-def located(given: Adapters, model: str | os.PathLike[str] | Source, progress: Progress | None = None) -> list[Adapter]:
+def located(
+    given: Adapters, model: str | os.PathLike[str] | ModelSource, progress: Progress | None = None
+) -> list[Adapter]:
     """Each with its name, and the absolute path of a GGUF file. A PEFT folder is converted once for this model."""
     several = isinstance(given, Sequence) and not isinstance(given, str)
     adapters = list(map(_adapter, given if several else [] if given is None else [given]))  # type: ignore[arg-type]
@@ -57,7 +59,7 @@ def located(given: Adapters, model: str | os.PathLike[str] | Source, progress: P
     return list(map(locate, adapters))
 
 
-def stored_with(source: Source) -> list[Adapter]:
+def stored_with(source: ModelSource) -> list[Adapter]:
     return [Adapter(os.path.abspath(path), name=f"stored-{number}") for number, path in enumerate(source.adapters)]
 
 
@@ -81,7 +83,7 @@ def _adapter(given: One) -> Adapter:
     return checked({**fields, "path": os.fspath(path)}, Adapter, "adapter")
 
 
-class Mixer:
+class AdapterSet:
     """Turns a choice among a model's adapters into what the engine needs."""
 
     def __init__(self, adapters: Sequence[Adapter], files: Sequence[AdapterFile]) -> None:
@@ -91,12 +93,12 @@ class Mixer:
         ]
         self._digests = [file.digest for file in files]
 
-    def blend(self, choice: Choice | None = None) -> Blend:
+    def adapter_scales(self, choice: Choice | None = None) -> AdapterScales:
         """With no choice, the scales that they were loaded with."""
         given = [adapter.scale for adapter in self.adapters] if choice is None else self._scales(choice)
         scales = np.array(given, np.float32)
         used = b"".join(digest + scale.tobytes() for digest, scale in zip(self._digests, scales) if scale)
-        return Blend(tuple(scales.tolist()), hashlib.sha256(used).digest() if used else b"")
+        return AdapterScales(tuple(scales.tolist()), hashlib.sha256(used).digest() if used else b"")
 
     def _scales(self, choice: Choice) -> list[float]:
         keys = list(choice) if isinstance(choice, Mapping) else [choice] if isinstance(choice, str | int) else choice

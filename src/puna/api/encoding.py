@@ -11,7 +11,7 @@ import msgspec
 from puna.api.images import ANY_IMAGE, Attached
 from puna.api.prompts import Prompts
 from puna.api.truncation import Truncation, longest_first, require_room, without_end
-from puna.engine.messages import Encode, Rows, Text
+from puna.engine.messages import Encode, Rows, TokenizedPrompt
 from puna.engine.options import check_ids, checked
 from puna.errors import RequestError
 from puna.models.sentence_settings import SentenceSettings
@@ -21,7 +21,7 @@ from puna.text.specials import joined
 
 Item = str | Mapping[str, Any]  # a text, or any of "text", "image" (one or a list) and "instruction"
 
-_Pair = tuple[Text, list[int]]  # a query and a document, and the segment of each token
+_Pair = tuple[TokenizedPrompt, list[int]]  # a query and a document, and the segment of each token
 
 MOST_IMAGE_TOKENS = 1 << 18  # in one call, whose images are all in memory together
 _BARE = Framing("{text}")
@@ -85,14 +85,14 @@ class Encoder:
         prompt = self.prompt(options)
         truncation = self._truncation(options)
         read = [self._fitted(i, text, prompt, truncation) for i, text in enumerate(self._texts(items, prompt))]
-        request = Encode([x.tokens for x in read], pooling or prompts.pooling, None, [x.insets for x in read])
+        request = Encode([x.tokens for x in read], pooling or prompts.pooling, None, [x.placeholders for x in read])
         if not (unpooled := self._unpooled(prompt)):
             return Inputs(request, truncation)
         # Token ids get no prompt, and the last token is pooled even if the text is empty.
         skipped = [0 if isinstance(x, list) else min(unpooled, len(text.tokens) - 1) for x, text in zip(items, read)]
         return Inputs(replace(request, pooling="none"), truncation, request.pooling, skipped)
 
-    def text(self, item: object, prompt: str) -> Text:
+    def text(self, item: object, prompt: str) -> TokenizedPrompt:
         return self._texts(_listed([item], list[str | list[int]], "texts"), prompt)[0]
 
     def prompt(self, options: InputOptions) -> str:
@@ -119,19 +119,22 @@ class Encoder:
             raise RequestError(f"max_length must be from 1 to the {most} that the model was loaded for, not {limit}")
         return Truncation(limit, checked(options.truncate, bool, "truncate"))
 
-    def _texts(self, items: list[Any], prompt: str) -> list[Text]:
+    def _texts(self, items: list[Any], prompt: str) -> list[TokenizedPrompt]:
         """Token ids are taken as they are."""
         bare = {i: self._prepared(x, prompt) for i, x in enumerate(items) if isinstance(x, str) and not self._framing}
         ready = dict(zip(bare, self._tokenizer.tokenize_many(bare.values(), add_special=True)))
         ready |= {i: item for i, item in enumerate(items) if isinstance(item, list)}
         contents = self._contents({f"texts[{i}]": item for i, item in enumerate(items) if i not in ready})
-        return [Text(ready[i]) if i in ready else self._to_embed(next(contents), prompt) for i in range(len(items))]
+        return [
+            TokenizedPrompt(ready[i]) if i in ready else self._to_embed(next(contents), prompt)
+            for i in range(len(items))
+        ]
 
     def _prepared(self, text: str, prompt: str = "") -> str:
         """The tokenizers library lowers each letter by itself, so it writes no final sigma."""
         return (prompt + text).replace("Σ", "σ").lower() if self._sentences.do_lower_case else prompt + text
 
-    def _to_embed(self, content: _Content, prompt: str) -> Text:
+    def _to_embed(self, content: _Content, prompt: str) -> TokenizedPrompt:
         content = content._replace(text=self._prepared(content.text, "" if self._framing else prompt))
         instruction = content.instruction or prompt
         return self._framed({"{text}": content}, instruction, self._tokenizer.opening, self._tokenizer.closing)
@@ -142,7 +145,7 @@ class Encoder:
             return 0
         return len(self.text("", prompt).tokens) - self.closing
 
-    def _fitted(self, index: int, text: Text, prompt: str, truncation: Truncation) -> Text:
+    def _fitted(self, index: int, text: TokenizedPrompt, prompt: str, truncation: Truncation) -> TokenizedPrompt:
         what = f"text {index}"
         whole = len(text.tokens)
         check_ids(text.tokens, self._tokenizer.size, what)
@@ -152,9 +155,9 @@ class Encoder:
         truncation.count(index, whole, len(self._prompts.fitting(text.tokens, what)))
         return text
 
-    def _without_end(self, text: Text, frame: int, length: int, what: str) -> Text:
+    def _without_end(self, text: TokenizedPrompt, frame: int, length: int, what: str) -> TokenizedPrompt:
         """`frame` is how many tokens there would be if the text were empty. No image is ever cut."""
-        require_room(max([frame, *(inset.end + self.closing for inset in text.insets)]), length, what)
+        require_room(max([frame, *(placeholder.end + self.closing for placeholder in text.placeholders)]), length, what)
         return replace(text, tokens=without_end(text.tokens, length, self.closing))
 
     @cached_property
@@ -176,7 +179,7 @@ class Encoder:
         fitted = [self._fitted_pair(i, pair, frame, longest, truncation) for i, pair in enumerate(pairs)]
         texts = [text for text, _ in fitted]
         segments = [kinds for _, kinds in fitted]
-        request = Encode([x.tokens for x in texts], self._prompts.pooling, segments, [x.insets for x in texts])
+        request = Encode([x.tokens for x in texts], self._prompts.pooling, segments, [x.placeholders for x in texts])
         return Inputs(request, truncation)
 
     def _fitted_pair(self, index: int, pair: _Pair, frame: int, longest: int | None, truncation: Truncation) -> _Pair:
@@ -192,7 +195,7 @@ class Encoder:
             segments = segments[:length]
         elif length < whole:
             kept = self._kept_of_pair(whole, frame, wanted - frame, truncation.limit, what)
-            text = Text([token for part in kept for token in text.tokens[part]])
+            text = TokenizedPrompt([token for part in kept for token in text.tokens[part]])
             segments = [kind for part in kept for kind in segments[part]]
         truncation.count(index, whole, len(self._prompts.fitting(text.tokens, what)))
         return text, segments
@@ -226,7 +229,7 @@ class Encoder:
             else:
                 query_text = self._prepared(asked.text, prompt)
                 ids, segments = self._tokenizer.tokenize_pair(query_text, self._prepared(document.text))
-                yield Text(ids), segments
+                yield TokenizedPrompt(ids), segments
 
     def _contents(self, items: Mapping[str, Item]) -> Iterator[_Content]:
         tokens = 0
@@ -249,7 +252,7 @@ class Encoder:
 
     def _framed(
         self, contents: Mapping[str, _Content], instruction: str | None, opening: list[int], closing: list[int]
-    ) -> Text:
+    ) -> TokenizedPrompt:
         """The prompt is cut first, so that no text spells a control token."""
         framing, attached = self._framing or _BARE, Attached()
         fields: dict[str, list[str | int]] = {"{instruction}": [instruction or framing.instruction or ""]}
@@ -257,8 +260,8 @@ class Encoder:
             fields[name] = self._illustrated(content.text, attached.extend(content.images))
         parts = [part for piece in _FIELD.split(framing.prompt) for part in fields.get(piece) or self._split(piece)]
         ids = self._tokenizer.tokenize_parts(joined(parts))
-        tokens, insets = attached.placed(opening + ids + closing, self._tokenizer)
-        return Text(tokens, insets=insets)
+        tokens, placeholders = attached.placed(opening + ids + closing, self._tokenizer)
+        return TokenizedPrompt(tokens, placeholders=placeholders)
 
     def _illustrated(self, text: str, images: list[list[str | int]]) -> list[str | int]:
         """The images go at the text's placeholders, or else before it."""

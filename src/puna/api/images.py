@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from puna import gguf, quota
-from puna.engine.budget import CUT_BYTES
-from puna.engine.messages import Inset, Picture
-from puna.engine.preparing import Projector
+from puna.engine.memory_plan import CUT_BYTES
+from puna.engine.messages import MultimodalItem, MultimodalPlaceholder
+from puna.engine.prepared_model import Projector
 from puna.errors import ContextError, PunaError, RequestError
-from puna.nn.vision import Cut, Slots, Vision
+from puna.nn.vision import PlaceholderTokens, ProcessedImage, VisionEncoder
 from puna.text import Tokenizer
 
 if TYPE_CHECKING:
     from puna.chat.images import Shown
-    from puna.media.images import Given
+    from puna.media.images import ImageInput
 
 ANY_IMAGE = "<__media__>"  # llama.cpp's placeholder, for a text that is to suit every model
 MOST_IMAGES = 1024  # in one request
@@ -48,13 +48,15 @@ class Attached:
     """The images of one prompt. Until it is placed, the nth run of slots is so many tokens with the id ~n."""
 
     parts: list[list[str | int]] = field(default_factory=list)  # for each image
-    runs: list[tuple[Slots, Picture, int]] = field(default_factory=list)  # each with its picture's first row
+    runs: list[tuple[PlaceholderTokens, MultimodalItem, int]] = field(
+        default_factory=list
+    )  # each with its picture's first row
 
-    def add(self, picture: Picture, parts: Sequence[str | int | Slots]) -> None:
+    def add(self, picture: MultimodalItem, parts: Sequence[str | int | PlaceholderTokens]) -> None:
         self.parts.append([])
         row = 0
         for part in parts:
-            if isinstance(part, Slots):
+            if isinstance(part, PlaceholderTokens):
                 self.parts[-1] += [~len(self.runs)] * part.length
                 self.runs.append((part, picture, row))
                 row += part.rows
@@ -69,11 +71,11 @@ class Attached:
         self.runs += other.runs
         return parts
 
-    def placed(self, ids: list[int], tokenizer: Tokenizer) -> tuple[list[int], tuple[Inset, ...]]:
+    def placed(self, ids: list[int], tokenizer: Tokenizer) -> tuple[list[int], tuple[MultimodalPlaceholder, ...]]:
         own = [tokenizer.vocabulary.reserved.get(slots.token, 0) for slots, _, _ in self.runs]
         starts = [i for i, token in enumerate(ids) if token < 0 and (not i or ids[i - 1] != token)]
         return [own[~token] if token < 0 else token for token in ids], tuple(
-            Inset(i, *self.runs[~ids[i]]) for i in starts
+            MultimodalPlaceholder(i, *self.runs[~ids[i]]) for i in starts
         )
 
 
@@ -93,9 +95,9 @@ class _Views(Sequence[Any]):
 class Images:
     """Remembers how images were cut, and the views of the latest, so that a conversation's are decoded only once."""
 
-    def __init__(self, vision: Vision | None, context: int) -> None:
+    def __init__(self, vision: VisionEncoder | None, context: int) -> None:
         self.vision, self._context = vision, context
-        self._outlines: OrderedDict[bytes, tuple[int, Sequence[str | int | Slots]]] = OrderedDict()
+        self._outlines: OrderedDict[bytes, tuple[int, Sequence[str | int | PlaceholderTokens]]] = OrderedDict()
         self._views: OrderedDict[bytes, Sequence[Any]] = OrderedDict()
         self._lock = threading.Lock()
         self._decoding = threading.Lock()  # one image at a time, which bounds the memory that decoding takes
@@ -111,7 +113,7 @@ class Images:
         attached, tokens = Attached(), 0
         for what, image in images.items():
             digest, cut = self._cut(self.vision, image, what)
-            rows = sum(part.rows for part in cut.parts if isinstance(part, Slots))
+            rows = sum(part.rows for part in cut.parts if isinstance(part, PlaceholderTokens))
             if (tokens := tokens + rows) > self._context:
                 raise ContextError(
                     f"the images take {tokens} tokens or more, but the context holds {self._context}; "
@@ -119,30 +121,30 @@ class Images:
                     tokens,
                     self._context,
                 )
-            attached.add(Picture(digest, cut.views, rows), cut.parts)
+            attached.add(MultimodalItem(digest, cut.views, rows), cut.parts)
         return Shown(self.vision.placeholder, attached.parts), attached
 
-    def _cut(self, vision: Vision, image: object, what: str) -> tuple[bytes, Cut]:
+    def _cut(self, vision: VisionEncoder, image: object, what: str) -> tuple[bytes, ProcessedImage]:
         from puna.media.images import given
 
         named = given(image, what)
         if cut := self._recalled(vision, named):
             return named.digest, cut
         with quota.borrowed(named.peak_bytes()), self._decoding:
-            cut = self._recalled(vision, named) or self._remembered(named.digest, vision.cut(named.pixels()))
+            cut = self._recalled(vision, named) or self._remembered(named.digest, vision.preprocess(named.pixels()))
         quota.current.get().charge(sum(view.nbytes for view in cut.views))  # the request keeps them until it ends
         return named.digest, cut
 
-    def _recalled(self, vision: Vision, named: "Given") -> Cut | None:
+    def _recalled(self, vision: VisionEncoder, named: "ImageInput") -> ProcessedImage | None:
         with self._lock:
             if named.digest not in self._outlines:
                 return None
             self._outlines.move_to_end(named.digest)
             count, parts = self._outlines[named.digest]
-            views = self._views.get(named.digest) or _Views(count, lambda: vision.cut(named.pixels()).views)
-        return Cut(views, parts)
+            views = self._views.get(named.digest) or _Views(count, lambda: vision.preprocess(named.pixels()).views)
+        return ProcessedImage(views, parts)
 
-    def _remembered(self, digest: bytes, cut: Cut) -> Cut:
+    def _remembered(self, digest: bytes, cut: ProcessedImage) -> ProcessedImage:
         with self._lock:
             self._outlines[digest] = (len(cut.views), cut.parts)
             self._views[digest] = list(cut.views)

@@ -13,38 +13,38 @@ from typing import Any, TypeVar
 
 from puna import gguf, text
 from puna.api import stored
-from puna.api.adapters import Adapter, Adapters, Mixer, located, opened, stored_with
+from puna.api.adapters import Adapter, Adapters, AdapterSet, located, opened, stored_with
 from puna.api.images import find_projector, optional_projector
 from puna.api.model import Model
 from puna.api.prompts import Prompts
-from puna.engine.budget import Plan
 from puna.engine.loading import load_scheduler, start
+from puna.engine.memory_plan import Plan
 from puna.engine.options import checked
-from puna.engine.preparing import Prepared, prepare
+from puna.engine.prepared_model import PreparedModel, prepare
 from puna.engine.settings import Settings
 from puna.errors import PunaError, RequestError
-from puna.store import Source, resolve
+from puna.store import ModelSource, resolve
 from puna.tools.arguments import checking_arguments
 
 log = logging.getLogger("puna")
 
 Name = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
-S = TypeVar("S", bound=Source)
+S = TypeVar("S", bound=ModelSource)
 
 
-def _resolve(name: Name | Source, progress: Progress | None = None) -> Source:
-    return name if isinstance(name, Source) else resolve(name, progress)
+def _resolve(name: Name | ModelSource, progress: Progress | None = None) -> ModelSource:
+    return name if isinstance(name, ModelSource) else resolve(name, progress)
 
 
 def _prepare(
-    source: Source,
+    source: ModelSource,
     draft: Name | None,
     projector: Name | None,
     adapters: list[Adapter],
     progress: Progress | None,
     **settings: Any,
-) -> Prepared:
+) -> PreparedModel:
     file = gguf.read(source.path)
     settings = stored.settings(source, file.metadata, settings)
     chosen = checked({**settings, "kv_type": settings["kv_type"].lower()}, Settings, "setting")
@@ -59,7 +59,9 @@ def _prepare(
     return _with_optional_draft(with_draft, source.draft if chosen.speculate else None)
 
 
-def _with_optional_draft(with_draft: Callable[[gguf.ModelFile | None], Prepared], draft: Path | None) -> Prepared:
+def _with_optional_draft(
+    with_draft: Callable[[gguf.ModelFile | None], PreparedModel], draft: Path | None
+) -> PreparedModel:
     """A draft changes no answer, so one that only came with the model is left out if it cannot be used."""
     if draft is None:
         return with_draft(None)
@@ -108,7 +110,7 @@ def _without_collection() -> Iterator[None]:
 @checking_arguments
 @_without_collection()
 def load(
-    name: Name | Source,
+    name: Name | ModelSource,
     *,
     threads: int | None = None,
     context: int | None = None,
@@ -153,16 +155,16 @@ def load(
         raise RequestError("replicas and stages need a cluster; give its address, or local")
     prepared = _prepare(source, progress=progress, **settings)
     defaults = stored.defaults(source, prepared.file.metadata)
-    mixer = Mixer(settings["adapters"], prepared.adapters)
+    adapter_set = AdapterSet(settings["adapters"], prepared.adapters)
     sentences = stored.sentences(source, prepared.file, prepared.models[0], context)
     with _prompts(source, prepared, template) as prompts:
         scheduler = load_scheduler(prepared)
     engine = start(prepared, scheduler, prompts.tokenizer)
-    return Model(engine, prompts, prepared.plan, defaults, mixer, prepared.paths, sentences)
+    return Model(engine, prompts, prepared.plan, defaults, adapter_set, prepared.paths, sentences)
 
 
 @contextmanager
-def _prompts(source: Source, prepared: Prepared, chat_template: str | None) -> Iterator[Prompts]:
+def _prompts(source: ModelSource, prepared: PreparedModel, chat_template: str | None) -> Iterator[Prompts]:
     """They are for use after the block, during which the tokenizer compiles and the template's process starts."""
     metadata = prepared.file.metadata
     template, tokenizer = chat_template or stored.template(source, metadata), text.Tokenizer(metadata, compiled=False)
@@ -174,7 +176,9 @@ def _prompts(source: Source, prepared: Prepared, chat_template: str | None) -> I
         compiling.result()
 
 
-def _on_cluster(source: Source, settings: dict[str, Any], spread: dict[str, Any], chat_template: str | None) -> Model:
+def _on_cluster(
+    source: ModelSource, settings: dict[str, Any], spread: dict[str, Any], chat_template: str | None
+) -> Model:
     """Templates, tokenizing and the parsing of replies stay in this process."""
     from puna.cluster import loading
 
@@ -182,14 +186,14 @@ def _on_cluster(source: Source, settings: dict[str, Any], spread: dict[str, Any]
     prepared, starting = loading.prepare(partial(_prepare, source, progress=None, **settings), paths, spread)
     with _prompts(source, prepared, chat_template) as prompts:
         defaults = stored.defaults(source, prepared.file.metadata)
-        mixer = Mixer(settings["adapters"], prepared.adapters)
+        adapter_set = AdapterSet(settings["adapters"], prepared.adapters)
         sentences = stored.sentences(source, prepared.file, prepared.models[0], settings["context"])
-    return Model(starting(), prompts, prepared.plan, defaults, mixer, prepared.paths, sentences)
+    return Model(starting(), prompts, prepared.plan, defaults, adapter_set, prepared.paths, sentences)
 
 
 @checking_arguments
 def fit(
-    name: Name | Source,
+    name: Name | ModelSource,
     *,
     context: int | None = None,
     memory: int | None = None,

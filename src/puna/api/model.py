@@ -16,14 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna import forks
-from puna.api.adapters import Adapter, Choice, Mixer
+from puna.api.adapters import Adapter, AdapterSet, Choice
 from puna.api.encoding import Encoder, InputOptions, Inputs, Item
 from puna.api.prompts import Input, Messages, Prompts
 from puna.api.replies import Reply, async_events, events, gather, scored
 from puna.api.requests import Writing, answer, checked_salt, completion, rendered
 from puna.api.truncation import reported, without_end
-from puna.engine.budget import Plan
-from puna.engine.engine import Answering, Engine, refuse_closed
+from puna.engine.engine import Engine, EngineClient, refuse_closed
+from puna.engine.memory_plan import Plan
 from puna.engine.messages import (
     Activity,
     Logprob,
@@ -35,7 +35,7 @@ from puna.engine.messages import (
     Rows,
     Save,
     Score,
-    Text,
+    TokenizedPrompt,
     Usage,
 )
 from puna.engine.options import checked, parse_options
@@ -43,7 +43,7 @@ from puna.errors import RequestError
 from puna.graph.step import MAX_RUNS
 from puna.graph.value import Value
 from puna.models.sentence_settings import SentenceSettings
-from puna.models.sketch import Sketch
+from puna.models.unfused_graph import UnfusedGraph
 from puna.nn import Task
 from puna.state import saved
 from puna.text.grammar.callers import in_own_thread
@@ -65,15 +65,15 @@ class Model:
 
     def __init__(
         self,
-        engine: Answering,
+        engine: EngineClient,
         prompts: Prompts,
         plan: Plan,
         defaults: Mapping[str, Any],
-        mixer: Mixer,
+        adapter_set: AdapterSet,
         paths: Sequence[Path],
         sentences: SentenceSettings,
     ) -> None:
-        self._mixer, self._blend = mixer, mixer.blend()
+        self._adapter_set, self._adapter_scales = adapter_set, adapter_set.adapter_scales()
         self._original: Model | None = None  # of a view, which keeps it open
         self._group: int | None = None
         self.paths, self.architecture = paths, prompts.architecture
@@ -87,7 +87,7 @@ class Model:
         self._close = forks.finalize(self, _close, engine, prompts)
 
     @property
-    def _engine(self) -> Answering:
+    def _engine(self) -> EngineClient:
         return self._parts.value[0]
 
     @property
@@ -102,7 +102,10 @@ class Model:
     @property
     def adapters(self) -> list[Adapter]:
         """Those that it was loaded with, each with the scale that its calls use."""
-        return [replace(adapter, scale=scale) for adapter, scale in zip(self._mixer.adapters, self._blend.scales)]
+        return [
+            replace(adapter, scale=scale)
+            for adapter, scale in zip(self._adapter_set.adapters, self._adapter_scales.scales)
+        ]
 
     def with_adapters(self, choice: Choice) -> Self:
         """A view of this model whose calls use only these adapters: names or numbers, or a dict of those to scales.
@@ -110,7 +113,7 @@ class Model:
         It costs nothing to make, and its calls run together with those of every other view.
         """
         view = copy.copy(self)
-        view._blend, view._original = self._mixer.blend(choice), self._original or self
+        view._adapter_scales, view._original = self._adapter_set.adapter_scales(choice), self._original or self
         return view
 
     def as_one_request(self) -> Self:
@@ -282,7 +285,7 @@ class Model:
         As in transformers, 0 is what the first layer is given, n what the nth gives, and the last is after the final
         norm. An encoder-decoder model gives its decoder's if there is a `source`, and otherwise its encoder's.
         """
-        stack = self.sketch.stacks[0 if source is None else -1]
+        stack = self.unfused.stacks[0 if source is None else -1]
         states = [*stack.between[:-1], stack.final]
         (wanted,) = checked([layers], list[int | list[int] | None], "layers")
         numbers = range(len(states)) if wanted is None else [wanted] if isinstance(wanted, int) else wanted
@@ -295,17 +298,17 @@ class Model:
         return found[0] if isinstance(wanted, int) else found
 
     @property
-    def sketch(self) -> Sketch:
+    def unfused(self) -> UnfusedGraph:
         """For puna's own tools: the traced values that `read` takes."""
-        return self._prompts.sketch or refuse_closed()
+        return self._prompts.unfused or refuse_closed()
 
     def read(
         self, values: Sequence[Value], tokens: Input, *, source: Input | None = None
     ) -> Generator[list[Floats], None, None]:
         """For puna's own tools: the rows of each value, for one stretch of the tokens after another."""
         encodes = source is None and self._prompts.has_encoder
-        text = Text([], self._prompts.ids(tokens)) if encodes else self._prompts.scored(tokens, source)
-        for rows in self._events(Read(text, tuple(self.sketch.numbers[value] for value in values))):
+        text = TokenizedPrompt([], self._prompts.ids(tokens)) if encodes else self._prompts.scored(tokens, source)
+        for rows in self._events(Read(text, tuple(self.unfused.numbers[value] for value in values))):
             yield np.hsplit(rows.values, np.cumsum([value.width for value in values[:-1]], dtype=int))
 
     def save_state(
@@ -313,7 +316,7 @@ class Model:
     ) -> Usage:
         """Write the state after a text, some token ids or a list of messages, reading what is not cached."""
         is_chat = isinstance(conversation, Sequence) and any(isinstance(turn, Mapping) for turn in conversation[:1])
-        make: Callable[[Any], Text] = self._prompts.history if is_chat else self._prompts.completion
+        make: Callable[[Any], TokenizedPrompt] = self._prompts.history if is_chat else self._prompts.completion
         request = Save(make(conversation), cache_salt=checked_salt(cache_salt))
         file = _file(path)
         origin = self._origin()
@@ -410,10 +413,10 @@ class Model:
     def _origin(self) -> saved.Origin:
         if self._prompts.diffusion:
             raise RequestError("save_state and load_state need a cache, and a diffusion model keeps none")
-        return saved.Origin(self._engine.fingerprint(), self._blend.digest, self._prompts.kv_type)
+        return saved.Origin(self._engine.fingerprint(), self._adapter_scales.digest, self._prompts.kv_type)
 
     def _of_this_view(self, request: Request) -> Request:
-        return replace(request, blend=self._blend, group=self._group)
+        return replace(request, adapter_scales=self._adapter_scales, group=self._group)
 
     def _events(self, request: Request) -> Generator[Any, None, None]:
         return events(self._engine, self._of_this_view(request), self)
@@ -439,7 +442,7 @@ class Model:
                 yield writing.read(piece)
 
 
-def _close(engine: Answering, prompts: Prompts) -> None:
+def _close(engine: EngineClient, prompts: Prompts) -> None:
     engine.close()
     prompts.close()
 

@@ -11,19 +11,19 @@ import numpy as np
 
 from puna.api.images import ANY_IMAGE, Attached, Images, listed
 from puna.engine.engine import refuse_closed
-from puna.engine.messages import Text
+from puna.engine.messages import TokenizedPrompt
 from puna.engine.options import check_ids, check_length, checked
 from puna.errors import PunaError, RequestError
-from puna.models.trace import Traced
+from puna.models.trace import TracedModel
 from puna.nn import Task
 from puna.nn.batch import Framing
-from puna.state.tree import shared_length
+from puna.state.prefix_tree import shared_length
 from puna.text import Tokenizer
 from puna.text.infill import infill_prompt
 
 if TYPE_CHECKING:
     from puna.chat import Prompt
-    from puna.chat.format import ChatFormat, ChatOptions, Exchange
+    from puna.chat.format import ChatFormat, ChatOptions, PreparedChat
     from puna.text.grammar.constraint import Constraint
 
 Input = str | Sequence[int]
@@ -33,7 +33,7 @@ Messages = str | Sequence[Mapping[str, Any]]
 class Prompts:
     def __init__(
         self,
-        model: Traced,
+        model: TracedModel,
         tokenizer: Tokenizer,
         context: int,
         chat_template: str | None,
@@ -52,10 +52,10 @@ class Prompts:
         stated = config.metadata.text("tokenizer.chat_template.rerank", None) if self.task is Task.RERANK else None
         self.framing = model.framing or (Framing(stated) if stated else None)
         self.width = model.encoder.result.width if model.encoder and model.encoder.result else 0  # of an embedding
-        self.architecture, self.sketch, self.has_encoder = config.architecture, model.sketch, bool(model.encoder)
+        self.architecture, self.unfused, self.has_encoder = config.architecture, model.unfused, bool(model.encoder)
         self._lock, self._closed = threading.Lock(), False
         self.images = Images(model.vision, context)
-        self._wants_marks = not model.layout.cuts_anywhere
+        self._wants_checkpoints = not model.layout.cuts_anywhere
         self._start: int | None = None  # the token that an encoder-decoder model's decoder begins with
         if model.encoder and model.decoder:
             self._start = config.count("decoder_start_token_id", tokenizer.bos or 0, low=0, high=tokenizer.size - 1)
@@ -78,38 +78,40 @@ class Prompts:
             raise RequestError(f"{what} is empty")
         return ids
 
-    def illustrated(self, text: object, images: object, what: str = "the prompt") -> Text:
+    def illustrated(self, text: object, images: object, what: str = "the prompt") -> TokenizedPrompt:
         """A text with an image at each placeholder, or with all of them in front if it has none."""
         shown, attached = self.images.attach(listed(images))
         written = checked(text, str, "text to go with images").replace(ANY_IMAGE, shown.placeholder)
         if shown.placeholder not in written:
             written = shown.placeholder * len(shown.parts) + written
         parts = shown.filled(written, range(len(shown.parts)), self.tokenizer.reserved.split)
-        ids, insets = attached.placed(self.tokenizer.opening + self.tokenizer.tokenize_parts(parts), self.tokenizer)
-        return Text(self.fitting(ids, what), insets=insets)
+        ids, placeholders = attached.placed(
+            self.tokenizer.opening + self.tokenizer.tokenize_parts(parts), self.tokenizer
+        )
+        return TokenizedPrompt(self.fitting(ids, what), placeholders=placeholders)
 
-    def completion(self, prompt: Input, images: object = None) -> Text:
+    def completion(self, prompt: Input, images: object = None) -> TokenizedPrompt:
         self.require(Task.GENERATE)
         if listed(images):
             return self.illustrated(prompt, images)
         empty = isinstance(prompt, str) and not prompt and self.tokenizer.bos is not None and self._start is None
         return self._text(self.ids([self.tokenizer.bos or 0] if empty else prompt))
 
-    def scored(self, tokens: Input, source: Input | None, images: object = None) -> Text:
+    def scored(self, tokens: Input, source: Input | None, images: object = None) -> TokenizedPrompt:
         self.require(Task.GENERATE)
         if (source is None) != (self._start is None):
             raise RequestError("`source` is what an encoder-decoder model's encoder reads; only such a model needs it")
         if listed(images):
             return self.illustrated(tokens, images)
-        return Text(self.ids(tokens), [] if source is None else self.ids(source, "the source"))
+        return TokenizedPrompt(self.ids(tokens), [] if source is None else self.ids(source, "the source"))
 
-    def predicted(self, tokens: Input) -> Text:
+    def predicted(self, tokens: Input) -> TokenizedPrompt:
         """A text each of whose tokens is to be scored from those before it."""
         if self.diffusion:
             raise RequestError("a diffusion model sees a whole text at once, so it cannot score one; use `logits`")
         return self.scored(tokens, None)
 
-    def infill(self, prefix: object, suffix: object, middle: object = "", files: object = ()) -> Text:
+    def infill(self, prefix: object, suffix: object, middle: object = "", files: object = ()) -> TokenizedPrompt:
         self.require(Task.GENERATE)
         texts = checked([prefix, suffix, middle], tuple[str, str, str], "prefix, suffix or middle")
         ids = infill_prompt(self.tokenizer, *texts, checked(files, list[tuple[str, str]], "files"))
@@ -117,9 +119,9 @@ class Prompts:
 
     def exchange(
         self, messages: Messages, options: "ChatOptions", constraint: "Constraint | None"
-    ) -> "tuple[Exchange, Text]":
+    ) -> "tuple[PreparedChat, TokenizedPrompt]":
         messages, options, attached = self._with_images(messages, options)
-        exchange = self.format(options).exchange(messages, options, constraint, marks=self._wants_marks)
+        exchange = self.format(options).exchange(messages, options, constraint, checkpoints=self._wants_checkpoints)
         return exchange, self._conversation(exchange.prompt, attached)
 
     def opened(self, messages: Messages, options: "ChatOptions") -> "Prompt":
@@ -135,14 +137,14 @@ class Prompts:
         shown, attached = self.images.attach(images) if images else (None, Attached())
         return messages, msgspec.structs.replace(options, images=shown), attached
 
-    def history(self, messages: Messages) -> Text:
+    def history(self, messages: Messages) -> TokenizedPrompt:
         """The tokens that a conversation shares with any that goes on from it."""
         from puna.chat.format import ChatOptions
 
         messages, options, attached = self._with_images(messages, ChatOptions())
         turns, chat = checked(messages, list[dict[str, Any]], "messages"), self.format()
         if turns[-1].get("role") != "assistant" or self._start is not None:
-            return self._conversation(chat.prompt(turns, options, marks=self._wants_marks), attached)
+            return self._conversation(chat.prompt(turns, options, checkpoints=self._wants_checkpoints), attached)
         # Templates may write the last reply differently once another turn follows it.
         one, other = (chat.opened([*turns, {"role": "user", "content": text}], options) for text in "a1")
         shared = one.tokens[: shared_length(np.array(one.tokens), np.array(other.tokens))]
@@ -173,15 +175,19 @@ class Prompts:
 
     def close(self) -> None:
         with self._lock:
-            self._closed, self.sketch = True, None  # the sketch holds the files
+            self._closed, self.unfused = True, None  # the sketch holds the files
         for each in self._formats.values():
             each.template.close()
 
-    def _conversation(self, prompt: "Prompt", attached: Attached) -> Text:
+    def _conversation(self, prompt: "Prompt", attached: Attached) -> TokenizedPrompt:
         # With no template to write it, an encoder's text gets its closing token here, as it does in `generate`.
         closing = self.tokenizer.closing if self._start is not None and not self._source else []
-        ids, insets = attached.placed(self.fitting(prompt.tokens + closing, "the conversation"), self.tokenizer)
-        return replace(self._text(ids, prompt.marks), insets=insets)
+        ids, placeholders = attached.placed(self.fitting(prompt.tokens + closing, "the conversation"), self.tokenizer)
+        return replace(self._text(ids, prompt.checkpoints), placeholders=placeholders)
 
-    def _text(self, ids: list[int], marks: tuple[int, ...] = ()) -> Text:
-        return Text(ids, marks=marks) if self._start is None else Text([self._start], ids)
+    def _text(self, ids: list[int], checkpoints: tuple[int, ...] = ()) -> TokenizedPrompt:
+        return (
+            TokenizedPrompt(ids, checkpoints=checkpoints)
+            if self._start is None
+            else TokenizedPrompt([self._start], ids)
+        )

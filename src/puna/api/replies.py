@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from puna.calls import ToolCall
-from puna.engine.engine import Answering
+from puna.engine.engine import EngineClient
 from puna.engine.messages import Event, FinishReason, Logprob, Piece, Request, Rows, Usage
 from puna.engine.options import checked
 from puna.errors import RequestError
@@ -83,21 +83,21 @@ def scored(rows: Rows, tokens: list[int], alternatives: int) -> list[Logprob]:
     return scores
 
 
-def events(engine: Answering, request: Request, owner: object) -> Generator[Any, None, None]:
+def events(engine: EngineClient, request: Request, owner: object) -> Generator[Any, None, None]:
     """Closing or dropping the generator cancels the request. Until then it keeps `owner` alive."""
     inbox = Unforked(queue.SimpleQueue[Event]())
-    ticket = engine.submit(request, inbox.value.put)
+    handle = engine.submit(request, inbox.value.put)
     try:
         while (event := inbox.value.get()) is not None:
             if isinstance(event, Exception):
                 raise event
             yield event
     finally:
-        ticket.cancelled = True
+        handle.cancelled = True
 
 
 async def async_events(
-    engine: Answering, request: Request, owner: object, interval: float = 0
+    engine: EngineClient, request: Request, owner: object, interval: float = 0
 ) -> AsyncGenerator[Any, None]:
     """A piece within `interval` seconds of the last delivery waits for a later one, unless it ends its choice.
 
@@ -116,8 +116,8 @@ async def async_events(
                 loop.call_soon_threadsafe(inbox.put_nowait, held)
             held, due = [], now + interval
 
-    ticket = engine.submit(request, emit)
-    ticket.rows_taken = 0
+    handle = engine.submit(request, emit)
+    handle.rows_taken = 0
     try:
         while True:
             for event in await inbox.get():
@@ -126,6 +126,6 @@ async def async_events(
                 if isinstance(event, Exception):
                     raise event
                 yield event
-                ticket.rows_taken += isinstance(event, Rows)
+                handle.rows_taken += isinstance(event, Rows)
     finally:
-        ticket.cancelled = True
+        handle.cancelled = True

@@ -9,7 +9,7 @@ import msgspec
 
 from puna.api.images import listed
 from puna.api.prompts import Input, Messages, Prompts
-from puna.engine.denoising import check_options
+from puna.engine.diffusion import check_options
 from puna.engine.messages import Generate, Piece
 from puna.engine.options import checked, parse_options
 from puna.engine.sampler import Tables

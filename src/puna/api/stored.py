@@ -8,9 +8,9 @@ from puna.engine.options import Options, checked, stated_defaults
 from puna.errors import ModelFileError, RequestError
 from puna.gguf import Metadata, ModelFile
 from puna.models.sentence_settings import SentenceSettings, published_length
-from puna.models.trace import Traced
+from puna.models.trace import TracedModel
 from puna.nn import Config, Task
-from puna.store import Source, parameters
+from puna.store import ModelSource, parameters
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _NO_RENDERER = "{{ raise_exception('puna lacks the renderer that the model names; give it a chat_template') }}"
 
 
-def settings(source: Source, metadata: Metadata, given: dict[str, Any]) -> dict[str, Any]:
+def settings(source: ModelSource, metadata: Metadata, given: dict[str, Any]) -> dict[str, Any]:
     stated = parameters.settings(source.parameters)
     if "context" in stated and given.get("context") is None:
         from puna.store.weights import held_context
@@ -28,7 +28,7 @@ def settings(source: Source, metadata: Metadata, given: dict[str, Any]) -> dict[
     return given | {name: value for name, value in stated.items() if given.get(name) in (None, "auto")} | speculation
 
 
-def sentences(source: Source, file: ModelFile, model: Traced, context: int | None) -> SentenceSettings:
+def sentences(source: ModelSource, file: ModelFile, model: TracedModel, context: int | None) -> SentenceSettings:
     """How texts to embed or rank are prepared. A `context` that was asked for takes the place of the length limit."""
     if model.task is Task.GENERATE:
         return SentenceSettings()
@@ -53,7 +53,7 @@ def _lost_its_settings(config: Config) -> bool:
     return "general.type" in metadata and config.key("pooling_type") in metadata and not from_others
 
 
-def _recovered(source: Source, model: Traced, quiet: bool) -> SentenceSettings | None:
+def _recovered(source: ModelSource, model: TracedModel, quiet: bool) -> SentenceSettings | None:
     from puna.store.sentence_files import sentence_files
 
     name = model.config.metadata.text("general.name", "")
@@ -68,7 +68,7 @@ def _recovered(source: Source, model: Traced, quiet: bool) -> SentenceSettings |
     return None
 
 
-def defaults(source: Source, metadata: Metadata) -> dict[str, Any]:
+def defaults(source: ModelSource, metadata: Metadata) -> dict[str, Any]:
     try:
         stated = parameters.options(source.parameters)
         checked(stated, Options, "parameter")
@@ -77,7 +77,7 @@ def defaults(source: Source, metadata: Metadata) -> dict[str, Any]:
     return stated_defaults(metadata) | stated
 
 
-def template(source: Source, metadata: Metadata) -> str | None:
+def template(source: ModelSource, metadata: Metadata) -> str | None:
     if not (source.template or source.renderer or source.parser):
         return None
 
@@ -92,6 +92,6 @@ def template(source: Source, metadata: Metadata) -> str | None:
     return found or _NO_RENDERER
 
 
-def opening(source: Source) -> list[dict[str, Any]]:
+def opening(source: ModelSource) -> list[dict[str, Any]]:
     """The messages with which every conversation begins."""
     return [{"role": "system", "content": source.system}] * bool(source.system) + source.messages

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.graph.build import Graph
-from puna.graph.keepers import Keeper
 from puna.graph.step import Step
+from puna.graph.storage import PageStorage
 
 
 class Memory(NamedTuple):
@@ -18,7 +18,7 @@ class Memory(NamedTuple):
     pages: Sequence[NDArray[np.uint8]]  # [page, byte] for each cache
     slots: NDArray[np.float32]  # [slot, number]
     # For each cache and then the slots. A back end that does not use the arrays above adds what it uses instead.
-    keepers: Sequence[list[Keeper]] = ()
+    storages: Sequence[list[PageStorage]] = ()
 
 
 class Program(Protocol):

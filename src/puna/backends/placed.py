@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from puna.backends import Backend, Memory, Program
 from puna.graph.build import Graph
-from puna.graph.keepers import InMemory, state_of
 from puna.graph.partition import partition
 from puna.graph.step import Step
+from puna.graph.storage import HostStorage, state_of
 from puna.graph.value import Value
 
 HOST = 0  # the place whose back end keeps its state in the arrays of a `Memory`
@@ -50,9 +50,9 @@ class PlacedBackend:
         return PlacedProgram(programs, answering, step, wider)
 
     def _compile(self, place: int, graph: Graph, step: Step, memory: Memory) -> Program:
-        if place == HOST and memory.keepers:
+        if place == HOST and memory.storages:
             arrays: Sequence[NDArray[np.uint8]] = [*memory.pages, memory.slots.view(np.uint8)]
             for pool, span in filter(None, map(state_of, graph.values)):
-                if not any(isinstance(other, InMemory) and other.span == span for other in memory.keepers[pool]):
-                    memory.keepers[pool].append(InMemory(arrays[pool], span))
+                if not any(isinstance(other, HostStorage) and other.span == span for other in memory.storages[pool]):
+                    memory.storages[pool].append(HostStorage(arrays[pool], span))
         return self._backends[place].compile(graph, step, memory)

@@ -16,7 +16,7 @@ from puna.batch.results import Result
 from puna.server.app import application
 from puna.server.catalog import Catalog
 from puna.server.engines.messages import SLOTS, Json
-from puna.server.engines.pool import Pool, Wishes
+from puna.server.engines.pool import ModelPool, Wishes
 from puna.server.errors import log
 from puna.server.exchange import Server
 from puna.server.guards import Guards
@@ -67,7 +67,7 @@ class Answerer:
 
     def __init__(self, model: StoredModel, settings: Json) -> None:
         self._model, self._at_once = model, AT_ONCE * settings.get("replicas", 1)
-        self._pool, self._unused = Pool(settings, {}, math.inf), set[str]()
+        self._pool, self._unused = ModelPool(settings, {}, math.inf), set[str]()
         server = Server(_OneModel(model), self._pool, Guards(), max_requests=2 * self._at_once)
         transport = httpx2.ASGITransport(application(server))
         self._client = httpx2.AsyncClient(transport=transport, base_url="http://localhost", trust_env=False)

@@ -22,7 +22,7 @@ from puna.chat.template import ChatTemplate, Prompt
 from puna.chat.tools import Tool, chosen, read_tools
 from puna.errors import ContextError, ModelFileError, RequestError
 from puna.text.grammar.constraint import Constraint
-from puna.text.guide import Budget, Guidance
+from puna.text.guide import Guidance, ReasoningBudget
 from puna.text.specials import SpecialFinder
 
 
@@ -40,7 +40,7 @@ class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Exchange:
+class PreparedChat:
     """A prompt, and what is known of its reply."""
 
     prompt: Prompt
@@ -77,13 +77,13 @@ class ChatFormat:
         return replace(frame, turn_end=self.probe.before_end(frame.turn_end), next_turn=stop)
 
     def exchange(
-        self, messages: object, options: ChatOptions, constraint: Constraint | None = None, *, marks: bool = False
-    ) -> Exchange:
+        self, messages: object, options: ChatOptions, constraint: Constraint | None = None, *, checkpoints: bool = False
+    ) -> PreparedChat:
         offered = read_tools(options.tools)
         tools, required = chosen(offered, options.tool_choice)
         if required and constraint and not constraint.is_json:
             raise RequestError("a regex or a grammar describes the whole answer, so it cannot go with a required call")
-        prompt, place = self._opened(self._checked(messages), offered, options, marks)
+        prompt, place = self._opened(self._checked(messages), offered, options, checkpoints)
         syntax = Syntax(self.frame, place, *((self.tools.calls, self.tools.lead) if tools else ()))
         guided = [] if constraint and not constraint.is_json else tools
         for tool in tools:
@@ -94,13 +94,13 @@ class ChatFormat:
             grammar, unused = checked_grammar(syntax, guided, required, options.parallel_tool_calls, constraint)
         optional = not (required or constraint or any(tool.strict for tool in tools))
         guidance = Guidance(grammar, self._budget(place, options), self._shown(astuple(syntax)), optional)
-        return Exchange(prompt, guidance, syntax, tools, tuple(unused))
+        return PreparedChat(prompt, guidance, syntax, tools, tuple(unused))
 
-    def prompt(self, messages: object, options: ChatOptions, *, marks: bool = False) -> Prompt:
+    def prompt(self, messages: object, options: ChatOptions, *, checkpoints: bool = False) -> Prompt:
         """The conversation alone, with no reply opened."""
         conversation, tools = self._checked(messages), read_tools(options.tools)
         variables = self._switches.variables(options.reasoning, options.template_variables)
-        return self._render(conversation, tools, variables, False, marks=marks, images=options.images)
+        return self._render(conversation, tools, variables, False, checkpoints=checkpoints, images=options.images)
 
     def opened(self, messages: object, options: ChatOptions) -> Prompt:
         """The prompt that `exchange` would give."""
@@ -119,11 +119,11 @@ class ChatFormat:
         return [history.with_reasoning(message, self.template.source) for message in self.template.checked(messages)]
 
     def _opened(
-        self, messages: list[Json], tools: list[Tool], options: ChatOptions, marks: bool
+        self, messages: list[Json], tools: list[Tool], options: ChatOptions, checkpoints: bool
     ) -> tuple[Prompt, Place]:
         last = messages[-1]
         variables = self._switches.variables(options.reasoning, options.template_variables)
-        how = {"marks": marks, "images": options.images}
+        how = {"checkpoints": checkpoints, "images": options.images}
         if last["role"] == "assistant" and not last.get("tool_calls"):
             text, mark = history.text_of(last), secrets.token_hex(16)
             if text or last.get("thinking"):
@@ -170,14 +170,16 @@ class ChatFormat:
             calls, start=2 * seal + start, call=call, end=end, between=calls.between and sealed(calls.between)
         )
 
-    def _budget(self, place: Place, options: ChatOptions) -> Budget | None:
+    def _budget(self, place: Place, options: ChatOptions) -> ReasoningBudget | None:
         tokens, close = 0 if options.reasoning is False else options.reasoning_budget, self.frame.think_close
         if tokens is None or not close or place not in ("start", "reasoning"):
             return None
         if close.strip() in options.reasoning_message:
             raise RequestError(f"reasoning_message cannot hold {close.strip()}, which is written after it")
         message = "" if options.reasoning is False else options.reasoning_message
-        return Budget(tokens, self.frame.think_open.strip() * (place == "start"), close.strip(), message + close)
+        return ReasoningBudget(
+            tokens, self.frame.think_open.strip() * (place == "start"), close.strip(), message + close
+        )
 
     def _shown(self, texts: Iterable[Any]) -> frozenset[int]:
         """The control tokens in some nested texts, other than those that end a reply."""

@@ -15,7 +15,7 @@ from puna.chat.roles import Roles
 from puna.chat.sandbox import Sandbox
 from puna.chat.shield import Disguise, Shield
 from puna.errors import ModelFileError, RequestError
-from puna.state.tree import shared_length
+from puna.state.prefix_tree import shared_length
 from puna.text import Tokenizer
 
 MAX_SOURCE = 1 << 20
@@ -37,13 +37,13 @@ _READS_PARTS = re.compile(r"""\.text\b|["']text["']""")
 class Prompt:
     """A rendered conversation. Give the model `tokens`: `text` does not show which special tokens are only text.
 
-    `marks` are ascending counts of tokens that later prompts are likely to share: up to the first message after the
+    `checkpoints` are ascending counts of tokens that later prompts are likely to share: up to the first message after the
     system prompt, and up to the generation prompt.
     """
 
     text: str
     tokens: list[int]
-    marks: tuple[int, ...] = ()
+    checkpoints: tuple[int, ...] = ()
 
 
 class ChatTemplate:
@@ -72,11 +72,11 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
-        marks: bool = False,
+        checkpoints: bool = False,
     ) -> Prompt:
-        """Render and tokenize a conversation. Finding its `marks` takes up to two more renderings."""
+        """Render and tokenize a conversation. Finding its `checkpoints` takes up to two more renderings."""
         conversation, definitions = self.checked(messages), checked_tools(tools)
-        return self.render(conversation, definitions, add_generation_prompt, variables, marks=marks)
+        return self.render(conversation, definitions, add_generation_prompt, variables, checkpoints=checkpoints)
 
     def checked(self, messages: object) -> list[Json]:
         return checked_messages(messages, self._roles, join_parts=self._join_parts)
@@ -93,7 +93,7 @@ class ChatTemplate:
         add_generation_prompt: bool,
         variables: Mapping[str, Any] | None,
         *,
-        marks: bool = False,
+        checkpoints: bool = False,
         seal: str = "",
         cut_at: str | None = None,
         images: Shown | None = None,
@@ -122,7 +122,7 @@ class ChatTemplate:
             return Prompt(disguise.reveal(rendered), self._opened(tokens, rendered))
 
         prompt = render(hidden, add_generation_prompt)
-        if not marks:
+        if not checkpoints:
             return prompt
         counts = set()
         for turns in _relatives(hidden, bool(definitions)):

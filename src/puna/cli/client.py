@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, urlsplit
 import msgspec
 
 from puna.errors import ModelNotFoundError, PunaError, RequestError
-from puna.store import Event, Recipe
+from puna.store import ProgressEvent, Recipe
 from puna.store.progress import SUCCESS, Report
 
 T = TypeVar("T")
@@ -175,7 +175,7 @@ def _follow(path: str, body: Body, progress: Report) -> None:
         while line := response.readline(_MAX_ANSWER):
             if (step := msgspec.json.decode(line, type=_Step)).error:
                 raise PunaError(step.error)
-            progress(Event(step.status, step.digest, step.total, step.completed))
+            progress(ProgressEvent(step.status, step.digest, step.total, step.completed))
     if step.status != SUCCESS.status:
         raise PunaError("the server stopped before the job was done; try again")
 

@@ -14,7 +14,7 @@ from puna.cli.progress import progress_bar
 from puna.cli.terminal import read_text
 
 if TYPE_CHECKING:
-    from puna.store import Source
+    from puna.store import ModelSource
 
 FILE = click.Path(exists=True, dir_okay=False)
 insecure_flag = click.option("--insecure", is_flag=True, help="Speak plain HTTP to the registry in the name.")
@@ -152,7 +152,7 @@ def given(values: Mapping[str, Any], flags: list[click.Option] | None = None) ->
     return {name: values[name] for name in names if values.get(name) not in (None, (), {})}
 
 
-def load(name: "str | Source", values: Mapping[str, Any]) -> "puna.Model":
+def load(name: "str | ModelSource", values: Mapping[str, Any]) -> "puna.Model":
     settings = given(values, setting_flags())
     with progress_bar("Preparing") as progress:
         return puna.load(name, progress=progress, **settings)

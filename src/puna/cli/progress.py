@@ -11,7 +11,7 @@ from puna.cli.tables import amount
 from puna.cli.terminal import note, one_line
 
 if TYPE_CHECKING:
-    from puna.store.progress import Event, Report
+    from puna.store.progress import ProgressEvent, Report
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def progress_steps() -> Iterator["Report"]:
         status, bar = "", None
         finished: set[str] = set()
 
-        def report(event: "Event") -> None:
+        def report(event: "ProgressEvent") -> None:
             nonlocal status, bar
             if event.status in finished:
                 return

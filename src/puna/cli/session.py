@@ -15,7 +15,7 @@ from puna.cli.flags import given, load, setting_flags
 from puna.cli.progress import progress_bar, progress_steps
 from puna.cli.terminal import note
 from puna.errors import PunaError, RequestError
-from puna.store import Source, StoredModel, parameters
+from puna.store import ModelSource, StoredModel, parameters
 from puna.store.derived import derive
 from puna.store.model import Directives
 
@@ -106,7 +106,7 @@ class Session:
         names = [name for name in self._changed() if name in bearing and _PARAMETER_NAMES.get(name, name) not in kept]
         return names + ["the images"] * any(turn.get("images") for turn in self.turns)
 
-    def _switch(self, name: str, source: Source, settings: dict[str, Any]) -> None:
+    def _switch(self, name: str, source: ModelSource, settings: dict[str, Any]) -> None:
         """The old model goes first, since memory may not hold both. It comes back if the new one cannot chat."""
         self.close()
         try:
@@ -123,16 +123,16 @@ class Session:
         self._settings = settings
 
 
-def _resolved(name: str) -> Source:
+def _resolved(name: str) -> ModelSource:
     with progress_bar("Preparing") as progress:
         return store.resolve(name, progress)
 
 
-def _loaded(name: str, source: Source, settings: dict[str, Any]) -> Model:
+def _loaded(name: str, source: ModelSource, settings: dict[str, Any]) -> Model:
     return load(replace(source, messages=_instructions(source)) if isinstance(source, StoredModel) else name, settings)
 
 
-def _instructions(source: Source) -> Turns:
+def _instructions(source: ModelSource) -> Turns:
     """The system messages with which a model's own messages begin."""
     return list(takewhile(lambda message: message.get("role") == "system", source.messages))
 

@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 
 from puna.cluster.joining import join
-from puna.cluster.splitting import Preparing, split
-from puna.engine.engine import Answering
+from puna.cluster.stage_split import Preparing, split
+from puna.engine.engine import EngineClient
 from puna.engine.loading import warn_of
 from puna.engine.options import checked
-from puna.engine.preparing import Prepared
+from puna.engine.prepared_model import PreparedModel
 from puna.engine.settings import Positive
 from puna.errors import RequestError, UnsupportedError
 
@@ -29,7 +29,7 @@ class Spread(msgspec.Struct, frozen=True):
 
 def prepare(
     preparing: Preparing, paths: Sequence[Path], asked: Mapping[str, Any]
-) -> tuple[Prepared, Callable[[], Answering]]:
+) -> tuple[PreparedModel, Callable[[], EngineClient]]:
     """The model with the plan of its smallest replica, whose context all of them take, and what starts the workers."""
     spread = checked(asked, Spread, "setting")
     stages, given = spread.stages or 1, preparing.keywords
@@ -58,7 +58,7 @@ def prepare(
     return prepared, partial(Replicas, fixed, nodes, groups, diffusion=bool(prepared.models[0].diffusion))
 
 
-def _plan(preparing: Preparing, memories: list[int]) -> Prepared:
+def _plan(preparing: Preparing, memories: list[int]) -> PreparedModel:
     preparing = partial(preparing, device="cpu", gpu_memory=None)  # this machine's GPUs say nothing of the nodes'
     if len(memories) == 1:
         return preparing(memory=memories[0])

@@ -42,7 +42,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """A worker's share of a node."""
 
     node: Node
@@ -95,7 +95,7 @@ class Nodes:
         if len(kinds := {node.processor for node in self.first}) > 1:
             log.warning("the nodes run different kernels (%s), so results may differ by node", ", ".join(sorted(kinds)))
 
-    def seats(self, count: int) -> list[Seat]:
+    def seats(self, count: int) -> list[Placement]:
         """The roomiest nodes first, and more than one seat on a node only when all have one."""
         nodes = sorted(self.first, key=lambda node: -node.memory)
         chosen = [nodes[i % len(nodes)] for i in range(count)]
@@ -103,7 +103,7 @@ class Nodes:
         self._occupied |= {node.id for node in chosen}
         return [self._seat(node, sharing[node]) for node in chosen]
 
-    def renewed(self, seats: list[Seat]) -> list[Seat]:
+    def renewed(self, seats: list[Placement]) -> list[Placement]:
         """Seats on nodes that have gone move to nodes that this model does not use."""
         with self._lock:
             alive = _alive()
@@ -118,8 +118,8 @@ class Nodes:
         sharing = Counter(seat.node for seat in lost)
         return [self._seat(moves[seat.node], sharing[seat.node]) if seat in lost else seat for seat in seats]
 
-    def _seat(self, node: Node, sharing: int) -> Seat:
-        return Seat(node, self._threads or max(1, node.cores // sharing), self._memory or node.memory // sharing)
+    def _seat(self, node: Node, sharing: int) -> Placement:
+        return Placement(node, self._threads or max(1, node.cores // sharing), self._memory or node.memory // sharing)
 
     def _surveyed(self, entries: dict[str, dict[str, Any]]) -> list[Node]:
         asked = {id_: ray.remote(_survey).options(**on(id_)).remote(self._paths) for id_ in entries}

@@ -35,7 +35,7 @@ def for_layers(step: Step, pages: int) -> list[Part]:
     parts: list[Part] = [(name, slice(1)) for name in ("token_count", "run_count", "output_count")]
     parts += [("tokens", tokens), ("runs", runs), ("outputs", outputs), ("scales", tokens)]
     parts += [(cache, (runs, slice(pages))) for cache in range(len(step.pages))]
-    return [*parts, ("supplied", tokens)] if step.tokens["supplied"][tokens].any() else parts
+    return [*parts, ("input_embeddings", tokens)] if step.tokens["has_embeddings"][tokens].any() else parts
 
 
 def for_sampling(step: Step) -> list[Part]:

@@ -12,23 +12,23 @@ import ray
 from numpy.typing import NDArray
 
 from puna.cluster import patches
-from puna.cluster.nodes import Seat, on
-from puna.cluster.splitting import Preparing, check_context, split
-from puna.cluster.stage import Change, Stage
+from puna.cluster.nodes import Placement, on
+from puna.cluster.stage import Change, PipelineStage
+from puna.cluster.stage_split import Preparing, check_context, split
 from puna.engine.costs import Costs
-from puna.engine.drafting import Speculator
 from puna.engine.jobs import Job
 from puna.engine.loading import open_backend
 from puna.engine.runner import Run, Runner
 from puna.engine.scheduler import Scheduler
-from puna.state.pool import Pool
-from puna.state.store import piece_bytes
+from puna.engine.speculation import Speculator
+from puna.state.kv_cache import piece_bytes
+from puna.state.pool import PagePool
 
 _STEP_TOKENS = 128  # so that the chunks of even a short prompt are in different stages at once
 _NO_RESULTS = np.zeros((0, 0), np.float32)
 
 
-class _Ledger(Pool):
+class _Ledger(PagePool):
     """A pool whose memory is in the stages. Theirs make the same changes, and so hand out the same numbers."""
 
     def __init__(self, piece_bytes: int, budget: int, number: int, changes: list[Change]) -> None:
@@ -51,8 +51,8 @@ class _Ledger(Pool):
 class Pipeline:
     """Ray ends the stages with the process that made them."""
 
-    def __init__(self, preparing: Preparing, seats: list[Seat], speculate: bool) -> None:
-        self._stages: list[Any] = [ray.remote(Stage).options(**on(seat.node.id)).remote() for seat in seats]
+    def __init__(self, preparing: Preparing, seats: list[Placement], speculate: bool) -> None:
+        self._stages: list[Any] = [ray.remote(PipelineStage).options(**on(seat.node.id)).remote() for seat in seats]
         preparing = partial(preparing, speculate=False)  # a draft model or a drafting head would have no stage
         prepared = preparing()
         model = prepared.models[0]

@@ -6,11 +6,11 @@ from functools import partial
 
 from ray.exceptions import RayError
 
-from puna.cluster.nodes import Seat
+from puna.cluster.nodes import Placement
 from puna.cluster.pipeline import Pipeline
-from puna.cluster.splitting import Preparing, check_context
+from puna.cluster.stage_split import Preparing, check_context
 from puna.engine.engine import Engine
-from puna.engine.jobs import Ticket
+from puna.engine.jobs import RequestHandle
 from puna.engine.loading import load_scheduler, start
 from puna.engine.messages import Event, Piece, Request
 from puna.text import Tokenizer
@@ -26,11 +26,11 @@ class Replica:
 
     def __init__(self) -> None:
         self._pipeline: Pipeline | None = None
-        self._tickets: dict[int, Ticket] = {}
+        self._handles: dict[int, RequestHandle] = {}
         self._events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
         self._urgent, self._lock = threading.Event(), threading.Lock()
 
-    def load(self, preparing: Preparing, seats: list[Seat]) -> None:
+    def load(self, preparing: Preparing, seats: list[Placement]) -> None:
         preparing = partial(preparing, threads=seats[0].threads, memory=sum(seat.memory for seat in seats))
         prepared = preparing()
         if len(seats) > 1:
@@ -42,18 +42,18 @@ class Replica:
 
     def submit(self, number: int, request: Request) -> None:
         with self._lock:  # so that its last event finds its ticket
-            self._tickets[number] = self._engine.submit(request, partial(self._emit, number))
+            self._handles[number] = self._engine.submit(request, partial(self._emit, number))
 
     def take(self, cancelled: list[int]) -> list[tuple[int, Event]]:
         """The events since the last call. Raises Ray's error if a stage has been lost."""
-        for ticket in self._pop(cancelled):
-            ticket.cancelled = True
+        for handle in self._pop(cancelled):
+            handle.cancelled = True
         self._urgent.wait(_SECONDS_BETWEEN_DELIVERIES)
         self._urgent.clear()
         try:
             events = [self._events.get(timeout=_SECONDS_OF_SILENCE)]
         except queue.Empty:
-            if self._pipeline and not self._tickets:
+            if self._pipeline and not self._handles:
                 self._pipeline.check()
             return []
         events += [self._events.get() for _ in range(self._events.qsize())]
@@ -68,6 +68,6 @@ class Replica:
         if not isinstance(event, Piece) or event.prompt:
             self._urgent.set()
 
-    def _pop(self, numbers: list[int]) -> list[Ticket]:
+    def _pop(self, numbers: list[int]) -> list[RequestHandle]:
         with self._lock:
-            return [self._tickets.pop(number) for number in numbers if number in self._tickets]
+            return [self._handles.pop(number) for number in numbers if number in self._handles]

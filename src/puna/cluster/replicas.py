@@ -12,12 +12,12 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from puna.cluster import routing
-from puna.cluster.nodes import Nodes, Seat, cause, on
+from puna.cluster.failover import Resumable
+from puna.cluster.nodes import Nodes, Placement, cause, on
 from puna.cluster.replica import Replica
-from puna.cluster.resuming import Resumable
-from puna.cluster.splitting import Preparing
+from puna.cluster.stage_split import Preparing
 from puna.engine.engine import refuse_closed
-from puna.engine.jobs import Ticket
+from puna.engine.jobs import RequestHandle
 from puna.engine.messages import Encode, Event, Generate, Request
 from puna.errors import PunaError, RequestError, ResourceError, UnsupportedError
 
@@ -30,7 +30,7 @@ _SECONDS_BETWEEN_STARTS = 2
 
 @dataclass(eq=False)
 class _Order:
-    ticket: Ticket
+    handle: RequestHandle
     work: Resumable
     losses: int = 0
 
@@ -45,7 +45,7 @@ class _Order:
 class _Link(routing.Destination):
     """One replica's life, as the front sees it."""
 
-    def __init__(self, seats: list[Seat]) -> None:
+    def __init__(self, seats: list[Placement]) -> None:
         super().__init__()
         self.seats = seats
         self.actor: Any = ray.remote(Replica).options(max_concurrency=2, **on(seats[0].node.id)).remote()
@@ -56,7 +56,7 @@ class _Link(routing.Destination):
 class Replicas:
     """`groups` has the seats of each replica. Events are emitted from a thread for each."""
 
-    def __init__(self, preparing: Preparing, nodes: Nodes, groups: list[list[Seat]], diffusion: bool) -> None:
+    def __init__(self, preparing: Preparing, nodes: Nodes, groups: list[list[Placement]], diffusion: bool) -> None:
         self._preparing, self._nodes, self._diffusion = preparing, nodes, diffusion
         self._lock, self._closed, self._numbers = threading.RLock(), threading.Event(), count()
         self._links = [_Link(seats) for seats in groups]
@@ -78,13 +78,13 @@ class Replicas:
     def fingerprint(self) -> NoReturn:
         raise UnsupportedError("a state cannot be saved or loaded on a cluster; load the model on one machine for that")
 
-    def submit(self, request: Request, emit: Callable[[Event], None]) -> Ticket:
-        order = _Order(Ticket(emit), Resumable(request, self._diffusion))
+    def submit(self, request: Request, emit: Callable[[Event], None]) -> RequestHandle:
+        order = _Order(RequestHandle(emit), Resumable(request, self._diffusion))
         with self._lock:
             if self._closed.is_set():
                 refuse_closed()
             self._send(order)
-        return order.ticket
+        return order.handle
 
     def close(self) -> None:
         """Requests that have not finished end with an error."""
@@ -123,7 +123,7 @@ class Replicas:
         while not self._closed.is_set():
             with self._lock:
                 unwanted = [number for number, event in events if number not in link.orders and event is not None]
-                for number in [number for number, order in link.orders.items() if order.ticket.cancelled]:
+                for number in [number for number, order in link.orders.items() if order.handle.cancelled]:
                     link.jobs -= link.orders.pop(number).jobs
                     unwanted.append(number)
                 submissions, link.unconfirmed = link.unconfirmed, []
@@ -138,7 +138,7 @@ class Replicas:
                 link.jobs -= link.orders.pop(number).jobs
             for fresh in order.work.fresh(event):
                 order.losses = 0
-                order.ticket.emit(fresh)
+                order.handle.emit(fresh)
 
     def _drop(self, link: _Link) -> list[_Order]:
         """Its stages end with it. Returns the requests that it had."""
@@ -158,7 +158,7 @@ class Replicas:
                 if order.losses < _MOST_LOSSES:
                     self._send(order)
                 else:
-                    order.ticket.emit(ResourceError(f"{_MOST_LOSSES} workers in turn were lost with this request"))
+                    order.handle.emit(ResourceError(f"{_MOST_LOSSES} workers in turn were lost with this request"))
 
     def _replace(self, index: int) -> None:
         """Goes on trying, since a node may yet join."""
@@ -177,7 +177,7 @@ class Replicas:
                     if attempt >= _STARTS:
                         self._fail_waiting(ResourceError(f"the model has no worker left: {error}"))
 
-    def _restart(self, index: int, seats: list[Seat]) -> None:
+    def _restart(self, index: int, seats: list[Placement]) -> None:
         with self._lock:
             if self._closed.is_set():
                 return
@@ -199,7 +199,7 @@ class Replicas:
     def _fail_waiting(self, error: PunaError) -> None:
         waiting, self._waiting = self._waiting, []
         for order in waiting:
-            order.ticket.emit(error)
+            order.handle.emit(error)
 
 
 def _finish(loading: Any) -> None:

@@ -5,8 +5,8 @@ from itertools import takewhile
 from typing import TypeVar
 
 from puna.engine.messages import Generate, Request
-from puna.state.store import SHARED_BLOCK, prefix_key, salt_digest, scope_of
-from puna.state.tree import Key, PrefixTree
+from puna.state.kv_cache import SHARED_BLOCK, prefix_key, salt_digest, scope_of
+from puna.state.prefix_tree import Key, PrefixTree
 
 _TOKENS_A_JOB = 64  # a replica with one job more must spare the reading of so many tokens
 _OVERLOAD = 8  # jobs more than the least busy replica has, beyond which no prefix counts
@@ -41,7 +41,7 @@ def key_of(request: Request) -> Key | None:
     """None for a request that is not to be cached."""
     if not (isinstance(request, Generate) and request.options.cache):
         return None
-    scope = scope_of(request.blend.digest, salt_digest(request.cache_salt), request.prompt.source)
+    scope = scope_of(request.adapter_scales.digest, salt_digest(request.cache_salt), request.prompt.source)
     return prefix_key(scope, request.prompt.tokens)
 
 

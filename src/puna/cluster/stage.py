@@ -8,18 +8,18 @@ from numpy.typing import NDArray
 from puna.backends import Memory
 from puna.cluster import patches
 from puna.cluster.patches import Patch
-from puna.cluster.splitting import Preparing, Split, shares
-from puna.engine.budget import capacity
+from puna.cluster.stage_split import Preparing, Split, shares
 from puna.engine.loading import open_backend
+from puna.engine.memory_plan import capacity
 from puna.graph.step import Step
-from puna.state.pool import Pool
-from puna.state.store import piece_bytes
+from puna.state.kv_cache import piece_bytes
+from puna.state.pool import PagePool
 
 # The number of a pool, one of its methods, and the arguments.
 Change = tuple[int, Literal["take", "drop", "copy"], tuple[int, ...]]
 
 
-class Stage:
+class PipelineStage:
     """It decides nothing. Steps come in the same order to every stage, each with the changes to the pools before it."""
 
     def load(self, preparing: Preparing, split: Split, index: int, counts: list[int]) -> None:
@@ -27,7 +27,7 @@ class Stage:
         prepared, context = preparing(), split.whole.context
         model, self._passed = shares(prepared.models[0], split.cuts)[index]
         assert model.decoder
-        self._pools = [Pool(size, size * count) for size, count in zip(piece_bytes(model.layout), counts)]
+        self._pools = [PagePool(size, size * count) for size, count in zip(piece_bytes(model.layout), counts)]
         *pages, slots = (pool.memory for pool in self._pools)
         self._step = Step(model.layout, capacity(model, context), context, model.config.vocabulary)
         backend = open_backend(prepared.settings, split.stages[index].mapped)

@@ -45,7 +45,7 @@ _DEMANDS: dict[str, tuple[object, ...]] = {
 }
 
 
-def find(model_path: str | os.PathLike[str]) -> store.Source:
+def find(model_path: str | os.PathLike[str]) -> store.ModelSource:
     """A file, a folder or a stored model. Nothing is downloaded, and as there, a wrong path is a ValueError."""
     path = os.path.expanduser(model_path)
     try:

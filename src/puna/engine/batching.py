@@ -18,7 +18,7 @@ _TOKENS_BESIDE_DECODES = 128
 def by_request(jobs: Iterable[Job]) -> list[list[Job]]:
     requests: dict[Hashable, list[Job]] = {}
     for job in jobs:
-        requests.setdefault(job.ticket.group, []).append(job)
+        requests.setdefault(job.handle.group, []).append(job)
     return list(requests.values())
 
 
@@ -31,7 +31,7 @@ def in_turns(jobs: Collection[Job]) -> list[list[Job]]:
     return [[job for job in turn if job] for turn in zip_longest(*requests)]
 
 
-class Batch:
+class ScheduledBatch:
     """Every request that decodes gets a token. Its other choices, prefill and drafts share the step's budget."""
 
     def __init__(self, ready: list[Job], costs: Costs, budget: float, most_tokens: int) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 
 from puna.graph import ops
 from puna.graph.build import Graph
-from puna.graph.value import Rows, Value
+from puna.graph.value import RowKind, Value
 
 # The time of a multiply-add, against one in a quantized GEMM. Decode attention waits for memory.
 _FLOAT_GEMM = 2
@@ -21,9 +21,9 @@ class Costs:
     def __init__(self, graph: Graph | None) -> None:
         values = graph.values if graph else []
         products = [(value.rows, *_product(value)) for value in values]
-        unit = max(_LEAST_UNIT, sum(size for rows, size, _ in products if rows is Rows.TOKENS))
-        self._token = sum(size * slowness for rows, size, slowness in products if rows is Rows.TOKENS) / unit
-        self._output = sum(size * slowness for rows, size, slowness in products if rows is Rows.OUTPUTS) / unit
+        unit = max(_LEAST_UNIT, sum(size for rows, size, _ in products if rows is RowKind.TOKENS))
+        self._token = sum(size * slowness for rows, size, slowness in products if rows is RowKind.TOKENS) / unit
+        self._output = sum(size * slowness for rows, size, slowness in products if rows is RowKind.OUTPUTS) / unit
         self._keys: dict[int | None, float] = {}  # the cost of a key, for the layers with each window
         for window, size in _attention(values).items():
             self._keys[window] = size / unit
@@ -53,7 +53,9 @@ def _attention(values: list[Value]) -> Counter[int | None]:
     """The multiply-adds of one query and one key, in all the layers with each window."""
     sizes = Counter[int | None]()
     for value in values:
-        if isinstance(value.op, ops.Attention) and value.op.visibility.keys == "earlier":
+        if isinstance(value.op, ops.Attention) and value.op.attention_mask.keys == "earlier":
             head = value.op.region.head
-            sizes[value.op.visibility.window] += value.width // head.value_width * (head.key_width + head.value_width)
+            sizes[value.op.attention_mask.window] += (
+                value.width // head.value_width * (head.key_width + head.value_width)
+            )
     return sizes

@@ -8,8 +8,9 @@ from contextvars import copy_context
 from itertools import repeat
 from typing import NoReturn, Protocol
 
-from puna.engine.denoising import Denoising
-from puna.engine.jobs import Encoding, Generation, Job, Reading, Restoring, Saving, Scoring, Ticket
+from puna.engine.diffusion import Denoising
+from puna.engine.file_watch import FileWatch
+from puna.engine.jobs import Encoding, Generation, Job, Reading, RequestHandle, Restoring, Saving, Scoring
 from puna.engine.messages import (
     Activity,
     Encode,
@@ -21,11 +22,10 @@ from puna.engine.messages import (
     Restore,
     Save,
     Score,
-    Text,
+    TokenizedPrompt,
 )
 from puna.engine.sampler import Tables
 from puna.engine.scheduler import Scheduler
-from puna.engine.watching import Watch
 from puna.errors import RequestError, UnsupportedError
 from puna.nn import Task
 from puna.text import Tokenizer
@@ -39,13 +39,13 @@ def refuse_closed() -> NoReturn:
     raise RequestError("the model is closed; load it again")
 
 
-class Answering(Protocol):
+class EngineClient(Protocol):
     """An engine, or several that act as one."""
 
     @property
     def fingerprint(self) -> Callable[[], str]: ...
 
-    def submit(self, request: Request, emit: Callable[[Event], None]) -> Ticket: ...
+    def submit(self, request: Request, emit: Callable[[Event], None]) -> RequestHandle: ...
 
     def close(self) -> None: ...
 
@@ -54,44 +54,44 @@ class Engine:
     """Any thread may submit. Events are emitted from the engine's thread, and must be taken without blocking."""
 
     def __init__(
-        self, scheduler: Scheduler, tokenizer: Tokenizer, fingerprint: Callable[[], str], files: Watch, mapped: bool
+        self, scheduler: Scheduler, tokenizer: Tokenizer, fingerprint: Callable[[], str], files: FileWatch, mapped: bool
     ) -> None:
         """With `mapped`, every step reads the model's files."""
         self._files, self._mapped = files, mapped
         self._scheduler, self._tokenizer, self.fingerprint = scheduler, tokenizer, fingerprint
         self._guides = Guides(tokenizer, scheduler.wake.set)
         self._release_workers = shared_pool().hold() if scheduler.runner.model.task is Task.GENERATE else None
-        self._inbox: queue.SimpleQueue[tuple[Request, Ticket, list[Guide]] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Request, RequestHandle, list[Guide]] | None] = queue.SimpleQueue()
         self._lock, self._closed = threading.Lock(), False
         self._steps = 0
         self._wake = scheduler.wake
         self._thread = threading.Thread(target=self._serve, name="puna engine", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request, emit: Callable[[Event], None]) -> Ticket:
-        ticket = Ticket(emit, request.blend, request.cache_salt, request.group)
+    def submit(self, request: Request, emit: Callable[[Event], None]) -> RequestHandle:
+        handle = RequestHandle(emit, request.adapter_scales, request.cache_salt, request.group)
         if isinstance(request, Generate) and (request.guidance.grammar or request.guidance.budget):
-            work = self._guide, request, ticket
+            work = self._guide, request, handle
             threading.Thread(target=copy_context().run, args=work, name="puna grammar", daemon=True).start()
         else:
-            self._enqueue(request, ticket, [])
-        return ticket
+            self._enqueue(request, handle, [])
+        return handle
 
-    def _guide(self, request: Generate, ticket: Ticket) -> None:
+    def _guide(self, request: Generate, handle: RequestHandle) -> None:
         """Compiling a grammar must hold up neither the steps of other requests nor the caller's event loop."""
         try:
-            guides = self._guides.make(request.guidance, request.options.n, lambda: ticket.cancelled or self._closed)
+            guides = self._guides.make(request.guidance, request.options.n, lambda: handle.cancelled or self._closed)
             for choice, tokens in (request.written or {}).items():
                 guides[choice].replay(tokens)
-            self._enqueue(request, ticket, guides)
+            self._enqueue(request, handle, guides)
         except Exception as error:
-            ticket.emit(error)
+            handle.emit(error)
 
-    def _enqueue(self, request: Request, ticket: Ticket, guides: list[Guide]) -> None:
+    def _enqueue(self, request: Request, handle: RequestHandle, guides: list[Guide]) -> None:
         with self._lock:
             if self._closed:
                 refuse_closed()
-            self._inbox.put((request, ticket, guides))
+            self._inbox.put((request, handle, guides))
             self._wake.set()
 
     def activity(self) -> Activity:
@@ -129,18 +129,20 @@ class Engine:
         while self._scheduler.idle or (received < _JOBS_A_STEP and not self._inbox.empty()):
             if (message := self._inbox.get()) is None:
                 return False
-            request, ticket, guides = message
+            request, handle, guides = message
             try:
-                jobs = self._jobs(request, ticket, guides)
-                if any(job.insets or job.values for job in jobs):  # their programs are made from the files on demand
+                jobs = self._jobs(request, handle, guides)
+                if any(
+                    job.placeholders or job.values for job in jobs
+                ):  # their programs are made from the files on demand
                     self._files.check()
-                self._scheduler.add(ticket, jobs)
+                self._scheduler.add(handle, jobs)
                 received += len(jobs)
             except Exception as error:
-                ticket.emit(error)
+                handle.emit(error)
         return True
 
-    def _jobs(self, request: Request, ticket: Ticket, guides: list[Guide]) -> list[Job]:
+    def _jobs(self, request: Request, handle: RequestHandle, guides: list[Guide]) -> list[Job]:
         runner = self._scheduler.runner
         match request:
             case Generate(options=options):
@@ -150,33 +152,35 @@ class Engine:
                 if runner.model.diffusion:
                     if guides:
                         raise RequestError("a diffusion model cannot be held to a grammar; leave out what asks for one")
-                    return [Denoising(ticket, request, tables, seed, i, self._tokenizer, runner) for i in choices]
+                    return [Denoising(handle, request, tables, seed, i, self._tokenizer, runner) for i in choices]
                 return [
                     Generation(
-                        ticket, request, tables, seed, i, self._tokenizer, runner.context, guides[i] if guides else None
+                        handle, request, tables, seed, i, self._tokenizer, runner.context, guides[i] if guides else None
                     )
                     for i in choices
                 ]
             case Score(text) if runner.model.diffusion:
-                return [Encoding(ticket, 0, Text([], text.tokens), None, "none")]
+                return [Encoding(handle, 0, TokenizedPrompt([], text.tokens), None, "none")]
             case Score():
-                return [Scoring(ticket, request)]
+                return [Scoring(handle, request)]
             case Read(text) if text.tokens and not runner.model.decoder:
                 raise UnsupportedError("hidden states cannot be read from a model in stages; load it without them")
             case Read(text, numbers):
-                assert runner.model.sketch
-                job = Reading(ticket, Score(text)) if text.tokens else Encoding(ticket, 0, text, None, "none")
-                job.values = runner.model.sketch.numbered(numbers)
+                assert runner.model.unfused
+                job = Reading(handle, Score(text)) if text.tokens else Encoding(handle, 0, text, None, "none")
+                job.values = runner.model.unfused.numbered(numbers)
                 return [job]
-            case Encode(texts, pooling, segments, insets):
+            case Encode(texts, pooling, segments, placeholders):
                 return [
-                    Encoding(ticket, i, Text([], ids, insets=own), kinds, pooling)
-                    for i, (ids, kinds, own) in enumerate(zip(texts, segments or repeat(None), insets or repeat(())))
+                    Encoding(handle, i, TokenizedPrompt([], ids, placeholders=own), kinds, pooling)
+                    for i, (ids, kinds, own) in enumerate(
+                        zip(texts, segments or repeat(None), placeholders or repeat(()))
+                    )
                 ]
             case ResizeCache(share):
                 self._scheduler.resize_cache(share)
                 return []
             case Save(text):
-                return [Saving(ticket, text)]
+                return [Saving(handle, text)]
             case Restore():
-                return [Restoring(ticket, request)]
+                return [Restoring(handle, request)]

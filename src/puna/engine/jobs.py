@@ -9,10 +9,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.engine.images import Insets
-from puna.engine.lookup import Lookup
 from puna.engine.messages import (
-    Blend,
+    AdapterScales,
     Event,
     FinishReason,
     Generate,
@@ -22,10 +20,12 @@ from puna.engine.messages import (
     Rows,
     Score,
     State,
-    Text,
+    TokenizedPrompt,
     Usage,
 )
+from puna.engine.multimodal import MultimodalInputs
 from puna.engine.options import check_length
+from puna.engine.prompt_lookup import PromptLookup
 from puna.engine.runner import Run, Runner
 from puna.engine.sampler import Sampler, Tables
 from puna.engine.tasks import Need, Slices
@@ -33,28 +33,32 @@ from puna.errors import RequestError
 from puna.graph.step import NONE
 from puna.graph.value import Value
 from puna.state import saved
-from puna.state.store import Sequence, salt_digest, scope_of
-from puna.state.tree import Key
+from puna.state.kv_cache import Sequence, salt_digest, scope_of
+from puna.state.prefix_tree import Key
 from puna.text import TextStream, Tokenizer
 from puna.text.guide import Guide
 from puna.text.lines import LineLimits
 
 _SNAPSHOT_INTERVAL = 4096  # tokens between the states kept of a long prompt, where states cannot be cut
 _NEAR_END = 16
-_NO_INSETS = Insets(())
+_NO_PLACEHOLDERS = MultimodalInputs(())
 _MOST_UNTAKEN = 2
 _STOPS_A_TOKEN = 32  # so many stop strings can cost as much to search as a token costs to prefill
 _READ_BYTES, _LEAST_READ = 256 << 20, 32  # of values in a step, and the tokens that it has all the same
 
 
-class Ticket:
+class RequestHandle:
     """One request. Any thread may set `cancelled`. Tickets with the same `group` have one share between them."""
 
     def __init__(
-        self, emit: Callable[[Event], None], blend: Blend | None = None, salt: str = "", group: int | None = None
+        self,
+        emit: Callable[[Event], None],
+        adapter_scales: AdapterScales | None = None,
+        salt: str = "",
+        group: int | None = None,
     ) -> None:
         self.emit = emit
-        self.blend = blend or Blend()
+        self.adapter_scales = adapter_scales or AdapterScales()
         self.salt = salt_digest(salt)
         self.group: Hashable = object() if group is None else group
         self.cancelled = False
@@ -83,13 +87,13 @@ class Job:
     awaits_mask = False  # its grammar's worker has yet to say what may come next
     _key: Key | None = None
 
-    def __init__(self, ticket: Ticket, text: Text) -> None:
-        self.ticket = ticket
+    def __init__(self, handle: RequestHandle, text: TokenizedPrompt) -> None:
+        self.handle = handle
         self.tokens = list(text.tokens)
         self.source = text.source
         self.prompt_length = len(self.tokens)
-        self.marks = {*text.marks, *range(_SNAPSHOT_INTERVAL, len(self.tokens), _SNAPSHOT_INTERVAL)}
-        self.insets = Insets(text.insets) if text.insets else _NO_INSETS
+        self.checkpoints = {*text.checkpoints, *range(_SNAPSHOT_INTERVAL, len(self.tokens), _SNAPSHOT_INTERVAL)}
+        self.placeholders = MultimodalInputs(text.placeholders) if text.placeholders else _NO_PLACEHOLDERS
         self.cached: int | None = None
         self.follows: tuple[Job, int] | None = None  # it waits for that job to read that many tokens
         self.awaited: set[int] = set()  # the lengths at which other requests will share its state
@@ -98,12 +102,12 @@ class Job:
     @cached_property
     def scope(self) -> list[int]:
         """All that its state depends on besides its tokens. Only jobs of the same scope share a prefix."""
-        return scope_of(self.ticket.blend.digest, self.ticket.salt, self.insets.keys(self.source))
+        return scope_of(self.handle.adapter_scales.digest, self.handle.salt, self.placeholders.keys(self.source))
 
     @cached_property
     def ends(self) -> set[int]:
         """The lengths, besides whole blocks, up to which others may share its prompt."""
-        return {self.prompt_length, *self._message_ends(), *(() if self.source else self.insets.ends)}
+        return {self.prompt_length, *self._message_ends(), *(() if self.source else self.placeholders.ends)}
 
     def _message_ends(self) -> list[int]:
         return []
@@ -144,8 +148,12 @@ class Job:
 
     def need(self, runner: Runner) -> Need | None:
         """The task that must be done before its next step, if any."""
-        viewer = runner.viewer
-        if self.insets and viewer and (need := viewer.need(self.insets, *self._ahead(runner), self.ticket.salt)):
+        encoder_runner = runner.encoder_runner
+        if (
+            self.placeholders
+            and encoder_runner
+            and (need := encoder_runner.need(self.placeholders, *self._ahead(runner), self.handle.salt))
+        ):
             return need
         return runner.need_for(self.values) if self.values and not self.mid_pass else None
 
@@ -153,31 +161,38 @@ class Job:
         """The most that it can read in its next step, of the text that has its images."""
         if self.source:
             return self.sequence.source_length, len(self.source)
-        if self.insets.attended:
-            inset = self.insets.next_attended(self.sequence.source_length)
-            return (inset.start, inset.end) if inset else (0, 0)
+        if self.placeholders.attended:
+            placeholder = self.placeholders.next_attended(self.sequence.source_length)
+            return (placeholder.start, placeholder.end) if placeholder else (0, 0)
         return self.sequence.length, self.sequence.length + runner.step_tokens
 
     def keys(self, length: int) -> list[int]:
         """Its first tokens as the prefix tree knows them."""
-        return self.tokens[:length] if self.source else self.insets.keys(self.tokens[:length])
+        return self.tokens[:length] if self.source else self.placeholders.keys(self.tokens[:length])
 
     def source_run(self) -> Run:
-        return Run(self.sequence, self.source, 0, len(self.source), insets=self.insets, scales=self.ticket.blend.scales)
+        return Run(
+            self.sequence,
+            self.source,
+            0,
+            len(self.source),
+            placeholders=self.placeholders,
+            scales=self.handle.adapter_scales.scales,
+        )
 
     def take_source(self, run: Run, results: NDArray[np.float32], runner: Runner) -> None:
         pass
 
     def run(self, count: int, draft: list[int]) -> Run:
-        start, insets = self.sequence.length, None if self.source else self.insets
+        start, placeholders = self.sequence.length, None if self.source else self.placeholders
         return Run(
             self.sequence,
             self.tokens,
             start,
             start + count,
             draft=draft,
-            insets=insets,
-            scales=self.ticket.blend.scales,
+            placeholders=placeholders,
+            scales=self.handle.adapter_scales.scales,
         )
 
     def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
@@ -191,8 +206,10 @@ class Job:
 class Encoding(Job):
     uses_cache = False
 
-    def __init__(self, ticket: Ticket, index: int, text: Text, segments: list[int] | None, pooling: str) -> None:
-        super().__init__(ticket, text)
+    def __init__(
+        self, handle: RequestHandle, index: int, text: TokenizedPrompt, segments: list[int] | None, pooling: str
+    ) -> None:
+        super().__init__(handle, text)
         self._index, self._segments, self._pooling = index, segments, pooling
 
     def source_run(self) -> Run:
@@ -201,16 +218,16 @@ class Encoding(Job):
         return replace(super().source_run(), outputs=outputs, segments=self._segments, values=self.values)
 
     def take_source(self, run: Run, results: NDArray[np.float32], runner: Runner) -> None:
-        self.ticket.emit(Rows(self._index, results.copy() if self._pooling == "none" else results.mean(0)))
+        self.handle.emit(Rows(self._index, results.copy() if self._pooling == "none" else results.mean(0)))
         self.finished = True
 
 
 class Scoring(Job):
-    def __init__(self, ticket: Ticket, request: Score) -> None:
-        super().__init__(ticket, request.text)
+    def __init__(self, handle: RequestHandle, request: Score) -> None:
+        super().__init__(handle, request.text)
         self.uses_cache, self._reported = request.cache, request.start
         self._most_rows = request.most_rows or len(self.tokens)
-        self.marks.add(request.start)
+        self.checkpoints.add(request.start)
 
     @property
     def reusable(self) -> int:
@@ -226,8 +243,8 @@ class Scoring(Job):
 
     def take(self, run: Run, results: NDArray[np.float32], runner: Runner) -> int:
         if run.outputs:
-            self.ticket.rows_sent += 1
-            self.ticket.emit(Rows(run.outputs.start, results.copy()))
+            self.handle.rows_sent += 1
+            self.handle.emit(Rows(run.outputs.start, results.copy()))
             self._reported = run.end
         self.finished = run.end == len(self.tokens)
         return run.end
@@ -242,9 +259,9 @@ class Reading(Scoring):
 class Saving(Job):
     """Leaves out the last token, which the same prompt must run for its logits and a longer one may spell otherwise."""
 
-    def __init__(self, ticket: Ticket, text: Text) -> None:
-        super().__init__(ticket, text)
-        del self.tokens[-1 if self.source else self.insets.stops_around(len(self.tokens) - 1)[0] :]
+    def __init__(self, handle: RequestHandle, text: TokenizedPrompt) -> None:
+        super().__init__(handle, text)
+        del self.tokens[-1 if self.source else self.placeholders.stops_around(len(self.tokens) - 1)[0] :]
         self.prompt_length = len(self.tokens)
 
     def need(self, runner: Runner) -> Need | None:
@@ -253,9 +270,9 @@ class Saving(Job):
         return Need(self, self.sequence, lambda: self._copy(runner))
 
     def _copy(self, runner: Runner) -> Slices[None]:
-        source = self.insets.keys(self.source)
+        source = self.placeholders.keys(self.source)
         arrays = yield from saved.copied(runner.store, self.sequence, source, self.keys(len(self.tokens)))
-        self.ticket.emit(State(arrays, Usage(len(self.source or self.tokens), cached_tokens=self.cached or 0)))
+        self.handle.emit(State(arrays, Usage(len(self.source or self.tokens), cached_tokens=self.cached or 0)))
         self.finished = True
 
 
@@ -264,8 +281,8 @@ class Restoring(Job):
 
     uses_cache = False
 
-    def __init__(self, ticket: Ticket, request: Restore) -> None:
-        super().__init__(ticket, Text([]))
+    def __init__(self, handle: RequestHandle, request: Restore) -> None:
+        super().__init__(handle, TokenizedPrompt([]))
         self._request = request
 
     def need(self, runner: Runner) -> Need | None:
@@ -273,9 +290,9 @@ class Restoring(Job):
 
     def _copy(self, runner: Runner) -> Slices[None]:
         request = self._request
-        scope = self.ticket.blend.digest, self.ticket.salt
+        scope = self.handle.adapter_scales.digest, self.handle.salt
         length = yield from saved.restore(request.path, dict(request.arrays), runner.store, runner.context, *scope)
-        self.ticket.emit(Usage(length))
+        self.handle.emit(Usage(length))
         self.finished = True
 
 
@@ -294,7 +311,7 @@ class Generation(Job):
 
     def __init__(
         self,
-        ticket: Ticket,
+        handle: RequestHandle,
         request: Generate,
         tables: Tables,
         seed: int,
@@ -303,7 +320,7 @@ class Generation(Job):
         context: int,
         guide: Guide | None = None,
     ) -> None:
-        super().__init__(ticket, request.prompt)
+        super().__init__(handle, request.prompt)
         options, length = request.options, len(self.tokens)
         self._prompt, context = self.source or request.prompt.tokens, min(context, options.max_context or context)
         check_length(self._prompt, context, "the prompt")
@@ -311,13 +328,13 @@ class Generation(Job):
         self._answered: float | None = None  # when it gave its first piece
         self.uses_cache = options.cache
         self._reuses = options.reuse
-        if not any(length - _NEAR_END <= mark < length for mark in self.marks):
-            self.marks.add(length - 1)  # so that the same prompt can be answered again
+        if not any(length - _NEAR_END <= checkpoint < length for checkpoint in self.checkpoints):
+            self.checkpoints.add(length - 1)  # so that the same prompt can be answered again
         # The last token of a reply needs no place in the context.
         self.limit = context + 1 if options.max_tokens is None else min(context + 1, length + options.max_tokens)
         self.sampler = Sampler(options, tables, seed, choice, self.tokens, tokenizer)
         self.output_cost = self.sampler.cost + len(options.stop) / _STOPS_A_TOKEN
-        self.lookup = Lookup(self.tokens)
+        self.lookup = PromptLookup(self.tokens)
         self.drafted = 0
         self._piece = tokenizer.piece
         self._choice, self._ends, self._guide = choice, tokenizer.end_tokens, guide
@@ -417,7 +434,7 @@ class Generation(Job):
             counts = len(self._prompt), len(self.tokens) - self.prompt_length, self.cached or 0, self.drafted
             usage = Usage(*counts, self._answered - self._began, now - self._answered)
         stop = self._stream.stop
-        self.ticket.emit(Piece(text, tokens, logprobs, self._choice, reason, usage, stop_text=stop, prompt=prompt))
+        self.handle.emit(Piece(text, tokens, logprobs, self._choice, reason, usage, stop_text=stop, prompt=prompt))
 
 
 def picked(runner: Runner, row: int) -> tuple[int, float, float]:

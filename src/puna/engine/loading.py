@@ -5,15 +5,15 @@ import math
 from functools import cache, partial
 
 from puna.backends import Backend, devices
-from puna.engine.budget import NO_LIMITS, STEP_TOKENS, Limits, Plan
-from puna.engine.drafting import HeadDrafter, ModelDrafter, Speculator
 from puna.engine.engine import Engine
-from puna.engine.preparing import Prepared
+from puna.engine.memory_plan import NO_LIMITS, STEP_TOKENS, Limits, Plan
+from puna.engine.prepared_model import PreparedModel
 from puna.engine.runner import Runner
 from puna.engine.scheduler import Scheduler
 from puna.engine.settings import Settings
-from puna.models.trace import Traced
-from puna.state.store import bytes_for, piece_bytes
+from puna.engine.speculation import HeadDrafter, ModelDrafter, Speculator
+from puna.models.trace import TracedModel
+from puna.state.kv_cache import bytes_for, piece_bytes
 from puna.system import usable_cores
 from puna.text import Tokenizer
 
@@ -39,7 +39,7 @@ def _open_cpu(settings: Settings, mapped: bool) -> Backend:
     return CpuBackend(checked_target(), settings.threads or usable_cores(), mapped)
 
 
-def _planned_backend(prepared: Prepared) -> Backend:
+def _planned_backend(prepared: PreparedModel) -> Backend:
     settings, plan, placement = prepared.settings, prepared.plan, prepared.placement
     if not placement:
         return open_backend(settings, plan.mapped)
@@ -54,14 +54,14 @@ def warn_of(plan: Plan) -> None:
         log.warning("the weights do not fit in memory, so they are read from the file as needed, which is slow")
 
 
-def _budget(model: Traced, plan: Plan, limits: Limits) -> int:
+def _budget(model: TracedModel, plan: Plan, limits: Limits) -> int:
     """A model's share of the processor's memory or, if that holds none of the cache, all that the GPUs do."""
     if plan.gpus and not plan.cache:
         return sum(size * (count or 0) for size, count in zip(piece_bytes(model.layout), limits.pieces))
     return bytes_for(model.layout, plan.context, STEP_TOKENS) * plan.cache_budget // max(1, plan.cache)
 
 
-def load_scheduler(prepared: Prepared, backend: Backend | None = None) -> Scheduler:
+def load_scheduler(prepared: PreparedModel, backend: Backend | None = None) -> Scheduler:
     """On the devices of its plan, unless another back end is given."""
     plan, settings = prepared.plan, prepared.settings
     warn_of(plan)
@@ -79,5 +79,5 @@ def load_scheduler(prepared: Prepared, backend: Backend | None = None) -> Schedu
     return scheduler
 
 
-def start(prepared: Prepared, scheduler: Scheduler, tokenizer: Tokenizer) -> Engine:
+def start(prepared: PreparedModel, scheduler: Scheduler, tokenizer: Tokenizer) -> Engine:
     return Engine(scheduler, tokenizer, cache(prepared.fingerprint), prepared.watch, prepared.plan.mapped)

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from puna.calls import ToolCallDelta
 from puna.engine.options import Options
 from puna.engine.sampler import Tables
-from puna.nn.vision import Slots
+from puna.nn.vision import PlaceholderTokens
 from puna.state.saved import Arrays
 from puna.text.guide import Guidance
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class MultimodalItem:
     """An image as a model's family has cut it."""
 
     digest: bytes  # SHA-256 of its content
@@ -25,12 +25,12 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Inset:
+class MultimodalPlaceholder:
     """The tokens from `start` on take a picture's rows from `first_row` on."""
 
     start: int
-    slots: Slots
-    picture: Picture
+    slots: PlaceholderTokens
+    picture: MultimodalItem
     first_row: int
 
     @property
@@ -39,21 +39,21 @@ class Inset:
 
 
 @dataclass(frozen=True)
-class Text:
+class TokenizedPrompt:
     """Tokens for the model, and for an encoder-decoder model the `source` that its encoder reads.
 
-    `marks` are lengths at which later prompts are likely to part from this one. `insets`, in order, are in the
+    `checkpoints` are lengths at which later prompts are likely to part from this one. `placeholders`, in order, are in the
     source if there is one.
     """
 
     tokens: list[int]
     source: list[int] = field(default_factory=list)
-    marks: tuple[int, ...] = ()
-    insets: tuple[Inset, ...] = ()
+    checkpoints: tuple[int, ...] = ()
+    placeholders: tuple[MultimodalPlaceholder, ...] = ()
 
 
 @dataclass(frozen=True)
-class Blend:
+class AdapterScales:
     """The scale of each of the model's adapters, for one request."""
 
     scales: tuple[float, ...] = ()
@@ -62,14 +62,14 @@ class Blend:
 
 @dataclass(frozen=True, kw_only=True)
 class _Request:
-    blend: Blend = Blend()
+    adapter_scales: AdapterScales = AdapterScales()
     cache_salt: str = ""  # only requests with the same one share a prefix
     group: int | None = None  # requests with the same one count as one when the engine is shared out
 
 
 @dataclass(frozen=True)
 class Generate(_Request):
-    prompt: Text
+    prompt: TokenizedPrompt
     options: Options
     continues: bool  # whether the reply goes on from the prompt's text, rather than starting a message
     guidance: Guidance = field(default_factory=Guidance)
@@ -81,7 +81,7 @@ class Generate(_Request):
 class Score(_Request):
     """Asks for the logits after every token from index `start` on."""
 
-    text: Text
+    text: TokenizedPrompt
     start: int = 0
     cache: bool = False  # whether the tokens before `start` may come from the cache, and all go into it
     most_rows: int | None = None  # of logits in one event
@@ -91,7 +91,7 @@ class Score(_Request):
 class Read(_Request):
     """Asks for values of the model's sketch, side by side: at each token, or with none at each of the source's."""
 
-    text: Text
+    text: TokenizedPrompt
     numbers: tuple[int, ...]
 
 
@@ -100,14 +100,14 @@ class Encode(_Request):
     texts: list[list[int]]
     pooling: str
     segments: list[list[int]] | None = None
-    insets: list[tuple[Inset, ...]] | None = None
+    placeholders: list[tuple[MultimodalPlaceholder, ...]] | None = None
 
 
 @dataclass(frozen=True)
 class Save(_Request):
     """Asks for a copy of the state after a text."""
 
-    text: Text
+    text: TokenizedPrompt
 
 
 @dataclass(frozen=True)

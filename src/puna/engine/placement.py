@@ -14,17 +14,26 @@ from puna.backends.gpu.sampling import scratch_bytes as sampling_bytes
 from puna.backends.gpu.state import head_words
 from puna.backends.gpu.weights import device_bytes
 from puna.backends.placed import HOST, PlacedBackend
-from puna.engine.budget import STEP_TOKENS, GpuPlan, Limits, Plan, capacity, plan_memory, scratch_bytes, stage_bytes
+from puna.engine.memory_plan import (
+    STEP_TOKENS,
+    GpuPlan,
+    Limits,
+    Plan,
+    capacity,
+    plan_memory,
+    scratch_bytes,
+    stage_bytes,
+)
 from puna.errors import ResourceError
 from puna.graph.build import Graph, tensors_of
-from puna.graph.keepers import state_of
-from puna.graph.ops import Attention, ExpertMatMul, MatMul, Store
+from puna.graph.ops import Attention, ExpertMatMul, MatMul, WriteKVCache
 from puna.graph.partition import layers
 from puna.graph.step import MAX_RUNS
-from puna.graph.value import Rows, Value
-from puna.models.trace import Traced
-from puna.nn.vision import Stage
-from puna.state.store import pieces_for
+from puna.graph.storage import state_of
+from puna.graph.value import RowKind, Value
+from puna.models.trace import TracedModel
+from puna.nn.vision import EncoderGraph
+from puna.state.kv_cache import pieces_for
 
 log = logging.getLogger("puna")
 
@@ -47,7 +56,7 @@ class _Load:
     def add(self, value: Value, model: int) -> None:
         self.values.append(value)
         self.weights |= {tensor.data.ctypes.data: device_bytes(tensor) for tensor in tensors_of(value)}
-        if isinstance(op := value.op, Store | Attention):
+        if isinstance(op := value.op, WriteKVCache | Attention):
             self.state[model, op.region.cache, op.region] = 4 * op.region.heads * head_words(op.region.head)
         elif kept := state_of(value):
             self.state[model, kept[0], kept[1].start] = kept[1].stop - kept[1].start
@@ -58,7 +67,7 @@ class _Load:
 
 
 @dataclass(frozen=True)
-class Placement:
+class GpuPlacement:
     devices: dict[int, Device]  # by place
     places: dict[Value, int]
     limits: list[Limits]  # for each model
@@ -68,7 +77,7 @@ class Placement:
         backends: dict[int, Backend] = {place: GpuBackend(device) for place, device in self.devices.items()}
         return PlacedBackend(backends | ({HOST: open_host()} if HOST in self.places.values() else {}), self.places)
 
-    def announce(self, plan: Plan, model: Traced) -> None:
+    def announce(self, plan: Plan, model: TracedModel) -> None:
         log.info("running on %s", " and ".join(gpu.name for gpu in plan.gpus))
         left = [value for value, place in self.places.items() if place == HOST]
         if self.layers_left:
@@ -85,14 +94,14 @@ def _widest(graphs: Sequence[Graph], outputs: bool = True) -> int:
     """The most bytes that a row takes in one buffer, with some to spare for padding."""
     widths: Counter[Hashable] = Counter()
     for value in (value for graph in graphs for value in graph.values):
-        if value.rows is not Rows.CONSTANT and (outputs or value.rows is not Rows.OUTPUTS):
+        if value.rows is not RowKind.CONSTANT and (outputs or value.rows is not RowKind.OUTPUTS):
             # The products of one input share a buffer.
             widths[(MatMul, value.inputs[0]) if isinstance(value.op, MatMul) else value] += value.width
     return 4 * max(widths.values(), default=0) * 17 // 16 + 1024
 
 
 class _Gpu:
-    def __init__(self, device: Device, models: list[Traced], allowed: int | None, shared: int) -> None:
+    def __init__(self, device: Device, models: list[TracedModel], allowed: int | None, shared: int) -> None:
         self.device, self.models, self.load = device, models, _Load()
         free = device.free_memory(enough=allowed and math.ceil((allowed + _DRIVER) / _SAFE_SHARE))
         self.available = min(free, shared) if device.shares_memory else free
@@ -130,7 +139,7 @@ class _Gpu:
         return fits
 
 
-def _loads(models: list[Traced]) -> tuple[list[_Load], list[_Load], _Load]:
+def _loads(models: list[TracedModel]) -> tuple[list[_Load], list[_Load], _Load]:
     """For each layer and head in order, all but its experts and then those. Last come the embeddings."""
     loads: dict[tuple[int, int], tuple[_Load, _Load]] = defaultdict(lambda: (_Load(), _Load()))
     for m, model in enumerate(models):
@@ -140,7 +149,7 @@ def _loads(models: list[Traced]) -> tuple[list[_Load], list[_Load], _Load]:
                 if value not in numbers:
                     numbers[value] = max((numbers[x] for x in value.inputs), default=_EMBEDDINGS)
                 if tensors_of(value) or state_of(value):
-                    routed = isinstance(value.op, ExpertMatMul) and value.inputs[1].rows is not Rows.CONSTANT
+                    routed = isinstance(value.op, ExpertMatMul) and value.inputs[1].rows is not RowKind.CONSTANT
                     load = loads[m, numbers[value]][routed]
                     load.add(value, m)
                     in_layer = m == 0 and 0 <= numbers[value] < model.config.depth
@@ -149,7 +158,7 @@ def _loads(models: list[Traced]) -> tuple[list[_Load], list[_Load], _Load]:
     return [loads[key][0] for key in sorted(loads)], [loads[key][1] for key in sorted(loads)], embeddings
 
 
-def _image_load(stage: Stage) -> _Load:
+def _image_load(stage: EncoderGraph) -> _Load:
     weights: dict[Hashable, int] = {t.data.ctypes.data: device_bytes(t) for t in stage.graph.tensors}
     return _Load(list(stage.graph.values), weights | {id(stage): _SPARE * stage_bytes(stage)})
 
@@ -163,7 +172,7 @@ def _fill(gpus: list[_Gpu], loads: list[_Load], tokens: int) -> list[_Load]:
     return left
 
 
-def _share_out(gpus: list[_Gpu], models: list[Traced], tokens: int) -> list[_Load]:
+def _share_out(gpus: list[_Gpu], models: list[TracedModel], tokens: int) -> list[_Load]:
     """Returns what stays on the CPU. A token reads all the rest of a layer but few of its experts, so those go last."""
     dense, experts, embeddings = _loads(models)
     left = _fill(gpus, [layer | own for layer, own in zip(dense, experts)], tokens)
@@ -180,7 +189,7 @@ def _share_out(gpus: list[_Gpu], models: list[Traced], tokens: int) -> list[_Loa
     return left
 
 
-def _limits(gpus: list[_Gpu], models: list[Traced], tokens: int) -> list[Limits]:
+def _limits(gpus: list[_Gpu], models: list[TracedModel], tokens: int) -> list[Limits]:
     """Each pool has room for one sequence, and an equal share of what a GPU has to spare."""
     least = [pieces_for(model.layout, tokens, STEP_TOKENS) for model in models]
     most: dict[tuple[int, int], list[int]] = defaultdict(list)
@@ -202,8 +211,8 @@ def _limits(gpus: list[_Gpu], models: list[Traced], tokens: int) -> list[Limits]
 
 
 def place(
-    models: list[Traced], context: int | None, available: int, devices: Sequence[Device], allowed: int | None
-) -> tuple[Plan, Placement]:
+    models: list[TracedModel], context: int | None, available: int, devices: Sequence[Device], allowed: int | None
+) -> tuple[Plan, GpuPlacement]:
     """`available` is the processor's memory, and `allowed` the most to take of each GPU's."""
     gpus = sorted((_Gpu(device, models, allowed, available) for device in devices), key=lambda gpu: -gpu.room)
     left = _share_out(gpus, models, context or min(models[0].config.context, _USEFUL_CONTEXT))
@@ -225,7 +234,7 @@ def place(
 
     tokens = bisect_right(range(1, plan.context), False, key=too_long) if too_long(plan.context) else plan.context
     by_place = {HOST + 1 + i: gpu.device for i, gpu in enumerate(gpus)}
-    placement = Placement(by_place, places, _limits(gpus, models, tokens), sum(load.layers for load in left))
+    placement = GpuPlacement(by_place, places, _limits(gpus, models, tokens), sum(load.layers for load in left))
     return replace(plan, context=tokens, gpus=tuple(_summary(gpu, tokens) for gpu in gpus)), placement
 
 

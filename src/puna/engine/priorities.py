@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.engine.budget import STEP_TOKENS
 from puna.engine.jobs import Job
+from puna.engine.memory_plan import STEP_TOKENS
 from puna.graph.step import MAX_RUNS
-from puna.state.store import Store, pieces_for
+from puna.state.kv_cache import KVCacheManager, pieces_for
 
 PATIENCE = 4096  # steps for which a request gives way to smaller ones that came later
 
 
-def pieces_needed(job: Job, store: Store) -> NDArray[np.int64]:
+def pieces_needed(job: Job, store: KVCacheManager) -> NDArray[np.int64]:
     """Of each pool, for the tokens that it has so far."""
-    longest = max(len(job.tokens), len(job.source), job.insets.attended)
+    longest = max(len(job.tokens), len(job.source), job.placeholders.attended)
     return np.array(pieces_for(store.layout, longest, STEP_TOKENS), np.int64)
 
 
@@ -35,7 +35,7 @@ class Rank(NamedTuple):
 class Priorities:
     """Of the running jobs, at one moment."""
 
-    def __init__(self, running: list[Job], store: Store) -> None:
+    def __init__(self, running: list[Job], store: KVCacheManager) -> None:
         self._store = store
         self._counts = Counter[Hashable]()
         self._ranks: dict[Job, Rank] = {}
@@ -47,13 +47,13 @@ class Priorities:
     def add(self, job: Job) -> None:
         need = pieces_needed(job, self._store)
         rank = self._ranks[job] = self._rank(job, need)
-        self._counts[job.ticket.group] += 1
+        self._counts[job.handle.group] += 1
         self._places[rank.place] += 1
         self._promised[rank] = self._promised.get(rank, 0) + need
 
     def has_place(self, job: Job) -> bool:
         """More jobs than a step holds may run, and then those of the requests with the most take turns."""
-        place = self._counts[job.ticket.group]
+        place = self._counts[job.handle.group]
         return sum(count for other, count in self._places.items() if other <= place) < MAX_RUNS
 
     def has_memory(self, job: Job) -> bool:
@@ -65,12 +65,12 @@ class Priorities:
 
     def is_first(self, job: Job) -> bool:
         """Whether it is, or would be, the first running job of its request."""
-        return not (self._ranks[job].place if job in self._ranks else self._counts[job.ticket.group])
+        return not (self._ranks[job].place if job in self._ranks else self._counts[job.handle.group])
 
     def order(self) -> list[Job]:
         """A job may preempt those after it."""
         return sorted(self._ranks, key=self._ranks.__getitem__)
 
     def _rank(self, job: Job, need: NDArray[np.int64]) -> Rank:
-        large = job.ticket.delayed < PATIENCE and not self._store.could_hold((2 * need).tolist())
-        return Rank(self._counts[job.ticket.group], large)
+        large = job.handle.delayed < PATIENCE and not self._store.could_hold((2 * need).tolist())
+        return Rank(self._counts[job.handle.group], large)

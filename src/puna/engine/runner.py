@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends import Backend, Memory, Program
-from puna.engine.budget import NO_LIMITS, STEP_TOKENS, Limits, capacity
 from puna.engine.costs import Costs
-from puna.engine.images import Insets, Viewer
+from puna.engine.memory_plan import NO_LIMITS, STEP_TOKENS, Limits, capacity
+from puna.engine.multimodal import EncoderRunner, MultimodalInputs
 from puna.engine.sampler import DraftSampler, Sampler
 from puna.engine.tasks import Need, Slices, awaiting, compiling, run_in_slices
 from puna.graph.step import AS_TEXT, NONE, Step
 from puna.graph.value import Value
-from puna.models.sketch import reading
-from puna.models.trace import Traced
+from puna.models.trace import TracedModel
+from puna.models.unfused_graph import reading
 from puna.nn import Task
-from puna.state.store import SHARED_BLOCK, Sequence, Store
+from puna.state.kv_cache import SHARED_BLOCK, KVCacheManager, Sequence
 from puna.text.guide import Guide
 
 
@@ -35,8 +35,8 @@ class Run:
     sampler: Sampler | DraftSampler | None = None
     segments: list[int] | None = None
     guide: Guide | None = None
-    insets: Insets | None = None
-    marks: list[int] = field(default_factory=list)  # the lengths within it at which the state will be remembered
+    placeholders: MultimodalInputs | None = None
+    checkpoints: list[int] = field(default_factory=list)  # the lengths within it at which the state will be remembered
     scales: tuple[float, ...] = ()  # of the adapters
     values: tuple[Value, ...] = ()  # that are wanted in place of the model's result
     first_token: int = 0  # its first row among the step's tokens, once it has run
@@ -51,32 +51,32 @@ class Run:
 class Runner:
     def __init__(
         self,
-        model: Traced,
+        model: TracedModel,
         backend: Backend,
         context: int,
         budget: int,
         limits: Limits = NO_LIMITS,
-        shared: Store | None = None,
+        shared: KVCacheManager | None = None,
     ) -> None:
         """One that is given the `shared` store of another is that one's spare, and takes only short steps."""
         self.model = model
         self.context = context
-        self.store = shared or Store(model.layout, budget, limits.pieces, SHARED_BLOCK)
+        self.store = shared or KVCacheManager(model.layout, budget, limits.pieces, SHARED_BLOCK)
         vocabulary = model.config.vocabulary if model.task is Task.GENERATE else 0
         self.step = Step(model.layout, STEP_TOKENS if shared else capacity(model, context), context, vocabulary)
         self.step_tokens = min(STEP_TOKENS, self.step.capacity, limits.step_tokens)
         self.costs = Costs(model.decoder)
         pages, slots = self.store.pools, self.store.slots
-        keepers = [pool.keepers for pool in (*pages, slots)]
+        storages = [pool.storages for pool in (*pages, slots)]
         self._backend = backend
-        self._memory = Memory([pool.memory for pool in pages], slots.memory.view(np.float32), keepers)
-        self._encoder, self._decoder, self._crossing, self._blind = (
+        self._memory = Memory([pool.memory for pool in pages], slots.memory.view(np.float32), storages)
+        self._encoder, self._decoder, self._cross_kv, self._text_only = (
             backend.compile(graph, self.step, self._memory) if graph else None
-            for graph in (model.encoder, model.decoder, model.crossing, model.blind)
+            for graph in (model.encoder, model.decoder, model.cross_kv, model.text_only)
         )
         self._readers: dict[tuple[Value, ...], Program] = {}  # only the latest is kept
         self._spare: Future[Runner] | None = None
-        self.viewer = Viewer(model.vision, backend) if model.vision else None
+        self.encoder_runner = EncoderRunner(model.vision, backend) if model.vision else None
 
     def spare(self) -> "Future[Runner]":
         """A runner for short steps while this one is paused in a long one. It is compiled when first asked for."""
@@ -103,18 +103,18 @@ class Runner:
         return run_in_slices(self._written(self._encoder, [run]), run.end - run.start)
 
     def decode(self, runs: list[Run]) -> NDArray[np.float32]:
-        blind = self._blind and not any(run.insets for run in runs)
-        return self._written(self._blind if blind else self._decoder, runs).run()
+        text_only = self._text_only and not any(run.placeholders for run in runs)
+        return self._written(self._text_only if text_only else self._decoder, runs).run()
 
     def cross(self, sequence: Sequence, rows: NDArray[np.float32], scales: tuple[float, ...]) -> None:
         """Fill the end of a sequence's source, for which room has been made, from an image's rows."""
-        assert self._crossing
+        assert self._cross_kv
         blanks, first = [0] * sequence.source_length, sequence.source_length - len(rows)
         for start in range(0, len(rows), self.step_tokens):
             some = rows[start : start + self.step_tokens]
             self.write([Run(sequence, blanks, first + start, first + start + len(some), scales=scales)])
-            self.step.tokens["supplied"][: len(some)], self.step.supplied[: len(some)] = 1, some
-            self._crossing.run()
+            self.step.tokens["has_embeddings"][: len(some)], self.step.input_embeddings[: len(some)] = 1, some
+            self._cross_kv.run()
 
     def _written(self, usual: Program | None, runs: list[Run]) -> Program:
         """Write a step, all of whose runs want the same values, and return its program."""
@@ -148,8 +148,8 @@ class Runner:
                 step.sampling[r]["sample"] = 0
         step.tokens[: len(tokens)] = tokens
         for run in runs:
-            if run.insets:
-                run.insets.write(step, run.first_token, run.start, run.end + len(run.draft))
+            if run.placeholders:
+                run.placeholders.write(step, run.first_token, run.start, run.end + len(run.draft))
         if outputs:
             step.outputs[: len(outputs)] = outputs
         step.token_count[0], step.run_count[0], step.output_count[0] = len(tokens), len(runs), len(outputs)

@@ -9,17 +9,17 @@ from itertools import chain, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.engine.batching import LONE_BUDGET, SHARED_BUDGET, Batch, by_request, in_turns
-from puna.engine.drafting import Speculator
-from puna.engine.jobs import Generation, Job, Ticket
+from puna.engine.batching import LONE_BUDGET, SHARED_BUDGET, ScheduledBatch, by_request, in_turns
+from puna.engine.jobs import Generation, Job, RequestHandle
 from puna.engine.priorities import PATIENCE, Priorities, pieces_needed
 from puna.engine.runner import Run, Runner
+from puna.engine.speculation import Speculator
 from puna.engine.tasks import Need, Slices, Tasks
 from puna.errors import PunaError
 from puna.graph.layout import PAGE
 from puna.graph.step import MAX_RUNS
-from puna.state.store import piece_bytes, shareable
-from puna.state.tree import shared_length
+from puna.state.kv_cache import piece_bytes, shareable
+from puna.state.prefix_tree import shared_length
 
 _WORTH_WAITING = 16  # shared tokens for which a job waits until another has read them
 _IDLE_SECONDS = 0.01  # between two looks at jobs that cannot run, unless something wakes the scheduler
@@ -34,7 +34,7 @@ class Scheduler:
         self.runner = runner
         self.store = runner.store
         self._speculator = speculator
-        self.waiting: deque[Ticket] = deque()
+        self.waiting: deque[RequestHandle] = deque()
         self.running: list[Job] = []  # the oldest is first
         self.wake = threading.Event()  # any thread sets it when there may be something new to do
         self.tasks = Tasks[Job](self.wake)
@@ -45,23 +45,23 @@ class Scheduler:
     def idle(self) -> bool:
         return not self.waiting and not self.running
 
-    def add(self, ticket: Ticket, jobs: list[Job]) -> None:
-        ticket.waiting, ticket.unfinished = deque(jobs), len(jobs)
+    def add(self, handle: RequestHandle, jobs: list[Job]) -> None:
+        handle.waiting, handle.unfinished = deque(jobs), len(jobs)
         if jobs:
-            self.waiting.append(ticket)
+            self.waiting.append(handle)
         else:
-            ticket.emit(None)
+            handle.emit(None)
 
     def step(self) -> None:
         """Advance one long task, and run one batch. If neither can be done, wait briefly."""
         self._steps += 1
-        cancelled = [job for job in self.running if job.ticket.cancelled]
+        cancelled = [job for job in self.running if job.handle.cancelled]
         for job in cancelled:
             self._retire(job)
         started = self._admit()
         self._collect_masks()
         needs = self._needs()
-        ready = [job for job in self.running if job not in needs and not job.ticket.congested and not job.awaits_mask]
+        ready = [job for job in self.running if job not in needs and not job.handle.congested and not job.awaits_mask]
         advanced = self._advance_task(needs)
         began = time.perf_counter()
         ran = self._run([job for job in ready if job in self.running] if advanced else ready)
@@ -82,23 +82,23 @@ class Scheduler:
 
         Any thread may ask, since each collection is copied in one call.
         """
-        queues = (list(islice(ticket.waiting, MAX_RUNS)) for ticket in list(self.waiting) if not ticket.cancelled)
+        queues = (list(islice(handle.waiting, MAX_RUNS)) for handle in list(self.waiting) if not handle.cancelled)
         jobs = islice(chain(list(self.running), chain.from_iterable(queues)), MAX_RUNS + 1)
         sizes = piece_bytes(self.store.layout)
         needs = (int((pieces_needed(job, self.store) + 1) @ sizes) for job in jobs)
         return [min(1.0, need / max(1, self.store.full_budget)) for need in needs]
 
     def fail_all(self, error: Exception) -> None:
-        for ticket in {*self.waiting, *(job.ticket for job in self.running)}:
-            self._fail(ticket, error)
+        for handle in {*self.waiting, *(job.handle for job in self.running)}:
+            self._fail(handle, error)
         self.waiting.clear()
         self.tasks.update({})
 
-    def _fail(self, ticket: Ticket, error: Exception) -> None:
-        for job in [job for job in self.running if job.ticket is ticket]:
+    def _fail(self, handle: RequestHandle, error: Exception) -> None:
+        for job in [job for job in self.running if job.handle is handle]:
             self._release(job)
-        ticket.cancelled = True
-        ticket.emit(error)
+        handle.cancelled = True
+        handle.emit(error)
 
     def _admit(self) -> bool:
         """Requests take turns, and one that does not fit lets smaller ones pass for a while. True if a job started."""
@@ -109,22 +109,22 @@ class Scheduler:
         turns = deque(self.waiting)
         started = False
         while turns:
-            ticket = turns.popleft()
-            if ticket.cancelled or not ticket.waiting or ticket.group in refused:
+            handle = turns.popleft()
+            if handle.cancelled or not handle.waiting or handle.group in refused:
                 continue
-            job = ticket.waiting[0]
+            job = handle.waiting[0]
             if not priorities.has_place(job):
-                refused.add(ticket.group)
+                refused.add(handle.group)
             elif not priorities.has_memory(job):
-                refused.add(ticket.group)
-                ticket.delayed += priorities.is_first(job)
-                if ticket.delayed > PATIENCE and priorities.is_first(job):
+                refused.add(handle.group)
+                handle.delayed += priorities.is_first(job)
+                if handle.delayed > PATIENCE and priorities.is_first(job):
                     break
             elif self._start(job):
                 priorities.add(job)
-                turns.append(ticket)
+                turns.append(handle)
                 started = True
-        self.waiting = deque(ticket for ticket in self.waiting if ticket.waiting and not ticket.cancelled)
+        self.waiting = deque(handle for handle in self.waiting if handle.waiting and not handle.cancelled)
         return started
 
     def _start(self, job: Job) -> bool:
@@ -132,15 +132,15 @@ class Scheduler:
             return False
         job.sequence = self.store.match(job.scope, job.key, job.reusable) if job.uses_cache else self.store.empty()
         job.mid_pass = False
-        if self.runner.model.crossing:  # the sequence that it was forked from may have gone on to other images
-            self.store.cut_source(job.sequence, job.insets.attended_before(job.sequence.length))
+        if self.runner.model.cross_kv:  # the sequence that it was forked from may have gone on to other images
+            self.store.cut_source(job.sequence, job.placeholders.attended_before(job.sequence.length))
         job.follows = self._leader(job) if job.uses_cache else None
         if job.follows:
             self.store.release(job.sequence)
             return False
         if job.cached is None:
             job.cached = job.sequence.source_length if job.source else job.sequence.length
-        self.running.append(job.ticket.waiting.popleft())
+        self.running.append(job.handle.waiting.popleft())
         self._settle(job)
         return True
 
@@ -150,11 +150,11 @@ class Scheduler:
             if other.uses_cache and other.scope == job.scope and (other.unread > 1 or not other.progress):
                 end = shareable(shared_length(job.key, other.key), other.ends.__contains__)
                 reused = min(end, job.reusable)
-                least = 1 if other.ticket is job.ticket else _WORTH_WAITING
+                least = 1 if other.handle is job.handle else _WORTH_WAITING
                 if len(job.source) + reused > max(other.progress, job.progress + least - 1):
                     length = end if self.store.layout.cuts_anywhere else reused
-                    other.marks.add(length)
-                    if other.ticket.group != job.ticket.group:
+                    other.checkpoints.add(length)
+                    if other.handle.group != job.handle.group:
                         other.awaited.add(length)
                     return other, len(job.source) + length
         return None
@@ -186,18 +186,18 @@ class Scheduler:
         self._end_turn(jobs)
         for job in jobs:
             if job in self.running and error:
-                self._fail(job.ticket, error)
+                self._fail(job.handle, error)
             elif job in self.running and job.finished:
                 self._settle(job)
         return True
 
     def _end_turn(self, jobs: Collection[Job]) -> None:
         """Send these jobs, and their requests, to the back of the queue."""
-        groups = {job.ticket.group for job in jobs}
+        groups = {job.handle.group for job in jobs}
         for job in jobs:
             job.served = self._steps
         for job in self.running:
-            if job.ticket.group in groups:
+            if job.handle.group in groups:
                 job.request_served = self._steps
 
     def _run(self, ready: list[Job]) -> bool:
@@ -224,11 +224,13 @@ class Scheduler:
         """Add a job's next image to the source that its text attends to."""
         job = in_turns(jobs)[0][0]
         self._end_turn([job])
-        inset = job.insets.next_attended(job.sequence.source_length)
-        assert inset
-        if not self._reserve_source(job, job.insets.attended_before(inset.end)):
+        placeholder = job.placeholders.next_attended(job.sequence.source_length)
+        assert placeholder
+        if not self._reserve_source(job, job.placeholders.attended_before(placeholder.end)):
             return False
-        runner.cross(job.sequence, job.insets.held[inset.picture.digest].rows, job.ticket.blend.scales)
+        runner.cross(
+            job.sequence, job.placeholders.held[placeholder.picture.digest].rows, job.handle.adapter_scales.scales
+        )
         return True
 
     def _reserve_source(self, job: Job, length: int) -> bool:
@@ -265,7 +267,7 @@ class Scheduler:
             try:
                 job.take_source(run, results[run.rows], runner)
             except PunaError as error:
-                self._fail(job.ticket, error)
+                self._fail(job.handle, error)
                 continue
             self.store.commit(job.sequence, 0)
             if job.uses_cache:
@@ -282,7 +284,7 @@ class Scheduler:
 
     def _runs(self, ready: list[Job]) -> dict[Job, Run]:
         """Those of the next step, with their state reserved."""
-        batch = Batch(ready, self.runner.costs, self._budget(), self.runner.step_tokens)
+        batch = ScheduledBatch(ready, self.runner.costs, self._budget(), self.runner.step_tokens)
         counts = self._in_whole_spans(batch.counts) if self.store.layout.longest_span else batch.counts
         decoding = [job for job in counts if isinstance(job, Generation) and job.unread == 1]
         speculator = self._speculator if decoding and len(decoding) == len(counts) else None
@@ -316,10 +318,10 @@ class Scheduler:
             try:
                 length = job.take(run, results[run.rows], runner)
             except PunaError as error:
-                self._fail(job.ticket, error)
+                self._fail(job.handle, error)
                 continue
-            for mark in run.marks:
-                self._remember(job, mark)
+            for checkpoint in run.checkpoints:
+                self._remember(job, checkpoint)
             self.store.commit(job.sequence, length)
             if self._speculator and self.runner.model.heads:
                 states = runner.step.states[run.first_token :]
@@ -331,27 +333,31 @@ class Scheduler:
         spare, whole = self.runner.step.capacity - sum(counts.values()), {}
         for job, count in counts.items():
             before, after = (
-                stop - job.sequence.length for stop in job.insets.stops_around(job.sequence.length + count)
+                stop - job.sequence.length for stop in job.placeholders.stops_around(job.sequence.length + count)
             )
             if (kept := after if after - count <= spare else before) > 0:
                 whole[job], spare = kept, spare - (kept - count)
         return whole
 
-    def _marks(self, job: Job, run: Run) -> list[int]:
+    def _checkpoints(self, job: Job, run: Run) -> list[int]:
         """The lengths within a run at which the state is worth remembering."""
         if not job.uses_cache:
             return []
-        marks = sorted(mark for mark in job.marks if run.start < mark <= run.end)
-        return [run.end] if self.store.layout.cuts_anywhere and (marks or run.end - run.start > 1) else marks
+        checkpoints = sorted(checkpoint for checkpoint in job.checkpoints if run.start < checkpoint <= run.end)
+        return (
+            [run.end] if self.store.layout.cuts_anywhere and (checkpoints or run.end - run.start > 1) else checkpoints
+        )
 
     def _reserve(self, job: Job, count: int, draft: list[int]) -> Run | None:
         run = job.run(count, draft)
-        end, run.marks = run.end + len(draft), self._marks(job, run)
-        if self.store.reserve(job.sequence, end, [*run.marks, *range(run.end, end)]):
+        end, run.checkpoints = run.end + len(draft), self._checkpoints(job, run)
+        if self.store.reserve(job.sequence, end, [*run.checkpoints, *range(run.end, end)]):
             return run
-        job.marks = {mark for mark in job.marks if mark > run.end}  # neither snapshots nor drafts are needed
+        job.checkpoints = {
+            checkpoint for checkpoint in job.checkpoints if checkpoint > run.end
+        }  # neither snapshots nor drafts are needed
         run = job.run(count, [])
-        run.marks = self._marks(job, run)
+        run.checkpoints = self._checkpoints(job, run)
         return run if self._make_room(job, lambda: self.store.reserve(job.sequence, run.end)) else None
 
     def _make_room(self, job: Job, reserve: Callable[[], bool]) -> bool:
@@ -361,7 +367,7 @@ class Scheduler:
             if (victim := priorities.order()[-1]) is job:
                 has_all = len(self.running) == 1 and self.store.budget == self.store.full_budget
                 assert not has_all, "the memory plan leaves room for any one sequence"
-                job.ticket.delayed += priorities.is_first(job)
+                job.handle.delayed += priorities.is_first(job)
                 return False
             if priorities.is_first(victim) and self._can_trim(victim):
                 self._drop_work(victim)
@@ -372,26 +378,26 @@ class Scheduler:
 
     def _can_trim(self, job: Job) -> bool:
         """Whether it can give up its last page alone, and so need not prefill all of a long text again."""
-        return self.store.layout.cuts_anywhere and job.sequence.length > PAGE and not (job.source or job.insets)
+        return self.store.layout.cuts_anywhere and job.sequence.length > PAGE and not (job.source or job.placeholders)
 
     def _preempt(self, job: Job) -> None:
         self._release(job)
-        job.ticket.waiting.appendleft(job)
-        if job.ticket in self.waiting:
-            self.waiting.remove(job.ticket)
-        self.waiting.appendleft(job.ticket)
+        job.handle.waiting.appendleft(job)
+        if job.handle in self.waiting:
+            self.waiting.remove(job.handle)
+        self.waiting.appendleft(job.handle)
 
     def _settle(self, job: Job) -> None:
         try:
             if not job.unencoded:
                 job.settle(self.runner)
         except PunaError as error:
-            self._fail(job.ticket, error)
+            self._fail(job.handle, error)
         if job.finished:
             self._retire(job)
-            job.ticket.unfinished -= 1
-            if not job.ticket.unfinished:
-                job.ticket.emit(None)
+            job.handle.unfinished -= 1
+            if not job.handle.unfinished:
+                job.handle.emit(None)
 
     def _retire(self, job: Job) -> None:
         if job.uses_cache and job.sequence.length:
@@ -416,6 +422,6 @@ class Scheduler:
 
 def _kind(job: Job) -> str:
     """Jobs of one kind take the same program, and can share a step."""
-    if job.insets.attended > job.sequence.source_length:
+    if job.placeholders.attended > job.sequence.source_length:
         return "cross"
     return ("encode" if job.unencoded else "decode") + (" values" if job.values else "")

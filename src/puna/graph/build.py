@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from puna.gguf import Tensor
-from puna.graph.ops import Attention, Select
-from puna.graph.value import Formula, Map, Rows, Value
+from puna.graph.ops import Attention, SelectOutputs
+from puna.graph.value import Elementwise, Formula, RowKind, Value
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def source_stores(result: Value) -> list[Value]:
 
 
 def _reads_source(value: Value) -> bool:
-    return isinstance(value.op, Attention) and value.op.visibility.keys == "source"
+    return isinstance(value.op, Attention) and value.op.attention_mask.keys == "source"
 
 
 def _detach_source(values: list[Value], roots: list[Value]) -> dict[Value, Value]:
@@ -74,19 +74,19 @@ def _detach_source(values: list[Value], roots: list[Value]) -> dict[Value, Value
 
 def _select_early(values: list[Value], roots: list[Value]) -> dict[Value, Value]:
     """After the last operation that mixes tokens, compute only the rows that were asked for."""
-    joint = [value for value in values if not value.op.independent and not isinstance(value.op, Select)]
-    needed_whole = set(ordered(value for value in joint if value.rows is Rows.TOKENS))
+    joint = [value for value in values if not value.op.independent and not isinstance(value.op, SelectOutputs)]
+    needed_whole = set(ordered(value for value in joint if value.rows is RowKind.TOKENS))
     new: dict[Value, Value] = {}
     selected: dict[Value, Value] = {}
     for value in values:
-        if isinstance(value.op, Select):
+        if isinstance(value.op, SelectOutputs):
             new[value] = selected[value.inputs[0]]
             continue
         new[value] = selected[value] = replace(value, inputs=tuple(new[x] for x in value.inputs))
-        if value.rows is Rows.TOKENS and value in needed_whole:
-            selected[value] = Value(Select(), (new[value],), value.width, Rows.OUTPUTS)
-        elif value.rows is Rows.TOKENS:
-            selected[value] = replace(value, inputs=tuple(selected[x] for x in value.inputs), rows=Rows.OUTPUTS)
+        if value.rows is RowKind.TOKENS and value in needed_whole:
+            selected[value] = Value(SelectOutputs(), (new[value],), value.width, RowKind.OUTPUTS)
+        elif value.rows is RowKind.TOKENS:
+            selected[value] = replace(value, inputs=tuple(selected[x] for x in value.inputs), rows=RowKind.OUTPUTS)
     return new
 
 
@@ -95,10 +95,10 @@ def _fuse_maps(values: list[Value], roots: list[Value]) -> dict[Value, Value]:
     uses = Counter([x for value in values for x in set(value.inputs)] + roots)
     new: dict[Value, Value] = {}
     for value in values:
-        if isinstance(value.op, Map):
+        if isinstance(value.op, Elementwise):
             inputs: dict[Value, int] = {}
             parts = [_formula_for(new[x], uses[x] == 1 and x.width == value.width, inputs) for x in value.inputs]
-            new[value] = replace(value, op=Map(_substitute(value.op.formula, parts)), inputs=tuple(inputs))
+            new[value] = replace(value, op=Elementwise(_substitute(value.op.formula, parts)), inputs=tuple(inputs))
         else:
             new[value] = replace(value, inputs=tuple(new[x] for x in value.inputs))
     return new
@@ -108,7 +108,7 @@ _MOST_INPUTS = 8  # stops a chain of residual additions from growing without end
 
 
 def _formula_for(value: Value, inline: bool, inputs: dict[Value, int]) -> Formula:
-    if inline and isinstance(value.op, Map) and len(value.inputs) < _MOST_INPUTS:
+    if inline and isinstance(value.op, Elementwise) and len(value.inputs) < _MOST_INPUTS:
         return _substitute(value.op.formula, [inputs.setdefault(x, len(inputs)) for x in value.inputs])
     return inputs.setdefault(value, len(inputs))
 

@@ -85,7 +85,7 @@ class Region:
 
 
 @dataclass
-class Cache:
+class KVCacheGroup:
     """Layers whose keys and values are kept and dropped together."""
 
     holds: Holds
@@ -99,12 +99,12 @@ class Layout:
     """Paged caches, and one slot of float32 for all recurrent layers."""
 
     kv_type: str = "f16"
-    caches: list[Cache] = field(default_factory=list)
+    caches: list[KVCacheGroup] = field(default_factory=list)
     slot_floats: int = 0
     slot_parts: dict[int, int] = field(default_factory=dict)  # the size of the part that starts at each offset
     state_width: int = 0  # of what passes between a model and its drafting head, or between its segments
     adapters: int = 0  # for each of which every token has a scale
-    supplied_width: int = 0  # of the rows that come with an image's tokens
+    input_embedding_width: int = 0  # of the rows that come with an image's tokens
     longest_span: int = 0  # of tokens that see each other, and so must share a step
 
     @property
@@ -121,7 +121,7 @@ class Layout:
         kind = (holds, window if holds == "tokens" else None)
         if kind not in (kinds := [(cache.holds, cache.window) for cache in self.caches]):
             kinds.append(kind)
-            self.caches.append(Cache(*kind))
+            self.caches.append(KVCacheGroup(*kind))
         cache = self.caches[index := kinds.index(kind)]
         head = Head(key_width, value_width, bits, latent)
         region = Region(index, 0 if holds == "step" else cache.page_bytes, heads, head)

@@ -11,14 +11,14 @@ from puna.graph.layout import Region
 from puna.graph.value import Op
 
 
-class Joint(Op):
+class SequenceOp(Op):
     """An operation whose rows depend on one another, or on the tokens that they belong to."""
 
     independent = False
 
 
 @dataclass(frozen=True, eq=False)
-class Embed(Joint):
+class Embed(SequenceOp):
     """The row of a table that a field of each token names, or the last row if there are too few."""
 
     table: Tensor
@@ -51,7 +51,7 @@ class Norm(Op):
     centred: bool = False
 
 
-class Join(Op):
+class Concat(Op):
     """The inputs side by side."""
 
 
@@ -63,19 +63,19 @@ class TopK(Op):
     """The numbers of the largest columns, largest first, and the earliest among equals."""
 
 
-class Take(Op):
+class Gather(Op):
     """Inputs (x, numbers). The equal parts of x that have these numbers, side by side."""
 
 
-class Mix(Op):
+class WeightedSum(Op):
     """Inputs (parts side by side, a weight for each). Their weighted sum, added in order."""
 
 
 @dataclass(frozen=True, eq=False)
-class Angles(Joint):
+class RopeAngles(SequenceOp):
     """The cosines, then the sines, of each token's position times each frequency, all times `magnitude`.
 
-    `axes` says for each frequency what is added to the position: 0 for nothing, 1 for `down` and 2 for `across`.
+    `axes` says for each frequency what is added to the position: 0 for nothing, 1 for `mrope_height` and 2 for `mrope_width`.
     """
 
     frequencies: NDArray[np.float32]
@@ -84,7 +84,7 @@ class Angles(Joint):
 
 
 @dataclass(frozen=True, eq=False)
-class ByPosition(Joint):
+class PositionLookup(SequenceOp):
     """Entry (position + offset) // period of a table, or the last entry if there are too few."""
 
     table: NDArray[np.float32]
@@ -93,15 +93,15 @@ class ByPosition(Joint):
 
 
 @dataclass(frozen=True)
-class Rotate(Op):
+class ApplyRope(Op):
     """Inputs (x, angles). Turns pairs of the first columns of each head: neighbours, or one from each half."""
 
     head_width: int
-    neighbours: bool
+    interleaved: bool
 
 
 @dataclass(frozen=True)
-class Store(Joint):
+class WriteKVCache(SequenceOp):
     """Inputs (keys, values), or keys alone for latent heads. Writes them to the cache.
 
     The result has no columns and only orders its readers.
@@ -111,7 +111,7 @@ class Store(Joint):
 
 
 @dataclass(frozen=True)
-class Visibility:
+class AttentionMask:
     """Which keys a query sees. A window counts the query's own token.
 
     If `chunked`, the window does not slide: it starts at the last multiple of its length.
@@ -126,7 +126,7 @@ class Visibility:
 
 
 @dataclass(frozen=True, eq=False)
-class Attention(Joint):
+class Attention(SequenceOp):
     """Inputs (queries, the store of their keys). Consecutive query heads share a key head.
 
     `relative_bias` is [head, 2 * reach + 1], by key index less query index, and its ends extend for ever.
@@ -135,19 +135,19 @@ class Attention(Joint):
 
     region: Region
     scale: float
-    visibility: Visibility
+    attention_mask: AttentionMask
     softcap: float | None = None
     relative_bias: NDArray[np.float32] | None = None
     sinks: NDArray[np.float32] | None = None
 
 
-class Select(Joint):
+class SelectOutputs(SequenceOp):
     """The rows of the tokens whose results were asked for."""
 
 
 @dataclass(frozen=True)
-class Supplied(Joint):
-    """For each token that has one, its row of the step's `supplied`, from column `first` on.
+class InputEmbeddings(SequenceOp):
+    """For each token that has one, its row of the step's `input_embeddings`, from column `first` on.
 
     The others get their row of the input, or zeros if there is none.
     """
@@ -156,7 +156,7 @@ class Supplied(Joint):
 
 
 @dataclass(frozen=True)
-class Given(Joint):
+class GraphInput(SequenceOp):
     """The step's `states`, or the `scales` of its adapters, from a column on."""
 
     column: int = 0
@@ -164,11 +164,11 @@ class Given(Joint):
 
 
 @dataclass(frozen=True)
-class Keep(Joint):
+class GraphOutput(SequenceOp):
     """Writes its input to the step's `states`, from a column on. The result has no columns."""
 
     column: int = 0
 
 
-class Sample(Joint):
+class Sample(SequenceOp):
     """Picks a token from each row of logits, by the step's sampling settings, and writes it to the step."""

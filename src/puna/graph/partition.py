@@ -1,7 +1,7 @@
 """Cut a graph into segments that run one after another in different places, such as devices or machines.
 
-Values cross through columns of the step's `states`: a segment ends with a `Keep` for each value that a later one needs,
-and that one starts with a `Given`. The graph is cut after fusion, so the segments do the very arithmetic of the whole.
+Values cross through columns of the step's `states`: a segment ends with a `GraphOutput` for each value that a later one needs,
+and that one starts with a `GraphInput`. The graph is cut after fusion, so the segments do the very arithmetic of the whole.
 """
 
 import re
@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from puna.graph.arena import Lifetime, plan
 from puna.graph.build import Graph, ordered, tensors_of
-from puna.graph.layout import Cache, Layout, Region
-from puna.graph.ops import Attention, Given, Keep, Select, Store
-from puna.graph.plan import Life, plan
-from puna.graph.recurrent import Convolve, Recur
+from puna.graph.layout import KVCacheGroup, Layout, Region
+from puna.graph.ops import Attention, GraphInput, GraphOutput, SelectOutputs, WriteKVCache
+from puna.graph.recurrent import CausalConv, LinearRecurrence
 from puna.graph.value import Op, Value, derive
 
 _LAYER = re.compile(r"\bblk\.(\d+)\.")
@@ -56,7 +56,7 @@ def partition(graph: Graph, places: Mapping[Value, int], state_width: int = 0) -
     last_use = dict(turns)
     for value, needed in needs.items():
         last_use |= {x: max(last_use[x], turns[value]) for x in needed}
-    lives = {x: Life(x.width, turns[x], last) for x, last in last_use.items() if last > turns[x]}
+    lives = {x: Lifetime(x.width, turns[x], last) for x, last in last_use.items() if last > turns[x]}
     offsets, width = plan(lives)
     columns = {x: slice(state_width + offset, state_width + offset + x.width) for x, offset in offsets.items()}
     segments = [
@@ -80,7 +80,7 @@ def _needs(graph: Graph) -> dict[Value, list[Value]]:
     needs: dict[Value, list[Value]] = {}
     repeated: dict[Value, list[Value]] = {}
     for value in graph.values:
-        repeats = value in read and (isinstance(value.op, Store) or not (value.inputs or tensors_of(value)))
+        repeats = value in read and (isinstance(value.op, WriteKVCache) or not (value.inputs or tensors_of(value)))
         needed = list(dict.fromkeys(y for x in value.inputs for y in repeated.get(x, [x])))
         (repeated if repeats else needs)[value] = needed
     return needs
@@ -100,7 +100,7 @@ def _turns(needs: dict[Value, list[Value]], places: dict[Value, int], count: int
             readers[x].append(value)
     for value in reversed(needs):
         later = min((turns[reader] for reader in readers[value]), default=turns[value])
-        stateless = value.op.independent or isinstance(value.op, Select)
+        stateless = value.op.independent or isinstance(value.op, SelectOutputs)
         if value not in places and stateless and later > turns[value]:
             absent = [x for x in needs[value] if all((turns[y] - later) % count for y in (x, *readers[x]))]
             if sum(x.width for x in absent) <= value.width:
@@ -113,7 +113,7 @@ def _segment(graph: Graph, own: list[Value], columns: dict[Value, slice]) -> Gra
 
     def read(x: Value) -> Value:
         if x not in new:
-            new[x] = replace(x, op=Given(columns[x].start), inputs=()) if x in columns else copied(x)
+            new[x] = replace(x, op=GraphInput(columns[x].start), inputs=()) if x in columns else copied(x)
         return new[x]
 
     def copied(x: Value) -> Value:
@@ -121,7 +121,7 @@ def _segment(graph: Graph, own: list[Value], columns: dict[Value, slice]) -> Gra
 
     for value in own:
         new[value] = copied(value)
-    kept = [derive(Keep(columns[value].start), new[value], width=0) for value in own if value in columns]
+    kept = [derive(GraphOutput(columns[value].start), new[value], width=0) for value in own if value in columns]
     result = new[graph.result] if graph.result and graph.result in own else None
     return Graph(ordered([*(new[value] for value in own), *kept]), result)
 
@@ -131,14 +131,14 @@ def with_own_state(graphs: list[Graph], whole: Layout) -> tuple[list[Graph], Lay
 
     It has the same caches as the whole, some of them empty, so pages and slots have the same numbers in every place.
     """
-    empty = [Cache(cache.holds, cache.window) for cache in whole.caches]
+    empty = [KVCacheGroup(cache.holds, cache.window) for cache in whole.caches]
     layout = replace(whole, caches=empty, slot_floats=0, slot_parts={})
     regions: dict[Region, Region] = {}
 
     def moved(op: Op) -> Op:
-        if isinstance(op, Convolve | Recur):
+        if isinstance(op, CausalConv | LinearRecurrence):
             return replace(op, slot_offset=layout.add_to_slot(whole.slot_parts[op.slot_offset]))
-        if isinstance(op, Store | Attention):
+        if isinstance(op, WriteKVCache | Attention):
             if (old := op.region) not in regions:
                 cache, head = whole.caches[old.cache], old.head
                 sizes = old.heads, head.key_width, head.value_width, head.latent

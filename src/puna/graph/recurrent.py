@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.graph.layout import Layout
-from puna.graph.ops import Joint
+from puna.graph.ops import SequenceOp
 from puna.graph.value import Value, derive, require
 
 _WIDEST_HEAD = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class Convolve(Joint):
+class CausalConv(SequenceOp):
     """A causal filter along each column, with `taps` [tap, column], oldest first. The slot keeps the last inputs."""
 
     taps: NDArray[np.float32]
@@ -21,7 +21,7 @@ class Convolve(Joint):
 
 
 @dataclass(frozen=True, eq=False)
-class Recur(Joint):
+class LinearRecurrence(SequenceOp):
     """Inputs (queries, keys, values, decays, strengths), the last with a column for each head.
 
     Each head keeps a matrix S [key, value] in the slot. A token does S *= decay, then S += key x strength * value,
@@ -42,7 +42,7 @@ class Recur(Joint):
 def recur(
     layout: Layout, key_width: int, *inputs: Value, delta: bool = False, rates: NDArray[np.float32] | None = None
 ) -> Value:
-    """The result of `Recur`, with its sizes checked and its state declared."""
+    """The result of `LinearRecurrence`, with its sizes checked and its state declared."""
     queries, keys, values, decays, strengths, *erasing = inputs
     heads, value_width = strengths.width, values.width // strengths.width
     require(values.width % heads == 0, f"{values.width} values do not form {heads} recurrent heads")
@@ -54,5 +54,5 @@ def recur(
         assert decays.width in (heads, heads * key_width)
     else:
         assert decays.width == values.width and rates.shape == (heads, key_width, value_width)
-    op = Recur(key_width, delta, layout.add_to_slot(key_width * values.width), rates)
+    op = LinearRecurrence(key_width, delta, layout.add_to_slot(key_width * values.width), rates)
     return derive(op, *inputs, width=values.width)

@@ -24,7 +24,7 @@ def _record(**fields: str) -> np.dtype[np.void]:
 
 # `index` is the place in the sequence and the cache, and `position` is what rotary and learned embeddings see.
 # The recurrent state after a token is written to slot `save`, unless that is NONE.
-# The rest is zero for text. A `supplied` token has a row in the step's array of that name, lies `down` and `across`
+# The rest is zero for text. A token that `has_embeddings` has a row of the step's `input_embeddings`, lies `mrope_height` and `mrope_width`
 # from its position on rope's other axes, and may belong to a span of indices whose tokens see each other.
 TOKEN = _record(
     id="i4",
@@ -33,9 +33,9 @@ TOKEN = _record(
     segment="i4",
     run="i4",
     save="i4",
-    supplied="i4",
-    down="i4",
-    across="i4",
+    has_embeddings="i4",
+    mrope_height="i4",
+    mrope_width="i4",
     span_start="i4",
     span_end="i4",
 )
@@ -87,7 +87,7 @@ class Step:
         self.pages = [np.zeros((MAX_RUNS, math.ceil(context / PAGE)), np.int32) for _ in layout.caches]
         self.states = np.zeros((capacity, layout.state_width), np.float32)
         self.scales = np.zeros((capacity, layout.adapters), np.float32)
-        self.supplied = np.zeros((capacity, layout.supplied_width), np.float32)
+        self.input_embeddings = np.zeros((capacity, layout.input_embedding_width), np.float32)
 
         self.sampling = np.zeros(MAX_RUNS, SAMPLING)
         self.history = np.zeros((MAX_RUNS, context + 1), np.int32)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from puna.errors import ModelFileError
 
 
-class Rows(Enum):
+class RowKind(Enum):
     TOKENS = "the tokens of a step"
     OUTPUTS = "the tokens whose results were asked for"
     SOURCE = "the tokens that the encoder of an encoder-decoder model reads"
@@ -44,7 +44,7 @@ def evaluate(formula: Formula, inputs: Sequence[Any], functions: Mapping[str, Ca
 
 
 @dataclass(frozen=True, eq=False)
-class Map(Op):
+class Elementwise(Op):
     """A formula, applied to each element. An input of one column stands for every column."""
 
     formula: Formula
@@ -66,7 +66,7 @@ class Value:
     op: Op
     inputs: tuple[Value, ...]
     width: int
-    rows: Rows
+    rows: RowKind
 
     def __add__(self, other: Value | float) -> Value:
         return apply("add", self, other)
@@ -97,13 +97,13 @@ class Value:
 
 def derive(op: Op, *inputs: Value, width: int | None = None) -> Value:
     """The result of an operation on values with the same rows. It is as wide as the first unless told."""
-    (rows,) = {x.rows for x in inputs} - {Rows.CONSTANT}
+    (rows,) = {x.rows for x in inputs} - {RowKind.CONSTANT}
     return Value(op, inputs, inputs[0].width if width is None else width, rows)
 
 
 def constant(row: ArrayLike) -> Value:
     flat = np.ascontiguousarray(row, np.float32).ravel()
-    return Value(Constant(flat), (), flat.size, Rows.CONSTANT)
+    return Value(Constant(flat), (), flat.size, RowKind.CONSTANT)
 
 
 def apply(function: str, *arguments: Value | float) -> Value:
@@ -113,4 +113,4 @@ def apply(function: str, *arguments: Value | float) -> Value:
     width = max(x.width for x in inputs)
     require(all(x.width in (1, width) for x in inputs), f"widths {[x.width for x in inputs]} differ")
     formula = (function, *(inputs.index(x) if isinstance(x, Value) else float(x) for x in arguments))
-    return derive(Map(formula), *inputs, width=width)
+    return derive(Elementwise(formula), *inputs, width=width)

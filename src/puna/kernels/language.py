@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.kernels.form import ADDRESS, I64, Function, Op, Type, emit, inside, nested
+from puna.kernels.ir import ADDRESS, I64, Function, Op, Type, emit, inside, nested
 from puna.kernels.values import Index, Operand, Pointer, Value, Var, alike, apply, constant, element_of
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from puna.kernels.form import BOOL, ENTRY, I32, Function, Op, Type
+from puna.kernels.ir import BOOL, ENTRY, I32, Function, Op, Type
 
 # The instruction for floats, for signed integers and for unsigned ones.
 _ARITHMETIC = {

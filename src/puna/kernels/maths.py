@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from puna.kernels.form import F32, F64, I32, I64, U16, U32, for_gpu
+from puna.kernels.ir import F32, F64, I32, I64, U16, U32, for_gpu
 from puna.kernels.language import fma, maximum, minimum, select
 from puna.kernels.values import Value, apply, constant
 

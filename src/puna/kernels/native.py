@@ -9,7 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from puna.kernels.form import ENTRY, Function
+from puna.kernels.ir import ENTRY, Function
 from puna.kernels.llvm_text import Printer
 from puna.system import arm_features
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from puna.kernels.form import ENTRY, I32, U32, Op
+from puna.kernels.ir import ENTRY, I32, U32, Op
 from puna.kernels.llvm_text import Printer, type_name
 from puna.kernels.native import llvm_lock
 from puna.kernels.threads import QUAD, Kernel

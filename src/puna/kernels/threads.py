@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.kernels.form import ADDRESS, F32, I32, U32, Function, Op, Type, emit, for_gpu
+from puna.kernels.ir import ADDRESS, F32, I32, U32, Function, Op, Type, emit, for_gpu
 from puna.kernels.language import trace
 from puna.kernels.values import Index, Operand, Pointer, Record, Value, as_type, element_of
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from puna.kernels.form import ADDRESS, BOOL, I32, I64, Op, Type, emit, for_gpu
+from puna.kernels.ir import ADDRESS, BOOL, I32, I64, Op, Type, emit, for_gpu
 
 
 def _binary(name: str, swap: bool = False) -> Callable[[Value, Operand], Value]:

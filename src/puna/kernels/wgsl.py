@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puna.kernels.form import BOOL, ENTRY, F32, I32, U32, Op, Type
+from puna.kernels.ir import BOOL, ENTRY, F32, I32, U32, Op, Type
 from puna.kernels.threads import QUAD, WRITES, Kernel
 
 _TYPES = {BOOL: "bool", F32: "f32", I32: "i32", U32: "u32"}

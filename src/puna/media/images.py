@@ -32,7 +32,7 @@ _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Given:
+class ImageInput:
     """An image that has been named by its content, but perhaps not yet decoded."""
 
     digest: bytes
@@ -58,7 +58,7 @@ class Given:
         return max(decoding + 4 * pixels // factor**2, _RESULT_BYTES * pixels // factor**2) + 32 * _STRIP_PIXELS
 
 
-def given(image: Any, what: str) -> Given:
+def given(image: Any, what: str) -> ImageInput:
     """A file's bytes or path, a data URL, a Pillow image or an array. Text is never taken for a path or an address."""
     if isinstance(image, np.ndarray):
         image = _from_array(image, what)
@@ -66,13 +66,13 @@ def given(image: Any, what: str) -> Given:
         pixels = _decoded(image, what)
         digest = hashlib.sha256(f"pixels {pixels.shape}".encode())
         digest.update(pixels.data)
-        return Given(digest.digest(), pixels, what)
+        return ImageInput(digest.digest(), pixels, what)
     data = _bytes_of(image, what)
     if len(data) > MOST_BYTES:
         raise RequestError(f"{what} has more than {MOST_BYTES >> 20} MiB; scale it down")
     digest = hashlib.sha256(b"file ")
     digest.update(data)
-    return Given(digest.digest(), data, os.fsdecode(image) if isinstance(image, os.PathLike) else what)
+    return ImageInput(digest.digest(), data, os.fsdecode(image) if isinstance(image, os.PathLike) else what)
 
 
 def _bytes_of(image: object, what: str) -> bytes:

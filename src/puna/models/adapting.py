@@ -11,26 +11,26 @@ from puna.errors import RequestError
 from puna.gguf import Tensor
 from puna.gguf.adapters import EMBEDDINGS, HEAD, AdapterFile, ControlVector, Lora, Pair, second_scales
 from puna.graph.build import ordered
-from puna.graph.ops import Embed, ExpertMatMul, Given, MatMul, Select, Take
-from puna.graph.value import Rows, Value, constant, derive
-from puna.models.sketch import Sketch
+from puna.graph.ops import Embed, ExpertMatMul, Gather, GraphInput, MatMul, SelectOutputs
+from puna.graph.value import RowKind, Value, constant, derive
+from puna.models.unfused_graph import UnfusedGraph
 
 
 def adapt(
-    sketch: Sketch, adapters: Sequence[AdapterFile], architecture: str, tensors: Mapping[str, Tensor]
+    unfused: UnfusedGraph, adapters: Sequence[AdapterFile], architecture: str, tensors: Mapping[str, Tensor]
 ) -> dict[Value, Value]:
     """What becomes of each of the model's values."""
 
     @cache
-    def scale(column: int, rows: Rows) -> Value:
-        if rows is Rows.OUTPUTS:
-            return Value(Select(), (scale(column, Rows.TOKENS),), 1, rows)
-        return Value(Given(column, "scales"), (), 1, rows)
+    def scale(column: int, rows: RowKind) -> Value:
+        if rows is RowKind.OUTPUTS:
+            return Value(SelectOutputs(), (scale(column, RowKind.TOKENS),), 1, rows)
+        return Value(GraphInput(column, "scales"), (), 1, rows)
 
-    values, new = ordered([sketch.result]), dict[Value, Value]()
+    values, new = ordered([unfused.result]), dict[Value, Value]()
     loras = {column: lora for column, lora in enumerate(adapters) if isinstance(lora, Lora)}
     pairs = {column: _pairs(lora, architecture, values) for column, lora in loras.items()}
-    steering = {i: _directions(each, sketch) for i, each in enumerate(adapters) if isinstance(each, ControlVector)}
+    steering = {i: _directions(each, unfused) for i, each in enumerate(adapters) if isinstance(each, ControlVector)}
     for value in values:
         plain = new[value] = replace(value, inputs=tuple(new[x] for x in value.inputs))
         for column, own in pairs.items():
@@ -74,11 +74,11 @@ def _change(plain: Value, pair: Pair, tensors: Mapping[str, Tensor]) -> Value:
     if (later := second_scales(op.weight, tensors)) is None:
         return change
     divisors = constant(later.repeat(pair.b.shape[-2]))
-    return change / (derive(Take(), divisors, *choices, width=plain.width) if choices else divisors)
+    return change / (derive(Gather(), divisors, *choices, width=plain.width) if choices else divisors)
 
 
-def _directions(vector: ControlVector, sketch: Sketch) -> dict[Value, Value]:
-    outputs = sketch.stacks[-1].between[1:]
+def _directions(vector: ControlVector, unfused: UnfusedGraph) -> dict[Value, Value]:
+    outputs = unfused.stacks[-1].between[1:]
     for layer, row in vector.directions.items():
         if layer >= len(outputs) or row.size != outputs[layer].width:
             raise RequestError(

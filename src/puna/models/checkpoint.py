@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.errors import ModelFileError
-from puna.models.settings import Settings
+from puna.models.settings import JsonConfig
 
 Array = NDArray[Any]
 Change = Callable[[Array], Array]
@@ -47,7 +47,7 @@ class Checkpoint:
     """
 
     folder: Path
-    config: Settings
+    config: JsonConfig
     tensors: dict[str, Tensor]
     metadata: dict[str, Any] = field(default_factory=dict)
     name: str = ""

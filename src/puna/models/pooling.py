@@ -4,7 +4,7 @@ import msgspec
 
 from puna.errors import ModelFileError, UnsupportedError
 from puna.models.checkpoint import Checkpoint
-from puna.models.settings import Settings, read_json
+from puna.models.settings import JsonConfig, read_json
 from puna.nn.batch import POOLINGS
 
 _MODES = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls", "lasttoken": "last"}
@@ -26,12 +26,12 @@ def describe(model: Checkpoint, others: tuple[str, ...] = ()) -> None:
         if kind == "Pooling":
             if not module.path.replace("_", "").isalnum():
                 raise ModelFileError(f"{listing} puts its pooling in {module.path!r}, which is not a plain folder name")
-            model.metadata["pooling_type"] = _pooling_type(Settings.read(model.folder / module.path / "config.json"))
+            model.metadata["pooling_type"] = _pooling_type(JsonConfig.read(model.folder / module.path / "config.json"))
         elif kind not in ("Transformer", "Normalize", *others):
             raise UnsupportedError(f"{listing} lists a {kind!r} module, which GGUF cannot hold for this family")
 
 
-def _pooling_type(pooling: Settings) -> int:
+def _pooling_type(pooling: JsonConfig) -> int:
     flagged = [key.removeprefix("pooling_mode_") for key, on in pooling.values.items() if "_mode_" in key and on]
     stated = pooling.get("pooling_mode", str | list[str], flagged)
     mode = stated if isinstance(stated, str) else " and ".join(stated)

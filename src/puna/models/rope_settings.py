@@ -8,11 +8,11 @@ import numpy as np
 
 from puna.errors import UnsupportedError
 from puna.models.checkpoint import Array, Checkpoint, Tensor
-from puna.models.settings import Positive, Settings, Whole
+from puna.models.settings import JsonConfig, Positive, Whole
 from puna.nn.config import MOST
 
 
-def section(config: Settings) -> Settings:
+def section(config: JsonConfig) -> JsonConfig:
     """transformers 5 gathers under rope_parameters what earlier versions kept in rope_scaling and at the top."""
     return config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
 
@@ -35,7 +35,7 @@ def describe(model: Checkpoint, head_width: int) -> None:
     _describe_scaling(model, rope, base, width, head_width)
 
 
-def _describe_scaling(model: Checkpoint, rope: Settings, base: float, width: int, head_width: int) -> None:
+def _describe_scaling(model: Checkpoint, rope: JsonConfig, base: float, width: int, head_width: int) -> None:
     match rope.get("rope_type", str, rope.get("type", str, "default")):
         case "default" | "mrope":
             pass
@@ -56,7 +56,7 @@ def _describe_scaling(model: Checkpoint, rope: Settings, base: float, width: int
             raise UnsupportedError(f"{rope.path} asks for {other!r} rope scaling, which puna does not have")
 
 
-def _describe_longrope(model: Checkpoint, rope: Settings) -> None:
+def _describe_longrope(model: Checkpoint, rope: JsonConfig) -> None:
     original = rope.count("original_max_position_embeddings")
     stretch = max(1, rope.real("factor", rope.count("max_position_embeddings") / original))
     model.metadata |= {
@@ -68,7 +68,7 @@ def _describe_longrope(model: Checkpoint, rope: Settings) -> None:
         model.add(f"rope_factors_{length}.weight", Tensor((len(divisors),), partial(np.array, divisors, np.float32)))
 
 
-def _describe_yarn(model: Checkpoint, rope: Settings) -> None:
+def _describe_yarn(model: Checkpoint, rope: JsonConfig) -> None:
     keys = _yarn(rope)
     model.metadata |= {f"rope.scaling.{key}": value for key, value in keys.items()}
     # Users add YaRN to a config in order to go past the context that it states.
@@ -76,7 +76,7 @@ def _describe_yarn(model: Checkpoint, rope: Settings) -> None:
     model.metadata["context_length"] = max(model.metadata["context_length"], reach)
 
 
-def _yarn(rope: Settings) -> dict[str, Any]:
+def _yarn(rope: JsonConfig) -> dict[str, Any]:
     rope.require(truncate=rope.values.get("model_type") != "gpt_oss")  # In GGUF it follows from the architecture.
     context = rope.count("max_position_embeddings")
     original = rope.count("original_max_position_embeddings", context)
@@ -98,7 +98,7 @@ def _yarn(rope: Settings) -> dict[str, Any]:
     return keys | {key: rope.real(theirs) for theirs, key in optional.items() if theirs in rope}
 
 
-def _llama3_divisors(rope: Settings, base: float, width: int) -> Array:
+def _llama3_divisors(rope: JsonConfig, base: float, width: int) -> Array:
     """What each frequency is divided by: 1 for fast ones, the full factor for slow ones, a blend between."""
     low, high = rope.real("low_freq_factor"), rope.real("high_freq_factor")
     frequencies = base ** (-2 * np.arange(width // 2) / width)

@@ -9,7 +9,7 @@ import msgspec
 
 from puna.errors import ModelFileError
 from puna.gguf import ModelFile, fetch
-from puna.models.settings import Settings
+from puna.models.settings import JsonConfig
 from puna.nn import Config
 
 # The files that `from_folder` reads. Early releases of that library named the first after the architecture.
@@ -98,7 +98,7 @@ def published_length(file: ModelFile) -> int | None:
     return next((length for known, length in _PUBLISHED_LENGTHS.items() if signs.intersection(known)), None)
 
 
-def _first(folder: Path, *patterns: str) -> Settings:
+def _first(folder: Path, *patterns: str) -> JsonConfig:
     """The first of these files that the folder has, or else empty settings."""
     paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
-    return Settings.read(paths[0]) if paths else Settings(folder, {})
+    return JsonConfig.read(paths[0]) if paths else JsonConfig(folder, {})

@@ -39,14 +39,14 @@ def read_json(path: Path, kind: Any) -> Any:
 
 
 @dataclass
-class Settings:
+class JsonConfig:
     """A JSON object whose values are checked as they are asked for. Null counts as absent."""
 
     path: Path
     values: dict[str, Any]
 
     @classmethod
-    def read(cls, path: Path, *, optional: bool = False) -> "Settings":
+    def read(cls, path: Path, *, optional: bool = False) -> "JsonConfig":
         return cls(path, {} if optional and not path.exists() else read_json(path, dict[str, Any]))
 
     def __contains__(self, key: str) -> bool:
@@ -70,9 +70,9 @@ class Settings:
         """A number above zero."""
         return float(self.get(key, Positive, default))
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "JsonConfig":
         """A nested object, empty if absent."""
-        return Settings(self.path, self.get(key, dict[str, Any], {}))
+        return JsonConfig(self.path, self.get(key, dict[str, Any], {}))
 
     def assume(self, **defaults: Any) -> None:
         """Give the values that transformers takes for keys that the file leaves out."""

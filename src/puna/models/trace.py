@@ -9,21 +9,21 @@ from puna.gguf import Metadata
 from puna.gguf.adapters import AdapterFile
 from puna.graph.build import Graph, build, bypassed, source_stores
 from puna.graph.layout import Layout
-from puna.graph.ops import Keep, Sample
+from puna.graph.ops import GraphOutput, Sample
 from puna.graph.value import Value, derive, require
 from puna.models.adapting import adapt
 from puna.models.registry import forward
-from puna.models.sketch import Sketch
+from puna.models.unfused_graph import UnfusedGraph
 from puna.nn import Batch, Config, Task, Weights
 from puna.nn.batch import Diffusion, Framing, Outcome, pooling
-from puna.nn.vision import Vision
-from puna.nn.weights import HeadWeights, Source
+from puna.nn.vision import VisionEncoder
+from puna.nn.weights import HeadWeights, TensorBinder
 
 LONGEST_MODEL_DRAFT = 7  # tokens from a draft model or from heads, of which no more are then of use
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedModel:
     config: Config
     task: Task
     pooling: str
@@ -31,40 +31,44 @@ class Traced:
     decoder: Graph | None  # runs a few tokens at a time, and samples
     encoder: Graph | None  # runs whole texts
     diffusion: Diffusion | None = None  # then the encoder samples, and there is no decoder
-    heads: tuple["Traced", ...] = ()  # from a hidden state and the token picked from it, each drafts the next token
-    vision: Vision | None = None
-    sketch: Sketch | None = None  # of any but a drafting head
+    heads: tuple[
+        "TracedModel", ...
+    ] = ()  # from a hidden state and the token picked from it, each drafts the next token
+    vision: VisionEncoder | None = None
+    unfused: UnfusedGraph | None = None  # of any but a drafting head
     framing: Framing | None = None
-    crossing: Graph | None = None  # turns an image's rows into the keys and values that the decoder attends to
-    blind: Graph | None = None  # the decoder, for steps in which no token attends to an image
+    cross_kv: Graph | None = None  # turns an image's rows into the keys and values that the decoder attends to
+    text_only: Graph | None = None  # the decoder, for steps in which no token attends to an image
 
     @property
     def graphs(self) -> list[Graph]:
-        return [graph for graph in (self.encoder, self.decoder, self.crossing, self.blind) if graph]
+        return [graph for graph in (self.encoder, self.decoder, self.cross_kv, self.text_only) if graph]
 
 
 def trace(
     metadata: Metadata,
-    source: Source,
+    source: TensorBinder,
     kv_type: str = "f16",
     with_head: bool = False,
-    vision: Vision | None = None,
+    vision: VisionEncoder | None = None,
     context: int | None = None,
     adapters: Sequence[AdapterFile] = (),
-) -> Traced:
+) -> TracedModel:
     config = Config(metadata, metadata.text("general.architecture"), loaded_context=context)
     function, causal = forward(config.architecture), config.flag("attention.causal", True)
     batch = Batch(Layout(kv_type), Outcome(), causal, "tokens" if causal and pooling(config) == "none" else "step")
     if vision:
-        batch.layout.supplied_width, batch.layout.longest_span = vision.width, vision.longest_span
+        batch.layout.input_embedding_width, batch.layout.longest_span = vision.width, vision.longest_span
     result = function(Weights(source, config), config, batch)
     source.finish()
-    outcome, sketch = batch.outcome, Sketch.of(result, source.applied)
+    outcome, unfused = batch.outcome, UnfusedGraph.of(result, source.applied)
     if adapters:
-        new = adapt(sketch, adapters, config.architecture, source.tensors)
-        result, sketch, outcome.state = new[result], sketch.mapped(new), outcome.state and new[outcome.state]
+        new = adapt(unfused, adapters, config.architecture, source.tensors)
+        result, unfused, outcome.state = new[result], unfused.mapped(new), outcome.state and new[outcome.state]
         batch.layout.adapters = len(adapters)
-    traced = Traced(config, outcome.task, outcome.pooling, batch.layout, None, None, vision=vision, sketch=sketch)
+    traced = TracedModel(
+        config, outcome.task, outcome.pooling, batch.layout, None, None, vision=vision, unfused=unfused
+    )
     if outcome.task is not Task.GENERATE:
         return replace(traced, encoder=build(result), framing=outcome.framing)
     if outcome.diffusion:
@@ -73,8 +77,8 @@ def trace(
     heads = tuple(_trace_heads(config, source, kv_type)) if with_head and outcome.state else ()
     decoder, stores = _sampling(result, batch, keep=bool(heads)), source_stores(result)
     if stores and vision:
-        blind = None if adapters else _sampling(bypassed(result, outcome.without_images), batch)
-        return replace(traced, decoder=decoder, crossing=build(None, stores), blind=blind)
+        text_only = None if adapters else _sampling(bypassed(result, outcome.without_images), batch)
+        return replace(traced, decoder=decoder, cross_kv=build(None, stores), text_only=text_only)
     return replace(traced, decoder=decoder, encoder=build(None, stores) if stores else None, heads=heads)
 
 
@@ -82,12 +86,12 @@ def _sampling(logits: Value, batch: Batch, keep: bool = False) -> Graph:
     """With `keep`, it also leaves its hidden states in the step."""
     effects = [derive(Sample(), logits, width=0)]
     if keep and (state := batch.outcome.state):
-        effects.append(derive(Keep(), state, width=0))
+        effects.append(derive(GraphOutput(), state, width=0))
         batch.layout.state_width = state.width
     return build(logits, effects)
 
 
-def _trace_heads(config: Config, source: Source, kv_type: str) -> Iterator[Traced]:
+def _trace_heads(config: Config, source: TensorBinder, kv_type: str) -> Iterator[TracedModel]:
     """The model is whole without its drafting heads, so one that cannot be used is only warned of."""
     if not config.count("nextn_predict_layers", 0, low=0):
         return
@@ -102,4 +106,4 @@ def _trace_heads(config: Config, source: Source, kv_type: str) -> Iterator[Trace
         except PunaError as error:
             logging.getLogger("puna").warning("the model's drafting head is not used: %s", error)
             return
-        yield Traced(config, Task.GENERATE, "none", batch.layout, _sampling(logits, batch, keep=True), None)
+        yield TracedModel(config, Task.GENERATE, "none", batch.layout, _sampling(logits, batch, keep=True), None)

@@ -1,10 +1,10 @@
 """The blocks that model families are written in."""
 
 from puna.graph.value import Value, require
-from puna.nn.attention import Keys, attend, cross_attention, project_qkv, remember, self_attention
+from puna.nn.attention import CachedKeys, attend, cross_attention, project_qkv, self_attention, write_kv_cache
 from puna.nn.batch import Batch, Task, denoising
 from puna.nn.config import Config
-from puna.nn.ends import embed, embed_positions, embed_segments, encoder_head, head, logits, supplied
+from puna.nn.ends import embed, embed_positions, embed_segments, encoder_head, head, input_embeddings, logits
 from puna.nn.experts import (
     SIGMOID,
     SOFTMAX,
@@ -46,21 +46,22 @@ from puna.nn.layers import (
     rms_norm,
 )
 from puna.nn.recurrent import StateSizes, gated_delta_net, mamba2
-from puna.nn.rope import Rope, local_rope, rope, sharpness, yarn_growth
+from puna.nn.rope import Rope, attention_temperature, local_rope, rope, yarn_growth
 from puna.nn.weights import Weights
 
 __all__ = [
     "SIGMOID",
     "SOFTMAX",
     "Batch",
+    "CachedKeys",
     "Config",
-    "Keys",
     "Rope",
     "StateSizes",
     "Task",
     "Value",
     "Weights",
     "attend",
+    "attention_temperature",
     "clip",
     "cross_attention",
     "denoising",
@@ -78,6 +79,7 @@ __all__ = [
     "gelu",
     "grouped_layer_norm",
     "head",
+    "input_embeddings",
     "latent_attention",
     "layer_norm",
     "linear",
@@ -94,7 +96,6 @@ __all__ = [
     "project_qkv",
     "quick_gelu",
     "relu",
-    "remember",
     "require",
     "rms_norm",
     "rope",
@@ -103,13 +104,12 @@ __all__ = [
     "routed_experts",
     "self_attention",
     "shared_expert",
-    "sharpness",
     "side_by_side",
     "sigmoid",
     "silu",
     "softcap",
-    "supplied",
     "tanh",
     "total",
+    "write_kv_cache",
     "yarn_growth",
 ]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.graph.layout import Holds, Region
-from puna.graph.ops import Attention, Store, Visibility
+from puna.graph.ops import Attention, AttentionMask, WriteKVCache
 from puna.graph.value import Value, derive, require
 from puna.nn.batch import Batch
 from puna.nn.functions import sigmoid
@@ -18,12 +18,12 @@ from puna.nn.weights import Weights
 _WIDEST_HEAD = 4096
 
 
-class Keys(NamedTuple):
+class CachedKeys(NamedTuple):
     """A layer's keys and values in the cache, and which of them a query sees."""
 
     stored: Value
     region: Region
-    visibility: Visibility
+    attention_mask: AttentionMask
 
 
 def self_attention(
@@ -38,13 +38,13 @@ def self_attention(
     softcap: float | None = None,
     bias: NDArray[np.float32] | None = None,
     gated: bool = False,
-    sharpness: Value | float = 1,
+    attention_temperature: Value | float = 1,
     head_norm: Callable[[Weights, Value, int], Value] = rms_norm,
     output: str = "attn_output",
 ) -> Value:
     """The usual layer. Head norms and sinks are applied if the file has them.
 
-    With `gated`, each query head comes with a gate for its result. `sharpness` multiplies each token's queries.
+    With `gated`, each query head comes with a gate for its result. `attention_temperature` multiplies each token's queries.
     With `spans`, an image's tokens see each other, and an image encoder's stay within their windows.
     """
     c = layer.config
@@ -56,8 +56,8 @@ def self_attention(
     if rope:
         q, k = rope(q, c.key_width), rope(k, c.key_width)
     sinks = layer.attn_sinks.array(c.heads) if layer.attn_sinks else None
-    keys = remember(k, v, c.kv_heads, batch, window, spans=spans)
-    attended = attend(q * sharpness, keys, scale, softcap, bias, sinks)
+    keys = write_kv_cache(k, v, c.kv_heads, batch, window, spans=spans)
+    attended = attend(q * attention_temperature, keys, scale, softcap, bias, sinks)
     return linear(layer[output], attended * sigmoid(gate) if gated else attended, x.width)
 
 
@@ -66,7 +66,7 @@ def cross_attention(layer: Weights, x: Value, memory: Value, batch: Batch, scale
     q = linear(layer.cross_attn_q, x, c.heads * c.key_width)
     k = linear(layer.cross_attn_k, memory, c.kv_heads * c.key_width)
     v = linear(layer.cross_attn_v, memory, c.kv_heads * c.value_width)
-    return linear(layer.cross_attn_o, attend(q, remember_source(k, v, c.kv_heads, batch), scale), x.width)
+    return linear(layer.cross_attn_o, attend(q, write_cross_kv_cache(k, v, c.kv_heads, batch), scale), x.width)
 
 
 def project_qkv(layer: Weights, x: Value, gated: bool = False) -> list[Value]:
@@ -78,7 +78,7 @@ def project_qkv(layer: Weights, x: Value, gated: bool = False) -> list[Value]:
     return [linear(layer[f"attn_{name}"], x, width) for name, width in zip("qkv", widths)]
 
 
-def remember(
+def write_kv_cache(
     k: Value,
     v: Value | int,
     heads: int,
@@ -86,31 +86,33 @@ def remember(
     window: int | None = None,
     chunked: bool = False,
     spans: bool = False,
-) -> Keys:
+) -> CachedKeys:
     """Put keys and values in the cache. If `v` is a number, the values are so many first columns of each key."""
-    visibility = Visibility("earlier" if batch.causal else "all", window, chunked, spans)
-    return _store(k, v, heads, batch, batch.holds, visibility)
+    attention_mask = AttentionMask("earlier" if batch.causal else "all", window, chunked, spans)
+    return _store(k, v, heads, batch, batch.holds, attention_mask)
 
 
-def remember_source(k: Value, v: Value, heads: int, batch: Batch, spans: bool = False) -> Keys:
+def write_cross_kv_cache(k: Value, v: Value, heads: int, batch: Batch, spans: bool = False) -> CachedKeys:
     """Keys and values made from the source. With `spans`, each token sees only a part of it."""
-    return _store(k, v, heads, batch, "source", Visibility("source", spans=spans))
+    return _store(k, v, heads, batch, "source", AttentionMask("source", spans=spans))
 
 
-def _store(k: Value, v: Value | int, heads: int, batch: Batch, holds: Holds, visibility: Visibility) -> Keys:
+def _store(
+    k: Value, v: Value | int, heads: int, batch: Batch, holds: Holds, attention_mask: AttentionMask
+) -> CachedKeys:
     require(heads, "a layer has attention, but no key heads")
     inputs, value_width = ((k,), v) if isinstance(v, int) else ((k, v), v.width // heads)
     key_width, latent = k.width // heads, isinstance(v, int)
     require(all(x.width % heads == 0 for x in inputs), f"keys or values do not form {heads} heads")
     require(min(key_width, value_width) > 0 and not (latent and value_width > key_width), "a head has no room")
     require(max(key_width, value_width) <= _WIDEST_HEAD, f"a head is more than {_WIDEST_HEAD} wide")
-    region = batch.layout.add_region(holds, visibility.window, heads, key_width, value_width, latent)
-    return Keys(derive(Store(region), *inputs, width=0), region, visibility)
+    region = batch.layout.add_region(holds, attention_mask.window, heads, key_width, value_width, latent)
+    return CachedKeys(derive(WriteKVCache(region), *inputs, width=0), region, attention_mask)
 
 
 def attend(
     q: Value,
-    keys: Keys,
+    keys: CachedKeys,
     scale: float | None = None,
     softcap: float | None = None,
     bias: NDArray[np.float32] | None = None,
@@ -121,5 +123,5 @@ def attend(
     heads, rest = divmod(q.width, head.key_width)
     require(heads and not rest and heads % region.heads == 0, f"{heads} query heads cannot share {region.heads} keys")
     require(bias is None or len(bias) == heads, "layers that share a position bias differ in their heads")
-    op = Attention(region, scale or head.key_width**-0.5, keys.visibility, softcap, bias, sinks)
+    op = Attention(region, scale or head.key_width**-0.5, keys.attention_mask, softcap, bias, sinks)
     return Value(op, (q, keys.stored), heads * head.value_width, q.rows)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from puna.graph.layout import Holds, Layout
-from puna.graph.value import Rows, Value
+from puna.graph.value import RowKind, Value
 from puna.nn.config import Config
 from puna.nn.weights import Weights
 
@@ -57,7 +57,7 @@ class Batch:
     outcome: Outcome
     causal: bool
     holds: Holds  # whether keys outlive the step
-    rows: Rows = Rows.TOKENS
+    rows: RowKind = RowKind.TOKENS
     nextn: Weights | None = None  # while a drafting head is traced, the parts that it has besides a layer
 
     def bidirectional(self) -> "Batch":
@@ -66,7 +66,7 @@ class Batch:
 
     def source(self) -> "Batch":
         """The tokens that the encoder of an encoder-decoder model reads."""
-        return replace(self.bidirectional(), rows=Rows.SOURCE)
+        return replace(self.bidirectional(), rows=RowKind.SOURCE)
 
 
 def denoising(

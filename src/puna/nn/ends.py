@@ -5,8 +5,8 @@ A drafting head is one more layer of its family between other ends, so these blo
 
 from typing import Literal
 
-from puna.graph.ops import Embed, Given, Select, Supplied
-from puna.graph.value import Rows, Value, require
+from puna.graph.ops import Embed, GraphInput, InputEmbeddings, SelectOutputs
+from puna.graph.value import RowKind, Value, require
 from puna.nn.batch import Batch, Task, pooling
 from puna.nn.functions import Activation, side_by_side, sigmoid, tanh
 from puna.nn.layers import linear, product, rms_norm
@@ -20,10 +20,10 @@ def _look_up(
     return Value(Embed(w.matrix(entries, width), field), (), width, batch.rows)
 
 
-def supplied(batch: Batch, first: int, width: int, otherwise: Value | None = None) -> Value:
+def input_embeddings(batch: Batch, first: int, width: int, otherwise: Value | None = None) -> Value:
     """Columns of the rows that come with some tokens, such as an image's. Other tokens get `otherwise`, or zeros."""
-    require(first + width <= batch.layout.supplied_width, "the rows of its images are too narrow")
-    return Value(Supplied(first), (otherwise,) if otherwise else (), width, batch.rows)
+    require(first + width <= batch.layout.input_embedding_width, "the rows of its images are too narrow")
+    return Value(InputEmbeddings(first), (otherwise,) if otherwise else (), width, batch.rows)
 
 
 def embed(w: Weights, batch: Batch, width: int | None = None, scale: float = 1) -> Value:
@@ -33,9 +33,9 @@ def embed(w: Weights, batch: Batch, width: int | None = None, scale: float = 1) 
     """
     if (nextn := batch.nextn) is None:
         x = _look_up(w, batch, w.config.vocabulary, "id", width) * scale
-        return supplied(batch, 0, x.width, x) if batch.layout.supplied_width and width is None else x
+        return input_embeddings(batch, 0, x.width, x) if batch.layout.input_embedding_width and width is None else x
     x = _look_up(nextn.embed_tokens or w, batch, w.config.vocabulary, "id") * scale
-    state = Value(Given(), (), x.width, batch.rows)
+    state = Value(GraphInput(), (), x.width, batch.rows)
     return linear(nextn.eh_proj, side_by_side([rms_norm(nextn.enorm, x), rms_norm(nextn.hnorm, state)]), x.width)
 
 
@@ -48,7 +48,7 @@ def embed_segments(w: Weights, batch: Batch) -> Value:
 
 
 def _wanted(x: Value) -> Value:
-    return Value(Select(), (x,), x.width, Rows.OUTPUTS)
+    return Value(SelectOutputs(), (x,), x.width, RowKind.OUTPUTS)
 
 
 def logits(w: Weights, x: Value) -> Value:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from puna.gguf import Tensor, fetch
-from puna.graph.ops import ExpertMatMul, Softmax, Take, TopK
+from puna.graph.ops import ExpertMatMul, Gather, Softmax, TopK
 from puna.graph.value import Value, constant, derive, require
 from puna.nn.config import Config
 from puna.nn.functions import Activation, identity, mix, side_by_side, sigmoid, total
@@ -68,7 +68,7 @@ def _best(x: Value, count: int) -> Value:
 
 
 def _take(x: Value, numbers: Value, width: int = 1) -> Value:
-    return derive(Take(), x, numbers, width=numbers.width * width)
+    return derive(Gather(), x, numbers, width=numbers.width * width)
 
 
 def feed_forward(

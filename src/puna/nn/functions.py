@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from puna.graph.ops import Join, Mix
+from puna.graph.ops import Concat, WeightedSum
 from puna.graph.value import Value, apply, constant, derive, require
 
 Activation = Callable[[Value], Value]
@@ -50,7 +50,7 @@ def softcap(x: Value, cap: float | None) -> Value:
 
 def side_by_side(parts: Sequence[Value], groups: int = 1) -> Value:
     """The reverse of `Value.split`."""
-    joined = derive(Join(), *parts, width=sum(part.width for part in parts))
+    joined = derive(Concat(), *parts, width=sum(part.width for part in parts))
     if groups == 1:
         return joined
     columns = np.split(np.arange(joined.width), np.cumsum([part.width for part in parts[:-1]]))
@@ -60,7 +60,7 @@ def side_by_side(parts: Sequence[Value], groups: int = 1) -> Value:
 def mix(parts: Value, weights: Value) -> Value:
     """The weighted sum of the parts, of which there is one for each weight."""
     require(parts.width % weights.width == 0, f"{parts.width} columns do not form {weights.width} parts")
-    return derive(Mix(), parts, weights, width=parts.width // weights.width)
+    return derive(WeightedSum(), parts, weights, width=parts.width // weights.width)
 
 
 def total(x: Value, width: int = 1) -> Value:

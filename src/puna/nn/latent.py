@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from puna.gguf import Tensor, fetch
 from puna.graph.value import Value, require
-from puna.nn.attention import attend, remember
+from puna.nn.attention import attend, write_kv_cache
 from puna.nn.batch import Batch
 from puna.nn.functions import side_by_side
 from puna.nn.layers import linear, products, rms_norm
@@ -18,9 +18,9 @@ from puna.quant import FORMATS
 
 
 def latent_attention(
-    layer: Weights, x: Value, batch: Batch, rope: Rope | None = None, sharpness: Value | float = 1
+    layer: Weights, x: Value, batch: Batch, rope: Rope | None = None, attention_temperature: Value | float = 1
 ) -> Value:
-    """Beside the latent, all heads share a part of their key, which `rope` turns. `sharpness` multiplies queries."""
+    """Beside the latent, all heads share a part of their key, which `rope` turns. `attention_temperature` multiplies queries."""
     c = layer.config
     heads, rank, shared = c.heads, c.count("attention.kv_lora_rank"), c.count("rope.dimension_count")
     key_width = c.count("attention.key_length_mla", 0, low=0) or c.key_width
@@ -34,8 +34,8 @@ def latent_attention(
     if rope:
         q_shared, k_shared = rope(q_shared, shared), rope(k_shared, shared)
     q = side_by_side([products(to_latent, q_own), q_shared], heads)
-    keys = remember(side_by_side([rms_norm(layer.attn_kv_a_norm, latent), k_shared]), rank, 1, batch)
-    attended = attend(q * sharpness, keys, key_width**-0.5)
+    keys = write_kv_cache(side_by_side([rms_norm(layer.attn_kv_a_norm, latent), k_shared]), rank, 1, batch)
+    attended = attend(q * attention_temperature, keys, key_width**-0.5)
     return linear(layer.attn_output, products(from_latent, attended), x.width)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.errors import UnsupportedError
-from puna.graph.recurrent import Convolve, recur
+from puna.graph.recurrent import CausalConv, recur
 from puna.graph.value import Value, apply, constant, derive, require
 from puna.nn.batch import Batch
 from puna.nn.config import Config
@@ -45,7 +45,7 @@ def filtered(x: Value, taps: NDArray[np.float32], batch: Batch) -> Value:
     """Each column through a causal filter. `taps` is [tap, column], oldest first."""
     if not batch.causal:
         raise UnsupportedError("the model has recurrent layers that look ahead; puna runs only causal ones")
-    return derive(Convolve(np.ascontiguousarray(taps), batch.layout.add_to_slot((len(taps) - 1) * x.width)), x)
+    return derive(CausalConv(np.ascontiguousarray(taps), batch.layout.add_to_slot((len(taps) - 1) * x.width)), x)
 
 
 def convolve(w: Weights, x: Value, batch: Batch, length_key: str = "ssm.conv_kernel") -> Value:

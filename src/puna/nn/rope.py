@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.errors import UnsupportedError
-from puna.graph.ops import Angles, ByPosition, Rotate
+from puna.graph.ops import ApplyRope, PositionLookup, RopeAngles
 from puna.graph.value import Value, derive, require
 from puna.nn.batch import Batch
 from puna.nn.config import Config
@@ -20,17 +20,17 @@ _WIDEST = _MOST_STEPS = 1 << 16
 @dataclass(frozen=True)
 class Rope:
     angles: Value
-    neighbours: bool
+    interleaved: bool
 
     def __call__(self, x: Value, head_width: int) -> Value:
         require(self.angles.width <= head_width, f"rope turns {self.angles.width} of a head's {head_width} numbers")
-        return derive(Rotate(head_width, self.neighbours), x, self.angles)
+        return derive(ApplyRope(head_width, self.interleaved), x, self.angles)
 
 
 def rope(
     w: Weights,
     batch: Batch,
-    neighbours: bool = False,
+    interleaved: bool = False,
     *,
     whole_pairs: bool = True,
     magnitude: float | None = None,
@@ -56,24 +56,24 @@ def rope(
             raise UnsupportedError(
                 f"the model asks for {other[:80]!r} rope scaling; puna has linear, longrope and yarn"
             )
-    shared = _axes(c, len(frequencies), axes == "in turn") if axes and batch.layout.supplied_width else None
-    return _table(frequencies, magnitude * c.positive("rope.scaling.attn_factor", 1), batch, neighbours, shared)
+    shared = _axes(c, len(frequencies), axes == "in turn") if axes and batch.layout.input_embedding_width else None
+    return _table(frequencies, magnitude * c.positive("rope.scaling.attn_factor", 1), batch, interleaved, shared)
 
 
 def local_rope(c: Config, batch: Batch, base: float = 10000) -> Rope:
     """The angles of layers with a sliding window, which a longer context does not stretch."""
     width = c.count("rope.dimension_count_swa", c.count("rope.dimension_count", c.key_width))
-    return _table(base_frequencies(width, c.positive("rope.freq_base_swa", base)), 1, batch, neighbours=False)
+    return _table(base_frequencies(width, c.positive("rope.freq_base_swa", base)), 1, batch, interleaved=False)
 
 
-def sharpness(c: Config, batch: Batch, offset: int = 0) -> Value | float:
+def attention_temperature(c: Config, batch: Batch, offset: int = 0) -> Value | float:
     """A factor for queries that grows in steps with the position, so that attention does not flatten far on."""
     if not (rate := c.positive("attention.temperature_scale", 0)):
         return 1
     period = c.count("attention.temperature_length", c.original_context)
     require(c.context // period <= _MOST_STEPS, f"the temperature of attention changes every {period} tokens")
     table = 1 + rate * np.log1p(np.arange(c.context // period + 1))
-    return Value(ByPosition(table.astype(np.float32), period, offset), (), 1, batch.rows)
+    return Value(PositionLookup(table.astype(np.float32), period, offset), (), 1, batch.rows)
 
 
 def yarn_growth(c: Config) -> float:
@@ -91,11 +91,11 @@ def _table(
     frequencies: NDArray[np.float64],
     magnitude: float,
     batch: Batch,
-    neighbours: bool,
+    interleaved: bool,
     axes: NDArray[np.int32] | None = None,
 ) -> Rope:
-    angles = Angles(frequencies.astype(np.float32), magnitude, axes)
-    return Rope(Value(angles, (), 2 * len(frequencies), batch.rows), neighbours)
+    angles = RopeAngles(frequencies.astype(np.float32), magnitude, axes)
+    return Rope(Value(angles, (), 2 * len(frequencies), batch.rows), interleaved)
 
 
 def _axes(c: Config, pairs: int, in_turn: bool) -> NDArray[np.int32]:

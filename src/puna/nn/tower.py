@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.gguf import Tensor
-from puna.graph.ops import MatMul, Take
+from puna.graph.ops import Gather, MatMul
 from puna.graph.value import Value, constant, derive, require
-from puna.nn.attention import attend, remember, self_attention
+from puna.nn.attention import attend, self_attention, write_kv_cache
 from puna.nn.batch import Batch
 from puna.nn.config import Config
 from puna.nn.functions import Activation, gelu, side_by_side
@@ -71,7 +71,7 @@ def chosen_products(q: Value, table: NDArray[np.float32], entries: Value) -> Val
     heads, name = q.width // table.shape[1], "a table of relative positions"
     tables = Tensor(name, (heads, *table.shape), FORMATS["F32"], np.tile(table.ravel(), heads).view(np.uint8))
     wanted = side_by_side([entries] * heads) + constant(np.repeat(np.arange(heads) * len(table), entries.width))
-    return derive(Take(), products(tables, q), wanted, width=wanted.width)
+    return derive(Gather(), products(tables, q), wanted, width=wanted.width)
 
 
 def biased_attention(
@@ -80,7 +80,7 @@ def biased_attention(
     """The biases are more columns of each head, so no score is ever stored."""
     q = side_by_side([q * (q.width // heads) ** -0.5, *(bias.queries for bias in biases)], heads)
     k = side_by_side([k, *(bias.keys.columns(np.tile(np.arange(bias.keys.width), heads)) for bias in biases)], heads)
-    return attend(q, remember(k, v, heads, batch, spans=windowed), scale=1)
+    return attend(q, write_kv_cache(k, v, heads, batch, spans=windowed), scale=1)
 
 
 def axis_frequencies(c: Config, base: float, staggered: bool = False) -> NDArray[np.float64]:

@@ -18,7 +18,7 @@ from puna.graph.layout import Layout
 from puna.graph.value import Value, require
 from puna.nn.batch import Batch, Outcome
 from puna.nn.config import Config
-from puna.nn.ends import supplied
+from puna.nn.ends import input_embeddings
 from puna.nn.weights import Weights
 
 Pixels = NDArray[np.uint8]  # [row, column, red green blue]
@@ -27,7 +27,7 @@ Floats = NDArray[np.float32]
 _MOST_ROWS = 1 << 17
 
 
-class Slots(NamedTuple):
+class PlaceholderTokens(NamedTuple):
     """Consecutive tokens of a prompt, whose embeddings are an image's next rows."""
 
     length: int
@@ -41,15 +41,17 @@ class Slots(NamedTuple):
         return self.attended or self.length
 
 
-class Cut(NamedTuple):
+class ProcessedImage(NamedTuple):
     """An image made ready. The rows of its views, in order, fill its slots."""
 
     views: Sequence[NDArray[Any]]
-    parts: Sequence[str | int | Slots]  # what the prompt holds for it: text, which may spell control tokens, and ids
+    parts: Sequence[
+        str | int | PlaceholderTokens
+    ]  # what the prompt holds for it: text, which may spell control tokens, and ids
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class EncoderGraph:
     graph: Graph
     layout: Layout
     most_rows: int
@@ -57,14 +59,14 @@ class Stage:
 
 
 class Compute(Protocol):
-    def __call__(self, stage: Stage, *inputs: ArrayLike, windows: ArrayLike | None = None) -> Floats:
+    def __call__(self, stage: EncoderGraph, *inputs: ArrayLike, windows: ArrayLike | None = None) -> Floats:
         """Run a stage. The first input has a row for each token, and the others may be broadcast.
 
         `windows` are the lengths of the groups of consecutive rows within which attention with `spans` stays.
         """
 
 
-class Vision(ABC):
+class VisionEncoder(ABC):
     """An image encoder, traced but not compiled. A family's `__init__` reads its settings and declares its stages."""
 
     placeholder: str  # what the family's chat templates write for an image
@@ -78,23 +80,23 @@ class Vision(ABC):
         self.deviation = c.metadata.numbers(c.key("image_std"), low=1e-6, high=1e3)
         require(len(self.mean) == len(self.deviation) == 3, "an image does not have three colours")
         self.width = text.width  # of its rows; wider ones also hold what later layers add
-        self.stages: list[Stage] = []
+        self.stages: list[EncoderGraph] = []
 
     def patches_along(self, size: int, group: int) -> int:
         """Of a side of so many pixels, whose patches are to be merged in groups this wide."""
         require(size % (self.patch * group) == 0, "an image's patches do not form whole groups")
         return size // self.patch
 
-    def stage(self, function: Callable[..., Value], most_rows: int, *widths: int) -> Stage:
+    def stage(self, function: Callable[..., Value], most_rows: int, *widths: int) -> EncoderGraph:
         """Trace a function of a batch, whose rows all see each other, and of inputs that are this wide."""
         require(most_rows <= _MOST_ROWS, f"an image has {most_rows} patches")
-        batch = Batch(Layout(supplied_width=sum(widths)), Outcome(), False, "step")
-        inputs = [supplied(batch, first, width) for first, width in zip(accumulate(widths, initial=0), widths)]
-        self.stages.append(Stage(build(function(batch, *inputs)), batch.layout, most_rows, widths))
+        batch = Batch(Layout(input_embedding_width=sum(widths)), Outcome(), False, "step")
+        inputs = [input_embeddings(batch, first, width) for first, width in zip(accumulate(widths, initial=0), widths)]
+        self.stages.append(EncoderGraph(build(function(batch, *inputs)), batch.layout, most_rows, widths))
         return self.stages[-1]
 
     @abstractmethod
-    def cut(self, image: Pixels) -> Cut:
+    def preprocess(self, image: Pixels) -> ProcessedImage:
         """Runs in the caller's thread. Its views are kept for later requests, so they should be bytes, not floats."""
 
     @abstractmethod

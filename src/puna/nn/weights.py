@@ -15,7 +15,7 @@ from puna.nn.config import Config
 
 
 @dataclass
-class Source:
+class TensorBinder:
     tensors: Mapping[str, Tensor]
     claimed: set[str] = field(default_factory=set)
     applied: dict[str, tuple[Value, Value]] = field(default_factory=dict)  # each prefix's first argument and result
@@ -59,7 +59,7 @@ def _decoded(tensor: Tensor) -> NDArray[np.float32]:
 class Weights:
     """The tensors under a prefix. `w.attn_q` is those under `attn_q.`, and is true if there is an `attn_q.weight`."""
 
-    def __init__(self, source: Source, config: Config, prefix: str = "") -> None:
+    def __init__(self, source: TensorBinder, config: Config, prefix: str = "") -> None:
         self._source, self.config, self._prefix = source, config, prefix
 
     def __getattr__(self, name: str) -> "Weights":

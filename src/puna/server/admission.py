@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
 from puna.server.errors import BusyError, SlowError
-from puna.server.memory import Budget, Lease
+from puna.server.memory import Lease, MemoryBudget
 
 SILENCE = 30  # the seconds for which an upload may send nothing, or fall behind the least rate
 LEAST_RATE = 8 << 10  # bytes a second
@@ -49,7 +49,7 @@ def _drop_slowest(clients: Iterable["Client"], least_lag: float) -> bool:
 class Client:
     """One request's hold on the queue and on memory."""
 
-    def __init__(self, queue: Queue, budget: Budget) -> None:
+    def __init__(self, queue: Queue, budget: MemoryBudget) -> None:
         self._queue = queue
         self.lease = Lease(budget, queue.free_memory)
         self.uploading = True

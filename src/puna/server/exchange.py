@@ -21,7 +21,7 @@ from puna.server import bodies, fields
 from puna.server.admission import Client, Queue
 from puna.server.catalog import Catalog
 from puna.server.engines.messages import CacheCall, Call, Event, Generate
-from puna.server.engines.pool import Pool, Resident, Wishes
+from puna.server.engines.pool import ModelPool, Resident, Wishes
 from puna.server.errors import BusyError, expected
 from puna.server.guards import Guards, Right
 from puna.server.metrics import Metrics
@@ -47,7 +47,7 @@ _THREADS = [ThreadPoolExecutor(1, "puna work") for _ in range(2)]
 @dataclass
 class Server:
     catalog: Catalog
-    pool: Pool
+    pool: ModelPool
     guards: Guards
     max_requests: int
     metrics: Metrics = field(default_factory=Metrics)

@@ -17,7 +17,7 @@ from puna.errors import RequestError, ResourceError
 from puna.server.app import application
 from puna.server.catalog import Catalog
 from puna.server.engines.messages import Json
-from puna.server.engines.pool import Pool
+from puna.server.engines.pool import ModelPool
 from puna.server.errors import log
 from puna.server.exchange import Server
 from puna.server.guards import Guards
@@ -70,12 +70,12 @@ def serve(
         asyncio.run(_run(running, listener, server.pool))
 
 
-async def _run(running: uvicorn.Server, listener: socket.socket, pool: Pool) -> None:
+async def _run(running: uvicorn.Server, listener: socket.socket, pool: ModelPool) -> None:
     pool.stand_by()
     await running.serve([listener])
 
 
-def _pool(names: Sequence[str], alias: str | None, settings: Json, keep_alive: float) -> Pool:
+def _pool(names: Sequence[str], alias: str | None, settings: Json, keep_alive: float) -> ModelPool:
     shared = dict(settings)
     own: Json = {name: shared.pop(name) for name in _FOR_THE_FIRST if name in shared}
     if own and not names:
@@ -86,7 +86,7 @@ def _pool(names: Sequence[str], alias: str | None, settings: Json, keep_alive: f
         from puna.api.adapters import located
 
         own["adapters"] = list(map(asdict, located(own["adapters"], names[0])))
-    return Pool(shared, {alias or first: own for first in names[:1]}, keep_alive)
+    return ModelPool(shared, {alias or first: own for first in names[:1]}, keep_alive)
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, int]]:

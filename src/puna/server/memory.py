@@ -24,7 +24,7 @@ _RETRY_SECONDS = 0.25
 
 @dataclass(eq=False)
 class Tenant:
-    """A model's account, in bytes. `resize` starts to change its cache's limit, and `Budget.resized` ends that."""
+    """A model's account, in bytes. `resize` starts to change its cache's limit, and `MemoryBudget.resized` ends that."""
 
     fixed: int
     resize: Callable[[int], None]
@@ -78,7 +78,7 @@ def cache_limits(room: int, tenants: list[Tenant]) -> dict[Tenant, int]:
     return limits
 
 
-class Budget:
+class MemoryBudget:
     """`on_shortage` is called, again and again, while a request waits for memory."""
 
     def __init__(self, total: int, on_shortage: Callable[[], None] = lambda: None) -> None:
@@ -194,7 +194,7 @@ class Budget:
 class Lease:
     """The memory of one request, in named parts. `while_waiting` may free some."""
 
-    def __init__(self, budget: Budget, while_waiting: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, budget: MemoryBudget, while_waiting: Callable[[], None] = lambda: None) -> None:
         self._budget = budget
         self._while_waiting = while_waiting
         self._parts: dict[str, int] = {}

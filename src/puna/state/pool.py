@@ -5,13 +5,13 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.graph.keepers import InMemory, Keeper
+from puna.graph.storage import HostStorage, PageStorage
 from puna.system import Sparse
 
 _KEPT_FREE = 32  # one part in this many of a pool stays in memory when free, since touching new memory is slow
 
 
-class Pool:
+class PagePool:
     """It has addresses for a whole budget, but takes memory only for the pieces in use."""
 
     def __init__(self, piece_bytes: int, budget: int, most: int | None = None) -> None:
@@ -19,7 +19,7 @@ class Pool:
         self.piece_bytes, self.count = piece_bytes, min(fitting, most or fitting)
         self._reserved = Sparse(self.count * piece_bytes)
         self.memory = self._reserved.bytes.reshape(self.count, piece_bytes)
-        self.keepers: list[Keeper] = []  # if back ends add any, the bytes are with those instead
+        self.storages: list[PageStorage] = []  # if back ends add any, the bytes are with those instead
         self.holders: Counter[int] = Counter()
         self._warm: list[int] = []
         self._cold: list[int] = []
@@ -43,22 +43,22 @@ class Pool:
         return piece
 
     def copy(self, to: int, source: int) -> None:
-        for keeper in self._keepers():
-            keeper.copy(to, source)
+        for storage in self._storages():
+            storage.copy(to, source)
 
     def read(self, piece: int) -> NDArray[np.uint8]:
         """A copy."""
         data = np.zeros(self.piece_bytes, np.uint8)
-        for keeper in self._keepers():
-            data[keeper.span] = keeper.read(piece)
+        for storage in self._storages():
+            data[storage.span] = storage.read(piece)
         return data
 
     def write(self, piece: int, data: NDArray[np.uint8]) -> None:
-        for keeper in self._keepers():
-            keeper.write(piece, data[keeper.span])
+        for storage in self._storages():
+            storage.write(piece, data[storage.span])
 
-    def _keepers(self) -> list[Keeper]:
-        return self.keepers or [InMemory(self.memory, slice(None))]
+    def _storages(self) -> list[PageStorage]:
+        return self.storages or [HostStorage(self.memory, slice(None))]
 
     def drop(self, piece: int) -> None:
         self.holders[piece] -= 1

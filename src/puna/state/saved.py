@@ -21,8 +21,8 @@ from puna.errors import ModelFileError, RequestError, ResourceError
 from puna.files import replacing
 from puna.graph.layout import PAGE
 from puna.graph.step import NONE
-from puna.state.pool import Pool
-from puna.state.store import Sequence, Store, scope_of
+from puna.state.kv_cache import KVCacheManager, Sequence, scope_of
+from puna.state.pool import PagePool
 from puna.system import available_memory
 
 FORMAT, VERSION = "puna state", "1"
@@ -46,7 +46,7 @@ def _checksum(arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def _pieces(store: Store, sequence: Sequence) -> dict[str, tuple[Pool, int]]:
+def _pieces(store: KVCacheManager, sequence: Sequence) -> dict[str, tuple[PagePool, int]]:
     """Where each part of the state is. Pages are numbered back from the last."""
     pieces = {"slot": [(store.slots, slot) for slot in sequence.slots.values()]}
     for c, (pool, table) in enumerate(zip(store.pools, sequence.pages)):
@@ -54,7 +54,9 @@ def _pieces(store: Store, sequence: Sequence) -> dict[str, tuple[Pool, int]]:
     return {f"{name}, {len(some) - i}": piece for name, some in pieces.items() for i, piece in enumerate(some)}
 
 
-def copied(store: Store, sequence: Sequence, source: list[int], tokens: list[int]) -> Generator[None, None, Arrays]:
+def copied(
+    store: KVCacheManager, sequence: Sequence, source: list[int], tokens: list[int]
+) -> Generator[None, None, Arrays]:
     """All that a file holds."""
     pieces = _pieces(store, sequence)
     if (size := sum(pool.piece_bytes for pool, _ in pieces.values())) > available_memory():
@@ -112,7 +114,7 @@ def read(path: Path, origin: Origin) -> Arrays:
 
 
 def restore(
-    path: str, arrays: Arrays, store: Store, context: int, adapters: bytes, salt: bytes
+    path: str, arrays: Arrays, store: KVCacheManager, context: int, adapters: bytes, salt: bytes
 ) -> Generator[None, None, int]:
     """Put what was read from a file in the prefix tree, and return the length of its source, or else its own."""
     damaged = ModelFileError(f"the saved state {path} does not have the arrays that this model needs")
@@ -144,7 +146,7 @@ def restore(
     return len(source or tokens)
 
 
-def _make_room(store: Store, sequence: Sequence, source_length: int, length: int) -> bool:
+def _make_room(store: KVCacheManager, sequence: Sequence, source_length: int, length: int) -> bool:
     """A page at a time, so that windows are dropped on the way."""
     if not store.reserve_source(sequence, source_length):
         return False

@@ -14,8 +14,8 @@ from puna.store import blobs, conversions, names
 from puna.store.catalog import delete, find, models
 from puna.store.creating import copy, create, create_from_modelfile, recipe_of_modelfile
 from puna.store.locating import as_stored, locate, locate_adapter, resolve
-from puna.store.model import Description, Details, Recipe, Source, StoredModel, Summary
-from puna.store.progress import CancelledError, Event
+from puna.store.model import Description, Details, ModelSource, Recipe, StoredModel, Summary
+from puna.store.progress import CancelledError, ProgressEvent
 from puna.store.remote import pull, push
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # or its library reports what else is installed
@@ -24,9 +24,9 @@ __all__ = [
     "CancelledError",
     "Description",
     "Details",
-    "Event",
+    "ModelSource",
+    "ProgressEvent",
     "Recipe",
-    "Source",
     "StoredModel",
     "Summary",
     "add_blob",

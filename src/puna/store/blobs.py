@@ -15,7 +15,7 @@ from puna.errors import ModelFileError, RequestError, ResourceError
 from puna.files import home, replacing, sync, workspace
 from puna.store.manifest import MAX_TEXT, WEIGHTS, Layer
 from puna.store.permissions import PRIVATE_FILE, PRIVATE_FOLDER, keep_private
-from puna.store.progress import Event, Report
+from puna.store.progress import ProgressEvent, Report
 
 # Raise this when the layout changes, or when files converted earlier must be made again.
 _VERSION = 1
@@ -75,7 +75,7 @@ def small(digest: str, folders: Iterable[Path]) -> bytes | None:
 def measure(file: Path, report: Report) -> str:
     """A file's digest."""
     hasher = hashlib.sha256()
-    for chunk in reported(read(file), Event(f"hashing {file.name}", total=file.stat().st_size), report):
+    for chunk in reported(read(file), ProgressEvent(f"hashing {file.name}", total=file.stat().st_size), report):
         hasher.update(chunk)
     return f"sha256:{hasher.hexdigest()}"
 
@@ -86,14 +86,14 @@ def read(file: Path, offset: int = 0) -> Iterator[bytes]:
         yield from iter(lambda: stream.read(CHUNK), b"")
 
 
-def reported(chunks: Iterable[bytes], start: Event, report: Report) -> Iterator[bytes]:
+def reported(chunks: Iterable[bytes], start: ProgressEvent, report: Report) -> Iterator[bytes]:
     """The chunks, with an event now and then that counts those that have been used."""
     done, due = start.completed, 0.0
     for chunk in chunks:
         yield chunk
         done += len(chunk)
         if time.monotonic() >= due or done == start.total:
-            report(Event(start.status, start.digest, start.total, done))
+            report(ProgressEvent(start.status, start.digest, start.total, done))
             due = time.monotonic() + SECONDS_BETWEEN_EVENTS
 
 
@@ -114,7 +114,7 @@ def from_bytes(media_type: str, data: bytes) -> Part:
 
 def copied(layer: Layer, file: Path, report: Report) -> Part:
     """For a user's own file, which may change later."""
-    start = Event(f"copying {file.name}", layer.digest, layer.size)
+    start = ProgressEvent(f"copying {file.name}", layer.digest, layer.size)
     return Part(layer, lambda: write(layer.digest, reported(read(file), start, report)))
 
 
@@ -186,7 +186,7 @@ def locked(subject: str, report: Report | None = None) -> Iterator[None]:
                 lock.acquire(timeout=0.25, poll_interval=0.01)
             except Timeout:
                 if report:
-                    report(Event(f"waiting for another job on {subject}"))
+                    report(ProgressEvent(f"waiting for another job on {subject}"))
     try:
         yield
     finally:

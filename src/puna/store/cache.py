@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from puna.errors import RequestError
-from puna.store import names, repository_template, shelf, tags
+from puna.store import manifest_store, names, repository_template, tags
 from puna.store.blobs import disk
 from puna.store.model import StoredModel
 from puna.store.names import Name
@@ -87,7 +87,7 @@ def model_of(name: str, shards: list[Path], projectors: list[Path]) -> StoredMod
         digest=hashlib.sha256(ascii(state).encode()).hexdigest(),
         size=sum(stat.st_size for stat in stats.values()),
         modified=datetime.fromtimestamp(max(stat.st_mtime for stat in stats.values()), UTC),
-        details=shelf.details(describe(shards[0], bool(projectors))),
+        details=manifest_store.details(describe(shards[0], bool(projectors))),
         origin="huggingface",
         path=shards[0],
         projectors=projectors,

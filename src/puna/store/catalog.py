@@ -4,16 +4,16 @@ import logging
 from difflib import get_close_matches
 
 from puna.errors import ModelNotFoundError, PunaError, RequestError
-from puna.store import cache, names, shelf
+from puna.store import cache, manifest_store, names
 from puna.store.model import StoredModel
 from puna.store.names import Name
 
 log = logging.getLogger(__name__)
 
 
-def entry(text: str) -> shelf.Entry | None:
+def entry(text: str) -> manifest_store.Entry | None:
     meanings = names.meanings(text)
-    entries = shelf.everything(meanings[0].model)
+    entries = manifest_store.everything(meanings[0].model)
     found = [entries[name.key] for name in meanings if name.key in entries]
     return min(found, key=lambda entry: entry.origin != "puna", default=None)
 
@@ -37,14 +37,14 @@ def find(name: str) -> StoredModel:
 
 def nearest(text: str) -> str:
     """For the end of a message, a stored name that this one may be a misspelling of."""
-    stored = {entry.name.model.lower(): entry.name for entry in shelf.everything().values()}
+    stored = {entry.name.model.lower(): entry.name for entry in manifest_store.everything().values()}
     close = get_close_matches(names.parse(text).model.lower(), stored, n=1, cutoff=0.75)
     return f" (the nearest stored model is {stored[close[0]]})" if close else ""
 
 
 def models() -> list[StoredModel]:
     """Every stored model, newest first. One that cannot be used is logged and left out."""
-    entries, found = shelf.everything(), []
+    entries, found = manifest_store.everything(), []
     listed: dict[str, Name] = {name.key: name for name in cache.listed()} | {k: e.name for k, e in entries.items()}
     for key, name in listed.items():
         try:
@@ -58,7 +58,7 @@ def delete(name: str) -> None:
     """Remove a model and the files that no other uses. One in another program's folder is a RequestError."""
     found = entry(name)
     if found and found.origin == "puna":
-        return shelf.remove(found)
+        return manifest_store.remove(found)
     if found:
         raise RequestError(f"{found.name} is Ollama's, in {found.folder}; remove it with `ollama rm`")
     raise RequestError(f"{find(name).name} is in the Hugging Face cache; remove it with `hf cache rm`")

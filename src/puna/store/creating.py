@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from puna.errors import ModelNotFoundError, RequestError
-from puna.store import blobs, catalog, locating, names, shelf
+from puna.store import blobs, catalog, locating, manifest_store, names
 from puna.store.blobs import Part
 from puna.store.model import Directives, Recipe, StoredModel
 from puna.store.progress import SUCCESS, Report, reporter
@@ -42,7 +42,7 @@ def create(
             folder = making.laid_out(recipe.adapters, scratch / "adapter")
             parts = making.with_adapter(parts, folder, scratch, report, search=False)
         model = making.assemble(target, parts, directives, report)
-    shelf.release(
+    manifest_store.release(
         map(names.checked_digest, [*recipe.files.values(), *recipe.draft_files.values(), *recipe.adapters.values()])
     )
     report(SUCCESS)
@@ -148,5 +148,5 @@ def copy(source: str, destination: str) -> StoredModel:
     """Give a stored model a second name."""
     target = names.parse(destination)
     if entry := catalog.entry(source):
-        return shelf.publish(target, entry.text(), entry.parts())
+        return manifest_store.publish(target, entry.text(), entry.parts())
     return create(destination, Recipe(base=source))

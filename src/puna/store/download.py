@@ -15,7 +15,7 @@ from puna.store import blobs, transfer, weights
 from puna.store.blobs import Part
 from puna.store.manifest import MODEL, Layer
 from puna.store.partial import Partial, Range
-from puna.store.progress import CancelledError, Event, Report
+from puna.store.progress import CancelledError, ProgressEvent, Report
 from puna.store.transfer import NetworkError
 
 CONNECTIONS = 8
@@ -52,8 +52,8 @@ def blob(layer: Layer, connect: Callable[[], RemoteFile], nearby: Iterable[Path]
     return Part(layer, supply)
 
 
-def pulling(layer: Layer, completed: int) -> Event:
-    return Event(f"pulling {layer.digest[7:19]}", layer.digest, layer.size, completed)
+def pulling(layer: Layer, completed: int) -> ProgressEvent:
+    return ProgressEvent(f"pulling {layer.digest[7:19]}", layer.digest, layer.size, completed)
 
 
 class _Download:
@@ -163,14 +163,17 @@ class _Download:
                     return
         raise NetworkError(f"only a part of {self._layer.digest} was sent; try again")
 
-    def _check_stopped(self, _: Event | None = None) -> None:
+    def _check_stopped(self, _: ProgressEvent | None = None) -> None:
         if self._stopped.is_set():
             raise CancelledError("the download has stopped")
 
     def _publish(self) -> None:
         digest = self._layer.digest
         self._report(pulling(self._layer, self._layer.size))
-        if blobs.measure(self._partial.path, lambda _: self._report(Event("verifying sha256 digest"))) != digest:
+        if (
+            blobs.measure(self._partial.path, lambda _: self._report(ProgressEvent("verifying sha256 digest")))
+            != digest
+        ):
             self._partial.discard()
             raise ModelFileError(f"the download of {digest} was damaged, and has been discarded; pull it again")
         self._partial.path.replace(blobs.path(digest))

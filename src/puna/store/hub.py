@@ -14,13 +14,25 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from puna.errors import ModelFileError, ModelNotFoundError
-from puna.models.settings import Settings
-from puna.store import blobs, cache, download, making, manifest, names, repository_template, shelf, tags, transfer, xet
+from puna.models.settings import JsonConfig
+from puna.store import (
+    blobs,
+    cache,
+    download,
+    making,
+    manifest,
+    manifest_store,
+    names,
+    repository_template,
+    tags,
+    transfer,
+    xet,
+)
 from puna.store.blobs import Part
 from puna.store.manifest import Layer
 from puna.store.model import Directives, StoredModel
 from puna.store.names import Name
-from puna.store.progress import Event, Report
+from puna.store.progress import ProgressEvent, Report
 from puna.tools.converting import folder
 from puna.tools.quantizing.mixes import find_mix
 
@@ -34,7 +46,7 @@ class NoRepositoryError(ModelNotFoundError):
 
 
 def pull(name: Name, report: Report) -> StoredModel:
-    report(Event("pulling manifest"))
+    report(ProgressEvent("pulling manifest"))
     repository = _Repository(name, report)
     with blobs.locked(name.key, report):
         return repository.pull()
@@ -78,7 +90,7 @@ class _Repository:
         return making.assemble(self._name, parts, directives, self._report)
 
     def _template(self, shards: list[Part]) -> str:
-        weights = shelf.gathered([shard.layer for shard in shards], blobs.root())
+        weights = manifest_store.gathered([shard.layer for shard in shards], blobs.root())
         if not (files := repository_template.needed_files(weights, self._files)):
             return ""
         with blobs.scratch() as scratch:
@@ -123,17 +135,17 @@ class _Repository:
         descriptions = folder.descriptions(self._files)
         sources = descriptions + sorted(file for file in self._files if file.endswith(".safetensors"))
         state = blobs.digest_of(ascii([(file, self._files[file].blob_id) for file in sources]).encode())
-        if (entry := shelf.own().get(self._name.key)) and entry.is_converted_from(state):
+        if (entry := manifest_store.own().get(self._name.key)) and entry.is_converted_from(state):
             return entry.model()
         with blobs.scratch() as scratch:
             checkpoint = scratch / "checkpoint"
             self._gather(["config.json"], checkpoint)
-            folder.find_converter(Settings.read(checkpoint / "config.json"))
+            folder.find_converter(JsonConfig.read(checkpoint / "config.json"))
             self._gather(sorted({*folder.tokenizer_files(self._files), *descriptions} - {"config.json"}), checkpoint)
             self._gather(self._weights(checkpoint), checkpoint)
             parts = making.converted(checkpoint, scratch, self._tag, self._name.model, self._report)
             model = making.assemble(self._name, parts, Directives(), self._report, converted_from=state)
-        shelf.release(self._digests)
+        manifest_store.release(self._digests)
         return model
 
     def _gather(self, files: list[str], checkpoint: Path) -> None:
@@ -152,7 +164,7 @@ class _Repository:
         layer = Layer(media_type, names.checked_digest(f"sha256:{sha256}"), lfs.size)
         self._digests.add(layer.digest)
         nearby = [self._cached / "blobs" / sha256] if self._cached else []
-        nearby += [blobs.path(layer.digest, other) for other in shelf.ollama_folders()]
+        nearby += [blobs.path(layer.digest, other) for other in manifest_store.ollama_folders()]
         return download.blob(layer, partial(self._remote, file, lfs.size), nearby, self._report)
 
     def _hidden_hash(self, file: str) -> str:
@@ -173,7 +185,7 @@ class _Repository:
 
     def _small(self, file: str) -> bytes:
         """A file that Git itself keeps, and knows by another hash."""
-        self._report(Event(f"pulling {file}"))
+        self._report(ProgressEvent(f"pulling {file}"))
         data = transfer.fetch(partial(self._open, file, {}), _MAX_SMALL_FILE, self._report)
         if hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest() != self._files[file].blob_id:
             raise ModelFileError(f"the download of {file} from {self._name.repository} was damaged; pull it again")

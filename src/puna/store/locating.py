@@ -8,13 +8,13 @@ from pathlib import Path
 
 from puna.errors import ModelNotFoundError, RequestError
 from puna.store import cache, catalog, conversions, names, projectors, remote
-from puna.store.model import Source, StoredModel
-from puna.store.progress import Event, Report
+from puna.store.model import ModelSource, StoredModel
+from puna.store.progress import ProgressEvent, Report
 
 Progress = Callable[[int, int], None]
 
 
-def resolve(name: str | os.PathLike[str], progress: Progress | None = None) -> Source:
+def resolve(name: str | os.PathLike[str], progress: Progress | None = None) -> ModelSource:
     """A GGUF file, a Hugging Face folder, or a model's name; the last two may end in `:tag`.
 
     While something is downloaded or converted, `progress` is called with the bytes done and their total.
@@ -31,7 +31,7 @@ def resolve(name: str | os.PathLike[str], progress: Progress | None = None) -> S
     if not is_name(name) and not _is_stored(name):
         raise ModelNotFoundError(f"there is no file or folder {name!r}; check the path, or give a model's name")
 
-    def report(event: Event) -> None:
+    def report(event: ProgressEvent) -> None:
         if progress and event.total and not event.status.startswith("hashing"):
             progress(event.completed, event.total)
 
@@ -43,14 +43,14 @@ def locate(name: str | os.PathLike[str], progress: Progress | None = None) -> Pa
     return resolve(name, progress).path
 
 
-def locate_adapter(path: Path, model: str | os.PathLike[str] | Source, progress: Progress | None = None) -> Path:
+def locate_adapter(path: Path, model: str | os.PathLike[str] | ModelSource, progress: Progress | None = None) -> Path:
     """The GGUF file of an adapter. A PEFT folder is converted once for each model."""
     if not path.is_dir():
         return path
 
     from puna.tools.converting.adapter import convert_adapter, sources
 
-    if isinstance(model, Source):
+    if isinstance(model, ModelSource):
         base = model.path
     else:
         base = Path(model) if os.path.isfile(Path(model, "config.json")) else locate(model, progress)
@@ -93,8 +93,8 @@ def obtain(text: str, report: Report) -> StoredModel:
         raise type(error)(f"{error}{catalog.nearest(text)}") from error
 
 
-def _with_projector(path: Path) -> Source:
-    return Source(path=path, projectors=projectors.beside(path))
+def _with_projector(path: Path) -> ModelSource:
+    return ModelSource(path=path, projectors=projectors.beside(path))
 
 
 def _is_stored(text: str) -> bool:

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from puna import gguf
 from puna.errors import ModelFileError, ModelNotFoundError, PunaError, RequestError
-from puna.store import blobs, manifest, names, shelf, stating, weights
+from puna.store import blobs, manifest, manifest_store, names, stating, weights
 from puna.store.blobs import Part
 from puna.store.manifest import Layer, Manifest
 from puna.store.model import Directives, StoredModel
 from puna.store.names import Name
 from puna.store.permissions import make_private
-from puna.store.progress import Event, Report
+from puna.store.progress import ProgressEvent, Report
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,9 @@ def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, repo
     from puna.tools.converting.model import convert
 
     out = Path(mkdtemp(dir=scratch)) / "model.gguf"
-    made = convert(checkpoint, out, type, lambda done, of: report(Event("converting model", "", of, done)), name=name)
+    made = convert(
+        checkpoint, out, type, lambda done, of: report(ProgressEvent("converting model", "", of, done)), name=name
+    )
     return [_written(media_type, path, report) for media_type, path in zip((manifest.MODEL, manifest.PROJECTOR), made)]
 
 
@@ -143,7 +145,9 @@ def _quantized(file: gguf.ModelFile, scratch: Path, type: str, report: Report) -
     mix, out = mixes.find_mix(type), Path(mkdtemp(dir=scratch)) / "model.gguf"
     if mix.file_type == file.metadata.integer("general.file_type", None):
         return []
-    job.quantize(file, out, job.Request(mix=mix), lambda done, of: report(Event("quantizing model", "", of, done)))
+    job.quantize(
+        file, out, job.Request(mix=mix), lambda done, of: report(ProgressEvent("quantizing model", "", of, done))
+    )
     return [_written(manifest.MODEL, out, report)]
 
 
@@ -169,17 +173,17 @@ def with_adapter(parts: list[Part], path: Path, scratch: Path, report: Report, s
     """
     from puna.gguf.adapters import Lora, read_adapter
     from puna.models.trace import trace
-    from puna.nn.weights import Source
+    from puna.nn.weights import TensorBinder
     from puna.tools.converting.adapter import convert_adapter
 
     model = gguf.read(_only_model(parts))
     if _is_checkpoint(path):
-        report(Event("converting adapter"))
+        report(ProgressEvent("converting adapter"))
         (path,) = convert_adapter(path, Path(mkdtemp(dir=scratch)) / "adapter.gguf", base=model.path, search=search)
     adapters = [read_adapter(file.path) for file in _gguf_files(path)]
     if not all(isinstance(adapter, Lora) for adapter in adapters):
         raise RequestError("an ADAPTER cannot be a control vector; give that to the model as it is loaded")
-    trace(model.metadata, Source(model.tensors), adapters=adapters)
+    trace(model.metadata, TensorBinder(model.tensors), adapters=adapters)
     return parts + from_path(path, scratch, "", "", report)
 
 
@@ -203,8 +207,8 @@ def assemble(
     described = blobs.from_bytes(manifest.CONFIG, msgspec.json.encode(config))
     listed = Manifest(config=described.layer, layers=[part.layer for part in parts + texts])
     listed.require_runnable(name)
-    report(Event("writing manifest"))
-    return shelf.publish(name, msgspec.json.encode(listed), [*parts, *texts, described])
+    report(ProgressEvent("writing manifest"))
+    return manifest_store.publish(name, msgspec.json.encode(listed), [*parts, *texts, described])
 
 
 def _only_model(parts: list[Part]) -> Path:
@@ -214,7 +218,7 @@ def _only_model(parts: list[Part]) -> Path:
         raise RequestError("the files hold a projector or an adapter, but no model; add the model's own file")
     for shard in shards:
         shard.stored()
-    path = shelf.gathered([shard.layer for shard in shards], blobs.root())
+    path = manifest_store.gathered([shard.layer for shard in shards], blobs.root())
     if len(shards) > 1 and len(gguf.read(path).paths) != len(shards):
         raise ModelFileError("the files hold more than one model; name just one, with its projector if it has one")
     return path

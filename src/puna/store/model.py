@@ -35,7 +35,7 @@ class Directives:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source(Directives):
+class ModelSource(Directives):
     """All that loading needs: files, and how to use them."""
 
     path: Path  # the GGUF file, or its first shard
@@ -45,7 +45,7 @@ class Source(Directives):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredModel(Source):
+class StoredModel(ModelSource):
     name: str  # in its shortest full form, such as llama3.2:1b or hf.co/owner/repo:Q4_K_M
     digest: str  # 64 hexadecimal digits, which change when anything about the model does
     size: int

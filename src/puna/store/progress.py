@@ -8,7 +8,7 @@ from puna.errors import PunaError
 
 
 @dataclass(frozen=True)
-class Event:
+class ProgressEvent:
     """A step of a long job, as Ollama streams it. The last has the status "success"."""
 
     status: str
@@ -17,8 +17,8 @@ class Event:
     completed: int = 0
 
 
-Report = Callable[[Event], None]
-SUCCESS = Event("success")
+Report = Callable[[ProgressEvent], None]
+SUCCESS = ProgressEvent("success")
 
 
 class CancelledError(PunaError):
@@ -28,7 +28,7 @@ class CancelledError(PunaError):
 def reporter(progress: Report | None, cancel: threading.Event | None) -> Report:
     """One callback that passes events on, and stops the job at the first after it is cancelled."""
 
-    def report(event: Event) -> None:
+    def report(event: ProgressEvent) -> None:
         if cancel is not None and cancel.is_set() and event is not SUCCESS:
             raise CancelledError("the job was cancelled")
         if progress is not None:

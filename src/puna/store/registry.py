@@ -18,12 +18,12 @@ from urllib.parse import urlencode, urljoin, urlsplit
 import msgspec
 
 from puna.errors import ModelFileError, ModelNotFoundError, RequestError
-from puna.store import blobs, download, manifest, names, shelf, transfer, weights
+from puna.store import blobs, download, manifest, manifest_store, names, transfer, weights
 from puna.store.blobs import Part
 from puna.store.manifest import Config, Layer, Manifest, decode
 from puna.store.model import StoredModel
 from puna.store.names import Name
-from puna.store.progress import Event, Report
+from puna.store.progress import ProgressEvent, Report
 from puna.store.transfer import Response
 
 _PART = 100 << 20  # the storage behind a registry limits the size of one request
@@ -48,7 +48,7 @@ class Registry:
 
     def pull(self) -> StoredModel:
         """Of a manifest list, only the variant that puna runs is stored."""
-        self._report(Event("pulling manifest"))
+        self._report(ProgressEvent("pulling manifest"))
         accepted = {"Accept": f"{manifest.LIST}, {manifest.MEDIA_TYPE}"}
         text = manifest.gguf_variant(self._get(self._manifest_url, accepted), self.name, self._small)
         listed = decode(text, Manifest, f"the manifest of {self.name}")
@@ -60,17 +60,19 @@ class Registry:
         for part in sorted(parts, key=lambda part: part.layer.media_type != manifest.MODEL):  # It may be refused.
             part.stored()
             self._report(download.pulling(part.layer, part.layer.size))
-        self._report(Event("writing manifest"))
-        return shelf.publish(self.name, text, parts)
+        self._report(ProgressEvent("writing manifest"))
+        return manifest_store.publish(self.name, text, parts)
 
     def _part(self, layer: Layer) -> Part:
-        nearby = [blobs.path(layer.digest, folder) for folder in shelf.ollama_folders()]
+        nearby = [blobs.path(layer.digest, folder) for folder in manifest_store.ollama_folders()]
         remote = partial(transfer.HttpFile, partial(self._open, "GET", self._blob_url(layer.digest)), layer.size)
         return download.blob(layer, remote, nearby, self._report)
 
     def _small(self, digest: str) -> bytes:
         """A blob that is needed before any is stored."""
-        data = blobs.small(digest, [blobs.root(), *shelf.ollama_folders()]) or self._get(self._blob_url(digest), {})
+        data = blobs.small(digest, [blobs.root(), *manifest_store.ollama_folders()]) or self._get(
+            self._blob_url(digest), {}
+        )
         if blobs.digest_of(data) != digest:
             raise ModelFileError(f"the download of {digest} was damaged; pull it again")
         return data
@@ -78,19 +80,19 @@ class Registry:
     def _get(self, url: str, headers: dict[str, str]) -> bytes:
         return transfer.fetch(partial(self._open, "GET", url, headers), manifest.MAX_TEXT, self._report)
 
-    def push(self, entry: shelf.Entry) -> None:
-        self._report(Event("retrieving manifest"))
+    def push(self, entry: manifest_store.Entry) -> None:
+        self._report(ProgressEvent("retrieving manifest"))
         entry.model()
         entry.parts()  # All of it must be there, even a draft.
         listed = entry.manifest()
         if len(listed.of(manifest.MODEL)) > 1:
             raise RequestError(f"{self.name} is in shards, which Ollama cannot run; merge them and create it again")
         for layer in listed.blobs:
-            start = Event(f"pushing {layer.digest[7:19]}", layer.digest, layer.size)
+            start = ProgressEvent(f"pushing {layer.digest[7:19]}", layer.digest, layer.size)
             if self._send("HEAD", self._blob_url(layer.digest), {}, also=404).status_code == 404:
                 self._upload(layer, blobs.path(layer.digest, entry.folder), start)
             self._report(replace(start, completed=layer.size))
-        self._report(Event("pushing manifest"))
+        self._report(ProgressEvent("pushing manifest"))
         text = entry.text()
         headers = {"Content-Type": manifest.MEDIA_TYPE, "Content-Length": str(len(text))}
         self._send("PUT", self._manifest_url, headers, lambda: [text])
@@ -102,7 +104,7 @@ class Registry:
     def _blob_url(self, digest: str) -> str:
         return f"{self._url}/blobs/{digest}"
 
-    def _upload(self, layer: Layer, file: Path, start: Event) -> None:
+    def _upload(self, layer: Layer, file: Path, start: ProgressEvent) -> None:
         sums: dict[int, bytes] = {}  # Ollama's registry wants the ETag that its storage gives a file sent in parts
 
         def content(offset: int) -> Iterator[bytes]:

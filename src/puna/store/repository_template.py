@@ -21,11 +21,11 @@ def needed_files(weights: Path, files: Container[str]) -> list[str]:
 def read(folder: Path) -> str:
     """The template as a stored model states it, or nothing. The weights are still of use if it is damaged."""
     from puna.chat.renderers import JINJA_MARK
-    from puna.models.settings import Settings
+    from puna.models.settings import JsonConfig
     from puna.tools.converting.vocabulary import chat_templates
 
     try:
-        found = chat_templates(Settings.read(folder / "tokenizer_config.json", optional=True))
+        found = chat_templates(JsonConfig.read(folder / "tokenizer_config.json", optional=True))
     except ModelFileError as error:
         log.warning("the repository's chat template is left out: %s", error)
         return ""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from puna.errors import PunaError
 from puna.models.sentence_settings import FILES
-from puna.store import blobs, cache, manifest, names, shelf
+from puna.store import blobs, cache, manifest, manifest_store, names
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +33,14 @@ def _repository(weights: Path, name: str) -> str | None:
     """The one that these weights were pulled from, or that a model which they were quantized from was."""
     if weights.parent != blobs.root() / "blobs":
         return None
-    pulled = [entry for entry in shelf.own().values() if entry.name.host == names.HUB]
+    pulled = [entry for entry in manifest_store.own().values() if entry.name.host == names.HUB]
     namesakes = [entry for entry in pulled if entry.name.model.lower() == name.lower()]
     same = [entry for entry in namesakes if _has_weights(entry, weights)]
     repositories = {entry.name.repository for entry in same or namesakes}
     return repositories.pop() if len(repositories) == 1 else None
 
 
-def _has_weights(entry: shelf.Entry, weights: Path) -> bool:
+def _has_weights(entry: manifest_store.Entry, weights: Path) -> bool:
     try:
         return any(blobs.path(layer.digest) == weights for layer in entry.manifest().of(manifest.MODEL))
     except PunaError:

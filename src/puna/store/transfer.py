@@ -13,7 +13,7 @@ from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]  # Of
 
 from puna.errors import ModelFileError, ModelNotFoundError
 from puna.store.blobs import SECONDS_BETWEEN_EVENTS
-from puna.store.progress import Event, Report
+from puna.store.progress import ProgressEvent, Report
 
 T = TypeVar("T")
 Response = Any
@@ -90,7 +90,7 @@ def _pause(seconds: float, report: Report) -> None:
     """Wait in short steps, since a job is cancelled through its reports."""
     until = time.monotonic() + seconds
     while (left := until - time.monotonic()) > 0:
-        report(Event("waiting for the server, which is busy"))
+        report(ProgressEvent("waiting for the server, which is busy"))
         time.sleep(min(left, SECONDS_BETWEEN_EVENTS))
 
 

@@ -39,7 +39,7 @@ _numbers = count()
 
 
 @dataclass(frozen=True)
-class Budget:
+class ReasoningBudget:
     """After `tokens` of reasoning, `ending` is written for the model. It holds `close`."""
 
     tokens: int
@@ -56,7 +56,7 @@ class Guidance:
     """
 
     grammar: str | None = None
-    budget: Budget | None = None
+    budget: ReasoningBudget | None = None
     shown: frozenset[int] = frozenset()
     optional: bool = False
 
@@ -176,7 +176,9 @@ class Guide:
     `forced` are the tokens that must come next, and it is `finished` when the grammar allows nothing more.
     """
 
-    def __init__(self, speller: _Speller, grammar: _Grammar | None, choice: int, budget: Budget | None) -> None:
+    def __init__(
+        self, speller: _Speller, grammar: _Grammar | None, choice: int, budget: ReasoningBudget | None
+    ) -> None:
         self._speller = speller
         self._grammar = grammar
         self._choice = choice
@@ -300,7 +302,7 @@ class Guide:
 class _Meter:
     """Counts the tokens of the reasoning that a reply begins with."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: ReasoningBudget) -> None:
         self._budget, self._left = budget, budget.tokens
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._recent, self._inside, self._over = "", not budget.open, False

@@ -15,7 +15,7 @@ from puna.api.model import Model
 from puna.api.workshop.measuring import finite, opened, spans
 from puna.engine.options import check_length
 from puna.errors import RequestError
-from puna.state.tree import shared_length
+from puna.state.prefix_tree import shared_length
 from puna.tools.arguments import checking_arguments
 from puna.tools.measuring import questions as reading
 from puna.tools.measuring.divergence import Mean, log_softmax

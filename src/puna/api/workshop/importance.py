@@ -17,7 +17,7 @@ from puna.errors import ModelFileError
 from puna.files import check_output
 from puna.gguf.adapters import EMBEDDINGS, HEAD
 from puna.graph.build import tensors_of
-from puna.graph.value import Constant, Rows, Value
+from puna.graph.value import Constant, RowKind, Value
 from puna.text.encoder import well_formed
 from puna.tools import imatrix_file
 from puna.tools.arguments import checking_arguments
@@ -99,7 +99,7 @@ class _Tally:
 
 def _tallies(model: Model, with_head: bool) -> list[_Tally]:
     """An adapter's matrices are not the model's."""
-    tallies = [tally for tally in map(_Tally, model.sketch.products) if tally.name.endswith(".weight")]
+    tallies = [tally for tally in map(_Tally, model.unfused.products) if tally.name.endswith(".weight")]
     return [tally for tally in tallies if with_head or tally.name not in (HEAD, EMBEDDINGS)]
 
 
@@ -107,10 +107,10 @@ def _readings(
     model: Model, tallies: list[_Tally], tokens: list[int]
 ) -> Iterator[tuple[list[_Tally], dict[Value, Floats]]]:
     """An encoder-decoder model reads the chunk with its encoder, and then again with its decoder."""
-    encoder = [tally for tally in tallies if tally.product.rows is Rows.SOURCE]
-    decoder = [tally for tally in tallies if tally.product.rows is not Rows.SOURCE]
+    encoder = [tally for tally in tallies if tally.product.rows is RowKind.SOURCE]
+    decoder = [tally for tally in tallies if tally.product.rows is not RowKind.SOURCE]
     for own in filter(None, (encoder, decoder)):
-        inputs = [x for tally in own for x in tally.product.inputs if x.rows is not Rows.CONSTANT]
+        inputs = [x for tally in own for x in tally.product.inputs if x.rows is not RowKind.CONSTANT]
         wanted = list(dict.fromkeys(inputs))
         for rows in model.read(wanted, tokens, source=tokens if encoder and own is decoder else None):
             yield own, dict(zip(wanted, rows))

@@ -69,7 +69,7 @@ def control_vector(
 
 def _layer_inputs(model: Model) -> list[Value]:
     """As in llama.cpp, the direction that is added after a layer comes from what that layer is given."""
-    stack, *others = model.sketch.stacks
+    stack, *others = model.unfused.stacks
     if others or len(stack.between) < 3:
         raise UnsupportedError("a control vector is made for one stack of two or more layers, which this model is not")
     return stack.between[1:-1]

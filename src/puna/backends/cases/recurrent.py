@@ -5,13 +5,13 @@ from functools import partial
 import numpy as np
 
 from puna.backends.cases.rig import Case, Rig
-from puna.graph.recurrent import Convolve, recur
+from puna.graph.recurrent import CausalConv, recur
 from puna.graph.value import Value, apply, constant, derive
 
 
 def _convolve(rig: Rig) -> Value:
     width = rig.size(7 * 41, 8192)
-    return derive(Convolve(rig.normal(4, width), rig.layout.add_to_slot(3 * width)), rig.input(width))
+    return derive(CausalConv(rig.normal(4, width), rig.layout.add_to_slot(3 * width)), rig.input(width))
 
 
 def _recur(rig: Rig, value_width: int, delta: bool = False, by_key: bool = False, erases: bool = False) -> Value:
@@ -31,10 +31,10 @@ def _recur_with_rates(rig: Rig) -> Value:
 
 
 CASES = [
-    Case("Convolve", "", _convolve),
-    Case("Recur", "plain", partial(_recur, value_width=6)),
-    Case("Recur", "delta rule", partial(_recur, value_width=80, delta=True)),
-    Case("Recur", "delta rule, decay by key", partial(_recur, value_width=24, delta=True, by_key=True)),
-    Case("Recur", "erasing, decay by key", partial(_recur, value_width=24, by_key=True, erases=True)),
-    Case("Recur", "decay by element", _recur_with_rates),
+    Case("CausalConv", "", _convolve),
+    Case("LinearRecurrence", "plain", partial(_recur, value_width=6)),
+    Case("LinearRecurrence", "delta rule", partial(_recur, value_width=80, delta=True)),
+    Case("LinearRecurrence", "delta rule, decay by key", partial(_recur, value_width=24, delta=True, by_key=True)),
+    Case("LinearRecurrence", "erasing, decay by key", partial(_recur, value_width=24, by_key=True, erases=True)),
+    Case("LinearRecurrence", "decay by element", _recur_with_rates),
 ]

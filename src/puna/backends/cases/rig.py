@@ -12,7 +12,7 @@ from puna.graph import ops
 from puna.graph.build import build
 from puna.graph.layout import PAGE, Layout
 from puna.graph.step import NONE, Step
-from puna.graph.value import Rows, Value
+from puna.graph.value import RowKind, Value
 from puna.quant import FORMATS, Format
 from puna.quant.random import random_weights
 
@@ -36,7 +36,7 @@ class Rig:
 
     def rows(self, table: NDArray[np.float32]) -> Value:
         tensor = Tensor("input", table.shape, FORMATS["F32"], table.view(np.uint8).ravel())
-        return Value(ops.Embed(tensor, "id"), (), table.shape[1], Rows.TOKENS)
+        return Value(ops.Embed(tensor, "id"), (), table.shape[1], RowKind.TOKENS)
 
     def input(self, width: int, scale: float = 1) -> Value:
         return self.rows(self.normal(DISTINCT_ROWS, width) * np.float32(scale))
@@ -90,7 +90,7 @@ class Trial:
                 token = (i + 7 * sequence) % DISTINCT_ROWS
                 image = i % 3 > 0, i % 5, i % 7, i // _SPAN * _SPAN, min(span.stop, (i // _SPAN + 1) * _SPAN)
                 step.tokens[row] = token, i, i, 0, r, sequence if i == span[-1] else NONE, *image
-                step.supplied[row] = np.sin(token + np.arange(step.supplied.shape[1]))
+                step.input_embeddings[row] = np.sin(token + np.arange(step.input_embeddings.shape[1]))
                 row += 1
         step.outputs["token"][:row] = np.arange(row)[::-1]
         step.token_count[0], step.output_count[0], step.run_count[0] = row, row, len(runs)

@@ -6,7 +6,7 @@ import numpy as np
 
 from puna.backends.cases.rig import DISTINCT_ROWS, Case, Rig
 from puna.graph import ops
-from puna.graph.value import FUNCTIONS, Rows, Value, apply, constant, derive
+from puna.graph.value import FUNCTIONS, RowKind, Value, apply, constant, derive
 
 
 def _function(rig: Rig, name: str) -> Value:
@@ -26,47 +26,49 @@ def _choices(rig: Rig) -> tuple[Value, Value]:
 def _angles(rig: Rig, several_axes: bool = False) -> Value:
     frequencies = np.geomspace(1000, 1e-4, rig.size(19, 64), dtype=np.float32)
     axes = rig.rng.integers(3, size=len(frequencies), dtype=np.int32) if several_axes else None
-    return Value(ops.Angles(frequencies, 1.25, axes), (), 2 * len(frequencies), Rows.TOKENS)
+    return Value(ops.RopeAngles(frequencies, 1.25, axes), (), 2 * len(frequencies), RowKind.TOKENS)
 
 
-def _supplied(rig: Rig, others: bool) -> Value:
+def _input_embeddings(rig: Rig, others: bool) -> Value:
     width = rig.size(83, 4096)
-    rig.layout.supplied_width = width + 9
-    return Value(ops.Supplied(5), (rig.input(width),) if others else (), width, Rows.TOKENS) + 1
+    rig.layout.input_embedding_width = width + 9
+    return Value(ops.InputEmbeddings(5), (rig.input(width),) if others else (), width, RowKind.TOKENS) + 1
 
 
-def _rotate(rig: Rig, neighbours: bool) -> Value:
-    return derive(ops.Rotate(rig.size(45, 128), neighbours), rig.input(rig.size(3 * 45, 4096)), _angles(rig))
+def _rotate(rig: Rig, interleaved: bool) -> Value:
+    return derive(ops.ApplyRope(rig.size(45, 128), interleaved), rig.input(rig.size(3 * 45, 4096)), _angles(rig))
 
 
 CASES = [
-    *(Case("Map", name, partial(_function, name=name)) for name in FUNCTIONS),
+    *(Case("Elementwise", name, partial(_function, name=name)) for name in FUNCTIONS),
     Case("Columns", "a range", lambda rig: rig.input(83).split(5, 78)[1] * 2, 0),
     Case("Columns", "scattered", lambda rig: rig.input(90).split(30, 60, groups=5)[1], 0),
-    Case("Join", "", lambda rig: derive(ops.Join(), rig.input(5), rig.input(38), width=43), 0),
+    Case("Concat", "", lambda rig: derive(ops.Concat(), rig.input(5), rig.input(38), width=43), 0),
     Case("Norm", "root mean square", partial(_norm, groups=1, centred=False)),
     Case("Norm", "in groups", partial(_norm, groups=4, centred=False)),
     Case("Norm", "centred", partial(_norm, groups=1, centred=True)),
     Case("Softmax", "", lambda rig: derive(ops.Softmax(), rig.input(rig.size(21, 128), 5))),
     Case("TopK", "", lambda rig: _choices(rig)[1], 0),
-    Case("Take", "", lambda rig: derive(ops.Take(), *_choices(rig), width=rig.size(5, 8)), 0),
+    Case("Gather", "", lambda rig: derive(ops.Gather(), *_choices(rig), width=rig.size(5, 8)), 0),
     Case(
-        "Take",
+        "Gather",
         "wide parts",
-        lambda rig: derive(ops.Take(), constant(rig.normal(128, 83)), _choices(rig)[1], width=rig.size(5, 8) * 83),
+        lambda rig: derive(ops.Gather(), constant(rig.normal(128, 83)), _choices(rig)[1], width=rig.size(5, 8) * 83),
         0,
     ),
     Case(
-        "Mix",
+        "WeightedSum",
         "",
-        lambda rig: derive(ops.Mix(), rig.input(3 * rig.size(83, 4096)), rig.input(3), width=rig.size(83, 4096)),
+        lambda rig: derive(
+            ops.WeightedSum(), rig.input(3 * rig.size(83, 4096)), rig.input(3), width=rig.size(83, 4096)
+        ),
     ),
-    Case("Angles", "", _angles),
-    Case("Angles", "several axes", partial(_angles, several_axes=True)),
-    Case("Supplied", "or another row", partial(_supplied, others=True), 0),
-    Case("Supplied", "or zeros", partial(_supplied, others=False), 0),
-    Case("ByPosition", "", lambda rig: Value(ops.ByPosition(rig.normal(9), 7, 1), (), 1, Rows.TOKENS), 0),
-    Case("Rotate", "neighbours", partial(_rotate, neighbours=True)),
-    Case("Rotate", "halves", partial(_rotate, neighbours=False)),
-    Case("Select", "", lambda rig: Value(ops.Select(), (rig.input(83),), 83, Rows.OUTPUTS), 0),
+    Case("RopeAngles", "", _angles),
+    Case("RopeAngles", "several axes", partial(_angles, several_axes=True)),
+    Case("InputEmbeddings", "or another row", partial(_input_embeddings, others=True), 0),
+    Case("InputEmbeddings", "or zeros", partial(_input_embeddings, others=False), 0),
+    Case("PositionLookup", "", lambda rig: Value(ops.PositionLookup(rig.normal(9), 7, 1), (), 1, RowKind.TOKENS), 0),
+    Case("ApplyRope", "interleaved", partial(_rotate, interleaved=True)),
+    Case("ApplyRope", "halves", partial(_rotate, interleaved=False)),
+    Case("SelectOutputs", "", lambda rig: Value(ops.SelectOutputs(), (rig.input(83),), 83, RowKind.OUTPUTS), 0),
 ]

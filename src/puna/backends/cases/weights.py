@@ -4,7 +4,7 @@ from functools import partial
 
 from puna.backends.cases.rig import Case, Rig
 from puna.graph import ops
-from puna.graph.value import Rows, Value, derive
+from puna.graph.value import RowKind, Value, derive
 from puna.quant import FORMATS, Format
 
 
@@ -13,7 +13,7 @@ def _depth(rig: Rig, format: Format, least: int = 0) -> int:
 
 
 def _embed(rig: Rig, format: Format) -> Value:
-    return Value(ops.Embed(rig.weight(format, 45, _depth(rig, format)), "id"), (), _depth(rig, format), Rows.TOKENS)
+    return Value(ops.Embed(rig.weight(format, 45, _depth(rig, format)), "id"), (), _depth(rig, format), RowKind.TOKENS)
 
 
 def _matmul(rig: Rig, format: Format) -> Value:

@@ -22,7 +22,7 @@ from puna.backends.cpu.target import Target
 from puna.graph import ops
 from puna.graph.layout import PAGE, Head
 from puna.kernels import maths
-from puna.kernels.form import F32, I32
+from puna.kernels.ir import F32, I32
 from puna.kernels.language import (
     fma,
     lane_numbers,
@@ -284,7 +284,7 @@ def _finish(
 def _lower_attention(op: ops.Attention, to: Lowering, queries: Buffer, stored: Buffer | None = None) -> Buffer:
     head, heads, bias = op.region.head, to.value.width // op.region.head.value_width, None
     shape = Shape(head, heads // op.region.heads, op.scale, op.softcap)
-    plan = Plan.of(to, op.visibility, max(1, _QUERIES // shape.group))
+    plan = Plan.of(to, op.attention_mask, max(1, _QUERIES // shape.group))
     partials = buffer(to.step.capacity + SPARE_PARTIALS, heads * _partial_floats(head))
     scratch = buffer(0, to.target.float_tile.tokens * (BLOCK + _partial_floats(head)))
     if op.relative_bias is not None:

@@ -10,8 +10,8 @@ from puna.backends.cpu.program import ONCE
 from puna.backends.cpu.target import Target
 from puna.backends.shared.sight import seen_keys
 from puna.graph.layout import PAGE
-from puna.graph.ops import Visibility
-from puna.kernels.form import I32, I64
+from puna.graph.ops import AttentionMask
+from puna.kernels.ir import I32, I64
 from puna.kernels.language import loop, minimum, select
 from puna.kernels.values import Pointer, Records, Value, Var
 
@@ -31,17 +31,17 @@ class Plan(NamedTuple):
     length: Any  # the number of items
 
     @classmethod
-    def of(cls, to: Lowering, visibility: Visibility, together: int) -> "Plan":
+    def of(cls, to: Lowering, attention_mask: AttentionMask, together: int) -> "Plan":
         """An item has up to `together` tokens. Layers that agree on both arguments share a plan."""
         step = to.step
 
         def make() -> Plan:
             items, sights = buffer(1, step.capacity + SPARE_PARTIALS, _ITEM), buffer(1, step.capacity, _SIGHT)
             plan = cls(items, sights, np.zeros(1, np.int64))
-            to.schedule.spread(ONCE, _plan(plan, step.tokens, step.runs, step.run_count, together, sees=visibility))
+            to.schedule.spread(ONCE, _plan(plan, step.tokens, step.runs, step.run_count, together, sees=attention_mask))
             return plan
 
-        return to.once((visibility, together), make)
+        return to.once((attention_mask, together), make)
 
 
 @kernel
@@ -54,7 +54,7 @@ def _plan(
     count: Pointer,
     together: Value,
     *,
-    sees: Visibility,
+    sees: AttentionMask,
 ) -> None:
     listed, used, spare, seen = Var(0), Var(0), Var(SPARE_PARTIALS), plan.sights.records()
     for r in loop(count[0]):

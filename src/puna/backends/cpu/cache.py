@@ -11,7 +11,7 @@ from puna.backends.cpu.target import Target
 from puna.backends.shared.cache import HALF_GROUP, codes_of, group_scale
 from puna.graph import ops
 from puna.graph.layout import KV_GROUP, PAGE, Head, Region
-from puna.kernels.form import F32, I8, I32, I64, U8, U16
+from puna.kernels.ir import F32, I8, I32, I64, U8, U16
 from puna.kernels.language import local, loop, maximum, minimum, reduce, vectors
 from puna.kernels.maths import within_half
 from puna.kernels.values import Index, Pointer, Records, Value
@@ -121,5 +121,5 @@ def _store(
 
 
 @lower.register
-def _lower_store(op: ops.Store, to: Lowering, keys: Buffer, values: Buffer | None = None) -> Buffer:
+def _lower_store(op: ops.WriteKVCache, to: Lowering, keys: Buffer, values: Buffer | None = None) -> Buffer:
     return to.each_row(_store, keys, values, to.step.tokens, Cached.of(to, op.region), head=op.region.head)

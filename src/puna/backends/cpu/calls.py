@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from puna.backends.cpu.target import Target
 from puna.backends.shared.arguments import leaves, mapped
 from puna.kernels.cache import ObjectCache
-from puna.kernels.form import ADDRESS, I64, U8, Function, Type
+from puna.kernels.ir import ADDRESS, I64, U8, Function, Type
 from puna.kernels.language import trace
 from puna.kernels.native import LLVM_VERSION, compile_object, load_object
 from puna.kernels.values import Index, Pointer, Records, Value, element_of

@@ -10,7 +10,7 @@ from functools import reduce
 from operator import add
 from typing import Protocol
 
-from puna.kernels.form import I8, I16, I32, I64, Type
+from puna.kernels.ir import I8, I16, I32, I64, Type
 from puna.kernels.language import intrinsic, join, pin, zeros
 from puna.kernels.values import Pointer, Value, constant
 

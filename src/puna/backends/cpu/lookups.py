@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends.cpu.target import Target
-from puna.kernels.form import I32, I64, U16, U32, Deferred
+from puna.kernels.ir import I32, I64, U16, U32, Deferred
 from puna.kernels.language import intrinsic, lane_numbers, local, loop, pin, select, table
 from puna.kernels.values import Pointer, Value
 from puna.quant.format import Table, bits

@@ -13,7 +13,7 @@ from puna.backends.cpu.program import Schedule
 from puna.backends.cpu.weights import WeightStore
 from puna.backends.shared.once import Once
 from puna.graph.step import Step
-from puna.graph.value import Op, Rows, Value
+from puna.graph.value import Op, RowKind, Value
 
 
 class Lowering:
@@ -29,7 +29,7 @@ class Lowering:
     @property
     def count(self) -> Count:
         """How many rows the value has in a step."""
-        return self.step.output_count if self.value.rows is Rows.OUTPUTS else self.step.token_count
+        return self.step.output_count if self.value.rows is RowKind.OUTPUTS else self.step.token_count
 
     def rows(self, width: int | None = None, dtype: Any = "f4") -> Buffer:
         return buffer(self.step.capacity, self.value.width if width is None else width, dtype)

@@ -9,7 +9,7 @@ from puna.backends.cpu.program import ONCE
 from puna.backends.cpu.stripes import Stripes, multiply
 from puna.backends.cpu.target import Target, Tile
 from puna.graph import ops
-from puna.kernels.form import F32, I32, I64, U8
+from puna.kernels.ir import F32, I32, I64, U8
 from puna.kernels.language import loop, minimum, when
 from puna.kernels.values import Pointer, Records, Value, Var
 from puna.quant import Format

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from puna.backends.cpu.calls import Matrix, kernel, routine
 from puna.backends.cpu.target import Target, Tile
-from puna.kernels.form import F32, I8, I32, U8, U32, Type
+from puna.kernels.ir import F32, I8, I32, U8, U32, Type
 from puna.kernels.language import call, loop, maximum, minimum, reduce, select, table, total
 from puna.kernels.maths import nearest
 from puna.kernels.values import Index, Pointer, Value

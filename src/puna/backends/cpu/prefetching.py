@@ -5,7 +5,7 @@ streams up to half as fast again as one.
 """
 
 from puna.backends.cpu.target import Target
-from puna.kernels.form import ADDRESS, I64, U8
+from puna.kernels.ir import ADDRESS, I64, U8
 from puna.kernels.language import local, maximum, minimum, prefetch, select
 from puna.kernels.values import Pointer, Value, Var
 

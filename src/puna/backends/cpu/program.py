@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from puna.backends.cpu.calls import Buffer, Call, Count, Library, Storage
 from puna.backends.cpu.workers import JOB, PHASE, Workers
-from puna.graph.plan import Life, plan
+from puna.graph.arena import Lifetime, plan
 from puna.system import Reserved
 
 ONCE: Count = np.ones(1, np.int64)
@@ -90,9 +90,9 @@ class Arena:
         for storage, users in schedule.users.items():
             last = len(schedule.jobs) if storage is result else max(job.phase for job in users)
             if storage is not result and schedule.is_private(storage):
-                private[storage] = Life(_stride(storage.row_bytes), users[0].phase, last)
+                private[storage] = Lifetime(_stride(storage.row_bytes), users[0].phase, last)
             else:
-                shared[storage] = Life(_stride(storage.row_bytes) * storage.rows, users[0].phase, last)
+                shared[storage] = Lifetime(_stride(storage.row_bytes) * storage.rows, users[0].phase, last)
         self._shared, self._shared_size = plan(shared)
         self._private, self._private_size = plan(private)
         self.size = self._shared_size + threads * self._private_size

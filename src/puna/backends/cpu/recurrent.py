@@ -10,9 +10,9 @@ from puna.backends.cpu.calls import Buffer, Matrix, buffer, kernel
 from puna.backends.cpu.lowering import Lowering, lower
 from puna.backends.cpu.target import Target
 from puna.backends.shared.recurrent import Filter, rows_of
-from puna.graph.recurrent import Convolve, Recur
+from puna.graph.recurrent import CausalConv, LinearRecurrence
 from puna.graph.step import NONE
-from puna.kernels.form import F32
+from puna.kernels.ir import F32
 from puna.kernels.language import fma, loop, maximum, select, when, zeros
 from puna.kernels.maths import exp
 from puna.kernels.values import Index, Pointer, Records, Value, Var
@@ -66,7 +66,7 @@ def _state(to: Lowering, offset: int) -> tuple[Any, ...]:
 
 
 @lower.register
-def _lower_convolve(op: Convolve, to: Lowering, x: Buffer) -> Buffer:
+def _lower_convolve(op: CausalConv, to: Lowering, x: Buffer) -> Buffer:
     result, (length, width) = to.rows(), op.taps.shape
     lanes, pieces = _pieces(to.target, width)
     convolve = _convolve(result, x, op.taps, *_state(to, op.slot_offset), length=length, width=width)
@@ -178,7 +178,7 @@ class _SplitSum:
 
 
 @lower.register
-def _lower_recur(op: Recur, to: Lowering, *inputs: Buffer) -> Buffer:
+def _lower_recur(op: LinearRecurrence, to: Lowering, *inputs: Buffer) -> Buffer:
     _, keys, values, decays, heads, *_ = (x.width for x in to.value.inputs)
     result, scratch = to.rows(), buffer(0, op.key_width * values // heads)
     rates = None if op.rates is None else np.ascontiguousarray(op.rates).reshape(heads, -1)

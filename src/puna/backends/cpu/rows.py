@@ -10,9 +10,9 @@ from puna.backends.cpu.lowering import Lowering, lower
 from puna.backends.cpu.target import Target
 from puna.backends.shared.formulas import FUNCTIONS
 from puna.graph import ops
-from puna.graph.value import Columns, Constant, Formula, Map, evaluate
+from puna.graph.value import Columns, Constant, Elementwise, Formula, evaluate
 from puna.kernels import maths
-from puna.kernels.form import F32, I32, I64
+from puna.kernels.ir import F32, I32, I64
 from puna.kernels.language import (
     fma,
     interleave,
@@ -48,7 +48,7 @@ def _map(
 
 
 @lower.register
-def _lower_map(op: Map, to: Lowering, *inputs: Any) -> Buffer:
+def _lower_map(op: Elementwise, to: Lowering, *inputs: Any) -> Buffer:
     return to.each_row(_map, list(inputs), formula=op.formula, widths=tuple(x.width for x in to.value.inputs))
 
 
@@ -81,7 +81,7 @@ def _join(target: Target, row: Value, out: Matrix, parts: list[Matrix], *, width
 
 
 @lower.register
-def _lower_join(op: ops.Join, to: Lowering, *parts: Buffer) -> Buffer:
+def _lower_join(op: ops.Concat, to: Lowering, *parts: Buffer) -> Buffer:
     return to.each_row(_join, list(parts), widths=tuple(part.width for part in to.value.inputs))
 
 
@@ -156,7 +156,7 @@ def _take(target: Target, row: Value, out: Matrix, x: Matrix, numbers: Matrix, c
 
 
 @lower.register
-def _lower_take(op: ops.Take, to: Lowering, x: Buffer, numbers: Buffer) -> Buffer:
+def _lower_take(op: ops.Gather, to: Lowering, x: Buffer, numbers: Buffer) -> Buffer:
     count = to.value.inputs[1].width
     return to.each_row(_take, x, numbers, count, width=to.value.width // count)
 
@@ -171,7 +171,7 @@ def _mix(target: Target, row: Value, out: Matrix, parts: Matrix, weights: Matrix
 
 
 @lower.register
-def _lower_mix(op: ops.Mix, to: Lowering, parts: Buffer, weights: Buffer) -> Buffer:
+def _lower_mix(op: ops.WeightedSum, to: Lowering, parts: Buffer, weights: Buffer) -> Buffer:
     return to.each_row(_mix, parts, weights, to.value.inputs[1].width, width=to.value.width)
 
 
@@ -190,14 +190,14 @@ def _angles(
     for at, lanes in vectors(pairs, target.lanes):
         position = tokens[row].position.repeat(lanes)
         if axes is not None:
-            for axis, offset in enumerate([tokens[row].down, tokens[row].across], 1):
+            for axis, offset in enumerate([tokens[row].mrope_height, tokens[row].mrope_width], 1):
                 position += select(axes.load(at, lanes) == axis, offset.repeat(lanes), 0)
         cosine, sine = maths.cosine_and_sine(frequencies.load(at, lanes) * position.to(F32))
         out[row][at], out[row][at + pairs] = cosine * magnitude, sine * magnitude
 
 
 @lower.register
-def _lower_angles(op: ops.Angles, to: Lowering) -> Buffer:
+def _lower_angles(op: ops.RopeAngles, to: Lowering) -> Buffer:
     return to.each_row(
         _angles, to.step.tokens, op.frequencies, op.axes, pairs=op.frequencies.size, magnitude=op.magnitude
     )
@@ -211,20 +211,20 @@ def _by_position(
 
 
 @lower.register
-def _lower_by_position(op: ops.ByPosition, to: Lowering) -> Buffer:
+def _lower_by_position(op: ops.PositionLookup, to: Lowering) -> Buffer:
     return to.each_row(_by_position, to.step.tokens, op.table, len(op.table) - 1, op.period, op.offset)
 
 
 @kernel
 def _rotate(
-    target: Target, row: Value, out: Matrix, x: Matrix, angles: Matrix, width: Value, *, op: ops.Rotate, pairs: int
+    target: Target, row: Value, out: Matrix, x: Matrix, angles: Matrix, width: Value, *, op: ops.ApplyRope, pairs: int
 ) -> None:
     turns = angles[row]
     for start in loop(0, width, op.head_width):
         head, result = x[row] + start, out[row] + start
         for at, lanes in vectors(pairs, target.lanes):
             cosine, sine = turns.load(at, lanes), turns.load(at + pairs, lanes)
-            if op.neighbours:
+            if op.interleaved:
                 both = head.load(2 * at, 2 * lanes)
                 a, b = (both.pick(range(first, 2 * lanes, 2)) for first in (0, 1))
                 result[2 * at] = interleave(a * cosine - b * sine, a * sine + b * cosine)
@@ -235,7 +235,7 @@ def _rotate(
 
 
 @lower.register
-def _lower_rotate(op: ops.Rotate, to: Lowering, x: Buffer, angles: Buffer) -> Buffer:
+def _lower_rotate(op: ops.ApplyRope, to: Lowering, x: Buffer, angles: Buffer) -> Buffer:
     return to.each_row(_rotate, x, angles, to.value.width, op=op, pairs=to.value.inputs[1].width // 2)
 
 
@@ -245,31 +245,33 @@ def _select(target: Target, row: Value, out: Matrix, x: Matrix, outputs: Records
 
 
 @lower.register
-def _lower_select(op: ops.Select, to: Lowering, x: Buffer) -> Buffer:
+def _lower_select(op: ops.SelectOutputs, to: Lowering, x: Buffer) -> Buffer:
     return to.each_row(_select, x, to.step.outputs, width=to.value.width)
 
 
 @kernel
-def _supplied(
+def _input_embeddings(
     target: Target, row: Value, out: Matrix, rows: Matrix, others: Matrix | None, tokens: Records, *, width: int
 ) -> None:
-    with when(tokens[row].supplied != 0):
+    with when(tokens[row].has_embeddings != 0):
         _copy(target, out[row], rows[row], width)
-    with when(tokens[row].supplied == 0):
+    with when(tokens[row].has_embeddings == 0):
         for at, lanes in vectors(width, target.lanes):
             out[row][at] = zeros(F32 * lanes) if others is None else others[row].load(at, lanes)
 
 
 @lower.register
-def _lower_supplied(op: ops.Supplied, to: Lowering, others: Buffer | None = None) -> Buffer:
-    return to.each_row(_supplied, to.step.supplied[:, op.first :], others, to.step.tokens, width=to.value.width)
+def _lower_supplied(op: ops.InputEmbeddings, to: Lowering, others: Buffer | None = None) -> Buffer:
+    return to.each_row(
+        _input_embeddings, to.step.input_embeddings[:, op.first :], others, to.step.tokens, width=to.value.width
+    )
 
 
 @lower.register
-def _lower_given(op: ops.Given, to: Lowering) -> Buffer:
+def _lower_given(op: ops.GraphInput, to: Lowering) -> Buffer:
     return to.each_row(_join, [getattr(to.step, op.array)[:, op.column :]], widths=(to.value.width,))
 
 
 @lower.register
-def _lower_keep(op: ops.Keep, to: Lowering, x: Buffer) -> None:
+def _lower_keep(op: ops.GraphOutput, to: Lowering, x: Buffer) -> None:
     to.schedule.each_row(to.count, _join(to.step.states[:, op.column :], [x], widths=(to.value.inputs[0].width,)))

@@ -11,7 +11,7 @@ from puna.backends.cpu.target import Target
 from puna.backends.shared.sampling import NEVER, Candidates, Function, itself, penalties, pick
 from puna.graph import ops
 from puna.graph.step import NONE
-from puna.kernels.form import F32, I32, I64, U16, U32
+from puna.kernels.ir import F32, I32, I64, U16, U32
 from puna.kernels.language import (
     any_lane,
     lane_numbers,

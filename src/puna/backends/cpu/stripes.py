@@ -16,7 +16,7 @@ from puna.backends.cpu.lowering import Lowering
 from puna.backends.cpu.packing import Activations, Source, tile_of
 from puna.backends.cpu.target import Target, Tile
 from puna.backends.cpu.weights import Weight
-from puna.kernels.form import ADDRESS, F32, U8
+from puna.kernels.ir import ADDRESS, F32, U8
 from puna.kernels.language import call, local, loop, minimum, select, when, zeros
 from puna.kernels.values import Pointer, Value, Var
 

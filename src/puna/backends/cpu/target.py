@@ -10,7 +10,7 @@ import numpy as np
 from puna.backends.cpu import dots
 from puna.errors import UnsupportedError
 from puna.kernels import maths
-from puna.kernels.form import F16, F32, I32, U8, U16, U32
+from puna.kernels.ir import F16, F32, I32, U8, U16, U32
 from puna.kernels.language import gather, intrinsic, local, table
 from puna.kernels.native import Processor, host
 from puna.kernels.values import Value, constant

@@ -15,7 +15,7 @@ from puna.backends.cpu.lookups import Lookups
 from puna.backends.cpu.packing import Activations, PackedBlock, stripe_rows
 from puna.backends.cpu.prefetching import Prefetcher, fetches
 from puna.backends.cpu.target import Target
-from puna.kernels.form import ADDRESS, F32, I8, I32, U8, U32, Deferred
+from puna.kernels.ir import ADDRESS, F32, I8, I32, U8, U32, Deferred
 from puna.kernels.language import fma, loop, minimum, pin, zeros
 from puna.kernels.values import Index, Pointer, Value, Var
 from puna.quant.format import Format, Group

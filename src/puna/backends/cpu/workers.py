@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from puna import forks
 from puna.backends.cpu.calls import Library, routine
 from puna.backends.cpu.target import Target
-from puna.kernels.form import I64, U8
+from puna.kernels.ir import I64, U8
 from puna.kernels.language import (
     atomic_add,
     atomic_load,

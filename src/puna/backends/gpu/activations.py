@@ -6,7 +6,7 @@ from puna.backends.gpu.calls import Buffer, Matrix, kernel
 from puna.backends.gpu.lowering import Lowering
 from puna.backends.gpu.packing import RUN
 from puna.backends.gpu.team import Team, tree
-from puna.kernels.form import F32, I32, U32
+from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import maximum, minimum, select, when, zeros
 from puna.kernels.maths import nearest
 from puna.kernels.threads import QUAD, Words, dot_bytes, four_bytes, two_halves

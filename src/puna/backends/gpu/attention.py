@@ -14,7 +14,7 @@ from puna.backends.gpu.team import Combine, Team, power_of_two, tree
 from puna.backends.shared.sight import seen_keys
 from puna.graph import ops
 from puna.graph.layout import PAGE
-from puna.kernels.form import F32
+from puna.kernels.ir import F32
 from puna.kernels.language import fma, loop, maximum, minimum, return_if, select, when, zeros
 from puna.kernels.maths import exp, tanh
 from puna.kernels.threads import QUAD, Words, barrier, shared, team_number
@@ -32,14 +32,14 @@ class _Layer(NamedTuple):
     step: Descriptor
     heads: int  # of the queries
     scale: float
-    visibility: ops.Visibility
+    attention_mask: ops.AttentionMask
     softcap: float | None
     bias: Any
     reach: int
 
     def sight(self, row: Value) -> tuple[Value, Value]:
         token = self.step.token(row)
-        return seen_keys(self.visibility, token, self.step.run(token.run), row)
+        return seen_keys(self.attention_mask, token, self.step.run(token.run), row)
 
     def partial(self, partials: Matrix, row: Value, split: Value, head: Value) -> Words:
         """Weighted values, then the peak of the scores and the sum of the weights."""
@@ -210,7 +210,7 @@ def _lower_attention(op: ops.Attention, to: Lowering, x: Buffer, *stored: None) 
     bias, reach = (
         (None, 0) if op.relative_bias is None else (to.constant(op.relative_bias), op.relative_bias.shape[1] // 2)
     )
-    layer = _Layer(cache, to.step, to.value.width // width, op.scale, op.visibility, op.softcap, bias, reach)
+    layer = _Layer(cache, to.step, to.value.width // width, op.scale, op.attention_mask, op.softcap, bias, reach)
     partials = to.scratch(max(PARTIALS, to.host.capacity), layer.heads * (width + 2))
 
     def add(share: _Share, sizes: range) -> None:

@@ -10,7 +10,7 @@ from puna.backends.gpu.team import Team, tree
 from puna.backends.shared.cache import HALF_GROUP, codes_of, group_scale
 from puna.graph import ops
 from puna.graph.layout import KV_GROUP, PAGE, Head, Region
-from puna.kernels.form import F32, I32, U32
+from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import maximum, minimum
 from puna.kernels.maths import half_bits, within_half
 from puna.kernels.threads import QUAD, Words, four_bytes, half_of
@@ -83,5 +83,5 @@ def _store(team: Team, row: Value, cache: Cached, inputs: list[Matrix], step: De
 
 
 @lower.register
-def _lower_store(op: ops.Store, to: Lowering, *inputs: Buffer) -> None:
+def _lower_store(op: ops.WriteKVCache, to: Lowering, *inputs: Buffer) -> None:
     to.chain(_store(Cached.of(to, op.region), list(inputs), to.step), to.value.inputs[0].width)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from puna.backends.gpu.device import Block
 from puna.backends.shared.arguments import leaves, mapped
-from puna.kernels.form import F32, Op, Type
+from puna.kernels.ir import F32, Op, Type
 from puna.kernels.threads import Words
 from puna.kernels.values import Index
 

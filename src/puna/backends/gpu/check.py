@@ -12,17 +12,17 @@ from puna.backends.gpu.device import Device
 from puna.backends.reference import ReferenceBackend
 from puna.errors import DeviceError
 from puna.graph import ops
-from puna.graph.value import Rows, Value, derive
+from puna.graph.value import RowKind, Value, derive
 
 # Between them they use every primitive, and each kind of team.
-_CHECKS = ("MatMul Q4_K", "MatMul MXFP4", "Norm centred", "Rotate halves", "Attention window")
+_CHECKS = ("MatMul Q4_K", "MatMul MXFP4", "Norm centred", "ApplyRope halves", "Attention window")
 _STEPS = [[range(70), range(3)], [range(70, 71)]]
 _WRONG = 2e-3  # a relative error that rounding cannot explain, not even to float16
 
 
 def _logits(rig: Rig) -> Value:
     vocabulary = rig.size(700, 32000)
-    logits = Value(ops.Select(), (rig.input(vocabulary, 3),), vocabulary, Rows.OUTPUTS)
+    logits = Value(ops.SelectOutputs(), (rig.input(vocabulary, 3),), vocabulary, RowKind.OUTPUTS)
     rig.stores.append(derive(ops.Sample(), logits, width=0))
     return logits
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from puna.backends.gpu.device import LARGEST_BLOCK, Launch, Traits, opened, out_of_memory
 from puna.errors import DeviceError
 from puna.kernels.cache import ObjectCache
-from puna.kernels.form import ENTRY
+from puna.kernels.ir import ENTRY
 from puna.kernels.native import LLVM_VERSION
 from puna.kernels.ptx import OLDEST, compile_ptx
 from puna.kernels.threads import Kernel

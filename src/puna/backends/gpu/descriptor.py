@@ -10,8 +10,8 @@ from puna.backends.gpu.calls import Buffer
 from puna.backends.gpu.device import Heap
 from puna.backends.gpu.team import power_of_two
 from puna.graph.step import MAX_RUNS, OUTPUT, RUN, SAMPLING, TOKEN, Step
-from puna.graph.value import Rows
-from puna.kernels.form import I32
+from puna.graph.value import RowKind
+from puna.kernels.ir import I32
 from puna.kernels.threads import Fields, Words
 from puna.kernels.values import Index, Value
 
@@ -54,8 +54,8 @@ class Descriptor(NamedTuple):
     def header(self) -> Fields:
         return self._record("header", 0)
 
-    def row_count(self, rows: Rows) -> Value:
-        return self.header.outputs if rows is Rows.OUTPUTS else self.header.tokens
+    def row_count(self, rows: RowKind) -> Value:
+        return self.header.outputs if rows is RowKind.OUTPUTS else self.header.tokens
 
     def token(self, row: Index) -> Fields:
         return self._record("tokens", row)

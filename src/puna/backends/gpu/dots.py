@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from puna.backends.gpu.activations import Activations
 from puna.backends.gpu.packing import RUN, STRIPE, Chunk, Span
 from puna.backends.gpu.team import Team, dealt, tree
-from puna.kernels.form import F32, I32
+from puna.kernels.ir import F32, I32
 from puna.kernels.language import fma, zeros
 from puna.kernels.threads import QUAD, Words, barrier, dot_bytes, shared
 from puna.kernels.values import Index, Value, Var

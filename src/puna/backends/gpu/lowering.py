@@ -17,8 +17,8 @@ from puna.backends.shared.once import Once
 from puna.errors import UnsupportedError
 from puna.graph.build import Graph
 from puna.graph.step import Step
-from puna.graph.value import Op, Rows, Value
-from puna.kernels.form import F32, Type
+from puna.graph.value import Op, RowKind, Value
+from puna.kernels.ir import F32, Type
 from puna.kernels.values import element_of
 
 
@@ -27,7 +27,7 @@ class Transfer(NamedTuple):
 
     block: Block
     array: NDArray[Any]
-    rows: Rows
+    rows: RowKind
     needed: Callable[[], bool] = lambda: True
 
 
@@ -46,9 +46,9 @@ class Lowering:
         self.once = Once()
 
     @property
-    def kind(self) -> Rows:
+    def kind(self) -> RowKind:
         """Which count of the step is the value's number of rows."""
-        return Rows.OUTPUTS if self.value.rows is Rows.OUTPUTS else Rows.TOKENS
+        return RowKind.OUTPUTS if self.value.rows is RowKind.OUTPUTS else RowKind.TOKENS
 
     def rows(self, width: int | None = None, element: Type = F32) -> Buffer:
         width = self.value.width if width is None else width

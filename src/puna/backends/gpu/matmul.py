@@ -17,8 +17,8 @@ from puna.backends.gpu.weights import padded_rows
 from puna.gguf import Tensor
 from puna.graph import ops
 from puna.graph import value as symbolic
-from puna.graph.value import Rows
-from puna.kernels.form import I32
+from puna.graph.value import RowKind
+from puna.kernels.ir import I32
 from puna.kernels.language import loop, minimum, return_if, when
 from puna.kernels.threads import Words, barrier, team_number
 from puna.kernels.values import Index, Value
@@ -41,7 +41,7 @@ class _Product(NamedTuple):
     width: int  # of the result for one pair
     chosen: int
     step: Descriptor
-    rows: Rows
+    rows: RowKind
 
     @property
     def pairs(self) -> Value:
@@ -100,7 +100,9 @@ def _tile(team: Team, out: Matrix, product: _Product, routes: _Routes | None, sh
 
 
 @kernel
-def _route(team: Team, routes: _Routes, choices: Matrix, chosen: int, step: Descriptor, rows: Rows, tile: int) -> None:
+def _route(
+    team: Team, routes: _Routes, choices: Matrix, chosen: int, step: Descriptor, rows: RowKind, tile: int
+) -> None:
     """No token chooses an expert twice, so none has more pairs than the step has rows."""
     for expert in team.each(routes.experts + 1):
         routes.counts[0][expert] = 0

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.kernels import threads
-from puna.kernels.form import F32, I32, U32
+from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import fma, when, zeros
 from puna.kernels.threads import QUAD, Words
 from puna.kernels.values import Index, Value, Var

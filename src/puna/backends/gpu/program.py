@@ -11,7 +11,7 @@ from puna.backends.gpu.device import Block, Launch
 from puna.backends.gpu.lowering import Lowering, Transfer
 from puna.backends.gpu.schedule import Planned
 from puna.graph.step import MAX_RUNS
-from puna.graph.value import Rows
+from puna.graph.value import RowKind
 
 
 class GpuProgram:
@@ -26,7 +26,7 @@ class GpuProgram:
 
     def run(self) -> NDArray[np.float32]:
         to, device, step = self._to, self._heap.device, self._step
-        counts = {Rows.TOKENS: int(step.token_count[0]), Rows.OUTPUTS: int(step.output_count[0])}
+        counts = {RowKind.TOKENS: int(step.token_count[0]), RowKind.OUTPUTS: int(step.output_count[0])}
         to.state.make_room(step)
         to.uploader.upload()
         start = self.recorded(*(bucket(count, step.capacity) for count in counts.values()))
@@ -49,7 +49,7 @@ class GpuProgram:
         """The launches for buckets of these sizes. They are recorded again whenever a block has grown."""
         if (sizes := (tokens, outputs)) not in self._planned:
             self._make_room(tokens, outputs)
-            self._planned[sizes] = list(self._to.schedule.launches({Rows.TOKENS: tokens, Rows.OUTPUTS: outputs}))
+            self._planned[sizes] = list(self._to.schedule.launches({RowKind.TOKENS: tokens, RowKind.OUTPUTS: outputs}))
         if self._moves != self._heap.moves:
             self._recorded, self._moves = {}, self._heap.moves
         if sizes not in self._recorded:
@@ -63,8 +63,8 @@ class GpuProgram:
         return (self._memory[self._homes[block]] if block in self._homes else block).handle
 
     def _make_room(self, tokens: int, outputs: int) -> None:
-        taken: Counter[tuple[Rows | None, int]] = Counter()
+        taken: Counter[tuple[RowKind | None, int]] = Counter()
         for home in dict.fromkeys(self._homes.values()):
             taken[kind := (home.rows, home.size)] += 1
-            size = home.size * {Rows.TOKENS: tokens, Rows.OUTPUTS: outputs, None: 1}[home.rows]
+            size = home.size * {RowKind.TOKENS: tokens, RowKind.OUTPUTS: outputs, None: 1}[home.rows]
             self._memory[home] = self._heap.scratch((kind, taken[kind]), size)

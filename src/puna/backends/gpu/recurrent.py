@@ -10,10 +10,10 @@ from puna.backends.gpu.lowering import Lowering, lower
 from puna.backends.gpu.rows import in_few_blocks
 from puna.backends.gpu.team import Team, power_of_two, tree
 from puna.backends.shared.recurrent import Filter, rows_of
-from puna.graph.keepers import slot_span
-from puna.graph.recurrent import Convolve, Recur
+from puna.graph.recurrent import CausalConv, LinearRecurrence
 from puna.graph.step import MAX_RUNS, NONE
-from puna.kernels.form import F32
+from puna.graph.storage import slot_span
+from puna.kernels.ir import F32
 from puna.kernels.language import fma, minimum, return_if, select, when, zeros
 from puna.kernels.maths import exp
 from puna.kernels.threads import Words, team_number
@@ -44,7 +44,7 @@ def _convolve(
 
 
 @lower.register
-def _lower_convolve(op: Convolve, to: Lowering, x: Buffer) -> Buffer:
+def _lower_convolve(op: CausalConv, to: Lowering, x: Buffer) -> Buffer:
     out, (length, width) = to.rows(), op.taps.shape
     slots = to.state.slots(slot_span(to.value))
     call = _convolve(out, x, to.constant(op.taps), slots, to.step, length, width)
@@ -114,7 +114,7 @@ def _recur(team: Team, out: Matrix, inputs: list[Matrix], slots: Matrix, step: D
 
 
 @lower.register
-def _lower_recur(op: Recur, to: Lowering, *inputs: Buffer) -> Buffer:
+def _lower_recur(op: LinearRecurrence, to: Lowering, *inputs: Buffer) -> Buffer:
     _, keys, values, decays, count, *_ = (x.width for x in to.value.inputs)
     out, rates = to.rows(), None if op.rates is None else to.constant(op.rates.ravel())
     heads = _Heads(op.key_width, values // count, decays // count, count * op.key_width // keys, op.delta, rates)

@@ -15,9 +15,9 @@ from puna.backends.gpu.team import Team, dealt, power_of_two
 from puna.backends.shared.formulas import FUNCTIONS
 from puna.errors import UnsupportedError
 from puna.graph import ops
-from puna.graph.value import Columns, Constant, Formula, Map, evaluate
+from puna.graph.value import Columns, Constant, Elementwise, Formula, evaluate
 from puna.kernels import maths
-from puna.kernels.form import F32, I32, U32
+from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import fma, loop, maximum, minimum, select, sqrt, when, zeros
 from puna.kernels.threads import constants
 from puna.kernels.values import Value, Var
@@ -39,7 +39,7 @@ def _map(team: Team, row: Value, out: Matrix, inputs: list[Matrix], formula: For
 
 
 @lower.register
-def _lower_map(op: Map, to: Lowering, *inputs: Buffer) -> Buffer:
+def _lower_map(op: Elementwise, to: Lowering, *inputs: Buffer) -> Buffer:
     return to.each_row(_map, in_few_blocks(to, inputs, others=2), op.formula, [x.width for x in to.value.inputs])
 
 
@@ -80,7 +80,7 @@ def in_few_blocks(to: Lowering, inputs: Sequence[Buffer], others: int) -> list[B
 
 
 @lower.register
-def _join(op: ops.Join, to: Lowering, *parts: Buffer) -> Buffer:
+def _join(op: ops.Concat, to: Lowering, *parts: Buffer) -> Buffer:
     return _side_by_side(to, parts, [part.width for part in to.value.inputs])[0]
 
 
@@ -163,7 +163,7 @@ def _take(team: Team, row: Value, out: Matrix, x: Matrix, numbers: Matrix, count
 
 
 @lower.register
-def _lower_take(op: ops.Take, to: Lowering, x: Buffer, numbers: Buffer) -> Buffer:
+def _lower_take(op: ops.Gather, to: Lowering, x: Buffer, numbers: Buffer) -> Buffer:
     count = to.value.inputs[1].width
     return to.each_row(_take, x, numbers, count, to.value.width // count)
 
@@ -178,7 +178,7 @@ def _mix(team: Team, row: Value, out: Matrix, parts: Matrix, weights: Matrix, co
 
 
 @lower.register
-def _lower_mix(op: ops.Mix, to: Lowering, parts: Buffer, weights: Buffer) -> Buffer:
+def _lower_mix(op: ops.WeightedSum, to: Lowering, parts: Buffer, weights: Buffer) -> Buffer:
     return to.each_row(_mix, parts, weights, to.value.inputs[1].width, to.value.width)
 
 
@@ -204,13 +204,15 @@ def _angles(
 ) -> None:
     token = step.token(row)
     for at in team.each(pairs):
-        position = token.position + select(axes[0][at] == 1, token.down, select(axes[0][at] == 2, token.across, 0))
+        position = token.position + select(
+            axes[0][at] == 1, token.mrope_height, select(axes[0][at] == 2, token.mrope_width, 0)
+        )
         cosine, sine = _cosine_and_sine(frequencies[0][at] * position.to(F32))
         out[row][at], out[row][at + pairs] = cosine * size, sine * size
 
 
 @lower.register
-def _lower_angles(op: ops.Angles, to: Lowering) -> Buffer:
+def _lower_angles(op: ops.RopeAngles, to: Lowering) -> Buffer:
     axes = np.zeros(op.frequencies.size, np.int32) if op.axes is None else op.axes
     return to.each_row(_angles, to.step, to.constant(op.frequencies), to.constant(axes), axes.size, op.magnitude)
 
@@ -224,26 +226,26 @@ def _by_position(
 
 
 @lower.register
-def _lower_by_position(op: ops.ByPosition, to: Lowering) -> Buffer:
+def _lower_by_position(op: ops.PositionLookup, to: Lowering) -> Buffer:
     return to.each_row(_by_position, to.step, to.constant(op.table), len(op.table) - 1, op.period, op.offset)
 
 
 @kernel
 def _rotate(
-    team: Team, row: Value, out: Matrix, x: Matrix, angles: Matrix, width: int, op: ops.Rotate, pairs: int
+    team: Team, row: Value, out: Matrix, x: Matrix, angles: Matrix, width: int, op: ops.ApplyRope, pairs: int
 ) -> None:
     for at in team.each(width):
         column, turned = at % op.head_width, Var(x[row][at])
         with when(column < 2 * pairs):
-            pair, second = (column // 2, column % 2) if op.neighbours else (column % pairs, column // pairs)
+            pair, second = (column // 2, column % 2) if op.interleaved else (column % pairs, column // pairs)
             sign = 2 * second - 1
-            partner = x[row][at - sign * (1 if op.neighbours else pairs)] * sign.to(F32)
+            partner = x[row][at - sign * (1 if op.interleaved else pairs)] * sign.to(F32)
             turned.set(turned * angles[row][pair] + partner * angles[row][pair + pairs])
         out[row][at] = turned
 
 
 @lower.register
-def _lower_rotate(op: ops.Rotate, to: Lowering, x: Buffer, angles: Buffer) -> Buffer:
+def _lower_rotate(op: ops.ApplyRope, to: Lowering, x: Buffer, angles: Buffer) -> Buffer:
     return to.each_row(_rotate, x, angles, to.value.width, op, to.value.inputs[1].width // 2)
 
 
@@ -254,35 +256,41 @@ def _select(team: Team, row: Value, out: Matrix, x: Matrix, step: Descriptor, wi
 
 
 @lower.register
-def _lower_select(op: ops.Select, to: Lowering, x: Buffer) -> Buffer:
+def _lower_select(op: ops.SelectOutputs, to: Lowering, x: Buffer) -> Buffer:
     return to.each_row(_select, x, to.step, to.value.width)
 
 
 @columnwise
-def _supplied(
-    team: Team, row: Value, out: Matrix, supplied: Matrix, others: Matrix | None, step: Descriptor, width: int
+def _input_embeddings(
+    team: Team, row: Value, out: Matrix, input_embeddings: Matrix, others: Matrix | None, step: Descriptor, width: int
 ) -> None:
     for at in team.columns(width):
-        out[row][at] = select(step.token(row).supplied != 0, supplied[row][at], others[row][at] if others else 0.0)
+        out[row][at] = select(
+            step.token(row).has_embeddings != 0, input_embeddings[row][at], others[row][at] if others else 0.0
+        )
 
 
 @lower.register
-def _lower_supplied(op: ops.Supplied, to: Lowering, others: Buffer | None = None) -> Buffer:
+def _lower_supplied(op: ops.InputEmbeddings, to: Lowering, others: Buffer | None = None) -> Buffer:
     host = to.host
 
     def upload() -> Buffer:
-        return to.uploaded(host.supplied, lambda: bool(host.tokens["supplied"][: host.token_count[0]].any()))
+        return to.uploaded(
+            host.input_embeddings, lambda: bool(host.tokens["has_embeddings"][: host.token_count[0]].any())
+        )
 
-    return to.each_row(_supplied, to.once(ops.Supplied, upload) + op.first, others, to.step, to.value.width)
+    return to.each_row(
+        _input_embeddings, to.once(ops.InputEmbeddings, upload) + op.first, others, to.step, to.value.width
+    )
 
 
 @lower.register
-def _given(op: ops.Given, to: Lowering) -> Buffer:
+def _given(op: ops.GraphInput, to: Lowering) -> Buffer:
     return to.uploaded(getattr(to.host, op.array)[:, op.column : op.column + to.value.width])
 
 
 @lower.register
-def _keep(op: ops.Keep, to: Lowering, x: Buffer) -> None:
+def _keep(op: ops.GraphOutput, to: Lowering, x: Buffer) -> None:
     download(to, x, to.host.states[:, op.column : op.column + to.value.inputs[0].width])
 
 

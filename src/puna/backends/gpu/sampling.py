@@ -14,7 +14,7 @@ from puna.backends.shared.sampling import NEVER, Candidates, Function, itself, p
 from puna.graph import ops
 from puna.graph.build import Graph
 from puna.graph.step import NONE, PICK
-from puna.kernels.form import F32, I32, U32
+from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import loop, maximum, select, when, zeros
 from puna.kernels.threads import Fields, Words, barrier, team_number
 from puna.kernels.values import Value, Var, constant

@@ -9,8 +9,8 @@ from puna.backends.gpu.calls import Call, Matrix, blocks_in, replaced
 from puna.backends.gpu.descriptor import Descriptor
 from puna.backends.gpu.device import Block, Device, Grid
 from puna.backends.gpu.team import SLICE, Team, power_of_two
-from puna.graph.value import Rows
-from puna.kernels.form import Op
+from puna.graph.value import RowKind
+from puna.kernels.ir import Op
 from puna.kernels.language import return_if
 from puna.kernels.threads import barrier, team_number, trace_kernel
 
@@ -21,14 +21,14 @@ _SLICE_THREADS, _FEWEST_THREADS = 128, 32
 class Temporary(Block):
     """Its size is that of one row, unless `rows` is None."""
 
-    rows: Rows | None = None
+    rows: RowKind | None = None
 
 
 @dataclass(eq=False)
 class Stage:
     """A call with a grid of its own, or a chain, in which a team runs all the calls on a row, one after another."""
 
-    rows: Rows
+    rows: RowKind
     grid: Callable[[int], Grid] | None = None
     threads: int = 0
     calls: list[tuple[Call, int]] = field(default_factory=list)  # in a chain, each with the width of its work
@@ -49,7 +49,7 @@ class Schedule:
         self._device, self._step = device, step
         self._written: dict[Block, int] = {}  # by which stage, last
 
-    def each_row(self, rows: Rows, call: Call, width: int) -> None:
+    def each_row(self, rows: RowKind, call: Call, width: int) -> None:
         """Join the earliest chain that the call's inputs allow."""
         ready = max((self._written.get(block, 0) for block in blocks_in(call.arguments)), default=0)
         for number in range(ready, len(self.stages)):
@@ -60,7 +60,7 @@ class Schedule:
             self.stages.append(Stage(rows))
         self._add(number, call, width)
 
-    def spread(self, rows: Rows, call: Call, threads: int, grid: Callable[[int], Grid]) -> None:
+    def spread(self, rows: RowKind, call: Call, threads: int, grid: Callable[[int], Grid]) -> None:
         """A launch of its own, whose grid depends on the bucket of the number of rows."""
         self.stages.append(Stage(rows, grid, threads))
         self._add(len(self.stages) - 1, call, 0)
@@ -75,7 +75,7 @@ class Schedule:
         """The temporary whose memory each one uses. Those that are `lasting` are needed before or after the stages."""
         last = {block: number for number, stage in enumerate(self.stages) for block in stage.blocks}
         homes: dict[Block, Temporary] = {block: block for block in lasting if isinstance(block, Temporary)}
-        free: dict[Rows | None, list[Temporary]] = defaultdict(list)
+        free: dict[RowKind | None, list[Temporary]] = defaultdict(list)
         for number, stage in enumerate(self.stages):
             temporaries = [block for block in stage.blocks if isinstance(block, Temporary) and block not in lasting]
             for block in (block for block in temporaries if block not in homes):
@@ -86,7 +86,7 @@ class Schedule:
                 free[block.rows].append(homes[block])
         return homes
 
-    def launches(self, counts: dict[Rows, int]) -> Iterator[Planned]:
+    def launches(self, counts: dict[RowKind, int]) -> Iterator[Planned]:
         """For a bucket of each kind of rows. A chain is cut where it would need more arrays than a kernel may have."""
         for stage in self.stages:
             calls: list[Call] = []

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from puna.backends import Memory
 from puna.backends.gpu.calls import Buffer
 from puna.backends.gpu.device import Heap
-from puna.graph.keepers import SLOTS
 from puna.graph.layout import PAGE, Head, Region
 from puna.graph.step import Step
-from puna.kernels.form import U32
+from puna.graph.storage import SLOTS
+from puna.kernels.ir import U32
 from puna.kernels.threads import QUAD
 
 _FIRST_BYTES = 4 << 20  # of a layer's block; growing makes programs record their launches again
@@ -123,8 +123,8 @@ class State:
 
     def _add(self, pool: int, key: Any, part: _Part) -> None:
         self._parts[pool][key], self._reached[pool] = part, -1
-        if self._memory.keepers and part.span.stop > part.span.start:
-            self._memory.keepers[pool].append(part)
+        if self._memory.storages and part.span.stop > part.span.start:
+            self._memory.storages[pool].append(part)
 
     def make_room(self, step: Step) -> None:
         for pool, parts in self._parts.items():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 
-from puna.kernels.form import U32
+from puna.kernels.ir import U32
 from puna.kernels.language import loop, when
 from puna.kernels.threads import agreed, barrier, shared, team_number, thread_number
 from puna.kernels.values import Index, Value

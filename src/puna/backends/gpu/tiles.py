@@ -8,7 +8,7 @@ from typing import NamedTuple
 from puna.backends.gpu.activations import Form
 from puna.backends.gpu.packing import RUN, STRIPE, Chunk
 from puna.backends.gpu.team import Team
-from puna.kernels.form import F32, U32
+from puna.kernels.ir import F32, U32
 from puna.kernels.language import fma, loop, minimum, zeros
 from puna.kernels.threads import QUAD, WARP, Words, barrier, multiply_tiles, shared, two_halves
 from puna.kernels.values import Index, Value, Var

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from puna.backends.gpu.device import LARGEST_BLOCK, Launch, Traits, opened, out_of_memory
 from puna.errors import DeviceError, ResourceError
-from puna.kernels.form import ENTRY
+from puna.kernels.ir import ENTRY
 from puna.kernels.threads import Kernel
 from puna.kernels.wgsl import shader
 from puna.system import available_memory
@@ -146,7 +146,7 @@ class WebGpuDevice:
         tables = [self._device.create_buffer_with_data(data=data, usage=_USAGE)] if data else []
         kinds = ["storage" if written else "read-only-storage" for written in writes + [False] * len(tables)]
         entries = [
-            {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+            {"binding": i, "attention_mask": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
             for i, kind in enumerate(kinds)
         ]
         layout = self._device.create_bind_group_layout(entries=entries)

@@ -12,7 +12,7 @@ from puna.backends.gpu.device import Heap
 from puna.backends.gpu.packing import STRIPE, Chunk, Packing
 from puna.errors import ResourceError
 from puna.gguf import Tensor, fetch
-from puna.kernels.form import U32
+from puna.kernels.ir import U32
 from puna.system import usable_cores
 
 _PIECE_BYTES = 8 << 20  # repacked by one thread at a time

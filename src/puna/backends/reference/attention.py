@@ -37,7 +37,7 @@ def _read(planes: dict[str, Array], name: str, bits: int) -> Array:
 
 
 @compute.register
-def _store(op: ops.Store, scene: Scene, *inputs: Array) -> Array:
+def _store(op: ops.WriteKVCache, scene: Scene, *inputs: Array) -> Array:
     for token, *rows in zip(scene.tokens, *inputs):
         planes = scene.cached(op.region, token["run"], token["index"] // PAGE)
         for name, x in zip(("keys", "values"), rows):
@@ -45,24 +45,24 @@ def _store(op: ops.Store, scene: Scene, *inputs: Array) -> Array:
     return inputs[0][:, :0]
 
 
-def _visible(visibility: ops.Visibility, scene: Scene, token: Any) -> Array:
+def _visible(attention_mask: ops.AttentionMask, scene: Scene, token: Any) -> Array:
     run = scene.step.runs[token["run"]]
     last = scene.tokens[scene.rows_of(run)[-1]]
     ends = {"earlier": token["index"] + 1, "all": last["index"] + 1, "source": run["source_length"]}
-    indices = np.arange(ends[visibility.keys])
-    if visibility.spans and visibility.keys != "earlier":
+    indices = np.arange(ends[attention_mask.keys])
+    if attention_mask.spans and attention_mask.keys != "earlier":
         return indices[token["span_start"] : token["span_end"]]
-    if visibility.window and visibility.chunked:
-        indices = indices[indices >= token["index"] // visibility.window * visibility.window]
-    indices = indices[abs(indices - token["index"]) < (visibility.window or math.inf)]
-    return np.append(indices, np.arange(token["index"] + 1, token["span_end"])) if visibility.spans else indices
+    if attention_mask.window and attention_mask.chunked:
+        indices = indices[indices >= token["index"] // attention_mask.window * attention_mask.window]
+    indices = indices[abs(indices - token["index"]) < (attention_mask.window or math.inf)]
+    return np.append(indices, np.arange(token["index"] + 1, token["span_end"])) if attention_mask.spans else indices
 
 
 @compute.register
 def _attention(op: ops.Attention, scene: Scene, queries: Array, *stored: Array) -> Array:
     region, result = op.region, np.zeros((len(queries), scene.width))
     for row, token in enumerate(scene.tokens):
-        indices = _visible(op.visibility, scene, token)
+        indices = _visible(op.attention_mask, scene, token)
         if not len(indices):
             continue
         pages = [scene.cached(region, token["run"], page) for page in np.unique(indices // PAGE)]

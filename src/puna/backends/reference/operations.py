@@ -14,7 +14,7 @@ from puna.gguf import Tensor
 from puna.graph import ops
 from puna.graph.layout import Region
 from puna.graph.step import NONE, Step
-from puna.graph.value import Columns, Constant, Map, Op, Rows, evaluate
+from puna.graph.value import Columns, Constant, Elementwise, Op, RowKind, evaluate
 
 Array = NDArray[Any]
 
@@ -40,7 +40,7 @@ class Scene:
     step: Step
     memory: Memory
     width: int  # of its result
-    rows: Rows
+    rows: RowKind
 
     @property
     def tokens(self) -> Array:
@@ -88,7 +88,7 @@ def _constant(op: Constant, scene: Scene) -> Array:
 
 
 @compute.register
-def _map(op: Map, scene: Scene, *inputs: Array) -> Array:
+def _map(op: Elementwise, scene: Scene, *inputs: Array) -> Array:
     return np.asarray(evaluate(op.formula, inputs, FUNCTIONS))
 
 
@@ -123,7 +123,7 @@ def _norm(op: ops.Norm, scene: Scene, x: Array) -> Array:
 
 
 @compute.register
-def _join(op: ops.Join, scene: Scene, *parts: Array) -> Array:
+def _join(op: ops.Concat, scene: Scene, *parts: Array) -> Array:
     return np.hstack(parts)
 
 
@@ -138,35 +138,35 @@ def _top_k(op: ops.TopK, scene: Scene, x: Array) -> Array:
 
 
 @compute.register
-def _take(op: ops.Take, scene: Scene, x: Array, numbers: Array) -> Array:
+def _take(op: ops.Gather, scene: Scene, x: Array, numbers: Array) -> Array:
     width = scene.width // numbers.shape[1]
     parts = x.reshape(len(x), x.shape[1] // width, width)
     return np.take_along_axis(parts, numbers.astype(int)[..., None], axis=1).reshape(len(numbers), scene.width)
 
 
 @compute.register
-def _mix(op: ops.Mix, scene: Scene, parts: Array, weights: Array) -> Array:
+def _mix(op: ops.WeightedSum, scene: Scene, parts: Array, weights: Array) -> Array:
     return np.asarray((parts.reshape(len(parts), weights.shape[1], scene.width) * weights[..., None]).sum(1))
 
 
 @compute.register
-def _angles(op: ops.Angles, scene: Scene) -> Array:
+def _angles(op: ops.RopeAngles, scene: Scene) -> Array:
     tokens = scene.tokens[:, None]
-    offsets = 0 if op.axes is None else np.choose(op.axes, [0, tokens["down"], tokens["across"]])
+    offsets = 0 if op.axes is None else np.choose(op.axes, [0, tokens["mrope_height"], tokens["mrope_width"]])
     angles = ((tokens["position"] + offsets).astype(np.float32) * op.frequencies).astype(float)
     return np.hstack([np.cos(angles), np.sin(angles)]) * op.magnitude
 
 
 @compute.register
-def _by_position(op: ops.ByPosition, scene: Scene) -> Array:
+def _by_position(op: ops.PositionLookup, scene: Scene) -> Array:
     return op.table.take((scene.tokens["position"][:, None] + op.offset) // op.period, mode="clip")
 
 
 @compute.register
-def _rotate(op: ops.Rotate, scene: Scene, x: Array, angles: Array) -> Array:
+def _rotate(op: ops.ApplyRope, scene: Scene, x: Array, angles: Array) -> Array:
     cosine, sine = np.split(angles[:, None], 2, axis=-1)
     turned = angles.shape[1]
-    first, second = (np.s_[0:turned:2], np.s_[1:turned:2]) if op.neighbours else np.split(np.arange(turned), 2)
+    first, second = (np.s_[0:turned:2], np.s_[1:turned:2]) if op.interleaved else np.split(np.arange(turned), 2)
     heads = x.reshape(len(x), x.shape[1] // op.head_width, op.head_width).copy()
     a, b = heads[..., first], heads[..., second]
     heads[..., first], heads[..., second] = a * cosine - b * sine, a * sine + b * cosine
@@ -174,24 +174,24 @@ def _rotate(op: ops.Rotate, scene: Scene, x: Array, angles: Array) -> Array:
 
 
 @compute.register
-def _select(op: ops.Select, scene: Scene, x: Array) -> Array:
+def _select(op: ops.SelectOutputs, scene: Scene, x: Array) -> Array:
     return x[scene.outputs["token"]]
 
 
 @compute.register
-def _supplied(op: ops.Supplied, scene: Scene, others: Array | float = 0) -> Array:
-    rows = scene.step.supplied[: len(scene.tokens), op.first : op.first + scene.width]
-    return np.where(scene.tokens["supplied"][:, None], rows, others)
+def _input_embeddings(op: ops.InputEmbeddings, scene: Scene, others: Array | float = 0) -> Array:
+    rows = scene.step.input_embeddings[: len(scene.tokens), op.first : op.first + scene.width]
+    return np.where(scene.tokens["has_embeddings"][:, None], rows, others)
 
 
 @compute.register
-def _given(op: ops.Given, scene: Scene) -> Array:
-    count = len(scene.outputs if scene.rows is Rows.OUTPUTS else scene.tokens)
+def _given(op: ops.GraphInput, scene: Scene) -> Array:
+    count = len(scene.outputs if scene.rows is RowKind.OUTPUTS else scene.tokens)
     rows: Array = getattr(scene.step, op.array)
     return rows[:count, op.column : op.column + scene.width]
 
 
 @compute.register
-def _keep(op: ops.Keep, scene: Scene, x: Array) -> Array:
+def _keep(op: ops.GraphOutput, scene: Scene, x: Array) -> Array:
     scene.step.states[: len(x), op.column : op.column + x.shape[1]] = x
     return x[:, :0]

@@ -3,11 +3,11 @@
 import numpy as np
 
 from puna.backends.reference.operations import Array, Scene, compute
-from puna.graph.recurrent import Convolve, Recur
+from puna.graph.recurrent import CausalConv, LinearRecurrence
 
 
 @compute.register
-def _convolve(op: Convolve, scene: Scene, x: Array) -> Array:
+def _convolve(op: CausalConv, scene: Scene, x: Array) -> Array:
     result = np.zeros(x.shape)
     for row, earlier in scene.recurrent(op.slot_offset, len(op.taps) - 1, scene.width):
         window = np.vstack([earlier, x[row]])
@@ -16,7 +16,7 @@ def _convolve(op: Convolve, scene: Scene, x: Array) -> Array:
 
 
 @compute.register
-def _recur(op: Recur, scene: Scene, *inputs: Array) -> Array:
+def _recur(op: LinearRecurrence, scene: Scene, *inputs: Array) -> Array:
     q, k, v, decays, strengths, *erasing = (np.broadcast_to(x, (len(scene.tokens), x.shape[1])) for x in inputs)
     heads, result = strengths.shape[1], np.zeros(v.shape)
     sharing = heads * op.key_width // k.shape[1]

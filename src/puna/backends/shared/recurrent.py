@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from puna.graph.step import NONE
-from puna.kernels.form import F32
+from puna.kernels.ir import F32
 from puna.kernels.language import fma, loop, when, zeros
 from puna.kernels.values import Index, Pointer, Record, Value, Var
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from puna.graph.random import XTC_DRAW, uniform
 from puna.graph.step import DRY_LONGEST, MIROSTAT_SAMPLE, NONE
-from puna.kernels.form import F32, I32, U32
+from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import forever, leave_if, loop, maximum, minimum, select, sqrt, when, zeros
 from puna.kernels.maths import exp, log
 from puna.kernels.values import Pointer, Record, Value, Var, constant

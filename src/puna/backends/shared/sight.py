@@ -1,11 +1,11 @@
 """Which keys a token sees."""
 
-from puna.graph.ops import Visibility
+from puna.graph.ops import AttentionMask
 from puna.kernels.language import maximum, minimum
 from puna.kernels.values import Record, Value
 
 
-def seen_keys(sees: Visibility, token: Record, run: Record, row: Value) -> tuple[Value, Value]:
+def seen_keys(sees: AttentionMask, token: Record, run: Record, row: Value) -> tuple[Value, Value]:
     """The index of the first, and one past that of the last. Neither falls from one token of a run to the next."""
     index = token.index
     first, end = index & 0, index + 1

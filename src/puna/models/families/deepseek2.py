@@ -13,10 +13,10 @@ def deepseek2(w: Weights, c: Config, batch: Batch) -> Value:
     # YaRN strengthens whole heads here, not only the part that turns. This family's key holds a tenth of the rate.
     rate = 10 * c.positive("rope.scaling.yarn_log_multiplier", 0)
     magnitude = 1 if rate and not c.positive("rope.scaling.yarn_attn_factor", 0) else None
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, neighbours=True, magnitude=magnitude)
-    sharpness = nn.sharpness(c, batch) * (1 + rate * nn.yarn_growth(c)) ** 2
+    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, interleaved=True, magnitude=magnitude)
+    attention_temperature = nn.attention_temperature(c, batch) * (1 + rate * nn.yarn_growth(c)) ** 2
     for layer in w.layers:
-        x += nn.latent_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, sharpness)
+        x += nn.latent_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, attention_temperature)
         gating = nn.SIGMOID if "bias" in layer.exp_probs_b else nn.SOFTMAX
         x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu, gating, normalized=False)
     return nn.head(w, x, batch)

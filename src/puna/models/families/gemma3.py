@@ -5,7 +5,7 @@ from puna.models import hugging_face, pooling
 from puna.models.checkpoint import Checkpoint
 from puna.models.families import gemma
 from puna.models.registry import converts, family
-from puna.models.settings import Settings
+from puna.models.settings import JsonConfig
 from puna.nn import Batch, Config, Value, Weights
 
 _PERIOD = 6
@@ -58,7 +58,7 @@ def convert_embedding(model: Checkpoint) -> None:
     model.metadata["attention.causal"] = False
     for number in (2, 3):
         if (path := model.folder / f"{number}_Dense" / "config.json").exists():
-            dense = Settings.read(path)
+            dense = JsonConfig.read(path)
             dense.require(activation_function="torch.nn.modules.linear.Identity", bias=False)
             model.tensor(f"{number}_Dense/linear.weight")
             model.rename(rf"^{number}_Dense/linear\.", f"dense_{number}.")

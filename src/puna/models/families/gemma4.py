@@ -11,7 +11,7 @@ from puna.models import hugging_face
 from puna.models.checkpoint import Array, Checkpoint, Tensor
 from puna.models.families import gemma
 from puna.models.registry import converts, family
-from puna.models.settings import Settings, Whole
+from puna.models.settings import JsonConfig, Whole
 from puna.nn import Batch, Config, Value, Weights
 
 
@@ -47,7 +47,7 @@ class SharedAttention:
         c = w.config
         self._batch, self._period = batch, period
         self._ropes = {False: nn.rope(w, batch), True: nn.local_rope(c, batch)}
-        self._keys: dict[bool, nn.Keys] = {}
+        self._keys: dict[bool, nn.CachedKeys] = {}
         # Early files state this count as a real number.
         shared = c.metadata.number(c.key("attention.shared_kv_layers"), 0, low=0, high=len(w.layers))
         nn.require(not shared or batch.holds == "tokens", "its layers share keys, yet it does not generate text")
@@ -61,7 +61,9 @@ class SharedAttention:
             v = nn.linear(layer.attn_v, x, k.width) if layer.attn_v else k
             k, v = rope(nn.rms_norm(layer.attn_k_norm, k, width), width), nn.plain_norm(c, v, width)
             spans = slides and self._batch.layout.longest_span > 0  # the full layers are causal within an image too
-            self._keys[slides] = nn.remember(k, v, c.kv_heads, self._batch, c.own_window(self._period), spans=spans)
+            self._keys[slides] = nn.write_kv_cache(
+                k, v, c.kv_heads, self._batch, c.own_window(self._period), spans=spans
+            )
         else:
             nn.require(slides in self._keys, f"layer {c.layer} has no earlier layer to take its keys from")
             for unused in (layer.attn_k, layer.attn_v, layer.attn_k_norm):
@@ -119,7 +121,7 @@ def convert_unified(model: Checkpoint) -> None:
     convert(model)
 
 
-def _full_layers(config: Settings) -> Settings:
+def _full_layers(config: JsonConfig) -> JsonConfig:
     """How the layers without a window differ. transformers once named this, and now lists it for each."""
     listed = list(config.get("per_layer_config", dict[str, dict[str, int]], {}).values())
     if any(entry != listed[0] for entry in listed):
@@ -129,7 +131,7 @@ def _full_layers(config: Settings) -> Settings:
         named["num_key_value_heads"] = config.count("num_global_key_value_heads")
     if "per_layer_config" in config:
         named = {"head_dim": config.count("head_dim"), **next(iter(listed), {})}
-    return Settings(config.path, named)
+    return JsonConfig(config.path, named)
 
 
 def _convert_experts(model: Checkpoint) -> None:

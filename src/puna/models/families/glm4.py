@@ -9,7 +9,7 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("chatglm")
 def chatglm(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, neighbours=True)
+    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, interleaved=True)
     for layer in w.layers:
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.fused_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
@@ -19,7 +19,7 @@ def chatglm(w: Weights, c: Config, batch: Batch) -> Value:
 @family("glm4")
 def glm4(w: Weights, c: Config, batch: Batch) -> Value:
     # Files of the models that also see have their rows reordered, so that rope turns halves.
-    rope = nn.rope(w, batch, neighbours=c.key("rope.dimension_sections") not in c.metadata)
+    rope = nn.rope(w, batch, interleaved=c.key("rope.dimension_sections") not in c.metadata)
     x = nn.embed(w.token_embd, batch)
     for layer in w.layers:
         attended = nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)

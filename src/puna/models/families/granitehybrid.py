@@ -18,7 +18,7 @@ _SCALES = {
 @family("granitehybrid")
 def granitehybrid(w: Weights, c: Config, batch: Batch) -> Value:
     x, residual = nn.embed(w.token_embd, batch) * c.positive("embedding_scale", 1), c.positive("residual_scale", 1)
-    rope = nn.rope(w, batch, neighbours=True) if c.flag("rope.scaling.finetuned", True) else None
+    rope = nn.rope(w, batch, interleaved=True) if c.flag("rope.scaling.finetuned", True) else None
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
         if layer.config.kv_heads:

@@ -11,10 +11,16 @@ from puna.nn import Batch, Config, Value, Weights
 @family("llama")
 @family("mistral3")
 def llama(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope, sharpness = nn.embed(w.token_embd, batch), nn.rope(w, batch, neighbours=True), nn.sharpness(c, batch)
+    x, rope, attention_temperature = (
+        nn.embed(w.token_embd, batch),
+        nn.rope(w, batch, interleaved=True),
+        nn.attention_temperature(c, batch),
+    )
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
-        x += nn.self_attention(layer, normed, batch, rope, window=layer.config.own_window(), sharpness=sharpness)
+        x += nn.self_attention(
+            layer, normed, batch, rope, window=layer.config.own_window(), attention_temperature=attention_temperature
+        )
         x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
     return nn.head(w, x, batch)
 

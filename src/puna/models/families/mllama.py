@@ -11,14 +11,14 @@ from puna.models.checkpoint import Change, Checkpoint
 from puna.models.registry import converts, family
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights
-from puna.nn.crossing import Crossing
+from puna.nn.image_attention import ImageCrossAttention
 
 
 @family("mllama")
 def mllama(w: Weights, c: Config, batch: Batch) -> Value:
     crossing = c.metadata.integers(c.key("attention.cross_attention_layers"))
-    images = Crossing(batch, c.width) if batch.layout.supplied_width else None
-    x, rope = nn.embed(w.token_embd, batch, c.width), nn.rope(w, batch, neighbours=True)
+    images = ImageCrossAttention(batch, c.width) if batch.layout.input_embedding_width else None
+    x, rope = nn.embed(w.token_embd, batch, c.width), nn.rope(w, batch, interleaved=True)
     marker = w.image_embd.vector(c.width)  # of the token that stands for an image, which the head lacks
     if images:
         x = images.marked(x, marker)
@@ -33,7 +33,7 @@ def mllama(w: Weights, c: Config, batch: Batch) -> Value:
     return nn.head(w, x, batch)
 
 
-def _looked(layer: Weights, x: Value, images: Crossing) -> Value:
+def _looked(layer: Weights, x: Value, images: ImageCrossAttention) -> Value:
     """What a layer adds to x."""
     c = layer.config
     first, second = (float(np.tanh(layer.array(1, name=f"cross_attn_{name}_gate")[0])) for name in ("attn", "mlp"))

@@ -25,7 +25,7 @@ def olmo2(w: Weights, c: Config, batch: Batch) -> Value:
 def _attention(layer: Weights, x: Value, batch: Batch, rope: nn.Rope) -> Value:
     c, (q, k, v) = layer.config, nn.project_qkv(layer, x)
     q, k = rope(nn.rms_norm(layer.attn_q_norm, q), c.key_width), rope(nn.rms_norm(layer.attn_k_norm, k), c.key_width)
-    keys = nn.remember(k, v, c.kv_heads, batch, c.own_window(_PERIOD))
+    keys = nn.write_kv_cache(k, v, c.kv_heads, batch, c.own_window(_PERIOD))
     return nn.linear(layer.attn_output, nn.attend(q, keys), x.width)
 
 

@@ -6,7 +6,7 @@ from puna import nn
 from puna.models import hugging_face, pooling
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
-from puna.models.settings import Settings, Whole
+from puna.models.settings import JsonConfig, Whole
 from puna.nn import Batch, Config, Value, Weights
 
 JUDGE = (  # The words that the rerankers were trained on.
@@ -35,8 +35,8 @@ def decoder(w: Weights, batch: Batch, rope: nn.Rope) -> Value:
     for i, layer in enumerate(w.layers, 1):
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
-        if batch.layout.supplied_width > i * x.width:
-            x += nn.supplied(batch, i * x.width, x.width)
+        if batch.layout.input_embedding_width > i * x.width:
+            x += nn.input_embeddings(batch, i * x.width, x.width)
     return nn.head(w, x, batch)
 
 
@@ -60,7 +60,7 @@ def convert_qwen3(model: Checkpoint) -> None:
 
 def convert_reranker(model: Checkpoint, prompt: str = _RERANK_PROMPT) -> None:
     _convert_decoder(model)
-    words = Settings.read(model.folder / "tokenizer.json").section("model").section("vocab")
+    words = JsonConfig.read(model.folder / "tokenizer.json").section("model").section("vocab")
     rows = [words.get(word, Whole) for word in ("yes", "no")]
     if "lm_head.weight" not in model.tensors:
         model.add("lm_head.weight", model.tensor("model.embed_tokens.weight"))

@@ -8,12 +8,12 @@ from puna import nn
 from puna.gguf.ollama import Translation
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
-from puna.models.settings import Settings
+from puna.models.settings import JsonConfig
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.models.vision.sam import Sam
 from puna.nn import Batch, Config, Value, Weights, tower
-from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Stage, Vision
+from puna.nn.vision import Compute, EncoderGraph, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _TILE, _WINDOW, _FEWEST_TILES, _MOST_TILES = 640, 14, 2, 9
 _SHRINK = 4  # patches along the side of a token
@@ -21,7 +21,7 @@ _GREY = 127
 
 
 @projector("deepseekocr")
-class DeepseekOcr(Vision):
+class DeepseekOcr(VisionEncoder):
     placeholder = "<image>\n"  # its prompts have a line end after an image, which its templates leave out
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
@@ -54,10 +54,10 @@ class DeepseekOcr(Vision):
             and (not most_tokens or self._tokens(*grid) <= most_tokens)
         ]
 
-    def _trace_convolutions(self, w: Weights, side: int) -> list[tuple[Stage, int]]:
+    def _trace_convolutions(self, w: Weights, side: int) -> list[tuple[EncoderGraph, int]]:
         """Each with its stride."""
 
-        def stage(kernel: Weights, depth: int, side: int, norm: Weights | None = None) -> Stage:
+        def stage(kernel: Weights, depth: int, side: int, norm: Weights | None = None) -> EncoderGraph:
             def convolve(batch: Batch, x: Value) -> Value:
                 y = tower.convolution(kernel, x, kernel.shape_of()[0], 3)
                 return nn.layer_norm(norm, y) if norm else y
@@ -88,7 +88,7 @@ class DeepseekOcr(Vision):
         tile, whole = (size // (self.patch * _SHRINK) for size in (self._tile, self._whole))
         return rows * tile * (columns * tile + 1) + whole * (whole + 1) + 1
 
-    def cut(self, image: Pixels) -> Cut:
+    def preprocess(self, image: Pixels) -> ProcessedImage:
         """A view is a row of tiles, since their lines of tokens are joined."""
         scale = self._whole / max(image.shape[:2])
         height, width = (max(1, round(side * scale)) for side in image.shape[:2])
@@ -98,7 +98,7 @@ class DeepseekOcr(Vision):
         strips = (
             np.vsplit(shaping.resized(image, rows * self._tile, columns * self._tile, "bicubic"), rows) if rows else []
         )
-        return Cut([*strips, whole], [Slots(self._tokens(rows, columns), "<image>"), "\n"])
+        return ProcessedImage([*strips, whole], [PlaceholderTokens(self._tokens(rows, columns), "<image>"), "\n"])
 
     def _grid(self, height: int, width: int) -> tuple[int, int]:
         """The nearest in shape, and among those the largest that the image would more than half fill."""
@@ -135,7 +135,7 @@ def convert(model: Checkpoint) -> None:
     clip.assume(hidden_size=clip.count("width"), intermediate_size=4 * clip.count("width"))
     clip.assume(num_hidden_layers=clip.count("layers"), num_attention_heads=clip.count("heads"))
     processor = hugging_face.processor(model)
-    processor.assume(**Settings.read(model.folder / "processor_config.json", optional=True).values)
+    processor.assume(**JsonConfig.read(model.folder / "processor_config.json", optional=True).values)
     hugging_face.describe_tower(model, processor, colours.HALVES)
     model.metadata |= {
         "use_gelu": True,

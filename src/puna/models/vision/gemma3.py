@@ -16,11 +16,11 @@ from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
-from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
+from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 
 @projector("gemma3")
-class Gemma3(Vision):
+class Gemma3(VisionEncoder):
     placeholder = "<start_of_image>"
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
@@ -38,10 +38,10 @@ class Gemma3(Vision):
         self._see = self.stage(partial(tower.siglip, w.v), self._side**2, 3 * self.patch**2, c.width)
         self._project = self.stage(project, self.longest_span, c.width)
 
-    def cut(self, image: Pixels) -> Cut:
+    def preprocess(self, image: Pixels) -> ProcessedImage:
         view = shaping.resized(image, self._size, self._size, "bilinear")
-        slots = Slots(self.longest_span, "<image_soft_token>", both_ways=True)
-        return Cut([view], ["\n\n<start_of_image>", slots, "<end_of_image>\n\n"])
+        slots = PlaceholderTokens(self.longest_span, "<image_soft_token>", both_ways=True)
+        return ProcessedImage([view], ["\n\n<start_of_image>", slots, "<end_of_image>\n\n"])
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         x = compute(self._see, shaping.patches(view, self.patch, self.mean, self.deviation), self._positions())

@@ -12,12 +12,12 @@ from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
-from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
+from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _USUAL_TOKENS, _MOST_TOKENS = 280, 1120  # of the budgets that it was trained with
 
 
-class Gemma4Vision(Vision):
+class Gemma4Vision(VisionEncoder):
     """What the models with an encoder share with the one that reads pixels itself."""
 
     placeholder = "<|image|>"
@@ -35,11 +35,14 @@ class Gemma4Vision(Vision):
         places = math.prod(w.v.position_embd.shape_of()) // (2 * c.width)
         self.places, self._tables = places, w.v.position_embd.matrix(2, places, c.width)
 
-    def cut(self, image: Pixels) -> Cut:
+    def preprocess(self, image: Pixels) -> ProcessedImage:
         factor = math.sqrt(self.most_tokens * self.side**2 / (image.shape[0] * image.shape[1]))
         rows, columns = (min(max(1, int(factor * n / self.side)), self.most_tokens) for n in image.shape[:2])
         view = shaping.resized(image, rows * self.side, columns * self.side, "bicubic")
-        return Cut([view], ["<|image>", Slots(rows * columns, "<pad>", both_ways=self.longest_span > 0), "<image|>"])
+        return ProcessedImage(
+            [view],
+            ["<|image>", PlaceholderTokens(rows * columns, "<pad>", both_ways=self.longest_span > 0), "<image|>"],
+        )
 
     def positions(self, rows: int, columns: int) -> Floats:
         """The sum of a column's embedding and a row's. The tables are far longer than any image."""
@@ -82,11 +85,11 @@ class Gemma4(Gemma4Vision):
 
 def _attention(layer: Weights, x: Value, batch: Batch, turns: Value) -> Value:
     """Each half of a head turns with one axis, by its own halves. In the order of one rope, scores are the same."""
-    c, (q, k, v), rope = layer.config, nn.project_qkv(layer, x), nn.Rope(turns, neighbours=False)
+    c, (q, k, v), rope = layer.config, nn.project_qkv(layer, x), nn.Rope(turns, interleaved=False)
     width, order = c.key_width, np.arange(q.width).reshape(c.heads, 2, 2, -1).swapaxes(1, 2)
     q = rope(nn.rms_norm(layer.attn_q_norm, q, width).columns(order), width)
     k = rope(nn.rms_norm(layer.attn_k_norm, k, width).columns(order), width)
-    keys = nn.remember(k, nn.plain_norm(c, v, width), c.heads, batch)
+    keys = nn.write_kv_cache(k, nn.plain_norm(c, v, width), c.heads, batch)
     return nn.linear(layer.attn_out, nn.attend(q, keys, scale=1), x.width)
 
 

@@ -2,18 +2,18 @@
 
 from puna.models.checkpoint import Checkpoint
 from puna.models.hugging_face import layer_count
-from puna.models.settings import Positive, Real, Settings
+from puna.models.settings import JsonConfig, Positive, Real
 from puna.models.vision.colours import Colours
 
 
-def processor(model: Checkpoint) -> Settings:
+def processor(model: Checkpoint) -> JsonConfig:
     """The image processor's settings, which transformers once kept in a file of their own."""
-    own = Settings.read(model.folder / "preprocessor_config.json", optional=True)
-    nested = Settings.read(model.folder / "processor_config.json", optional=True).section("image_processor")
+    own = JsonConfig.read(model.folder / "preprocessor_config.json", optional=True)
+    nested = JsonConfig.read(model.folder / "processor_config.json", optional=True).section("image_processor")
     return nested if nested.values else own
 
 
-def describe_tower(model: Checkpoint, settings: Settings, usual: Colours) -> None:
+def describe_tower(model: Checkpoint, settings: JsonConfig, usual: Colours) -> None:
     """State the sizes, and the colours of the processor's `settings`, which fine-tuned models often come without.
 
     `model.config` must be the encoder's own section by now.

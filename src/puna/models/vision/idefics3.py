@@ -9,14 +9,14 @@ from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face
 from puna.models.vision.registry import converts_projector, projector
 from puna.nn import Batch, Config, Value, Weights, tower
-from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
+from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
 _LONGEST = 4096  # side, to which the processor enlarges
 
 
 @projector("idefics3")
-class Idefics3(Vision):
+class Idefics3(VisionEncoder):
     placeholder = "<image>"
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
@@ -25,7 +25,7 @@ class Idefics3(Vision):
         self._tile, self._shuffle = c.count("image_size", high=_LONGEST), c.count("projector.scale_factor", 2)
         self._side = self._tile // self.patch
         nn.require(self._side and self._side % self._shuffle == 0, "an image's patches do not form whole groups")
-        self._slots = Slots((self._side // self._shuffle) ** 2, self.placeholder)
+        self._slots = PlaceholderTokens((self._side // self._shuffle) ** 2, self.placeholder)
         self._longest = min(c.count("preproc_image_size", self._tile), _LONGEST)
         if most_tokens:  # a square of tiles, and the whole
             across = max(1, math.isqrt(max(0, most_tokens // self._slots.length - 1)))
@@ -38,19 +38,21 @@ class Idefics3(Vision):
         self._see = self.stage(partial(tower.siglip, w.v), self._side**2, 3 * self.patch**2, c.width)
         self._project = self.stage(project, self._slots.length, c.width * self._shuffle**2)
 
-    def cut(self, image: Pixels) -> Cut:
+    def preprocess(self, image: Pixels) -> ProcessedImage:
         image = shaping.resized(image, *self._fitted(*image.shape[:2]), "lanczos")
         rows, columns = self._grid(*image.shape[:2])
         image = shaping.resized(image, rows * self._tile, columns * self._tile, "lanczos")
         whole = shaping.resized(image, self._tile, self._tile, "lanczos")
         if rows * columns == 1:
-            return Cut([whole], [_BORDER + _WHOLE, self._slots, _BORDER])
-        parts: list[str | Slots] = []
+            return ProcessedImage([whole], [_BORDER + _WHOLE, self._slots, _BORDER])
+        parts: list[str | PlaceholderTokens] = []
         for row in range(1, rows + 1):
             for column in range(1, columns + 1):
                 parts += [f"{_BORDER}<row_{row}_col_{column}>", self._slots]
             parts.append("\n")
-        return Cut([*shaping.tiles(image, self._tile), whole], [*parts, f"\n{_BORDER}{_WHOLE}", self._slots, _BORDER])
+        return ProcessedImage(
+            [*shaping.tiles(image, self._tile), whole], [*parts, f"\n{_BORDER}{_WHOLE}", self._slots, _BORDER]
+        )
 
     def _fitted(self, height: int, width: int) -> tuple[int, int]:
         """The longer side is set, and the other is even. The rounding is the processor's."""

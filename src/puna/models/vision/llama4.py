@@ -9,13 +9,13 @@ from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
-from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
+from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _TILES = 16
 
 
 @projector("llama4")
-class Llama4(Vision):
+class Llama4(VisionEncoder):
     placeholder = "<|image|>"
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
@@ -23,7 +23,7 @@ class Llama4(Vision):
         c = w.config
         self._tile, self._shuffle = c.count("image_size"), c.count("projector.scale_factor", 2)
         self._side = self.patches_along(self._tile, self._shuffle)
-        self._slots = Slots((self._side // self._shuffle) ** 2, "<|patch|>")
+        self._slots = PlaceholderTokens((self._side // self._shuffle) ** 2, "<|patch|>")
         self._most_tiles = c.count("preproc_max_tiles", _TILES, high=256)
         if most_tokens:
             self._most_tiles = min(self._most_tiles, max(1, most_tokens // self._slots.length - 1))
@@ -32,7 +32,7 @@ class Llama4(Vision):
 
         def see(batch: Batch, patches: Value, positions: Value, turns: Value, is_class: Value) -> Value:
             x = nn.linear(w.v.patch_embd, patches, c.width) + is_class * w.v.vector(c.width, name="class_embd")
-            x, rope = nn.layer_norm(w.v.pre_ln, x + positions), nn.Rope(turns, neighbours=True)
+            x, rope = nn.layer_norm(w.v.pre_ln, x + positions), nn.Rope(turns, interleaved=True)
             for layer in w.v.layers:
                 x = tower.block(layer, x, batch, nn.exact_gelu, rope)
             return nn.layer_norm(w.v.post_ln, x)
@@ -45,16 +45,16 @@ class Llama4(Vision):
         self._see = self.stage(see, self._side**2 + 1, 3 * self.patch**2, c.width, c.key_width, 1)
         self._project = self.stage(project, self._slots.length, c.width * self._shuffle**2)
 
-    def cut(self, image: Pixels) -> Cut:
+    def preprocess(self, image: Pixels) -> ProcessedImage:
         canvas = tiling.on_canvas(image, self._tile, self._most_tiles)
         rows, columns = (side // self._tile for side in canvas.shape[:2])
         views = list(shaping.tiles(canvas, self._tile))
-        parts: list[str | Slots] = []
+        parts: list[str | PlaceholderTokens] = []
         if len(views) > 1:
             views.append(shaping.resized(image, self._tile, self._tile, "bilinear"))
             for column in list(range(1, columns + 1)) * rows:
                 parts += [self._slots, "<|tile_x_separator|>" if column < columns else "<|tile_y_separator|>"]
-        return Cut(views, ["<|image_start|>", *parts, self.placeholder, self._slots, "<|image_end|>"])
+        return ProcessedImage(views, ["<|image_start|>", *parts, self.placeholder, self._slots, "<|image_end|>"])
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         """A class token comes last. It has no pixels, and rope counts the patches from 1 to leave it 0."""

@@ -17,7 +17,7 @@ from puna.models.settings import Whole
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
-from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
+from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _ROUND = 8  # each tile has a multiple of this many rows
 
@@ -40,7 +40,7 @@ def _layer(layer: Weights, x: Value, batch: Batch, blank: Value) -> Value:
 
 
 @projector("mllama")
-class Mllama(Vision):
+class Mllama(VisionEncoder):
     placeholder = "<|image|>"
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
@@ -72,10 +72,10 @@ class Mllama(Vision):
 
         self._see = self.stage(see, self._tiles * (self._rows + self._spare), 3 * self.patch**2, c.width, c.width, 1, 1)
 
-    def cut(self, image: Pixels) -> Cut:
+    def preprocess(self, image: Pixels) -> ProcessedImage:
         view = tiling.on_canvas(image, self._size, self._most)
         tiles = view.shape[0] * view.shape[1] // self._size**2
-        return Cut([view], [Slots(1, self.placeholder, attended=tiles * self._rows)])
+        return ProcessedImage([view], [PlaceholderTokens(1, self.placeholder, attended=tiles * self._rows)])
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         entry = 1 + self._grids.index((view.shape[0] // self._size, view.shape[1] // self._size))

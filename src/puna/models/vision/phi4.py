@@ -10,7 +10,7 @@ from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face
 from puna.models.vision.registry import converts_projector, projector
 from puna.nn import Batch, Config, Value, Weights, tower
-from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
+from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 # The processor finds its scale by halving the range from 1e-6 to 100 until it is narrower than 1e-5.
 _LEAST_SCALE, _SCALE_STEPS = 1e-6, 1 << 24
@@ -18,7 +18,7 @@ _SCALE_STEP = (100 - _LEAST_SCALE) / _SCALE_STEPS
 
 
 @projector("phi4")
-class Phi4(Vision):
+class Phi4(VisionEncoder):
     placeholder = "<image>"
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
@@ -34,7 +34,7 @@ class Phi4(Vision):
 
         self._see = self.stage(see, self._most, 3 * area, c.width)
 
-    def cut(self, image: Pixels) -> Cut:
+    def preprocess(self, image: Pixels) -> ProcessedImage:
         """It is scaled as far as it can be without more patches than it has whole ones, within the bounds."""
         height, width = image.shape[:2]
         allowed = min(max((height // self.patch) * (width // self.patch), self._least), self._most)
@@ -44,7 +44,7 @@ class Phi4(Vision):
 
         rows, columns = grid(bisect_right(range(1, _SCALE_STEPS), allowed, key=lambda step: math.prod(grid(step))))
         view = shaping.resized(image, rows * self.patch, columns * self.patch, "bilinear")
-        return Cut([view], [Slots(rows * columns, self.placeholder)])
+        return ProcessedImage([view], [PlaceholderTokens(rows * columns, self.placeholder)])
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         rows, columns = (side // self.patch for side in view.shape[:2])

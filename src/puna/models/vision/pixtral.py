@@ -11,17 +11,17 @@ from puna.gguf.ollama import Translation
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.hugging_face import interleave_rope
-from puna.models.settings import Settings
+from puna.models.settings import JsonConfig
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, tower
-from puna.nn.vision import Compute, Cut, Floats, Pixels, Slots, Vision
+from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _BREAK, _EPSILON = "[IMG_BREAK]", 1e-5
 
 
 @projector("pixtral")
-class Pixtral(Vision):
+class Pixtral(VisionEncoder):
     placeholder = "[IMG]"
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
@@ -52,12 +52,12 @@ class Pixtral(Vision):
         self._see = self.stage(see, self._most_tokens * self._merge**2, 3 * self.patch**2, c.key_width)
         self._project = self.stage(project, self._most_tokens, c.width * self._merge**2)
 
-    def cut(self, image: Pixels) -> Cut:
+    def preprocess(self, image: Pixels) -> ProcessedImage:
         grids = (self._grid(image, longest) for longest in range(self._longest, 0, -self._side))
         rows, columns = next(grid for grid in grids if math.prod(grid) <= self._most_tokens)
-        line: list[str | Slots] = [Slots(columns, self.placeholder), _BREAK]
+        line: list[str | PlaceholderTokens] = [PlaceholderTokens(columns, self.placeholder), _BREAK]
         view = shaping.resized(image, rows * self._side, columns * self._side, "bicubic")
-        return Cut([view], [*(line * rows)[:-1], "[IMG_END]"])
+        return ProcessedImage([view], [*(line * rows)[:-1], "[IMG_END]"])
 
     def _grid(self, image: Pixels, longest: int) -> list[int]:
         """An image is only ever shrunk, and then stretched to whole tokens."""
@@ -97,10 +97,10 @@ def convert(model: Checkpoint) -> None:
 
 
 def _break_token(model: Checkpoint) -> int:
-    tokenizer = Settings.read(model.folder / "tokenizer.json")
+    tokenizer = JsonConfig.read(model.folder / "tokenizer.json")
     for token in tokenizer.get("added_tokens", list[dict[str, Any]], []):
         if token.get("content") == _BREAK:
-            return Settings(tokenizer.path, token).count("id")
+            return JsonConfig(tokenizer.path, token).count("id")
     raise ModelFileError(f"{tokenizer.path} lacks {_BREAK}; use the model's own tokenizer")
 
 

@@ -5,8 +5,8 @@ from puna.gguf import Metadata, ModelFile
 from puna.gguf.ollama import Translation
 from puna.models.vision import registry
 from puna.nn import Config, Weights
-from puna.nn.vision import Vision
-from puna.nn.weights import Source
+from puna.nn.vision import VisionEncoder
+from puna.nn.weights import TensorBinder
 
 _SOUND = ("a.", "mm.a.")
 
@@ -28,7 +28,7 @@ def embedded_projector(model: ModelFile) -> ModelFile | None:
     return ModelFile(model.paths, file.metadata, file.tensors)
 
 
-def trace_vision(projector: ModelFile, model: Metadata, most_tokens: int | None) -> Vision:
+def trace_vision(projector: ModelFile, model: Metadata, most_tokens: int | None) -> VisionEncoder:
     metadata, text = projector.metadata, Config(model, model.text("general.architecture"))
     kind = metadata.text("clip.vision.projector_type", None) or metadata.text("clip.projector_type", None)
     if kind is None and metadata.flag("clip.has_llava_projector", False):  # the first files name no kind
@@ -45,7 +45,7 @@ def trace_vision(projector: ModelFile, model: Metadata, most_tokens: int | None)
         file.rename(r"\.attn_post_norm\.", ".ln2.")
     # These files have one key for the epsilon of both kinds of norm.
     config = config.assuming({"attention.layer_norm_rms_epsilon": config.epsilon("layer_norm_epsilon")})
-    source = Source(file.tensors)
+    source = TensorBinder(file.tensors)
     vision = family(Weights(source, config), text, most_tokens)
     source.finish()
     return vision

@@ -11,14 +11,14 @@ from puna.models.checkpoint import Checkpoint
 from puna.models.vision import hugging_face
 from puna.models.vision.colours import Colours
 from puna.nn import Config, Value, Weights, tower
-from puna.nn.vision import Cut, Floats, Pixels, Slots, Vision
+from puna.nn.vision import Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _START, _PAD, _END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 _USUAL_MOST = 4096  # tokens, as in llama.cpp. The processors allow four times as many, whose attention takes minutes.
 _MOST = 16384
 
 
-class QwenVision(Vision):
+class QwenVision(VisionEncoder):
     placeholder = _START + _PAD + _END
     least_tokens: int  # the published processors', for files that do not say
 
@@ -34,10 +34,10 @@ class QwenVision(Vision):
         self.most_tokens = self._most_pixels // area
         self.most_patches = self.most_tokens * self.merge**2
 
-    def cut(self, image: Pixels) -> Cut:
+    def preprocess(self, image: Pixels) -> ProcessedImage:
         rows, columns = self._grid(*image.shape[:2])
         view = shaping.resized(image, rows * self.side, columns * self.side, "bicubic")
-        return Cut([view], [_START, Slots(rows * columns, _PAD, columns), _END])
+        return ProcessedImage([view], [_START, PlaceholderTokens(rows * columns, _PAD, columns), _END])
 
     def _grid(self, height: int, width: int) -> tuple[int, int]:
         """Its tokens down and across. The rounding is the processor's."""

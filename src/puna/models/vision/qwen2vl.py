@@ -30,7 +30,7 @@ class Qwen2VL(qwen.QwenVision):
         w.v.position_embd.discard()  # early files have zeros there
 
         def see(batch: Batch, patches: Value, turns: Value) -> Value:
-            x, rope = self.embed(w, patches), nn.Rope(turns, neighbours=False)
+            x, rope = self.embed(w, patches), nn.Rope(turns, interleaved=False)
             for i, layer in enumerate(w.v.layers, 1):
                 x = tower.block(layer, x, batch, activation, rope, norm=norm, windowed=i % period > 0)
             return norm(w.v.post_ln, x)

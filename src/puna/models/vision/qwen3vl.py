@@ -34,7 +34,7 @@ class Qwen3VL(qwen.QwenVision):
         self.width *= 1 + len(taps)
 
         def see(batch: Batch, patches: Value, turns: Value, positions: Value) -> Value:
-            x, rope, tapped = self.embed(w, patches) + positions, nn.Rope(turns, neighbours=False), []
+            x, rope, tapped = self.embed(w, patches) + positions, nn.Rope(turns, interleaved=False), []
             for i, layer in enumerate(w.v.layers):
                 x = tower.block(layer, x, batch, nn.gelu, rope)
                 if i in taps:

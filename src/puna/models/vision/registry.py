@@ -7,9 +7,9 @@ from puna.errors import UnsupportedError
 from puna.gguf.ollama import Translation
 from puna.models import vision
 from puna.models.registry import Rewrite, import_families
-from puna.nn.vision import Vision
+from puna.nn.vision import VisionEncoder
 
-Family = TypeVar("Family", bound=type[Vision])
+Family = TypeVar("Family", bound=type[VisionEncoder])
 Translate = Callable[[Translation], None]
 
 
@@ -23,7 +23,7 @@ class Translator(NamedTuple):
     translate: Translate
 
 
-_families: dict[str, type[Vision]] = {}
+_families: dict[str, type[VisionEncoder]] = {}
 _converters: dict[str, Converter] = {}
 _translators: dict[str, Translator] = {}
 
@@ -58,7 +58,7 @@ def from_ollama(kind: str, *architectures: str) -> Callable[[Translate], Transla
     return register
 
 
-def family(kind: str) -> type[Vision]:
+def family(kind: str) -> type[VisionEncoder]:
     import_families(vision)
     if kind not in _families:
         raise UnsupportedError(f"its projector is of the kind {kind[:80]!r}; puna runs {', '.join(sorted(_families))}")

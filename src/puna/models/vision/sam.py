@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from puna.media import shaping
 from puna.nn import Batch, Value, Weights, exact_gelu, layer_norm, linear, require, tower
-from puna.nn.vision import Compute, Floats, Vision
+from puna.nn.vision import Compute, Floats, VisionEncoder
 
 
 class _Places(NamedTuple):
@@ -49,7 +49,7 @@ def _attention(w: Weights, x: Value, batch: Batch, places: _Places, real: Value 
 class Sam:
     """For a square of `side` patches. It ends with the first half of the neck, which needs no neighbours."""
 
-    def __init__(self, vision: Vision, w: Weights, trained: int, side: int, window: int) -> None:
+    def __init__(self, vision: VisionEncoder, w: Weights, trained: int, side: int, window: int) -> None:
         c = w.config
         require(side and window < trained, "an image is smaller than a window of its patches")
         self._side, self._window, self._padded = side, window, -(-side // window) * window

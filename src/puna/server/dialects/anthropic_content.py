@@ -29,7 +29,7 @@ class Text(Fields, tag="text"):
     hints = {"citations": EMPTY}
 
 
-class Source(Fields):
+class ImageData(Fields):
     type: str
     data: str = ""
     content: str | list[Text] = ""
@@ -37,7 +37,7 @@ class Source(Fields):
 
 
 class Image(Fields, tag="image"):
-    source: Source
+    source: ImageData
 
     @property
     def url(self) -> str:
@@ -47,7 +47,7 @@ class Image(Fields, tag="image"):
 
 
 class Document(Fields, tag="document"):
-    source: Source
+    source: ImageData
     title: str = ""
     context: str = ""
 

@@ -54,18 +54,18 @@ class Show(Named):
         return replace(model, system=self.system or model.system, parameters=model.parameters | self.options)
 
 
-class Job(Named):
+class StreamedRequest(Named):
     stream: bool = True
 
 
-class Transfer(Job):
+class Transfer(StreamedRequest):
     insecure: bool = False
 
     refused = {"runner": _GGUF_RUNNERS}
     hints = dict.fromkeys(["username", "password"], EMPTY)  # Ollama ignores them too.
 
 
-class Create(Job):
+class Create(StreamedRequest):
     base: str = msgspec.field(name="from", default="")
     files: dict[str, str] = {}
     draft_files: dict[str, str] = {}
@@ -159,12 +159,12 @@ async def create(exchange: Exchange, body: Create) -> Json | Frames:
     return await _run(exchange, body, partial(store.create, body.named, await exchange.work(body.recipe)))
 
 
-async def _run(exchange: Exchange, body: Job, job: Callable[..., object]) -> Json | Frames:
+async def _run(exchange: Exchange, body: StreamedRequest, job: Callable[..., object]) -> Json | Frames:
     """Runs a long job of the store on a thread of its own, until it ends or the client leaves."""
     loop, cancel = asyncio.get_running_loop(), threading.Event()
-    inbox: asyncio.Queue[store.Event | Exception | None] = asyncio.Queue()
+    inbox: asyncio.Queue[store.ProgressEvent | Exception | None] = asyncio.Queue()
 
-    def report(item: store.Event | Exception | None) -> None:
+    def report(item: store.ProgressEvent | Exception | None) -> None:
         with suppress(RuntimeError):  # the server has stopped
             loop.call_soon_threadsafe(inbox.put_nowait, item)
 
@@ -175,7 +175,7 @@ async def _run(exchange: Exchange, body: Job, job: Callable[..., object]) -> Jso
         except Exception as error:
             report(error)
 
-    async def lines(item: store.Event | Exception | None) -> Frames:
+    async def lines(item: store.ProgressEvent | Exception | None) -> Frames:
         while item is not None:
             if isinstance(item, Exception):
                 raise item

@@ -9,22 +9,22 @@ from dataclasses import replace
 
 from puna.errors import ResourceError
 from puna.server.engines.messages import Fit, Footprint, Json, Load
-from puna.server.engines.process import Process, Spare
+from puna.server.engines.process import PrewarmedWorker, Process
 from puna.server.engines.residents import Resident, Variant, Wishes
 from puna.server.engines.supervisor import Supervisor
 from puna.server.errors import log
-from puna.server.memory import OWN_BYTES, Budget
+from puna.server.memory import OWN_BYTES, MemoryBudget
 from puna.store import StoredModel
 from puna.system import available_memory
 
-__all__ = ["Pool", "Resident", "Wishes"]
+__all__ = ["ModelPool", "Resident", "Wishes"]
 
 _AMPLE_CONTEXT = 16384  # no model leaves a GPU to give another more than this, unless a setting asks for more
 _FIRST_TOKENS = 2048  # a model is loaded beside others only if its KV cache can have room for so many
 _STEADY = 0.1  # the share by which the machine's free memory may change before contexts follow it
 
 
-class Pool:
+class ModelPool:
     """`settings` are keywords of `puna.load`, of which `memory` is shared. `own_settings` are more, by model."""
 
     def __init__(self, settings: Json, own_settings: dict[str, Json], keep_alive: float) -> None:
@@ -35,10 +35,10 @@ class Pool:
         # The scales that were set for a name and digest, which outlast an unloading.
         self.lora: dict[tuple[str, str], list[Json]] = {}
         self._running: list[Resident] = []  # those with a process, also after they have left
-        self._spare = Spare()
+        self._spare = PrewarmedWorker()
         self._stands_by = False
         self._loading = asyncio.Lock()  # one at a time, so that each sees what the last one took
-        self.budget = Budget(settings.get("memory") or available_memory(), lambda: self.supervisor.unload_idle())
+        self.budget = MemoryBudget(settings.get("memory") or available_memory(), lambda: self.supervisor.unload_idle())
         self.supervisor: Supervisor = Supervisor(self.budget, self._running, self._retire)
 
     @asynccontextmanager

@@ -117,7 +117,7 @@ class Process:
         return copy(self._cause) if self._cause else EngineError(message)
 
 
-class Spare:
+class PrewarmedWorker:
     """A process that is started ahead of need, since importing takes as long as loading a small model."""
 
     def __init__(self) -> None:

@@ -148,7 +148,7 @@ class Service:
         # Ollama's clients send a chat model's context out of habit. One that is too long is not meant for this one.
         if call.context and call.context <= model.plan.context:
             options["max_length"] = call.context
-        width = model.sketch.stacks[0].final.width  # an embedding is about as wide as the last layer
+        width = model.unfused.stacks[0].final.width  # an embedding is about as wide as the last layer
         await own_quota().acharge(_VECTOR_COPIES * 4 * width * len(texts))
         found = await model.aembed(texts, normalize=False, dimensions=call.dimensions, **options)
         packed = await asyncio.to_thread(_packed, found, call.norm)

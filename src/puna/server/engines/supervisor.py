@@ -13,7 +13,7 @@ from puna.server.engines.messages import GetStatus, ResizeCache, Status
 from puna.server.engines.residents import Resident
 from puna.server.engines.watchdog import HUNG_CHECKS, ProcessTree, Sample
 from puna.server.errors import EngineError, log
-from puna.server.memory import Budget, Tenant
+from puna.server.memory import MemoryBudget, Tenant
 
 POLL_SECONDS = 0.25
 _POLLS_A_CHECK = 4
@@ -25,7 +25,7 @@ _ROUNDING = 8 << 20  # of measured memory, so that caches are not resized for no
 class Supervisor:
     """`running` are the models that have a process. `retire` unloads one as soon as its requests have finished."""
 
-    def __init__(self, budget: Budget, running: Collection[Resident], retire: Callable[[Resident], None]) -> None:
+    def __init__(self, budget: MemoryBudget, running: Collection[Resident], retire: Callable[[Resident], None]) -> None:
         self._budget = budget
         self._running = running
         self._retire = retire

@@ -10,8 +10,8 @@ from typing import Any
 from puna.backends import Program
 from puna.backends.cases import CASES, Case, Trial
 from puna.backends.cases.rig import DISTINCT_ROWS
-from puna.engine.budget import STEP_TOKENS
 from puna.engine.loading import open_backend
+from puna.engine.memory_plan import STEP_TOKENS
 from puna.engine.settings import Settings
 from puna.errors import RequestError
 from puna.graph.layout import PAGE

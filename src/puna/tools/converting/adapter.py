@@ -20,7 +20,7 @@ from puna.errors import ModelFileError, ModelNotFoundError, PunaError, RequestEr
 from puna.files import check_output
 from puna.gguf.adapters import is_table
 from puna.models.checkpoint import Array, Checkpoint, Tensor
-from puna.models.settings import Real, Settings
+from puna.models.settings import JsonConfig, Real
 from puna.nn import Config
 from puna.tools.converting import peft
 from puna.tools.converting.folder import find_converter
@@ -86,24 +86,24 @@ def in_floats(name: str, values: Array, type: str) -> Array:
     return values.astype(FLOATS[type])
 
 
-def _base_config(settings: Settings, base: Path | None, search: bool) -> Settings:
+def _base_config(settings: JsonConfig, base: Path | None, search: bool) -> JsonConfig:
     if base and not base.exists():
         raise ModelNotFoundError(f"there is nothing at {base}; give the base model's folder or GGUF file")
     for folder in (base, settings.path.parent):
         if folder and (folder / "config.json").is_file():
-            return Settings.read(folder / "config.json")
+            return JsonConfig.read(folder / "config.json")
     if base and (config := _config_in(base)):
         return config
     if search and (name := settings.get("base_model_name_or_path", str, "")):
         with suppress(OSError, ValueError):
-            return Settings.read(_config_of(name, settings.get("revision", str, None)))
+            return JsonConfig.read(_config_of(name, settings.get("revision", str, None)))
     raise ModelNotFoundError(
         f"converting the adapter {settings.path.parent.name} needs its base model's config.json, which was not found;"
         f" put that file beside {peft.CONFIG}"
     )
 
 
-def _config_in(path: Path) -> Settings | None:
+def _config_in(path: Path) -> JsonConfig | None:
     metadata = gguf.read_metadata(path)
     c = Config(metadata, metadata.text("general.architecture"))
     if c.architecture not in _SELF_DESCRIBING or c.key("expert_count") in metadata:
@@ -117,7 +117,7 @@ def _config_in(path: Path) -> Settings | None:
         "num_attention_heads": c.heads,
         "head_dim": c.key_width,
     }
-    return Settings(path, {"architectures": [_SELF_DESCRIBING[c.architecture]], **sizes})
+    return JsonConfig(path, {"architectures": [_SELF_DESCRIBING[c.architecture]], **sizes})
 
 
 def _config_of(name: str, revision: str | None) -> Path:
@@ -130,7 +130,7 @@ def _config_of(name: str, revision: str | None) -> Path:
 
 
 def _converted(
-    changes: dict[str, peft.Change], config: Settings, progress: Progress | None
+    changes: dict[str, peft.Change], config: JsonConfig, progress: Progress | None
 ) -> tuple[str, dict[str, tuple[Array, Array]]]:
     """The architecture, and the two factors of each change, by its GGUF name."""
     loaded: list[str] = []
@@ -155,7 +155,7 @@ def _converted(
     return architecture, results
 
 
-def _rewritten(given: dict[str, Tensor], config: Settings) -> tuple[str, dict[str, Tensor]]:
+def _rewritten(given: dict[str, Tensor], config: JsonConfig) -> tuple[str, dict[str, Tensor]]:
     architecture, rewrite = find_converter(config)
     if architecture == "t5" and any(map(_T5_ENDS.search, given)):
         raise UnsupportedError("the adapter changes a T5 model's embeddings or head; merge it with PEFT")

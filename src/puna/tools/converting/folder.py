@@ -15,7 +15,7 @@ from puna.errors import ModelFileError, UnsupportedError
 from puna.models import sentence_settings
 from puna.models.checkpoint import Array, Tensor
 from puna.models.registry import Converter, converter
-from puna.models.settings import Settings
+from puna.models.settings import JsonConfig
 from puna.tools.converting import scaled, scripted_vocabulary
 from puna.tools.converting.schemes import Scheme, read_scheme
 
@@ -60,7 +60,7 @@ def declared_shards(folder: Path) -> list[str]:
     """The weight files that transformers would read."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [WEIGHTS]
-    names = sorted(set(Settings.read(folder / INDEX).get("weight_map", dict[str, str]).values()))
+    names = sorted(set(JsonConfig.read(folder / INDEX).get("weight_map", dict[str, str]).values()))
     for name in names:
         if not _SHARD.fullmatch(name):
             raise ModelFileError(f"{folder / INDEX} lists {name!r}, which is not a safetensors file in that folder")
@@ -84,7 +84,7 @@ def sources(folder: Path) -> list[Path]:
     return [folder / name for name in descriptions(present) + shards(folder) if (folder / name).exists()]
 
 
-def find_converter(config: Settings) -> Converter:
+def find_converter(config: JsonConfig) -> Converter:
     """The converter for the model that a config.json describes."""
     read_scheme(config)  # so that an unknown one is refused before any weights are downloaded
     classes = config.get("architectures", list[str])

@@ -12,7 +12,7 @@ from puna.errors import ModelFileError, ModelNotFoundError, RequestError
 from puna.files import check_output
 from puna.models.checkpoint import Checkpoint
 from puna.models.sentence_settings import SentenceSettings
-from puna.models.settings import Real, Settings, Whole
+from puna.models.settings import JsonConfig, Real, Whole
 from puna.models.vision import registry as vision
 from puna.tools.arguments import checking_arguments
 from puna.tools.converting import peft
@@ -55,11 +55,11 @@ def convert(
         raise RequestError(f"only an adapter has a base, and {folder} has no {peft.CONFIG}; leave it out")
     asked = None if type is None else find_mix(type)
     _check_paths(folder, out)
-    config = Settings.read(folder / "config.json")
+    config = JsonConfig.read(folder / "config.json")
     architecture, rewrite = find_converter(config)
     tensors, stored = read_weights(folder, read_scheme(config))
     model = Checkpoint(folder, config, tensors, name=name or folder.resolve().name)
-    projector = _projector(Checkpoint(folder, Settings.read(config.path), dict(tensors), name=model.name))
+    projector = _projector(Checkpoint(folder, JsonConfig.read(config.path), dict(tensors), name=model.name))
     rewrite(model)
     if "pooling_type" in model.metadata:
         model.metadata |= SentenceSettings.from_folder(folder).metadata(model.metadata["context_length"])
@@ -75,9 +75,9 @@ def convert(
     return [out, *beside]
 
 
-def _metadata(model: Checkpoint, architecture: str, config: Settings) -> dict[str, Any]:
+def _metadata(model: Checkpoint, architecture: str, config: JsonConfig) -> dict[str, Any]:
     """`config` is the whole of config.json, of which the model may have kept only the text's section."""
-    generation = Settings.read(model.folder / "generation_config.json", optional=True)
+    generation = JsonConfig.read(model.folder / "generation_config.json", optional=True)
     return {
         "general.type": "model",
         "general.name": model.name,
@@ -136,7 +136,7 @@ def _four_bit_type(model: Checkpoint) -> dict[str, int]:
     return {"general.file_type": found[-1]} if found else {}
 
 
-def _sampling_defaults(generation: Settings) -> dict[str, Any]:
+def _sampling_defaults(generation: JsonConfig) -> dict[str, Any]:
     defaults = {ours: generation.get(theirs, Real) for theirs, ours in _SAMPLING_KEYS.items() if theirs in generation}
     if "top_k" in generation:
         # Some models write -1 for no limit, as vLLM does.

@@ -12,7 +12,7 @@ import numpy as np
 
 from puna.errors import ModelFileError, UnsupportedError
 from puna.models.checkpoint import Array, Tensor
-from puna.models.settings import Count, Real, Settings
+from puna.models.settings import Count, JsonConfig, Real
 from puna.tools.converting.folder import declared_shards, read_safetensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -46,8 +46,8 @@ def is_adapter(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and not (folder / declared_shards(folder)[0]).exists()
 
 
-def read_settings(folder: Path) -> Settings:
-    settings = Settings.read(folder / CONFIG)
+def read_settings(folder: Path) -> JsonConfig:
+    settings = JsonConfig.read(folder / CONFIG)
     settings.require(peft_type="LORA", bias="none")
     refused = [key for key, value in settings.values.items() if value and not _UNDERSTOOD.fullmatch(key)]
     if settings.values.get("init_lora_weights", True) not in _PLAIN_STARTS:
@@ -60,7 +60,7 @@ def read_settings(folder: Path) -> Settings:
     return settings
 
 
-def read_changes(settings: Settings, base: Settings) -> dict[str, Change]:
+def read_changes(settings: JsonConfig, base: JsonConfig) -> dict[str, Change]:
     """By the name that transformers gives each weight."""
     pairs, tables = _pairs(settings)
     rank_of = _by_pattern(settings, "rank_pattern", Count, settings.count("r"))
@@ -77,7 +77,7 @@ def read_changes(settings: Settings, base: Settings) -> dict[str, Change]:
     return changes
 
 
-def _pairs(settings: Settings) -> tuple[dict[str, tuple[Tensor, Tensor]], set[str]]:
+def _pairs(settings: JsonConfig) -> tuple[dict[str, tuple[Tensor, Tensor]], set[str]]:
     """A and B for each module or fused weight, and which of those are embeddings."""
     path, tables = settings.path.with_name(WEIGHTS), set()
     halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -95,7 +95,7 @@ def _pairs(settings: Settings) -> tuple[dict[str, tuple[Tensor, Tensor]], set[st
     return {key: (pair["A"], pair["B"]) for key, pair in halves.items()}, tables
 
 
-def _by_pattern(settings: Settings, key: str, kind: Any, default: Any) -> Callable[[str], Any]:
+def _by_pattern(settings: JsonConfig, key: str, kind: Any, default: Any) -> Callable[[str], Any]:
     """The value of the first regular expression that matches the end of a module's name."""
     patterns = []
     for pattern, value in settings.get(key, dict[str, kind], {}).items():
@@ -108,7 +108,7 @@ def _by_pattern(settings: Settings, key: str, kind: Any, default: Any) -> Callab
     return lambda name: next((value for pattern, value in patterns if pattern.fullmatch(name[-100:])), default)
 
 
-def _fused_parameter(settings: Settings, depth: int) -> str:
+def _fused_parameter(settings: JsonConfig, depth: int) -> str:
     targets = {target.rpartition(".")[2] for target in settings.get("target_parameters", list[str], [])}
     nested = [name for name in _FUSED_EXPERTS if name in targets]
     if depth >= len(nested):
@@ -116,12 +116,12 @@ def _fused_parameter(settings: Settings, depth: int) -> str:
     return nested[depth]
 
 
-def _is_convolution(module: str, base: Settings) -> bool:
+def _is_convolution(module: str, base: JsonConfig) -> bool:
     """GPT-2 stores its matrices transposed. PEFT's `fan_in_fan_out` says so only of the last layer that it met."""
     return base.get("model_type", str, "") == "gpt2" and bool(re.search(r"\.c_(attn|proj|fc)$", module))
 
 
-def _experts_flipped(pairs: dict[str, tuple[Tensor, Tensor]], base: Settings) -> bool:
+def _experts_flipped(pairs: dict[str, tuple[Tensor, Tensor]], base: JsonConfig) -> bool:
     """Whether B A is the transpose of a fused weight. PEFT's versions differ in this, so the shapes must tell."""
     width = (base.section("text_config") if "text_config" in base else base).count("hidden_size")
     input_first = base.get("model_type", str, "").startswith(_EXPERTS_INPUT_FIRST)

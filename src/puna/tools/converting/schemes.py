@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from puna.errors import UnsupportedError
-from puna.models.settings import Count, Settings
+from puna.models.settings import Count, JsonConfig
 
 _MODELOPT_ALGORITHMS = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION", None}
 _COMPRESSED_FORMATS = {
@@ -20,10 +20,10 @@ class Scheme:
     blocks: list[tuple[int, int]] = field(default_factory=list)  # the rows and columns that may share an FP8 scale
 
 
-def read_scheme(config: Settings) -> Scheme | None:
+def read_scheme(config: JsonConfig) -> Scheme | None:
     """None unless some weights have scales beside them. gpt-oss's are left to its own converter."""
     stated = config.section("quantization_config")
-    beside = Settings.read(config.path.with_name("hf_quant_config.json"), optional=True).section("quantization")
+    beside = JsonConfig.read(config.path.with_name("hf_quant_config.json"), optional=True).section("quantization")
     if "quantization_config" not in config and not beside.values:
         return None
     method = stated.get("quant_method", str, "modelopt" if beside.values or "quant_algo" in stated else "")
@@ -42,13 +42,13 @@ def read_scheme(config: Settings) -> Scheme | None:
     raise _unknown(stated, f"the method {method[:80]!r}" if method else "no stated method")
 
 
-def _check_modelopt(stated: Settings) -> None:
+def _check_modelopt(stated: JsonConfig) -> None:
     for part in [stated, *_sections(stated, "quantized_layers")]:
         if (algorithm := part.get("quant_algo", str, None)) not in _MODELOPT_ALGORITHMS:
             raise _unknown(stated, f"ModelOpt's {algorithm[:80]!r}")
 
 
-def _compressed(stated: Settings) -> Scheme:
+def _compressed(stated: JsonConfig) -> Scheme:
     if stated.section("transform_config").values:
         raise _unknown(stated, "a transform_config")
     if (sparsity := stated.section("sparsity_config").get("format", str, "dense")) != "dense":
@@ -70,11 +70,11 @@ def _compressed(stated: Settings) -> Scheme:
     return Scheme(blocks)
 
 
-def _sections(stated: Settings, key: str) -> list[Settings]:
-    return [Settings(stated.path, values) for values in stated.get(key, dict[str, dict[str, Any]], {}).values()]
+def _sections(stated: JsonConfig, key: str) -> list[JsonConfig]:
+    return [JsonConfig(stated.path, values) for values in stated.get(key, dict[str, dict[str, Any]], {}).values()]
 
 
-def _unknown(stated: Settings, what: str) -> UnsupportedError:
+def _unknown(stated: JsonConfig, what: str) -> UnsupportedError:
     return UnsupportedError(
         f"{stated.path} describes weights quantized with {what}, but puna converts only FP8, MXFP4 and NVFP4;"
         " use the original model or a GGUF file"

@@ -9,7 +9,7 @@ from typing import Any
 from gguf.vocab import bytes_to_unicode
 
 from puna.errors import ModelFileError
-from puna.models.settings import Settings, read_text
+from puna.models.settings import JsonConfig, read_text
 from puna.text.pretokenizers import PRETOKENIZERS
 
 _DREAM, _KIMI = ["vocab.json", "merges.txt"], ["tiktoken.model"]
@@ -23,7 +23,7 @@ def tables(names: Container[str]) -> list[str]:
     return [] if "tokenizer.json" in names else next(found, [])
 
 
-def as_tokenizer_json(files: list[str], options: Settings) -> Settings:
+def as_tokenizer_json(files: list[str], options: JsonConfig) -> JsonConfig:
     paths = [options.path.with_name(name) for name in files]
     model, pretokenizer = (_dream(*paths), "qwen2") if files == _DREAM else (_tiktoken(*paths), "kimi-k2")
     added = options.get("added_tokens_decoder", dict[str, dict[str, Any]])
@@ -36,12 +36,12 @@ def as_tokenizer_json(files: list[str], options: Settings) -> Settings:
         "added_tokens": [token | {"id": int(key) if key.isdecimal() else key} for key, token in added.items()],
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, {"type": "ByteLevel", "use_regex": False}]},
     }
-    return Settings(paths[0], content)
+    return JsonConfig(paths[0], content)
 
 
 def _dream(vocabulary: Path, merges: Path) -> dict[str, Any]:
     pairs = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version:")]
-    return {"vocab": Settings.read(vocabulary).values, "merges": pairs}
+    return {"vocab": JsonConfig.read(vocabulary).values, "merges": pairs}
 
 
 def _tiktoken(path: Path) -> dict[str, Any]:

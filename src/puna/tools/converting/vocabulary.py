@@ -9,7 +9,7 @@ import msgspec
 from gguf import TokenType
 
 from puna.errors import ModelFileError, UnsupportedError
-from puna.models.settings import Settings, Whole, read_text
+from puna.models.settings import JsonConfig, Whole, read_text
 from puna.text.pretokenizers import identify
 from puna.tools.converting import rwkv_vocabulary, scripted_vocabulary
 
@@ -35,14 +35,16 @@ class _NamedTemplate(msgspec.Struct):
     template: str
 
 
-def describe_vocabulary(config: Settings, generation: Settings, size: int, kind: str | None = None) -> dict[str, Any]:
+def describe_vocabulary(
+    config: JsonConfig, generation: JsonConfig, size: int, kind: str | None = None
+) -> dict[str, Any]:
     """The `tokenizer.` keys for the folder of `config`, padded to the `size` rows of the embedding table.
 
     `kind` is for a family that has its own kind of tokenizer in GGUF, which ranks by merges instead of scores.
     """
     folder = config.path.parent
-    options = Settings.read(folder / "tokenizer_config.json", optional=True)
-    for key, value in Settings.read(folder / "special_tokens_map.json", optional=True).values.items():
+    options = JsonConfig.read(folder / "tokenizer_config.json", optional=True)
+    for key, value in JsonConfig.read(folder / "special_tokens_map.json", optional=True).values.items():
         if key not in options:
             options.values[key] = value
     if (folder / rwkv_vocabulary.NAME).exists():
@@ -55,16 +57,16 @@ def describe_vocabulary(config: Settings, generation: Settings, size: int, kind:
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | chat_templates(options)
 
 
-def _read_tokenizer(folder: Path, options: Settings) -> Settings:
+def _read_tokenizer(folder: Path, options: JsonConfig) -> JsonConfig:
     if tables := scripted_vocabulary.tables({path.name for path in folder.iterdir()}):
         return scripted_vocabulary.as_tokenizer_json(tables, options)
-    return Settings.read(folder / "tokenizer.json")
+    return JsonConfig.read(folder / "tokenizer.json")
 
 
 class _Tokenizer:
     """A tokenizer.json, as a list of tokens and their types."""
 
-    def __init__(self, file: Settings, size: int) -> None:
+    def __init__(self, file: JsonConfig, size: int) -> None:
         self.file = file
         self.model = file.section("model")
         self.vocab = self.model.get("vocab", dict[str, Whole] | list[tuple[str, float]])
@@ -98,7 +100,7 @@ class _Tokenizer:
             raise UnsupportedError(f"{self.file.path} is not a BPE, WordPiece or Unigram tokenizer")
         return {"pre": "default", **keys, "tokens": self.tokens, "token_type": list(map(int, self.types))}
 
-    def step(self, stage: str, kind: str) -> Settings | None:
+    def step(self, stage: str, kind: str) -> JsonConfig | None:
         """The first step of a kind in one stage of the pipeline, such as the normalizer."""
         return next((step for step in _steps(self.file.section(stage)) if step.values.get("type") == kind), None)
 
@@ -163,7 +165,7 @@ class _Tokenizer:
     def frame(self) -> tuple[str | None, str | None]:
         """The tokens that the tokenizer puts before and after a text."""
         if template := self.step("post_processor", "TemplateProcessing"):
-            pieces = [Settings(self.file.path, piece) for piece in template.get("single", list[dict[str, Any]])]
+            pieces = [JsonConfig(self.file.path, piece) for piece in template.get("single", list[dict[str, Any]])]
             names = [piece.section("SpecialToken").get("id", str, None) for piece in pieces] or [None]
             return names[0], names[-1]
         if step := self.step("post_processor", "BertProcessing") or self.step("post_processor", "RobertaProcessing"):
@@ -171,14 +173,16 @@ class _Tokenizer:
         return None, None
 
 
-def _steps(stage: Settings) -> Iterator[Settings]:
+def _steps(stage: JsonConfig) -> Iterator[JsonConfig]:
     yield stage
     for key in ("normalizers", "pretokenizers", "processors"):
         for step in stage.get(key, list[dict[str, Any]], []):
-            yield from _steps(Settings(stage.path, step))
+            yield from _steps(JsonConfig(stage.path, step))
 
 
-def _special_tokens(tokenizer: _Tokenizer, options: Settings, config: Settings, generation: Settings) -> dict[str, Any]:
+def _special_tokens(
+    tokenizer: _Tokenizer, options: JsonConfig, config: JsonConfig, generation: JsonConfig
+) -> dict[str, Any]:
     def candidates(role: str, framing: str | None = None) -> list[int]:
         """Every token that some file gives this role, the most trusted first."""
         named = options.get(f"{role}_token", str | _NamedToken, None)
@@ -206,9 +210,9 @@ def _special_tokens(tokenizer: _Tokenizer, options: Settings, config: Settings, 
     return keys
 
 
-def chat_templates(options: Settings) -> dict[str, Any]:
+def chat_templates(options: JsonConfig) -> dict[str, Any]:
     folder = options.path.parent
-    source = options if "chat_template" in options else Settings.read(folder / "chat_template.json", optional=True)
+    source = options if "chat_template" in options else JsonConfig.read(folder / "chat_template.json", optional=True)
     stated = source.get("chat_template", str | list[_NamedTemplate], [])
     templates = {"default": stated} if isinstance(stated, str) else {entry.name: entry.template for entry in stated}
     if (path := folder / "chat_template.jinja").exists():

@@ -23,7 +23,7 @@ import numpy as np
 from puna import gguf
 from puna.backends.cpu.encoding import Floats
 from puna.engine.loading import load_scheduler, open_backend
-from puna.engine.preparing import prepare
+from puna.engine.prepared_model import prepare
 from puna.engine.runner import Run
 from puna.engine.settings import Settings
 from puna.errors import ModelFileError, ResourceError

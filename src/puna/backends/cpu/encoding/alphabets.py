@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from puna.backends.cpu.encoding.lanes import clamp, whole
 from puna.backends.cpu.target import Target
-from puna.kernels.form import F32, I32, U32
+from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import select
 from puna.kernels.maths import nearest
 from puna.kernels.values import Value, constant

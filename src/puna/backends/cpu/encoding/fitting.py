@@ -11,7 +11,7 @@ import numpy as np
 from puna.backends.cpu.encoding.alphabets import Alphabet, Rounded
 from puna.backends.cpu.encoding.lanes import Best, Vectors, dot, ratio
 from puna.backends.cpu.target import Target
-from puna.kernels.form import F32
+from puna.kernels.ir import F32
 from puna.kernels.language import fma, loop, maximum, minimum, select, sqrt, table, zeros
 from puna.kernels.values import Index, Pointer, Value, Var
 

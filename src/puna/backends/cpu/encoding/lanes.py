@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from puna.kernels.form import F32, Type
+from puna.kernels.ir import F32, Type
 from puna.kernels.language import fma, local, maximum, minimum, select
 from puna.kernels.maths import nearest
 from puna.kernels.values import Index, Operand, Pointer, Value, Var, as_type, constant

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from puna.backends.cpu.encoding.alphabets import Rounded
 from puna.backends.cpu.encoding.lanes import Best, Vectors
 from puna.backends.cpu.target import Target
-from puna.kernels.form import F32, I32, U32
+from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import gather, loop, minimum, select, table, zeros
 from puna.kernels.values import Value, Var, constant
 

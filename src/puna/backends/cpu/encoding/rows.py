@@ -10,7 +10,7 @@ from puna.backends.cpu.encoding.lanes import Vectors
 from puna.backends.cpu.encoding.searches import Symbols
 from puna.backends.cpu.packing import PackedBlock
 from puna.backends.cpu.target import Target
-from puna.kernels.form import F32, I32, U8, U32
+from puna.kernels.ir import F32, I32, U8, U32
 from puna.kernels.language import (
     any_lane,
     gather,

@@ -10,7 +10,7 @@ from puna.backends.cpu.encoding.alphabets import Rounded
 from puna.backends.cpu.encoding.fitting import Line, Magnitude, Run, Starts, Sums, Totals
 from puna.backends.cpu.encoding.lanes import Best, Vectors, clamp, ratio, whole
 from puna.backends.cpu.target import Target
-from puna.kernels.form import F32, I32, U32
+from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import fma, gather, loop, maximum, minimum, select, table, zeros
 from puna.kernels.maths import nearest, within_half
 from puna.kernels.values import Index, Value, Var

@@ -12,10 +12,10 @@ from itertools import takewhile, zip_longest
 
 import numpy as np
 
-from puna.graph.layout import PAGE, Cache, Layout
+from puna.graph.layout import PAGE, KVCacheGroup, Layout
 from puna.graph.step import NONE
-from puna.state.pool import Pool
-from puna.state.tree import Key, PrefixTree
+from puna.state.pool import PagePool
+from puna.state.prefix_tree import Key, PrefixTree
 
 _PREFIX_SHARE, _PREFIX_MOST = 4, 4 << 30  # idle prefixes may hold a quarter of the budget, up to 4 GiB
 SHARED_BLOCK = 16  # tokens
@@ -79,7 +79,7 @@ def _pages(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def _first_page(cache: Cache, length: int) -> int:
+def _first_page(cache: KVCacheGroup, length: int) -> int:
     """The first that a sequence of this length has: the one with the start of its last token's window."""
     return max(0, length - cache.window) // PAGE if cache.window else 0
 
@@ -100,7 +100,7 @@ def bytes_for(layout: Layout, tokens: int, step: int) -> int:
     return sum(count * size for count, size in zip(pieces_for(layout, tokens, step), piece_bytes(layout)))
 
 
-class Store:
+class KVCacheManager:
     """The pools share one budget. Those on a GPU also have `limits`, in pieces.
 
     A prefix is matched only up to a multiple of `block` tokens, or to an end that was remembered with it.
@@ -112,7 +112,7 @@ class Store:
         self.layout = layout
         self.budget = self.full_budget = budget
         sizes = zip_longest(piece_bytes(layout), limits)
-        *self.pools, self.slots = (Pool(size, budget if size else 0, most) for size, most in sizes)
+        *self.pools, self.slots = (PagePool(size, budget if size else 0, most) for size, most in sizes)
         self.tree: PrefixTree[Sequence] = PrefixTree()
         self._live: set[Sequence] = set()
         # The length up to which each page is spoken for. Only a sequence of just that length may write on in it.

@@ -7,23 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puna.engine.budget import STEP_TOKENS, Plan, plan_memory
-from puna.engine.preparing import Prepared
+from puna.engine.memory_plan import STEP_TOKENS, Plan, plan_memory
+from puna.engine.prepared_model import PreparedModel
 from puna.errors import RequestError, ResourceError, UnsupportedError
 from puna.graph.build import Graph, tensors_of
 from puna.graph.layout import Layout
 from puna.graph.partition import layers, partition, with_own_state
-from puna.models.trace import Traced
-from puna.state.store import bytes_for, piece_bytes
+from puna.models.trace import TracedModel
+from puna.state.kv_cache import bytes_for, piece_bytes
 
 # Prepares the model, with the settings that it is given in place of the caller's.
-Preparing = partial[Prepared]
+Preparing = partial[PreparedModel]
 
 
 class Share(NamedTuple):
     """A stage's part, as a model of its own."""
 
-    model: Traced
+    model: TracedModel
     passed: list[slice]  # the columns of the step's `states` that go on to the next
 
 
@@ -34,8 +34,8 @@ class Split:
     whole: Plan  # its cache is counted as if one process held all of it
 
 
-def split(model: Traced, context: int | None, memories: list[int]) -> Split:
-    if model.encoder or model.crossing or not model.decoder:
+def split(model: TracedModel, context: int | None, memories: list[int]) -> Split:
+    if model.encoder or model.cross_kv or not model.decoder:
         raise UnsupportedError("only a decoder that writes from left to right can be split into stages; use replicas")
     cuts = _cuts(model.decoder, memories)
     parts = [share.model for share in shares(model, cuts)]
@@ -60,7 +60,7 @@ def split(model: Traced, context: int | None, memories: list[int]) -> Split:
     return Split(cuts, plans, whole)
 
 
-def shares(model: Traced, cuts: list[int]) -> list[Share]:
+def shares(model: TracedModel, cuts: list[int]) -> list[Share]:
     """The first stage's node also encodes images."""
     assert model.decoder
     places = {value: bisect_right(cuts, layer) for value, layer in layers(model.decoder).items()}

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from puna.graph.build import Graph, build, ordered
-from puna.graph.ops import ExpertMatMul, Join, MatMul, Select
-from puna.graph.value import Rows, Value, derive
+from puna.graph.ops import Concat, ExpertMatMul, MatMul, SelectOutputs
+from puna.graph.value import RowKind, Value, derive
 
 _LAYER = re.compile(r"(.*\bblk\.)(\d+)\.")
 
@@ -21,12 +21,12 @@ class Stack(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sketch:
+class UnfusedGraph:
     result: Value
     stacks: list[Stack]  # an encoder's comes before its decoder's
 
     @classmethod
-    def of(cls, result: Value, applied: Mapping[str, tuple[Value, Value]]) -> "Sketch":
+    def of(cls, result: Value, applied: Mapping[str, tuple[Value, Value]]) -> "UnfusedGraph":
         """The stream is found with no help from the family: it is what a layer first applies a weight to.
 
         `applied` has, in order of time, the argument and the result of each weight.
@@ -41,12 +41,12 @@ class Sketch:
                 ends.pop(stack, None)
             elif stack and name.endswith("norm."):
                 ends.setdefault(stack, (x, y))
-        last = next(value.inputs[0] for value in ordered([result]) if isinstance(value.op, Select))
+        last = next(value.inputs[0] for value in ordered([result]) if isinstance(value.op, SelectOutputs))
         pairs = [(list(layers.values()), *ends.get(stack, (last, last))) for stack, layers in inputs.items()]
         return cls(result, [Stack([*before, after], final) for before, after, final in pairs])
 
-    def mapped(self, new: Mapping[Value, Value]) -> "Sketch":
-        return Sketch(new[self.result], [Stack([new[x] for x in s.between], new[s.final]) for s in self.stacks])
+    def mapped(self, new: Mapping[Value, Value]) -> "UnfusedGraph":
+        return UnfusedGraph(new[self.result], [Stack([new[x] for x in s.between], new[s.final]) for s in self.stacks])
 
     @cached_property
     def numbers(self) -> dict[Value, int]:
@@ -64,5 +64,5 @@ class Sketch:
 
 def reading(values: Sequence[Value]) -> Graph:
     """The graph whose result is these values side by side. It computes only what they need."""
-    rows = [x if x.rows is Rows.OUTPUTS else Value(Select(), (x,), x.width, Rows.OUTPUTS) for x in values]
-    return build(derive(Join(), *rows, width=sum(x.width for x in rows)))
+    rows = [x if x.rows is RowKind.OUTPUTS else Value(SelectOutputs(), (x,), x.width, RowKind.OUTPUTS) for x in values]
+    return build(derive(Concat(), *rows, width=sum(x.width for x in rows)))

@@ -11,20 +11,20 @@ import msgspec
 import numpy as np
 
 from puna.backends import devices
-from puna.engine.budget import Plan, plan_memory
+from puna.engine.file_watch import FileWatch
+from puna.engine.memory_plan import Plan, plan_memory
 from puna.engine.settings import Settings
-from puna.engine.watching import Watch
 from puna.errors import DeviceError, RequestError, ResourceError, UnsupportedError
 from puna.gguf import Metadata, ModelFile, fetch
 from puna.gguf.adapters import AdapterFile
-from puna.models.trace import Traced, trace
+from puna.models.trace import TracedModel, trace
 from puna.nn import Config, Task
-from puna.nn.vision import Vision
-from puna.nn.weights import Source
+from puna.nn.vision import VisionEncoder
+from puna.nn.weights import TensorBinder
 from puna.system import available_memory
 
 if TYPE_CHECKING:
-    from puna.engine.placement import Placement
+    from puna.engine.placement import GpuPlacement
 
 log = logging.getLogger("puna")
 
@@ -34,20 +34,20 @@ _LAYER_KEYS = ("block_count", "nextn_predict_layers", "feed_forward_length", "at
 
 class Projector(NamedTuple):
     file: ModelFile
-    vision: Vision
+    vision: VisionEncoder
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedModel:
     """A model and its draft model or drafting head, if any, checked and planned but not yet in memory."""
 
     file: ModelFile
-    models: list[Traced]
+    models: list[TracedModel]
     settings: Settings
     plan: Plan
-    watch: Watch
+    watch: FileWatch
     projector: Projector | None = None
-    placement: "Placement | None" = None
+    placement: "GpuPlacement | None" = None
     adapters: Sequence[AdapterFile] = ()
 
     @property
@@ -81,17 +81,17 @@ def prepare(
     settings: Settings,
     projector: Projector | None = None,
     adapters: Sequence[AdapterFile] = (),
-) -> Prepared:
-    watch = Watch(path for each in (file, draft, projector and projector.file) if each for path in each.paths)
+) -> PreparedModel:
+    watch = FileWatch(path for each in (file, draft, projector and projector.file) if each for path in each.paths)
     if draft and settings.speculate and _is_only_heads(draft):
         file, draft = _joined(file, draft), None
     vision = projector.vision if projector else None
 
-    def traced(context: int | None) -> list[Traced]:
+    def traced(context: int | None) -> list[TracedModel]:
         with_head = settings.speculate and not draft
-        main = trace(file.metadata, Source(file.tensors), settings.kv_type, with_head, vision, context, adapters)
+        main = trace(file.metadata, TensorBinder(file.tensors), settings.kv_type, with_head, vision, context, adapters)
         if draft:
-            return [main, trace(draft.metadata, Source(draft.tensors), settings.kv_type, context=context)]
+            return [main, trace(draft.metadata, TensorBinder(draft.tensors), settings.kv_type, context=context)]
         return [main, *main.heads]
 
     models = traced(settings.context)
@@ -105,10 +105,10 @@ def prepare(
         if placement:
             again, placement = _plan(models, msgspec.structs.replace(settings, context=plan.context))
             plan = replace(again, wanted_context=plan.wanted_context)
-    return Prepared(file, models, settings, plan, watch, projector, placement, adapters)
+    return PreparedModel(file, models, settings, plan, watch, projector, placement, adapters)
 
 
-def _plan(models: list[Traced], settings: Settings) -> tuple[Plan, "Placement | None"]:
+def _plan(models: list[TracedModel], settings: Settings) -> tuple[Plan, "GpuPlacement | None"]:
     """A GPU that is asked for by name must work. Otherwise the CPU stands in, and the reason is given."""
     device, available = settings.wanted_device, settings.memory or available_memory()
     named = device in devices.DRIVERS
@@ -141,7 +141,7 @@ def _joined(file: ModelFile, heads: ModelFile) -> ModelFile:
     return replace(file, metadata=Metadata({**file.metadata, **counts}), tensors=file.tensors | layers)
 
 
-def _check_draft(*models: Traced, settings: Settings) -> None:
+def _check_draft(*models: TracedModel, settings: Settings) -> None:
     if not settings.speculate:
         raise RequestError("a draft model has no use with speculation off; leave out one or the other")
     if any(model.task is not Task.GENERATE or model.encoder for model in models):

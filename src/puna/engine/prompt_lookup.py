@@ -9,7 +9,7 @@ _LENGTHS, _PRIORS = (1, 2, 3, 4, 6, 9, 16), (0.1, 0.2, 0.3, 0.45, 0.6, 0.7, 0.85
 _LEARNING = 0.08
 
 
-class Lookup:
+class PromptLookup:
     """Follows a growing list of tokens. Every guess is scored, drafted or not, so its odds cost nothing to learn."""
 
     def __init__(self, tokens: list[int]) -> None:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from puna.errors import RequestError, ResourceError
+from puna.graph.arena import Lifetime, plan
 from puna.graph.build import Graph, tensors_of
-from puna.graph.keepers import state_of
-from puna.graph.plan import Life, plan
 from puna.graph.step import MAX_RUNS
-from puna.graph.value import Rows, Value
-from puna.models.trace import Traced
-from puna.nn.vision import Stage
-from puna.state.store import bytes_for
+from puna.graph.storage import state_of
+from puna.graph.value import RowKind, Value
+from puna.models.trace import TracedModel
+from puna.nn.vision import EncoderGraph
+from puna.state.kv_cache import bytes_for
 
 STEP_TOKENS = 512
 ENCODED_BYTES = 128 << 20  # of the latest images' rows
@@ -23,7 +23,7 @@ _SAFE_SHARE = 0.9  # of the available memory
 _USEFUL_CONTEXT = 2048  # weights stay in their file rather than leave less than this
 
 
-def capacity(model: Traced, context: int) -> int:
+def capacity(model: TracedModel, context: int) -> int:
     """The most tokens in a step. An encoder must have its whole text in one, and a decoder a whole span."""
     return max(STEP_TOKENS, context) if model.encoder else STEP_TOKENS + model.layout.longest_span
 
@@ -72,31 +72,31 @@ class Plan:
 
 def _scratch(graph: Graph, tokens: int, outputs: int) -> int:
     last = {x: i for i, value in enumerate(graph.values) for x in (value, *value.inputs)}
-    rows = {Rows.CONSTANT: 0, Rows.OUTPUTS: outputs}
+    rows = {RowKind.CONSTANT: 0, RowKind.OUTPUTS: outputs}
     lives = {
-        value: Life(4 * value.width * rows.get(value.rows, tokens), i, last[value])
+        value: Lifetime(4 * value.width * rows.get(value.rows, tokens), i, last[value])
         for i, value in enumerate(graph.values)
     }
     return plan(lives)[1]
 
 
-def scratch_bytes(models: list[Traced], context: int) -> int:
+def scratch_bytes(models: list[TracedModel], context: int) -> int:
     steps = [(m, capacity(m, context)) for m in models]
     # Short texts run beside a long one that is paused.
     steps += [(m, STEP_TOKENS) for m in models if m.encoder and context > STEP_TOKENS]
-    sizes = [(g, size, MAX_RUNS if g is m.decoder or g is m.blind else size) for m, size in steps for g in m.graphs]
-    supplied = sum(4 * capacity(m, context) * m.layout.supplied_width for m in models)
-    return supplied + sum(_scratch(*size) for size in sizes)
+    sizes = [(g, size, MAX_RUNS if g is m.decoder or g is m.text_only else size) for m, size in steps for g in m.graphs]
+    input_embeddings = sum(4 * capacity(m, context) * m.layout.input_embedding_width for m in models)
+    return input_embeddings + sum(_scratch(*size) for size in sizes)
 
 
-def stage_bytes(stage: Stage) -> int:
+def stage_bytes(stage: EncoderGraph) -> int:
     """What a stage of an image encoder needs besides its weights."""
     rows = stage.most_rows
-    inputs = 4 * rows * stage.layout.supplied_width
+    inputs = 4 * rows * stage.layout.input_embedding_width
     return inputs + _scratch(stage.graph, rows, rows) + bytes_for(stage.layout, rows, rows)
 
 
-def plan_memory(models: list[Traced], context: int | None, available: int, on_gpus: Container[Value] = ()) -> Plan:
+def plan_memory(models: list[TracedModel], context: int | None, available: int, on_gpus: Container[Value] = ()) -> Plan:
     """For a model and any draft model, which have the same context and share the cache budget."""
     trained = models[0].config.context
     if context is not None and context > trained:

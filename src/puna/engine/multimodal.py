@@ -9,22 +9,22 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from puna.backends import Backend, Memory
-from puna.engine.budget import ENCODED_BYTES
-from puna.engine.messages import Inset, Picture
+from puna.engine.memory_plan import ENCODED_BYTES
+from puna.engine.messages import MultimodalItem, MultimodalPlaceholder
 from puna.engine.tasks import Need, Slices, awaiting, compiling, in_thread, run_in_slices
 from puna.errors import ModelFileError
 from puna.graph.layout import PAGE
 from puna.graph.step import NONE, TOKEN, Step
-from puna.nn.crossing import MARKS, SEES
-from puna.nn.vision import Floats, Stage, Vision
-from puna.state.store import content_keys
+from puna.nn.image_attention import MARKS, SEES
+from puna.nn.vision import EncoderGraph, Floats, VisionEncoder
+from puna.state.kv_cache import content_keys
 from puna.system import Reserved
 
 
-class Encoded:
+class EncoderOutput:
     """An image's rows, made a view at a time."""
 
-    def __init__(self, picture: Picture, width: int) -> None:
+    def __init__(self, picture: MultimodalItem, width: int) -> None:
         self.rows: Floats = np.empty((picture.rows, width), np.float32)
         self.filled = self.views = 0
 
@@ -33,62 +33,70 @@ class Encoded:
         return self.filled == len(self.rows)
 
 
-class Insets:
+class MultimodalInputs:
     """The images of one text. It holds on to the rows of those that it is about to read."""
 
-    def __init__(self, insets: Sequence[Inset]) -> None:
-        self._insets, self.held = insets, dict[bytes, Encoded]()
+    def __init__(self, placeholders: Sequence[MultimodalPlaceholder]) -> None:
+        self._placeholders, self.held = placeholders, dict[bytes, EncoderOutput]()
         # The fields of the tokens up to the end of the last image, and how far later positions are from their indices.
-        self._tokens, self._shift = np.zeros(insets[-1].end if insets else 0, TOKEN), 0
+        self._tokens, self._shift = np.zeros(placeholders[-1].end if placeholders else 0, TOKEN), 0
         self._tokens["position"] = np.arange(len(self._tokens))
-        for inset in insets:
-            self._describe(inset)
+        for placeholder in placeholders:
+            self._describe(placeholder)
         # The part of the source that text sees, before any image that is attended to and then after each.
         self._sights = [(0, 0)]
-        for before, inset in zip([None, *insets], insets):
+        for before, placeholder in zip([None, *placeholders], placeholders):
             first, end = self._sights[-1]
-            self._sights.append((first if before and before.end == inset.start else end, end + inset.slots.attended))
+            self._sights.append(
+                (first if before and before.end == placeholder.start else end, end + placeholder.slots.attended)
+            )
         self.attended = self._sights[-1][1]
 
     def __bool__(self) -> bool:
-        return bool(self._insets)
+        return bool(self._placeholders)
 
-    def _describe(self, inset: Inset) -> None:
-        own, slots = self._tokens[inset.start : inset.end], inset.slots
-        own["supplied"] = 1
+    def _describe(self, placeholder: MultimodalPlaceholder) -> None:
+        own, slots = self._tokens[placeholder.start : placeholder.end], placeholder.slots
+        own["has_embeddings"] = 1
         if slots.both_ways:
-            own["span_start"], own["span_end"] = inset.start, inset.end
+            own["span_start"], own["span_end"] = placeholder.start, placeholder.end
         if slots.columns:
-            own["down"], own["across"] = np.divmod(np.arange(slots.length), slots.columns)
+            own["mrope_height"], own["mrope_width"] = np.divmod(np.arange(slots.length), slots.columns)
             own["position"] = own["position"][0]
             saved = slots.length - max(slots.columns, math.ceil(slots.length / slots.columns))
-            self._tokens["position"][inset.end :] -= saved
+            self._tokens["position"][placeholder.end :] -= saved
             self._shift -= saved
 
     def keys(self, tokens: list[int]) -> list[int]:
         """The first tokens of the text as the prefix tree knows them."""
         keys = list(tokens)
-        for inset in self.within(0, len(tokens)):
-            end = min(inset.end, len(tokens))
-            keys[inset.start : end] = content_keys(inset.picture.digest, inset.first_row, end - inset.start)
+        for placeholder in self.within(0, len(tokens)):
+            end = min(placeholder.end, len(tokens))
+            keys[placeholder.start : end] = content_keys(
+                placeholder.picture.digest, placeholder.first_row, end - placeholder.start
+            )
         return keys
 
     @property
     def ends(self) -> list[int]:
-        return [inset.end for inset in self._insets]
+        return [placeholder.end for placeholder in self._placeholders]
 
-    def within(self, start: int, end: int) -> list[Inset]:
-        return [inset for inset in self._insets if inset.start < end and start < inset.end]
+    def within(self, start: int, end: int) -> list[MultimodalPlaceholder]:
+        return [
+            placeholder for placeholder in self._placeholders if placeholder.start < end and start < placeholder.end
+        ]
 
     def attended_before(self, length: int) -> int:
         """How much of the source belongs to the images among so many first tokens."""
         return self._sights[len(self.within(0, length))][1]
 
-    def next_attended(self, source_length: int) -> Inset | None:
+    def next_attended(self, source_length: int) -> MultimodalPlaceholder | None:
         """The first image that a source of this length lacks."""
         if source_length >= self.attended:
             return None
-        return next(inset for inset, (_, end) in zip(self._insets, self._sights[1:]) if end > source_length)
+        return next(
+            placeholder for placeholder, (_, end) in zip(self._placeholders, self._sights[1:]) if end > source_length
+        )
 
     def stops_around(self, length: int) -> tuple[int, int]:
         """The nearest lengths on each side at which a run may end, since tokens that see each other go together."""
@@ -105,23 +113,23 @@ class Insets:
         tokens["position"][len(known) :] += self._shift
         if not len(known):
             return
-        for field in ("position", "down", "across", "supplied", "span_start", "span_end"):
+        for field in ("position", "mrope_height", "mrope_width", "has_embeddings", "span_start", "span_end"):
             tokens[field][: len(known)] = known[field]
-        for inset in self.within(start, end):
-            low, high = max(start, inset.start), min(end, inset.end)
-            rows = self.held[inset.picture.digest].rows[inset.first_row + low - inset.start :]
-            step.supplied[first + low - start : first + high - start] = rows[: high - low]
+        for placeholder in self.within(start, end):
+            low, high = max(start, placeholder.start), min(end, placeholder.end)
+            rows = self.held[placeholder.picture.digest].rows[placeholder.first_row + low - placeholder.start :]
+            step.input_embeddings[first + low - start : first + high - start] = rows[: high - low]
 
     def _write_sights(self, step: Step, rows: slice, indices: NDArray[np.int64]) -> None:
-        tokens, starts = step.tokens[rows], [inset.start for inset in self._insets]
+        tokens, starts = step.tokens[rows], [placeholder.start for placeholder in self._placeholders]
         images = np.searchsorted(starts, indices, "right")
         tokens["span_start"], tokens["span_end"] = np.array(self._sights)[images].T
-        tokens["supplied"] = images > 0
-        step.supplied[rows, SEES], step.supplied[rows, MARKS] = 1, np.isin(indices, starts)
+        tokens["has_embeddings"] = images > 0
+        step.input_embeddings[rows, SEES], step.input_embeddings[rows, MARKS] = 1, np.isin(indices, starts)
 
 
 class _CompiledStage:
-    def __init__(self, stage: Stage, backend: Backend) -> None:
+    def __init__(self, stage: EncoderGraph, backend: Backend) -> None:
         self._stage, self._step = stage, Step(stage.layout, stage.most_rows, stage.most_rows, 0)
         count = math.ceil(stage.most_rows / PAGE)
         pages = [Reserved(count * cache.page_bytes).bytes.reshape(count, -1) for cache in stage.layout.caches]
@@ -133,35 +141,39 @@ class _CompiledStage:
         step, count, widths = self._step, len(np.asarray(inputs[0])), self._stage.widths
         lengths = np.asarray([count] if windows is None else windows)
         assert 0 < count <= step.capacity and lengths.sum() == count  # native code checks nothing
-        for columns, values in zip(np.hsplit(step.supplied[:count], np.cumsum(widths[:-1])), inputs, strict=True):
+        for columns, values in zip(
+            np.hsplit(step.input_embeddings[:count], np.cumsum(widths[:-1])), inputs, strict=True
+        ):
             columns[:] = values
         tokens, ends = step.tokens[:count], np.cumsum(lengths)
         tokens["index"] = tokens["position"] = step.outputs["token"][:count] = np.arange(count)
-        tokens["supplied"], tokens["save"] = 1, NONE
+        tokens["has_embeddings"], tokens["save"] = 1, NONE
         tokens["span_start"], tokens["span_end"] = np.repeat(ends - lengths, lengths), np.repeat(ends, lengths)
         step.runs["length"][0], step.runs["slot"][0] = count, NONE
         step.token_count[0], step.output_count[0], step.run_count[0] = count, count, 1
         return (yield from run_in_slices(self._program, count))[:count].copy()
 
 
-class Viewer:
+class EncoderRunner:
     """Runs the image encoder, which is compiled when the first image comes, and keeps its latest results."""
 
-    def __init__(self, vision: Vision, backend: Backend) -> None:
+    def __init__(self, vision: VisionEncoder, backend: Backend) -> None:
         self._vision, self._backend = vision, backend
-        self._stages: dict[Stage, _CompiledStage] = {}
-        self._latest: OrderedDict[bytes, Encoded] = OrderedDict()
+        self._stages: dict[EncoderGraph, _CompiledStage] = {}
+        self._latest: OrderedDict[bytes, EncoderOutput] = OrderedDict()
 
-    def need(self, insets: Insets, start: int, end: int, salt: bytes) -> Need | None:
+    def need(self, placeholders: MultimodalInputs, start: int, end: int, salt: bytes) -> Need | None:
         """Make a text hold just the images of these tokens. Returns the task for the first that is not yet encoded."""
-        pictures = {inset.picture.digest: inset.picture for inset in insets.within(start, end)}
-        insets.held = {digest: insets.held.get(digest) or self._recall(p, salt) for digest, p in pictures.items()}
-        for digest, encoded in insets.held.items():
+        pictures = {placeholder.picture.digest: placeholder.picture for placeholder in placeholders.within(start, end)}
+        placeholders.held = {
+            digest: placeholders.held.get(digest) or self._recall(p, salt) for digest, p in pictures.items()
+        }
+        for digest, encoded in placeholders.held.items():
             if not encoded.ready:
-                return Need("viewer", encoded, partial(self.encode_next_view, pictures[digest], encoded))
+                return Need("encoder_runner", encoded, partial(self.encode_next_view, pictures[digest], encoded))
         return None
 
-    def encode_next_view(self, picture: Picture, encoded: Encoded) -> Slices[None]:
+    def encode_next_view(self, picture: MultimodalItem, encoded: EncoderOutput) -> Slices[None]:
         """The family's own code runs in another thread, since it may have to decode the image again."""
         view = encoded.views
         rows = yield from in_thread(lambda compute: self._vision.encode(picture.views[view], compute), self._compute)
@@ -171,14 +183,14 @@ class Viewer:
         encoded.rows[encoded.filled : end] = rows
         encoded.filled, encoded.views = end, encoded.views + 1
 
-    def _recall(self, picture: Picture, salt: bytes) -> Encoded:
-        encoded = self._latest.pop(salt + picture.digest, None) or Encoded(picture, self._vision.width)
+    def _recall(self, picture: MultimodalItem, salt: bytes) -> EncoderOutput:
+        encoded = self._latest.pop(salt + picture.digest, None) or EncoderOutput(picture, self._vision.width)
         while self._latest and sum(e.rows.nbytes for e in (*self._latest.values(), encoded)) > ENCODED_BYTES:
             self._latest.popitem(last=False)
         self._latest[salt + picture.digest] = encoded
         return encoded
 
-    def _compute(self, stage: Stage, *inputs: ArrayLike, windows: ArrayLike | None = None) -> Slices[Floats]:
+    def _compute(self, stage: EncoderGraph, *inputs: ArrayLike, windows: ArrayLike | None = None) -> Slices[Floats]:
         if stage not in self._stages:
             make = partial(_CompiledStage, stage, self._backend)
             self._stages[stage] = yield from awaiting(compiling(self._backend, make))

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.engine.jobs import Generation, Ticket, alternatives, picked
+from puna.engine.jobs import Generation, RequestHandle, alternatives, picked
 from puna.engine.messages import Generate, Logprob
 from puna.engine.options import Options
 from puna.engine.runner import Run, Runner
@@ -70,7 +70,7 @@ class Denoising(Generation):
 
     def __init__(
         self,
-        ticket: Ticket,
+        handle: RequestHandle,
         request: Generate,
         tables: Tables,
         seed: int,
@@ -85,7 +85,7 @@ class Denoising(Generation):
         length = min(length, context - len(request.prompt.tokens))
         tables = tables.without(self._model.mask)
         options = msgspec.structs.replace(options, max_tokens=length, cache=False)
-        super().__init__(ticket, replace(request, options=options), tables, seed, choice, tokenizer, context)
+        super().__init__(handle, replace(request, options=options), tables, seed, choice, tokenizer, context)
         self._reports = options.logprobs is not None
         options = msgspec.structs.replace(options, logprobs=options.logprobs or 0)  # they say which picks are surest
         self.sampler = _Redrawing(options, tables, seed, choice, self.tokens, tokenizer)

@@ -10,13 +10,13 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.engine.budget import STEP_TOKENS
 from puna.engine.jobs import Generation, Job
+from puna.engine.memory_plan import STEP_TOKENS
 from puna.engine.runner import Run, Runner
 from puna.engine.sampler import DraftSampler
 from puna.graph.step import NONE
 from puna.models.trace import LONGEST_MODEL_DRAFT
-from puna.state.store import Sequence, scope_of
+from puna.state.kv_cache import Sequence, scope_of
 
 _LONGEST_DRAFT = 23
 _MOST_UNREAD = 64  # hidden states that may wait for a drafting head
@@ -280,7 +280,7 @@ class Speculator:
 
 
 def _scope(job: Job) -> list[int]:
-    return scope_of(b"", job.ticket.salt, [])
+    return scope_of(b"", job.handle.salt, [])
 
 
 def _few_to_index(jobs: list[Generation]) -> list[Generation]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from puna.errors import ModelFileError
 
 
-class Watch:
+class FileWatch:
     """A file that is removed, or replaced by renaming, stays as it was for whoever has mapped it."""
 
     def __init__(self, paths: Iterable[Path]) -> None:

@@ -6,16 +6,16 @@ from typing import NamedTuple, TypeVar
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Life(NamedTuple):
+class Lifetime(NamedTuple):
     size: int
     first: int  # the first and last moments at which the buffer is used
     last: int
 
 
-def plan(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
+def plan(lives: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
     """The offset of each buffer, and the size of the arena."""
     offsets: dict[Key, int] = {}
-    taken: list[tuple[int, Life]] = []
+    taken: list[tuple[int, Lifetime]] = []
     for key, life in sorted(lives.items(), key=lambda item: (item[1].first, -item[1].size)):
         taken = sorted(entry for entry in taken if entry[1].last >= life.first)
         offset = 0
