@@ -10,7 +10,8 @@ import puna
 from puna.models.checkpoint import Tensor
 from puna.tools.writer import write_file
 
-PROMPT, REPLY = 256, 48
+PROMPT = 256
+REPLY = 48
 
 
 @click.command()
@@ -28,7 +29,9 @@ def main(path, rank, threads):
 
 
 def random_adapter(path, rank, type, out):
-    model, random, tensors = puna.show(path), np.random.default_rng(0), {}
+    model = puna.show(path)
+    random = np.random.default_rng(0)
+    tensors = {}
     for name, (_, shape, _) in model.tensors.items():
         if name.startswith("blk.") and len(shape) > 1:
             for half, size in {"a": (*shape[:-2], rank, shape[-1]), "b": (*shape[:-1], rank)}.items():

@@ -38,7 +38,8 @@ class Ceilings(NamedTuple):
 
 @routine(I32)
 def _read(target, data, words, streams):
-    total, length = Var(zeros(I32 * 16)), words // streams
+    total = Var(zeros(I32 * 16))
+    length = words // streams
     for i in loop(0, length, 16):
         for stream in range(streams):
             total.set(total ^ data.load(i + stream * (length - _STAGGER), 16))
@@ -72,7 +73,8 @@ def _multiply_float32(target, data):
 
 def _best_seconds(kernel, target, arrays):
     address = load_object(compile_object(kernel.trace(target), target.processor))
-    function, best = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), math.inf
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+    best = math.inf
     with ThreadPoolExecutor(len(arrays)) as pool:
         for _ in range(5):
             start = time.perf_counter()
@@ -82,7 +84,8 @@ def _best_seconds(kernel, target, arrays):
 
 
 def measure_ceilings(threads):
-    target, words = supported()[0], _MEMORY // threads // 4096 * 1024
+    target = supported()[0]
+    words = _MEMORY // threads // 4096 * 1024
     large = [Reserved(4 * words).bytes for _ in range(threads)]
     for array in large:
         array.fill(1)
@@ -100,7 +103,8 @@ class Needs:
     """Prefill counts the layers' matrices alone. Decode counts the weights that it reads, and the cache."""
 
     def __init__(self, path):
-        file, plan = gguf.read(path), puna.fit(path)
+        file = gguf.read(path)
+        plan = puna.fit(path)
         family = file.metadata.text("general.architecture")
         used, experts = (file.metadata.get(f"{family}.expert_{key}") or 1 for key in ("used_count", "count"))
         self.cache_per_token = plan.cache / plan.context

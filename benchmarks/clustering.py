@@ -61,7 +61,8 @@ def replicas(file, runs, clients):
         puna.load(file, cluster="local", replicas=2, **_SETTINGS) as two,
     ):
         single, double = _in_turns([one, two], runs, clients, 32, 32)
-    rates, ratios = (32 * clients / median(seconds) for seconds in (single, double)), single / double
+    rates = (32 * clients / median(seconds) for seconds in (single, double))
+    ratios = single / double
     click.echo("{:.0f} and {:.0f} tokens a second: ".format(*rates), nl=False)
     click.echo(f"{median(ratios):.2f}x, from {min(ratios):.2f} to {max(ratios):.2f}")
 
@@ -71,7 +72,8 @@ def replicas(file, runs, clients):
 @_RUNS
 def hop(file, runs):
     """What each stage adds to the time of a token, for one client."""
-    counts, tokens = (2, 4), 128
+    counts = (2, 4)
+    tokens = 128
     with ExitStack() as stack:
         spreads = [{}, *({"cluster": "local", "stages": stages} for stages in counts)]
         models = [stack.enter_context(puna.load(file, **spread, **_SETTINGS)) for spread in spreads]

@@ -42,7 +42,8 @@ def compare(names, runs, threads, peer_python, models, file, prompt, float32, ou
     rows = {name: ROWS[name] for name in names or ROWS}
     if file and not names:
         rows = {f"prompt {prompt}": Row(file.stem, partial(generation, prompt=prompt))}
-    peer, ceilings = find_peer(peer_python), measure_ceilings(threads)
+    peer = find_peer(peer_python)
+    ceilings = measure_ceilings(threads)
     setting = {
         "processor": processor_name(),
         "target": choose().name,

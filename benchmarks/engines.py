@@ -41,7 +41,9 @@ class Engine:
         """The job's result, with when its process `started` and, if that was watched, its peak `memory`."""
         command = [self.python, Path(__file__).with_name(self.worker), job]
         with tempfile.TemporaryFile() as log:
-            started, peak, pipe = time.time(), 0, subprocess.PIPE
+            started = time.time()
+            peak = 0
+            pipe = subprocess.PIPE
             with psutil.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=os.environ | (environment or {})) as p:
                 with suppress(BrokenPipeError), p.stdin:
                     p.stdin.write(json.dumps(arguments, default=str).encode())
@@ -71,7 +73,8 @@ def find_peer(python):
     """Without a `python` that has it, llama-cpp-python is built once in an environment of its own."""
     if python is None:
         folder = CACHE / "peer"
-        python, ready = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python"), folder / "ready"
+        python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+        ready = folder / "ready"
         if not ready.exists():
             click.echo(f"Building llama-cpp-python in {folder}; this takes some minutes", err=True)
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
@@ -86,7 +89,8 @@ def checkpoint(model):
 
 def model_file(folder, name, peer):
     """The file for a name such as 1.7b-q4_k_m. If it is missing, puna converts it and llama.cpp quantizes it."""
-    path, (model, type) = folder / f"{name}.gguf", name.split("-")
+    path = folder / f"{name}.gguf"
+    (model, type) = name.split("-")
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         click.echo(f"Making {path}", err=True)

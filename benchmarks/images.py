@@ -32,7 +32,8 @@ def write_photo(path):
 
 def files(models, type, side):
     """The model, and a projector that states this longest side."""
-    path, projector = models / f"smolvlm-{type}.gguf", models / f"mmproj-smolvlm-{type}-{side}.gguf"
+    path = models / f"smolvlm-{type}.gguf"
+    projector = models / f"mmproj-smolvlm-{type}-{side}.gguf"
     if not projector.exists():
         models.mkdir(parents=True, exist_ok=True)
         _, made = puna.convert(checkpoint("smolvlm"), path, type)

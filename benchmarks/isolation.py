@@ -27,8 +27,10 @@ _OFFLINE = {
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
 }
 _UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
-_HOME_PREFIX, _BOOTSTRAP = "puna-apart-", "ray_bootstrap_config.yaml"
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_HOME_PREFIX = "puna-apart-"
+_BOOTSTRAP = "ray_bootstrap_config.yaml"
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
 
 
 def isolated() -> bool:

@@ -27,13 +27,16 @@ class Peer:
         self.size = llama.llama_vocab_n_tokens(self.vocabulary)
 
         options = llama.llama_context_default_params()
-        options.n_ctx, options.n_seq_max, options.n_batch = streams * length, streams, BATCH
+        options.n_ctx = streams * length
+        options.n_seq_max = streams
+        options.n_batch = BATCH
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = _flash_attention(flash)
         for name, value in settings.items():
             setattr(options, name, value)
         self.context = llama.llama_init_from_model(self.model, options) or sys.exit("cannot make a context")
-        self._batch, self._sampler = llama.llama_batch_init(BATCH, 0, 1), llama.llama_sampler_init_greedy()
+        self._batch = llama.llama_batch_init(BATCH, 0, 1)
+        self._sampler = llama.llama_sampler_init_greedy()
 
     def use_default_sampling(self):
         self._sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
@@ -48,7 +51,8 @@ class Peer:
 
     def render(self, messages):
         turns = [llama.llama_chat_message(turn["role"].encode(), turn["content"].encode()) for turn in messages]
-        array, text = (llama.llama_chat_message * len(turns))(*turns), ctypes.create_string_buffer(1 << 16)
+        array = (llama.llama_chat_message * len(turns))(*turns)
+        text = ctypes.create_string_buffer(1 << 16)
         template = llama.llama_model_chat_template(self.model, None)
         length = llama.llama_chat_apply_template(template, array, len(turns), True, text, len(text))
         return text[:length] if length > 0 else sys.exit("llama.cpp does not know this chat template")
@@ -80,7 +84,8 @@ class Peer:
     def complete(self, prompts, tokens):
         """Decode some tokens after the first, and return when the first and the last came."""
         self.forget()
-        latest, first = self.next_tokens(prompts), time.perf_counter()
+        latest = self.next_tokens(prompts)
+        first = time.perf_counter()
         for i in range(tokens):
             latest = self.next_tokens(latest, len(prompts[0]) + i)
         return first, time.perf_counter()
@@ -102,7 +107,8 @@ def embed(path, threads, flash, texts, together):
     width = llama.llama_model_n_embd(peer.model)
 
     def embed_all(texts):
-        rows, vectors = [peer.tokenize(text.encode()) for text in texts], []
+        rows = [peer.tokenize(text.encode()) for text in texts]
+        vectors = []
         for first in range(0, len(rows), together):
             streams = rows[first : first + together]
             peer.forget()
@@ -136,7 +142,8 @@ def logits(path, threads, flash, ids, out, float32_cache=False):
 
 def chunks(path, threads, flash, rows):
     """The model's part of llama-perplexity: the logits of each chunk's second half, with no arithmetic on them."""
-    peer, times = Peer(path, threads, flash, len(rows[0])), []
+    peer = Peer(path, threads, flash, len(rows[0]))
+    times = []
     for ids in rows[:1] + rows:
         peer.forget()
         list(peer.run([ids], all_outputs=True, skipped=len(ids) // 2))
@@ -148,21 +155,27 @@ def chunks(path, threads, flash, rows):
 def see(path, projector, threads, flash, text, photo):
     from llama_cpp import mtmd_cpp as mtmd
 
-    peer, options = Peer(path, threads, flash, BATCH), mtmd.mtmd_context_params_default()
-    options.use_gpu, options.n_threads, options.flash_attn_type = False, threads, _flash_attention(flash)
+    peer = Peer(path, threads, flash, BATCH)
+    options = mtmd.mtmd_context_params_default()
+    options.use_gpu = False
+    options.n_threads = threads
+    options.flash_attn_type = _flash_attention(flash)
     seeing = mtmd.mtmd_init_from_file(projector.encode(), peer.model, options) or sys.exit(f"cannot load {projector}")
     peer.complete([peer.tokenize(b"Hello")], 0)
     peer.forget()
-    start, parts = time.perf_counter(), mtmd.mtmd_input_chunks_init()
+    start = time.perf_counter()
+    parts = mtmd.mtmd_input_chunks_init()
     bitmaps = (ctypes.c_void_p * 1)(mtmd.mtmd_helper_bitmap_init_from_file(seeing, photo.encode(), False))
     marked = text.encode().replace(b"<image>", mtmd.mtmd_default_marker())
-    prompt, end = mtmd.mtmd_input_text(marked, len(marked), False, True), ctypes.byref(llama.llama_pos())
+    prompt = mtmd.mtmd_input_text(marked, len(marked), False, True)
+    end = ctypes.byref(llama.llama_pos())
     if mtmd.mtmd_tokenize(seeing, parts, ctypes.byref(prompt), bitmaps, 1):
         sys.exit(f"cannot read {photo}")
     if mtmd.mtmd_helper_eval_chunks(seeing, peer.context, parts, 0, 0, BATCH, True, end):
         sys.exit("mtmd_helper_eval_chunks failed")
     llama.llama_synchronize(peer.context)
-    seconds, each = time.perf_counter() - start, range(mtmd.mtmd_input_chunks_size(parts))
+    seconds = time.perf_counter() - start
+    each = range(mtmd.mtmd_input_chunks_size(parts))
     views = filter(mtmd.mtmd_input_chunk_get_type, (mtmd.mtmd_input_chunks_get(parts, i) for i in each))  # 0 is text
     return {"seconds": seconds, "image_tokens": sum(map(mtmd.mtmd_input_chunk_get_n_tokens, views))}
 
@@ -170,12 +183,15 @@ def see(path, projector, threads, flash, text, photo):
 def quantize(source, out, type, threads=0, importance=None):
     """`importance` is an archive of each tensor's mean squares."""
     options = llama.llama_model_quantize_default_params()
-    options.ftype, options.nthread = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{type.upper()}"), threads
+    options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{type.upper()}")
+    options.nthread = threads
     if importance:
-        arrays, floats = dict(np.load(importance)), ctypes.POINTER(ctypes.c_float)
+        arrays = dict(np.load(importance))
+        floats = ctypes.POINTER(ctypes.c_float)
         entries = [(name.encode(), array.ctypes.data_as(floats), array.size) for name, array in arrays.items()]
         options.imatrix = (llama.llama_model_imatrix_data * (len(entries) + 1))(*entries)
-    wall, processor = time.perf_counter(), time.process_time()
+    wall = time.perf_counter()
+    processor = time.process_time()
     if llama.llama_model_quantize(source.encode(), out.encode(), ctypes.byref(options)):
         sys.exit(f"cannot quantize {source}")
     return {"seconds": time.perf_counter() - wall, "processor": time.process_time() - processor}
@@ -183,10 +199,12 @@ def quantize(source, out, type, threads=0, importance=None):
 
 def encode(rows, out, type_id, block, size, weighted):
     """Encode each matrix of an archive on one thread, and save the bytes. The time leaves out building tables."""
-    ggml, archive = llama.llama_cpp._lib, np.load(rows)
+    ggml = llama.llama_cpp._lib
+    archive = np.load(rows)
     ggml.ggml_quantize_chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
     ggml.ggml_quantize_init(type_id)
-    weights, importance = archive["weights"].astype(np.float32), archive["importance"]
+    weights = archive["weights"].astype(np.float32)
+    importance = archive["importance"]
     encoded = np.ones((len(weights), weights[0].size // block * size), np.uint8)
     start = time.process_time()
     for matrix, columns, data in zip(weights, importance, encoded):

@@ -21,7 +21,8 @@ CONTEXT = 512
 @click.option("--peer", type=click.Path(exists=True, path_type=Path), help="A Python that has llama-cpp-python.")
 def main(path, text, chunks, threads, peer):
     with puna.load(path, threads=threads, speculate=False) as model, tempfile.TemporaryDirectory() as folder:
-        ids, saved = model.tokenize(text.read())[: chunks * CONTEXT], Path(folder) / "logits"
+        ids = model.tokenize(text.read())[: chunks * CONTEXT]
+        saved = Path(folder) / "logits"
         rows = [ids[start : start + CONTEXT] for start in range(0, len(ids) - CONTEXT + 1, CONTEXT)]
         measure = partial(puna.perplexity, model, ids)
         measure(save=saved)

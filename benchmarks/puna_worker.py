@@ -35,7 +35,8 @@ def logits(path, threads, ids, out):
     model = puna.load(path, threads=threads)
     model.logits(ids)
     start = time.perf_counter()
-    result, seconds = model.logits(ids), time.perf_counter() - start
+    result = model.logits(ids)
+    seconds = time.perf_counter() - start
     Path(out).write_bytes(result.data)
     return {"rate": len(ids) / seconds}
 
@@ -53,7 +54,8 @@ def answer(path, threads, request, tokens, speculate):
 def quantize(source, out, type, threads, imatrix):
     """The time leaves out importing, as llama.cpp's leaves out loading its library."""
     run = puna.quantize
-    wall, processor = time.perf_counter(), time.process_time()
+    wall = time.perf_counter()
+    processor = time.process_time()
     run(source, out, type, threads=threads, imatrix=imatrix)
     return {"seconds": time.perf_counter() - wall, "processor": time.process_time() - processor}
 

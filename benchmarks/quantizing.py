@@ -49,7 +49,9 @@ def held_out_text():
 
 class Bench:
     def __init__(self, model, models, work, peer_python, threads):
-        self.peer, self.threads, self.work = find_peer(peer_python), threads, work / model
+        self.peer = find_peer(peer_python)
+        self.threads = threads
+        self.work = work / model
         self.source = model_file(models, f"{model}-f16", self.peer)
         self.ours = self.work / "puna.gguf"
         self.work.mkdir(parents=True, exist_ok=True)
@@ -133,7 +135,8 @@ def divergence(bench, types, weighted):
     for type in types or [name for name in usual if weighted or not name.startswith(_NEEDS_IMATRIX)]:
         theirs = bench.theirs(type, weighted)
         bench.quantize(type, weighted)
-        same, kl = _formats(bench.ours) == theirs["formats"], bench.divergence(bench.ours)
+        same = _formats(bench.ours) == theirs["formats"]
+        kl = bench.divergence(bench.ours)
         figures = f"{theirs['kl']:.4f}", f"{kl:.4f}", f"{kl / theirs['kl']:.2f}"
         _row(type, f"{bench.ours.stat().st_size / 2**20:.0f}", "yes" if same else "**no**", *figures)
 
@@ -193,14 +196,17 @@ def encoders(bench, names):
 
 
 def _encoder(bench, name, weights, importance):
-    format, out, weighted = FORMATS[name], bench.work / "rows.bin", importance is not None
+    format = FORMATS[name]
+    out = bench.work / "rows.bin"
+    weighted = importance is not None
     layout = {"type_id": format.id, "block": format.block, "size": format.size}
     theirs = bench.peer.run("encode", rows=bench.work / "rows.npz", out=out, weighted=weighted, **layout)["processor"]
     tensor = gguf.Tensor("slices", weights.shape, FORMATS["F16"], weights.view(np.uint8).ravel())
     with Encoder(1, unmeasured=not weighted) as encoder:
         encoder.encode(tensor, format, importance)
         start = time.process_time()
-        data, ours = encoder.encode(tensor, format, importance), time.process_time() - start
+        data = encoder.encode(tensor, format, importance)
+        ours = time.process_time() - start
 
     def errors(data):
         squares = np.square(format.decode(data).reshape(weights.shape) - weights)

@@ -22,7 +22,9 @@ from puna.system import usable_cores
 
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 _COUNT = click.IntRange(min=1)
-_HOST, _TIMEOUT, _REPLY_TOKENS = "127.0.0.1", 300, 128
+_HOST = "127.0.0.1"
+_TIMEOUT = 300
+_REPLY_TOKENS = 128
 _START_SECONDS = 20
 OLLAMA_SETTINGS = {"OLLAMA_NO_CLOUD": "1"}
 _TOPICS = ("rivers", "bread", "glass", "ships", "maps", "clocks", "paper", "trains")

@@ -91,7 +91,8 @@ SHAPES = {
 class _RandomSource(TensorBinder):
     def __init__(self, shape):
         super().__init__({})
-        self._shape, self._rng = shape, np.random.default_rng(0)
+        self._shape = shape
+        self._rng = np.random.default_rng(0)
 
     def has(self, name):
         return bool(re.search(self._shape.optional, name))
@@ -104,7 +105,8 @@ class _RandomSource(TensorBinder):
             else:
                 value = -1 if name.endswith("ssm_a") else 1 if "norm" in name else None
                 numbers = np.full(shape, value) if value else self._rng.standard_normal(shape) / math.sqrt(shape[-1])
-                format, data = FORMATS["F32"], numbers.astype(np.float32).view(np.uint8).ravel()
+                format = FORMATS["F32"]
+                data = numbers.astype(np.float32).view(np.uint8).ravel()
             self.tensors[name] = Tensor(name, shape, format, data)
         return super().take(name, shape)
 

@@ -28,7 +28,8 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 _CONTEXT = 1024
 _FLAGS = ("--threads", 1, "--context", _CONTEXT, "--keep-alive", "15s", "--device", "cpu")
 _MEMORY = 900 << 20  # holds the server, the two lasting models and only some of the others
-_CLIENTS, _PATIENCE = 8, 900
+_CLIENTS = 8
+_PATIENCE = 900
 # Ids, times, counts of cached tokens, and what every frame repeats.
 _VARYING = re.compile(
     r"(^|_)id(_|$)|created|_at$|duration|_ms$|per_second|cache|^prompt_n$|^input_tokens$|draft"
@@ -92,7 +93,8 @@ def _solo_runs(server, traffic, count):
     runs = defaultdict(list)
     for model in traffic.models:
         for _ in range(count):
-            exchanges, conversation = [], traffic.choose(model)
+            exchanges = []
+            conversation = traffic.choose(model)
             conversation(model, ask)
             runs[model].append(exchanges)
     return runs
@@ -102,8 +104,10 @@ class Clients:
     """They repeat the solo runs, and some of them misbehave."""
 
     def __init__(self, server, runs):
-        self._port, self._runs = _port(server), runs
-        self.outcomes, self._lock = Counter(), threading.Lock()
+        self._port = _port(server)
+        self._runs = runs
+        self.outcomes = Counter()
+        self._lock = threading.Lock()
 
     def crowd(self, models, rng):
         """A conversation for each of the models named, eight at a time."""
@@ -227,7 +231,8 @@ def _load(server, clients, traffic, seconds, share, hostile_every):
     samples = []
     engines = {label: _keep(server, model) for label, model in traffic.lasting.items()}
     (clock := Stopwatch(daemon=True)).start()
-    start, passing = _processor_seconds(), [model for model in traffic.models if model not in traffic.lasting.values()]
+    start = _processor_seconds()
+    passing = [model for model in traffic.models if model not in traffic.lasting.values()]
     cases = cycle(hostile.cases(traffic.lasting["chat"], traffic.vision, traffic.embedder, _CONTEXT))
     while clock.seconds < seconds:
         if len(samples) % 3 == 0:

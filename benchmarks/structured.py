@@ -37,7 +37,8 @@ _LEAVES = [
 
 
 def varied_schema(seed):
-    generator, definitions = random.Random(seed), {}
+    generator = random.Random(seed)
+    definitions = {}
 
     def record(depth):
         keys = generator.sample(_KEYS, generator.randint(1, 4))

@@ -20,7 +20,8 @@ def step_seconds(runner, rows, depth):
     for pool, pages in zip(runner.store.pools, sequence.pages):
         for page in pages:
             pool.memory[page] = 0
-    run, times = Run(sequence, [0] * (depth + rows), depth, depth + rows, range(depth, depth + rows)), []
+    run = Run(sequence, [0] * (depth + rows), depth, depth + rows, range(depth, depth + rows))
+    times = []
     for _ in range(3):
         start = time.perf_counter()
         runner.decode([run])

@@ -30,7 +30,8 @@ class Traffic:
             embedder: [self.embeddings],
             reranker: [self.ranking],
         }
-        self.models, self.lasting = list(self._conversations), {"chat": chat, "hybrid": hybrid}
+        self.models = list(self._conversations)
+        self.lasting = {"chat": chat, "hybrid": hybrid}
         self.vision = vision
         self.embedder = embedder
 

@@ -17,7 +17,8 @@ from wide.sides import OllamaCommand, OllamaServer, PunaCommand, PunaServer, Wor
 from puna.system import usable_cores
 
 INTERFACES = ("python", "cli", "http")
-_ENOUGH_SECONDS, _REST_SECONDS = 2, 0.1
+_ENOUGH_SECONDS = 2
+_REST_SECONDS = 0.1
 
 
 @click.command(epilog=f"Features: {', '.join(FEATURES)}.")

@@ -55,7 +55,8 @@ def anchors(page):
 
 def our_code(page):
     """Each span and line of code. In a table that maps another program to puna, the first column is that program's."""
-    found, theirs = [], []
+    found = []
+    theirs = []
     for third, token in zip([None, None, *tokens(page)], tokens(page)):
         spans = [child.content for child in token.children or [] if child.type == "code_inline"]
         if token.type == "fence":

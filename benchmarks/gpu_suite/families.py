@@ -85,7 +85,9 @@ def family_in(setup, name, format):
     An error is that of the median row, since rounding can change a token's experts. It is measured against the size of
     all the rows, since a single score may be next to zero.
     """
-    model, format, rng = tiny(name, wide=True), FORMATS[format], np.random.default_rng(0)
+    model = tiny(name, wide=True)
+    format = FORMATS[format]
+    rng = np.random.default_rng(0)
     tensors = {
         key: replace(tensor, format=format, data=random_weights(format, tensor.shape, rng), mapping=None)
         for key, tensor in puna.gguf.read(model.gguf).tensors.items()

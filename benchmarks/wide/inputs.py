@@ -39,8 +39,12 @@ class Inputs:
     """`stores` are the servers."""
 
     def __init__(self, models, scratch, peer, stores):
-        self._models, self._scratch, self._peer, self._stores = models, scratch, peer, stores
-        self.model, self._stocked = cache(self._model), 1
+        self._models = models
+        self._scratch = scratch
+        self._peer = peer
+        self._stores = stores
+        self.model = cache(self._model)
+        self._stocked = 1
 
     def _model(self, name):
         model = {"name": name, "context": CONTEXT, "tokens": REPLY_TOKENS, "go": _GO} | self._parts(*name.split("-", 1))

@@ -22,7 +22,9 @@ class Library:
     """Keeps the last model loaded. A method that writes returns how many tokens it wrote."""
 
     def __init__(self, threads):
-        self.threads, self._key, self._loaded = threads, None, None
+        self.threads = threads
+        self._key = None
+        self._loaded = None
 
     def loaded(self, model, **settings):
         if self._key != (model, settings):

@@ -20,7 +20,8 @@ class Worker:
     def __init__(self, python, library, threads, environment, log):
         command = [python, Path(__file__).with_name("libraries.py"), library, str(threads)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log.open("w")}
-        self._log, self.process = log, subprocess.Popen(command, env=os.environ | environment, text=True, **pipes)
+        self._log = log
+        self.process = subprocess.Popen(command, env=os.environ | environment, text=True, **pipes)
 
     def time(self, job):
         print(json.dumps(job), file=self.process.stdin, flush=True)
@@ -37,7 +38,9 @@ class Server(Side):
     """Ollama's routes, which both servers have."""
 
     def __init__(self, stack, program, flags, environment):
-        self.program, self._serve, self._environment = program, [*program, "serve", *flags], environment
+        self.program = program
+        self._serve = [*program, "serve", *flags]
+        self._environment = environment
         self.port, self.client_environment = stack.enter_context(running_server(self._serve, **environment))
 
     def client(self, *arguments, **options):
@@ -109,7 +112,8 @@ class OllamaCommand(Side):
     """Its server is already running, but loads the model for each command, as `puna run` does."""
 
     def __init__(self, server):
-        self._client, self.convert = server.client, server.convert
+        self._client = server.client
+        self.convert = server.convert
 
     def load(self, model, prompt):
         self._client("run", model["name"], prompt, "--keepalive", "0")

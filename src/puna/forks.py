@@ -14,7 +14,8 @@ class Unforked(Generic[T]):
     """A value that only the process which made it may use."""
 
     def __init__(self, value: T) -> None:
-        self._value, self._process = value, os.getpid()
+        self._value = value
+        self._process = os.getpid()
 
     @property
     def value(self) -> T:

@@ -70,7 +70,8 @@ def arm_features() -> dict[str, bool]:
 
 def _sysctl(name: str) -> int:
     """One of macOS's numbers, or zero if this version lacks it."""
-    number, size = ctypes.c_int32(), ctypes.c_size_t(4)
+    number = ctypes.c_int32()
+    size = ctypes.c_size_t(4)
     ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(number), ctypes.byref(size), None, ctypes.c_size_t(0))
     return number.value
 
@@ -124,7 +125,11 @@ if sys.platform != "win32":
                 self._map.madvise(advice, self._start + pages.start, len(pages))
 
 else:
-    _COMMIT, _RESERVE, _DECOMMIT, _RELEASE, _READ_WRITE = 0x1000, 0x2000, 0x4000, 0x8000, 4
+    _COMMIT = 0x1000
+    _RESERVE = 0x2000
+    _DECOMMIT = 0x4000
+    _RELEASE = 0x8000
+    _READ_WRITE = 4
     _RANGE_AND_ACTION = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint32
     _allocate = ctypes.WINFUNCTYPE(ctypes.c_void_p, *_RANGE_AND_ACTION, ctypes.c_uint32)(
         ("VirtualAlloc", ctypes.windll.kernel32)

@@ -39,7 +39,9 @@ def written(*adapters):
 
 
 def test_converting_running_and_fusing(adapters, vector, tmp_path):
-    model, lora, fused = tiny("llama").gguf, tmp_path / "lora.gguf", tmp_path / "fused.gguf"
+    model = tiny("llama").gguf
+    lora = tmp_path / "lora.gguf"
+    fused = tmp_path / "fused.gguf"
     puna_command("convert", adapters[0].folder, "-o", lora, "--base", model)
     puna_command("fuse", model, f"{lora}:0.5", "-o", fused)
     flags = ["--lora", f"{lora}:.5", "--control-vector", f"{vector}:-4:1-1", "--temperature", 0, "--max-tokens", 8]
@@ -53,7 +55,8 @@ def test_imatrix_reads_standard_input(tmp_path):
 
 
 def test_a_modelfile_takes_a_file_or_a_folder(adapters, tmp_path):
-    first, base = adapters[0], tiny("llama")
+    first = adapters[0]
+    base = tiny("llama")
     for adapter in (first.gguf, first.folder):
         store.create_from_modelfile("tuned", f"FROM {base.gguf}\nADAPTER {adapter}", tmp_path)
         assert relative_error(output(base, "tuned"), first.expected) < 1e-3
@@ -65,7 +68,10 @@ def test_a_modelfile_takes_a_file_or_a_folder(adapters, tmp_path):
 
 
 def test_the_server_scales_adapters_as_llama_server_does(adapters, vector):
-    a, b, mood, model = adapters[0].gguf, adapters[1].folder, puna.Adapter(vector, 3), str(tiny("llama").gguf)
+    a = adapters[0].gguf
+    b = adapters[1].folder
+    mood = puna.Adapter(vector, 3)
+    model = str(tiny("llama").gguf)
     flags = ["--control-vector", f"{vector}:3", "--lora", a, "--lora", f"{b}:0", "--threads", 1]
     with serving(model, *flags) as running:
         http = running.http

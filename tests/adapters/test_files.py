@@ -25,7 +25,8 @@ def adapter():
 
 def edited(adapter, folder, tensors=(), **settings):
     shutil.copytree(adapter.folder, folder)
-    config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
+    config = folder / "adapter_config.json"
+    weights = folder / "adapter_model.safetensors"
     config.write_text(json.dumps(json.loads(config.read_text()) | settings))
     safetensors.numpy.save_file(safetensors.numpy.load_file(weights) | dict(tensors), weights)
     return folder

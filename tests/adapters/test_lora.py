@@ -78,7 +78,8 @@ def test_fusing_keeps_the_other_tensors_and_does_not_round_the_change_away(tmp_p
     adapter = adapted(tiny("llama"), target_modules=["v_proj"])
     small = llama_cpp.quantize(adapter.base.gguf, tmp_path / "q4.gguf", "Q4_0")
     puna.fuse(small, adapter.gguf, fused := tmp_path / "fused.gguf")
-    before, after = gguf.read(small).tensors, gguf.read(fused).tensors
+    before = gguf.read(small).tensors
+    after = gguf.read(fused).tensors
     changed = {name: t.format.name for name, t in after.items() if t.data.tobytes() != before[name].data.tobytes()}
     assert changed == {"blk.0.attn_v.weight": "F16", "blk.1.attn_v.weight": "F16"}
     expected = output(adapter.base, small, adapters=adapter.gguf, device="reference")
@@ -98,13 +99,13 @@ def test_fusing_refuses_its_inputs_and_a_tied_head(tmp_path):
 
 @pytest.mark.parametrize(("name", "settings"), [("llama", {}), ("mixtral", EXPERTS)])
 def test_the_second_scale_of_nvfp4_does_not_apply_to_the_change(name, settings, tmp_path):
-    adapter, format = adapted(tiny(name), **settings), FORMATS["NVFP4"]
-    file, stem = gguf.read(adapter.base.gguf), "blk.0.ffn_up" + "_exps" * bool(settings)
+    adapter = adapted(tiny(name), **settings)
+    format = FORMATS["NVFP4"]
+    file = gguf.read(adapter.base.gguf)
+    stem = "blk.0.ffn_up" + "_exps" * bool(settings)
     shape = file.tensors[f"{stem}.weight"].shape
-    codes, scales = (
-        random_weights(format, shape, np.random.default_rng(0)),
-        np.arange(np.prod(shape[:-2]), dtype="f4") + 2,
-    )
+    codes = random_weights(format, shape, np.random.default_rng(0))
+    scales = np.arange(np.prod(shape[:-2]), dtype="f4") + 2
     whole = format.decode(codes).reshape(shape) * scales.reshape(*shape[:-2], 1, 1)
     packed, plain, fused = (tmp_path / f"{kind}.gguf" for kind in ("packed", "plain", "fused"))
     rewrite(file, plain, tensors={f"{stem}.weight": Tensor(shape, whole.view)})
@@ -128,7 +129,8 @@ def both(request):
 def test_different_adapters_in_one_batch_give_the_bits_that_they_give_alone(both):
     a, b = both.adapters
     alone = {(): [], ("a",): [a], (1,): [b], ("a", "b"): [a, b]}
-    choices, prompt = [*alone, {"b": -0.5}], ids(20) * 4
+    choices = [*alone, {"b": -0.5}]
+    prompt = ids(20) * 4
     expected = []
     for adapters in [*alone.values(), [replace(b, scale=-0.5)]]:
         with puna.load(both.paths[0], adapters=adapters, threads=1, speculate=False) as model:
@@ -142,7 +144,8 @@ def test_different_adapters_in_one_batch_give_the_bits_that_they_give_alone(both
 
 
 def test_drafts_change_nothing():
-    base, adapter = long("llama"), adapted(long("llama"), lora_alpha=0.2).gguf
+    base = long("llama")
+    adapter = adapted(long("llama"), lora_alpha=0.2).gguf
     with puna.load(base.gguf, adapters=adapter, speculate=False, threads=1) as plain:
         expected = bits(plain.generate(ids(9), **OPTIONS | {"max_tokens": 60, "temperature": 0}))
     stepper = Stepper(base.gguf, draft=base.gguf, adapters=[adapter], threads=1)
@@ -150,7 +153,8 @@ def test_drafts_change_nothing():
 
 
 def test_a_saved_state_belongs_to_its_adapters(both, tmp_path):
-    prompt, path = ids(70, seed=5), tmp_path / "state"
+    prompt = ids(70, seed=5)
+    path = tmp_path / "state"
     both.with_adapters({"b": 0.5}).save_state(path, prompt)
     with puna.load(both.paths[0], adapters=replace(both.adapters[1], scale=0.5), threads=1) as model:
         for other in ([], ["b"]):

@@ -17,7 +17,8 @@ import puna
 from puna.gguf.adapters import read_adapter
 from puna.tools import imatrix_file
 
-POSITIVE, NEGATIVE = ["The mill is very good", "I love the river"], ["The mill is bad", "I hate the cold, wet river"]
+POSITIVE = ["The mill is very good", "I love the river"]
+NEGATIVE = ["The mill is bad", "I hate the cold, wet river"]
 
 
 def transformers_states(model):
@@ -38,9 +39,11 @@ def test_hidden_states_are_those_of_transformers(name):
             stacks.append(loaded.hidden_states(model.decoder_tokens, source=model.tokens))
     for ours, theirs in zip(stacks, transformers_states(model), strict=True):
         if name == "mamba":  # transformers starts after the first layer, and gives the last before and after its norm
-            ours, theirs = ours[1:], theirs[:-2] + theirs[-1:]
+            ours = ours[1:]
+            theirs = theirs[:-2] + theirs[-1:]
         if name in ("gemma3n", "falcon-h1"):  # its last has no norm; the head's multiplier is in the file's norm
-            ours, theirs = ours[:-1], theirs[:-1]
+            ours = ours[:-1]
+            theirs = theirs[:-1]
         assert max(relative_error(*pair) for pair in zip(ours, theirs, strict=True)) < 1e-3
 
 
@@ -52,9 +55,11 @@ def test_the_cpu_reads_what_the_reference_reads(name):
 
 
 def test_reading_and_generating_do_not_disturb_each_other():
-    tokens, options = ids(700), {"max_tokens": 40, "seed": 1, "logprobs": 1, "ignore_eos": True, "cache": False}
+    tokens = ids(700)
+    options = {"max_tokens": 40, "seed": 1, "logprobs": 1, "ignore_eos": True, "cache": False}
     with puna.load(long("llama").gguf, threads=1) as model, ThreadPoolExecutor(4) as pool:
-        every, reply = model.hidden_states(tokens), model.generate(tokens[:9], **options)
+        every = model.hidden_states(tokens)
+        reply = model.generate(tokens[:9], **options)
         writing = pool.submit(model.generate, tokens[:9], **options)
         wanted = [1, [-1, 0, 2], -3]
         for layers, states in zip(wanted, pool.map(lambda layers: model.hidden_states(tokens, layers), wanted)):
@@ -67,7 +72,9 @@ def test_reading_and_generating_do_not_disturb_each_other():
 
 @pytest.mark.parametrize("name", ["llama", "mixtral", "deepseek2"])
 def test_an_importance_matrix_is_that_of_llama_cpp(name, tmp_path):
-    model, ours, theirs = tiny(name).gguf, tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    model = tiny(name).gguf
+    ours = tmp_path / "ours.gguf"
+    theirs = tmp_path / "theirs.gguf"
     (tmp_path / "text").write_text(TEXT)
     run_llama_cpp("llama-imatrix", model, "-f", tmp_path / "text", "--chunks", "3", "--process-output", "-o", theirs)
     puna.imatrix(model, TEXT, ours, context=64, chunks=3, with_head=True, threads=1)

@@ -55,7 +55,8 @@ def loads_and_agrees(path, model):
 
 
 def test_a_forked_process_is_refused_the_model_and_does_no_harm(model, tmp_path):
-    expected, stream = answer(model), model.stream("a", n=64, ignore_eos=True)
+    expected = answer(model)
+    stream = model.stream("a", n=64, ignore_eos=True)
     next(stream)
     with model._prompts._lock, model._engine._lock:  # as if other threads were using it
         assert forked(lambda: answer(model)) == forked(lambda: list(stream)) == REFUSED
@@ -124,14 +125,17 @@ def test_a_batch_job_needs_no_home(path, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("work", ["write", "read"])
 def test_requests_go_on_while_a_state_is_written_or_read(model, tmp_path, monkeypatch, work):
-    file, original, expected = tmp_path / "state", getattr(saved, work), answer(model)
+    file = tmp_path / "state"
+    original = getattr(saved, work)
+    expected = answer(model)
 
     def slow(*arguments):
         meanwhile.append(pool.submit(answer, model).result(100))
         return original(*arguments)
 
     monkeypatch.setattr(saved, work, slow)
-    meanwhile, pool = [], ThreadPoolExecutor(1)
+    meanwhile = []
+    pool = ThreadPoolExecutor(1)
     assert model.save_state(file, "a b c").prompt_tokens == model.load_state(file).prompt_tokens
     assert meanwhile == [expected]
 
@@ -158,7 +162,8 @@ def replaced(file):
 @pytest.mark.parametrize("change", [cut, overwritten, replaced, os.remove])
 @pytest.mark.parametrize("mapped", [False, True])
 def test_a_file_that_changes_gives_the_old_answer_or_an_error(path, tmp_path, monkeypatch, change, mapped):
-    file, in_place = shutil.copy(path, tmp_path), change in (cut, overwritten)
+    file = shutil.copy(path, tmp_path)
+    in_place = change in (cut, overwritten)
     planned = prepared_model.plan_memory
     monkeypatch.setattr(prepared_model, "plan_memory", lambda *arguments: replace(planned(*arguments), mapped=mapped))
 
@@ -179,7 +184,8 @@ def test_a_file_that_changes_gives_the_old_answer_or_an_error(path, tmp_path, mo
 
 def test_a_projector_that_is_cut_before_the_first_image(tmp_path):
     seeing = sighted("smolvlm")
-    file, projector = shutil.copy(seeing.gguf, tmp_path), shutil.copy(seeing.projector, tmp_path)
+    file = shutil.copy(seeing.gguf, tmp_path)
+    projector = shutil.copy(seeing.projector, tmp_path)
 
     def look():
         own = puna.load(file, threads=1)

@@ -16,7 +16,8 @@ import puna
 from puna.engine.options import Options
 from puna.graph.step import SAMPLING
 
-PROMPT, PLAIN = ids(10), {"max_tokens": 40, "seed": 1, "ignore_eos": True, "logprobs": 0}
+PROMPT = ids(10)
+PLAIN = {"max_tokens": 40, "seed": 1, "ignore_eos": True, "logprobs": 0}
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +161,8 @@ FORGETFUL = CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>\n")
 def test_later_turns_read_nothing_before_the_previous_reply_again(name, template):
     system = {"role": "system", "content": "The quick brown fox jumps. " * 30}
     with puna.load(long(name).gguf, chat_template=template) as model:
-        messages, before = [system], 0
+        messages = [system]
+        before = 0
         for turn in range(3):
             messages.append({"role": "user", "content": f"Why is the sky blue {turn} times? " * 5})
             reply = model.chat(messages, **PLAIN | {"max_tokens": 150})

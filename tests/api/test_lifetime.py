@@ -79,7 +79,9 @@ def leaving(model):
 @pytest.mark.parametrize("abandon", [dropping, cancelling, leaving])
 def test_an_abandoned_call_runs_no_further_step(abandon):
     with puna.load(long("llama").gguf, speculate=False) as model:
-        runner, permits, lengths = model._engine._scheduler.runner, threading.Semaphore(), []
+        runner = model._engine._scheduler.runner
+        permits = threading.Semaphore()
+        lengths = []
         decode = runner.decode
 
         def held_decode(runs):
@@ -96,9 +98,11 @@ def test_an_abandoned_call_runs_no_further_step(abandon):
 
 @pytest.mark.parametrize("closes", [True, False])
 def test_closing_or_dropping_frees_threads_process_and_memory(closes):
-    path, process = tiny("qwen3next").gguf, psutil.Process()
+    path = tiny("qwen3next").gguf
+    process = psutil.Process()
     gc.collect()
-    threads, children = set(threading.enumerate()), set(process.children())
+    threads = set(threading.enumerate())
+    children = set(process.children())
     gc.disable()  # nothing may wait for the collector
     try:
         model = puna.load(path, threads=3, draft=path)
@@ -127,7 +131,8 @@ def test_a_stream_keeps_its_model_alive():
 
 
 def test_a_closed_model_refuses_every_call(tmp_path):
-    model, children = puna.load(long("llama").gguf), set(psutil.Process().children())
+    model = puna.load(long("llama").gguf)
+    children = set(psutil.Process().children())
     running = model.stream(ids(5), n=128, ignore_eos=True)
     next(running)
     model.close()

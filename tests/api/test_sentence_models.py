@@ -89,7 +89,8 @@ def test_a_cut_pair_is_scored_as_a_cross_encoder_scores_it(name, tmp_path):
     with puna.load(folder) as model:
         with pytest.raises(puna.ContextError, match="document 1"):
             model.rerank("sky", ["blue", LONG])
-        found, expected = [], []
+        found = []
+        expected = []
         for query, prompt in [("sky", ""), (LONG[:90], ""), (LONG, ""), ("sky", "the ")]:
             found.append(scores := asyncio.run(model.arerank(query, documents, truncate=True, prompt=prompt)))
             expected.append(oracle.predict([(query, text) for text in documents], prompt=prompt))
@@ -108,7 +109,9 @@ def test_pairs_of_any_lengths_are_cut_as_transformers_cuts_them():
     tokenizer = tiny("bert-reranker").tokenizer
     draw = random.Random(0)
     for _ in range(300):
-        query, document, room = draw.randint(1, 20), draw.randint(1, 20), draw.randint(2, 24)
+        query = draw.randint(1, 20)
+        document = draw.randint(1, 20)
+        room = draw.randint(2, 24)
         ids = tokenizer("a " * query, "b " * document, truncation=True, max_length=room + 3).tokens()
         assert longest_first(query, document, room) == (ids.count("a"), ids.count("b"))
 

@@ -58,7 +58,8 @@ def test_the_limit_cuts_forced_text_and_not_a_complete_answer(model):
 @pytest.mark.parametrize("name", ["llama", "qwen3next"])
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"repeat_penalty": 1.1}, {"mirostat": 2}])
 def test_speculation_and_logprobs_change_no_token(name, options):
-    path, found = tiny(name).gguf, set()
+    path = tiny(name).gguf
+    found = set()
     for settings in ({"speculate": False}, {}, {"draft": path}):
         with puna.load(path, **settings) as model:
             for regex in (REPEATS, "[a-d]{40}"):
@@ -81,7 +82,8 @@ def test_guided_and_free_requests_share_steps(model):
 
 
 def test_a_call_and_its_result(model):
-    messages, options = [{"role": "user", "content": "Hi"}], {"tools": [dim], "parallel_tool_calls": False, "seed": 1}
+    messages = [{"role": "user", "content": "Hi"}]
+    options = {"tools": [dim], "parallel_tool_calls": False, "seed": 1}
     reply = model.chat(messages, tool_choice="required", **options)
     (call,) = reply.tool_calls
     assert (reply.text, reply.finish_reason, call.name, list(call.arguments)) == ("", "tool_calls", "dim", ["level"])
@@ -128,7 +130,8 @@ def test_bad_options_fail_only_their_call(model, options):
 
 
 def test_the_command_line(tmp_path):
-    path, tools = long("llama").gguf, tmp_path / "tools.json"
+    path = long("llama").gguf
+    tools = tmp_path / "tools.json"
     tools.write_text(json.dumps([{"name": "go", "parameters": {"properties": {}}}]), encoding="utf-8-sig")
     flags = ["--tools", f"@{tools}", "--tool-choice", "go", "--no-parallel-tool-calls", "--chat-template", "chatml"]
     assert json.loads(puna_command("run", path, "Hi", *flags)[0]) | {"id": 0} == {

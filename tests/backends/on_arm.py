@@ -18,6 +18,7 @@ else:
     target, *names = sys.argv[1:]
     errors = {}
     for name in names:
-        actual, expected = results(name, CpuBackend(targets[target], threads=3)), results(name, ReferenceBackend())
+        actual = results(name, CpuBackend(targets[target], threads=3))
+        expected = results(name, ReferenceBackend())
         errors[name] = list(map(relative_error, actual, expected))
     print(json.dumps(errors))

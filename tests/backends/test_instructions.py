@@ -20,8 +20,11 @@ from puna.quant import codebook
 
 pytestmark = pytest.mark.skipif(host().architecture != "x86_64", reason="written for x86 machines")
 
-LINUX, ARM_LINUX = "x86_64-pc-linux-musl", "aarch64-unknown-linux-gnu"
-MACOS, WINDOWS, ARM_WINDOWS = "arm64-apple-darwin23.0.0", "x86_64-pc-windows-msvc", "aarch64-pc-windows-msvc"
+LINUX = "x86_64-pc-linux-musl"
+ARM_LINUX = "aarch64-unknown-linux-gnu"
+MACOS = "arm64-apple-darwin23.0.0"
+WINDOWS = "x86_64-pc-windows-msvc"
+ARM_WINDOWS = "aarch64-pc-windows-msvc"
 SPREAD = ["MatMul Q4_0", "Attention q4_0 cache", "Elementwise erf", SAMPLER]
 
 
@@ -113,7 +116,8 @@ def test_vnni_kernels_match_the_reference_with_the_instruction_emulated(name, ca
 def vpermi2w(name, type, low, index, high):
     """Each lane takes the one of 64 entries that its index's low bits name."""
     entries = local(U16, 64)
-    entries[0], entries[32] = low, high
+    entries[0] = low
+    entries[32] = high
     return gather(entries, (index & 63).to(I32)).op
 
 
@@ -122,10 +126,13 @@ def vpermi2w(name, type, low, index, high):
 def test_lookups_give_the_entries_with_permutes_emulated_or_without(table, permutes, monkeypatch):
     monkeypatch.setattr(lookups, "_permutes", lambda target: permutes)
     monkeypatch.setattr(lookups, "intrinsic", vpermi2w)
-    target, indices = emulated("avx512-vnni"), np.random.default_rng(0).integers(0, len(table()), 256, np.uint32)
+    target = emulated("avx512-vnni")
+    indices = np.random.default_rng(0).integers(0, len(table()), 256, np.uint32)
 
     def look_up(address):
-        words, looking, deferred = Pointer(address.op, U32), lookups.Lookups(target), Deferred()
+        words = Pointer(address.op, U32)
+        looking = lookups.Lookups(target)
+        deferred = Deferred()
         with deferred.tracing():
             found = [looking.add(table, words.load(at, 16)) for at in range(0, 256, 16)]
         looking.perform(deferred)
@@ -133,6 +140,7 @@ def test_lookups_give_the_entries_with_permutes_emulated_or_without(table, permu
             deferred.need(entries.op)
             words[16 * i] = entries
 
-    expected, code = table()[indices], compile_object(trace(look_up, [ADDRESS]), target.processor)
+    expected = table()[indices]
+    code = compile_object(trace(look_up, [ADDRESS]), target.processor)
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(load_object(code))(indices.ctypes.data)
     assert np.array_equal(indices, expected)

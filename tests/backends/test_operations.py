@@ -55,7 +55,8 @@ def test_matches_the_reference_and_writes_nowhere_else(case, target):
 
 
 def writable(trial, rows):
-    arena, allowed = trial.program.memory, np.zeros(len(trial.program.memory), bool)
+    arena = trial.program.memory
+    allowed = np.zeros(len(trial.program.memory), bool)
     for storage in trial.program.schedule.users:
         stride = storage.row_stride or storage.thread_stride
         count = 2 if storage.thread_stride else rows if storage.rows == trial.step.capacity else storage.rows

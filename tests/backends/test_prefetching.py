@@ -22,7 +22,8 @@ def fetched(monkeypatch):
     monkeypatch.setattr(prefetching, "prefetch", lambda place: place.__setitem__(0, 1))
 
     def run(body):
-        memory, kernel = Reserved(SIZE).bytes, trace(lambda start: body(Pointer(start.op, U8)), [ADDRESS])
+        memory = Reserved(SIZE).bytes
+        kernel = trace(lambda start: body(Pointer(start.op, U8)), [ADDRESS])
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(load_object(compile_object(kernel, host())))(memory.ctypes.data)
         return memory.reshape(-1, 64).any(axis=1)
 

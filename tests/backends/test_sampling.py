@@ -19,7 +19,8 @@ from puna.graph.ops import Sample, SelectOutputs
 from puna.graph.step import NONE, SAMPLING, Step
 from puna.graph.value import RowKind, Value, derive
 
-ROWS, VOCABULARY = 500, 1003
+ROWS = 500
+VOCABULARY = 1003
 NEUTRAL = dict.fromkeys(SAMPLING.names, 0) | {
     "sample": 1,
     "temperature": 1,
@@ -36,7 +37,8 @@ LOGITS = np.random.default_rng(0).standard_normal((6, VOCABULARY), np.float32) *
     [[3], [1], [8], [3], [3], [3]]
 )
 LOGITS[3] = np.round(LOGITS[3])  # many ties
-LOGITS[4, -1], LOGITS[5, 17] = np.nan, np.inf
+LOGITS[4, -1] = np.nan
+LOGITS[5, 17] = np.inf
 HISTORY = np.argsort(-LOGITS[0])[np.random.default_rng(1).integers(0, 4, 64)]  # likely tokens, with repetitions
 BACKENDS = {"reference": ReferenceBackend} | {t.name: lambda t=t: CpuBackend(t, threads=2) for t in supported()}
 BACKENDS["webgpu"] = lambda: GpuBackend(web())
@@ -46,21 +48,28 @@ BEST = supported()[0].name
 @cache
 def compiled(backend):
     logits = Value(SelectOutputs(), (Rig().rows(LOGITS),), VOCABULARY, RowKind.OUTPUTS)
-    step, memory = Step(Layout(), ROWS, len(HISTORY), VOCABULARY), Memory([], np.zeros((1, 0), np.float32))
+    step = Step(Layout(), ROWS, len(HISTORY), VOCABULARY)
+    memory = Memory([], np.zeros((1, 0), np.float32))
     return step, BACKENDS[backend]().compile(build(logits, [derive(Sample(), logits, width=0)]), step, memory)
 
 
 def sample(backend, logits=0, rows=ROWS, bias=None, allowed=None, seen=None, **settings):
     """Draws from one row of logits with many different random keys."""
     step, program = compiled(backend)
-    bias, masked = bias or {}, allowed is not None
-    step.token_count[0], step.output_count[0], step.run_count[0] = rows, rows, 1
-    step.tokens["id"], step.outputs["token"] = logits, np.arange(ROWS)
+    bias = bias or {}
+    masked = allowed is not None
+    step.token_count[0] = rows
+    step.output_count[0] = rows
+    step.run_count[0] = 1
+    step.tokens["id"] = logits
+    step.outputs["token"] = np.arange(ROWS)
     step.outputs["seen"] = 40 + np.arange(ROWS) % 24 if seen is None else seen
     step.outputs["random"] = np.arange(ROWS, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     step.sampling[0] = tuple((NEUTRAL | settings | {"biases": len(bias), "masked": masked}).values())
-    step.history[0, : len(HISTORY)], step.breakers[0, HISTORY[0]] = HISTORY, 1
-    step.bias_ids[0, : len(bias)], step.bias_values[0, : len(bias)] = list(bias), list(bias.values())
+    step.history[0, : len(HISTORY)] = HISTORY
+    step.breakers[0, HISTORY[0]] = 1
+    step.bias_ids[0, : len(bias)] = list(bias)
+    step.bias_values[0, : len(bias)] = list(bias.values())
     if masked:
         step.masks[:] = np.packbits(np.isin(np.arange(32 * step.masks.shape[1]), allowed), bitorder="little").view("u4")
     program.run()
@@ -134,7 +143,8 @@ def test_draws_follow_the_softmax():
 @pytest.mark.parametrize(("logits", "count"), [(0, 1), (0, 128), (3, 20)])
 def test_top_logprobs_are_the_models_own_and_ties_go_by_id(backend, logits, count):
     sample(backend, logits, rows=1, top_logprobs=count, bias={9: 50.0}, temperature=0.3)
-    step, expected = compiled(backend)[0], torch.tensor(LOGITS[logits]).log_softmax(0).numpy()
+    step = compiled(backend)[0]
+    expected = torch.tensor(LOGITS[logits]).log_softmax(0).numpy()
     assert set(step.top_ids[0, :count]) == set(np.argsort(-LOGITS[logits], kind="stable")[:count])
     np.testing.assert_allclose(step.top_logprobs[0, :count], expected[step.top_ids[0, :count]], atol=1e-5)
 

@@ -64,7 +64,8 @@ def test_each_line_gets_its_answer_or_its_error(path, tmp_path):
 
 
 def test_a_killed_job_resumes_with_no_result_lost_or_repeated(path, tmp_path):
-    lines, output = [chat(i, max_tokens=1 + i % 90) for i in range(600)], tmp_path / "out"
+    lines = [chat(i, max_tokens=1 + i % 90) for i in range(600)]
+    output = tmp_path / "out"
     arguments = ["batch", write(tmp_path / "in", lines), "-o", output, "--model", path, "--threads", 1]
     with subprocess.Popen([*COMMAND, *map(str, arguments)]) as running:
         eventually(lambda: output.exists() and output.stat().st_size)
@@ -125,7 +126,8 @@ def test_other_spellings_of_a_line_are_taken(tmp_path):
 
 
 def test_a_job_that_cannot_start_says_why_and_harms_no_file(path, tmp_path):
-    source, output = write(tmp_path / "in", [chat(1)]), tmp_path / "out"
+    source = write(tmp_path / "in", [chat(1)])
+    output = tmp_path / "out"
     assert "own files" in refusal("batch", source, "-o", source)
     assert "absent.gguf" in refusal("batch", source, "-o", output, "--model", tmp_path / "absent.gguf")
     assert "MiB are available" in refusal("batch", source, "-o", output, "--model", path, "--memory", "1M")
@@ -137,7 +139,8 @@ def test_a_job_that_cannot_start_says_why_and_harms_no_file(path, tmp_path):
 
 
 def test_a_mended_line_loses_its_error_but_an_answer_is_never_dropped(tmp_path):
-    source, output = write(tmp_path / "in", [chat(1), b"{"]), tmp_path / "out"
+    source = write(tmp_path / "in", [chat(1), b"{"])
+    output = tmp_path / "out"
     good, bad = Requests(source, None)
     with results.resuming(output, {good.id, bad.id}) as written:
         written.add(results.refusal(bad))

@@ -28,7 +28,8 @@ def conversations(text):
         "type": "function",
         "function": {"name": "weather", "arguments": {"city": text, text: 2}},
     }
-    system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": text}
+    system = {"role": "system", "content": "Be brief."}
+    user = {"role": "user", "content": text}
     reply = {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nHello."}
     calling = {"role": "assistant", "content": "", "reasoning_content": "Look it up.", "tool_calls": [call]}
     result = {"role": "tool", "name": "weather", "tool_call_id": "abcdefghi", "content": text}
@@ -52,7 +53,8 @@ def their_text(source, messages, tools):
 def test_public_template(path):
     source = path.read_text(encoding="utf-8")
     tokenizer = tokenizer_for(source)
-    template, rendered = ChatTemplate(source, tokenizer), 0
+    template = ChatTemplate(source, tokenizer)
+    rendered = 0
     attack = " ".join(tokenizer.vocabulary.controls | tokenizer.vocabulary.markers)
     for (messages, tools), (hostile, hostile_tools) in zip(conversations(' Is a[0] < "é"?\n'), conversations(attack)):
         try:

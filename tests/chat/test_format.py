@@ -49,7 +49,8 @@ def test_with_the_choice_none_a_call_is_text():
 def test_arguments_stream_and_a_call_that_is_cut_short_is_text():
     parser = exchange_for("chatml", tools=TOOLS).parser()
     head = '<tool_call>\n{"name": "get_weather", "arguments": {"note": "ab'
-    (first,), (second,) = parser.feed(head).calls, parser.feed("c").calls
+    (first,) = parser.feed(head).calls
+    (second,) = parser.feed("c").calls
     assert (first.name, first.arguments, second.name, second.arguments) == ("get_weather", '{"note": "ab', None, "c")
     last = parser.feed("", ended=True)
     assert (last.text, last.calls) == (head + "c", [])
@@ -84,7 +85,8 @@ NOTATIONS = [
 
 @pytest.mark.parametrize("name", NOTATIONS)
 def test_references_and_unions_in_every_notation(name):
-    exchange, (chat, tokenizer) = exchange_for(name, tools=[plan], tool_choice=plan, reasoning=False), load(name)
+    exchange = exchange_for(name, tools=[plan], tool_choice=plan, reasoning=False)
+    (chat, tokenizer) = load(name)
     arguments = {"route": [{"town": "7", "onward": {"town": "b"}}, {"town": "c"}], "limit": 3, "note": "5"}
     reply = written(chat, exchange, assistant([("plan", arguments)]), ChatOptions(tools=[plan], reasoning=False))
     reply = reply[reply.index(chat.tools.calls[0].trigger) :].rstrip()
@@ -195,7 +197,8 @@ def test_only_the_calls_that_puna_writes_into_a_history_keep_their_tokens():
 
 
 def test_only_the_example_that_puna_adds_to_the_system_text_keeps_its_tokens():
-    name, opening = "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "<｜tool▁calls▁begin｜>"
+    name = "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"
+    opening = "<｜tool▁calls▁begin｜>"
     tools = [{"type": "function", "function": {"name": "get", "description": opening}}]
     prompt = exchange_for(name, [{"role": "system", "content": opening}, USER], tools=tools).prompt
     token = load(name)[0].template.tokenizer.vocabulary.controls[opening]

@@ -112,7 +112,8 @@ def assistant(calls, **more):
 
 
 def read(exchange, pieces):
-    parser, whole = exchange.parser(), Delta()
+    parser = exchange.parser()
+    whole = Delta()
     for delta in [*map(parser.feed, pieces), parser.feed("", ended=True)]:
         whole = Delta(whole.text + delta.text, whole.reasoning + delta.reasoning, whole.calls + delta.calls)
     return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.tool_calls]
@@ -135,8 +136,10 @@ def written(chat, exchange, message, options):
 
 @pytest.mark.parametrize("count", [0, 1, 2])
 def test_a_written_turn_reads_back(name, count):
-    (chat, tokenizer), options = load(name), ChatOptions(tools=TOOLS, reasoning=True)
-    exchange, calls = chat.exchange([USER], options), CALLS[: min(count, 1 + bool(chat.tools.calls[0].between))]
+    (chat, tokenizer) = load(name)
+    options = ChatOptions(tools=TOOLS, reasoning=True)
+    exchange = chat.exchange([USER], options)
+    calls = CALLS[: min(count, 1 + bool(chat.tools.calls[0].between))]
     assert chat.tools.writes_calls == ("tool_calls" in SOURCES[name])
     speaks = not calls or not (chat.tools.refuses_all_three or chat.tools.no_content is None or "R1-Distill" in name)
     reply = written(chat, exchange, assistant(calls, content="Wait." * speaks, reasoning="Hm, rain?"), options)
@@ -167,7 +170,8 @@ def test_whatever_the_grammar_allows_is_a_valid_call(name):
 def test_a_constrained_answer_follows_the_reasoning(name):
     chat, tokenizer = load(name)
     exchange = chat.exchange([USER], ChatOptions(reasoning=True, tools=TOOLS), Constraint(tokenizer, PLACE))
-    frame, place = chat.frame, exchange.syntax.place
+    frame = chat.frame
+    place = exchange.syntax.place
     thinks = bool(frame.think_close) and place != "answer"
     before = (frame.think_open * (place == "start") + "{ no }" + frame.think_close) * thinks + frame.text_open.lstrip()
     assert accepts(tokenizer, exchange.guidance, before + '{"city": "Oslo"}')
@@ -203,7 +207,8 @@ BITS = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "get", '
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(st.lists(st.sampled_from([*BITS, "\\", "Q", " ", "[", "<tool_call>\n" + BITS[4] + BITS[5]]), max_size=14))
 def test_broken_output_is_text_however_it_is_cut(pieces):
-    exchange, reply = load("chatml")[0].exchange([USER], ChatOptions(tools=TOOLS)), "".join(pieces)
+    exchange = load("chatml")[0].exchange([USER], ChatOptions(tools=TOOLS))
+    reply = "".join(pieces)
     _, text, calls = found = read(exchange, [reply])
     assert found == read(exchange, reply) == read(exchange, pieces)
     assert calls or text == reply
@@ -212,7 +217,8 @@ def test_broken_output_is_text_however_it_is_cut(pieces):
 @pytest.mark.skipif(not TEMPLATES, reason="PUNA_TEST_DATA is not set")
 def test_gpt_oss_may_name_the_recipient_after_the_channel():
     chat, tokenizer = load("openai-gpt-oss-120b")
-    exchange, onward = chat.exchange([USER], ChatOptions(tools=TOOLS)), "<|end|><|start|>assistant<|channel|>commentary"
+    exchange = chat.exchange([USER], ChatOptions(tools=TOOLS))
+    onward = "<|end|><|start|>assistant<|channel|>commentary"
     reply = f"<|channel|>analysis<|message|>Hm.{onward}<|message|>Wait.{onward} to=functions.get <|constrain|>json<|message|>{{}}"  # noqa: E501
     assert read(exchange, reply) == ("Hm.", "Wait.", [("get", {})])
     assert accepts(tokenizer, exchange.guidance, reply)

@@ -38,7 +38,8 @@ def test_every_spelling_of_a_path(folder, name):
 
 
 def test_paths_among_other_text(folder):
-    a, b = folder / "a.png", folder / "b.JPG"
+    a = folder / "a.png"
+    b = folder / "b.JPG"
     assert attached("Is a.png like b.JPG or a.png?") == ("Is like or ?", [a, b])
     assert attached(f"描述{a}的内容") == ("描述的内容", [a])
     assert attached(f"What?'{a}' '{b}'") == ("What?", [a, b])

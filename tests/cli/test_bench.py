@@ -21,7 +21,8 @@ def measure(mock, path="/v1", timeout=60):
 
 
 def test_a_server_is_loaded_and_drawn(mock, tmp_path):
-    mock.key, mock.script = "secret", [0.2, {"reasoning_content": "a"}, 0.01, "b"]
+    mock.key = "secret"
+    mock.script = [0.2, {"reasoning_content": "a"}, 0.01, "b"]
     flags = ["--streams", "1,3", "--requests", 2, "--tokens", 9, "--ignore-eos", "--api-key", "secret"]
     out, _ = puna_command(
         "bench", "m", "--url", f"{mock.url}/v1/", *flags, "--plot", tmp_path / "a.SVG", "--format", "json"

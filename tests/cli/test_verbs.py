@@ -95,7 +95,8 @@ def test_warnings_go_to_standard_error(path, tmp_path, monkeypatch):
 
 def test_bench_sweeps_and_compares(path, tmp_path):
     quick = ["bench", path, "--prompt", 9, "--tokens", 3, "--runs", 1, "--format", "json"]
-    old, new = tmp_path / "old.json", tmp_path / "new.json"
+    old = tmp_path / "old.json"
+    new = tmp_path / "new.json"
     old.write_text(puna_command(*quick, "--depth", "0,40", "--streams", "1,3", "--threads", "1,2")[0])
     new.write_text(puna_command(*quick, "--threads", 1)[0])
     before, after = (json.loads(file.read_text())["results"] for file in (old, new))

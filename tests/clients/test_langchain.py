@@ -52,7 +52,8 @@ def test_chat(api, ask, base_url, answer):
 
 
 def test_a_tool_round_trip(api, ask, base_url, weather, cities):
-    weather, messages = tool(weather), [HumanMessage(WEATHER)]
+    weather = tool(weather)
+    messages = [HumanMessage(WEATHER)]
     model = chat_model(api, base_url, CALLER).bind_tools([weather])
     reply = ask(model, messages)
     reply = ask(model, [*messages, reply, *map(weather.invoke, reply.tool_calls)])

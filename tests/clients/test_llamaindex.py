@@ -31,7 +31,8 @@ def api(request):
 
 
 def test_chat(api, base_url, answer, wait):
-    model, messages = llm(api, base_url, CHAT), [ChatMessage(QUESTION)]
+    model = llm(api, base_url, CHAT)
+    messages = [ChatMessage(QUESTION)]
     assert model.chat(messages).message.content == wait(model.achat(messages)).message.content == answer.text
     assert "".join(part.delta or "" for part in model.stream_chat(messages)) == answer.text
     assert "".join(part.delta or "" for part in wait(wait(model.astream_chat(messages)))) == answer.text

@@ -25,7 +25,8 @@ pytestmark = pytest.mark.cluster
 
 def requests(length):
     """Options for replies of about so many tokens."""
-    free, text = {"max_tokens": length, "ignore_eos": True}, {"type": "string", "pattern": f"^[a-f]{{{length}}}$"}
+    free = {"max_tokens": length, "ignore_eos": True}
+    text = {"type": "string", "pattern": f"^[a-f]{{{length}}}$"}
     tool = {"name": "say", "parameters": {"properties": {"text": text}, "required": ["text"]}}
     return [
         free | {"seed": 1, "logprobs": 2, "n": 2, "repeat_penalty": 1.1, "dry_multiplier": 1},
@@ -167,7 +168,8 @@ def test_a_node_without_the_file_and_a_wrong_token_are_named(cluster, path, tmp_
 
 
 def test_a_batch_with_ray_data_outlives_a_worker(cluster, path, alone, tmp_path):
-    lines, output = [batches.chat(i, max_tokens=60) for i in range(600)], tmp_path / "out"
+    lines = [batches.chat(i, max_tokens=60) for i in range(600)]
+    output = tmp_path / "out"
     arguments = "-o", output, "--model", path, "--cluster", cluster.address
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(puna_command, "batch", batches.write(tmp_path / "in", lines), *arguments)

@@ -70,7 +70,8 @@ def test_a_request_that_moves_after_every_piece_gives_what_it_would_have(name, o
     with puna.load(long(name).gguf if name == "llama" else tiny(name).gguf, threads=1, chat_template="chatml") as model:
         request = answer(model._prompts, "Hi", options, {}).request
         assert request.options.seed is None
-        work, moved = Resumable(request, diffusion=name == "llada"), []
+        work = Resumable(request, diffusion=name == "llada")
+        moved = []
         whole = list(events(model._engine, work.request))
         while piece := next((new for event in events(model._engine, work.rest()) for new in work.fresh(event)), None):
             moved.append(piece)
@@ -79,7 +80,8 @@ def test_a_request_that_moves_after_every_piece_gives_what_it_would_have(name, o
 
 
 def test_rows_that_come_again_are_dropped():
-    rows, scoring = np.arange(9), Resumable(Score(TokenizedPrompt(ids(9)), start=1), False)
+    rows = np.arange(9)
+    scoring = Resumable(Score(TokenizedPrompt(ids(9)), start=1), False)
     chunks = [Rows(start, rows[start:end]) for start, end in [(1, 4), (1, 2), (2, 6), (6, 9)]]
     fresh = [(new.index, new.values.tolist()) for chunk in chunks for new in scoring.fresh(chunk)]
     assert fresh == [(1, [1, 2, 3]), (4, [4, 5]), (6, [6, 7, 8])]
@@ -88,7 +90,8 @@ def test_rows_that_come_again_are_dropped():
 
 
 def test_a_conversation_stays_with_its_replica_until_that_is_overloaded():
-    replicas, system = [Destination() for _ in range(3)], ids(40)
+    replicas = [Destination() for _ in range(3)]
+    system = ids(40)
 
     def send(tokens):
         chosen = choose(replicas, prefix_key([], system + tokens))
@@ -105,7 +108,8 @@ def test_a_conversation_stays_with_its_replica_until_that_is_overloaded():
 def test_layers_are_dealt_by_memory_and_no_stage_can_exceed_its_own():
     variant = VARIANTS["llama"]
     file = gguf.read(build(variant.but(num_hidden_layers=12, **variant.long)).gguf)
-    model, unit = trace(file.metadata, TensorBinder(file.tensors)), 120 << 20
+    model = trace(file.metadata, TensorBinder(file.tensors))
+    unit = 120 << 20
     even, uneven = (split(model, None, [unit * share for share in shares]) for shares in ([1, 1], [1, 2, 1]))
     assert (even.cuts, uneven.cuts) == ([6], [2, 10])
     assert [plan.weights / even.whole.weights for plan in even.stages] == pytest.approx([0.5, 0.5], abs=0.01)
@@ -148,6 +152,7 @@ def test_an_address_where_nothing_listens_is_refused_at_once(monkeypatch):
 
 
 def test_a_local_cluster_brings_its_own_settings_and_a_new_token():
-    first, second = local.private_settings(), local.private_settings()
+    first = local.private_settings()
+    second = local.private_settings()
     assert first.pop("RAY_AUTH_TOKEN") != second.pop("RAY_AUTH_TOKEN")
     assert first == SETTINGS | {"RAY_AUTH_MODE": "token"}

@@ -11,7 +11,8 @@ from puna import system
 
 def test_the_plan_counts_weights_and_cache():
     model = long("llama")
-    plan, small = puna.fit(model.gguf), puna.fit(model.gguf, kv_type="q4_0", context=LONG // 2)
+    plan = puna.fit(model.gguf)
+    small = puna.fit(model.gguf, kv_type="q4_0", context=LONG // 2)
     assert plan.weights == sum(4 * x.numel() for x in model.model.parameters() if x.ndim == 2)
     assert plan.cache == LONG * 2 * 2 * 32 * 2  # tokens, layers, keys and values, width, bytes
     assert small.cache == plan.cache // 2 * 18 // 64

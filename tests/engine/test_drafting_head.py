@@ -29,9 +29,11 @@ def saved(model):
 @cache
 def with_head(name):
     """A model whose head has the weights of its last layer, and the head's other parts as PyTorch modules."""
-    model, random = build(VARIANTS[name]), torch.Generator().manual_seed(0)
+    model = build(VARIANTS[name])
+    random = torch.Generator().manual_seed(0)
     layer, projection, *norms = _QWEN if name.startswith("qwen") else _DEEPSEEK
-    tensors, last = saved(model), f"model.layers.{model.model.config.num_hidden_layers - 1}."
+    tensors = saved(model)
+    last = f"model.layers.{model.model.config.num_hidden_layers - 1}."
     tensors |= {key.replace(last, f"{layer}."): x.clone() for key, x in tensors.items() if key.startswith(last)}
     parts = [torch.nn.Linear(128, 64, bias=False), *(copy.deepcopy(model.model.model.norm) for _ in norms)]
     parts[0].weight.data.zero_()
@@ -49,7 +51,8 @@ def with_head(name):
 def head_output(name, states, tokens, sign=1):
     """The head's own states and its logits."""
     model, (projection, token_norm, state_norm, last_norm) = with_head(name)
-    body, tensors = model.model.model, saved(model)
+    body = model.model.model
+    tensors = saved(model)
     table = tensors.get("model.layers.2.embed_tokens.weight", body.embed_tokens.weight)
     x = sign * projection(torch.cat([token_norm(table[tokens]), state_norm(states)], -1))[None]
     positions = torch.arange(len(tokens))[None]
@@ -63,7 +66,8 @@ def head_output(name, states, tokens, sign=1):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_heads_logits_are_those_of_transformers_layers(name, device):
     model, _ = with_head(name)
-    stepper, seen = Stepper(model.gguf, speculate=True, device=device), []
+    stepper = Stepper(model.gguf, speculate=True, device=device)
+    seen = []
     drafter = stepper.scheduler._speculator._drafter
     decode = drafter._runner.decode
     drafter._runner.decode = lambda runs: seen.append(decode(runs)[: len(runs[0].outputs)].copy())
@@ -84,7 +88,8 @@ def test_the_heads_logits_are_those_of_transformers_layers(name, device):
 
 
 def first_logits_of_head(path, draft=None):
-    stepper, seen = Stepper(path, draft, speculate=True, device="reference"), []
+    stepper = Stepper(path, draft, speculate=True, device="reference")
+    seen = []
     drafter = stepper.scheduler._speculator._drafter
     decode = drafter._runner.decode
     drafter._runner.decode = lambda runs: seen.append(decode(runs)[:1].copy())
@@ -117,7 +122,8 @@ def test_a_qwen_head_drafts_under_ollamas_names(name, tmp_path):
 @cache
 def nemotron_with_head():
     """The head has the weights of the model's attention and of its experts. Also gives its other parts."""
-    model, random = build(VARIANTS["nemotron_h_moe-latent"]), torch.Generator().manual_seed(0)
+    model = build(VARIANTS["nemotron_h_moe-latent"])
+    random = torch.Generator().manual_seed(0)
     tensors = saved(model)
     for own, main in enumerate([".layers.2.", ".layers.1."]):
         tensors |= {f"mtp.layers.{own}.{key.split(main)[1]}": x.clone() for key, x in tensors.items() if main in key}
@@ -131,7 +137,8 @@ def nemotron_with_head():
 @torch.no_grad()
 def test_nemotrons_head_is_a_layer_of_attention_and_a_layer_of_experts():
     model, parts = nemotron_with_head()
-    (tokens, logits), body = first_logits_of_head(model.gguf), model.model.model
+    (tokens, logits) = first_logits_of_head(model.gguf)
+    body = model.model.model
 
     def norm(x, name):
         return torch.nn.functional.rms_norm(x, [64], parts[name], 1e-5)
@@ -175,7 +182,8 @@ def test_a_head_in_a_file_of_its_own_drafts(tmp_path):
 @cache
 def with_two_heads():
     """The second is the first with the sign of its projection turned."""
-    model, tensors = build(VARIANTS["deepseek2"]), saved(with_head("deepseek2")[0])
+    model = build(VARIANTS["deepseek2"])
+    tensors = saved(with_head("deepseek2")[0])
     tensors |= {key.replace("layers.2.", "layers.3."): x.clone() for key, x in tensors.items() if "layers.2." in key}
     tensors["model.layers.3.eh_proj.weight"] *= -1
     safetensors.torch.save_file(tensors, model.folder / "model.safetensors")
@@ -186,7 +194,9 @@ def test_each_head_drafts_a_token_and_the_last_drafts_the_rest():
     stepper = Stepper(with_two_heads(), speculate=True)
     stepper.submit(ids(100), temperature=0)
     stepper.scheduler.step()
-    (job,), drafter, seen = stepper.scheduler.running, stepper.scheduler._speculator._drafter, []
+    (job,) = stepper.scheduler.running
+    drafter = stepper.scheduler._speculator._drafter
+    seen = []
     decode = drafter._next._runner.decode
     drafter._next._runner.decode = lambda runs: seen.append(decode(runs)[:1].copy())
     draft = drafter.draft([job], 3)[job]
@@ -204,10 +214,8 @@ def test_each_head_drafts_a_token_and_the_last_drafts_the_rest():
 def test_a_head_changes_no_bit(name):
     others = {"nemotron_h_moe-latent": lambda: nemotron_with_head()[0].gguf, "two heads": with_two_heads}
     path = others[name]() if name in others else with_head(name)[0].gguf
-    plain, busy = (
-        Stepper(tiny("deepseek2" if name == "two heads" else name).gguf),
-        Stepper(path, speculate=True, room=2),
-    )
+    plain = Stepper(tiny("deepseek2" if name == "two heads" else name).gguf)
+    busy = Stepper(path, speculate=True, room=2)
     prompts = [ids(length, seed=length) for length in (1, 20, 140, 200, 230)]
     expected = [bits(plain.generate(prompt, max_tokens=30)) for prompt in prompts]
     for _ in ("read", "from the cache"):
@@ -238,15 +246,18 @@ def with_right_head():
 
 
 def test_the_drafts_of_a_head_that_is_right_are_kept():
-    plain, drafting = Stepper(with_right_head()), Stepper(with_right_head(), speculate=True)
+    plain = Stepper(with_right_head())
+    drafting = Stepper(with_right_head(), speculate=True)
     options = {"max_tokens": 100, "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
-    expected, reply = plain.generate(ids(5), **options), drafting.generate(ids(5), **options)
+    expected = plain.generate(ids(5), **options)
+    reply = drafting.generate(ids(5), **options)
     assert bits(reply) == bits(expected) and len(set(reply.tokens)) > 70  # so repetition cannot explain the drafts
     assert reply.usage.drafted_tokens > 70 and len(drafting.steps) < 30
 
 
 def test_the_head_is_loaded_only_for_speculation_without_a_draft_model():
-    path, headless = with_head("qwen35")[0].gguf, tiny("qwen35").gguf
+    path = with_head("qwen35")[0].gguf
+    headless = tiny("qwen35").gguf
     file = read(path)
     assert (file.metadata["qwen35.block_count"], file.metadata["qwen35.nextn_predict_layers"]) == (3, 1)
     with puna.load(path, speculate=False) as off:

@@ -68,7 +68,8 @@ def test_weights_mapped_from_the_file(name, caplog):
 @each_family
 @each_sampling
 def test_among_eight_others(name, options):
-    engine, prompts = Stepper(long(name).gguf), [PROMPT, *(ids(3 + 45 * i, seed=i + 1) for i in range(8))]
+    engine = Stepper(long(name).gguf)
+    prompts = [PROMPT, *(ids(3 + 45 * i, seed=i + 1) for i in range(8))]
     calls = [engine.submit(prompt, max_tokens=30, **options) for prompt in prompts]
     engine.finish()
     assert max(map(len, engine.steps)) == 9
@@ -92,7 +93,8 @@ def test_after_a_cache_hit(name, kv_type, options):
 @each_family
 @each_sampling
 def test_with_drafts_from_the_text(name, options):
-    engine, prompts = Stepper(long(name).gguf, speculate=True), [ids(n, seed=n) for n in (3, 60, 250, 500)]
+    engine = Stepper(long(name).gguf, speculate=True)
+    prompts = [ids(n, seed=n) for n in (3, 60, 250, 500)]
     options = {"max_tokens": 150, "logit_bias": FEW_TOKENS, **options, "frequency_penalty": 0.1}
     calls = [engine.submit(prompt, **options) for prompt in prompts]
     engine.finish()
@@ -118,7 +120,8 @@ def test_with_a_draft_model(name, options):
 @pytest.mark.parametrize("speculate", [False, True])
 def test_when_memory_is_short_and_prompts_are_read_again(name, options, speculate):
     engine = Stepper(long(name).gguf, context=700, room=1.2, speculate=speculate)
-    prompts, options = [ids(20 + i, seed=i) for i in range(5)], {"max_tokens": 600, "logit_bias": FEW_TOKENS, **options}
+    prompts = [ids(20 + i, seed=i) for i in range(5)]
+    options = {"max_tokens": 600, "logit_bias": FEW_TOKENS, **options}
     calls = [engine.submit(prompt, **options) for prompt in prompts]
     engine.finish()
     assert any(run.end - run.start > 30 for runs in engine.steps for run in runs)

@@ -55,7 +55,8 @@ def test_a_long_prompt_stalls_neither_streams_nor_short_prompts(name):
     engine = Stepper(long(name).gguf)
     stream = engine.submit(ids(5, seed=1), max_tokens=100)
     engine.scheduler.step()
-    big, small = engine.submit(ids(2000)), engine.submit(ids(50, seed=2))
+    big = engine.submit(ids(2000))
+    small = engine.submit(ids(50, seed=2))
     for step in range(2, 12):
         engine.scheduler.step()
         assert len(stream.events) == step and small.events and not big.events
@@ -77,7 +78,8 @@ def test_cancelling_frees_the_work_within_a_step(name, steps):
 
 def test_a_request_that_fails_leaves_the_others_alone():
     engine = Stepper(long("llama").gguf)
-    bad, good = engine.submit(ids(1), n=2, logit_bias=dict.fromkeys(range(512), -1e300)), engine.submit(ids(9))
+    bad = engine.submit(ids(1), n=2, logit_bias=dict.fromkeys(range(512), -1e300))
+    good = engine.submit(ids(9))
     engine.finish()
     assert ["no token can be picked" in str(event) for event in bad.events] == [True]
     assert bits(good.reply) == bits(engine.generate(ids(9)))
@@ -87,7 +89,9 @@ def test_a_request_that_fails_leaves_the_others_alone():
 @each_family
 @pytest.mark.parametrize(("seed", "room"), [(0, 1), (1, 2), (2, 6)])
 def test_random_admit_cancel_fork_and_evict(name, seed, room):
-    path, chance, calls = long(name).gguf, random.Random(seed), []
+    path = long(name).gguf
+    chance = random.Random(seed)
+    calls = []
     engine = Stepper(path, path if seed == 1 and name != "t5" else None, room, speculate=True, context=256)
     for _ in range(400):
         if (dice := chance.random()) < 0.15:

@@ -23,7 +23,8 @@ class Tally:
 
 def run(name, seeds, seed, numbers):
     """`numbers` are those of the cases, counting up."""
-    tally, numbers = Tally(), iter(numbers)
+    tally = Tally()
+    numbers = iter(numbers)
     for number in numbers:
         with _worker(name, seeds, seed, number) as (worker, log):
             while number is not None:
@@ -57,7 +58,8 @@ def _ask(worker, log):
     for line in worker.stdout:
         if "seconds" in (said := said | json.loads(line)):
             return said | {"log": log.read()}
-    status, text = worker.wait(), log.read()
+    status = worker.wait()
+    text = log.read()
     where = text.rpartition("Current thread")[2].partition("\n  File ")[2].partition("\n")[0]
     return said | {"fault": f"the process ended with {status} at {where}", "detail": "", "log": text, "seconds": 0}
 

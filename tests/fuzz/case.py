@@ -13,7 +13,9 @@ _LONGEST_MESSAGE = 20_000
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 600
-_brief.maxlevel, _brief.maxdict, _brief.maxlist = 8, 30, 8
+_brief.maxlevel = 8
+_brief.maxdict = 30
+_brief.maxlist = 8
 
 
 def target(function):
@@ -25,7 +27,8 @@ def target(function):
 class Case(random.Random):
     def __init__(self, key, seeds, report):
         super().__init__(key)
-        self.seeds, self._report = Path(seeds), report
+        self.seeds = Path(seeds)
+        self._report = report
 
     def note(self, *parts):
         """Say what the input is before using it, since that may end the process."""

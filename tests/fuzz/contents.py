@@ -30,7 +30,8 @@ class Contents:
         return cls(dict(file.metadata), {name: x.format.decode(x.data).reshape(x.shape) for name, x in stored})
 
     def write(self, path):
-        table, data = [], bytearray()
+        table = []
+        data = bytearray()
         for name, tensor in self.tensors.items():
             format, shape, stored = tensor if type(tensor) is tuple else (FORMATS["F32"], tensor.shape, tensor)
             table.append(TensorEntry(name, shape, format.id, len(data)))

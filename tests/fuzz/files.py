@@ -39,10 +39,13 @@ def loaded(path, **settings):
 @target
 def state(case):
     seed = case.seed_file("states/*")
-    model, tokens = loaded(case.seeds / "models" / seed.name), list(range(5, 90))
+    model = loaded(case.seeds / "models" / seed.name)
+    tokens = list(range(5, 90))
     with safetensors.safe_open(seed, "numpy") as file:
-        header, arrays = file.metadata(), safetensors.numpy.load_file(seed)
-    name, usual = case.choice([*sorted(arrays), "tokens", "source", "attended"]), model.logits([7, 8], **_source(seed))
+        header = file.metadata()
+        arrays = safetensors.numpy.load_file(seed)
+    name = case.choice([*sorted(arrays), "tokens", "source", "attended"])
+    usual = model.logits([7, 8], **_source(seed))
     old = arrays.pop(name, np.zeros(3, np.uint8))
     others = [np.resize(old, other_shape(case, old.shape)), np.resize(old, case.randrange(200)), old[:0], old.sum()]
     others += [old.astype(case.choice("?bef")), np.full_like(old, case.choice([0, 255])), ~old, old << 60]

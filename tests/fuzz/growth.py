@@ -37,7 +37,8 @@ def _tokenizer(path):
 
 
 def _of_a_text(case):
-    model, name = texts.chat_model(case.seeds), case.choice(sorted(RENDERERS))
+    model = texts.chat_model(case.seeds)
+    name = case.choice(sorted(RENDERERS))
     tokenizer = _tokenizer(case.seed_file("models/*"))
 
     def read_reply(text):
@@ -60,8 +61,11 @@ def _of_a_text(case):
 
 
 def _of_a_list(case):
-    name, model = case.choice(sorted(RENDERERS)), texts.chat_model(case.seeds)
-    chat, question, called = texts.chat_format(case.seeds, name), texts.MESSAGES[1:2], texts.MESSAGES[2]
+    name = case.choice(sorted(RENDERERS))
+    model = texts.chat_model(case.seeds)
+    chat = texts.chat_format(case.seeds, name)
+    question = texts.MESSAGES[1:2]
+    called = texts.MESSAGES[2]
 
     def with_tools(tools):
         chat.exchange(question, ChatOptions(tools=tools))
@@ -99,7 +103,8 @@ def _of_a_list(case):
 
 @target
 def growth(case):
-    use, seconds = (_of_a_text if case.random() < 0.85 else _of_a_list)(case), []
+    use = (_of_a_text if case.random() < 0.85 else _of_a_list)(case)
+    seconds = []
     for size in (_SMALL // _FACTOR, _SMALL, _SMALL * _FACTOR):  # the first only warms up
         began = time.process_time()
         with refusable():

@@ -59,7 +59,8 @@ def run(case, path, **settings):
 @cache
 def _keys_read(path, projector=None):
     """Those that puna looks for, whether or not the files have them."""
-    keys, get = set(), Metadata.__getitem__
+    keys = set()
+    get = Metadata.__getitem__
     with mock.patch.object(Metadata, "__getitem__", lambda self, key: keys.add(key) or get(self, key)):
         puna.fit(path, projector=projector)
         puna.load_tokenizer(path)
@@ -186,7 +187,8 @@ def vocabulary(case):
 @target
 def projector(case):
     seed = case.seed_file("projectors/*")
-    base, contents = case.seeds / "models" / seed.name, Contents.read(seed)
+    base = case.seeds / "models" / seed.name
+    contents = Contents.read(seed)
     case.note(seed.name, _change(case, contents, [key for key in _keys_read(base, seed) if key.startswith("clip.")]))
     run(case, _untemplated(base).write("model"), projector=contents.write("projector"))
 
@@ -194,7 +196,8 @@ def projector(case):
 @target
 def adapter(case):
     seed = case.seed_file(case.choice(["adapters/*.lora", "adapters/*.vector"]))
-    contents, base = Contents.read(seed), _untemplated(case.seeds / "models" / seed.stem).write("model")
+    contents = Contents.read(seed)
+    base = _untemplated(case.seeds / "models" / seed.stem).write("model")
     case.note(seed.name, _change(case, contents, list(contents.metadata)))
     contents.write("adapter")
     with refusable():
@@ -223,7 +226,8 @@ def sizes(case):
 
 
 def _make_to_fit(files, settings):
-    owners, take = {name: each for each in files.values() for name in each.tensors}, TensorBinder.take
+    owners = {name: each for each in files.values() for name in each.tensors}
+    take = TensorBinder.take
 
     def take_resized(source, name, shape):
         if name in owners and 0 < math.prod(shape) <= _MOST_NUMBERS:

@@ -23,7 +23,8 @@ def mutated_bytes(random, data, within=None):
     """`within` is how many of the first bytes are worth changing."""
     data = bytearray(data)
     for _ in range(random.choice([1, 1, 2, 4])):
-        at, size = random.randrange(min(within or len(data), len(data)) + 1), random.choice([1, 2, 4, 8])
+        at = random.randrange(min(within or len(data), len(data)) + 1)
+        size = random.choice([1, 2, 4, 8])
         match random.randrange(8):
             case 0:
                 del data[at : random.choice([at + size, None])]
@@ -41,7 +42,8 @@ def mutated_text(random, text, words=()):
     parts = parts_of(text)
     for _ in range(random.choice([1, 1, 2, 3])):
         start = random.randrange(len(parts) + 1)
-        stop, word = start + random.choice([1, 1, 2, 3, 8]), random.choice(random.choice([WORDS, words or WORDS]))
+        stop = start + random.choice([1, 1, 2, 3, 8])
+        word = random.choice(random.choice([WORDS, words or WORDS]))
         match random.randrange(6):
             case 0:
                 del parts[start:stop]

@@ -176,7 +176,8 @@ def _llama(data):
 def _requests(seeds):
     """Each with the fields that it may also have."""
     data = base64.b64encode((seeds / "picture.png").read_bytes()).decode()
-    url, digest = f"data:image/png;base64,{data}", hashlib.sha256((seeds / "chat.gguf").read_bytes()).hexdigest()
+    url = f"data:image/png;base64,{data}"
+    digest = hashlib.sha256((seeds / "chat.gguf").read_bytes()).hexdigest()
     dialects = _openai(url), _responses(url), _anthropic(data), _ollama(data), _llama(data)
     return [request for dialect in (*dialects, _management(f"sha256:{digest}")) for request in dialect]
 
@@ -207,7 +208,8 @@ def _not_json(word):
 
 @target
 def http(case):
-    (client, usual), (path, body, more) = _client(case.seeds), case.choice(_requests(case.seeds))
+    (client, usual) = _client(case.seeds)
+    (path, body, more) = case.choice(_requests(case.seeds))
     if isinstance(body, dict):
         added = with_some(case, {"stream": case.random() < 0.5}, more)
         body = case.choice([body | added, body | mutated(case, added), mutated(case, body | added)])

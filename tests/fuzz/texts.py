@@ -169,7 +169,8 @@ def chat_format(seeds, name):
 @target
 def tools(case):
     """Each syntax of calls has a grammar of its own for their arguments."""
-    name, parameters = case.choice(sorted(RENDERERS)), some_schema(case)
+    name = case.choice(sorted(RENDERERS))
+    parameters = some_schema(case)
     function = TOOL["function"] | {"parameters": parameters, "strict": case.random() < 0.5}
     given = {"tools": [function], "messages": MESSAGES}
     given |= {(key := case.choice(["tools", "tools", "messages"])): mutated(case, given[key])}
@@ -180,7 +181,8 @@ def tools(case):
 @cache
 def exchange(seeds, name):
     """And a reply to it that reasons, speaks and calls."""
-    chat, options = chat_format(seeds, name), ChatOptions(tools=[TOOL], reasoning=True)
+    chat = chat_format(seeds, name)
+    options = ChatOptions(tools=[TOOL], reasoning=True)
     written = chat.prompt(MESSAGES[1:3], options).text
     return chat.exchange(MESSAGES[1:2], options), written.rpartition("Rain?")[2].partition("assistant")[2] or written
 
@@ -190,7 +192,8 @@ def reply(case):
     name = case.choice(sorted(RENDERERS))
     asked, sound = exchange(case.seeds, name)
     case.note(name, text := mutated_text(case, sound, [*"{}[]<>\"',:=", "\\u", "\\ud800", "1e", "-", "True"]))
-    text, step = text.encode(errors="replace").decode(), case.choice([1, 2, 7])
+    text = text.encode(errors="replace").decode()
+    step = case.choice([1, 2, 7])
     whole, streamed = (
         read(asked.parser(), pieces) for pieces in ([text], [text[i : i + step] for i in range(0, len(text), step)])
     )

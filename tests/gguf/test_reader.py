@@ -84,7 +84,8 @@ def test_reads_every_value_type(sound):
 @pytest.mark.parametrize("alignment", [None, 8, 4096])
 def test_tensors_agree_with_the_gguf_package(tmp_path, alignment):
     path = write(tmp_path / "model.gguf", alignment)
-    ours, theirs = read(path).tensors, gguf.GGUFReader(path).tensors
+    ours = read(path).tensors
+    theirs = gguf.GGUFReader(path).tensors
     assert list(ours) == [tensor.name for tensor in theirs]
     for expected in theirs:
         tensor = ours[expected.name]

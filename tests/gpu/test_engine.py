@@ -56,7 +56,9 @@ def in_small_steps(name, **settings):
 @pytest.mark.parametrize("name", ["gemma2", "granitehybrid"])
 def test_alone_is_as_batched_drafted_and_cached_and_as_on_the_cpu(name, monkeypatch):
     monkeypatch.setattr(state, "_FIRST_BYTES", 0)  # so that the cache has to grow
-    plain, busy, cpu = in_small_steps(name), in_small_steps(name, speculate=True), Stepper(long(name).gguf)
+    plain = in_small_steps(name)
+    busy = in_small_steps(name, speculate=True)
+    cpu = Stepper(long(name).gguf)
     prompts = [ids(3), ids(70, seed=1), ids(70, seed=1)[:66] + ids(9)]
     expected = [plain.generate(prompt, cache=False, **OPTIONS) for prompt in prompts]
     calls = [busy.submit(prompt, **OPTIONS) for prompt in prompts]
@@ -70,7 +72,8 @@ def test_alone_is_as_batched_drafted_and_cached_and_as_on_the_cpu(name, monkeypa
 
 
 def test_a_draft_model_and_a_grammar():
-    path, options = long("gemma2").gguf, {"max_tokens": 12, "temperature": 0, "grammar": "root ::= [a-m ]+"}
+    path = long("gemma2").gguf
+    options = {"max_tokens": 12, "temperature": 0, "grammar": "root ::= [a-m ]+"}
     with puna.load(path, device="webgpu", draft=path) as ours, puna.load(path, speculate=False) as cpu:
         assert ours.generate(ids(5), **options).tokens == cpu.generate(ids(5), **options).tokens
     assert Stepper(path, draft=path, device="webgpu").generate(ids(5), temperature=0).usage.drafted_tokens
@@ -87,7 +90,8 @@ def test_a_saved_state_moves_between_devices(name, kv_type, devices, tmp_path):
     with saving, restoring:
         held = saving.save_state(tmp_path / "state", ids(70)).prompt_tokens
         restoring.load_state(tmp_path / "state")
-        (cached, actual), (_, expected) = likeliest(restoring), likeliest(saving)
+        (cached, actual) = likeliest(restoring)
+        (_, expected) = likeliest(saving)
     assert cached == held >= 69
     np.testing.assert_allclose(actual, expected, atol=1e-2 if kv_type == "q4_0" else 1e-3)
 
@@ -118,7 +122,8 @@ def test_a_card_with_its_own_memory_is_asked_until_it_refuses(webgpu):
 @pytest.mark.real
 def test_smollm2():
     """Many tokens are multiplied as floats. A few are rounded to 8 bits, as they are on the CPU."""
-    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct:q8_0", "The capital of France is Paris. " * 2 + "The capital of"
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct:q8_0"
+    text = "The capital of France is Paris. " * 2 + "The capital of"
     logits = {}
     for device in ("reference", "cpu", "webgpu"):
         with puna.load(name, device=device, context=128, speculate=False) as model:

@@ -56,7 +56,8 @@ def test_a_formula_may_have_more_inputs_than_a_kernel_has_arrays():
 
 
 def joined(rig):
-    x, formats = rig.exact_input(96), [FORMATS[name] for name in ("Q4_0", "F16", "Q4_0")]
+    x = rig.exact_input(96)
+    formats = [FORMATS[name] for name in ("Q4_0", "F16", "Q4_0")]
     parts = [derive(ops.MatMul(rig.weight(f, rows, 96)), x, width=rows) for f, rows in zip(formats, (70, 5, 90))]
     return derive(ops.Concat(), *parts, width=165)
 
@@ -67,7 +68,8 @@ def test_a_weight_may_be_larger_than_a_binding(case):
     backend._weights._heap = copy.copy(backend._heap)
     backend._weights._heap.device = small = copy.copy(device)
     small.largest_block = 16 * 96 * 4  # one stripe of the inputs
-    whole, cut = Trial(case, GpuBackend(device)), Trial(case, backend)
+    whole = Trial(case, GpuBackend(device))
+    cut = Trial(case, backend)
     for spans in (MIDDLE, FEW):
         np.testing.assert_array_equal(cut.run(spans), whole.run(spans))
     assert all(len(chunks) > 1 for (first, *_), chunks in backend._weights._chunks.values() if first.format.quantized)
@@ -92,7 +94,10 @@ def emulated(scratch, a, b, sums):
     for i, word in enumerate((*a, *b)):
         scratch[thread * 6 + i] = word
     barrier()
-    warp, group, within, totals = scratch + thread // 32 * 192, thread % 32 // 4, thread % 4, [Var(x) for x in sums]
+    warp = scratch + thread // 32 * 192
+    group = thread % 32 // 4
+    within = thread % 4
+    totals = [Var(x) for x in sums]
     for word in loop(8):
         for i, total in enumerate(totals):
             left = warp[(4 * group + word % 4) * 6 + word // 4 * 2 + i // 2]

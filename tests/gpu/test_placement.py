@@ -39,7 +39,8 @@ def need(gpu):
 
 def assert_as_on_the_cpu(path, **settings):
     """The second prompt parts from the first within a page, which every place must then copy its part of."""
-    ours, cpu = Stepper(path, device="cuda", context=CONTEXT, **settings), Stepper(path)
+    ours = Stepper(path, device="cuda", context=CONTEXT, **settings)
+    cpu = Stepper(path)
     for prompt in (ids(9), ids(9)[:8] + ids(3, seed=1)):
         actual, expected = (engine.generate(prompt, max_tokens=2).choices[0].logprobs for engine in (ours, cpu))
         assert [entry.token for entry in actual] == [entry.token for entry in expected]
@@ -47,7 +48,8 @@ def assert_as_on_the_cpu(path, **settings):
 
 
 def test_a_model_that_fits_takes_one_gpu_and_no_more_memory_than_planned(no_reserve, caplog):
-    driver, path = stand_in(cards=2), tiny("llama", wide=True).gguf
+    driver = stand_in(cards=2)
+    path = tiny("llama", wide=True).gguf
     plan = planned(path)
     (gpu,) = plan.gpus
     assert (gpu.layers, plan.weights, plan.cache, plan.context) == (2, 0, 0, CONTEXT)
@@ -106,7 +108,8 @@ def test_experts_are_the_first_to_stay_on_the_cpu(no_reserve, caplog):
 
 
 def test_layers_are_split_across_gpus(no_reserve):
-    driver, path = stand_in(cards=2), build(VARIANTS["llama"].but(num_hidden_layers=4)).gguf
+    driver = stand_in(cards=2)
+    path = build(VARIANTS["llama"].but(num_hidden_layers=4)).gguf
     (whole,) = planned(path).gpus
     room = need(whole) - whole.weights // 3
     plan = planned(path, gpu_memory=room)
@@ -135,7 +138,9 @@ def test_each_pool_has_its_share_of_a_gpu(no_reserve):
 
 
 def test_auto_takes_a_real_gpu_but_never_an_imitation_or_cuda(monkeypatch, caplog):
-    device, driver, path = web(), stand_in(), tiny("llama").gguf
+    device = web()
+    driver = stand_in()
+    path = tiny("llama").gguf
     monkeypatch.delenv("PUNA_DEVICE")
     monkeypatch.setattr(device, "imitated", True)
     assert not puna.fit(path).gpus and "running on the CPU: the webgpu driver finds no GPU" in caplog.text
@@ -154,7 +159,8 @@ def test_a_server_checks_its_gpu_and_says_what_is_on_it():
 
 
 def test_a_gpu_that_gives_wrong_results_is_not_used(monkeypatch, caplog, tmp_path):
-    device, path = web(), tiny("llama").gguf
+    device = web()
+    path = tiny("llama").gguf
     monkeypatch.delenv("PUNA_DEVICE")
     monkeypatch.setenv("PUNA_HOME", str(tmp_path))
     monkeypatch.setattr(device, "imitated", False)

@@ -33,7 +33,8 @@ def loaded(name):
 
 @pytest.mark.parametrize("name", diffusion.VARIANTS)
 def test_logits_are_those_of_a_like_class_run_without_a_causal_mask(name, tmp_path):
-    model, kin = tiny(name), getattr(transformers, _KIN[name])
+    model = tiny(name)
+    kin = getattr(transformers, _KIN[name])
     tensors = safetensors.torch.load_file(model.folder / "model.safetensors")
     if name == "llada":
         ends = {"wte": "model.embed_tokens", "ln_f": "model.norm", "ff_out": "lm_head"}
@@ -100,7 +101,8 @@ def test_each_step_fills_the_surest_places_of_its_block(name, options, blocks):
 
 @pytest.mark.parametrize("name", diffusion.VARIANTS)
 def test_alone_is_as_batched(name):
-    prompts, options = [ids(length, seed=length) for length in (1, 20, 140, 200, 220)], ENDLESS | {"steps": 6, "n": 2}
+    prompts = [ids(length, seed=length) for length in (1, 20, 140, 200, 220)]
+    options = ENDLESS | {"steps": 6, "n": 2}
 
     async def together(model):
         return await asyncio.gather(*(model.agenerate(prompt, max_tokens=24, **options) for prompt in prompts))
@@ -113,8 +115,10 @@ def test_alone_is_as_batched(name):
 
 
 def test_text_streams_as_it_becomes_final_and_ends_at_a_stop():
-    model, options = loaded("llada"), ENDLESS | {"max_tokens": 32, "block_length": 4}
-    pieces, whole = list(model.stream(PROMPT, **options)), model.generate(PROMPT, **options)
+    model = loaded("llada")
+    options = ENDLESS | {"max_tokens": 32, "block_length": 4}
+    pieces = list(model.stream(PROMPT, **options))
+    whole = model.generate(PROMPT, **options)
     assert len(pieces) >= 8 and "".join(piece.text for piece in pieces) == whole.text
     stop = next(text for token in whole.tokens[8:] if (text := model.detokenize([token])).isalpha())
     stopped = model.generate(PROMPT, stop=stop, **options)
@@ -156,7 +160,8 @@ def test_an_option_that_needs_the_earlier_tokens_is_refused(option):
 
 
 def test_other_features_that_cannot_apply_are_refused(tmp_path):
-    path, plain = tiny("llada").gguf, tiny("llama").gguf
+    path = tiny("llada").gguf
+    plain = tiny("llama").gguf
     for name, call in {
         "suffix": lambda: loaded("llada").generate("a", suffix="b"),
         "score": lambda: loaded("llada").score(PROMPT),

@@ -35,7 +35,8 @@ def test_llama_cpp_agrees_with_transformers(name):
 
 
 def test_yarn_parameters_are_stored_though_llama_cpp_ignores_them():
-    tuned, plain = tiny("llama-yarn-tuned"), tiny("llama-yarn")
+    tuned = tiny("llama-yarn-tuned")
+    plain = tiny("llama-yarn")
     metadata = read(tuned.gguf).metadata
     stored = [metadata[f"llama.rope.scaling.yarn_{key}"] for key in ("beta_fast", "beta_slow", "attn_factor")]
     assert stored == pytest.approx([4, 2, 1.3])
@@ -80,7 +81,8 @@ def test_a_quantized_mix_is_as_close_to_the_oracle_as_in_llama_cpp(name, tmp_pat
 
 @pytest.mark.parametrize("name", [*FAMILIES, "llama-biases", "llama-llama3", "gemma4-experts"])
 def test_disturbing_any_one_tensor_is_noticed(name):
-    model, random = tiny(name), np.random.default_rng(0)
+    model = tiny(name)
+    random = np.random.default_rng(0)
     tensors = arrays(model.gguf)
     # Layers are alike, so each kind of tensor is tried in the first layer that has it.
     kinds = {re.sub(r"blk\.\d+", "", key): key for key in reversed(tensors)}

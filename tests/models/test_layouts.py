@@ -21,7 +21,8 @@ from puna.gguf import read
 
 
 def test_gate_and_up_experts_in_one_tensor():
-    model, edits = tiny("qwen3moe"), {}
+    model = tiny("qwen3moe")
+    edits = {}
     stored = arrays(model.gguf)
     for layer in ("blk.0", "blk.1"):
         names = [f"{layer}.ffn_{part}_exps.weight" for part in ("gate", "up")]
@@ -31,7 +32,8 @@ def test_gate_and_up_experts_in_one_tensor():
 
 
 def test_early_latent_attention_has_one_matrix_and_still_caches_only_the_latent():
-    model, tensors = tiny("deepseek-v2-lite"), {}
+    model = tiny("deepseek-v2-lite")
+    tensors = {}
     for i, layer in enumerate(model.model.model.layers):
         tensors[f"blk.{i}.attn_kv_b.weight"] = layer.self_attn.kv_b_proj.weight.detach().numpy()
         tensors |= dict.fromkeys([f"blk.{i}.attn_k_b.weight", f"blk.{i}.attn_v_b.weight"])
@@ -40,7 +42,10 @@ def test_early_latent_attention_has_one_matrix_and_still_caches_only_the_latent(
     metadata |= dict.fromkeys(["deepseek2.expert_gating_func", "deepseek2.rope.scaling.yarn_attn_factor"])
     assert agrees(model, metadata=metadata, tensors=tensors)
     with loaded_with(model.gguf, metadata, tensors) as loaded:
-        layers, tokens, latent, half = 2, 256, 64 + 32, 2
+        layers = 2
+        tokens = 256
+        latent = 64 + 32
+        half = 2
         assert loaded.plan.cache == puna.fit(model.gguf).cache == layers * tokens * latent * half
 
 
@@ -104,8 +109,10 @@ def test_the_text_model_is_taken_from_one_that_sees(prefix, tmp_path, caplog):
 
 
 def test_mxfp4_experts_are_kept_bit_for_bit(tmp_path):
-    model, generator = tiny("gpt-oss"), torch.Generator().manual_seed(0)
-    plain, packed = load_file(model.folder / "model.safetensors"), {}
+    model = tiny("gpt-oss")
+    generator = torch.Generator().manual_seed(0)
+    plain = load_file(model.folder / "model.safetensors")
+    packed = {}
     for name in [name for name in plain if name.endswith("_proj")]:
         experts, depth, rows = plain[name].shape
         blocks = torch.randint(256, (experts, rows, depth // 32, 16), generator=generator, dtype=torch.uint8)
@@ -123,7 +130,8 @@ def test_mxfp4_experts_are_kept_bit_for_bit(tmp_path):
 
 
 def test_embeddinggemma_projects_as_its_dense_modules_do():
-    model, text = build(VARIANTS["embeddinggemma"]), "the sky is blue"
+    model = build(VARIANTS["embeddinggemma"])
+    text = "the sky is blue"
     expected = model.reference(model.tokenizer(text).input_ids)
     modules = json.loads((model.folder / "modules.json").read_text())
     for folder, shape in {"2_Dense": (96, 64), "3_Dense": (32, 96)}.items():
@@ -145,13 +153,15 @@ def test_embeddinggemma_projects_as_its_dense_modules_do():
 
 @pytest.mark.parametrize("name", ["gemma4", "xlm-roberta"])
 def test_a_family_with_its_own_tokenizer_cuts_text_as_transformers_does(name):
-    model, text = tiny(name), "Why is the sky blue?\n\nGrüße aus Köln, über  alles."
+    model = tiny(name)
+    text = "Why is the sky blue?\n\nGrüße aus Köln, über  alles."
     ids = model.tokenizer(text, add_special_tokens=False).input_ids
     assert puna.load_tokenizer(model.gguf).tokenize(text) == llama_cpp.tokenize(model.gguf, text) == ids
 
 
 def test_xlm_roberta_joins_a_pair_as_transformers_does():
-    model, pair = tiny("xlm-roberta-reranker"), ("Why is the sky blue?", "Air scatters light.")
+    model = tiny("xlm-roberta-reranker")
+    pair = ("Why is the sky blue?", "Air scatters light.")
     with puna.load(model.gguf) as loaded:
         assert (
             relative_error(loaded.rerank(pair[0], pair[1:]), model.reference(model.tokenizer(*pair).input_ids)) < 1e-3

@@ -40,7 +40,8 @@ def gemma4(blob):
 
 def qwen_hybrid(blob):
     blob.rename({"ssm_dt.bias": "ssm_dt"})
-    heads, layers = blob.keys["attention.head_count_kv"], range(blob.keys["block_count"])
+    heads = blob.keys["attention.head_count_kv"]
+    layers = range(blob.keys["block_count"])
     blob.keys["attention.head_count_kv"] = [heads * (f"blk.{i}.attn_output.weight" in blob.tensors) for i in layers]
     if "rope.dimension_sections" in blob.keys:
         blob.keys["rope.dimension_sections"].pop()
@@ -136,8 +137,10 @@ def test_glmocr_keeps_the_gate_apart(tmp_path):
 
 
 def test_embeddinggemma_is_stored_as_gemma3(tmp_path):
-    blob, random = Blob.of(tiny("embeddinggemma").gguf), np.random.default_rng(0)
-    first, second = random.standard_normal((96, 64)), random.standard_normal((64, 96))
+    blob = Blob.of(tiny("embeddinggemma").gguf)
+    random = np.random.default_rng(0)
+    first = random.standard_normal((96, 64))
+    second = random.standard_normal((64, 96))
     blob.rename({"^output_norm": "norm"})
     blob.tensors.update({"dense.0.weight": first, "dense.1.weight": second})
     plain, projected = (
@@ -148,7 +151,8 @@ def test_embeddinggemma_is_stored_as_gemma3(tmp_path):
 
 
 def test_arctic_embed_has_its_character_map_in_base_64(tmp_path):
-    path, text = tiny("xlm-roberta").gguf, "ｔｈｅ ﬁrst"
+    path = tiny("xlm-roberta").gguf
+    text = "ｔｈｅ ﬁrst"
     blob = Blob.of(path)
     blob.tokenizer["precompiled_charsmap"] = list(
         base64.b64encode(bytes(blob.tokenizer["precompiled_charsmap"])).decode()

@@ -40,7 +40,8 @@ class Scattered:
 
     def __init__(self, model, placing, backend):
         self.parts = {id(graph): cut(graph, placing) for graph in model.graphs}
-        self.backend, self.local = backend, {}
+        self.backend = backend
+        self.local = {}
         segments = [segment for part in self.parts.values() for segment in part.segments]
         for place in {segment.place for segment in segments}:
             own = [segment for segment in segments if segment.place == place]
@@ -58,7 +59,8 @@ class Scattered:
         class Chain:
             def run(self):
                 for segment, program in zip(segments, programs):
-                    result, before = program.run(), step.states.copy()
+                    result = program.run()
+                    before = step.states.copy()
                     step.states[:] = np.nan
                     for columns in segment.passed:
                         step.states[:, columns] = before[:, columns]
@@ -69,7 +71,9 @@ class Scattered:
 
 def logits(model, backend):
     """Of two sequences in the same steps: a prompt in two chunks, then single tokens."""
-    runner, texts, results = Runner(model, backend, 128, 1 << 24), [ids(80), ids(80, seed=1)], []
+    runner = Runner(model, backend, 128, 1 << 24)
+    texts = [ids(80), ids(80, seed=1)]
+    results = []
     store = runner.store
     sequences = [store.empty() for _ in texts]
     if model.encoder:
@@ -86,7 +90,8 @@ def logits(model, backend):
 
 @pytest.mark.parametrize(("name", "device"), [*((name, "cpu") for name in DECODERS), ("llama", "reference")])
 def test_segments_give_the_bits_of_the_whole(name, device):
-    model, backend = traced(name), open_backend(Settings(device=device, threads=2), mapped=False)
+    model = traced(name)
+    backend = open_backend(Settings(device=device, threads=2), mapped=False)
     expected = logits(model, backend)
     assert np.isfinite(expected).all()
     for placing in PLACINGS.values():

@@ -51,7 +51,8 @@ def test_minilm_reranker():
 
 
 def test_flan_t5():
-    name, source = "google/flan-t5-small", "Translate to German: The house is wonderful."
+    name = "google/flan-t5-small"
+    source = "Translate to German: The house is wonderful."
     with puna.load(name) as model:
         reply = model.generate(source, temperature=0)
         written = [0, *reply.tokens[:-1]]
@@ -69,7 +70,8 @@ def test_gpt2():
 
 
 def test_xlm_roberta():
-    name, text = "FacebookAI/xlm-roberta-base", "Warum ist der Himmel blau? 天空为什么是蓝色的"
+    name = "FacebookAI/xlm-roberta-base"
+    text = "Warum ist der Himmel blau? 天空为什么是蓝色的"
     _, output = theirs(name, transformers.AutoModel, text)
     with puna.load(name) as model:
         (states,) = model.embed(text, pooling="none", normalize=False)

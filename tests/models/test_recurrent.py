@@ -21,7 +21,8 @@ def logits(model, path=None, **edits):
 
 
 def test_early_rwkv6_files_keep_their_shares_apart():
-    model, apart = tiny("rwkv6"), {}
+    model = tiny("rwkv6")
+    apart = {}
     for name, values in arrays(model.gguf).items():
         if "lerp_fused" in name:
             shares = values.reshape(5, -1)

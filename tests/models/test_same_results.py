@@ -14,8 +14,10 @@ OPTIONS = {"max_tokens": 30, "temperature": 0, "logit_bias": dict.fromkeys([20, 
 
 @pytest.mark.parametrize("name", [name for name in OTHERS if VARIANTS[name].output == "logits"])
 def test_token_by_token_is_as_batched_drafted_and_cached(name):
-    plain, busy = Stepper(tiny(name).gguf, threads=1), Stepper(tiny(name).gguf, threads=2, speculate=True)
-    plain.runner.step_tokens, busy.runner.step_tokens = 1, 47
+    plain = Stepper(tiny(name).gguf, threads=1)
+    busy = Stepper(tiny(name).gguf, threads=2, speculate=True)
+    plain.runner.step_tokens = 1
+    busy.runner.step_tokens = 47
     prompts = [ids(length, seed=length) for length in (3, 20, 140)]
     expected = [bits(plain.generate(prompt, cache=False, **OPTIONS)) for prompt in prompts]
     calls = [busy.submit(prompt, **OPTIONS) for prompt in prompts]

@@ -60,7 +60,8 @@ def ggml():
 
 
 def theirs(name, importance):
-    format, weights = FORMATS[name], WEIGHTS.astype(np.float32)
+    format = FORMATS[name]
+    weights = WEIGHTS.astype(np.float32)
     out = np.zeros(weights.size // format.block * format.size, np.uint8)
     given = None if importance is None else importance.ctypes.data
     ggml().ggml_quantize_chunk(format.id, weights.ctypes.data, out.ctypes.data, 0, *weights.shape, given)
@@ -96,9 +97,12 @@ def test_each_larger_lattice_leaves_less_error():
 
 @pytest.mark.parametrize("name", ["IQ1_M", "IQ2_S"])
 def test_no_point_of_the_lattice_is_nearer(name):
-    format, data, oracle = FORMATS[name], encode(WEIGHTS, name, IMPORTANCE), getattr(gguf.quants, name)
+    format = FORMATS[name]
+    data = encode(WEIGHTS, name, IMPORTANCE)
+    oracle = getattr(gguf.quants, name)
     oracle.init_grid()
-    points, numbers = oracle.grid.reshape(-1, 8), WEIGHTS.astype(np.float32).reshape(-1, 1, 8)
+    points = oracle.grid.reshape(-1, 8)
+    numbers = WEIGHTS.astype(np.float32).reshape(-1, 1, 8)
     points, numbers = (
         (np.vstack([8 * points - 1, 8 * points + 1]), numbers) if name == "IQ1_M" else (points, abs(numbers))
     )
@@ -116,7 +120,8 @@ def test_q2_0_uses_its_fourth_level():
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q8_0", "TQ1_0", "TQ2_0", "Q1_0", "MXFP4"])
 def test_weights_that_were_trained_to_fit_a_format_lose_nothing(name):
-    format, scale = FORMATS[name], 2.0**-9
+    format = FORMATS[name]
+    scale = 2.0**-9
     levels = {"Q4_0": range(-8, 8), "Q5_0": range(-16, 16), "Q8_0": range(-127, 128), "Q1_0": [-1, 1]}
     levels = (levels | {"MXFP4": [-12, -6, -1, 0, 2, 3, 4, 8]}).get(name, [-1, 0, 1])
     codes = np.random.default_rng(1).choice(levels, WEIGHTS.shape)
@@ -128,7 +133,11 @@ def test_weights_that_were_trained_to_fit_a_format_lose_nothing(name):
 @pytest.mark.parametrize("name", METHODS)
 def test_awkward_rows(name):
     weights = np.zeros((6, 256), np.float16)
-    weights[1], weights[2], weights[3, 7], weights[4], weights[5, ::2] = 0.5, -0.5, 1, 6e-8, 65504
+    weights[1] = 0.5
+    weights[2] = -0.5
+    weights[3, 7] = 1
+    weights[4] = 6e-8
+    weights[5, ::2] = 65504
     for importance in (None, np.zeros(256, np.float32), np.eye(256, dtype=np.float32)[7] * 1e30):
         found = decode(encode(weights, name, importance), name, weights.shape)
         assert np.isfinite(found).all() and not found[0].any() and abs(found[4]).max() < 1e-5
@@ -146,7 +155,8 @@ def test_weights_must_be_finite(name, value):
 
 def test_pieces_threads_and_neighbours_make_no_difference():
     rng = np.random.default_rng(2)
-    weights, importance = rng.normal(size=(2, 1100, 256)).astype(np.float16), rng.random((2, 256), np.float32)
+    weights = rng.normal(size=(2, 1100, 256)).astype(np.float16)
+    importance = rng.random((2, 256), np.float32)
     whole = encode(weights, "Q4_K", importance)
     assert np.array_equal(whole, encode(weights, "Q4_K", importance, threads=3))
     assert np.array_equal(whole.reshape(2, 1100, -1)[1, 1093], encode(weights[1, 1093], "Q4_K", importance[1]))

@@ -9,7 +9,8 @@ NOT_IN_GGUF_PACKAGE = {"Q1_0", "Q2_0"}
 
 @pytest.mark.parametrize("name", sorted(FORMATS.keys() - NOT_IN_GGUF_PACKAGE))
 def test_random_bytes_decode_as_in_the_gguf_package(name):
-    format, theirs = FORMATS[name], gguf.GGMLQuantizationType[name]
+    format = FORMATS[name]
+    theirs = gguf.GGMLQuantizationType[name]
     assert (format.id, (format.block, format.size)) == (theirs.value, gguf.GGML_QUANT_SIZES[theirs])
     data = np.random.default_rng(0).integers(0, 256, (500, 4 * format.size), np.uint8)
     with np.errstate(all="ignore"):

@@ -43,7 +43,8 @@ def skeleton(path, layers=17, key_heads=8, experts=0, width=256, tied=False, att
     ids=str,
 )
 def test_formats_are_those_of_llama_cpp(model, weighted, tmp_path):
-    path, imatrix = skeleton(tmp_path / "model.gguf", **model), tmp_path / "imatrix.gguf" if weighted else None
+    path = skeleton(tmp_path / "model.gguf", **model)
+    imatrix = tmp_path / "imatrix.gguf" if weighted else None
     if imatrix:
         entry = imatrix_file.Entry(np.ones((1, model.get("width", 256)), np.float32), np.ones(1, np.float32))
         imatrix_file.write(imatrix, imatrix_file.Imatrix({"blk.0.attn_output.weight": entry}, ["text"], 1, 1))

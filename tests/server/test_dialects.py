@@ -29,7 +29,8 @@ def direct(model):
 
 def test_every_dialect_samples_as_the_python_interface_does(server, direct, model):
     options = {"temperature": 3, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "repeat_penalty": 1.3, "seed": 5}
-    chat, body = direct.chat(HI, max_tokens=12, **options).text, {"model": model, "messages": HI}
+    chat = direct.chat(HI, max_tokens=12, **options).text
+    body = {"model": model, "messages": HI}
     assert server.generate("/v1/chat/completions", body | options | {"max_tokens": 12})[0] == chat
     lines = server.lines("/api/chat", body | {"options": options | {"num_predict": 12}})
     assert "".join(line["message"]["content"] for line in lines) == chat
@@ -161,7 +162,8 @@ def test_ollama_gives_a_call_whole(server, ollama_client, model, lamp_tool):
 
 
 def test_ollama_drops_old_turns_and_says_so(server, model):
-    system, turn = {"role": "system", "content": "Be brief."}, [HI[0], {"role": "assistant", "content": TEXT * 3}]
+    system = {"role": "system", "content": "Be brief."}
+    turn = [HI[0], {"role": "assistant", "content": TEXT * 3}]
     body = {"model": model, "stream": False, "options": {"num_ctx": 200, "num_predict": 8, "temperature": 0}}
     reply = server.post("/api/chat", body | {"messages": [system, *turn * 20, *HI]})
     kept = 20 - reply["dropped_messages"] // 2
@@ -246,8 +248,10 @@ def test_a_saved_slot_outlives_its_process(server, model):
 
 def test_embeddings_in_every_dialect(server, embedder):
     with puna.load(embedder, threads=1) as direct:
-        (raw,), ids = direct.embed(TEXT, normalize=False), direct.tokenize(TEXT, add_special=True)
-    body, unit = {"model": embedder}, raw / math.hypot(*raw)
+        (raw,) = direct.embed(TEXT, normalize=False)
+        ids = direct.tokenize(TEXT, add_special=True)
+    body = {"model": embedder}
+    unit = raw / math.hypot(*raw)
     assert server.post("/api/embeddings", body | {"prompt": TEXT})["embedding"] == pytest.approx(raw)
     assert server.post("/embedding", body | {"content": TEXT})[0]["embedding"][0] == pytest.approx(unit)
     assert server.post("/v1/embeddings", body | {"input": [ids]})["data"][0]["embedding"] == pytest.approx(unit)

@@ -156,7 +156,9 @@ def test_a_long_history_loses_the_same_turns_as_a_short_one(server, model):
 
 
 def test_the_prompts_of_a_call_are_one_request_and_their_logits_come_a_few_at_a_time(model, monkeypatch):
-    handles, rows, events = [], [], []
+    handles = []
+    rows = []
+    events = []
     submit = Engine.submit
 
     def watched(engine, request, emit):

@@ -96,7 +96,8 @@ def test_a_client_that_stops_reading_loses_its_place(own, model):
 @pytest.mark.parametrize("reads", [True, False])
 def test_a_stream_holds_only_so_much(monkeypatch, reads):
     monkeypatch.setattr(streams, "PATIENCE", 5 if reads else 0.01)
-    released, sent = asyncio.Event(), []
+    released = asyncio.Event()
+    sent = []
 
     async def frames():
         for _ in range(20):

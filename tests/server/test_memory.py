@@ -91,7 +91,8 @@ def test_a_request_takes_idle_cache_but_not_that_of_running_sequences(monkeypatc
         models = Models(1000)
         tenant = models.load(200, 700)
         models.obey()
-        tenant.used, tenant.needs = 600 * MIB, [150 * MIB] * 2
+        tenant.used = 600 * MIB
+        tenant.needs = [150 * MIB] * 2
         lease = Lease(models.budget)
         holding = asyncio.create_task(lease.hold("body", 400 * MIB))
         await turns()
@@ -148,7 +149,8 @@ async def upload(client, length, *pieces):
 @pytest.mark.parametrize("lacks", ["place", "memory"])
 def test_the_slowest_upload_makes_way(lacks, monkeypatch):
     async def run():
-        queue, budget = Queue(2 if lacks == "place" else 9), MemoryBudget(OWN_BYTES + 32 * MIB)
+        queue = Queue(2 if lacks == "place" else 9)
+        budget = MemoryBudget(OWN_BYTES + 32 * MIB)
         slow = [asyncio.create_task(upload(Client(queue, budget), MIB, b"{")) for _ in range(2)]
         await turns()
         assert (len(queue.placed), budget.leased) == (2, 16 * MIB)
@@ -162,7 +164,8 @@ def test_the_slowest_upload_makes_way(lacks, monkeypatch):
 
 
 def test_a_full_queue_refuses_a_large_body_before_reading_it():
-    queue, budget = Queue(1), MemoryBudget(1 << 30)
+    queue = Queue(1)
+    budget = MemoryBudget(1 << 30)
     Client(queue, budget).admit()
     with pytest.raises(BusyError, match="busy with 1 "):
         asyncio.run(upload(Client(queue, budget), MIB))

@@ -51,7 +51,8 @@ def test_a_browser_gets_the_page_and_a_client_the_plain_answer(server):
 
 def test_keys(model):
     with serving(model, "--admin-key", "root", PUNA_API_KEY="user") as running:
-        http, bearer = running.http, {key: {"Authorization": f"Bearer {key}"} for key in ("user", "root", "use", "")}
+        http = running.http
+        bearer = {key: {"Authorization": f"Bearer {key}"} for key in ("user", "root", "use", "")}
         for headers in ({}, bearer["use"], {"Authorization": "Basic user"}, {"x-api-key": b"us\xe9r"}):
             for path in ("/v1/models", "/api/tags", "/metrics", "/props"):
                 http.refused(http.client.get(path, headers=headers), [401])

@@ -71,7 +71,8 @@ def test_another_model_or_setting_is_refused(path):
 def test_damaged_files_are_refused(path):
     with puna.load(long("qwen3next").gguf) as model:
         model.save_state(path, ids(70))
-        whole, random = path.read_bytes(), np.random.default_rng(0)
+        whole = path.read_bytes()
+        random = np.random.default_rng(0)
         places = [*range(0, 500, 7), *random.integers(len(whole), size=20)]
         for data in [
             b"",

@@ -11,7 +11,8 @@ from puna.graph.layout import PAGE, Layout
 from puna.graph.step import NONE
 from puna.state.kv_cache import KVCacheManager, bytes_for
 
-STEP, CONTEXT = 100, 500
+STEP = 100
+CONTEXT = 500
 
 
 def layout_of(windows, recurrent):
@@ -29,7 +30,8 @@ def hashes(tokens):
 
 def write(store, sequence, tokens):
     """What a step does."""
-    keys, slots = hashes(tokens), store.slots.memory.view(np.int64)
+    keys = hashes(tokens)
+    slots = store.slots.memory.view(np.int64)
     if store.layout.slot_floats:
         start = sequence.start_slot
         assert slots[start, 0] == keys[sequence.length - 1] if sequence.length else start == NONE
@@ -79,8 +81,11 @@ def advance(store, sequence, tokens, chance):
     ("windows", "recurrent"), [([None], 0), ([70, None], 0), ([1], 0), ([PAGE], 0), ([None], 1), ([70], 1), ([], 1)]
 )
 def test_random_use_keeps_contents_and_budget_and_leaks_nothing(windows, recurrent, room):
-    layout, chance = layout_of(windows, recurrent), random.Random(0)
-    store, live, seen = KVCacheManager(layout, int(room * (bytes_for(layout, CONTEXT, STEP) + 256))), {}, [[]]
+    layout = layout_of(windows, recurrent)
+    chance = random.Random(0)
+    store = KVCacheManager(layout, int(room * (bytes_for(layout, CONTEXT, STEP) + 256)))
+    live = {}
+    seen = [[]]
     for _ in range(1000):
         verb = chance.choice(["match", "fork", "release", "release", "evict", *["advance"] * 6])
         sequence = chance.choice(list(live)) if live else None

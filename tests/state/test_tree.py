@@ -12,7 +12,8 @@ KEYS = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple)
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(KEYS, KEYS), max_size=40))
 def test_near_finds_every_prefix_and_every_closest_key(turns):
-    tree, nodes = PrefixTree(), {}
+    tree = PrefixTree()
+    nodes = {}
     for key, probe in turns:
         if key in nodes:
             assert tree.pop(nodes.pop(key)) == key

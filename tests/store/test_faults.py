@@ -15,7 +15,8 @@ from support.tiny import tiny
 import puna
 from puna import files, store
 
-OLD, NEW = weights(1), weights(2)
+OLD = weights(1)
+NEW = weights(2)
 
 
 @pytest.fixture(params=["pull", "create", "folder", "convert", "quantize", "split"])
@@ -44,7 +45,9 @@ class Rehearsal:
     """Knows what the home holds before and after an undisturbed job."""
 
     def __init__(self, job, home):
-        self._job, self._home, self._copy = job, home, shutil.copytree(home, home.with_name("copy"))
+        self._job = job
+        self._home = home
+        self._copy = shutil.copytree(home, home.with_name("copy"))
         self.before = contents(home)
         job()
         self.after = contents(home)

@@ -30,7 +30,8 @@ def downloaded(hub):
 
 def test_a_gguf_repository(hub, home):
     hub.repositories["owner/gguf"] = FILES
-    default, sharded = store.resolve("owner/gguf"), store.pull("hf.co/owner/gguf:q8_0")
+    default = store.resolve("owner/gguf")
+    sharded = store.pull("hf.co/owner/gguf:q8_0")
     assert [path.read_bytes() for path in (default.path, *default.projectors)] == [weights(1), weights(4, "clip")]
     assert [path.read_bytes() for path in read(sharded.path).paths] == list(SHARDS.values())
     assert (sharded.details.parameter_size, sharded.details.families) == ("200K", ["llama", "clip"])
@@ -77,10 +78,12 @@ def test_a_damaged_template_beside_a_file_is_left_out(hub, caplog):
 
 
 def test_a_download_is_resumed_and_checked(hub):
-    hub.repositories["owner/gguf"], hub.cut_at = {"m.gguf": weights(1)}, 1000
+    hub.repositories["owner/gguf"] = {"m.gguf": weights(1)}
+    hub.cut_at = 1000
     with pytest.raises(ModelNotFoundError, match="try again"):
         store.pull("owner/gguf")
-    hub.cut_at, hub.spoil = None, True
+    hub.cut_at = None
+    hub.spoil = True
     with pytest.raises(ModelFileError, match="damaged"):
         store.pull("owner/gguf")
     hub.spoil = False
@@ -130,7 +133,8 @@ def test_a_cached_checkpoint_is_converted_without_the_network(tmp_path):
 def test_a_sharded_and_gated_checkpoint(hub, tmp_path, monkeypatch):
     tiny("llama").model.save_pretrained(tmp_path / "shards", max_shard_size="200KB")
     tiny("llama").tokenizer.save_pretrained(tmp_path / "shards")
-    hub.repositories["owner/gated"], hub.tokens["owner/gated"] = files_of(tmp_path / "shards"), "secret"
+    hub.repositories["owner/gated"] = files_of(tmp_path / "shards")
+    hub.tokens["owner/gated"] = "secret"
     with pytest.raises(ModelNotFoundError, match="is gated"):
         store.locate("owner/gated")
     monkeypatch.setenv("HF_TOKEN", "secret")

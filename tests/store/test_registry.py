@@ -64,7 +64,8 @@ def test_a_broken_download_is_resumed(registry, ranges, last):
     with pytest.raises(ModelNotFoundError, match="try again"):
         store.pull("tiny")
     assert not store.models() and offsets(registry) == [0, 300_000]
-    registry.cut_at, registry.ranges = None, ranges
+    registry.cut_at = None
+    registry.ranges = ranges
     assert store.pull("tiny").path.read_bytes() == DATA and offsets(registry)[2:] == [last]
 
 

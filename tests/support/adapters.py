@@ -40,7 +40,8 @@ class Adapted:
 def adapted(base, seed=0, **settings):
     """By default, every linear layer but the head is changed by about half its size."""
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
-    folder, random = Path(tempfile.mkdtemp(dir=base.folder.parent)), torch.Generator().manual_seed(seed)
+    folder = Path(tempfile.mkdtemp(dir=base.folder.parent))
+    random = torch.Generator().manual_seed(seed)
     with warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(copy.deepcopy(base.model), config).eval()
         for name, parameter in model.named_parameters():

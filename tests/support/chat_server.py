@@ -21,7 +21,10 @@ class ChatServer:
         self.reset()
 
     def reset(self):
-        self.script, self.key, self.status, self.usage = ["Hello", " there."], None, 200, True
+        self.script = ["Hello", " there."]
+        self.key = None
+        self.status = 200
+        self.usage = True
         self.requests = []
         self.open = 0
         self.most_open = 0

@@ -13,7 +13,8 @@ COMMAND = [sys.executable, "-m", "puna"]
 def puna_command(*arguments, input=b"", status=0):
     """Its output and its error output, which never holds a traceback."""
     result = subprocess.run([*COMMAND, *map(str, arguments)], input=input, capture_output=True, timeout=120)
-    out, err = result.stdout.decode(), result.stderr.decode()
+    out = result.stdout.decode()
+    err = result.stderr.decode()
     assert result.returncode == status and "Traceback" not in err, err
     return out, err
 

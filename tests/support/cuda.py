@@ -34,10 +34,16 @@ class StandIn:
 
     def __init__(self, cards=1, memory=4 << 30, old=()):
         """The cards whose numbers are in `old` are from before Ampere."""
-        self.cards, self.size, self.old, self.failure = cards, memory, old, None
+        self.cards = cards
+        self.size = memory
+        self.old = old
+        self.failure = None
         self.memory = [{} for _ in range(cards)]
-        self.objects, self.texts, self.launched = {}, [], []
-        self._numbers, self._thread = itertools.count(1), threading.local()
+        self.objects = {}
+        self.texts = []
+        self.launched = []
+        self._numbers = itertools.count(1)
+        self._thread = threading.local()
 
     def __getattr__(self, name):
         real = getattr(driver, name)
@@ -151,7 +157,8 @@ class StandIn:
         return self._new(driver.CUgraph, [])
 
     def _cuGraphAddKernelNode(self, graph, after, count, node):
-        nodes, kernel = self._old(driver.CUgraph, graph), self._old(driver.CUfunction, node.func)
+        nodes = self._old(driver.CUgraph, graph)
+        kernel = self._old(driver.CUfunction, node.func)
         assert [int(x) for x in after[:count]] == [x[0] for x in nodes[-1:]], "a launch may overtake the one before"
         assert (node.blockDimY, node.blockDimZ, node.sharedMemBytes) == (1, 1, 0)
         pointers = _host(node.kernelParams, 8 * len(kernel.parameters)).view(np.uint64).tolist()

@@ -20,7 +20,9 @@ def loaded_with(path, metadata=(), tensors=(), edited=None, **settings):
 
     `edited` is the file that they apply to, if it is not the model's own.
     """
-    file, read, f32 = gguf.read(edited or path), gguf.read, FORMATS["F32"]
+    file = gguf.read(edited or path)
+    read = gguf.read
+    f32 = FORMATS["F32"]
     made = {
         name: gguf.Tensor(name, x.shape, f32, x.astype(np.float32).ravel().view(np.uint8))
         if isinstance(x, np.ndarray)
@@ -52,7 +54,8 @@ def reconverted(model, parent, tensors=dict, config=dict, **settings):
     `settings` replace those of the config, and None removes one.
     """
     folder = shutil.copytree(model.folder, parent / "copy")
-    weights, stated = folder / "model.safetensors", folder / "config.json"
+    weights = folder / "model.safetensors"
+    stated = folder / "config.json"
     safetensors.torch.save_file(tensors(safetensors.torch.load_file(model.folder / weights.name)), weights)
     changed = config(json.loads(stated.read_text())) | settings
     stated.write_text(json.dumps({key: value for key, value in changed.items() if settings.get(key, 0) is not None}))

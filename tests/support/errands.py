@@ -10,10 +10,12 @@ from puna import store
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct:q8_0"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-CALLER, THINKER = "caller", "thinker"
+CALLER = "caller"
+THINKER = "thinker"
 
 QUESTION = "What is the capital of France?"
-WEATHER, FORECAST = "What is the weather in Paris?", "Sunny, 23 degrees"
+WEATHER = "What is the weather in Paris?"
+FORECAST = "Sunny, 23 degrees"
 ORDER = "I pay 12 euros by card."
 TEXTS = ["Cats purr when they are content.", "Zürich liegt am See. 東京", "Paris is the capital of France."]
 

@@ -52,7 +52,8 @@ No published file of these kinds has been run. The tests rebuild each layout fro
 
 
 def render():
-    families, departures = defaultdict(list), []
+    families = defaultdict(list)
+    departures = []
     for name, variant in discover().items():
         architecture = variant.architecture or converter(variant.model_class).architecture
         families[architecture].append(variant)

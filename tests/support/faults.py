@@ -10,7 +10,9 @@ from itertools import count
 
 import puna
 
-DONE, REFUSED, KILLED = 0, 3, -signal.SIGKILL
+DONE = 0
+REFUSED = 3
+KILLED = -signal.SIGKILL
 _CHANGES = {"os.mkdir", "os.link", "os.rename", "os.remove", "os.rmdir", "os.truncate"}
 
 

@@ -12,8 +12,10 @@ from support import relative_error
 
 BY_NAME = {repr(case): case for case in CASES}
 # Each size takes other kernels. The sequences cross pages, and the last two steps read what the others wrote.
-LARGE, MIDDLE = [range(125), range(1), range(20)], [range(125, 145), range(1, 4)]
-FEW, ONE = [range(145, 150), range(4, 6), range(20, 21)], [range(0), range(6, 7)]
+LARGE = [range(125), range(1), range(20)]
+MIDDLE = [range(125, 145), range(1, 4)]
+FEW = [range(145, 150), range(4, 6), range(20, 21)]
+ONE = [range(0), range(6, 7)]
 EVERY_SIZE = [LARGE, MIDDLE, FEW, ONE]
 HALF_ROUNDING = 2**-11  # tensor cores multiply float16
 

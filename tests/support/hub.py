@@ -61,7 +61,8 @@ class Hub(Server):
 
     def respond(self, request, path):
         name, action, rest = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)?/?([^/]*)/?[^/]*/?(.*)", path).groups()
-        files, token = self.repositories.get(name), self.tokens.get(name)
+        files = self.repositories.get(name)
+        token = self.tokens.get(name)
         if files is None:
             request.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif action == "tree":

@@ -42,7 +42,8 @@ def tolerance(name):
 def _sampled(backend, rows=32, vocabulary=1003):
     rig = Rig()
     logits = Value(SelectOutputs(), (rig.rows(3 * rig.normal(rows, vocabulary)),), vocabulary, RowKind.OUTPUTS)
-    step, memory = Step(Layout(), rows, 8, vocabulary), Memory([], np.zeros((1, 0), np.float32))
+    step = Step(Layout(), rows, 8, vocabulary)
+    memory = Memory([], np.zeros((1, 0), np.float32))
     program = backend.compile(build(logits, [derive(Sample(), logits, width=0)]), step, memory)
     step.token_count[0] = step.output_count[0] = rows
     step.tokens["id"] = step.outputs["token"] = step.outputs["random"] = np.arange(rows)
@@ -64,7 +65,8 @@ def _sampled(backend, rows=32, vocabulary=1003):
 
 def routines(target, processor, names):
     """A target on some processor, and the routines that cases need there. Nothing is compiled or run."""
-    target, found = replace(TARGETS[target], processor=processor), {}
+    target = replace(TARGETS[target], processor=processor)
+    found = {}
 
     def note(library, routine):
         found[routine.key] = routine

@@ -11,7 +11,10 @@ from ctypes import POINTER, c_bool, c_float, c_int32, c_void_p
 from pathlib import Path
 
 _SCALARS = {"bool": c_bool, "float": c_float, "int": c_int32, "int32_t": c_int32, "uint32_t": c_int32, "enum": c_int32}
-_F32, _FLASH_ATTENTION_OFF, _NO_POOLING, _RANK_POOLING = 0, 0, 0, 4
+_F32 = 0
+_FLASH_ATTENTION_OFF = 0
+_NO_POOLING = 0
+_RANK_POOLING = 4
 
 
 def structure(header, name):
@@ -38,7 +41,8 @@ def caller(prefix, stem):
 
 def opened(prefix, path, length, pooling=None):
     """The function that calls the library, a model, and a context for so many tokens."""
-    call, header = caller(prefix, "llama"), (prefix / "include" / "llama.h").read_text()
+    call = caller(prefix, "llama")
+    header = (prefix / "include" / "llama.h").read_text()
     call("backend_init", None)
     model_options = call("model_default_params", structure(header, "llama_model_params"))
     model_options.n_gpu_layers = 0
@@ -50,7 +54,8 @@ def opened(prefix, path, length, pooling=None):
     options.type_k = options.type_v = _F32
     options.flash_attn_type = _FLASH_ATTENTION_OFF
     if pooling is not None:
-        options.embeddings, options.pooling_type = True, pooling
+        options.embeddings = True
+        options.pooling_type = pooling
     return call, model, call("init_from_model", c_void_p, model, options)
 
 
@@ -59,7 +64,8 @@ def run(prefix, path, tokens, decoder_tokens=None, pooling=None):
     header = (prefix / "include" / "llama.h").read_text()
 
     def step(name, ids):
-        values, wanted = (c_int32 * len(ids))(*ids), (c_bool * len(ids))(*[True] * len(ids))
+        values = (c_int32 * len(ids))(*ids)
+        wanted = (c_bool * len(ids))(*[True] * len(ids))
         batch = call("batch_get_one", structure(header, "llama_batch"), values, len(ids))
         batch.logits = ctypes.addressof(wanted)
         assert call(name, c_int32, context, batch) == 0

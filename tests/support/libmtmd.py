@@ -8,24 +8,34 @@ from pathlib import Path
 
 from libllama import caller, opened, structure
 
-_TEXT_CHUNK, _FLASH_ATTENTION_OFF = 0, 0
+_TEXT_CHUNK = 0
+_FLASH_ATTENTION_OFF = 0
 
 
 def run(prefix, path, projector, text, images):
     llama, model, context = opened(prefix, path, 2048)
-    call, header = caller(prefix, "mtmd"), (prefix / "include" / "mtmd.h").read_text()
+    call = caller(prefix, "mtmd")
+    header = (prefix / "include" / "mtmd.h").read_text()
     options = call("context_params_default", structure(header, "mtmd_context_params"))
-    options.use_gpu, options.warmup, options.n_threads, options.flash_attn_type = False, False, 1, _FLASH_ATTENTION_OFF
+    options.use_gpu = False
+    options.warmup = False
+    options.n_threads = 1
+    options.flash_attn_type = _FLASH_ATTENTION_OFF
     options.image_min_tokens = 1  # so that it leaves a small image as it is
     seeing = call("init_from_file", c_void_p, projector.encode(), model, options)
     bitmaps = [call("bitmap_init", c_void_p, width, height, bytes.fromhex(data)) for width, height, data in images]
-    spelt, given = ctypes.create_string_buffer(text.encode()), structure(header, "mtmd_input_text")()
-    given.text, given.add_special, given.parse_special = ctypes.addressof(spelt), True, True
+    spelt = ctypes.create_string_buffer(text.encode())
+    given = structure(header, "mtmd_input_text")()
+    given.text = ctypes.addressof(spelt)
+    given.add_special = True
+    given.parse_special = True
     given.text_len = len(spelt.value)  # a field of newer releases
-    chunks, listed = call("input_chunks_init", c_void_p), (c_void_p * len(bitmaps))(*bitmaps)
+    chunks = call("input_chunks_init", c_void_p)
+    listed = (c_void_p * len(bitmaps))(*bitmaps)
     assert call("tokenize", c_int32, seeing, chunks, byref(given), listed, c_size_t(len(bitmaps))) == 0
 
-    views, width = [], llama("model_n_embd_inp", c_int32, model)
+    views = []
+    width = llama("model_n_embd_inp", c_int32, model)
     for i in range(call("input_chunks_size", c_size_t, chunks)):
         chunk = call("input_chunks_get", c_void_p, chunks, c_size_t(i))
         if call("input_chunk_get_type", c_int32, chunk) != _TEXT_CHUNK:

@@ -77,7 +77,8 @@ class Kernel:
         declared = re.findall(r"\.shared \.align .* ([\w$]+)(?:\[(\d+)\])?;", text)
         self.shared = {name: int(size or 4) for name, size in declared}  # LLVM makes a scalar of an array of one word
         body = re.sub(r"\{ \.reg \.b16 tmp; (.*); \}", r"\1;", text[text.index("\n{") + 2 : text.rindex("}")])
-        self.code, self.labels = [], {}
+        self.code = []
+        self.labels = {}
         for labels, statement in re.findall(r"((?:\s*\$\w+:)*)\s*([^;]+);", body):
             self.labels |= dict.fromkeys(re.findall(r"\$\w+", labels), len(self.code))
             if not statement.startswith("."):
@@ -88,7 +89,8 @@ class Kernel:
 
     def launch(self, grid, threads, arguments, memory):
         assert threads <= self.most_threads and len(arguments) == len(self.parameters) and max(grid[1:]) < 1 << 16
-        teams, together = np.indices(grid).reshape(3, -1), max(1, _THREADS_AT_ONCE // threads)
+        teams = np.indices(grid).reshape(3, -1)
+        together = max(1, _THREADS_AT_ONCE // threads)
         uses = {}
         with np.errstate(all="ignore"):
             for first in range(0, teams.shape[1], together):
@@ -97,7 +99,9 @@ class Kernel:
 
 class _Machine:
     def __init__(self, kernel, teams, threads, arguments, memory):
-        self.kernel, self.threads, self.count = kernel, threads, teams.shape[1] * threads
+        self.kernel = kernel
+        self.threads = threads
+        self.count = teams.shape[1] * threads
         self.team, thread = np.divmod(np.arange(self.count, dtype=np.uint32), threads)
         self.registers = {"%tid.x": thread}
         self.registers |= {f"%ctaid.{axis}": row.astype(np.uint32)[self.team] for axis, row in zip("xyz", teams)}
@@ -110,7 +114,8 @@ class _Machine:
         """The threads that are furthest behind go first, so that those that parted meet again."""
         self.stamps = self.team.astype(np.int64) + first_team + 1 << 36 | self.registers["%tid.x"]
         self.uses = {"global": uses, "shared": {}}
-        self.ready, self.waiting = defaultdict(list, {0: [np.arange(self.count)]}), defaultdict(list)
+        self.ready = defaultdict(list, {0: [np.arange(self.count)]})
+        self.waiting = defaultdict(list)
         entries = set(self.kernel.labels.values())
         while self.ready or self.waiting:
             if not self.ready:
@@ -175,7 +180,8 @@ class _Machine:
             self._plain(name, result, source)
 
     def _mul(self, name, result, a, b, c=None):
-        type, bits = name[-1], int(name[-1][1:])
+        type = name[-1]
+        bits = int(name[-1][1:])
         wide = f"{type[0]}{2 * bits}" if name[1] in ("hi", "wide") else type
         product = self.get(a, type).astype(_dtype(wide)) * self.get(b, type).astype(_dtype(wide))
         product, type = (product >> bits, type) if name[1] == "hi" else (product, wide)
@@ -184,7 +190,8 @@ class _Machine:
     _mad = _mul
 
     def _shl(self, name, result, x, amount):
-        x, shift = self.get(x, name[-1]), operator.lshift if name[0] == "shl" else operator.rshift
+        x = self.get(x, name[-1])
+        shift = operator.lshift if name[0] == "shl" else operator.rshift
         self.put(result, shift(x, np.minimum(self.get(amount, "u32"), 64).astype(x.dtype)), name[-1])
 
     _shr = _shl
@@ -194,7 +201,8 @@ class _Machine:
 
     def _shf(self, name, result, low, high, amount):
         assert name[2] == "wrap"
-        pair, amount = self._pair(low, high), self.get(amount, "u32") & 31
+        pair = self._pair(low, high)
+        amount = self.get(amount, "u32") & 31
         self.put(result, pair << amount >> 32 if name[1] == "l" else pair >> amount, "u32")
 
     def _bfe(self, name, result, x, start, length):
@@ -202,7 +210,9 @@ class _Machine:
         self.put(result, self.get(x, name[-1]) << bits - int(start) - int(length) >> bits - int(length), name[-1])
 
     def _prmt(self, name, result, a, b, selector):
-        pair, selector, word = self._pair(a, b), self.get(selector.rstrip("U"), "u32"), 0
+        pair = self._pair(a, b)
+        selector = self.get(selector.rstrip("U"), "u32")
+        word = 0
         for i in range(4):
             byte = pair >> (selector >> 4 * i & 7) * 8 & 255
             word = word | np.where(selector >> 4 * i & 8, (byte >> 7) * 255, byte) << 8 * i
@@ -214,7 +224,9 @@ class _Machine:
         self.put(result, (a * b).sum(1) + self.get(c, "s32"), "s32")
 
     def _setp(self, name, result, a, b):
-        a, b, test = self.get(a, name[-1]), self.get(b, name[-1]), name[1]
+        a = self.get(a, name[-1])
+        b = self.get(b, name[-1])
+        test = name[1]
         unordered = (a != a) | (b != b)
         held = getattr(operator, test[:2])(a, b) if test not in ("nan", "num") else np.full(len(a), test == "num")
         self.put(result, held | unordered if test[2:] in ("u", "n") else held & ~unordered, "pred")
@@ -235,7 +247,8 @@ class _Machine:
     def _places(self, name, address, count):
         """An array of the instruction's type, and each thread's first place in it."""
         base, _, offset = address[1:-1].partition("+")
-        addresses, dtype = self.get(base, "s64") + int(offset or 0), _dtype(name[-1])
+        addresses = self.get(base, "s64") + int(offset or 0)
+        dtype = _dtype(name[-1])
         array = self.memory[int(addresses[0]) >> 32]
         offsets = addresses - (addresses[0] >> 32 << 32)
         assert (array.ndim == 2) == (name[1] == "shared")
@@ -247,7 +260,8 @@ class _Machine:
         return array.reshape(-1).view(dtype), offsets // dtype.itemsize
 
     def _note(self, name, array, words, count):
-        known, stamps = self.uses["shared" if "shared" in name else "global"], self.stamps[self.active]
+        known = self.uses["shared" if "shared" in name else "global"]
+        stamps = self.stamps[self.active]
         uses = known[array] = known.get(array) or _Uses(self.memory[array])
         stamps = stamps & ~_THREAD | _ATOMIC if name[0] == "atom" else stamps
         (uses.read if name[0] == "ld" else uses.write)(
@@ -258,7 +272,8 @@ class _Machine:
         if name[1] == "param":
             return self.put(results, self.get(address[1:-1], "u64"), "u64")
         results = results if isinstance(results, list) else [results]
-        numbers, arrays = self.numbers, self.get(address[1:-1].partition("+")[0], "u64") >> 32
+        numbers = self.numbers
+        arrays = self.get(address[1:-1].partition("+")[0], "u64") >> 32
         for some in [numbers] if (arrays == arrays[0]).all() else [numbers[arrays == n] for n in np.unique(arrays)]:
             self.choose(some)
             array, places = self._places(name, address, len(results))
@@ -274,9 +289,11 @@ class _Machine:
             array[places + i] = self.get(value, name[-1])
 
     def _atom(self, name, result, address, value):
-        (array, places), before = self._places(name, address, 1), np.zeros(len(self.numbers), "u4")
+        (array, places) = self._places(name, address, 1)
+        before = np.zeros(len(self.numbers), "u4")
         for i, (place, x) in reversed(list(enumerate(zip(places, self.get(value, name[-1]))))):
-            before[i], array[place] = array[place], _PLAIN[name[2]](array[place], x)
+            before[i] = array[place]
+            array[place] = _PLAIN[name[2]](array[place], x)
         self.put(result, before, "u32")
 
     def _mma(self, name, results, a, b, c):
@@ -285,7 +302,8 @@ class _Machine:
         assert (self.numbers.reshape(-1, 32) % 32 == np.arange(32)).all(), "a warp is split"
         group, within = np.divmod(np.arange(32), 4)
         warps = len(self.numbers) // 32
-        left, right = np.zeros((warps, 16, 16)), np.zeros((warps, 16, 8))
+        left = np.zeros((warps, 16, 16))
+        right = np.zeros((warps, 16, 8))
         for i in range(8):
             half = self.get(a[i // 2], "u32").copy().view("f2")[i % 2 :: 2].reshape(warps, 32)
             left[:, group + (0 if i < 2 or 4 <= i < 6 else 8), 2 * within + i % 2 + (8 if i >= 4 else 0)] = half

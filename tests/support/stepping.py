@@ -54,7 +54,9 @@ class Stepper:
         if room:
             prepared = replace(prepared, plan=replace(prepared.plan, cache_budget=int(room * prepared.plan.cache)))
         self.scheduler = load_scheduler(prepared)
-        self.store, self.runner, self.steps = self.scheduler.store, self.scheduler.runner, []
+        self.store = self.scheduler.store
+        self.runner = self.scheduler.runner
+        self.steps = []
         self.prompts = Prompts(prepared.models[0], Tokenizer(prepared.file.metadata), prepared.plan.context, None)
         write = self.runner.write
         self.runner.write = lambda runs: (self.steps.append(runs), write(runs))
@@ -72,7 +74,8 @@ class Stepper:
         return sum(len(run.draft) for runs in self.steps for run in runs)
 
     def submit(self, prompt, images=None, salt="", group=None, **given):
-        tokenizer, events = self.prompts.tokenizer, []
+        tokenizer = self.prompts.tokenizer
+        events = []
         defaults = {"max_tokens": 12, "seed": 1, "logprobs": 3, "ignore_eos": True}
         options = parse_options(given, defaults, tokenizer.size)
         handle = RequestHandle(events.append, self.adapter_scales, salt, group)

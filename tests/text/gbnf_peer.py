@@ -35,7 +35,8 @@ def walks(prefix, path, grammars, tokens, count, length):
     vocabulary = call("model_get_vocab", c_void_p, call("model_load_from_file", c_void_p, path.encode(), options))
 
     def walk(grammar, generator):
-        sampler, steps = call("sampler_init_grammar", c_void_p, vocabulary, grammar.encode(), b"root"), []
+        sampler = call("sampler_init_grammar", c_void_p, vocabulary, grammar.encode(), b"root")
+        steps = []
         assert sampler, grammar
         for _ in range(length):
             data = np.zeros(len(tokens), _CANDIDATE)

@@ -23,7 +23,8 @@ def allowed(guide, tokenizer):
 
 def accepts(tokenizer, guidance, text):
     """Whether a model that follows the masks could write a text and end there, given the longest token each time."""
-    (guide,), rest = Guides(tokenizer).make(guidance, 1), text.encode()
+    (guide,) = Guides(tokenizer).make(guidance, 1)
+    rest = text.encode()
     while rest:
         pieces = {tokenizer.piece(token): token for token in allowed(guide, tokenizer)}
         fitting = [
@@ -38,7 +39,9 @@ def accepts(tokenizer, guidance, text):
 
 def babble(tokenizer, guidance, seed, favoured=b"", limit=600):
     """A random text that the masks allow, or None if it does not end."""
-    (guide,), generator, written = Guides(tokenizer).make(guidance, 1), random.Random(seed), []
+    (guide,) = Guides(tokenizer).make(guidance, 1)
+    generator = random.Random(seed)
+    written = []
     while not guide.finished:
         options = allowed(guide, tokenizer)
         if not options:

@@ -11,7 +11,11 @@ import pytest
 from puna.gguf import Metadata
 from puna.text import Tokenizer, load_tokenizer
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
+NORMAL = 1
+UNKNOWN = 2
+CONTROL = 3
+USER_DEFINED = 4
+BYTE = 6
 BYTE_CHARACTERS = gguf.vocab.bytes_to_unicode()
 
 ASCII = [

@@ -31,7 +31,8 @@ def test_a_pair():
 def test_a_corrupt_character_map_is_refused_or_harmless():
     _, metadata = peers.load("unigram")
     text = samples.random_text(0, 300) + "".join(map(chr, range(0x3400)))
-    chance, outcomes = random.Random(0), set()
+    chance = random.Random(0)
+    outcomes = set()
     for _ in range(60):
         charsmap = metadata[CHARSMAP].copy()
         for _ in range(3):

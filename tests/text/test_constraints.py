@@ -170,7 +170,8 @@ def test_forced_text_gets_no_leading_space_from_sentencepiece():
 def test_a_draft_gets_the_masks_of_one_token_at_a_time(monkeypatch):
     monkeypatch.setattr("puna.text.guide._PATIENCE", 30)
     ahead, plain = Guides(TOKENIZER).make(guidance_for(TOKENIZER, regex="[ab][cd][ef][gh]"), 2)
-    draft, masks = ahead.allowed(list(b"acex")), np.zeros((4, 9), np.uint32)
+    draft = ahead.allowed(list(b"acex"))
+    masks = np.zeros((4, 9), np.uint32)
     assert draft == list(b"ace") and ahead.write(masks, draft)
     assert allowed(ahead, TOKENIZER) == list(b"ab")
     for row, token in zip(masks, b"aceg"):
@@ -182,7 +183,8 @@ def test_a_draft_gets_the_masks_of_one_token_at_a_time(monkeypatch):
 
 def thought(budget, wish):
     """What a model that wants to write some tokens does write."""
-    (guide,), written = Guides(TOKENIZER).make(Guidance(budget=budget), 1), []
+    (guide,) = Guides(TOKENIZER).make(Guidance(budget=budget), 1)
+    written = []
     for token in [*TOKENIZER.tokenize(wish), None]:
         while guide.forced:
             written += allowed(guide, TOKENIZER)

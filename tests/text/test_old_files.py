@@ -29,7 +29,8 @@ def test_ollamas_gemma_adds_no_space_and_has_its_structure():
     normal = ["▁", "a", "▁a", "<start_of_turn>", "<start_of_image>", "<end_of_image>"]
     keys = pieces(normal)
     keys["tokens"][:3] = ["<pad>", "<eos>", "<bos>"]
-    tokenizer, parts = build(keys), ["<start_of_turn>", "a", "<start_of_image>", "<end_of_image>", "a"]
+    tokenizer = build(keys)
+    parts = ["<start_of_turn>", "a", "<start_of_image>", "<end_of_image>", "a"]
     assert tokenizer.tokenize("".join(parts), parse_special=True) == [keys["tokens"].index(part) for part in parts]
 
 

@@ -48,7 +48,8 @@ def is_letter_or_mark(character):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_agrees_with_llama_cpp(pairs, tmp_path, name):
-    keys, text = pairs | {"pre": name}, comparable_text(name)
+    keys = pairs | {"pre": name}
+    text = comparable_text(name)
     try:
         expected = llama_cpp.tokenize(samples.save(keys, tmp_path / "pairs.gguf"), text)
     except AssertionError:

@@ -53,7 +53,8 @@ def test_a_missing_byte_or_an_overlong_token_is_refused(index, text):
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
-    clean, other = tiny("rwkv7").folder / rwkv_vocabulary.NAME, tmp_path / "other.txt"
+    clean = tiny("rwkv7").folder / rwkv_vocabulary.NAME
+    other = tmp_path / "other.txt"
     other.write_bytes(b"\xef\xbb\xbf" + clean.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert rwkv_vocabulary.describe(other, 512) == rwkv_vocabulary.describe(clean, 512)
 

@@ -82,7 +82,8 @@ def test_every_type_survives(odd, tmp_path):
 
 
 def test_tensors_are_replaced_under_the_names_they_are_read_by(odd, tmp_path):
-    new, seen = Tensor((3, 5), lambda: np.full((3, 5), 7, np.float32)), []
+    new = Tensor((3, 5), lambda: np.full((3, 5), 7, np.float32))
+    seen = []
     changes = {"blk.1.attn_output.weight": new, "more": new}
     rewrite(read(odd), tmp_path / "out.gguf", tensors=changes, progress=lambda *counts: seen.append(counts))
     found = {t.name: t.data.mean() for t in gguf.GGUFReader(tmp_path / "out.gguf").tensors}
@@ -111,7 +112,9 @@ def test_keys_keep_their_types(odd, tmp_path):
     texts |= {"new.count": "3", "new.less": "-3", "new.text": "a=b", "new.quoted": '"1.0"', "new.list": '["a"]'}
     flags = [part for pair in texts.items() for part in ("--set", "=".join(pair))]
     puna_command("edit", odd, tmp_path / "out.gguf", *flags, "--remove", "nested")
-    before, after, kinds = fields(odd), fields(tmp_path / "out.gguf"), gguf.GGUFValueType
+    before = fields(odd)
+    after = fields(tmp_path / "out.gguf")
+    kinds = gguf.GGUFValueType
     assert [after[key][1] for key in texts] == [-5, 2.0, False, "12", [4, 5], 3, -3, "a=b", "1.0", ["a"]]
     assert before.keys() - after.keys() == {"nested"}
     assert all(after[key][0] == before[key][0] for key in before.keys() - {"nested"})
@@ -140,7 +143,8 @@ def test_a_chat_template_is_stored_and_shown(model, tmp_path):
     (tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbf<{{ messages[0].content }}>\r\n!")
     puna.edit(model, out, chat_template=tmp_path / "chat.jinja")
     assert puna_command("show", out, "--template")[0] == "<{{ messages[0].content }}>\n!\n"
-    shown, reader = json.loads(puna_command("show", out, "--json")[0]), gguf.GGUFReader(out)
+    shown = json.loads(puna_command("show", out, "--json")[0])
+    reader = gguf.GGUFReader(out)
     assert shown["metadata"].items() >= {key: value for key, (_, value) in fields(out).items()}.items()
     assert [(t["name"], t["shape"]) for t in shown["tensors"]] == [(t.name, t.shape.tolist()) for t in reader.tensors]
     assert len(puna_command("show", out, "--tensors")[0].splitlines()) == len(reader.tensors)

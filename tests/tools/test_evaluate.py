@@ -33,7 +33,8 @@ def read(tmp_path, content, style=None):
 
 
 def expected_logprobs(model, tokenizer, asked):
-    alone, scores = tokenizer.tokenize(asked["question"], add_special=True), []
+    alone = tokenizer.tokenize(asked["question"], add_special=True)
+    scores = []
     for choice in asked["choices"]:
         space = " " * (asked["question"][-1] != "\n" and choice[0] != " ")
         ids = tokenizer.tokenize(asked["question"] + space + choice, add_special=True)
@@ -45,7 +46,8 @@ def expected_logprobs(model, tokenizer, asked):
 
 @pytest.mark.parametrize("name", ["llama", "mamba2"])
 def test_scores_are_those_of_transformers(name):
-    found, tokenizer = puna.evaluate(long(name).gguf, ASKED, threads=1), puna.load_tokenizer(long(name).gguf)
+    found = puna.evaluate(long(name).gguf, ASKED, threads=1)
+    tokenizer = puna.load_tokenizer(long(name).gguf)
     assert found.questions == found.questions[:3] * 6
     right = []
     for asked, answered in zip(ASKED[:3], found.questions):
@@ -58,7 +60,8 @@ def test_scores_are_those_of_transformers(name):
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "mamba2"])
 def test_a_question_is_read_once_and_gives_the_same_bits(name, monkeypatch):
-    counts, decode = [], Runner.decode
+    counts = []
+    decode = Runner.decode
 
     def counted(runner, runs):
         counts.extend(run.end - run.start for run in runs)

@@ -56,7 +56,8 @@ def chunks_of(model, context, stride):
 )
 def test_perplexity_is_that_of_transformers(name, context, stride):
     with puna.load(long(name).gguf, threads=1) as model:
-        found, losses = puna.perplexity(model, IDS, context=context, stride=stride), []
+        found = puna.perplexity(model, IDS, context=context, stride=stride)
+        losses = []
     first = context - 1 - stride if stride else context // 2
     for ids in chunks_of(model, context, stride or context):
         logits = torch.tensor(long(name).reference(ids))
@@ -84,7 +85,9 @@ def test_divergence_is_that_of_torch(model, rounded):
 
 
 def test_llama_cpp_agrees_and_files_go_both_ways(model, rounded, tmp_path):
-    text, ours, theirs = tmp_path / "text", tmp_path / "ours", tmp_path / "theirs"
+    text = tmp_path / "text"
+    ours = tmp_path / "ours"
+    theirs = tmp_path / "theirs"
     text.write_text(TEXT, encoding="utf-8")
     said = llama_perplexity("PPL =", long("llama").gguf, "-f", text, "--chunks", "6", "--kl-divergence-base", theirs)
     found = puna.perplexity(model, TEXT, context=64, chunks=6, save=ours, save_format="llama.cpp")
@@ -152,7 +155,8 @@ def test_damaged_logits_are_refused_or_read(format, model, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "phi3"])
 def test_tokenizing_in_pieces_changes_nothing(name, monkeypatch):
     monkeypatch.setattr(passages, "_PIECE", 301)
-    tokenizer, text = puna.load_tokenizer(tiny(name).gguf), TEXT + "日本語" * 300 + " \n\n" * 200 + "end"
+    tokenizer = puna.load_tokenizer(tiny(name).gguf)
+    text = TEXT + "日本語" * 300 + " \n\n" * 200 + "end"
     assert passages.tokenized(tokenizer, text).tolist() == tokenizer.tokenize(text, add_special=True)
 
 

@@ -21,7 +21,8 @@ from puna.tools.quantizing import sensitivity
 from puna.tools.quantizing.sizing import allocate
 from puna.tools.writer import rewrite
 
-UP, DOWN = "blk.0.ffn_up.weight", "blk.0.ffn_down.weight"
+UP = "blk.0.ffn_up.weight"
+DOWN = "blk.0.ffn_down.weight"
 
 
 @pytest.fixture
@@ -81,7 +82,8 @@ def test_a_second_scale_keeps_small_weights_precise(model, out):
 
 
 def test_each_expert_has_its_own_importance(out):
-    model, name = tiny("qwen3moe", wide=True), "blk.0.ffn_up_exps.weight"
+    model = tiny("qwen3moe", wide=True)
+    name = "blk.0.ffn_up_exps.weight"
     exact = weights(model.gguf, name)
     sums = np.eye(len(exact), exact.shape[-1], dtype=np.float32) * 1000 + 1
     puna.quantize(model.gguf, out, "Q4_K_S", imatrix=imatrix(out.with_name("i.gguf"), **{name: sums}))
@@ -154,9 +156,11 @@ def test_one_of_ollamas_files_still_reads_as_it_did(out):
 
 
 def test_allocation_is_within_a_step_of_the_best():
-    rng, formats = np.random.default_rng(0), [FORMATS[name] for name in ("Q2_K", "Q3_K", "Q4_K", "Q6_K")]
+    rng = np.random.default_rng(0)
+    formats = [FORMATS[name] for name in ("Q2_K", "Q3_K", "Q4_K", "Q6_K")]
     for _ in range(20):
-        sizes, harms = rng.integers(1, 4, 5), rng.lognormal(0, 1, 5)
+        sizes = rng.integers(1, 4, 5)
+        harms = rng.lognormal(0, 1, 5)
         options = {
             str(i): {f: (int(f.size * size), harm * 4 ** (-f.size / 32)) for f in formats}
             for i, (size, harm) in enumerate(zip(sizes, harms))

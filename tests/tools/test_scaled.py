@@ -48,7 +48,8 @@ def fp4(weight, scales):
 
 def nvfp4(weight, modelopt=True):
     scales = (100 + 300 * torch.rand(len(weight), weight.shape[1] // 16)).to(E4M3)
-    (pairs, values), factor = fp4(weight, scales), weight.std() / (500 + 500 * torch.rand(()))
+    (pairs, values) = fp4(weight, scales)
+    factor = weight.std() / (500 + 500 * torch.rand(()))
     theirs = {"weight": pairs, "weight_scale_2": factor, "input_scale": factor * 2}
     others = {"weight_packed": pairs, "weight_global_scale": 1 / factor[None], "input_global_scale": 2 / factor[None]}
     return {"weight_scale": scales} | (theirs if modelopt else others), values * factor
@@ -74,7 +75,8 @@ def save(model, folder, tensors, stated=None):
 
 def quantized(model, quantize):
     torch.manual_seed(0)
-    plain, packed = load_file(model.folder / "model.safetensors"), {}
+    plain = load_file(model.folder / "model.safetensors")
+    packed = {}
     for name, weight in plain.items():
         if (
             re.search(r"(_proj(_\w+)?|lm_head|\.w[123])\.weight$", name)
@@ -102,7 +104,8 @@ def weights(path):
     """As the gguf package decodes them, times their second scales."""
     found = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
     for name in [name for name in found if name.endswith(".input_scale")]:
-        stem, _ = name.removesuffix("input_scale"), found.pop(name)
+        stem = name.removesuffix("input_scale")
+        _ = found.pop(name)
         matrices = found[stem + "weight"]
         found[stem + "weight"] = matrices * found.pop(stem + "scale").reshape(*matrices.shape[:-2], 1, 1)
     return found
@@ -142,7 +145,9 @@ def test_fp8_becomes_the_numbers_it_stands_for(quantize, stated, tmp_path):
 def test_fp4_is_repacked_without_loss(name, quantize, stated, type, tmp_path):
     """These families reorder rows, split fused matrices, stack experts and transpose."""
     small, large = both(tiny(name, wide=True), quantize, stated, tmp_path)
-    ours, expected, types = weights(small), weights(large), puna.show(small).tensors
+    ours = weights(small)
+    expected = weights(large)
+    types = puna.show(small).tensors
     assert ours.keys() == expected.keys()
     for key in ours:
         np.testing.assert_allclose(ours[key], expected[key], rtol=1e-6)
@@ -161,7 +166,8 @@ def test_nvfp4_runs_here_and_in_llama_cpp(tmp_path):
     packed, plain = quantized(model, nvfp4)
     folder = save(model, tmp_path / "a", packed)  # ModelOpt used to leave config.json as it was
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    small, large = converted(folder), converted(save(model, tmp_path / "b", plain))
+    small = converted(folder)
+    large = converted(save(model, tmp_path / "b", plain))
     ours, expected = (puna.load(path, device="reference").logits(model.tokens) for path in (small, large))
     assert relative_error(ours, expected) < 1e-3  # as for any two models with an F16 cache
     assert relative_error(llama_cpp.logits(small, model.tokens), expected) < 0.05  # it rounds activations to 8 bits
@@ -201,7 +207,8 @@ def test_other_schemes_are_refused_by_name(stated, named, tmp_path):
     ],
 )
 def test_damage_is_refused(quantize, ending, damage, cause, tmp_path):
-    model, name = tiny("llama", wide=True), f"model.layers.0.mlp.up_proj.{ending}"
+    model = tiny("llama", wide=True)
+    name = f"model.layers.0.mlp.up_proj.{ending}"
     packed = quantized(model, quantize)[0]
     packed[name] = damage(packed[name])
     with pytest.raises(puna.PunaError, match=cause):

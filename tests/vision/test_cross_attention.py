@@ -28,15 +28,18 @@ def test_text_sees_the_images_that_came_together_before_it(model):
 
 
 def test_text_alone_is_the_same_with_or_without_the_encoder(model):
-    tokens, options = ids(40), {"max_tokens": 5}
+    tokens = ids(40)
+    options = {"max_tokens": 5}
     with torch.no_grad(), puna.load(model.gguf) as loaded:
         assert relative_error(loaded.logits(tokens), model.model(torch.tensor([tokens])).logits[0].numpy()) < 1e-3
-    seeing, text_only = Stepper(model.gguf, projector=model.projector), Stepper(model.gguf)
+    seeing = Stepper(model.gguf, projector=model.projector)
+    text_only = Stepper(model.gguf)
     assert bits(seeing.generate(tokens, **options)) == bits(text_only.generate(tokens, **options))
 
 
 def test_turns_that_add_or_change_an_image_keep_what_came_before(model):
-    engine, opening = Stepper(model.gguf, projector=model.projector), f"Look.{IMAGE}Why is the sky blue?"
+    engine = Stepper(model.gguf, projector=model.projector)
+    opening = f"Look.{IMAGE}Why is the sky blue?"
     length = engine.generate(opening, images=IMAGES[:1]).usage.prompt_tokens
     turns = [(f"{opening}{IMAGE}And this?", [IMAGES[0], image]) for image in IMAGES[1:]]
     turns += [(f"{opening}\nWhy?", IMAGES[:1]), (f"{turns[0][0]}\nWhy?", turns[0][1])]
@@ -65,7 +68,8 @@ def test_images_have_as_much_room_as_the_context(model):
 
 
 def test_ollamas_file_holds_both_parts_and_every_embedding(model, tmp_path):
-    blob, encoder = Blob.of(model.gguf), Blob.of(model.projector)
+    blob = Blob.of(model.gguf)
+    encoder = Blob.of(model.projector)
     blob.keys.update(
         {key: value for key, value in encoder.keys.items() if re.match(r"vision\.(?!image_[ms][et])", key)}
     )

@@ -38,7 +38,8 @@ def alone(name, prompt, **options):
 
 
 def test_threads_and_chunks(name):
-    model, results = sighted(name), set()
+    model = sighted(name)
+    results = set()
     for threads, chunk in [(1, 512), (3, 37), (2, 1)]:
         with puna.load(model.gguf, threads=threads) as loaded:
             loaded._engine._scheduler.runner.step_tokens = chunk
@@ -47,7 +48,8 @@ def test_threads_and_chunks(name):
 
 
 def test_among_texts_and_other_images(name):
-    model, engine = sighted(name), Watched(name)
+    model = sighted(name)
+    engine = Watched(name)
     others = [picture(40, 40, seed) for seed in (7, 8)]
     requests = [(model.prompt, model.images), (ids(300), None), (model.prompt, others), (ids(3), None)] * 2
     calls = [engine.submit(prompt, images=images, max_tokens=300) for prompt, images in requests]
@@ -58,9 +60,11 @@ def test_among_texts_and_other_images(name):
 
 
 def test_a_follow_up_reads_no_image_again_and_another_image_never_hits(name):
-    model, engine = sighted(name), Watched(name)
+    model = sighted(name)
+    engine = Watched(name)
     first = engine.generate(model.prompt, images=model.images)
-    views, text = engine.views, engine.prompts.completion(model.prompt, model.images)
+    views = engine.views
+    text = engine.prompts.completion(model.prompt, model.images)
     engine.runner.encoder_runner._latest.clear()
     again = engine.generate(model.prompt, images=[image.copy() for image in model.images])
     assert (engine.views, again.usage.cached_tokens) == (views, len(text.tokens) - 1)
@@ -77,15 +81,18 @@ def test_a_follow_up_reads_no_image_again_and_another_image_never_hits(name):
 
 
 def test_an_image_after_other_text_is_not_encoded_again(name):
-    model, engine = sighted(name), Watched(name)
+    model = sighted(name)
+    engine = Watched(name)
     engine.generate(model.prompt, images=model.images)
-    views, reply = engine.views, engine.generate(f"So {model.prompt}", images=model.images[::-1])
+    views = engine.views
+    reply = engine.generate(f"So {model.prompt}", images=model.images[::-1])
     assert engine.views == views
     assert bits(reply) == alone(name, f"So {model.prompt}", images=model.images[::-1])
 
 
 def test_with_drafts(name):
-    model, engine = sighted(name), Watched(name, speculate=True)
+    model = sighted(name)
+    engine = Watched(name, speculate=True)
     options = {"images": model.images, "max_tokens": 100, "logit_bias": FEW_TOKENS, "frequency_penalty": 0.1}
     reply = engine.generate(model.prompt, **options)
     assert reply.usage.drafted_tokens
@@ -94,8 +101,10 @@ def test_with_drafts(name):
 
 def test_when_memory_is_short_and_prompts_are_read_again(name):
     context, length = (2000, 1600) if name == "llama4" else (900, 700)  # most of its layers keep only one chunk
-    model, engine = sighted(name), Watched(name, context=context, room=1.1)
-    prompts, options = [f"{i} {model.prompt}" for i in range(3)], {"images": model.images, "max_tokens": length}
+    model = sighted(name)
+    engine = Watched(name, context=context, room=1.1)
+    prompts = [f"{i} {model.prompt}" for i in range(3)]
+    options = {"images": model.images, "max_tokens": length}
     calls = [engine.submit(prompt, **options) for prompt in prompts]
     engine.finish()
     assert engine.tokens_read > sum(call.reply.usage.prompt_tokens + len(call.reply.tokens) for call in calls)
@@ -103,7 +112,8 @@ def test_when_memory_is_short_and_prompts_are_read_again(name):
 
 
 def test_a_saved_state_knows_its_images(name, tmp_path):
-    model, options = sighted(name), {"max_tokens": 4, "seed": 1, "logprobs": 2}
+    model = sighted(name)
+    options = {"max_tokens": 4, "seed": 1, "logprobs": 2}
     messages = [{"role": "user", "content": "Why is the sky blue?", "images": model.images[:1]}]
     messages += [{"role": "assistant", "content": "Air scatters light."}]
     later = [*messages, {"role": "user", "content": "And the snow?"}]

@@ -30,7 +30,8 @@ def test_images_of_awkward_shapes(name):
     model = sighted(name)
     with puna.load(model.gguf) as loaded:
         for size in [model.variant.least_size, (500, 9), (31, 257), (301, 299)]:
-            text, images = f"{model.variant.placeholder}What is this?", [picture(*size)]
+            text = f"{model.variant.placeholder}What is this?"
+            images = [picture(*size)]
             assert relative_error(loaded.logits(text, images=images), model.reference(text, images)) < 1e-3, size
 
 
@@ -58,14 +59,16 @@ def test_a_conversation_has_the_processors_tokens(name):
 @pytest.mark.parametrize("name", [name for name in ENCODERS if not VARIANTS[name].departure])
 def test_llama_cpp_encodes_the_same_from_punas_files(name):
     model = sighted(name)
-    text, image = f"{model.variant.placeholder}Why?", picture(*model.variant.plain_size)
+    text = f"{model.variant.placeholder}Why?"
+    image = picture(*model.variant.plain_size)
     theirs = model.from_llama_cpp(text, [image])["rows"]
     with puna.load(model.gguf) as loaded:
         loaded.logits(text, images=[image])
         (encoded,) = loaded._engine._scheduler.runner.encoder_runner._latest.values()
     assert encoded.rows.shape == theirs.shape
     rows = slice(model.variant.plain_rows)
-    ours, theirs = encoded.rows[rows], theirs[rows]
+    ours = encoded.rows[rows]
+    theirs = theirs[rows]
     if model.variant.rescaled:
         ours, theirs = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (ours, theirs))
     assert relative_error(ours, theirs) < 3e-3  # its GELU and its convolutions have 16 bits
@@ -73,7 +76,8 @@ def test_llama_cpp_encodes_the_same_from_punas_files(name):
 
 @each_encoder
 def test_disturbing_any_one_tensor_is_noticed(name):
-    model, random = sighted(name), np.random.default_rng(0)
+    model = sighted(name)
+    random = np.random.default_rng(0)
     tensors = arrays(model.projector)
     for key in {re.sub(r"blk\.\d+", "", key): key for key in reversed(tensors)}.values():
         if not re.search(model.variant.idle, key):

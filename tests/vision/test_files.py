@@ -95,7 +95,8 @@ def test_a_folder_and_a_stored_model_keep_theirs(model):
 
 
 def test_it_is_planned_for_but_compiled_only_for_an_image(model, tmp_path):
-    with_it, without = puna.fit(model.gguf), puna.fit(shutil.copy(model.gguf, tmp_path))
+    with_it = puna.fit(model.gguf)
+    without = puna.fit(shutil.copy(model.gguf, tmp_path))
     assert with_it.weights > without.weights and with_it.scratch > without.scratch
     with puna.load(model.gguf) as loaded:
         loaded.generate("Why", max_tokens=1)
@@ -103,7 +104,8 @@ def test_it_is_planned_for_but_compiled_only_for_an_image(model, tmp_path):
 
 
 def test_an_encoder_within_the_models_own_file(model, tmp_path, monkeypatch):
-    text, projector = gguf.read(shutil.copy(model.gguf, tmp_path)), gguf.read(model.projector)
+    text = gguf.read(shutil.copy(model.gguf, tmp_path))
+    projector = gguf.read(model.projector)
     keys = {key.replace("clip.", "llama."): value for key, value in projector.metadata.items() if ".vision." in key}
     tensors = {name.replace(".ln1.", ".layer_norm1."): tensor for name, tensor in projector.tensors.items()}
     combined = replace(text, metadata=gguf.Metadata({**text.metadata, **keys}), embedded=tensors)

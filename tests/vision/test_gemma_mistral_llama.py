@@ -49,7 +49,8 @@ _OLLAMA = {
 
 def combine(monkeypatch, model, keys, encoder):
     """Make every file read as the language model with these keys and tensors in it too."""
-    file, keys = gguf.read(model.gguf), {f"vision.{key}": value for key, value in _SIZES.items()} | keys
+    file = gguf.read(model.gguf)
+    keys = {f"vision.{key}": value for key, value in _SIZES.items()} | keys
     stated = {f"{file.metadata['general.architecture']}.{key}": value for key, value in keys.items()}
     more = {name: gguf.Tensor(name, x.shape, FORMATS["F32"], x.ravel().view(np.uint8)) for name, x in encoder.items()}
     metadata, tensors, embedded = normalized(gguf.Metadata({**file.metadata, **stated}), {**file.tensors, **more})
@@ -58,7 +59,9 @@ def combine(monkeypatch, model, keys, encoder):
 
 @pytest.mark.parametrize("name", _OLLAMA)
 def test_ollamas_combined_files(name, monkeypatch, tmp_path):
-    model, (keys, replacements), encoder = sighted(name), _OLLAMA[name], {}
+    model = sighted(name)
+    (keys, replacements) = _OLLAMA[name]
+    encoder = {}
     for tensor, values in safetensors.numpy.load_file(model.folder / "model.safetensors").items():
         for old, new in (replacements | _ATTENTION | {"multi_modal_projector": "mm"}).items():
             tensor = re.sub(old, new, tensor)

@@ -12,11 +12,13 @@ from support.tiny import tiny
 
 import puna
 
-QUESTION, GREEDY = "What is this?", {"max_tokens": 8, "temperature": 0}
+QUESTION = "What is this?"
+GREEDY = {"max_tokens": 8, "temperature": 0}
 DATA = saved(picture(50, 30))
 BASE64 = base64.b64encode(DATA).decode()
 URL = f"data:image/png;base64,{BASE64}"
-TEXT, IMAGE_URL = {"type": "text", "text": QUESTION}, {"type": "image_url", "image_url": {"url": URL}}
+TEXT = {"type": "text", "text": QUESTION}
+IMAGE_URL = {"type": "image_url", "image_url": {"url": URL}}
 
 
 def said(content, **more):

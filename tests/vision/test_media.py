@@ -59,7 +59,8 @@ def test_a_photo_is_turned_upright(kind, orientation, turns):
 
 
 def test_what_is_transparent_is_white():
-    clear, palette = Image.new("RGBA", (4, 4), (255, 0, 0, 0)), Image.new("P", (4, 4))
+    clear = Image.new("RGBA", (4, 4), (255, 0, 0, 0))
+    palette = Image.new("P", (4, 4))
     for data in (saved(clear), saved(clear.convert("LA")), saved(palette, "GIF", transparency=0), saved(clear, "WEBP")):
         assert distance(data, 255) == 0
     assert pixels(Image.new("RGBA", (1, 1), (0, 0, 0, 128))).tolist() == [[[127, 127, 127]]]
@@ -67,7 +68,8 @@ def test_what_is_transparent_is_white():
 
 def test_grey_cmyk_sixteen_bits_and_animations():
     grey = np.asarray(PHOTO.convert("L"))
-    deep, real = Image.fromarray(grey.astype(np.uint16) * 257), Image.fromarray(grey.astype(np.float32) / 255)
+    deep = Image.fromarray(grey.astype(np.uint16) * 257)
+    real = Image.fromarray(grey.astype(np.float32) / 255)
     for data in (saved(PHOTO.convert("L")), saved(deep), saved(deep, "TIFF")):
         assert distance(data, grey[..., None]) == 0
     assert distance(saved(real, "TIFF"), grey[..., None]) < 1
@@ -94,7 +96,8 @@ def test_a_large_image_is_halved_in_strips_and_then_turned(kind, monkeypatch):
 
 def claiming(width, height):
     """A small PNG file whose header states this size."""
-    data, header = saved(PHOTO), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    data = saved(PHOTO)
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 

@@ -62,7 +62,8 @@ def test_the_published_form_of_qwen25s_config(tmp_path):
 
 
 def test_llama_cpps_first_projectors_hold_a_placeholder_and_state_no_inner_width():
-    model, placeholder = relative("qwen2vl"), {"v.position_embd.weight": np.zeros((10, 10))}
+    model = relative("qwen2vl")
+    placeholder = {"v.position_embd.weight": np.zeros((10, 10))}
     keys = {"clip.vision.feed_forward_length": 0, "clip.vision.spatial_merge_size": None}
     assert model.error(loaded_with(model.gguf, keys, placeholder, edited=model.projector)) < 1e-3
 
@@ -93,12 +94,14 @@ def test_no_shape_passes_the_limit_of_tokens(most):
 def ollamas_tower(model):
     """Transformers' tensors and settings, as Ollama's converter left them."""
     tower = model.model.model.visual
-    config, tensors = tower.config, {f"v.{name}": x.numpy() for name, x in tower.state_dict().items()}
+    config = tower.config
+    tensors = {f"v.{name}": x.numpy() for name, x in tower.state_dict().items()}
     sizes = {"block_count": config.depth, "embedding_length": config.hidden_size, "patch_size": config.patch_size}
     keys = sizes | {"attention.head_count": config.num_heads}
     for name in [name for name in tensors if ".attn.qkv." in name]:
         tensors |= {name.replace(".qkv", f"_{part}"): x for part, x in zip("qkv", np.split(tensors.pop(name), 3))}
-    blob, kernel = Blob(keys, {}, tensors), tensors.pop("v.patch_embed.proj.weight")
+    blob = Blob(keys, {}, tensors)
+    kernel = tensors.pop("v.patch_embed.proj.weight")
     blob.rename({"blocks": "blk", r"attn\.proj": "attn_out"})
     if config.patch_size == 14:
         tensors |= {f"v.patch_embd_{i}.weight": kernel[:, :, i] for i in range(2)}
@@ -120,7 +123,8 @@ def ollamas_tower(model):
 )
 def test_ollamas_combined_files(name, architecture, tmp_path):
     model = relative(name) if name in RELATIVES else sighted(name)
-    blob, tower = Blob.of(model.gguf), ollamas_tower(model)
+    blob = Blob.of(model.gguf)
+    tower = ollamas_tower(model)
     sections = blob.keys.pop("rope.dimension_sections")[:3]
     blob.keys["rope.dimension_sections" if name == "qwen3.5" else "rope.mrope_section"] = sections
     for key in ("n_deepstack_layers", "expert_feed_forward_length", "expert_weights_norm"):
@@ -140,10 +144,12 @@ def test_qwen35s_drafting_head_changes_no_bit_beside_images(tmp_path):
         return tensors | head | norms | {"mtp.fc.weight": torch.eye(64).repeat(1, 2)}
 
     model = sighted("qwen3.5")
-    path, options = reconverted(model, tmp_path, with_head), {"images": model.images, "max_tokens": 60}
+    path = reconverted(model, tmp_path, with_head)
+    options = {"images": model.images, "max_tokens": 60}
     options["logit_bias"] = {20: 30, 21: 29}
     engine = Stepper(path, projector=model.projector, speculate=True, threads=1)
-    drafter, drafts = engine.scheduler._speculator._drafter, []
+    drafter = engine.scheduler._speculator._drafter
+    drafts = []
     draft = drafter.draft
     drafter.draft = lambda *arguments: drafts.append(draft(*arguments)) or drafts[-1]
     plain = Stepper(model.gguf, projector=model.projector, threads=1).generate(model.prompt, **options)
@@ -158,7 +164,8 @@ def converted(name):
 
 
 def vector_of(text, images, instruction="Represent the user's input."):
-    model, prompt = sighted("qwen3vl"), f"<|im_start|>system\n{instruction}<|im_end|>\n<|im_start|>user\n{text}{ANSWER}"
+    model = sighted("qwen3vl")
+    prompt = f"<|im_start|>system\n{instruction}<|im_end|>\n<|im_start|>user\n{text}{ANSWER}"
     with torch.no_grad():
         return model.model.model(**model.inputs(prompt, images)).last_hidden_state[0, -1].numpy()
 
@@ -244,13 +251,15 @@ def test_what_cannot_be_embedded_or_ranked(monkeypatch):
 
 
 def test_embedding_and_ranking_over_http_and_in_the_terminal(home, tmp_path):
-    embedder, reranker = str(converted("Qwen3-VL-Embedding-2B")), str(converted("Qwen3-VL-Reranker-2B"))
+    embedder = str(converted("Qwen3-VL-Embedding-2B"))
+    reranker = str(converted("Qwen3-VL-Reranker-2B"))
     (file := tmp_path / "photo.png").write_bytes(saved(picture(50, 30)))
     data = base64.b64encode(file.read_bytes()).decode()
     items = ["Why?", {"image": f"data:image/png;base64,{data}"}, {"text": "Why?", "image": [data]}]
     own = ["Why?", {"image": file}, {"text": "Why?", "image": file}]
     with puna.load(embedder, threads=1) as first, puna.load(reranker, threads=1) as second:
-        vectors, scores = first.embed(own), second.rerank(own[1], own)
+        vectors = first.embed(own)
+        scores = second.rerank(own[1], own)
         tokens = sum(len(first.embed_tokens(item)) for item in own)
     with serving(embedder, reranker, "--threads", 1) as running, httpx.Client(base_url=running.url, timeout=60) as http:
         reply = http.post("/v1/embeddings", json={"model": embedder, "input": items}).json()

@@ -254,7 +254,8 @@ class Encoder:
         self, contents: Mapping[str, _Content], instruction: str | None, opening: list[int], closing: list[int]
     ) -> TokenizedPrompt:
         """The prompt is cut first, so that no text spells a control token."""
-        framing, attached = self._framing or _BARE, Attached()
+        framing = self._framing or _BARE
+        attached = Attached()
         fields: dict[str, list[str | int]] = {"{instruction}": [instruction or framing.instruction or ""]}
         for name, content in contents.items():
             fields[name] = self._illustrated(content.text, attached.extend(content.images))

@@ -83,7 +83,8 @@ class _Views(Sequence[Any]):
     """Views that are made only if the engine turns out to need them."""
 
     def __init__(self, count: int, make: Callable[[], Sequence[Any]]) -> None:
-        self._count, self._make = count, cache(make)
+        self._count = count
+        self._make = cache(make)
 
     def __len__(self) -> int:
         return self._count
@@ -96,7 +97,8 @@ class Images:
     """Remembers how images were cut, and the views of the latest, so that a conversation's are decoded only once."""
 
     def __init__(self, vision: VisionEncoder | None, context: int) -> None:
-        self.vision, self._context = vision, context
+        self.vision = vision
+        self._context = context
         self._outlines: OrderedDict[bytes, tuple[int, Sequence[str | int | PlaceholderTokens]]] = OrderedDict()
         self._views: OrderedDict[bytes, Sequence[Any]] = OrderedDict()
         self._lock = threading.Lock()
@@ -110,7 +112,8 @@ class Images:
             raise RequestError("this model cannot take images; use one that can, and keep its mmproj file beside it")
         if len(images) > MOST_IMAGES:
             raise RequestError(f"there are more than {MOST_IMAGES} images; leave some out")
-        attached, tokens = Attached(), 0
+        attached = Attached()
+        tokens = 0
         for what, image in images.items():
             digest, cut = self._cut(self.vision, image, what)
             rows = sum(part.rows for part in cut.parts if isinstance(part, PlaceholderTokens))

@@ -76,7 +76,8 @@ def _with_optional_draft(
 
 def portable(source: S, settings: dict[str, Any]) -> tuple[S, dict[str, Any], list[Path]]:
     """A model and keywords of `load` that mean the same on another machine, and the files that it must have."""
-    draft, projector = settings.get("draft"), settings.get("projector")
+    draft = settings.get("draft")
+    projector = settings.get("projector")
     named = {
         "draft": draft and _resolve(draft).path.absolute(),
         "projector": projector and Path(os.path.expanduser(projector)).absolute(),
@@ -167,7 +168,8 @@ def load(
 def _prompts(source: ModelSource, prepared: PreparedModel, chat_template: str | None) -> Iterator[Prompts]:
     """They are for use after the block, during which the tokenizer compiles and the template's process starts."""
     metadata = prepared.file.metadata
-    template, tokenizer = chat_template or stored.template(source, metadata), text.Tokenizer(metadata, compiled=False)
+    template = chat_template or stored.template(source, metadata)
+    tokenizer = text.Tokenizer(metadata, compiled=False)
     with ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(tokenizer.compile)
         prompts = Prompts(prepared.models[0], tokenizer, prepared.plan.context, template, stored.opening(source))

@@ -73,16 +73,20 @@ class Model:
         paths: Sequence[Path],
         sentences: SentenceSettings,
     ) -> None:
-        self._adapter_set, self._adapter_scales = adapter_set, adapter_set.adapter_scales()
+        self._adapter_set = adapter_set
+        self._adapter_scales = adapter_set.adapter_scales()
         self._original: Model | None = None  # of a view, which keeps it open
         self._group: int | None = None
-        self.paths, self.architecture = paths, prompts.architecture
-        self._parts, self._defaults = forks.Unforked((engine, prompts)), defaults
+        self.paths = paths
+        self.architecture = prompts.architecture
+        self._parts = forks.Unforked((engine, prompts))
+        self._defaults = defaults
         self.plan = plan
         self.context = min(plan.context, sentences.max_seq_length or plan.context)
         self.tokenizer = prompts.tokenizer
         self.prompts = dict(sentences.prompts)  # that an embedding model declares, by name
-        self.embeds, self.sees = prompts.task is Task.EMBED, prompts.images.vision is not None
+        self.embeds = prompts.task is Task.EMBED
+        self.sees = prompts.images.vision is not None
         self._encoder = Encoder(prompts, sentences, self.context)
         self._close = forks.finalize(self, _close, engine, prompts)
 
@@ -113,7 +117,8 @@ class Model:
         It costs nothing to make, and its calls run together with those of every other view.
         """
         view = copy.copy(self)
-        view._adapter_scales, view._original = self._adapter_set.adapter_scales(choice), self._original or self
+        view._adapter_scales = self._adapter_set.adapter_scales(choice)
+        view._original = self._original or self
         return view
 
     def as_one_request(self) -> Self:
@@ -267,7 +272,8 @@ class Model:
 
     def predict(self, tokens: Input, *, start: int = 0, cache: bool = False, cache_salt: str | None = None) -> Floats:
         """`logits(tokens)[start:]`, with no others computed. With `cache`, a known beginning is not read again."""
-        text, start = self._prompts.predicted(tokens), checked(start, int, "start")
+        text = self._prompts.predicted(tokens)
+        start = checked(start, int, "start")
         if not 0 <= start < len(text.tokens):
             raise RequestError(f"start must be from 0 to {len(text.tokens) - 1}, the last token's index, not {start}")
         return self._logits(Score(text, start, checked(cache, bool, "cache"), cache_salt=checked_salt(cache_salt)))
@@ -386,7 +392,8 @@ class Model:
     async def ascore(self, tokens: Input, *, logprobs: int = 0) -> list[Logprob]:
         import asyncio
 
-        text, scores = await asyncio.to_thread(self._prompts.predicted, tokens), []
+        text = await asyncio.to_thread(self._prompts.predicted, tokens)
+        scores = []
         async with aclosing(self._async_events(Score(text, most_rows=MAX_RUNS))) as stream:
             async for rows in stream:
                 scores += await asyncio.to_thread(scored, rows, text.tokens, logprobs)

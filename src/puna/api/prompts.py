@@ -40,20 +40,28 @@ class Prompts:
         opening: Sequence[dict[str, Any]] = (),
     ) -> None:
         config = model.config
-        self.tokenizer, self.context, self.task, self.pooling = tokenizer, context, model.task, model.pooling
+        self.tokenizer = tokenizer
+        self.context = context
+        self.task = model.task
+        self.pooling = model.pooling
         self._source = chat_template or config.metadata.text("tokenizer.chat_template", None)
         self._tool_source = ""
         if self._source:
             from puna.chat.renderers import tool_template
 
             self._tool_source = tool_template(self._source, config.metadata)
-        self._opening, self.diffusion, self.kv_type = opening, model.diffusion, model.layout.kv_type
+        self._opening = opening
+        self.diffusion = model.diffusion
+        self.kv_type = model.layout.kv_type
         self._formats: dict[str, ChatFormat] = {}  # by source
         stated = config.metadata.text("tokenizer.chat_template.rerank", None) if self.task is Task.RERANK else None
         self.framing = model.framing or (Framing(stated) if stated else None)
         self.width = model.encoder.result.width if model.encoder and model.encoder.result else 0  # of an embedding
-        self.architecture, self.unfused, self.has_encoder = config.architecture, model.unfused, bool(model.encoder)
-        self._lock, self._closed = threading.Lock(), False
+        self.architecture = config.architecture
+        self.unfused = model.unfused
+        self.has_encoder = bool(model.encoder)
+        self._lock = threading.Lock()
+        self._closed = False
         self.images = Images(model.vision, context)
         self._wants_checkpoints = not model.layout.cuts_anywhere
         self._start: int | None = None  # the token that an encoder-decoder model's decoder begins with
@@ -142,7 +150,8 @@ class Prompts:
         from puna.chat.format import ChatOptions
 
         messages, options, attached = self._with_images(messages, ChatOptions())
-        turns, chat = checked(messages, list[dict[str, Any]], "messages"), self.format()
+        turns = checked(messages, list[dict[str, Any]], "messages")
+        chat = self.format()
         if turns[-1].get("role") != "assistant" or self._start is not None:
             return self._conversation(chat.prompt(turns, options, checkpoints=self._wants_checkpoints), attached)
         # Templates may write the last reply differently once another turn follows it.

@@ -62,8 +62,10 @@ def gather(pieces: Iterable[Piece]) -> Reply:
 def _join(pieces: list[Piece]) -> Reply:
     last = pieces[-1]
     assert last.finish_reason and last.usage
-    tokens, logprobs = [t for p in pieces for t in p.tokens], [logprob for p in pieces for logprob in p.logprobs]
-    text, reasoning = "".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces)
+    tokens = [t for p in pieces for t in p.tokens]
+    logprobs = [logprob for p in pieces for logprob in p.logprobs]
+    text = "".join(piece.text for piece in pieces)
+    reasoning = "".join(piece.reasoning for piece in pieces)
     calls = ToolCall.gather(delta for piece in pieces for delta in piece.tool_calls)
     reply = Reply(text, tokens, last.finish_reason, last.usage, reasoning, calls, last.parsed, last.stop_text, logprobs)
     return replace(reply, unenforced=pieces[0].unenforced)
@@ -105,8 +107,10 @@ async def async_events(
     """
     import asyncio
 
-    loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Event]]()
-    held, due = list[Event](), 0.0
+    loop = asyncio.get_running_loop()
+    inbox = asyncio.Queue[list[Event]]()
+    held = list[Event]()
+    due = 0.0
 
     def emit(event: Event) -> None:
         nonlocal held, due
@@ -114,7 +118,8 @@ async def async_events(
         if (now := time.perf_counter()) >= due or not isinstance(event, Piece) or event.finish_reason:
             with suppress(RuntimeError):  # the loop has closed, and the request is being cancelled
                 loop.call_soon_threadsafe(inbox.put_nowait, held)
-            held, due = [], now + interval
+            held = []
+            due = now + interval
 
     handle = engine.submit(request, emit)
     handle.rows_taken = 0

@@ -36,7 +36,8 @@ class Writing:
         self._unenforced = unenforced + tuple(
             f"schema.{place}" for place in (constraint.loosened if constraint else ())
         )
-        self.request, self._constraint = request, constraint
+        self.request = request
+        self._constraint = constraint
         self._parsers = defaultdict[int, "Parser"](parser)
         self._texts = defaultdict[int, list[str]](list)
 
@@ -59,8 +60,10 @@ class Writing:
 
 
 def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Writing:
-    rest, tokenizer = dict(given), prompts.tokenizer
-    constraint, suffix = _constraint(prompts, rest), rest.pop("suffix", None)
+    rest = dict(given)
+    tokenizer = prompts.tokenizer
+    constraint = _constraint(prompts, rest)
+    suffix = rest.pop("suffix", None)
     around = {} if suffix is None else {name: rest.pop(name) for name in ("middle", "files") if name in rest}
     if listed(images := rest.pop("images", None)) and suffix is not None:
         raise RequestError("images cannot go with a suffix; leave out one or the other")
@@ -78,7 +81,8 @@ def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaul
 def answer(prompts: Prompts, messages: Messages, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Writing:
     rest = dict(given)
     prompts.format()  # first, so that the template's process starts meanwhile
-    constraint, chat = _constraint(prompts, rest), chat_options(rest)
+    constraint = _constraint(prompts, rest)
+    chat = chat_options(rest)
     salt = checked_salt(rest.pop("cache_salt", None))
     options = parse_options(rest, defaults, prompts.tokenizer.size)
     check_options(prompts.diffusion, given, options)

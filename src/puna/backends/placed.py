@@ -18,8 +18,10 @@ HOST = 0  # the place whose back end keeps its state in the arrays of a `Memory`
 
 class PlacedProgram:
     def __init__(self, programs: list[Program], answering: int, step: Step, wider: Step) -> None:
-        self._programs, self._answering = programs, answering
-        self._step, self._states = step, wider.states[:, : step.states.shape[1]]
+        self._programs = programs
+        self._answering = answering
+        self._step = step
+        self._states = wider.states[:, : step.states.shape[1]]
 
     def run(self) -> NDArray[np.float32]:
         rows = slice(self._step.token_count[0])
@@ -33,7 +35,8 @@ class PlacedBackend:
     """`places` gives the number of a back end for at least each operation that has weights or state."""
 
     def __init__(self, backends: Mapping[int, Backend], places: Mapping[Value, int]) -> None:
-        self._backends, self._places = backends, places
+        self._backends = backends
+        self._places = places
         # A graph that reads hidden states has other values, made by the same operations.
         self._by_operation = {id(value.op): place for value, place in places.items()}
 
@@ -43,7 +46,8 @@ class PlacedBackend:
         used = set(places.values()) or {max(self._backends)}
         if len(used) == 1:
             return self._compile(used.pop(), graph, step, memory)
-        cut, wider = partition(graph, places, step.states.shape[1]), copy.copy(step)
+        cut = partition(graph, places, step.states.shape[1])
+        wider = copy.copy(step)
         wider.states = np.zeros((step.capacity, cut.state_width), np.float32)
         programs = [self._compile(segment.place, segment.graph, wider, memory) for segment in cut.segments]
         answering = next((i for i, segment in enumerate(cut.segments) if segment.graph.result), -1)

@@ -66,8 +66,10 @@ class Answerer:
     """Threads may share it. `settings` are keywords of `puna.load`."""
 
     def __init__(self, model: StoredModel, settings: Json) -> None:
-        self._model, self._at_once = model, AT_ONCE * settings.get("replicas", 1)
-        self._pool, self._unused = ModelPool(settings, {}, math.inf), set[str]()
+        self._model = model
+        self._at_once = AT_ONCE * settings.get("replicas", 1)
+        self._pool = ModelPool(settings, {}, math.inf)
+        self._unused = set[str]()
         server = Server(_OneModel(model), self._pool, Guards(), max_requests=2 * self._at_once)
         transport = httpx2.ASGITransport(application(server))
         self._client = httpx2.AsyncClient(transport=transport, base_url="http://localhost", trust_env=False)

@@ -54,10 +54,13 @@ class Requests:
     def __init__(self, path: Path, model: str | None) -> None:
         if not path.is_file():
             raise RequestError(f"{path} is not a regular file, and a job reads its input twice; save it to one")
-        self.path, self.model, self._overrides = path, model, model is not None
+        self.path = path
+        self.model = model
+        self._overrides = model is not None
 
     def __iter__(self) -> Iterator[Request]:
-        repeats, taken = Counter[str](), set[str | int]()
+        repeats = Counter[str]()
+        taken = set[str | int]()
         for number, text in _lines(self.path):
             digest = hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=12).hexdigest()
             request = Request(f"{ID_PREFIX}{digest}_{repeats[digest]}")

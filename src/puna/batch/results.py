@@ -63,7 +63,8 @@ class Results:
     """`failed` says of each finished request whether it ended in an error."""
 
     def __init__(self, file: BinaryIO, failed: dict[str, bool]) -> None:
-        self._file, self.failed = file, failed
+        self._file = file
+        self.failed = failed
 
     def add(self, result: Result) -> None:
         if result.id not in self.failed:

@@ -31,11 +31,16 @@ def _quoted(text: str) -> str:
 
 class Arguments:
     def __init__(self, reader: Reader, tool: Tool | None, pairs: Pairs | None, sink: Sink) -> None:
-        self._reader, self._tool, self._pairs, self._sink = reader, tool, pairs, sink
+        self._reader = reader
+        self._tool = tool
+        self._pairs = pairs
+        self._sink = sink
         self._quote = pairs.quote if pairs else ""
 
     def read(self) -> Reading[None]:
-        reader, pairs, tool = self._reader, self._pairs, self._tool
+        reader = self._reader
+        pairs = self._pairs
+        tool = self._tool
         if not pairs or not tool:
             yield from reader.run(SPACE)
             if (yield from reader.peek()) != "{":
@@ -115,12 +120,14 @@ class Arguments:
         self._sink('"')
 
     def _pair(self, pairs: Pairs, tool: Tool, parent: Node, depth: int, in_array: bool = False) -> Reading[None]:
-        reader, parts = self._reader, list[str]()
+        reader = self._reader
+        parts = list[str]()
         wrappings = [*pairs.strings, pairs.others]
         yield from reader.until(tuple((each.before.strip() or each.before)[:1] for each in wrappings), parts.append)
         key = "".join(parts).strip()
         wrapping = wrappings[(yield from reader.expect(*(each.before for each in wrappings)))]
-        after, node = wrapping.after.replace(KEY, key), tool.member(parent, None if in_array else key)
+        after = wrapping.after.replace(KEY, key)
+        node = tool.member(parent, None if in_array else key)
         self._sink("" if in_array else _quoted(key) + ": ")
         types = tool.types(node)
         if wrapping in pairs.strings and (wrapping != pairs.others or types == {"string"}):
@@ -136,7 +143,8 @@ class Arguments:
         yield from reader.expect(after)
 
     def _nested(self, pairs: Pairs, tool: Tool, node: Node, after: str, depth: int) -> Reading[None]:
-        reader, types = self._reader, tool.types(node)
+        reader = self._reader
+        types = tool.types(node)
         if depth > MAX_DEPTH:
             raise MismatchError
         element = pairs.separator + pairs.item + pairs.others.before
@@ -163,7 +171,8 @@ def _guessed(text: str, types: set[str]) -> str:
     """JSON for a value that could be a string or something else."""
     if not text and "string" not in types:
         return "null" if "null" in types else "[]" if "array" in types else "{}"
-    reader, parts = Reader(), list[str]()
+    reader = Reader()
+    parts = list[str]()
     reader.feed(text.strip(), ended=True)
     with suppress(MismatchError, ValueError):
         list(Arguments(reader, None, None, parts.append).value())

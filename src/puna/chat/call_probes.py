@@ -29,7 +29,10 @@ from puna.chat.tools import Tool
 _IDS = ("zidzidzia", "zidzidzib")
 _LONG_ID = "call_" + "z" * 24
 _A, _B = KEYS
-_V, _W, _NUMBER, _RESULT = "zva", "zvb", 73519, "Zresult"
+_V = "zva"
+_W = "zvb"
+_NUMBER = 73519
+_RESULT = "Zresult"
 _AWKWARD = "\"\n<'"
 _OBJECT = re.compile(rf'\{{\s*"{_A}":\s*"{_V}"\s*\}}')
 
@@ -86,10 +89,12 @@ def _with_commas(calls: Calls) -> Calls:
 
 class _CallProbe:
     def __init__(self, probe: Probe, habits: ToolFormat) -> None:
-        self._probe, self._habits = probe, habits
+        self._probe = probe
+        self._habits = habits
         self._counter = "(?!)"  # finds a call's number, if calls turn out to have them
         # Some templates explain their tools after the user's words, and before the reply opens.
-        plain, offered = probe.tail(), probe.tail(tools=TOOLS)
+        plain = probe.tail()
+        offered = probe.tail(tools=TOOLS)
         self._reminder = offered.removesuffix(plain) if plain and offered.endswith(plain) else ""
 
     def learn(self) -> ToolFormat | None:
@@ -97,7 +102,8 @@ class _CallProbe:
             calls = self._calls()
         except ValueError:
             return None
-        probe, one = self._probe, [{_A: _V}]
+        probe = self._probe
+        one = [{_A: _V}]
         before, said, rest = self._reply(one, content=TEXT).partition(TEXT)
         lead = rest[: max(0, rest.find(calls.start.strip() or FIRST))].strip()
         if not lead and probe.frame.text_open.strip() and len(TAG.findall(probe.frame.think_close)) > 1:
@@ -107,7 +113,8 @@ class _CallProbe:
         if not self._reads_back(calls):
             return None
         others = [other for mark, other in overrides.OTHER_CALLS.items() if mark in probe.source]
-        message, result = self._message(one), turn("tool", _RESULT, name=FIRST, tool_call_id=_IDS[0])
+        message = self._message(one)
+        result = turn("tool", _RESULT, name=FIRST, tool_call_id=_IDS[0])
         long_id = message | {"tool_calls": [message["tool_calls"][0] | {"id": _LONG_ID}]}
         return replace(
             self._habits,
@@ -119,7 +126,8 @@ class _CallProbe:
         )
 
     def _message(self, arguments: list[Json], **more: Any) -> Json:
-        habits, calls = self._habits, []
+        habits = self._habits
+        calls = []
         for index, (name, each) in enumerate(zip((FIRST, SECOND), arguments)):
             id_ = f"functions.{name}:{index}" if habits.ids == "named" else _IDS[index]
             calls.append(call_entry(id_, name, json.dumps(each) if habits.text_arguments else each))
@@ -127,7 +135,8 @@ class _CallProbe:
 
     def _reply(self, arguments: list[Json], **more: Any) -> str:
         """What the model would write for a call with each of those arguments."""
-        probe, frame = self._probe, self._probe.frame
+        probe = self._probe
+        frame = self._probe.frame
         text = probe.tail(self._message(arguments, **more), tools=TOOLS)
         text = text.removeprefix(self._reminder)
         if text.startswith(probe.header.rstrip()):
@@ -152,17 +161,22 @@ class _CallProbe:
         return re.sub(self._counter, INDEX, re.sub("|".join(_IDS), ID, text))
 
     def _calls(self) -> Calls:
-        one, two = self._pattern({_A: _V}), self._pattern({_A: _V}, {_A: _V})
+        one = self._pattern({_A: _V})
+        two = self._pattern({_A: _V}, {_A: _V})
         if new := set(re.findall(r"\d+", two)) - set(re.findall(r"\d+", one)):  # the calls are numbered
             second = min(map(int, new))
             self._counter = rf"(?<![^\W_])({second - 1}|{second})\b"
-            one, two = self._pattern({_A: _V}), self._pattern({_A: _V}, {_A: _V})
-        parallel, pairs = two.count(_V) == 2, None
+            one = self._pattern({_A: _V})
+            two = self._pattern({_A: _V}, {_A: _V})
+        parallel = two.count(_V) == 2
+        pairs = None
         if found := _OBJECT.search(one):
-            one, two = _OBJECT.sub(ARGUMENTS, one), _OBJECT.sub(ARGUMENTS, two)
+            one = _OBJECT.sub(ARGUMENTS, one)
+            two = _OBJECT.sub(ARGUMENTS, two)
         else:
             pairs, written = self._pairs(one, two if parallel else None)
-            one, two = one.replace(written, ARGUMENTS), two.replace(written, ARGUMENTS)
+            one = one.replace(written, ARGUMENTS)
+            two = two.replace(written, ARGUMENTS)
         start, *slots, end = SLOT.split(one)
         pattern = "".join(slots)
         if NAME not in pattern or pattern.count(ARGUMENTS) != 1:

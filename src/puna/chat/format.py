@@ -58,8 +58,10 @@ class ChatFormat:
 
     def __init__(self, template: ChatTemplate, opening: Sequence[Json] = ()) -> None:
         self._opening = opening
-        self.template, tokenizer = template, template.tokenizer
-        vocabulary, self._ends = tokenizer.vocabulary, tokenizer.end_tokens
+        self.template = template
+        tokenizer = template.tokenizer
+        vocabulary = tokenizer.vocabulary
+        self._ends = tokenizer.end_tokens
         self._controls = SpecialFinder(vocabulary.controls)
         self.probe = Probe(self.template.text, self.template.source, [vocabulary.tokens[end] for end in self._ends])
         self._switches = ReasoningSwitches(self.probe)
@@ -98,7 +100,8 @@ class ChatFormat:
 
     def prompt(self, messages: object, options: ChatOptions, *, checkpoints: bool = False) -> Prompt:
         """The conversation alone, with no reply opened."""
-        conversation, tools = self._checked(messages), read_tools(options.tools)
+        conversation = self._checked(messages)
+        tools = read_tools(options.tools)
         variables = self._switches.variables(options.reasoning, options.template_variables)
         return self._render(conversation, tools, variables, False, checkpoints=checkpoints, images=options.images)
 
@@ -125,7 +128,8 @@ class ChatFormat:
         variables = self._switches.variables(options.reasoning, options.template_variables)
         how = {"checkpoints": checkpoints, "images": options.images}
         if last["role"] == "assistant" and not last.get("tool_calls"):
-            text, mark = history.text_of(last), secrets.token_hex(16)
+            text = history.text_of(last)
+            mark = secrets.token_hex(16)
             if text or last.get("thinking"):
                 marked = {"content": text + mark} if text else dict.fromkeys(REASONING_KEYS, last["thinking"] + mark)
                 messages = [*messages[:-1], *self._turns([last | {"content": ""} | marked])]
@@ -136,7 +140,8 @@ class ChatFormat:
         return prompt, "text" if self.template.source == CONTINUATION else place_after(prompt.text, self.frame)
 
     def _inside_reasoning(self, text: str) -> bool:
-        open_, close = self.frame.think_open.strip(), self.frame.think_close.strip()
+        open_ = self.frame.think_open.strip()
+        close = self.frame.think_close.strip()
         return bool(open_) and text.lstrip().startswith(open_) and close not in text
 
     def _render(self, messages: list[Json], tools: list[Tool], variables: Json, opens: bool, **how: Any) -> Prompt:
@@ -171,7 +176,8 @@ class ChatFormat:
         )
 
     def _budget(self, place: Place, options: ChatOptions) -> ReasoningBudget | None:
-        tokens, close = 0 if options.reasoning is False else options.reasoning_budget, self.frame.think_close
+        tokens = 0 if options.reasoning is False else options.reasoning_budget
+        close = self.frame.think_close
         if tokens is None or not close or place not in ("start", "reasoning"):
             return None
         if close.strip() in options.reasoning_message:

@@ -91,16 +91,19 @@ def with_calls(messages: list[Json], tools: ToolFormat) -> list[Json]:
 
 def _named(messages: list[Json], ids: str) -> list[Json]:
     """Every call gets an id that the template takes, and every result the name and id of its call."""
-    result, count = [], 0
+    result = []
+    count = 0
     unanswered: dict[str, Json] = {}
     for number, message in enumerate(messages):
         if message.get("tool_calls"):
-            unanswered, calls = {}, []
+            unanswered = {}
+            calls = []
             for given in message["tool_calls"]:
                 name, arguments = _function(given, f"messages[{number}].tool_calls")
                 id_ = str(given.get("id") or f"call{count:05}")
                 calls.append(call_entry(_fitting_id(id_, name, count, ids), name, arguments))
-                unanswered[id_], count = calls[-1], count + 1
+                unanswered[id_] = calls[-1]
+                count = count + 1
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool":
             candidates = (id_ for id_, c in unanswered.items() if message.get("name") in (None, c["function"]["name"]))
@@ -154,7 +157,8 @@ def _one_at_a_time(messages: list[Json]) -> list[Json]:
     starts = [i for i, message in enumerate(messages) if message["role"] != "tool" or not i]
     result = []
     for start, end in pairwise([*starts, len(messages)]):
-        message, calls = messages[start], messages[start].get("tool_calls") or []
+        message = messages[start]
+        calls = messages[start].get("tool_calls") or []
         order = {each["id"]: place for place, each in enumerate(calls)}
         turns = [[message | {"tool_calls": calls[:1]} if calls else message]]
         turns += [[{"role": "assistant", "tool_calls": [each]}] for each in calls[1:]]

@@ -46,7 +46,8 @@ def _marked(message: Mapping[str, Any], where: str, more: Mapping[str, object], 
     if not isinstance(own, list | tuple | None):
         raise RequestError(f"{where}.images must be a list")
     opening = {f"{where}.images[{i}]": image for i, image in enumerate(own or [])} | dict(more)
-    marks, content = [mark(*item) for item in opening.items()], marked.get("content")
+    marks = [mark(*item) for item in opening.items()]
+    content = marked.get("content")
     if marks and isinstance(content, str | None):
         content = [{"type": "text", "text": content}] if content else []
     if isinstance(content, list | tuple):

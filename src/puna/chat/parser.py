@@ -38,7 +38,8 @@ class Parser:
     """The deltas add up to the same message wherever the reply is cut. Whatever does not parse is text."""
 
     def __init__(self, syntax: Syntax, tools: Sequence[Tool]) -> None:
-        self._syntax, self._frame = syntax, syntax.frame
+        self._syntax = syntax
+        self._frame = syntax.frame
         self._tools = {tool.name: tool for tool in tools}
         self._calls = syntax.calls if tools else ()
         self._reader = Reader()
@@ -53,7 +54,8 @@ class Parser:
         self._reader.feed(text, ended)
         next(self._reading, None)
         delta = Delta("".join(self._out["text"]), "".join(self._out["reasoning"]), merged(self._deltas))
-        self._out, self._deltas = {"text": [], "reasoning": []}, []
+        self._out = {"text": [], "reasoning": []}
+        self._deltas = []
         return delta
 
     def _say(self, text: str, channel: str = "text") -> None:
@@ -63,7 +65,8 @@ class Parser:
         self._space.append(text[len(body) :])
 
     def _reply(self) -> Reading[None]:
-        reader, place = self._reader, self._syntax.place
+        reader = self._reader
+        place = self._syntax.place
         if place == "reasoning":
             yield from self._reasoning()
         more = (yield from self._text()) if place == "text" else True
@@ -79,7 +82,8 @@ class Parser:
 
     def _opening(self, may_reason: bool) -> Reading[bool]:
         """Read reasoning or calls, and say so, or else the opening of a text. What is left in `taken` is text."""
-        reader, frame = self._reader, self._frame
+        reader = self._reader
+        frame = self._frame
         if not reader.taken and not frame.text_open.strip():
             yield from reader.choose([frame.text_open], exact=True)
             reader.taken.clear()
@@ -102,7 +106,8 @@ class Parser:
         return index == len(opens)
 
     def _reasoning(self) -> Reading[None]:
-        reader, close = self._reader, self._frame.think_close
+        reader = self._reader
+        close = self._frame.think_close
         yield from reader.run(SPACE)
         starts = {calls.start.lstrip(): calls for calls in self._syntax.calls_in_reasoning if self._calls}
         say = partial(self._say, channel="reasoning")
@@ -141,7 +146,9 @@ class Parser:
 
     def _text(self) -> Reading[bool]:
         """Read up to where something else may begin. False at the end."""
-        reader, lead, close = self._reader, self._syntax.lead * bool(self._calls), self._frame.turn_end.strip()
+        reader = self._reader
+        lead = self._syntax.lead * bool(self._calls)
+        close = self._frame.turn_end.strip()
         triggers = [calls.trigger for calls in self._calls if not calls.anchored]
         marks = tuple(mark for mark in (*triggers, lead, close) if mark)
         # With nothing to wait for, white space need not be held.
@@ -176,7 +183,9 @@ class Parser:
         return True
 
     def _call(self, calls: Calls) -> Reading[None]:
-        reader, tool, id_ = self._reader, None, ""
+        reader = self._reader
+        tool = None
+        id_ = ""
         arguments: list[str] = []
         streams = NAME in calls.call.partition(ARGUMENTS)[0] and ID not in calls.call.partition(ARGUMENTS)[2]
 

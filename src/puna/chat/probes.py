@@ -13,7 +13,11 @@ from puna.chat.messages import REASONING_KEYS, Json
 from puna.chat.syntax import KEY, TAG, Frame
 from puna.errors import RequestError
 
-USER, TEXT, THOUGHT, SYSTEM, LATER = "Zuser", "Ztext", "Zthought", "Zsystem", "Zlater"
+USER = "Zuser"
+TEXT = "Ztext"
+THOUGHT = "Zthought"
+SYSTEM = "Zsystem"
+LATER = "Zlater"
 FIRST, SECOND = "zfirst", "zsecond"  # tools
 KEYS = ("zka", "zkb")
 THINKING_ON = {"enable_thinking": True, "thinking": True}
@@ -75,7 +79,9 @@ class Probe:
     """Each property renders only when it is first wanted. `ends` are the texts of the tokens that end a reply."""
 
     def __init__(self, render: Render, source: str, ends: Iterable[str]) -> None:
-        self._render, self.source, self._ends = render, source, [end for end in ends if end.strip()]
+        self._render = render
+        self.source = source
+        self._ends = [end for end in ends if end.strip()]
 
     def text(self, messages: list[Json], tools: list[Json] | None = None, opens: bool = False) -> str:
         """Empty if the template refuses."""
@@ -156,7 +162,8 @@ class Probe:
             before, found, rest = self.tail(calling, tools=TOOLS).partition(THOUGHT)
             close = rest[: tag.end()] if (tag := TAG.search(rest)) else ""
         if found and close.strip() and TEXT not in before:
-            written, prompted = after(before, opening) or "", after(opening, before) or ""
+            written = after(before, opening) or ""
+            prompted = after(opening, before) or ""
             if written.strip():
                 return opening, written, close
             if prompted.strip() and after(prompted, close) is None:

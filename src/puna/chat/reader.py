@@ -28,11 +28,15 @@ class Reader:
     """Holds only the text that is still undecided, so the work is linear however the text is cut."""
 
     def __init__(self) -> None:
-        self._text, self._at, self.ended = "", 0, False
+        self._text = ""
+        self._at = 0
+        self.ended = False
         self.taken: list[str] = []  # what has been read since the owner last cleared it
 
     def feed(self, text: str, ended: bool) -> None:
-        self._text, self._at, self.ended = self._text[self._at :] + text, 0, ended
+        self._text = self._text[self._at :] + text
+        self._at = 0
+        self.ended = ended
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""
@@ -103,7 +107,9 @@ class Reader:
 
     def _loosely(self, option: str) -> int | None:
         """White space at the option's end is taken only as far as it is the same."""
-        text, at, body = self._text, self._at, option.rstrip()
+        text = self._text
+        at = self._at
+        body = option.rstrip()
         for character in "".join(body.split()):
             while text[at : at + 1].isspace() and at - self._at < len(option) + _LOOKAHEAD:
                 at += 1

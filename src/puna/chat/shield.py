@@ -43,7 +43,8 @@ class Shield:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         vocabulary = tokenizer.vocabulary
         reserved = vocabulary.reserved
-        self.finder, self._tokens = tokenizer.reserved, vocabulary.tokens
+        self.finder = tokenizer.reserved
+        self._tokens = vocabulary.tokens
         self.brackets = sorted({bracket for text in reserved for bracket in _brackets(text)})
         self.names = {_name(text) for text in reserved}
         self.characters = set(source).union(*reserved)
@@ -62,7 +63,8 @@ class Disguise:
     """The stand-ins of one request, given all of its text."""
 
     def __init__(self, shield: Shield, text: str, seal: str = "") -> None:
-        self._shield, self._seal = shield, seal
+        self._shield = shield
+        self._seal = seal
         used = shield.characters.union(text)
         free = (character for character in map(chr, _STAND_INS) if character not in used)
         self._stand_in = dict(zip(["", *shield.brackets], free))
@@ -110,7 +112,8 @@ class Disguise:
             yield self.reveal(part) if isinstance(part, str) else part
 
     def _hide(self, text: str, visible: Container[str]) -> str:
-        pieces, done = [], 0
+        pieces = []
+        done = 0
         for tag in TAG.finditer(text):
             if tag[0] in visible:
                 pieces += [self._swap(text[done : tag.start()]), tag[0]]

@@ -8,7 +8,11 @@ from typing import Any, Literal
 from puna.chat.messages import Json
 
 # The places in a pattern where something varies.
-NAME, ID, INDEX, ARGUMENTS, KEY = "\x01", "\x02", "\x03", "\x04", "\x05"
+NAME = "\x01"
+ID = "\x02"
+INDEX = "\x03"
+ARGUMENTS = "\x04"
+KEY = "\x05"
 SLOT = re.compile("([\x01-\x04])")
 TAG = re.compile(r"<[^<>\s\x01-\x04]+>|\[/?[A-Z_ ]{2,}\]")
 

@@ -37,7 +37,8 @@ _READS_PARTS = re.compile(r"""\.text\b|["']text["']""")
 class Prompt:
     """A rendered conversation. Give the model `tokens`: `text` does not show which special tokens are only text.
 
-    `checkpoints` are ascending counts of tokens that later prompts are likely to share: up to the first message after the
+    `checkpoints` are ascending counts of tokens that later prompts are likely to share: up to the first message after
+    the
     system prompt, and up to the generation prompt.
     """
 
@@ -75,7 +76,8 @@ class ChatTemplate:
         checkpoints: bool = False,
     ) -> Prompt:
         """Render and tokenize a conversation. Finding its `checkpoints` takes up to two more renderings."""
-        conversation, definitions = self.checked(messages), checked_tools(tools)
+        conversation = self.checked(messages)
+        definitions = checked_tools(tools)
         return self.render(conversation, definitions, add_generation_prompt, variables, checkpoints=checkpoints)
 
     def checked(self, messages: object) -> list[Json]:

@@ -174,7 +174,8 @@ def read_tools(given: Any) -> list[Tool]:
 def _described(function: Any) -> Json:
     from puna.text.grammar.typed import typed_schema
 
-    name, (_, parameters) = getattr(function, "__name__", ""), typed_schema(function)
+    name = getattr(function, "__name__", "")
+    (_, parameters) = typed_schema(function)
     if parameters.get("type") != "object" and "$ref" not in parameters:
         raise RequestError(f"the tool {name} must take all its arguments by name")
     return {"name": name, "description": inspect.getdoc(function) or "", "parameters": parameters}

@@ -33,7 +33,10 @@ Member = Callable[[str | None, Node], str]  # the rule for a key and its value; 
 
 class Values:
     def __init__(self, lark: Lark, tool: Tool, calls: Calls) -> None:
-        self._lark, self._tool, self._schema, self._calls = lark, tool, tool.schema, calls
+        self._lark = lark
+        self._tool = tool
+        self._schema = tool.schema
+        self._calls = calls
         self._nesting = calls.pairs.nesting if calls.pairs else "json"
         self._spelled = lark.spelled
         self._pad = '(" " | "\\n"){0,32}' * calls.indented
@@ -41,7 +44,8 @@ class Values:
         self._rules: dict[tuple[str, str], str] = {}
 
     def arguments(self) -> str:
-        pairs, root = self._calls.pairs, self._schema.root
+        pairs = self._calls.pairs
+        root = self._schema.root
         if not pairs:
             return self._value(root)
         open_, close, empty = (
@@ -98,7 +102,9 @@ class Values:
 
     def _members(self, node: dict[str, Any], member: Member, separator: str) -> str:
         """One or more of an object's members, with all the required ones. Empty if it can have none."""
-        lark, extra, required = self._lark, node.get("additionalProperties", True), node.get("required", [])
+        lark = self._lark
+        extra = node.get("additionalProperties", True)
+        required = node.get("required", [])
         known = {key: value for key, value in node.get("properties", {}).items() if value is not False}
         known |= {key: extra for key in required if key not in known}
         rules = [member(key, value) for key, value in known.items()]
@@ -107,13 +113,15 @@ class Values:
             other = member(None, extra) if extra is not False else ""
             return other and lark.rule(f"{other} ({separator} {other})*")
         if len(rules) > _MAX_UNORDERED:
-            rest, onward = "", NOTHING
+            rest = ""
+            onward = NOTHING
             for key, rule in reversed(list(zip(known, rules))):
                 optional = key not in required
                 rest = lark.rule(f"{rule} {onward}", *([rest] if optional and rest else []))
                 onward = lark.rule(f"({separator} {rule}){'?' * optional} {onward}")
             return rest
-        name, separator = lark.name(), lark.rule(separator)
+        name = lark.name()
+        separator = lark.rule(separator)
         steps = [f"{separator} {rule} {name}::set_bit({i}) %if bit_clear({i})" for i, rule in enumerate(rules)]
         needed = [f"bit_set({i})" for i, key in enumerate(known) if key in required]
         ending = NOTHING + (f" %if {_all_of(needed)}" if needed else "")
@@ -135,7 +143,8 @@ class Values:
         return self._once(f"pair {key}", node, build)
 
     def _forms(self, pairs: Pairs, choice: dict[str, Any], key: str | None) -> list[str]:
-        is_string, rules = self._tool.types(choice) == {"string"}, []
+        is_string = self._tool.types(choice) == {"string"}
+        rules = []
         for wrapping in pairs.strings if is_string else ():
             head, _, tail = wrapping.after.partition(KEY) if key is None else (wrapping.after.replace(KEY, key), "", "")
             text = self._raw(choice, head, string_ends(pairs, head))
@@ -175,7 +184,8 @@ class Values:
         return self._once("value", node, build)
 
     def _literal(self, choice: dict[str, Any]) -> str:
-        lark, (kind,) = self._lark, self._tool.types(choice)
+        lark = self._lark
+        (kind,) = self._tool.types(choice)
         if kind in ("boolean", "null"):
             values = [choice["const"]] if "const" in choice else [None] if kind == "null" else [True, False]
             spellings = (json.dumps, repr) if self._calls.pairs else (json.dumps,)
@@ -220,7 +230,8 @@ class Values:
             limits.append(regex(FORMATS[choice["format"]]))
         closing = f"({quoted(after)} | {quoted(after.lstrip() or after)})"
         if pattern := choice.get("pattern"):
-            free_start, free_end = not pattern.startswith("^"), not re.search(r"(?<!\\)\$\)*$", pattern)
+            free_start = not pattern.startswith("^")
+            free_end = not re.search(r"(?<!\\)\$\)*$", pattern)
             limits.append(f"({f'{ANY_TEXT} ' * free_start}{regex(pattern)}{f' {ANY_TEXT}' * free_end})")
             if cause := fault(f"start: TEXT\nTEXT: ({' & '.join(limits)}) {closing}"):
                 self._schema.give_up(place_of(choice), "pattern", cause)
@@ -237,7 +248,8 @@ class Values:
 
 
 def _repeated(node: dict[str, Any], item: str, separator: str) -> str:
-    least, most = int(node.get("minItems", 0)), node.get("maxItems")
+    least = int(node.get("minItems", 0))
+    most = node.get("maxItems")
     if not item or most == 0:
         return NOTHING
     more = "" if most == 1 else f"({separator} {item}){{{max(0, least - 1)},{'' if most is None else int(most) - 1}}}"

@@ -19,7 +19,9 @@ from puna.store.progress import SUCCESS, Report
 T = TypeVar("T")
 Body = dict[str, Any] | BinaryIO | None
 
-_PORT, _SECONDS, _MAX_ANSWER = 11434, 600, 1 << 26
+_PORT = 11434
+_SECONDS = 600
+_MAX_ANSWER = 1 << 26
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 

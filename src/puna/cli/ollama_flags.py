@@ -38,7 +38,9 @@ def ollama_flags() -> list[click.Option]:
 
 def translated(options: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """The options, with those that --format and --think stand for."""
-    format, think, more = values["format"], values["think"], dict[str, Any]()
+    format = values["format"]
+    think = values["think"]
+    more = dict[str, Any]()
     if (format is not None and "schema" in options) or (think and "reasoning" in options):
         raise click.UsageError("--format is --schema and --think is --reasoning; give only one of a pair")
     if format is not None:

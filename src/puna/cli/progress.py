@@ -36,7 +36,8 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 def progress_steps() -> Iterator["Report"]:
     """Each step gets a line, with a bar if it has a size and this is a terminal."""
     with ExitStack() as stack:
-        status, bar = "", None
+        status = ""
+        bar = None
         finished: set[str] = set()
 
         def report(event: "ProgressEvent") -> None:
@@ -45,7 +46,8 @@ def progress_steps() -> Iterator["Report"]:
                 return
             if event.status != status:
                 stack.close()
-                status, bar = event.status, None
+                status = event.status
+                bar = None
                 if event.total:
                     label = f"{one_line(status)} ({amount(event.total)})"
                     bar = stack.enter_context(click.progressbar(length=event.total, label=label, file=sys.stderr))

@@ -30,7 +30,9 @@ class Printer:
     """Shows one reply. Its `text` is what has been shown, also after an interrupt."""
 
     def __init__(self, model: "Model", verbose: bool, shows_reasoning: bool, wraps: bool) -> None:
-        self._context, self._verbose, self._shows_reasoning = model.context, verbose, shows_reasoning
+        self._context = model.context
+        self._verbose = verbose
+        self._shows_reasoning = shows_reasoning
         self._answer = _Output(sys.stdout, write, wraps)
         self._thoughts = _Output(sys.stderr, write_reasoning, wraps)
         self._texts: list[str] = []
@@ -42,7 +44,8 @@ class Printer:
         return "".join(self._texts)
 
     def stream(self, pieces: Generator["Piece", None, None]) -> None:
-        first, calls = None, []
+        first = None
+        calls = []
         try:
             with closing(pieces):
                 for piece in pieces:
@@ -83,7 +86,8 @@ class Printer:
 
     def _report(self, last: "Piece | Reply", first_token: float | None = None) -> None:
         assert last.usage
-        usage, end = last.usage, time.perf_counter()
+        usage = last.usage
+        end = time.perf_counter()
         if last.finish_reason == "length":
             full = usage.prompt_tokens + usage.completion_tokens > self._context
             cause = f"the context of {self._context} tokens is full" if full else "it reached --max-tokens"

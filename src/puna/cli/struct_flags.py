@@ -17,12 +17,15 @@ def struct_flags(struct: type) -> list[click.Option]:
 
 
 def _flag(field: inspect.Field) -> click.Option:
-    name, kind = field.name.replace("_", "-"), _unwrapped(field.type)
+    name = field.name.replace("_", "-")
+    kind = _unwrapped(field.type)
     default = field.default if field.default_factory is NODEFAULT else field.default_factory()
-    names, keywords = [f"--{name}"], dict[str, Any](default=None)
+    names = [f"--{name}"]
+    keywords = dict[str, Any](default=None)
     match kind:
         case inspect.BoolType():
-            names, default = [f"--{name}/--no-{name}"], "on" if default else "off"
+            names = [f"--{name}/--no-{name}"]
+            default = "on" if default else "off"
         case inspect.ListType(item_type=item):
             keywords |= {"type": _parser(item), "multiple": True}
         case inspect.DictType(key_type=inspect.IntType() as key, value_type=value):

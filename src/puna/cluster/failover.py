@@ -28,7 +28,8 @@ class Resumable:
         self._repeats = Counter[int]()  # tokens of each choice that will come again
         self._texts: set[int] = set()  # whose rows have come
         self._rows = 0  # of logits
-        self._began, self._answered = time.perf_counter(), dict[int, float]()
+        self._began = time.perf_counter()
+        self._answered = dict[int, float]()
 
     def rest(self) -> Request:
         """What to ask of the next engine."""
@@ -49,12 +50,14 @@ class Resumable:
                 self._texts.add(index)
                 return [] if repeated else [event]
             case Rows(index, values), Score() | Read():
-                first, self._rows = max(self._rows, index), max(self._rows, index + len(values))
+                first = max(self._rows, index)
+                self._rows = max(self._rows, index + len(values))
                 return [Rows(first, values[first - index :])] if first < self._rows else []
         return [event]
 
     def _fresh_piece(self, piece: Piece) -> list[Event]:
-        choice, now = piece.choice, time.perf_counter()
+        choice = piece.choice
+        now = time.perf_counter()
         if self._repeats[choice] > 0:
             self._repeats[choice] -= len(piece.tokens)
             return []

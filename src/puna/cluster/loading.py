@@ -32,7 +32,8 @@ def prepare(
 ) -> tuple[PreparedModel, Callable[[], EngineClient]]:
     """The model with the plan of its smallest replica, whose context all of them take, and what starts the workers."""
     spread = checked(asked, Spread, "setting")
-    stages, given = spread.stages or 1, preparing.keywords
+    stages = spread.stages or 1
+    given = preparing.keywords
     if (spread.replicas or 1) * stages > _MOST_WORKERS:
         raise RequestError(f"replicas times stages may be up to {_MOST_WORKERS}; use fewer")
     if stages > 1:

@@ -41,7 +41,8 @@ def start() -> str:
     if "ray" in sys.modules:
         raise ResourceError("Ray was imported before puna could make it private; call ray.init, and use cluster='auto'")
     os.environ.update(private_settings())
-    environment, pipe = os.environ | private_home(), subprocess.PIPE
+    environment = os.environ | private_home()
+    pipe = subprocess.PIPE
     command = [sys.executable, "-P", "-m", __name__, environment["HOME"]]
     # In a session of its own, so that Ctrl-C lets requests finish.
     keeper = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment, start_new_session=True)

@@ -20,7 +20,8 @@ from puna.system import available_memory, usable_cores
 
 log = logging.getLogger("puna")
 
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
+_SAMPLES = 64
+_SAMPLE_BYTES = 4096
 _SECONDS_TO_ANSWER = 120
 
 
@@ -85,7 +86,9 @@ class Nodes:
     """
 
     def __init__(self, paths: Sequence[Path], threads: int | None, memory: int | None) -> None:
-        self._paths, self._threads, self._memory = paths, threads, memory
+        self._paths = paths
+        self._threads = threads
+        self._memory = memory
         self._files = list(map(_sampled, paths))
         self._lock = threading.Lock()
         self._occupied: set[str] = set()
@@ -126,7 +129,8 @@ class Nodes:
         return [self._node(entries[id_], answer) for id_, answer in asked.items()]
 
     def _node(self, entry: dict[str, Any], answer: "ray.ObjectRef[Survey]") -> Node:
-        name, granted = entry["NodeManagerAddress"], entry["Resources"]
+        name = entry["NodeManagerAddress"]
+        granted = entry["Resources"]
         try:
             found = ray.get(answer, timeout=_SECONDS_TO_ANSWER)
         except ray.exceptions.RayError as error:
@@ -139,7 +143,8 @@ class Nodes:
                     f"the node {name} {'has another file at' if theirs else 'lacks'} {path}; "
                     "copy it to that path, or share its folder"
                 )
-        cores, memory = min(found.cores, max(1, int(granted["CPU"]))), min(found.memory, int(granted["memory"]))
+        cores = min(found.cores, max(1, int(granted["CPU"])))
+        memory = min(found.memory, int(granted["memory"]))
         return Node(entry["NodeID"], name, found.processor, cores, memory)
 
 

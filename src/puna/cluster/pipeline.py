@@ -33,7 +33,8 @@ class _Ledger(PagePool):
 
     def __init__(self, piece_bytes: int, budget: int, number: int, changes: list[Change]) -> None:
         super().__init__(piece_bytes, budget)
-        self._number, self._changes = number, changes
+        self._number = number
+        self._changes = changes
 
     def take(self) -> int:
         self._changes.append((self._number, "take", ()))
@@ -64,7 +65,8 @@ class Pipeline:
         runner.costs = Costs(model.decoder)
         self._changes: list[Change] = []
         pools = [_Ledger(size, plan.cache_budget, i, self._changes) for i, size in enumerate(piece_bytes(model.layout))]
-        runner.store.pools, runner.store.slots = list(pools[:-1]), pools[-1]
+        runner.store.pools = list(pools[:-1])
+        runner.store.slots = pools[-1]
         counts = [len(pool.memory) for pool in pools]
         ray.get(
             [
@@ -77,7 +79,9 @@ class Pipeline:
     def launch(self, runs: list[Run]) -> Any:
         """Ray hands each stage's result to the next."""
         self._runner.write(runs)
-        step, changes, before = self._runner.step, list(self._changes), list[Any]()
+        step = self._runner.step
+        changes = list(self._changes)
+        before = list[Any]()
         self._changes.clear()
         pages = max((len(table) for run in runs for table in run.sequence.pages), default=0)
         common = patches.taken(step, patches.for_layers(step, pages))
@@ -109,7 +113,8 @@ class _Overlapping(Scheduler):
 
     def __init__(self, pipeline: Pipeline, depth: int, runner: Runner, speculator: Speculator | None) -> None:
         super().__init__(runner, speculator)
-        self._pipeline, self._depth = pipeline, depth
+        self._pipeline = pipeline
+        self._depth = depth
         self._flights: deque[_Flight] = deque()
 
     def _flying(self, job: Job) -> bool:

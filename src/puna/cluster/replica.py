@@ -28,7 +28,8 @@ class Replica:
         self._pipeline: Pipeline | None = None
         self._handles: dict[int, RequestHandle] = {}
         self._events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
-        self._urgent, self._lock = threading.Event(), threading.Lock()
+        self._urgent = threading.Event()
+        self._lock = threading.Lock()
 
     def load(self, preparing: Preparing, seats: list[Placement]) -> None:
         preparing = partial(preparing, threads=seats[0].threads, memory=sum(seat.memory for seat in seats))

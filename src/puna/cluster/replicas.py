@@ -57,8 +57,12 @@ class Replicas:
     """`groups` has the seats of each replica. Events are emitted from a thread for each."""
 
     def __init__(self, preparing: Preparing, nodes: Nodes, groups: list[list[Placement]], diffusion: bool) -> None:
-        self._preparing, self._nodes, self._diffusion = preparing, nodes, diffusion
-        self._lock, self._closed, self._numbers = threading.RLock(), threading.Event(), count()
+        self._preparing = preparing
+        self._nodes = nodes
+        self._diffusion = diffusion
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._numbers = count()
         self._links = [_Link(seats) for seats in groups]
         self._ready: list[_Link] = []
         self._waiting: list[_Order] = []  # while none is ready
@@ -103,7 +107,8 @@ class Replicas:
         if not self._ready:
             self._waiting.append(order)
             return
-        request, number = order.work.rest(), next(self._numbers)
+        request = order.work.rest()
+        number = next(self._numbers)
         link = routing.choose(self._ready, routing.key_of(request))
         link.unconfirmed.append(link.actor.submit.remote(number, request))
         link.orders[number] = order
@@ -126,7 +131,8 @@ class Replicas:
                 for number in [number for number, order in link.orders.items() if order.handle.cancelled]:
                     link.jobs -= link.orders.pop(number).jobs
                     unwanted.append(number)
-                submissions, link.unconfirmed = link.unconfirmed, []
+                submissions = link.unconfirmed
+                link.unconfirmed = []
             events, *_ = ray.get([link.actor.take.remote(unwanted), *submissions])
             with self._lock:
                 for number, event in events:
@@ -144,7 +150,8 @@ class Replicas:
         """Its stages end with it. Returns the requests that it had."""
         ray.kill(link.actor)
         self._ready = [other for other in self._ready if other is not link]
-        orders, link.orders = list(link.orders.values()), {}
+        orders = list(link.orders.values())
+        link.orders = {}
         return orders
 
     def _lose(self, link: _Link, error: RayError) -> None:
@@ -189,7 +196,8 @@ class Replicas:
             raise
         with self._lock:
             self._ready.append(link)
-            waiting, self._waiting = self._waiting, []
+            waiting = self._waiting
+            self._waiting = []
             for order in waiting:
                 self._send(order)
 
@@ -197,7 +205,8 @@ class Replicas:
         return link.actor.load.remote(self._preparing, link.seats)
 
     def _fail_waiting(self, error: PunaError) -> None:
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         for order in waiting:
             order.handle.emit(error)
 

@@ -24,7 +24,8 @@ class PipelineStage:
 
     def load(self, preparing: Preparing, split: Split, index: int, counts: list[int]) -> None:
         """`counts` are the numbers of pieces in the pools."""
-        prepared, context = preparing(), split.whole.context
+        prepared = preparing()
+        context = split.whole.context
         model, self._passed = shares(prepared.models[0], split.cuts)[index]
         assert model.decoder
         self._pools = [PagePool(size, size * count) for size, count in zip(piece_bytes(model.layout), counts)]

@@ -69,7 +69,8 @@ def shares(model: TracedModel, cuts: list[int]) -> list[Share]:
     parts = []
     for segment in whole.segments:
         (graph,), layout = with_own_state([segment.graph], model.layout)
-        layout.state_width, vision = whole.state_width, None if segment.place else model.vision
+        layout.state_width = whole.state_width
+        vision = None if segment.place else model.vision
         parts.append(Share(replace(model, decoder=graph, layout=layout, vision=vision), segment.passed))
     return parts
 

@@ -43,7 +43,8 @@ def schedule(length: int, steps: int, block: int, timed: bool) -> Iterator[tuple
     """For each step, where its block ends and how many tokens it fills. Every block gets at least one step."""
     for start in range(0, length, block):
         end = min(start + block, length)
-        left, turns = end - start, max(1, min(end - start, steps * end // length - steps * start // length))
+        left = end - start
+        turns = max(1, min(end - start, steps * end // length - steps * start // length))
         for turn in range(turns):
             count = math.ceil(left / (turns - turn))
             if timed and turn < turns - 1:
@@ -79,7 +80,8 @@ class Denoising(Generation):
         runner: Runner,
     ) -> None:
         assert runner.model.diffusion
-        self._model, options = runner.model.diffusion, request.options
+        self._model = runner.model.diffusion
+        options = request.options
         length = _USUAL_LENGTH if options.max_tokens is None else options.max_tokens
         context = min(runner.context, options.max_context or runner.context)
         length = min(length, context - len(request.prompt.tokens))
@@ -108,7 +110,8 @@ class Denoising(Generation):
     def take_source(self, run: Run, results: NDArray[np.float32], runner: Runner) -> None:
         if not run.outputs:
             return
-        places, (_, count) = self._open_places(), self._steps.popleft()
+        places = self._open_places()
+        (_, count) = self._steps.popleft()
         rows = {place: run.first_output + place - places[0] for place in places}
         picks = {place: picked(runner, row)[:2] for place, row in rows.items()}
         for place in sorted(places, key=lambda place: -picks[place][1])[:count]:

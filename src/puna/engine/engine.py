@@ -57,12 +57,16 @@ class Engine:
         self, scheduler: Scheduler, tokenizer: Tokenizer, fingerprint: Callable[[], str], files: FileWatch, mapped: bool
     ) -> None:
         """With `mapped`, every step reads the model's files."""
-        self._files, self._mapped = files, mapped
-        self._scheduler, self._tokenizer, self.fingerprint = scheduler, tokenizer, fingerprint
+        self._files = files
+        self._mapped = mapped
+        self._scheduler = scheduler
+        self._tokenizer = tokenizer
+        self.fingerprint = fingerprint
         self._guides = Guides(tokenizer, scheduler.wake.set)
         self._release_workers = shared_pool().hold() if scheduler.runner.model.task is Task.GENERATE else None
         self._inbox: queue.SimpleQueue[tuple[Request, RequestHandle, list[Guide]] | None] = queue.SimpleQueue()
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
         self._steps = 0
         self._wake = scheduler.wake
         self._thread = threading.Thread(target=self._serve, name="puna engine", daemon=True)

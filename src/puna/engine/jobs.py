@@ -184,7 +184,8 @@ class Job:
         pass
 
     def run(self, count: int, draft: list[int]) -> Run:
-        start, placeholders = self.sequence.length, None if self.source else self.placeholders
+        start = self.sequence.length
+        placeholders = None if self.source else self.placeholders
         return Run(
             self.sequence,
             self.tokens,
@@ -210,7 +211,9 @@ class Encoding(Job):
         self, handle: RequestHandle, index: int, text: TokenizedPrompt, segments: list[int] | None, pooling: str
     ) -> None:
         super().__init__(handle, text)
-        self._index, self._segments, self._pooling = index, segments, pooling
+        self._index = index
+        self._segments = segments
+        self._pooling = pooling
 
     def source_run(self) -> Run:
         every = range(len(self.source))
@@ -225,7 +228,8 @@ class Encoding(Job):
 class Scoring(Job):
     def __init__(self, handle: RequestHandle, request: Score) -> None:
         super().__init__(handle, request.text)
-        self.uses_cache, self._reported = request.cache, request.start
+        self.uses_cache = request.cache
+        self._reported = request.start
         self._most_rows = request.most_rows or len(self.tokens)
         self.checkpoints.add(request.start)
 
@@ -321,8 +325,10 @@ class Generation(Job):
         guide: Guide | None = None,
     ) -> None:
         super().__init__(handle, request.prompt)
-        options, length = request.options, len(self.tokens)
-        self._prompt, context = self.source or request.prompt.tokens, min(context, options.max_context or context)
+        options = request.options
+        length = len(self.tokens)
+        self._prompt = self.source or request.prompt.tokens
+        context = min(context, options.max_context or context)
         check_length(self._prompt, context, "the prompt")
         self._began = time.perf_counter()
         self._answered: float | None = None  # when it gave its first piece
@@ -337,7 +343,9 @@ class Generation(Job):
         self.lookup = PromptLookup(self.tokens)
         self.drafted = 0
         self._piece = tokenizer.piece
-        self._choice, self._ends, self._guide = choice, tokenizer.end_tokens, guide
+        self._choice = choice
+        self._ends = tokenizer.end_tokens
+        self._guide = guide
         self._lines = LineLimits(options.min_indent, options.line_deadline)
         self._stream = TextStream(tokenizer, options.stop, continues=request.continues, special=request.guidance.shown)
         self._unsent = _Unsent()
@@ -358,7 +366,8 @@ class Generation(Job):
     def run(self, count: int, draft: list[int]) -> Run:
         run = super().run(count, self._guide.allowed(draft) if self._guide else draft)
         if run.end == len(self.tokens):
-            run.sampler, run.guide = self.sampler, self._guide
+            run.sampler = self.sampler
+            run.guide = self._guide
             run.outputs = range(run.end - 1, run.end + len(run.draft))
         return run
 
@@ -427,10 +436,13 @@ class Generation(Job):
         return "length" if len(self.tokens) >= self.limit or self._lines.reached else None
 
     def _emit(self, text: str, tokens: list[int], logprobs: list[Logprob], reason: FinishReason | None) -> None:
-        usage, now, prompt = None, time.perf_counter(), [] if self._answered else list(self._prompt)
+        usage = None
+        now = time.perf_counter()
+        prompt = [] if self._answered else list(self._prompt)
         self._answered = self._answered or now
         if reason:
-            text, self.finished = text + self._lines.cut(self._stream.finish()), True
+            text = text + self._lines.cut(self._stream.finish())
+            self.finished = True
             counts = len(self._prompt), len(self.tokens) - self.prompt_length, self.cached or 0, self.drafted
             usage = Usage(*counts, self._answered - self._began, now - self._answered)
         stop = self._stream.stop

@@ -40,7 +40,9 @@ def _open_cpu(settings: Settings, mapped: bool) -> Backend:
 
 
 def _planned_backend(prepared: PreparedModel) -> Backend:
-    settings, plan, placement = prepared.settings, prepared.plan, prepared.placement
+    settings = prepared.settings
+    plan = prepared.plan
+    placement = prepared.placement
     if not placement:
         return open_backend(settings, plan.mapped)
     placement.announce(plan, prepared.models[0])
@@ -63,7 +65,8 @@ def _budget(model: TracedModel, plan: Plan, limits: Limits) -> int:
 
 def load_scheduler(prepared: PreparedModel, backend: Backend | None = None) -> Scheduler:
     """On the devices of its plan, unless another back end is given."""
-    plan, settings = prepared.plan, prepared.settings
+    plan = prepared.plan
+    settings = prepared.settings
     warn_of(plan)
     backend = backend or _planned_backend(prepared)
     limits = prepared.placement.limits if prepared.placement else [NO_LIMITS] * len(prepared.models)

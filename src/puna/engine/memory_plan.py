@@ -119,7 +119,8 @@ def plan_memory(models: list[TracedModel], context: int | None, available: int, 
     def need(tokens: int) -> int:
         return scratch(tokens) + cache(tokens)
 
-    room, least = int(available * _SAFE_SHARE) - _RUNTIME, min(wanted, _USEFUL_CONTEXT)
+    room = int(available * _SAFE_SHARE) - _RUNTIME
+    least = min(wanted, _USEFUL_CONTEXT)
     full = need(wanted)
     mapped = weights + need(least) > room
     room -= max(0, min(weights, (room - need(least)) // 2)) if mapped else weights  # the system caches what it can

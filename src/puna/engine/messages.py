@@ -42,7 +42,8 @@ class MultimodalPlaceholder:
 class TokenizedPrompt:
     """Tokens for the model, and for an encoder-decoder model the `source` that its encoder reads.
 
-    `checkpoints` are lengths at which later prompts are likely to part from this one. `placeholders`, in order, are in the
+    `checkpoints` are lengths at which later prompts are likely to part from this one. `placeholders`, in order, are in
+    the
     source if there is one.
     """
 

@@ -37,9 +37,11 @@ class MultimodalInputs:
     """The images of one text. It holds on to the rows of those that it is about to read."""
 
     def __init__(self, placeholders: Sequence[MultimodalPlaceholder]) -> None:
-        self._placeholders, self.held = placeholders, dict[bytes, EncoderOutput]()
+        self._placeholders = placeholders
+        self.held = dict[bytes, EncoderOutput]()
         # The fields of the tokens up to the end of the last image, and how far later positions are from their indices.
-        self._tokens, self._shift = np.zeros(placeholders[-1].end if placeholders else 0, TOKEN), 0
+        self._tokens = np.zeros(placeholders[-1].end if placeholders else 0, TOKEN)
+        self._shift = 0
         self._tokens["position"] = np.arange(len(self._tokens))
         for placeholder in placeholders:
             self._describe(placeholder)
@@ -56,10 +58,12 @@ class MultimodalInputs:
         return bool(self._placeholders)
 
     def _describe(self, placeholder: MultimodalPlaceholder) -> None:
-        own, slots = self._tokens[placeholder.start : placeholder.end], placeholder.slots
+        own = self._tokens[placeholder.start : placeholder.end]
+        slots = placeholder.slots
         own["has_embeddings"] = 1
         if slots.both_ways:
-            own["span_start"], own["span_end"] = placeholder.start, placeholder.end
+            own["span_start"] = placeholder.start
+            own["span_end"] = placeholder.end
         if slots.columns:
             own["mrope_height"], own["mrope_width"] = np.divmod(np.arange(slots.length), slots.columns)
             own["position"] = own["position"][0]
@@ -109,28 +113,33 @@ class MultimodalInputs:
         if self.attended:
             self._write_sights(step, slice(first, first + end - start), np.arange(start, end))
             return
-        tokens, known = step.tokens[first : first + end - start], self._tokens[start:end]
+        tokens = step.tokens[first : first + end - start]
+        known = self._tokens[start:end]
         tokens["position"][len(known) :] += self._shift
         if not len(known):
             return
         for field in ("position", "mrope_height", "mrope_width", "has_embeddings", "span_start", "span_end"):
             tokens[field][: len(known)] = known[field]
         for placeholder in self.within(start, end):
-            low, high = max(start, placeholder.start), min(end, placeholder.end)
+            low = max(start, placeholder.start)
+            high = min(end, placeholder.end)
             rows = self.held[placeholder.picture.digest].rows[placeholder.first_row + low - placeholder.start :]
             step.input_embeddings[first + low - start : first + high - start] = rows[: high - low]
 
     def _write_sights(self, step: Step, rows: slice, indices: NDArray[np.int64]) -> None:
-        tokens, starts = step.tokens[rows], [placeholder.start for placeholder in self._placeholders]
+        tokens = step.tokens[rows]
+        starts = [placeholder.start for placeholder in self._placeholders]
         images = np.searchsorted(starts, indices, "right")
         tokens["span_start"], tokens["span_end"] = np.array(self._sights)[images].T
         tokens["has_embeddings"] = images > 0
-        step.input_embeddings[rows, SEES], step.input_embeddings[rows, MARKS] = 1, np.isin(indices, starts)
+        step.input_embeddings[rows, SEES] = 1
+        step.input_embeddings[rows, MARKS] = np.isin(indices, starts)
 
 
 class _CompiledStage:
     def __init__(self, stage: EncoderGraph, backend: Backend) -> None:
-        self._stage, self._step = stage, Step(stage.layout, stage.most_rows, stage.most_rows, 0)
+        self._stage = stage
+        self._step = Step(stage.layout, stage.most_rows, stage.most_rows, 0)
         count = math.ceil(stage.most_rows / PAGE)
         pages = [Reserved(count * cache.page_bytes).bytes.reshape(count, -1) for cache in stage.layout.caches]
         for table in self._step.pages:
@@ -138,19 +147,27 @@ class _CompiledStage:
         self._program = backend.compile(stage.graph, self._step, Memory(pages, np.zeros((1, 0), np.float32)))
 
     def run(self, inputs: Sequence[ArrayLike], windows: ArrayLike | None) -> Slices[Floats]:
-        step, count, widths = self._step, len(np.asarray(inputs[0])), self._stage.widths
+        step = self._step
+        count = len(np.asarray(inputs[0]))
+        widths = self._stage.widths
         lengths = np.asarray([count] if windows is None else windows)
         assert 0 < count <= step.capacity and lengths.sum() == count  # native code checks nothing
         for columns, values in zip(
             np.hsplit(step.input_embeddings[:count], np.cumsum(widths[:-1])), inputs, strict=True
         ):
             columns[:] = values
-        tokens, ends = step.tokens[:count], np.cumsum(lengths)
+        tokens = step.tokens[:count]
+        ends = np.cumsum(lengths)
         tokens["index"] = tokens["position"] = step.outputs["token"][:count] = np.arange(count)
-        tokens["has_embeddings"], tokens["save"] = 1, NONE
-        tokens["span_start"], tokens["span_end"] = np.repeat(ends - lengths, lengths), np.repeat(ends, lengths)
-        step.runs["length"][0], step.runs["slot"][0] = count, NONE
-        step.token_count[0], step.output_count[0], step.run_count[0] = count, count, 1
+        tokens["has_embeddings"] = 1
+        tokens["save"] = NONE
+        tokens["span_start"] = np.repeat(ends - lengths, lengths)
+        tokens["span_end"] = np.repeat(ends, lengths)
+        step.runs["length"][0] = count
+        step.runs["slot"][0] = NONE
+        step.token_count[0] = count
+        step.output_count[0] = count
+        step.run_count[0] = 1
         return (yield from run_in_slices(self._program, count))[:count].copy()
 
 
@@ -158,7 +175,8 @@ class EncoderRunner:
     """Runs the image encoder, which is compiled when the first image comes, and keeps its latest results."""
 
     def __init__(self, vision: VisionEncoder, backend: Backend) -> None:
-        self._vision, self._backend = vision, backend
+        self._vision = vision
+        self._backend = backend
         self._stages: dict[EncoderGraph, _CompiledStage] = {}
         self._latest: OrderedDict[bytes, EncoderOutput] = OrderedDict()
 
@@ -177,7 +195,8 @@ class EncoderRunner:
         """The family's own code runs in another thread, since it may have to decode the image again."""
         view = encoded.views
         rows = yield from in_thread(lambda compute: self._vision.encode(picture.views[view], compute), self._compute)
-        end, last = encoded.filled + len(rows), encoded.views + 1 == len(picture.views)
+        end = encoded.filled + len(rows)
+        last = encoded.views + 1 == len(picture.views)
         if rows.shape[1] != self._vision.width or end > picture.rows or last != (end == picture.rows):
             raise ModelFileError("the image encoder's results do not fit the model; use the projector made for it")
         encoded.rows[encoded.filled : end] = rows

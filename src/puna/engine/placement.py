@@ -102,7 +102,9 @@ def _widest(graphs: Sequence[Graph], outputs: bool = True) -> int:
 
 class _Gpu:
     def __init__(self, device: Device, models: list[TracedModel], allowed: int | None, shared: int) -> None:
-        self.device, self.models, self.load = device, models, _Load()
+        self.device = device
+        self.models = models
+        self.load = _Load()
         free = device.free_memory(enough=allowed and math.ceil((allowed + _DRIVER) / _SAFE_SHARE))
         self.available = min(free, shared) if device.shares_memory else free
         self.room = int(self.available * _SAFE_SHARE) - _DRIVER
@@ -153,7 +155,8 @@ def _loads(models: list[TracedModel]) -> tuple[list[_Load], list[_Load], _Load]:
                     load = loads[m, numbers[value]][routed]
                     load.add(value, m)
                     in_layer = m == 0 and 0 <= numbers[value] < model.config.depth
-                    load.layers, load.expert_layers = in_layer and not routed, in_layer and routed
+                    load.layers = in_layer and not routed
+                    load.expert_layers = in_layer and routed
     embeddings, _ = loads.pop((0, _EMBEDDINGS), (_Load(), None))
     return [loads[key][0] for key in sorted(loads)], [loads[key][1] for key in sorted(loads)], embeddings
 

@@ -57,7 +57,8 @@ class PreparedModel:
     def fingerprint(self) -> str:
         """Covers every weight, since a fine-tuned model can differ from its base in nothing else."""
         self.watch.check()
-        digest, files = hashlib.sha256(), {self.models[0].config.key(""): self.file}
+        digest = hashlib.sha256()
+        files = {self.models[0].config.key(""): self.file}
         if "rope_factors_long.weight" in self.file.tensors:
             digest.update(bytes([self.models[0].config.stretched]))
         if self.projector:
@@ -84,7 +85,8 @@ def prepare(
 ) -> PreparedModel:
     watch = FileWatch(path for each in (file, draft, projector and projector.file) if each for path in each.paths)
     if draft and settings.speculate and _is_only_heads(draft):
-        file, draft = _joined(file, draft), None
+        file = _joined(file, draft)
+        draft = None
     vision = projector.vision if projector else None
 
     def traced(context: int | None) -> list[TracedModel]:
@@ -110,7 +112,8 @@ def prepare(
 
 def _plan(models: list[TracedModel], settings: Settings) -> tuple[Plan, "GpuPlacement | None"]:
     """A GPU that is asked for by name must work. Otherwise the CPU stands in, and the reason is given."""
-    device, available = settings.wanted_device, settings.memory or available_memory()
+    device = settings.wanted_device
+    available = settings.memory or available_memory()
     named = device in devices.DRIVERS
     if named or (device == "auto" and devices.installed(devices.AUTOMATIC)):
         from puna.engine.placement import place

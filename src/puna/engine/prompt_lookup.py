@@ -5,7 +5,8 @@ from bisect import bisect_right
 _KEY_LENGTHS = (4, 2, 1)
 _LONGEST = 32  # a longer match says no more
 # For matches from each length up, how often the guess is right before anything is known of the text.
-_LENGTHS, _PRIORS = (1, 2, 3, 4, 6, 9, 16), (0.1, 0.2, 0.3, 0.45, 0.6, 0.7, 0.85)
+_LENGTHS = (1, 2, 3, 4, 6, 9, 16)
+_PRIORS = (0.1, 0.2, 0.3, 0.45, 0.6, 0.7, 0.85)
 _LEARNING = 0.08
 
 
@@ -13,7 +14,8 @@ class PromptLookup:
     """Follows a growing list of tokens. Every guess is scored, drafted or not, so its odds cost nothing to learn."""
 
     def __init__(self, tokens: list[int]) -> None:
-        self._tokens, self._seen = tokens, 0
+        self._tokens = tokens
+        self._seen = 0
         self._following: dict[tuple[int, ...], int] = {}  # the index after the latest place of each short run
         self._rates = list(_PRIORS)
         self._source = self._matched = 0  # the guess is the token at `source`
@@ -47,7 +49,8 @@ class PromptLookup:
     def _advance(self, token: int) -> None:
         self._seen = end = self._seen + 1
         if self._matched:
-            right, kind = self._tokens[self._source] == token, bisect_right(_LENGTHS, self._matched) - 1
+            right = self._tokens[self._source] == token
+            kind = bisect_right(_LENGTHS, self._matched) - 1
             self._rates[kind] += _LEARNING * (right - self._rates[kind])
             self._source, self._matched = self._source + 1, (self._matched + 1) * right
         for n in (n for n in _KEY_LENGTHS if n <= end):
@@ -57,7 +60,8 @@ class PromptLookup:
             self._following[key] = end
 
     def _match_length(self, place: int, end: int) -> int:
-        tokens, length = self._tokens, 0
+        tokens = self._tokens
+        length = 0
         while length < min(place, _LONGEST) and tokens[place - 1 - length] == tokens[end - 1 - length]:
             length += 1
         return length

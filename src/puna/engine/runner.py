@@ -66,7 +66,8 @@ class Runner:
         self.step = Step(model.layout, STEP_TOKENS if shared else capacity(model, context), context, vocabulary)
         self.step_tokens = min(STEP_TOKENS, self.step.capacity, limits.step_tokens)
         self.costs = Costs(model.decoder)
-        pages, slots = self.store.pools, self.store.slots
+        pages = self.store.pools
+        slots = self.store.slots
         storages = [pool.storages for pool in (*pages, slots)]
         self._backend = backend
         self._memory = Memory([pool.memory for pool in pages], slots.memory.view(np.float32), storages)
@@ -109,11 +110,13 @@ class Runner:
     def cross(self, sequence: Sequence, rows: NDArray[np.float32], scales: tuple[float, ...]) -> None:
         """Fill the end of a sequence's source, for which room has been made, from an image's rows."""
         assert self._cross_kv
-        blanks, first = [0] * sequence.source_length, sequence.source_length - len(rows)
+        blanks = [0] * sequence.source_length
+        first = sequence.source_length - len(rows)
         for start in range(0, len(rows), self.step_tokens):
             some = rows[start : start + self.step_tokens]
             self.write([Run(sequence, blanks, first + start, first + start + len(some), scales=scales)])
-            self.step.tokens["has_embeddings"][: len(some)], self.step.input_embeddings[: len(some)] = 1, some
+            self.step.tokens["has_embeddings"][: len(some)] = 1
+            self.step.input_embeddings[: len(some)] = some
             self._cross_kv.run()
 
     def _written(self, usual: Program | None, runs: list[Run]) -> Program:
@@ -128,7 +131,9 @@ class Runner:
         tokens: list[tuple[int, ...]] = []
         outputs: list[tuple[int, ...]] = []
         for r, run in enumerate(runs):
-            sequence, first, slots = run.sequence, len(tokens), run.sequence.slots
+            sequence = run.sequence
+            first = len(tokens)
+            slots = run.sequence.slots
             tokens += [
                 (token, i, i, run.segments[i] if run.segments else 0, r, slots.get(i + 1, NONE), *AS_TEXT)
                 for i, token in enumerate(run.tokens[run.start : run.end] + run.draft, run.start)
@@ -152,4 +157,6 @@ class Runner:
                 run.placeholders.write(step, run.first_token, run.start, run.end + len(run.draft))
         if outputs:
             step.outputs[: len(outputs)] = outputs
-        step.token_count[0], step.run_count[0], step.output_count[0] = len(tokens), len(runs), len(outputs)
+        step.token_count[0] = len(tokens)
+        step.run_count[0] = len(runs)
+        step.output_count[0] = len(outputs)

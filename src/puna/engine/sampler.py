@@ -90,7 +90,8 @@ class Sampler:
     def write(self, step: Step, run: int, tokens: list[int], draft: list[int]) -> None:
         step.sampling[run] = self.settings
         if biases := len(self._bias_ids):
-            step.bias_ids[run, :biases], step.bias_values[run, :biases] = self._bias_ids, self._bias_values
+            step.bias_ids[run, :biases] = self._bias_ids
+            step.bias_values[run, :biases] = self._bias_values
         if self._breakers is not None:
             step.breakers[run] = self._breakers
         if self._history is not None:
@@ -107,10 +108,13 @@ class DraftSampler:
     """Shares a sampler's cuts and random numbers, so that a model like the main one tends to draw the same token."""
 
     def __init__(self, sampler: Sampler, shift: int) -> None:
-        self._sampler, self._shift, self._settings = sampler, shift, sampler.settings.copy()
+        self._sampler = sampler
+        self._shift = shift
+        self._settings = sampler.settings.copy()
         for name in ("biases", "masked", "presence_penalty", "frequency_penalty", "dry_multiplier"):
             self._settings[name] = 0
-        self._settings["repeat_penalty"], self._settings["top_logprobs"] = 1, NONE
+        self._settings["repeat_penalty"] = 1
+        self._settings["top_logprobs"] = NONE
 
     def random(self, index: int) -> int:
         """The draft's tokens are `shift` places earlier than the main model's."""

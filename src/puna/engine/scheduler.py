@@ -46,7 +46,8 @@ class Scheduler:
         return not self.waiting and not self.running
 
     def add(self, handle: RequestHandle, jobs: list[Job]) -> None:
-        handle.waiting, handle.unfinished = deque(jobs), len(jobs)
+        handle.waiting = deque(jobs)
+        handle.unfinished = len(jobs)
         if jobs:
             self.waiting.append(handle)
         else:
@@ -330,13 +331,15 @@ class Scheduler:
 
     def _in_whole_spans(self, counts: dict[Job, int]) -> dict[Job, int]:
         """A run that would end within a span goes on to its end, or else stops before it. The oldest has room."""
-        spare, whole = self.runner.step.capacity - sum(counts.values()), {}
+        spare = self.runner.step.capacity - sum(counts.values())
+        whole = {}
         for job, count in counts.items():
             before, after = (
                 stop - job.sequence.length for stop in job.placeholders.stops_around(job.sequence.length + count)
             )
             if (kept := after if after - count <= spare else before) > 0:
-                whole[job], spare = kept, spare - (kept - count)
+                whole[job] = kept
+                spare = spare - (kept - count)
         return whole
 
     def _checkpoints(self, job: Job, run: Run) -> list[int]:
@@ -350,7 +353,8 @@ class Scheduler:
 
     def _reserve(self, job: Job, count: int, draft: list[int]) -> Run | None:
         run = job.run(count, draft)
-        end, run.checkpoints = run.end + len(draft), self._checkpoints(job, run)
+        end = run.end + len(draft)
+        run.checkpoints = self._checkpoints(job, run)
         if self.store.reserve(job.sequence, end, [*run.checkpoints, *range(run.end, end)]):
             return run
         job.checkpoints = {

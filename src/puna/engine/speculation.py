@@ -43,7 +43,8 @@ class CostCurve:
         return math.exp((self._level or 0) + self._shape[knot] * (1 - share) + self._shape[knot + 1] * share)
 
     def observe(self, rows: int, seconds: float) -> None:
-        error, (knot, share) = math.log(max(seconds, 1e-9) / self(rows)), self._place(rows)
+        error = math.log(max(seconds, 1e-9) / self(rows))
+        (knot, share) = self._place(rows)
         if self._level is None:
             self._level = error
             return
@@ -76,7 +77,9 @@ class ModelDrafter:
     _shift = 0  # how many of a job's first tokens it does not read
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._cost, self._size = runner, CostCurve(), runner.model.config.vocabulary
+        self._runner = runner
+        self._cost = CostCurve()
+        self._size = runner.model.config.vocabulary
         self._shadows: dict[Job, _Shadow] = {}
         runner.store.block = 1  # it reuses no more of a prompt than the main model did, so it gives nothing more away
 
@@ -99,9 +102,11 @@ class ModelDrafter:
         for i in range(drafted, length):
             runs = {}
             for job, fork in forks.items():
-                start, end = fork.length, len(job.tokens) - self._shift + i
+                start = fork.length
+                end = len(job.tokens) - self._shift + i
                 if len(drafts[job]) == i and end <= self._runner.context and store.reserve(fork, end):
-                    unread, sampler = drafts[job][start - end :], self._shadows[job].sampler
+                    unread = drafts[job][start - end :]
+                    sampler = self._shadows[job].sampler
                     runs[job] = Run(fork, [], start, start, range(end - 1, end), unread, sampler)
             for job, token in self._run(runs).items():
                 drafts[job].append(token)
@@ -180,13 +185,15 @@ class HeadDrafter(ModelDrafter):
 
     def draft(self, jobs: list[Generation], length: int) -> dict[Job, list[int]]:
         drafts = super().draft(jobs, 1 if self._next else length)
-        head, drafted = self, 1
+        head = self
+        drafted = 1
         while (following := head._next) and drafted < length:
             ready = following._catch_up([job for job in jobs if len(drafts.get(job, ())) == drafted])
             for job in ready:
                 following._shadows[job].draft_states = head._shadows[job].draft_states
             following._extend({job: drafts[job] for job in ready}, drafted, drafted + 1 if following._next else length)
-            head, drafted = following, drafted + 1
+            head = following
+            drafted = drafted + 1
         return drafts
 
     def release(self, job: Job) -> None:
@@ -224,8 +231,10 @@ class HeadDrafter(ModelDrafter):
 
 class Speculator:
     def __init__(self, runner: Runner, drafter: ModelDrafter | None) -> None:
-        self.cost, self._drafter = CostCurve(), drafter
-        self._room, self._size = runner.step_tokens, runner.model.config.vocabulary
+        self.cost = CostCurve()
+        self._drafter = drafter
+        self._room = runner.step_tokens
+        self._size = runner.model.config.vocabulary
         # The length of the draft model's last draft, and how many drafted tokens the job had kept before it.
         self._offered: dict[Generation, tuple[int, int]] = {}
 
@@ -237,11 +246,14 @@ class Speculator:
             guesses |= self._from_model(self._drafter, guesses, len(jobs))
         offers = sorted(((chance, job) for job, some in guesses.items() for _, chance in some), key=lambda x: -x[0])
         # Take as many of the likeliest as give the most tokens a second.
-        expected, taken, best = float(len(jobs)), 0, len(jobs) / self.cost(len(jobs))
+        expected = float(len(jobs))
+        taken = 0
+        best = len(jobs) / self.cost(len(jobs))
         for count, (chance, _) in enumerate(offers[: int(min(most, self._room - len(jobs)))], 1):
             expected += chance
             if (speed := expected / self.cost(len(jobs) + count)) > best:
-                taken, best = count, speed
+                taken = count
+                best = speed
         lengths = Counter(job for _, job in offers[:taken])
         self._offered = {job: (lengths[job], job.drafted) for job in self._offered}
         return {job: [token for token, _ in guesses[job][:length]] for job, length in lengths.items()}

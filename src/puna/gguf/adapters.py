@@ -18,7 +18,8 @@ from puna.gguf.mapping import fetch
 from puna.gguf.reader import ModelFile, Tensor, read
 
 CONTROL_VECTOR = "controlvector"  # in the place of an architecture
-EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+EMBEDDINGS = "token_embd.weight"
+HEAD = "output.weight"
 _MOST_ALPHA = 1e9
 _TABLES = (EMBEDDINGS, "position_embd.weight", "token_types.weight")
 
@@ -63,8 +64,11 @@ class Lora:
 
     def pair_for(self, name: str, weight: Tensor) -> Pair:
         """With the shapes that this weight needs. Axes of length 1 do not count, since files differ in those."""
-        (a, b, factor), stack = self.pairs[name], weight.shape[:-2]
-        rows, depth, rank = weight.rows, weight.shape[-1], b.shape[-1]
+        (a, b, factor) = self.pairs[name]
+        stack = weight.shape[:-2]
+        rows = weight.rows
+        depth = weight.shape[-1]
+        rank = b.shape[-1]
         shapes = [(rows, rank), (depth, rank)] if is_table(name) else [(*stack, rank, depth), (*stack, rows, rank)]
         for tensor, shape in zip((a, b), shapes):
             if [n for n in tensor.shape if n > 1] != [n for n in shape if n > 1] or shape[-1] % tensor.format.block:
@@ -111,16 +115,19 @@ def second_scales(weight: Tensor, tensors: Mapping[str, Tensor]) -> NDArray[np.f
 
 
 def _lora(file: ModelFile) -> Lora:
-    metadata, tensors = file.metadata, file.tensors
+    metadata = file.metadata
+    tensors = file.tensors
     if (kind := metadata.text("adapter.type", "lora")) != "lora":
         raise UnsupportedError(f"{file.path} is an adapter of the type {kind[:80]!r}; puna has only LoRA")
     if "adapter.alora.invocation_tokens" in metadata:
         raise UnsupportedError(f"{file.path} is an activated LoRA (aLoRA), which puna does not have")
     if norms := [name for name in tensors if name.endswith("_norm.weight")]:
         logging.getLogger("puna").warning("the %d norms in %s are not used, as in llama.cpp", len(norms), file.path)
-    alpha, pairs = metadata.number("adapter.lora.alpha", 0, low=-_MOST_ALPHA, high=_MOST_ALPHA), {}
+    alpha = metadata.number("adapter.lora.alpha", 0, low=-_MOST_ALPHA, high=_MOST_ALPHA)
+    pairs = {}
     for name in dict.fromkeys(re.sub(r"\.lora_[ab]$", "", name) for name in tensors if name not in norms):
-        a, b = tensors.get(f"{name}.lora_a"), tensors.get(f"{name}.lora_b")
+        a = tensors.get(f"{name}.lora_a")
+        b = tensors.get(f"{name}.lora_b")
         if not a or not b or name in tensors:
             raise damaged(file.path, f"{name!r} is not a pair of a lora_a and a lora_b")
         pairs[name] = Pair(a, b, alpha / b.shape[-1] if alpha else 1)

@@ -21,7 +21,9 @@ MAX_NAME_LENGTH = 1024
 MAX_DIMENSIONS = 4
 _READ_AHEAD = 1 << 20
 
-BOOL, STRING, ARRAY = 7, 8, 9
+BOOL = 7
+STRING = 8
+ARRAY = 9
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", BOOL: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 # The key's length, the key, the type of a string, and the length of a short one.
@@ -85,13 +87,15 @@ class Header:
             key = self._name()
             if key in values:
                 raise damaged(self.path, f"the key {key} appears twice")
-            start, kind = self.position, self._unsigned(4)
+            start = self.position
+            kind = self._unsigned(4)
             values[key] = self._array(key, depth=1) if kind == ARRAY else self._values(key, kind, 1)[0]
             self.packed[key] = memoryview(self.mapping)[start : self.position]
         return Metadata(values)
 
     def _array(self, key: str, depth: int) -> Any:
-        kind, count = self._unsigned(4), self._unsigned(8)
+        kind = self._unsigned(4)
+        count = self._unsigned(8)
         if kind != ARRAY:
             return self._values(key, kind, count)
         if depth == MAX_NESTING:

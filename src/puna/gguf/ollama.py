@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 Tensors = dict[str, "Tensor"]
 
-_ARCHITECTURE, _TOKENIZER = "general.architecture", "tokenizer.ggml."
+_ARCHITECTURE = "general.architecture"
+_TOKENIZER = "tokenizer.ggml."
 _VISION = ("v.", "mm.")
-_NORMAL_TOKEN, _BYTE_TOKEN = 1, 6
+_NORMAL_TOKEN = 1
+_BYTE_TOKEN = 6
 _KV_HEADS = "attention.head_count_kv"
 # Qwen's names for the parts of a drafting head besides its layer. GGUF's follow DeepSeek's.
 QWEN_HEAD_PARTS = {
@@ -38,7 +40,8 @@ class Translation:
     """A file whose names are being changed. Keys are given without the architecture's name in front."""
 
     def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
-        self.values, self.tensors = dict(metadata), dict(tensors)
+        self.values = dict(metadata)
+        self.tensors = dict(tensors)
         self.embedded: Tensors = {}
 
     @property
@@ -153,7 +156,8 @@ def _gemma3(file: Translation) -> None:
     file.default("rope.freq_base_swa", 1e4)
     file.default("attention.layer_norm_rms_epsilon", 1e-6)
     _yarn_ramp(file)
-    context, layers = file.count("context_length"), file.metadata.integer(file.key("block_count"), 0)
+    context = file.count("context_length")
+    layers = file.metadata.integer(file.key("block_count"), 0)
     if file.metadata.integer(file.key("attention.sliding_window"), context) < context:
         # The 1B model states Gemma 2's soft cap. Only relatives without a window really have one.
         file.values.pop(file.key("final_logit_softcapping"), None)
@@ -178,12 +182,14 @@ def _embedding_gemma(file: Translation) -> None:
 
 def _gemma3n(file: Translation) -> None:
     file.set_aside("a.", *_VISION)
-    size, rows = file.rows("per_layer_token_embd.weight"), file.rows("token_embd.weight")
+    size = file.rows("per_layer_token_embd.weight")
+    rows = file.rows("token_embd.weight")
     if not size or not rows or size >= rows:
         return
     file.take_rows("token_embd.weight", 0, size, "token_embd.weight")
     file.trim_vocabulary(size)
-    tokens, kinds = file.metadata.texts(_TOKENIZER + "tokens"), file.metadata.integers(_TOKENIZER + "token_type")
+    tokens = file.metadata.texts(_TOKENIZER + "tokens")
+    kinds = file.metadata.integers(_TOKENIZER + "token_type")
     for id, token in enumerate(tokens[: len(kinds)]):
         if re.fullmatch("<0x..>", token):
             kinds[id] = _BYTE_TOKEN
@@ -246,7 +252,8 @@ def _mistral3(file: Translation) -> None:
 
 def _glm4_moe_lite(file: Translation) -> None:
     file.become("deepseek2")
-    head, latent = file.count("attention.key_length"), file.count("attention.kv_lora_rank")
+    head = file.count("attention.key_length")
+    latent = file.count("attention.kv_lora_rank")
     lengths = {"key_length_mla": head, "value_length_mla": head, "value_length": latent, "head_count_kv": 1}
     for name, value in (lengths | {"key_length": latent + file.count("rope.dimension_count")}).items():
         file.set(f"attention.{name}", value)
@@ -304,7 +311,8 @@ def _mllama(file: Translation) -> None:
     """The embeddings go on past the head's rows, and the first of the rest is for the token of an image."""
     file.set_aside(*_VISION)
     file.name_pretokenizer("llama-bpe")
-    size, rows = file.rows("output.weight"), file.rows("token_embd.weight")
+    size = file.rows("output.weight")
+    rows = file.rows("token_embd.weight")
     if size and rows and size < rows:
         file.take_rows("token_embd.weight", size, size + 1, "image_embd.weight")
         file.take_rows("token_embd.weight", 0, size, "token_embd.weight")

@@ -143,7 +143,9 @@ def _tensors(header: Header) -> list[Tensor]:
 
 
 def _tensor(header: Header, entry: TensorEntry, start: int, alignment: int) -> Tensor:
-    name, shape, path = entry.name, entry.shape, header.path
+    name = entry.name
+    shape = entry.shape
+    path = header.path
     if entry.type_id == _OLLAMAS_FIRST_MXFP4 and header.metadata.get("general.architecture") == "gptoss":
         raise UnsupportedError(f"{path} is one of Ollama's first gpt-oss files; pull the model again")
     if entry.type_id not in BY_ID:
@@ -156,7 +158,8 @@ def _tensor(header: Header, entry: TensorEntry, start: int, alignment: int) -> T
         raise damaged(path, f"the tensor {name} cannot have the shape {shape} in {format.name}")
     if entry.offset % alignment:
         raise damaged(path, f"the tensor {name} is not aligned to {alignment} bytes")
-    offset, size = start + entry.offset, math.prod(shape) // format.block * format.size
+    offset = start + entry.offset
+    size = math.prod(shape) // format.block * format.size
     if offset + size > len(header.mapping):
         raise damaged(path, f"it ends at byte {len(header.mapping)}, before the tensor {name} does")
     return Tensor(name, shape, format, np.frombuffer(header.mapping, np.uint8, size, offset), header.mapping, offset)

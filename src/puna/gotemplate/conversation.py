@@ -28,7 +28,8 @@ class Template:
 
     def __init__(self, source: str) -> None:
         tree = parse(source)
-        self._nodes, self._words = tree.nodes, tree.words
+        self._nodes = tree.nodes
+        self._words = tree.words
         if not {"messages", "response"} & tree.words:
             self._nodes.append(Action(Lookup(".", ["Response"])))
 

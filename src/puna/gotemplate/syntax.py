@@ -75,7 +75,9 @@ class Tree:
     """`nodes` are the template, and `words` the names of the fields that it reads, in lower case."""
 
     def __init__(self, source: str) -> None:
-        self._source, self._at, self._loops = source, 0, 0
+        self._source = source
+        self._at = 0
+        self._loops = 0
         self._scopes = [{"$"}]
         self._pieces = self._split()
         self._tokens: list[str] = []  # those left of the present action, last first
@@ -89,7 +91,8 @@ class Tree:
 
     def _split(self) -> Iterator[str | list[str]]:
         """Texts, and the tokens of actions."""
-        source, trim = self._source, False
+        source = self._source
+        trim = False
         while True:
             opening = _OPEN.search(source, self._at)
             text = source[self._at : opening.start() if opening else None]
@@ -99,7 +102,8 @@ class Tree:
                 return
             self._at = opening.end()
             if comment := _COMMENT.match(source, self._at):
-                self._at, trim = comment.end(), bool(comment[1])
+                self._at = comment.end()
+                trim = bool(comment[1])
                 continue
             tokens = []
             while (token := _TOKEN.match(source, self._at)) and not token["close"]:
@@ -109,7 +113,8 @@ class Tree:
             if not token:
                 rest = source[self._at : self._at + 20]
                 raise self._error(f"{rest!r} cannot be read" if rest else "an action is not closed")
-            self._at, trim = token.end(), bool(token["trim"])
+            self._at = token.end()
+            trim = bool(token["trim"])
             yield tokens
 
     def _list(self) -> tuple[list[Node], str]:
@@ -143,7 +148,8 @@ class Tree:
         self._loops -= keyword == "range"
         otherwise: list[Node] = []
         if ending == "else" and keyword != "range" and self._take(keyword):
-            otherwise, ending = [self._block(keyword)], "end"
+            otherwise = [self._block(keyword)]
+            ending = "end"
         elif ending == "else":
             self._finish()
             otherwise, ending = self._list()
@@ -156,9 +162,11 @@ class Tree:
         """It may begin by naming at most this many variables."""
         ahead = self._tokens[: -2 * most - 1 : -1]
         count = 1 if ahead[1:2] != [","] else 2
-        variables, sign = ahead[: 2 * count : 2], ahead[2 * count - 1 : 2 * count]
+        variables = ahead[: 2 * count : 2]
+        sign = ahead[2 * count - 1 : 2 * count]
         if sign not in ([":="], ["="]) or not all(re.fullmatch(r"\$\w*", name) for name in variables):
-            variables, sign = [], []
+            variables = []
+            sign = []
         del self._tokens[len(self._tokens) - 2 * len(variables) :]
         value = self._pipeline(0)
         self._finish()
@@ -176,7 +184,8 @@ class Tree:
     def _command(self, piped: list[Expression], depth: int) -> Expression:
         if depth > MAX_DEPTH:
             raise self._error(f"calls are nested more than {MAX_DEPTH} deep")
-        function, operands = self._take(*FUNCTIONS), []
+        function = self._take(*FUNCTIONS)
+        operands = []
         while self._tokens and self._tokens[-1][0] not in "|)":
             operands.append(self._operand(self._tokens.pop(), depth))
         if function:

@@ -75,7 +75,8 @@ class WeightedSum(Op):
 class RopeAngles(SequenceOp):
     """The cosines, then the sines, of each token's position times each frequency, all times `magnitude`.
 
-    `axes` says for each frequency what is added to the position: 0 for nothing, 1 for `mrope_height` and 2 for `mrope_width`.
+    `axes` says for each frequency what is added to the position: 0 for nothing, 1 for `mrope_height` and 2 for
+    `mrope_width`.
     """
 
     frequencies: NDArray[np.float32]

@@ -1,7 +1,9 @@
 """Cut a graph into segments that run one after another in different places, such as devices or machines.
 
-Values cross through columns of the step's `states`: a segment ends with a `GraphOutput` for each value that a later one needs,
-and that one starts with a `GraphInput`. The graph is cut after fusion, so the segments do the very arithmetic of the whole.
+Values cross through columns of the step's `states`: a segment ends with a `GraphOutput` for each value that a later
+one needs,
+and that one starts with a `GraphInput`. The graph is cut after fusion, so the segments do the very arithmetic of the
+whole.
 """
 
 import re
@@ -140,7 +142,8 @@ def with_own_state(graphs: list[Graph], whole: Layout) -> tuple[list[Graph], Lay
             return replace(op, slot_offset=layout.add_to_slot(whole.slot_parts[op.slot_offset]))
         if isinstance(op, WriteKVCache | Attention):
             if (old := op.region) not in regions:
-                cache, head = whole.caches[old.cache], old.head
+                cache = whole.caches[old.cache]
+                head = old.head
                 sizes = old.heads, head.key_width, head.value_width, head.latent
                 regions[old] = layout.add_region(cache.holds, cache.window, *sizes)
             return replace(op, region=regions[old])

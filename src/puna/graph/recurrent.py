@@ -44,7 +44,8 @@ def recur(
 ) -> Value:
     """The result of `LinearRecurrence`, with its sizes checked and its state declared."""
     queries, keys, values, decays, strengths, *erasing = inputs
-    heads, value_width = strengths.width, values.width // strengths.width
+    heads = strengths.width
+    value_width = values.width // strengths.width
     require(values.width % heads == 0, f"{values.width} values do not form {heads} recurrent heads")
     require(max(key_width, value_width) <= _WIDEST_HEAD, f"a recurrent head is more than {_WIDEST_HEAD} wide")
     shared = keys.width % key_width == 0 and heads * key_width % keys.width == 0

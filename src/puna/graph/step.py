@@ -24,7 +24,8 @@ def _record(**fields: str) -> np.dtype[np.void]:
 
 # `index` is the place in the sequence and the cache, and `position` is what rotary and learned embeddings see.
 # The recurrent state after a token is written to slot `save`, unless that is NONE.
-# The rest is zero for text. A token that `has_embeddings` has a row of the step's `input_embeddings`, lies `mrope_height` and `mrope_width`
+# The rest is zero for text. A token that `has_embeddings` has a row of the step's `input_embeddings`, lies
+# `mrope_height` and `mrope_width`
 # from its position on rope's other axes, and may belong to a span of indices whose tokens see each other.
 TOKEN = _record(
     id="i4",
@@ -79,7 +80,8 @@ class Step:
     """Its arrays are sized for the worst case, but cost memory only where they are touched."""
 
     def __init__(self, layout: Layout, capacity: int, context: int, vocabulary: int) -> None:
-        self.capacity, self.context = capacity, context
+        self.capacity = capacity
+        self.context = context
         self.token_count, self.run_count, self.output_count = (np.zeros(1, np.int64) for _ in range(3))
         self.tokens = np.zeros(capacity, TOKEN)
         self.runs = np.zeros(MAX_RUNS, RUN)
@@ -102,8 +104,10 @@ class Step:
 
     def sampler_inputs(self) -> Iterator[tuple[str, int, slice]]:
         """What sampling will read of the large arrays that have a row for each run: a name, a run, and some columns."""
-        settings, outputs = self.sampling[: self.run_count[0]], self.outputs[: self.output_count[0]]
-        sampled, penalized = settings["sample"] != 0, settings["repeat_penalty"] != 1
+        settings = self.sampling[: self.run_count[0]]
+        outputs = self.outputs[: self.output_count[0]]
+        sampled = settings["sample"] != 0
+        penalized = settings["repeat_penalty"] != 1
         for name in ("presence_penalty", "frequency_penalty", "dry_multiplier"):
             penalized |= settings[name] != 0
         for run in np.flatnonzero(sampled & (settings["biases"] > 0)).tolist():

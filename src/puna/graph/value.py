@@ -80,7 +80,8 @@ class Value:
     def __truediv__(self, other: Value | float) -> Value:
         return self if other == 1 else apply("div", self, other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def columns(self, indices: ArrayLike) -> Value:
         flat = np.asarray(indices, np.int32).ravel()

@@ -27,7 +27,8 @@ class Type:
         return self.bits // 8 * self.lanes
 
 
-BOOL, ADDRESS = Type("bool", 1), Type("pointer", 64)
+BOOL = Type("bool", 1)
+ADDRESS = Type("pointer", 64)
 I8, I16, I32, I64 = (Type("int", bits) for bits in (8, 16, 32, 64))
 U8, U16, U32 = (Type("uint", bits) for bits in (8, 16, 32))
 F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))

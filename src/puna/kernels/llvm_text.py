@@ -77,7 +77,8 @@ class Printer:
     alignment = ", align 64"  # of local arrays
 
     def __init__(self, fused: bool, pin: str | None) -> None:
-        self.fused, self.pin = fused, pin
+        self.fused = fused
+        self.pin = pin
         self.names: dict[Op, str] = {}
         self.tables: dict[bytes, str] = {}
         self.declarations: dict[str, str] = {}
@@ -135,7 +136,8 @@ class Printer:
                     self.names[op] = self._define(instruction)
 
     def _nest(self, op: Op, body: list[Op]) -> None:
-        start, end = self._fresh(), self._fresh()
+        start = self._fresh()
+        end = self._fresh()
         if op.name == "if":
             self.lines += [f"br {self._typed(op.operands[0])}, label %{start}, label %{end}", f"{start}:"]
             self._block(body)

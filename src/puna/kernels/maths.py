@@ -77,7 +77,8 @@ def cosine_and_sine(angle: Value) -> tuple[Value, Value]:
 def from_half_angle(half: Value) -> tuple[Value, Value]:
     """The cosine and sine of twice an angle that is within a quarter of a turn of zero."""
     series = [(-1) ** (n // 2) / math.factorial(n) for n in range(14)]
-    cosine, sine = polynomial(half * half, series[0::2]), half * polynomial(half * half, series[1::2])
+    cosine = polynomial(half * half, series[0::2])
+    sine = half * polynomial(half * half, series[1::2])
     return (cosine * cosine - sine * sine).to(F32), (2.0 * sine * cosine).to(F32)
 
 
@@ -100,7 +101,8 @@ def narrow_half(x: Value) -> Value:
 
 def half_bits(x: Value) -> Value:
     """The bits of the nearest float16 to a number in its range, without an instruction for it."""
-    word, magnitude = x.view(U32), abs(x).view(U32)
+    word = x.view(U32)
+    magnitude = abs(x).view(U32)
     normal = magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1) >> 13
     subnormal = nearest(abs(x) * 2.0**24).view(U32)
     return select(abs(x) < 2.0**-14, subnormal, normal) | word >> 16 & 0x8000

@@ -79,7 +79,8 @@ def _optimized(function: Function, processor: Processor) -> Any:
     # LLVM aborts on inline assembly, even if empty, for an architecture other than the host's.
     pin = {"x86_64": "v", "aarch64": "w"}.get(processor.architecture) if processor.triple == host().triple else None
     module = llvm.parse_assembly(Printer(processor.fused, pin).module(function))
-    module.triple, module.data_layout = processor.triple, str(_machine(processor).target_data)
+    module.triple = processor.triple
+    module.data_layout = str(_machine(processor).target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     for name in _PASSES:

@@ -12,7 +12,8 @@ from puna.kernels.threads import QUAD, Kernel
 
 OLDEST = 8, 0  # the compute capability that the PTX is for
 _TRIPLE = "nvptx64-nvidia-cuda"
-_GLOBAL, _SHARED = "addrspace(1)", "addrspace(3)"
+_GLOBAL = "addrspace(1)"
+_SHARED = "addrspace(3)"
 _TEAM_THREADS = 512  # of the teams that should fit a multiprocessor at once, which bounds the registers of each
 
 
@@ -24,7 +25,8 @@ class _Printer(Printer):
         self.shared: list[str] = []
 
     def kernel(self, kernel: Kernel) -> str:
-        parameters, written = kernel.function.parameters, kernel.written()
+        parameters = kernel.function.parameters
+        written = kernel.written()
         self.names.update({op: f"%p{i}" for i, op in enumerate(parameters)})
         for op in kernel.operations():
             if op.name == "shared":
@@ -74,7 +76,8 @@ class _Printer(Printer):
         return f"store {stored}, {self._place(op)}, align {4 * len(words)}"
 
     def _gathered(self, element: str, names: list[str]) -> str:
-        type, vector = f"<{len(names)} x {element}>", "poison"
+        type = f"<{len(names)} x {element}>"
+        vector = "poison"
         for i, name in enumerate(names):
             vector = self._define(f"insertelement {type} {vector}, {element} {name}, i32 {i}")
         return f"{type} {vector}"
@@ -122,7 +125,8 @@ class _Printer(Printer):
         return f"call i32 @llvm.nvvm.prmt(i32 {a}, i32 {b}, i32 {selector})"
 
     def _op_translate(self, op: Op) -> str:
-        define, word = self._define, self._name(op.operands[0])
+        define = self._define
+        word = self._name(op.operands[0])
         pairs = define(f"or i32 {word}, {define(f'lshr i32 {word}, 4')}")
         nibbles = define(self._permute(pairs, 0, 0x4420))
         within = define(f"and i32 {nibbles}, {0x7777}")
@@ -131,7 +135,8 @@ class _Printer(Printer):
         return self._permute(low, high, define(f"or i32 {upper}, {0x3210}"))
 
     def _op_multiply_tiles(self, op: Op) -> str:
-        name, result = "@llvm.nvvm.mma.m16n8k16.row.col.f32.f32", "{float, float, float, float}"
+        name = "@llvm.nvvm.mma.m16n8k16.row.col.f32.f32"
+        result = "{float, float, float, float}"
         self.declarations[name] = f"declare {result} {name}({', '.join(['<2 x half>'] * 6 + ['float'] * QUAD)})"
         arguments = [*map(self._halves, op.operands[:6]), *map(self._typed, op.operands[6:])]
         sums = self._define(f"call {result} {name}({', '.join(arguments)})")
@@ -152,7 +157,8 @@ def compile_ptx(kernel: Kernel) -> str:
     text = _Printer().kernel(kernel)
     with llvm_lock:
         module = llvm.parse_assembly(text)
-        module.triple, module.data_layout = _TRIPLE, str(_machine().target_data)
+        module.triple = _TRIPLE
+        module.data_layout = str(_machine().target_data)
         module.verify()
         builder = llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(speed_level=2))
         builder.getModulePassManager().run(module, builder)

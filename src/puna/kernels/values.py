@@ -36,21 +36,32 @@ class Value:
 
     def __init__(self, op: Op) -> None:
         assert op.type is not None
-        self._op, self.type = op, op.type
+        self._op = op
+        self.type = op.type
 
     @property
     def op(self) -> Op:
         return self._op
 
-    __add__, __radd__ = _binary("add"), _binary("add", swap=True)
-    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
-    __mul__, __rmul__ = _binary("mul"), _binary("mul", swap=True)
-    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
+    __add__ = _binary("add")
+    __radd__ = _binary("add", swap=True)
+    __sub__ = _binary("sub")
+    __rsub__ = _binary("sub", swap=True)
+    __mul__ = _binary("mul")
+    __rmul__ = _binary("mul", swap=True)
+    __truediv__ = _binary("div")
+    __rtruediv__ = _binary("div", swap=True)
     __floordiv__, __rfloordiv__ = _binary("div"), _binary("div", swap=True)  # rounds toward zero
     __mod__ = _binary("rem")
-    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
-    __lshift__, __rshift__ = _binary("shl"), _binary("shr")
-    __lt__, __le__, __gt__, __ge__ = _comparison("lt"), _comparison("le"), _comparison("gt"), _comparison("ge")
+    __and__ = _binary("and")
+    __or__ = _binary("or")
+    __xor__ = _binary("xor")
+    __lshift__ = _binary("shl")
+    __rshift__ = _binary("shr")
+    __lt__ = _comparison("lt")
+    __le__ = _comparison("le")
+    __gt__ = _comparison("gt")
+    __ge__ = _comparison("ge")
     __eq__, __ne__ = _comparison("eq"), _comparison("ne")  # type: ignore[assignment]
 
     def __neg__(self) -> Value:
@@ -154,7 +165,8 @@ class Pointer:
     """The address of an array. Indices count elements, and are not checked."""
 
     def __init__(self, op: Op, element: Type) -> None:
-        self.op, self.element = op, element
+        self.op = op
+        self.element = element
 
     @classmethod
     def at(cls, address: Value, element: Type) -> Pointer:
@@ -196,7 +208,8 @@ class Records:
     """A NumPy structured array. `records[i].name` reads a field, and assigning to it writes one."""
 
     def __init__(self, op: Op, dtype: np.dtype[Any]) -> None:
-        self.op, self.dtype = op, dtype
+        self.op = op
+        self.dtype = dtype
 
     def __getitem__(self, index: Index) -> Record:
         return Record(_advance(self.op, index, self.dtype.itemsize), self.dtype)

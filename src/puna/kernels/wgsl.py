@@ -56,7 +56,8 @@ class _Printer:
         self.lines: list[str] = []
 
     def shader(self) -> Shader:
-        parameters, written = self.kernel.function.parameters, self.kernel.written()
+        parameters = self.kernel.function.parameters
+        written = self.kernel.written()
         self._block(self.kernel.function.body)
         for i, op in enumerate(parameters):
             self._bind(i, self.names[op], "read_write" if op in written else "read", self.elements.get(op, "u32"))
@@ -103,7 +104,8 @@ class _Printer:
         return op.name if op.name in ("break", "return") else getattr(self, f"_op_{op.name}")(op)
 
     def _arithmetic(self, op: Op) -> str:
-        (a, b), sign = self._all(op), "!=" if (op.name, op.type) == ("xor", BOOL) else _OPERATORS[op.name]
+        (a, b) = self._all(op)
+        sign = "!=" if (op.name, op.type) == ("xor", BOOL) else _OPERATORS[op.name]
         return f"i32(u32({a}) {sign} u32({b}))" if op.type == I32 and sign in "/%" else f"{a} {sign} {b}"
 
     def _op_neg(self, op: Op) -> str:
@@ -132,7 +134,8 @@ class _Printer:
 
     def _places(self, op: Op, count: int) -> list[str]:
         """The elements of an array that hold some words."""
-        array, index = op.operands[0], f"u32({self._name(op.operands[1])})"
+        array = op.operands[0]
+        index = f"u32({self._name(op.operands[1])})"
         if array.name == "table":
             start = self.tables.setdefault(array.detail, sum(map(len, self.tables)) // 4)
             return [f"tables[{index} + {start + i}u]" for i in range(count)]

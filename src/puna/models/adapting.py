@@ -27,7 +27,8 @@ def adapt(
             return Value(SelectOutputs(), (scale(column, RowKind.TOKENS),), 1, rows)
         return Value(GraphInput(column, "scales"), (), 1, rows)
 
-    values, new = ordered([unfused.result]), dict[Value, Value]()
+    values = ordered([unfused.result])
+    new = dict[Value, Value]()
     loras = {column: lora for column, lora in enumerate(adapters) if isinstance(lora, Lora)}
     pairs = {column: _pairs(lora, architecture, values) for column, lora in loras.items()}
     steering = {i: _directions(each, unfused) for i, each in enumerate(adapters) if isinstance(each, ControlVector)}
@@ -46,7 +47,8 @@ def adapt(
 def _pairs(lora: Lora, architecture: str, values: list[Value]) -> dict[Value, Pair]:
     """A head that shares the embeddings is changed apart from them, as in PEFT."""
     lora.check_architecture(architecture)
-    pairs, unused = {}, set(lora.pairs)
+    pairs = {}
+    unused = set(lora.pairs)
     for value in values:
         match value.op:
             case Embed(weight):
@@ -64,7 +66,8 @@ def _pairs(lora: Lora, architecture: str, values: list[Value]) -> dict[Value, Pa
 
 
 def _change(plain: Value, pair: Pair, tensors: Mapping[str, Tensor]) -> Value:
-    op, rank = plain.op, pair.b.shape[-1]
+    op = plain.op
+    rank = pair.b.shape[-1]
     if isinstance(op, Embed):
         return derive(MatMul(pair.b), Value(replace(op, table=pair.a), (), rank, plain.rows), width=plain.width)
     assert isinstance(op, MatMul | ExpertMatMul)

@@ -15,5 +15,6 @@ def packed(scales: Array, codes: Array, groups: int = 1) -> Array:
 
     A block has its groups' scales and then their codes, with weights i and i + half a group in one byte.
     """
-    (low, high), blocks = np.split(codes, 2, axis=-1), scales.size // groups
+    (low, high) = np.split(codes, 2, axis=-1)
+    blocks = scales.size // groups
     return np.concat([scales.reshape(blocks, -1), (low | high << 4).reshape(blocks, -1)], axis=1)

@@ -61,7 +61,8 @@ def describe_layer_normed_decoder(model: Checkpoint, epsilon_key: str = "layer_n
 
 def describe_windows(model: Checkpoint, period: int = 0, listed: bool = False) -> None:
     """State the sliding window, and its layers if `listed` or unless they are all but each `period`th."""
-    config, layers = model.config, range(1, model.metadata["block_count"] + 1)
+    config = model.config
+    layers = range(1, model.metadata["block_count"] + 1)
     if "sliding_window" not in config:
         return
 
@@ -83,7 +84,8 @@ def keep_text_model(model: Checkpoint) -> None:
     """Of a model that also sees or hears, keep the part that reads and writes text."""
     if "text_config" not in model.config:
         return
-    whole, model.config = model.config, model.config.section("text_config")
+    whole = model.config
+    model.config = model.config.section("text_config")
     if whole.get("tie_word_embeddings", bool, False):  # then transformers saves no head, whatever the text's part says
         model.config.values["tie_word_embeddings"] = True
     elif "tie_word_embeddings" in whole:

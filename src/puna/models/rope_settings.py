@@ -21,7 +21,8 @@ def describe(model: Checkpoint, head_width: int) -> None:
     config = model.config
     rope = section(config)
     if "full_attention" in rope:
-        local, rope = rope.section("sliding_attention"), rope.section("full_attention")
+        local = rope.section("sliding_attention")
+        rope = rope.section("full_attention")
         local.require(rope_type="default", partial_rotary_factor=1)
         model.metadata["rope.freq_base_swa"] = local.real("rope_theta")
     elif "rope_local_base_freq" in config:
@@ -82,7 +83,8 @@ def _yarn(rope: JsonConfig) -> dict[str, Any]:
     original = rope.count("original_max_position_embeddings", context)
     factor = rope.real("factor", context / original)
     keys = {"type": "yarn", "factor": factor, "original_context_length": original}
-    growth, magnitude = 0.1 * math.log(max(factor, 1)), rope.get("attention_factor", Positive, None)
+    growth = 0.1 * math.log(max(factor, 1))
+    magnitude = rope.get("attention_factor", Positive, None)
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
         keys["yarn_log_multiplier"] = rope.real("mscale_all_dim")
         magnitude = magnitude or (1 + growth * rope.real("mscale")) / (1 + growth * rope.real("mscale_all_dim"))
@@ -100,7 +102,8 @@ def _yarn(rope: JsonConfig) -> dict[str, Any]:
 
 def _llama3_divisors(rope: JsonConfig, base: float, width: int) -> Array:
     """What each frequency is divided by: 1 for fast ones, the full factor for slow ones, a blend between."""
-    low, high = rope.real("low_freq_factor"), rope.real("high_freq_factor")
+    low = rope.real("low_freq_factor")
+    high = rope.real("high_freq_factor")
     frequencies = base ** (-2 * np.arange(width // 2) / width)
     turns = rope.count("original_max_position_embeddings") * frequencies / (2 * math.pi)
     kept = np.interp(turns, [low, high], [0, 1])

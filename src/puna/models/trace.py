@@ -55,16 +55,21 @@ def trace(
     adapters: Sequence[AdapterFile] = (),
 ) -> TracedModel:
     config = Config(metadata, metadata.text("general.architecture"), loaded_context=context)
-    function, causal = forward(config.architecture), config.flag("attention.causal", True)
+    function = forward(config.architecture)
+    causal = config.flag("attention.causal", True)
     batch = Batch(Layout(kv_type), Outcome(), causal, "tokens" if causal and pooling(config) == "none" else "step")
     if vision:
-        batch.layout.input_embedding_width, batch.layout.longest_span = vision.width, vision.longest_span
+        batch.layout.input_embedding_width = vision.width
+        batch.layout.longest_span = vision.longest_span
     result = function(Weights(source, config), config, batch)
     source.finish()
-    outcome, unfused = batch.outcome, UnfusedGraph.of(result, source.applied)
+    outcome = batch.outcome
+    unfused = UnfusedGraph.of(result, source.applied)
     if adapters:
         new = adapt(unfused, adapters, config.architecture, source.tensors)
-        result, unfused, outcome.state = new[result], unfused.mapped(new), outcome.state and new[outcome.state]
+        result = new[result]
+        unfused = unfused.mapped(new)
+        outcome.state = outcome.state and new[outcome.state]
         batch.layout.adapters = len(adapters)
     traced = TracedModel(
         config, outcome.task, outcome.pooling, batch.layout, None, None, vision=vision, unfused=unfused
@@ -75,7 +80,8 @@ def trace(
         return replace(traced, encoder=_sampling(result, batch), diffusion=outcome.diffusion)
     require(batch.holds == "tokens", "it generates text, yet its attention is not causal")
     heads = tuple(_trace_heads(config, source, kv_type)) if with_head and outcome.state else ()
-    decoder, stores = _sampling(result, batch, keep=bool(heads)), source_stores(result)
+    decoder = _sampling(result, batch, keep=bool(heads))
+    stores = source_stores(result)
     if stores and vision:
         text_only = None if adapters else _sampling(bypassed(result, outcome.without_images), batch)
         return replace(traced, decoder=decoder, cross_kv=build(None, stores), text_only=text_only)

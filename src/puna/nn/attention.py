@@ -44,7 +44,8 @@ def self_attention(
 ) -> Value:
     """The usual layer. Head norms and sinks are applied if the file has them.
 
-    With `gated`, each query head comes with a gate for its result. `attention_temperature` multiplies each token's queries.
+    With `gated`, each query head comes with a gate for its result. `attention_temperature` multiplies each token's
+    queries.
     With `spans`, an image's tokens see each other, and an image encoder's stay within their windows.
     """
     c = layer.config
@@ -52,9 +53,11 @@ def self_attention(
     if gated:
         q, gate = q.split(q.width // 2, q.width // 2, groups=c.heads)
     if layer.attn_q_norm:
-        q, k = head_norm(layer.attn_q_norm, q, c.key_width), head_norm(layer.attn_k_norm, k, c.key_width)
+        q = head_norm(layer.attn_q_norm, q, c.key_width)
+        k = head_norm(layer.attn_k_norm, k, c.key_width)
     if rope:
-        q, k = rope(q, c.key_width), rope(k, c.key_width)
+        q = rope(q, c.key_width)
+        k = rope(k, c.key_width)
     sinks = layer.attn_sinks.array(c.heads) if layer.attn_sinks else None
     keys = write_kv_cache(k, v, c.kv_heads, batch, window, spans=spans)
     attended = attend(q * attention_temperature, keys, scale, softcap, bias, sinks)
@@ -102,7 +105,8 @@ def _store(
 ) -> CachedKeys:
     require(heads, "a layer has attention, but no key heads")
     inputs, value_width = ((k,), v) if isinstance(v, int) else ((k, v), v.width // heads)
-    key_width, latent = k.width // heads, isinstance(v, int)
+    key_width = k.width // heads
+    latent = isinstance(v, int)
     require(all(x.width % heads == 0 for x in inputs), f"keys or values do not form {heads} heads")
     require(min(key_width, value_width) > 0 and not (latent and value_width > key_width), "a head has no room")
     require(max(key_width, value_width) <= _WIDEST_HEAD, f"a head is more than {_WIDEST_HEAD} wide")
@@ -119,7 +123,8 @@ def attend(
     sinks: NDArray[np.float32] | None = None,
 ) -> Value:
     """The keys may be another layer's. The scale defaults to one over the root of their width."""
-    region, head = keys.region, keys.region.head
+    region = keys.region
+    head = keys.region.head
     heads, rest = divmod(q.width, head.key_width)
     require(heads and not rest and heads % region.heads == 0, f"{heads} query heads cannot share {region.heads} keys")
     require(bias is None or len(bias) == heads, "layers that share a position bias differ in their heads")

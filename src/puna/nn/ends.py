@@ -63,7 +63,8 @@ def head(w: Weights, x: Value, batch: Batch, adjust: Activation = lambda logits:
     """A decoder's last norm and its adjusted logits, or its embeddings if the file says how to pool them."""
     if (nextn := batch.nextn) is not None:
         x = rms_norm(nextn.shared_head_norm or w.output_norm, x)
-        batch.outcome.state, own = _wanted(x), nextn.shared_head_head
+        batch.outcome.state = _wanted(x)
+        own = nextn.shared_head_head
         return adjust(linear(own, _wanted(x), w.config.vocabulary) if own else logits(w, x))
     batch.outcome.state = x = rms_norm(w.output_norm, x)
     if pooling(w.config) == "none":
@@ -74,11 +75,15 @@ def head(w: Weights, x: Value, batch: Batch, adjust: Activation = lambda logits:
 
 def encoder_head(w: Weights, x: Value, batch: Batch) -> Value:
     """The states of the tokens, which the caller pools, or their scores if the file has a classifier."""
-    x, outcome, stated = _wanted(x), batch.outcome, pooling(w.config)
+    x = _wanted(x)
+    outcome = batch.outcome
+    stated = pooling(w.config)
     if w.cls or w.cls.output:
-        outcome.task, outcome.pooling = Task.RERANK, "last" if batch.causal else "cls"
+        outcome.task = Task.RERANK
+        outcome.pooling = "last" if batch.causal else "cls"
     else:
-        outcome.task, outcome.pooling = Task.EMBED, "mean" if stated in ("none", "rank") else stated
+        outcome.task = Task.EMBED
+        outcome.pooling = "mean" if stated in ("none", "rank") else stated
     labels = w.config.metadata.texts(w.config.key("classifier.output_labels"), ["score"])
     if w.cls:
         x = tanh(linear(w.cls, x, x.width))

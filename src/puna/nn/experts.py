@@ -13,7 +13,9 @@ from puna.nn.layers import gated_mlp, linear, mlp, second_scale
 from puna.nn.weights import Weights
 
 SOFTMAX, SIGMOID = 1, 2  # as GGUF numbers the ways to weigh experts
-_MOST_EXPERTS, _MOST_USED, _MOST_GROUPS = 1 << 16, 256, 64
+_MOST_EXPERTS = 1 << 16
+_MOST_USED = 256
+_MOST_GROUPS = 64
 
 
 class Route(NamedTuple):
@@ -32,7 +34,8 @@ def route_by(layer: Weights, scores: Value, gating: int = SOFTMAX, normalized: b
     """The route that follows from a score for each expert."""
     c = layer.config
     gating = c.count("expert_gating_func", 0, low=0, high=SIGMOID) or gating
-    normalized, count = c.flag("expert_weights_norm", normalized), c.count("expert_count", high=_MOST_EXPERTS)
+    normalized = c.flag("expert_weights_norm", normalized)
+    count = c.count("expert_count", high=_MOST_EXPERTS)
     shares = derive(Softmax(), scores) if gating == SOFTMAX else sigmoid(scores)
     merits = scores  # in the order of the shares, and without the ties that rounding gives those
     if "bias" in layer.exp_probs_b:
@@ -52,7 +55,8 @@ def _groups(c: Config) -> int:
 
 def _choose(c: Config, merits: Value, leaders: int) -> Value:
     """The best experts of the best groups. A group is as good as the sum of its few `leaders`."""
-    used, groups = c.count("expert_used_count", high=_MOST_USED), _groups(c)
+    used = c.count("expert_used_count", high=_MOST_USED)
+    groups = _groups(c)
     if groups <= 1:
         return _best(merits, used)
     size = merits.width // groups
@@ -97,7 +101,8 @@ def expert_results(
     layer: Weights, x: Value, width: int, activation: Activation, choices: Value, adjust_up: Activation = identity
 ) -> Value:
     """What each chosen expert makes of x, side by side. x is `width` wide, or has such a part for each choice."""
-    used, inner = choices.width, _inner_width(layer)
+    used = choices.width
+    inner = _inner_width(layer)
     if layer.ffn_gate_up_exps:
         both = _project(layer.ffn_gate_up_exps, x, choices, 2 * inner, width)
         gate, up = both.split(used * inner, used * inner, groups=used)

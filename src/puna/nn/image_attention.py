@@ -13,7 +13,8 @@ SEES, MARKS = range(2)  # the columns that are supplied with such text, each 0 o
 
 class ImageCrossAttention:
     def __init__(self, batch: Batch, width: int) -> None:
-        self._batch, self._sees = batch, input_embeddings(batch, SEES, 1)
+        self._batch = batch
+        self._sees = input_embeddings(batch, SEES, 1)
         self.rows = input_embeddings(batch.source(), 0, width)
 
     def marked(self, x: Value, marker: Value) -> Value:

@@ -20,9 +20,11 @@ from puna.quant import FORMATS
 def latent_attention(
     layer: Weights, x: Value, batch: Batch, rope: Rope | None = None, attention_temperature: Value | float = 1
 ) -> Value:
-    """Beside the latent, all heads share a part of their key, which `rope` turns. `attention_temperature` multiplies queries."""
+    """Multi-head latent attention (MLA). Besides the latent, all heads share a part of their key, which gets RoPE."""
     c = layer.config
-    heads, rank, shared = c.heads, c.count("attention.kv_lora_rank"), c.count("rope.dimension_count")
+    heads = c.heads
+    rank = c.count("attention.kv_lora_rank")
+    shared = c.count("rope.dimension_count")
     key_width = c.count("attention.key_length_mla", 0, low=0) or c.key_width
     value_width = c.count("attention.value_length_mla", 0, low=0) or c.value_width
     own = key_width - shared
@@ -32,7 +34,8 @@ def latent_attention(
     q_own, q_shared = _queries(layer, x, heads * key_width).split(heads * own, heads * shared, groups=heads)
     latent, k_shared = linear(layer.attn_kv_a_mqa, x, rank + shared).split(rank, shared)
     if rope:
-        q_shared, k_shared = rope(q_shared, shared), rope(k_shared, shared)
+        q_shared = rope(q_shared, shared)
+        k_shared = rope(k_shared, shared)
     q = side_by_side([products(to_latent, q_own), q_shared], heads)
     keys = write_kv_cache(side_by_side([rms_norm(layer.attn_kv_a_norm, latent), k_shared]), rank, 1, batch)
     attended = attend(q * attention_temperature, keys, key_width**-0.5)

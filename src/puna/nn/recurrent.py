@@ -76,7 +76,8 @@ def mamba(layer: Weights, x: Value, batch: Batch) -> Value:
     elif c.flag("ssm.dt_b_c_rms", False):
         parts = [plain_norm(c, part) for part in parts]
     short, k, q = parts
-    steps, heads = apply("softplus", linear(layer.ssm_dt, short, inner)), inner // math.gcd(inner, _MAMBA_CHANNELS)
+    steps = apply("softplus", linear(layer.ssm_dt, short, inner))
+    heads = inner // math.gcd(inner, _MAMBA_CHANNELS)
     rates = layer.array(inner, key_width, name="ssm_a").reshape(heads, -1, key_width).swapaxes(1, 2).copy()
     y = recur(batch.layout, key_width, q, k, v * steps, steps, constant(np.ones(heads)), rates=rates)
     return linear(layer.ssm_out, (y + v * layer.vector(inner, name="ssm_d")) * silu(gate), x.width)
@@ -99,8 +100,10 @@ def delta_rule(
     layer: Weights, key_width: int, qkv: Sequence[Value], strengths: Value, rates: Value, batch: Batch
 ) -> Value:
     """The normed results of heads that correct what they recall for each key."""
-    (q, k, v), heads = qkv, strengths.width
-    q, k = unit_heads(q, key_width, 1e-6) * key_width**-0.5, unit_heads(k, key_width, 1e-6)
+    (q, k, v) = qkv
+    heads = strengths.width
+    q = unit_heads(q, key_width, 1e-6) * key_width**-0.5
+    k = unit_heads(k, key_width, 1e-6)
     _, decays = steps_and_decays(layer, rates, heads)
     y = recur(batch.layout, key_width, q, k, v, decays, sigmoid(strengths), delta=True)
     return rms_norm(layer.ssm_norm, y, y.width // heads)

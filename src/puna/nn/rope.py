@@ -42,16 +42,19 @@ def rope(
     says how the frequencies are shared among an image's axes; for text, which has one position on all, it is no matter.
     """
     c = w.config
-    width, base = c.count("rope.dimension_count", c.key_width), c.positive("rope.freq_base", 10000)
+    width = c.count("rope.dimension_count", c.key_width)
+    base = c.positive("rope.freq_base", 10000)
     frequencies = base_frequencies(width, base) / _divisors(w, width // 2)
     match c.metadata.text(c.key("rope.scaling.type"), "linear"):
         case "none" | "longrope" | "default" | "":  # Ollama copies the last two from a config without scaling
             magnitude = 1
         case "linear":
-            frequencies, magnitude = frequencies / _factor(c), 1
+            frequencies = frequencies / _factor(c)
+            magnitude = 1
         case "yarn":
             kept = _yarn_kept(c, len(frequencies), base, whole_pairs)
-            frequencies, magnitude = frequencies * (kept + (1 - kept) / _factor(c)), magnitude or _yarn_magnitude(c)
+            frequencies = frequencies * (kept + (1 - kept) / _factor(c))
+            magnitude = magnitude or _yarn_magnitude(c)
         case other:
             raise UnsupportedError(
                 f"the model asks for {other[:80]!r} rope scaling; puna has linear, longrope and yarn"
@@ -112,7 +115,8 @@ def _divisors(w: Weights, pairs: int) -> NDArray[np.float32] | float:
     """LongRoPE has two sets. As in llama.cpp, the loaded context picks one, so no result depends on later text."""
     chosen = w.rope_freqs
     if w.rope_factors_long:
-        long, short = w.rope_factors_long, w.rope_factors_short
+        long = w.rope_factors_long
+        short = w.rope_factors_short
         chosen, other = (long, short) if w.config.stretched else (short, long)
         other.array(pairs)
     elif not chosen:
@@ -135,7 +139,8 @@ def _yarn_kept(c: Config, pairs: int, base: float, whole_pairs: bool) -> NDArray
     low = max(0, pair_with(c.positive("rope.scaling.yarn_beta_fast", 32)))
     high = min(2 * pairs - 1, pair_with(c.positive("rope.scaling.yarn_beta_slow", 1)))
     if whole_pairs:
-        low, high = math.floor(low), math.ceil(high)
+        low = math.floor(low)
+        high = math.ceil(high)
     ramp = ((np.arange(pairs) - low) / max(high - low, 0.001)).clip(0, 1)
     return (1 - ramp) * c.metadata.number(c.key("rope.scaling.yarn_ext_factor"), 1, low=0, high=1)
 

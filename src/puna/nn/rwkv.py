@@ -40,7 +40,8 @@ def head_totals(x: Value, width: int) -> Value:
 
 
 def norm_heads(layer: Weights, x: Value) -> Value:
-    w, normed = layer.time_mix_ln, normalize(x, head_width(layer.config), _HEAD_NORM_EPSILON, centred=True)
+    w = layer.time_mix_ln
+    normed = normalize(x, head_width(layer.config), _HEAD_NORM_EPSILON, centred=True)
     return normed * w.vector(x.width) + w.vector(x.width, name="bias")
 
 

@@ -68,7 +68,8 @@ def hiding(keys: Value, queries: Value, heads: int) -> Bias:
 
 def chosen_products(q: Value, table: NDArray[np.float32], entries: Value) -> Value:
     """Of each head with the rows of a table that its token names."""
-    heads, name = q.width // table.shape[1], "a table of relative positions"
+    heads = q.width // table.shape[1]
+    name = "a table of relative positions"
     tables = Tensor(name, (heads, *table.shape), FORMATS["F32"], np.tile(table.ravel(), heads).view(np.uint8))
     wanted = side_by_side([entries] * heads) + constant(np.repeat(np.arange(heads) * len(table), entries.width))
     return derive(Gather(), products(tables, q), wanted, width=wanted.width)

@@ -60,7 +60,9 @@ class Weights:
     """The tensors under a prefix. `w.attn_q` is those under `attn_q.`, and is true if there is an `attn_q.weight`."""
 
     def __init__(self, source: TensorBinder, config: Config, prefix: str = "") -> None:
-        self._source, self.config, self._prefix = source, config, prefix
+        self._source = source
+        self.config = config
+        self._prefix = prefix
 
     def __getattr__(self, name: str) -> "Weights":
         return self[name]

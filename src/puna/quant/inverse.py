@@ -33,13 +33,15 @@ class _Watched(ArrayBlock):
     def __init__(self, format: Format, data: NDArray[np.uint8], unit_halves: bool = False) -> None:
         super().__init__(format, data)
         self.symbols: dict[str, list[Word]] = defaultdict(list)
-        self.groups, self._unit_halves = [], unit_halves
+        self.groups = []
+        self._unit_halves = unit_halves
         for g in range(format.block // format.group):
             self._seen: dict[str, list[Word]] = defaultdict(list)
             with np.errstate(all="ignore"):
                 self.groups.append(format.describe(self, g))
             if field := _SMALL_FLOATS.get(format.name):
-                self._seen["integer"], self._seen["half"] = [self._words[field][g]], []
+                self._seen["integer"] = [self._words[field][g]]
+                self._seen["half"] = []
             self.symbols["half"] = self._seen["half"]
             self.symbols["multiple"] += self._seen["integer"][:1]
             self.symbols["minimum"] += self._seen["integer"][1:]
@@ -145,7 +147,8 @@ class Inverse:
                     sources[(~column).tobytes()] = (kind, number), bit, 1
         words = []
         for start in range(0, self.format.size, 4):
-            masks, flipped = defaultdict[tuple[Key, int], int](int), 0
+            masks = defaultdict[tuple[Key, int], int](int)
+            flipped = 0
             for bit, column in enumerate(_columns(self._data[:_COMPARED, start : start + 4])):
                 if source := sources.get(column.tobytes()):
                     symbol, own_bit, opposite = source

@@ -66,7 +66,8 @@ def _two_bits(b: Block, g: int) -> list[Word]:
 
 @weight_format(10, 256, group=16, top=3, offsets=True, scales=Field(1, 16), qs=Field(4, 16), d=HALF, dmin=HALF)
 def q2_k(b: Block, g: int) -> Group:
-    scale, minimum = bits(b.scales[g], 0, 4), bits(b.scales[g], 4, 4)
+    scale = bits(b.scales[g], 0, 4)
+    minimum = bits(b.scales[g], 4, 4)
     return Group(_two_bits(b, g), b.half(b.d[0]) * b.real(scale), b.half(b.dmin[0]) * b.real(minimum))
 
 

@@ -62,7 +62,8 @@ class Exchange:
     resident: Resident  # once it uses a model
 
     def __init__(self, request: Request, held: AsyncExitStack) -> None:
-        self.request, self.held = request, held
+        self.request = request
+        self.held = held
         self.server: Server = request.app.state.server
         self.client = Client(self.server.queue, self.server.pool.budget)
         held.callback(self.client.leave)
@@ -70,7 +71,8 @@ class Exchange:
         self.owner = 0  # the number of its API key
         self.cache_salt = ""
         self.unused: list[str] = []  # the names of what has no effect in the request
-        self.began, self.load_seconds = time.perf_counter(), 0.0
+        self.began = time.perf_counter()
+        self.load_seconds = 0.0
 
     async def find(self, name: str) -> StoredModel:
         """llama-server's clients name no model, and get the first on the command line or the only one in memory."""
@@ -131,7 +133,9 @@ def route(method: str, path: str, handler: Handler, right: Right = Right.USE) ->
 
 class _Endpoint:
     def __init__(self, path: str, handler: Handler, right: Right) -> None:
-        self._path, self._handler, self._right = path, handler, right
+        self._path = path
+        self._handler = handler
+        self._right = right
         self._body: type[fields.Fields] | None = get_type_hints(handler).get("body")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -219,7 +223,8 @@ async def _while_connected(work: Awaitable[T], receive: Receive) -> T:
             pass
         task.cancel()
 
-    task, watcher = asyncio.ensure_future(work), asyncio.create_task(watch())
+    task = asyncio.ensure_future(work)
+    watcher = asyncio.create_task(watch())
     try:
         return await task
     except asyncio.CancelledError:

@@ -36,7 +36,8 @@ class Guards:
 
     def check_place(self, headers: Headers) -> None:
         """A foreign page can have its own name resolve to this machine, and then only Host gives it away."""
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        host = headers.get("host", "").lower()
+        origin = headers.get("origin")
         name = _host_name(f"//{host}")
         if not _is_local(name) and not _matches(name, [*_OWN_HOSTS, *self.hosts]):
             raise ForbiddenError(f"the host {host[:100]!r} is foreign; start the server with --allow-host to allow it")

@@ -41,11 +41,15 @@ class Stream(StreamingResponse):
     def __init__(self, frames: Frames, wire: Wire, release: Callable[[], Awaitable[None]], lease: Lease) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second is for proxies
         super().__init__(self._chunks(), headers=headers, media_type=wire.media_type)
-        self._frames, self._wire, self._release = frames, wire, release
+        self._frames = frames
+        self._wire = wire
+        self._release = release
         self._lease = lease
         self._leased = 0
-        self._unread, self._ended = bytearray(), False
-        self._grown, self._taken = asyncio.Event(), asyncio.Event()
+        self._unread = bytearray()
+        self._ended = False
+        self._grown = asyncio.Event()
+        self._taken = asyncio.Event()
 
     async def stream_response(self, send: Send) -> None:
         async with asyncio.TaskGroup() as tasks:

@@ -153,7 +153,8 @@ class KVCacheManager:
         limit = len(tokens) if most is None else most
         for node, shared in self.tree.near(key[: header + self._shareable(key, header)][: header + limit]):
             if shared >= header and (length := self._usable(self.tree.values[node], shared - header)) > longest:
-                best, longest = node, length
+                best = node
+                longest = length
             if longest == shared - header and node.depth > shared:
                 break
         if best is None:
@@ -169,7 +170,8 @@ class KVCacheManager:
     def fork(self, sequence: Sequence, length: int) -> Sequence:
         """A new sequence that shares the first `length` tokens of another, committed or reserved."""
         new = self.empty()
-        new.length, new.source_length = length, sequence.source_length
+        new.length = length
+        new.source_length = sequence.source_length
         for cache, pool, table, own in zip(self.layout.caches, self.pools, sequence.pages, new.pages):
             kept = table if cache.holds == "source" else table[: _pages(length)]
             first = _first_page(cache, length)
@@ -240,7 +242,8 @@ class KVCacheManager:
             for piece in pieces:
                 if piece != NONE:
                     pool.drop(piece)
-        sequence.pages, sequence.slots = [], {}
+        sequence.pages = []
+        sequence.slots = {}
         for end in sequence.ends:
             self._ends[end] -= 1
             if not self._ends[end]:
@@ -249,7 +252,8 @@ class KVCacheManager:
 
     def remember(self, sequence: Sequence, scope: list[int], tokens: list[int], ends: Iterable[int] = ()) -> None:
         """Let later sequences match the state after `tokens`, with which this one begins."""
-        key, snapshot = prefix_key(scope, tokens), self.fork(sequence, len(tokens))
+        key = prefix_key(scope, tokens)
+        snapshot = self.fork(sequence, len(tokens))
         self._live.remove(snapshot)
         snapshot.ends = set(_digests(key, 1 + len(scope), (end for end in ends if end <= len(tokens))).values())
         for node, _ in list(takewhile(lambda found: found[0].depth == found[1], self.tree.near(key))):  # its prefixes
@@ -303,13 +307,16 @@ class KVCacheManager:
         return [*pages, slots - self._owns_slot(sequence)]
 
     def _copy_last(self, c: int, sequence: Sequence) -> None:
-        pool, table = self.pools[c], sequence.pages[c]
-        shared, table[-1] = table[-1], pool.take()
+        pool = self.pools[c]
+        table = sequence.pages[c]
+        shared = table[-1]
+        table[-1] = pool.take()
         pool.copy(table[-1], shared)
         pool.drop(shared)
 
     def _extend(self, c: int, sequence: Sequence, end: int) -> None:
-        pool, table = self.pools[c], sequence.pages[c]
+        pool = self.pools[c]
+        table = sequence.pages[c]
         if self._must_copy(c, sequence):
             self._copy_last(c, sequence)
         table += [pool.take() for _ in range(_pages(end) - len(table))]

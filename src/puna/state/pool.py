@@ -16,7 +16,8 @@ class PagePool:
 
     def __init__(self, piece_bytes: int, budget: int, most: int | None = None) -> None:
         fitting = max(1, budget // max(1, piece_bytes))
-        self.piece_bytes, self.count = piece_bytes, min(fitting, most or fitting)
+        self.piece_bytes = piece_bytes
+        self.count = min(fitting, most or fitting)
         self._reserved = Sparse(self.count * piece_bytes)
         self.memory = self._reserved.bytes.reshape(self.count, piece_bytes)
         self.storages: list[PageStorage] = []  # if back ends add any, the bytes are with those instead

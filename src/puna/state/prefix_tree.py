@@ -32,7 +32,8 @@ class PrefixTree(Generic[T]):
 
     def near(self, key: Key) -> Iterator[tuple[Node, int]]:
         """The nodes with values on a key's path and below its end, each with how many tokens it shares with the key."""
-        node, shared = self._root, 0
+        node = self._root
+        shared = 0
         while shared == node.depth and shared < len(key) and key[shared] in node.children:
             if node in self.values:
                 yield node, shared
@@ -61,7 +62,8 @@ class PrefixTree(Generic[T]):
             shared = shared_length(child.edge, rest)
             if shared < len(child.edge):
                 fork = node.children[int(rest[0])] = Node(child.edge[:shared].copy(), node, node.depth + shared)
-                child.edge, child.parent = child.edge[shared:].copy(), fork
+                child.edge = child.edge[shared:].copy()
+                child.parent = fork
                 fork.children[int(child.edge[0])] = child
                 child = fork
             node = child
@@ -72,7 +74,8 @@ class PrefixTree(Generic[T]):
         while (parent := node.parent) and node not in self.values and len(node.children) < 2:
             del parent.children[int(node.edge[0])]
             for child in node.children.values():
-                child.edge, child.parent = np.concatenate([node.edge, child.edge]), parent
+                child.edge = np.concatenate([node.edge, child.edge])
+                child.parent = parent
                 parent.children[int(child.edge[0])] = child
             node = parent
         return value

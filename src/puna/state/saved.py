@@ -25,7 +25,8 @@ from puna.state.kv_cache import KVCacheManager, Sequence, scope_of
 from puna.state.pool import PagePool
 from puna.system import available_memory
 
-FORMAT, VERSION = "puna state", "1"
+FORMAT = "puna state"
+VERSION = "1"
 
 Arrays = dict[str, NDArray[Any]]
 

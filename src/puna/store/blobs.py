@@ -88,7 +88,8 @@ def read(file: Path, offset: int = 0) -> Iterator[bytes]:
 
 def reported(chunks: Iterable[bytes], start: ProgressEvent, report: Report) -> Iterator[bytes]:
     """The chunks, with an event now and then that counts those that have been used."""
-    done, due = start.completed, 0.0
+    done = start.completed
+    due = 0.0
     for chunk in chunks:
         yield chunk
         done += len(chunk)

@@ -44,7 +44,8 @@ def nearest(text: str) -> str:
 
 def models() -> list[StoredModel]:
     """Every stored model, newest first. One that cannot be used is logged and left out."""
-    entries, found = manifest_store.everything(), []
+    entries = manifest_store.everything()
+    found = []
     listed: dict[str, Name] = {name.key: name for name in cache.listed()} | {k: e.name for k, e in entries.items()}
     for key, name in listed.items():
         try:

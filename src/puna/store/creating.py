@@ -20,7 +20,8 @@ def create(
     """Make a model, replacing any of that name. Nothing is downloaded: the recipe's base must be stored already."""
     from puna.store import making, stating
 
-    target, report = names.parse(name), reporter(progress, cancel)
+    target = names.parse(name)
+    report = reporter(progress, cancel)
     if bool(recipe.base) == bool(recipe.files):
         raise RequestError("a model is made either from another model or from files; give one of the two")
     _check_draft(recipe.draft_quantize, bool(recipe.draft_files))
@@ -55,9 +56,12 @@ def create_from_modelfile(
     """Make a model as a Modelfile says. Its paths start from `folder`, and absent models are pulled."""
     from puna.store import making, modelfile, stating
 
-    target, report, stated = names.parse(name), reporter(progress, None), modelfile.parse(text)
+    target = names.parse(name)
+    report = reporter(progress, None)
+    stated = modelfile.parse(text)
     _check_draft(draft_quantize, bool(stated.draft))
-    directives, base = stating.checked(stated), Directives()
+    directives = stating.checked(stated)
+    base = Directives()
     with blobs.scratch() as scratch:
 
         def weights(source: Path | str, type: str) -> tuple[list[Part], Directives]:
@@ -69,7 +73,8 @@ def create_from_modelfile(
         parts: list[Part] = []
         for source in _sources(stated.sources, folder):
             more, inherited = weights(source, quantize)
-            parts, base = parts + more, stating.inherited(base, inherited)
+            parts = parts + more
+            base = stating.inherited(base, inherited)
         if stated.draft:
             parts = making.with_draft(parts, weights(_path(stated.draft, folder) or stated.draft, draft_quantize)[0])
         for adapter in stated.adapters:

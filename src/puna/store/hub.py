@@ -71,8 +71,11 @@ class _Repository:
     """The files of one commit, so that they match even if the repository changes meanwhile."""
 
     def __init__(self, name: Name, report: Report) -> None:
-        self._name, self._tag, self._report = name, _tag(name), report
-        self._api, self._cached = huggingface_hub.HfApi(), cache.folder(name.repository)
+        self._name = name
+        self._tag = _tag(name)
+        self._report = report
+        self._api = huggingface_hub.HfApi()
+        self._cached = cache.folder(name.repository)
         self._digests: set[str] = set()  # of the large files that have been asked for
         self._commit = self._ask(lambda: self._api.model_info(name.repository, timeout=transfer.SECONDS)).sha
         tree = self._ask(lambda: list(self._api.list_repo_tree(name.repository, revision=self._commit, recursive=True)))
@@ -99,7 +102,9 @@ class _Repository:
 
     def _gguf_shards(self) -> list[str]:
         """Those of the model that the tag picks, or nothing if the checkpoint is to be converted."""
-        models, tag, repository = tags.gguf_models(self._files), self._tag, self._name.repository
+        models = tags.gguf_models(self._files)
+        tag = self._tag
+        repository = self._name.repository
         convertible = self._has_declared_weights() or (not models and self._other_weights())
         if convertible and tag is None:
             return []

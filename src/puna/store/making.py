@@ -142,7 +142,8 @@ def _quantized(file: gguf.ModelFile, scratch: Path, type: str, report: Report) -
 
     from puna.tools.quantizing import job, mixes
 
-    mix, out = mixes.find_mix(type), Path(mkdtemp(dir=scratch)) / "model.gguf"
+    mix = mixes.find_mix(type)
+    out = Path(mkdtemp(dir=scratch)) / "model.gguf"
     if mix.file_type == file.metadata.integer("general.file_type", None):
         return []
     job.quantize(
@@ -192,7 +193,8 @@ def assemble(
 ) -> StoredModel:
     """Store a model of these weights."""
     kinds = [part.layer.media_type for part in parts]
-    texts, model = stating.parts(directives), _only_model(parts)
+    texts = stating.parts(directives)
+    model = _only_model(parts)
     for part in parts:
         part.stored()
     if isinstance(num_ctx := directives.parameters.get("num_ctx"), int):

@@ -9,7 +9,10 @@ from msgspec import Meta
 
 from puna.errors import RequestError
 
-REGISTRY, HUB, LIBRARY, LATEST = "registry.ollama.ai", "hf.co", "library", "latest"
+REGISTRY = "registry.ollama.ai"
+HUB = "hf.co"
+LIBRARY = "library"
+LATEST = "latest"
 PART = r"\w[\w.-]{0,95}"
 
 _DIGEST = r"sha256[:-]([0-9a-fA-F]{64})"

@@ -24,7 +24,8 @@ def beside(model: Path) -> list[Path]:
         files = os.listdir(model.parent)
     except OSError:
         return []
-    name, named = _name(model.name), {file: _name(file) for file in tags.projectors(files) if file != model.name}
+    name = _name(model.name)
+    named = {file: _name(file) for file in tags.projectors(files) if file != model.name}
     if (made_together := f"mmproj-{model.name}") in named:
         return [model.with_name(made_together)]
     if found := [file for file, own in named.items() if own and own in name]:

@@ -38,7 +38,9 @@ class Registry:
     """One repository of a registry."""
 
     def __init__(self, name: Name, insecure: bool, report: Report) -> None:
-        self.name, self._report, self._token = name, report, ""
+        self.name = name
+        self._report = report
+        self._token = ""
         origin = f"{'http' if insecure else 'https'}://{name.host}"
         if name.host == names.REGISTRY:
             origin = os.environ.get("PUNA_REGISTRY") or f"https://{name.host}"
@@ -108,7 +110,8 @@ class Registry:
         sums: dict[int, bytes] = {}  # Ollama's registry wants the ETag that its storage gives a file sent in parts
 
         def content(offset: int) -> Iterator[bytes]:
-            chunks, md5 = islice(blobs.read(file, offset), _PART // blobs.CHUNK), hashlib.md5(usedforsecurity=False)
+            chunks = islice(blobs.read(file, offset), _PART // blobs.CHUNK)
+            md5 = hashlib.md5(usedforsecurity=False)
             for chunk in blobs.reported(chunks, replace(start, completed=offset), self._report):
                 md5.update(chunk)
                 yield chunk

@@ -25,7 +25,8 @@ def pull(
     """
     from puna.store.hub import NoRepositoryError
 
-    report, stored = reporter(progress, cancel), catalog.entry(name)
+    report = reporter(progress, cancel)
+    stored = catalog.entry(name)
     *others, first = [stored.name] if stored else names.meanings(name)
     try:
         model = fetch(_allowed(first, any_host), report, insecure)
@@ -53,7 +54,8 @@ def push(
     """Upload a stored model to the registry in its name. The keywords are those of `pull`."""
     from puna.store.registry import Registry
 
-    report, entry = reporter(progress, cancel), catalog.entry(name)
+    report = reporter(progress, cancel)
+    entry = catalog.entry(name)
     if entry is None or entry.name.host == names.HUB:
         raise RequestError(f"{catalog.find(name).name} is not a name on an Ollama registry; copy the model to one")
     Registry(_allowed(entry.name, any_host), insecure, report).push(entry)

@@ -84,7 +84,8 @@ class _Speller:
         return [token for part in parts for token in (self._plain(part) if isinstance(part, str) else [part])]
 
     def _plain(self, text: str) -> list[int]:
-        data, ids = text.encode(), self._tokenizer.tokenize(_ANCHOR + text)[self._skip :]
+        data = text.encode()
+        ids = self._tokenizer.tokenize(_ANCHOR + text)[self._skip :]
         if b"".join(self.tokens[token] for token in ids) == data:
             return ids
         ids, at = [], 0  # the tokenizer normalizes this text, so take the longest token each time
@@ -303,22 +304,29 @@ class _Meter:
     """Counts the tokens of the reasoning that a reply begins with."""
 
     def __init__(self, budget: ReasoningBudget) -> None:
-        self._budget, self._left = budget, budget.tokens
+        self._budget = budget
+        self._left = budget.tokens
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._recent, self._inside, self._over = "", not budget.open, False
+        self._recent = ""
+        self._inside = not budget.open
+        self._over = False
 
     def push(self, piece: bytes) -> None:
         if self._over:
             return
-        open_, close = self._budget.open, self._budget.close
+        open_ = self._budget.open
+        close = self._budget.close
         text = self._recent + self._decoder.decode(b"" if piece.startswith(b"\xff<") else piece)
         if self._inside:
             self._left -= 1
-            self._recent, self._over = text[-len(close) :], close in text
+            self._recent = text[-len(close) :]
+            self._over = close in text
         elif (text := text.lstrip()).startswith(open_):
-            self._recent, self._inside = "", True
+            self._recent = ""
+            self._inside = True
         else:
-            self._recent, self._over = text, not open_.startswith(text)
+            self._recent = text
+            self._over = not open_.startswith(text)
 
     def ending(self) -> str:
         """What to write now, if the budget is spent and no character is half written."""

@@ -42,7 +42,8 @@ def _project(vocabulary: Vocabulary, files: Sequence[tuple[str, str]]) -> list[s
     """As in llama.cpp, the project and the file being written have made-up names."""
     if not files:
         return []
-    project, separator = vocabulary.end_token("fim_rep"), vocabulary.end_token("fim_sep")
+    project = vocabulary.end_token("fim_rep")
+    separator = vocabulary.end_token("fim_sep")
     parts: list[str | int] = [] if project is None else [project, "myproject\n"]
     if separator is None:
         return [*parts, "".join(_SNIPPET + text for _, text in files)]

@@ -10,7 +10,8 @@ class LineLimits:
     """
 
     def __init__(self, indent: int, seconds: float | None) -> None:
-        self._indent, self._seconds = indent, seconds
+        self._indent = indent
+        self._seconds = seconds
         self._owed = 0  # the blanks that this line still needs
         self._began: float | None = None
         self.reached = False

@@ -28,8 +28,11 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s+(?!\S)|\s+"
 _BREAKS = r"\s*[\r\n]+"
-_DIGIT, _TRIPLE, _NUMBER = r"\p{N}", r"\p{N}{1,3}", r"\p{N}+"
-_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
+_DIGIT = r"\p{N}"
+_TRIPLE = r"\p{N}{1,3}"
+_NUMBER = r"\p{N}+"
+_UPPER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}"
+_LOWER = r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
 _PUNCTUATION = r"[\p{P}!-/:-@\[-`{-~]"
 _LINES = r"[^\n]+|[\n]+"
 _THOUSANDS = r"\d{1,3}(?=(?:\d{3})*\b)"
@@ -72,7 +75,8 @@ def _gpt4(
 
 def _cased(digits: str, ending: str = _CONTRACTION + "?", letters: str = "", trail: str = r"[\r\n/]*") -> str:
     """GPT-4o's pattern, which also cuts where the letter case changes."""
-    upper, lower = f"[{_UPPER}{letters}]", f"[{_LOWER}{letters}]"
+    upper = f"[{_UPPER}{letters}]"
+    lower = f"[{_LOWER}{letters}]"
     words = (f"{_LEAD}{upper}*{lower}+{ending}", f"{_LEAD}{upper}+{lower}*{ending}")
     return "|".join((*words, digits, _SYMBOLS + trail, _BREAKS, _SPACES))
 

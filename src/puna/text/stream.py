@@ -42,7 +42,8 @@ class TextStream:
         """Take a token, and return the text that is now certain."""
         piece = self._tokenizer.piece(token, special=token in self._special) or self._in_a_stop(token)
         if piece and self._drop_space:
-            piece, self._drop_space = piece.removeprefix(b" "), False
+            piece = piece.removeprefix(b" ")
+            self._drop_space = False
         return self._release(self._decoder.decode(piece))
 
     def _in_a_stop(self, token: int) -> bytes:
@@ -53,7 +54,8 @@ class TextStream:
     def finish(self) -> str:
         """The text that was held back. An unfinished character becomes U+FFFD."""
         text = self._release(self._decoder.decode(b"", final=True))
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return text + held
 
     def _release(self, new: str) -> str:
@@ -63,7 +65,8 @@ class TextStream:
         for end, character in enumerate(new, len(self._held) + 1):
             for matcher in self._matchers:
                 if matcher.advance(character):
-                    self.stop, self._held = matcher.stop, ""
+                    self.stop = matcher.stop
+                    self._held = ""
                     return text[: end - len(matcher.stop)]
         certain = len(text) - max((matcher.matched for matcher in self._matchers), default=0)
         self._held = text[certain:]

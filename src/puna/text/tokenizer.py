@@ -87,7 +87,8 @@ class Tokenizer:
     def tokenize_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
         """The ids of two texts as a cross-encoder reads them, and the segment type of each id."""
         head, tail = self.tokenize_many([first, second])
-        head, tail = self.opening + head + self.closing, self._separator + tail + self.closing
+        head = self.opening + head + self.closing
+        tail = self._separator + tail + self.closing
         return head + tail, [0] * len(head) + [int(self._segment_types > 1)] * len(tail)
 
     def tokenize_parts(self, parts: Iterable[Part]) -> list[int]:
@@ -107,7 +108,8 @@ class Tokenizer:
         """The bytes of one token, which may be part of a character. A control token has none unless `special`."""
         if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < self.size:
             raise RequestError(f"{reprlib.repr(token)} is not a token id; this model's are 0 to {self.size - 1}")
-        text, kind = self.vocabulary.tokens[token], self.vocabulary.kinds.item(token)
+        text = self.vocabulary.tokens[token]
+        kind = self.vocabulary.kinds.item(token)
         if kind in (Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED):
             return text.encode() if special else b""
         if self._scheme.rwkv:

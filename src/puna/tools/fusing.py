@@ -53,10 +53,12 @@ def _fused(model: gguf.ModelFile, weight: gguf.Tensor, pairs: list[Pair], type: 
     rows, depth = (1, *weight.shape)[-2:]
     stored = weight.data.reshape(-1, rows, depth // weight.format.block * weight.format.size)
     factors = [_factors(weight, pair, len(stored)) for pair in pairs]
-    left, right = np.concatenate([f[0] for f in factors], 2), np.concatenate([f[1] for f in factors], 1)
+    left = np.concatenate([f[0] for f in factors], 2)
+    right = np.concatenate([f[1] for f in factors], 1)
     if (later := second_scales(weight, model.tensors)) is not None:
         left /= later[:, None, None]
-    result, step = np.empty((len(stored), rows, depth), FLOATS[type]), max(1, _CHUNK // depth)
+    result = np.empty((len(stored), rows, depth), FLOATS[type])
+    step = max(1, _CHUNK // depth)
     for expert in range(len(stored)):
         for part in (np.s_[expert, start : start + step] for start in range(0, rows, step)):
             result[part] = in_floats(weight.name, weight.format.decode(stored[part]) + left[part] @ right[expert], type)

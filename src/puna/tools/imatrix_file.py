@@ -15,7 +15,8 @@ from puna.errors import ModelFileError, ModelNotFoundError, RequestError, Resour
 from puna.models.checkpoint import Tensor
 from puna.tools.writer import write_file
 
-_SUMS, _COUNTS = ".in_sum2", ".counts"
+_SUMS = ".in_sum2"
+_COUNTS = ".counts"
 
 
 class Entry(NamedTuple):
@@ -112,10 +113,12 @@ def _read_dat(path: Path) -> Imatrix:
 
         entries = {}
         for _ in range(number()):
-            name, calls = take(number()).decode(errors="replace"), number()
+            name = take(number()).decode(errors="replace")
+            calls = number()
             sums = np.frombuffer(take(4 * number()), "<f4")
             entries[name] = Entry(sums[None], np.array([max(calls, 1)], np.float32))
         if file.tell() == size:
             return Imatrix(entries)
-        chunks, dataset = max(number(), 0), take(number()).decode(errors="replace")
+        chunks = max(number(), 0)
+        dataset = take(number()).decode(errors="replace")
     return Imatrix(entries, [dataset] if dataset else [], chunks)

@@ -92,7 +92,8 @@ def write_file(
     inputs = list(inputs)
     for path in files:
         check_output(path, inputs)
-    done, total = 0, sum(map(stored_size, tensors.values()))
+    done = 0
+    total = sum(map(stored_size, tensors.values()))
     with replacing_all(list(files)) as partials:
         for partial, content in zip(partials, files.values()):
             with partial.open("wb") as file:
@@ -118,7 +119,8 @@ class _Content:
         self.metadata = metadata
         self.table: list[TensorEntry] = []
         self._alignment = int.from_bytes(metadata[_ALIGNMENT][4:], "little") if _ALIGNMENT in metadata else 32
-        self._header_size, self._data_size = len(packing.header(metadata, [])), 0
+        self._header_size = len(packing.header(metadata, []))
+        self._data_size = 0
 
     def add(self, name: str, tensor: Tensor, limits: Shards) -> bool:
         """False if the file would then be past the limits."""
@@ -128,7 +130,8 @@ class _Content:
         if len(self.table) >= limits.tensors or self._padded(header_size) + data_size > limits.size:
             return False
         self.table.append(entry)
-        self._header_size, self._data_size = header_size, data_size
+        self._header_size = header_size
+        self._data_size = data_size
         return True
 
     @property
@@ -150,7 +153,8 @@ def _lay_out(
         keys = {"no": np.uint16(number), "count": np.uint16(count), "tensors.count": np.int32(len(tensors))}
         return _packed({f"split.{key}": value for key, value in keys.items()}) if shards else {}
 
-    limits, repeated = shards or Shards(), {key: metadata[key] for key in metadata.keys() & {_ALIGNMENT}}
+    limits = shards or Shards()
+    repeated = {key: metadata[key] for key in metadata.keys() & {_ALIGNMENT}}
     contents = [_Content(metadata | marks(0, 0))]
     if contents[0].size > limits.size:
         raise RequestError(f"the metadata alone has {contents[0].size:,} bytes; allow larger shards")

@@ -88,11 +88,13 @@ def saved(image, kind="PNG", **options):
 
 class Model:
     def __init__(self, variant):
-        self.variant, self.image_processor = variant, variant.image_processor()
+        self.variant = variant
+        self.image_processor = variant.image_processor()
         self.tokenizer = variant.vocabulary(Path(tempfile.mkdtemp(dir=tiny.scratch())))
         self.tokenizer.add_tokens(variant.tokens, special_tokens=True)
         self.tokenizer.chat_template = variant.template
-        self.folder, settings = Path(tempfile.mkdtemp(dir=tiny.scratch())), variant.config(self.tokenizer)
+        self.folder = Path(tempfile.mkdtemp(dir=tiny.scratch()))
+        settings = variant.config(self.tokenizer)
         self.tokenizer.save_pretrained(self.folder)
         self.image_processor.save_pretrained(self.folder)
         torch.manual_seed(0)

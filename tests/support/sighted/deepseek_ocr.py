@@ -10,7 +10,10 @@ from support.sighted import Sighted, expanded, template, text_config
 from support.variants import LLAMA
 from support.variants.experts import OCR_EXPERTS
 
-_WHOLE, _TILE, _PATCH, _TILES = 48, 32, 4, (2, 9)
+_WHOLE = 48
+_TILE = 32
+_PATCH = 4
+_TILES = (2, 9)
 _TEXT = OCR_EXPERTS | {"first_k_dense_replace": 1, "num_key_value_heads": 4}
 
 
@@ -46,7 +49,8 @@ def _save(variant, settings, folder):
 
 def _inputs(tokenizer, image_processor, text, images):
     inputs = dict(image_processor(images, return_tensors="pt"))
-    counts, tile = inputs["num_local_patches"].tolist(), image_processor.tile_size
+    counts = inputs["num_local_patches"].tolist()
+    tile = image_processor.tile_size
     grids = [get_optimal_tiled_canvas(image.size[::-1], (tile, tile), *_TILES) for image in images]
     side, whole = (size // _PATCH // 4 for size in (tile, image_processor.size["height"]))
     tiled = [bool(count) * rows * side * (columns * side + 1) for count, (columns, rows) in zip(counts, grids)]

@@ -13,7 +13,8 @@ from transformers.image_utils import SizeDict
 from support.sighted import TOWER, Sighted, expanded, template, text_config
 from support.variants.experts import LLAMA4
 
-_SIZE, _TILES = {"height": 32, "width": 32}, 6
+_SIZE = {"height": 32, "width": 32}
+_TILES = 6
 
 
 def _config(tokenizer):

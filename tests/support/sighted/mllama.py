@@ -31,7 +31,8 @@ def _adjust(name, values):
 def _as_meta_has_it(variant, settings, folder):
     """transformers passes on what the vision layers give, not what they get, and lets text see images that follow."""
     model = tiny.save_model(variant, settings, folder)
-    tower, seeing = model.model.vision_model, {}
+    tower = model.model.vision_model
+    seeing = {}
     tower.intermediate_layers_indices = [i - 1 for i in tower.intermediate_layers_indices]
     for i in settings["text_config"]["cross_attention_layers"]:
         layer = model.model.language_model.layers[i]
@@ -43,7 +44,8 @@ def _as_meta_has_it(variant, settings, folder):
 
 
 def _inputs(tokenizer, image_processor, text, images):
-    ids, inputs = tokenizer.encode(text), image_processor([images], return_tensors="pt")
+    ids = tokenizer.encode(text)
+    inputs = image_processor([images], return_tensors="pt")
     spans = processing_mllama.get_cross_attention_token_mask(ids, tokenizer.convert_tokens_to_ids(IMAGE))
     tiles = np.asarray(inputs.pop("num_tiles")).tolist()
     mask = processing_mllama.convert_sparse_cross_attention_mask_to_dense([spans], tiles, 4, len(ids))

@@ -10,7 +10,9 @@ from support import tiny
 from support.sighted import TOWER, Sighted, expanded, template, text_config
 from support.variants import LLAMA
 
-_PATCH, _FEWEST, _MOST = TOWER["patch_size"], 16, 80
+_PATCH = TOWER["patch_size"]
+_FEWEST = 16
+_MOST = 80
 
 
 class _Phi4(transformers.Phi3ForCausalLM):
@@ -22,7 +24,8 @@ class _Phi4(transformers.Phi3ForCausalLM):
         self.model.mm_projector = torch.nn.Sequential(first, torch.nn.GELU(), second)
 
     def forward(self, input_ids, views):
-        x, tower = self.model.embed_tokens(input_ids), self.model.vision_tower.vision_tower.vision_model
+        x = self.model.embed_tokens(input_ids)
+        tower = self.model.vision_tower.vision_tower.vision_model
         states = [tower(**view, output_hidden_states=True).hidden_states[-2][0] for view in views]
         rows = [states[: view["pixel_attention_mask"].sum()] for states, view in zip(states, views)]
         x[input_ids == self.config.image_token_id] = self.model.mm_projector(torch.cat(rows))

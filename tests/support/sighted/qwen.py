@@ -59,7 +59,8 @@ def _third(model_class, text, tower=TOWER3):
     return _sighted(model_class, text, tower, 16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
 
 
-_QWEN2, _QWEN3 = text_config([2, 3, 3]), text_config([8, 4, 4], head_dim=32, num_hidden_layers=3)
+_QWEN2 = text_config([2, 3, 3])
+_QWEN3 = text_config([8, 4, 4], head_dim=32, num_hidden_layers=3)
 _UNTAPPED = TOWER3 | {"deepstack_visual_indexes": []}
 
 

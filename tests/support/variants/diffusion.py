@@ -13,7 +13,8 @@ def _shapes(config, layer, start="model.layers", ends=("model.embed_tokens", "mo
 
 def _layer(config, names):
     """Two norms, attention and a gated layer, under these names."""
-    width, inner = config["hidden_size"], config["intermediate_size"]
+    width = config["hidden_size"]
+    inner = config["intermediate_size"]
     attention = [(width, width), (width // 2, width), (width // 2, width), (width, width)]
     shapes = [(width,), (width,), *attention, (inner, width), (inner, width), (width, inner)]
     return {f"{name}.weight": shape for name, shape in zip(names, shapes)}
@@ -38,7 +39,8 @@ def _llada(config):
 
 
 def _llada_moe(config):
-    width, sizes = config["hidden_size"], config | {"intermediate_size": config["expert_intermediate_size"]}
+    width = config["hidden_size"]
+    sizes = config | {"intermediate_size": config["expert_intermediate_size"]}
     layer = {f"self_attn.{name}_norm.weight": (width // 4,) for name in "qk"} | {"mlp.gate.weight": (4, width)}
     for expert in range(4):
         layer |= _layer(sizes, [*_ATTENTION, *(f"mlp.experts.{expert}.{name}" for name in _GATED)])

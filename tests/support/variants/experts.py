@@ -73,7 +73,8 @@ def _experts(router, names, inner, width):
 
 
 def _grok(config):
-    width, dense = config["hidden_size"], config["intermediate_size"]
+    width = config["hidden_size"]
+    dense = config["intermediate_size"]
     matrices = _experts("gate", ("w1", "w3", "w2"), config.get("moe_intermediate_size", dense), width)
     if config.get("residual_moe"):
         matrices |= _gated("mlp", ("gate_proj", "up_proj", "down_proj"), dense, width)
@@ -81,7 +82,8 @@ def _grok(config):
 
 
 def _deepseek_ocr(config):
-    width, names = config["hidden_size"], ("gate_proj", "up_proj", "down_proj")
+    width = config["hidden_size"]
+    names = ("gate_proj", "up_proj", "down_proj")
     matrices = {"mlp.gate": (4, width)} | _gated("mlp.shared_experts", names, 64, width)
     for i in range(4):
         matrices |= _gated(f"mlp.experts.{i}", names, 32, width)

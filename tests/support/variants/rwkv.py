@@ -42,7 +42,9 @@ def _stack(config, prefix, layer):
 
 
 def _finch(config):
-    width, inner, size = config["hidden_size"], config["intermediate_size"], config["head_size"]
+    width = config["hidden_size"]
+    inner = config["intermediate_size"]
+    size = config["head_size"]
     layer = {
         **_norms(width, "ln1", "ln2", "attention.ln_x"),
         **{f"attention.time_{name}": (1, 1, width) for name in ("decay", *(f"maa_{x}" for x in "xwkvrg"))},
@@ -63,7 +65,9 @@ def _finch(config):
 
 def _goose(config):
     """As the flash-linear-attention library saves it."""
-    width, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    width = config["hidden_size"]
+    inner = config["intermediate_size"]
+    size = config["head_dim"]
     layer = {
         **_norms(width, "attn_norm", "ffn_norm", "attn.g_norm"),
         **{f"attn.x_{name}": (1, 1, width) for name in "rwkvag"},
@@ -74,7 +78,8 @@ def _goose(config):
         "ffn.value.weight": (width, inner),
     }
     for name in ("decay", "a", "v", "gate"):
-        rank, prefix = config[f"{name}_low_rank_dim"], f"attn.{'w' if name == 'decay' else name[0]}_lora.lora"
+        rank = config[f"{name}_low_rank_dim"]
+        prefix = f"attn.{'w' if name == 'decay' else name[0]}_lora.lora"
         layer |= {f"{prefix}.0.weight": (rank, width), f"{prefix}.2.weight": (width, rank)}
     layers = {
         name: shape for name, shape in _stack(config, "model.layers", layer).items() if ".0.attn.v_lora" not in name

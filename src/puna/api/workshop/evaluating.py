@@ -67,7 +67,8 @@ def evaluate(
         for number, question in enumerate(asked, 1):  # first, so that no fault is found an hour in
             _tokens(loaded, question, number)
         for start in range(0, len(asked), _TOGETHER):
-            batch, pending = asked[start : start + _TOGETHER], []
+            batch = asked[start : start + _TOGETHER]
+            pending = []
             for number, question in enumerate(batch, start + 1):
                 shared, texts = _tokens(loaded, question, number)
                 pending.append(pool.map(partial(_logprob, loaded, shared), texts))
@@ -105,7 +106,8 @@ def _answered(question: Question, logprobs: list[float]) -> Answered:
 
 
 def _summary(results: list[Answered]) -> Evaluation:
-    plain, normalized = Mean(), Mean()
+    plain = Mean()
+    normalized = Mean()
     plain.add(np.array([result.chosen == result.answer for result in results]))
     normalized.add(np.array([result.chosen_normalized == result.answer for result in results]))
     chance = sum(1 / len(result.logprobs) for result in results) / len(results)

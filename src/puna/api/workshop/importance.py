@@ -54,7 +54,8 @@ def imatrix(
             ids = np.array(loaded.tokenize(text, add_special=True, parse_special=True), np.int32)
         else:
             ids = passages.tokenized(loaded.tokenizer, text, limit * context if limit else math.inf)
-        opening, rows = loaded.tokenizer.opening, passages.cut(ids, context, None, limit).tokens
+        opening = loaded.tokenizer.opening
+        rows = passages.cut(ids, context, None, limit).tokens
         tallies = _tallies(loaded, with_head)
         for done, row in enumerate(rows, 1):
             for own, values in _readings(loaded, tallies, opening + row[len(opening) :].tolist()):
@@ -72,7 +73,8 @@ class _Tally:
 
     def __init__(self, product: Value) -> None:
         (weight,) = tensors_of(product)
-        self.name, self.product = weight.name, product
+        self.name = weight.name
+        self.product = product
         self._sums = np.zeros((math.prod(weight.shape[:-2]), weight.shape[-1]))
         self._counts = np.zeros(len(self._sums))
 

@@ -168,7 +168,9 @@ def _scores(
     pool: Executor,
     progress: Progress | None,
 ) -> Iterator[NDArray[Any]]:
-    opening, parts, done = model.tokenizer.opening, spans(chunks.first, chunks.context - 1), 0
+    opening = model.tokenizer.opening
+    parts = spans(chunks.first, chunks.context - 1)
+    done = 0
     floor = base.floor if isinstance(base, SavedLogits) else -math.inf
 
     def logits(model: Model, tokens: list[int], span: range) -> Floats:
@@ -195,7 +197,8 @@ def _scores(
 
 def _summary(scores: Iterator[NDArray[Any]], chunks: int, compared: bool) -> Perplexity:
     means: dict[str, Mean] = defaultdict(Mean)
-    divergences, difference = [], 0.0
+    divergences = []
+    difference = 0.0
     for some in scores:
         for name in ("logprob", "base_logprob", "kl", "same_top"):
             means[name].add(some[name])
@@ -205,7 +208,8 @@ def _summary(scores: Iterator[NDArray[Any]], chunks: int, compared: bool) -> Per
     base = None
     if compared:
         middle, high, most = np.percentile(np.concatenate(divergences), [50, 99, 100]).tolist()
-        kl, same = means["kl"], means["same_top"].value
+        kl = means["kl"]
+        same = means["same_top"].value
         base = Comparison(_perplexity(means["base_logprob"]), kl.value, kl.error, middle, high, most, same, difference)
     own = means["logprob"]
     return Perplexity(_perplexity(own), _perplexity(own) * own.error, own.count, chunks, base)

@@ -21,7 +21,8 @@ from puna.tools.writer import write_file
 
 Method = Literal["pca", "mean"]
 
-_MOST_ITERATIONS, _SETTLED = 1000, 1e-6
+_MOST_ITERATIONS = 1000
+_SETTLED = 1e-6
 
 
 @checking_arguments
@@ -48,9 +49,11 @@ def control_vector(
     # The differences can be larger than memory, so they wait in a file on the output's disk.
     with opened(model, settings) as loaded, replacing(Path(out)) as partial:
         check_output(Path(out), loaded.paths)
-        inputs, pairs = _layer_inputs(loaded), [_padded(loaded, pair) for pair in zip(positive, negative)]
+        inputs = _layer_inputs(loaded)
+        pairs = [_padded(loaded, pair) for pair in zip(positive, negative)]
         with tempfile.TemporaryFile(dir=partial.parent) as file:
-            report, total = progress or (lambda done, total: None), len(pairs) + len(inputs)
+            report = progress or (lambda done, total: None)
+            total = len(pairs) + len(inputs)
             for done, (one, other) in enumerate(pairs, 1):
                 file.write((_states(loaded, inputs, one) - _states(loaded, inputs, other)).data)
                 report(done, total)
@@ -91,7 +94,8 @@ def _direction(differences: Floats, method: Method) -> Floats:
     """Their mean, or the axis along which they are longest, on the side of the mean. Its length is 1."""
     direction = _unit(differences.sum(0))
     for _ in range(_MOST_ITERATIONS if method == "pca" else 0):
-        before, direction = direction, _unit(differences @ direction @ differences)
+        before = direction
+        direction = _unit(differences @ direction @ differences)
         if np.linalg.norm(direction - before) < _SETTLED:
             break
     return direction

@@ -20,7 +20,8 @@ def _attention(
     sinks: bool = False,
     latent: bool = False,
 ) -> Value:
-    heads, (key_width, value_width) = rig.size(2, 8), (rig.size(width, 128) for width in widths)
+    heads = rig.size(2, 8)
+    (key_width, value_width) = (rig.size(width, 128) for width in widths)
     rig.layout.kv_type = kv_type
     region = rig.layout.add_region("tokens", None, heads, key_width, value_width, latent)
     inputs = [rig.input(heads * width) for width in ([key_width] if latent else [key_width, value_width])]

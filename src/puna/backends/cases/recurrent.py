@@ -15,18 +15,26 @@ def _convolve(rig: Rig) -> Value:
 
 
 def _recur(rig: Rig, value_width: int, delta: bool = False, by_key: bool = False, erases: bool = False) -> Value:
-    heads, key_width, value_width = rig.size(4, 32), rig.size(13, 128), rig.size(value_width, 128)
+    heads = rig.size(4, 32)
+    key_width = rig.size(13, 128)
+    value_width = rig.size(value_width, 128)
     q, k = (rig.input(heads // 2 * key_width, key_width**-0.5) for _ in range(2))
     decays = apply("sigmoid", rig.input(heads * key_width if by_key else heads) + 2)
-    strengths, v = apply("sigmoid", rig.input(heads)), rig.input(heads * value_width)
+    strengths = apply("sigmoid", rig.input(heads))
+    v = rig.input(heads * value_width)
     erasing = (k, k * apply("sigmoid", rig.input(k.width)) * -0.5) if erases else ()
     return recur(rig.layout, key_width, q, k, v, decays, strengths, *erasing, delta=delta)
 
 
 def _recur_with_rates(rig: Rig) -> Value:
-    heads, key_width, value_width = rig.size(3, 128), rig.size(13, 16), rig.size(80, 64)
-    q, k, v = rig.input(key_width), rig.input(key_width), rig.input(heads * value_width)
-    steps, rates = apply("sigmoid", rig.input(v.width)), -np.exp(rig.normal(heads, key_width, value_width))
+    heads = rig.size(3, 128)
+    key_width = rig.size(13, 16)
+    value_width = rig.size(80, 64)
+    q = rig.input(key_width)
+    k = rig.input(key_width)
+    v = rig.input(heads * value_width)
+    steps = apply("sigmoid", rig.input(v.width))
+    rates = -np.exp(rig.normal(heads, key_width, value_width))
     return recur(rig.layout, key_width, q, k, v, steps, constant(rig.normal(heads)), rates=rates)
 
 

@@ -24,7 +24,9 @@ class Rig:
     """Makes a case's random inputs. Sizes are awkward for testing, and those of a real model if `large`."""
 
     def __init__(self, large: bool = False) -> None:
-        self.large, self.rng, self.layout = large, np.random.default_rng(0), Layout()
+        self.large = large
+        self.rng = np.random.default_rng(0)
+        self.layout = Layout()
         self.multiplies = 0  # for each token
         self.stores: list[Value] = []
 
@@ -44,7 +46,10 @@ class Rig:
     def exact_input(self, width: int) -> Value:
         """Numbers that 8-bit activations hold exactly, with some rows at the limits where sums could saturate."""
         table = self.rng.integers(-127, 128, (DISTINCT_ROWS, width)).astype(np.float32)
-        table[:, ::32], table[1], table[2], table[3] = 127, 127, -127, 0
+        table[:, ::32] = 127
+        table[1] = 127
+        table[2] = -127
+        table[3] = 0
         return self.rows(table / np.float32(64))
 
     def weight(self, format: Format, *shape: int) -> Tensor:
@@ -69,8 +74,10 @@ class Trial:
         self, case: Case, backend: Backend, sequences: int = 3, context: int = 640, large: bool = False
     ) -> None:
         self.rig = Rig(large)
-        self.graph, layout = build(case.make(self.rig), self.rig.stores), self.rig.layout
-        self.step, pages = Step(layout, 512, context, 0), sequences * -(-context // PAGE)
+        self.graph = build(case.make(self.rig), self.rig.stores)
+        layout = self.rig.layout
+        self.step = Step(layout, 512, context, 0)
+        pages = sequences * -(-context // PAGE)
         self.memory = Memory(
             [np.full((pages, cache.page_bytes), 0 if large else 255, np.uint8) for cache in layout.caches],
             np.full((sequences, layout.slot_floats), 0 if large else np.nan, np.float32),
@@ -80,7 +87,8 @@ class Trial:
 
     def prepare(self, spans: Sequence[range]) -> int:
         """Set up a step that has a span of each sequence in turn, and return its number of tokens."""
-        step, row = self.step, 0
+        step = self.step
+        row = 0
         runs = [(sequence, span) for sequence, span in enumerate(spans) if span]
         for r, (sequence, span) in enumerate(runs):
             step.runs[r] = row, len(span), span.stop, sequence if span.start else NONE
@@ -93,7 +101,9 @@ class Trial:
                 step.input_embeddings[row] = np.sin(token + np.arange(step.input_embeddings.shape[1]))
                 row += 1
         step.outputs["token"][:row] = np.arange(row)[::-1]
-        step.token_count[0], step.output_count[0], step.run_count[0] = row, row, len(runs)
+        step.token_count[0] = row
+        step.output_count[0] = row
+        step.run_count[0] = len(runs)
         return row
 
     def run(self, spans: Sequence[range]) -> NDArray[np.float32]:

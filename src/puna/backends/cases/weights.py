@@ -24,7 +24,8 @@ def _matmul(rig: Rig, format: Format) -> Value:
 
 
 def _experts(rig: Rig, format: Format, parts: int = 1) -> Value:
-    weight, used = rig.weight(format, rig.size(5, 128), rig.size(41, 768), _depth(rig, format)), rig.size(3, 8)
+    weight = rig.weight(format, rig.size(5, 128), rig.size(41, 768), _depth(rig, format))
+    used = rig.size(3, 8)
     choices = derive(ops.TopK(), rig.input(weight.shape[0]), width=used)
     rig.multiplies = used * weight.shape[1] * weight.shape[2]
     x = rig.exact_input(weight.shape[2] * (used if parts > 1 else 1))

@@ -55,7 +55,8 @@ class CpuBackend:
 
     def _compile(self, graph: Graph, step: Step, memory: Memory) -> CpuProgram:
         self._weights.load(graph.tensors)
-        to, results = Lowering(self._weights, step, memory), dict[Value | None, Any]({None: None})
+        to = Lowering(self._weights, step, memory)
+        results = dict[Value | None, Any]({None: None})
         for to.value in graph.values:
             results[to.value] = lower(to.value.op, to, *(results[x] for x in to.value.inputs))
         width = graph.result.width if graph.result else 0

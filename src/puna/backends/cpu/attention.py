@@ -70,7 +70,8 @@ def _partial_floats(head: Head) -> int:
 
 def _merge(target: Target, into: Pointer, part: Pointer, width: int) -> None:
     peak = maximum(into[width], part[width])
-    old, new = maths.exp(into[width] - peak), maths.exp(part[width] - peak)
+    old = maths.exp(into[width] - peak)
+    new = maths.exp(part[width] - peak)
     for at, lanes in vectors(width, target.lanes):
         into[at] = fma(into.load(at, lanes), old, part.load(at, lanes) * new)
     into[width], into[width + 1] = peak, fma(into[width + 1], old, part[width + 1] * new)
@@ -100,7 +101,9 @@ class _Block:
     end: Value
 
     def score(self, queries: list[Pointer], scores: Pointer) -> None:
-        lanes, width, values = self.target.lanes, self._width(len(queries)), self.head.planes.get("values")
+        lanes = self.target.lanes
+        width = self._width(len(queries))
+        values = self.head.planes.get("values")
         ahead = _Pages(self.page, self.end).rotation(values.offset, self.head.size) if values else self._next_keys()
         for start, paged in self._pages():
             for at in loop(0, minimum(PAGE, self.end - start), width):
@@ -115,7 +118,8 @@ class _Block:
     def soften(self, scores: Pointer, first: Value, end: Value, adjust: Callable[[Value, Value], Value]) -> list[Value]:
         """Turn the scores of a query that sees from `first` to `end` into weights. Returns their peak and their sum."""
         lanes = self.target.lanes
-        peaks, sums = Var(constant(F32 * lanes, _NOTHING)), Var(zeros(F32 * lanes))
+        peaks = Var(constant(F32 * lanes, _NOTHING))
+        sums = Var(zeros(F32 * lanes))
         for at in loop(self.first & -lanes, self.end, lanes):
             keys = lane_numbers(I32 * lanes) + at.to(I32)
             x = select((keys >= first.to(I32)) & (keys < end.to(I32)), adjust(scores.load(at, lanes), at), -np.inf)
@@ -128,7 +132,8 @@ class _Block:
         return [peak, total(sums)]
 
     def weigh(self, weights: Pointer, results: list[Pointer]) -> None:
-        lanes, ahead = self.target.lanes, self._next_keys()
+        lanes = self.target.lanes
+        ahead = self._next_keys()
         for at, width in vectors(self.head.value_width, self._width(len(results))):
             pieces = [(Var(at).get() + i, min(lanes, width - i)) for i in range(0, width, lanes)]
             sums = [[Var(zeros(F32 * size)) for _, size in pieces] for _ in results]
@@ -206,13 +211,18 @@ def _attend(
     *,
     shape: Shape,
 ) -> None:
-    head, most, floats = shape.head, target.float_tile.tokens, _partial_floats(shape.head)
-    item, key_head = plan.items.records()[tile // cache.heads], tile % cache.heads
+    head = shape.head
+    most = target.float_tile.tokens
+    floats = _partial_floats(shape.head)
+    item = plan.items.records()[tile // cache.heads]
+    key_head = tile % cache.heads
     following = plan.items.records()[minimum((tile + 1) // cache.heads, plan.length[0] - 1)]
-    scores, fresh = scratch[0], scratch[0] + most * BLOCK
+    scores = scratch[0]
+    fresh = scratch[0] + most * BLOCK
 
     def query(n: Value) -> _Query:
-        token, own = n // shape.group, key_head * shape.group + n % shape.group
+        token = n // shape.group
+        own = key_head * shape.group + n % shape.group
         partial = partials[item.partial + token * item.apart] + own * floats
         return _Query(
             queries[item.row + token] + own * head.key_width, own, plan.sights.records()[item.row + token], partial
@@ -223,21 +233,21 @@ def _attend(
         return _Pages(lambda page: cache.start(run, block * (BLOCK // PAGE) + page) + key_head * head.size, end)
 
     for b in loop(item.block, item.end_block):
-        start, last = b * BLOCK, b + 1 == item.end_block
+        start = b * BLOCK
+        last = b + 1 == item.end_block
         in_item = item.run, item.row, b + 1, key_head
         after = zip((following.run, following.row, following.block, (tile + 1) % cache.heads), in_item)
         places = pages(item.run, item.row, b, key_head).start, pages(*(select(last, *pair) for pair in after))
         for n in loop(0, item.tokens * shape.group, most):
             count = minimum(most, item.tokens * shape.group - n)
-            first, end = (
-                maximum(0, query(n).sight.first - start),
-                minimum(BLOCK, query(n + count - 1).sight.end - start),
-            )
+            first = maximum(0, query(n).sight.first - start)
+            end = minimum(BLOCK, query(n + count - 1).sight.end - start)
             block = _Block(target, head, *places, first, select(first < end, end, 0))
             for known in _each_count(count, most):
                 block.score([query(n + q).vector for q in range(known)], scores)
             for q in loop(count):
-                asking, result = query(n + q), fresh + q * floats + head.value_width
+                asking = query(n + q)
+                result = fresh + q * floats + head.value_width
                 seen = asking.sight.first - start, asking.sight.end - start
                 result[0], result[1] = block.soften(
                     scores + q * BLOCK, *seen, lambda x, at: _adjusted(x, start + at, asking, shape, bias)
@@ -268,12 +278,15 @@ def _finish(
     *,
     head: Head,
 ) -> None:
-    sight, width, floats = plan.sights.records()[row], head.value_width, _partial_floats(head)
+    sight = plan.sights.records()[row]
+    width = head.value_width
+    floats = _partial_floats(head)
     for p in loop(1, sight.partials):
         for h in loop(heads):
             _merge(target, partials[sight.partial] + h * floats, partials[sight.partial + p] + h * floats, width)
     for h in loop(heads):
-        merged, result = partials[sight.partial] + h * floats, out[row] + h * width
+        merged = partials[sight.partial] + h * floats
+        result = out[row] + h * width
         mass = merged[width + 1]
         factor = 1.0 / (mass if sinks is None else mass + maths.exp(sinks[h] - merged[width]))
         for at, lanes in vectors(width, target.lanes):
@@ -282,7 +295,9 @@ def _finish(
 
 @lower.register
 def _lower_attention(op: ops.Attention, to: Lowering, queries: Buffer, stored: Buffer | None = None) -> Buffer:
-    head, heads, bias = op.region.head, to.value.width // op.region.head.value_width, None
+    head = op.region.head
+    heads = to.value.width // op.region.head.value_width
+    bias = None
     shape = Shape(head, heads // op.region.heads, op.scale, op.softcap)
     plan = Plan.of(to, op.attention_mask, max(1, _QUERIES // shape.group))
     partials = buffer(to.step.capacity + SPARE_PARTIALS, heads * _partial_floats(head))

@@ -36,7 +36,8 @@ class Plan(NamedTuple):
         step = to.step
 
         def make() -> Plan:
-            items, sights = buffer(1, step.capacity + SPARE_PARTIALS, _ITEM), buffer(1, step.capacity, _SIGHT)
+            items = buffer(1, step.capacity + SPARE_PARTIALS, _ITEM)
+            sights = buffer(1, step.capacity, _SIGHT)
             plan = cls(items, sights, np.zeros(1, np.int64))
             to.schedule.spread(ONCE, _plan(plan, step.tokens, step.runs, step.run_count, together, sees=attention_mask))
             return plan
@@ -56,23 +57,34 @@ def _plan(
     *,
     sees: AttentionMask,
 ) -> None:
-    listed, used, spare, seen = Var(0), Var(0), Var(SPARE_PARTIALS), plan.sights.records()
+    listed = Var(0)
+    used = Var(0)
+    spare = Var(SPARE_PARTIALS)
+    seen = plan.sights.records()
     for r in loop(count[0]):
-        first, length = runs[r].first.to(I64), runs[r].length.to(I64)
+        first = runs[r].first.to(I64)
+        length = runs[r].length.to(I64)
         for row in loop(first, first + length):
             sight = tokens[row].index, *seen_keys(sees, tokens[row], runs[r], row.to(I32))
             seen[row].index, seen[row].first, seen[row].end = (number.to(I64) for number in sight)
         for row in loop(first, first + length, together):
             size = minimum(together, first + length - row)
-            block, end_block = seen[row].first // BLOCK, (seen[row + size - 1].end + BLOCK - 1) // BLOCK
+            block = seen[row].first // BLOCK
+            end_block = (seen[row + size - 1].end + BLOCK - 1) // BLOCK
             split = (length <= _SPLIT_TOKENS) & (size * (end_block - block - 1) <= spare)
             parts = select(split, end_block - block, 1)
             for part in loop(parts):
                 item = plan.items.records()[listed + part]
-                item.run, item.row, item.tokens, item.partial, item.apart = r, row, size, used + part, parts
-                item.block, item.end_block = block + part, select(split, block + part + 1, end_block)
+                item.run = r
+                item.row = row
+                item.tokens = size
+                item.partial = used + part
+                item.apart = parts
+                item.block = block + part
+                item.end_block = select(split, block + part + 1, end_block)
             for n in loop(size):
-                seen[row + n].partial, seen[row + n].partials = used + n * parts, parts
+                seen[row + n].partial = used + n * parts
+                seen[row + n].partials = parts
             listed += parts
             used += size * parts
             spare -= size * (parts - 1)

@@ -21,7 +21,9 @@ class Paged:
     """One head of one page, inside a kernel."""
 
     def __init__(self, target: Target, head: Head, start: Pointer) -> None:
-        self.target, self.head, self.start = target, head, start
+        self.target = target
+        self.head = head
+        self.start = start
 
     def _place(self, name: str, token: Index, line: Index) -> Pointer:
         plane = self.head.planes[name]

@@ -57,7 +57,8 @@ class Library:
     """The routines of one target: from this process, else from disk, else compiled."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self._name = target, f"LLVM {LLVM_VERSION} for {target}"
+        self.target = target
+        self._name = f"LLVM {LLVM_VERSION} for {target}"
         self.cache = ObjectCache(self._name)
 
     def address(self, routine: Routine) -> int:
@@ -98,7 +99,9 @@ class Matrix:
     """A buffer or a two-dimensional array inside a kernel. `matrix[row]` is a pointer."""
 
     def __init__(self, start: Pointer, stride: Value, dtype: np.dtype[Any]) -> None:
-        self._start, self._stride, self._dtype = start, stride, dtype
+        self._start = start
+        self._stride = stride
+        self._dtype = dtype
 
     def __getitem__(self, row: Index) -> Pointer:
         return self._row(row).cast(element_of(self._dtype))

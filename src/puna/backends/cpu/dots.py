@@ -79,7 +79,8 @@ def sdot(total: Value, w: Value, x: Value) -> Value:
 
 
 def portable(total: Value, w: Value, x: Value) -> Value:
-    w, x = w.view(I16), x.view(I16)
+    w = w.view(I16)
+    x = x.view(I16)
     pairs = ((w << 8 >> 8) * (x << 8 >> 8) + (w >> 8) * (x >> 8)).view(I32)  # 2 * 128 * 127 fits
     return total + (pairs << 16 >> 16) + (pairs >> 16)
 

@@ -22,7 +22,8 @@ def _permutes(target: Target) -> bool:
 
 class Lookups:
     def __init__(self, target: Target) -> None:
-        self._target, self._permutes = target, _permutes(target)
+        self._target = target
+        self._permutes = _permutes(target)
         self._indices: list[Value] = []
         most = 64 * target.integer_tile.vectors * target.lanes  # one for each word
         self._places = local(U16, most)
@@ -47,7 +48,8 @@ class Lookups:
 
     def _blend(self, count: int) -> None:
         """An entry is loaded into every lane, which takes no arithmetic unit, and one of those is kept."""
-        entries, lanes = table(self._entries()), self._target.lanes
+        entries = table(self._entries())
+        lanes = self._target.lanes
         for first in loop(0, count, _TOGETHER):
             for at in range(0, _TOGETHER, lanes):
                 words = [(self._places + first + at).cast(I64)[i] for i in range(lanes // 4)]  # fewer loads
@@ -58,7 +60,8 @@ class Lookups:
 
     def _permute(self, count: int) -> None:
         folded, _, _ = _folded(self._entries)
-        entries, single = table(folded), _TOGETHER if len(folded) >= _LONG else 0
+        entries = table(folded)
+        single = _TOGETHER if len(folded) >= _LONG else 0
         for first in loop(0, count, _TOGETHER + single):
             places = self._places + first
             indices = [places.load(at, _LANES) for at in range(0, _TOGETHER, _LANES)]
@@ -79,7 +82,8 @@ def _folded(entries: Table) -> tuple[NDArray[np.uint16], int, int]:
 def _permuted(entries: Pointer, size: int, indices: list[Value]) -> list[Value]:
     """One instruction picks among 64 entries, and the higher bits of an index choose among its results."""
     if size == 2 * _LANES:
-        low, high = entries.load(0, _LANES), entries.load(_LANES, _LANES)
+        low = entries.load(0, _LANES)
+        high = entries.load(_LANES, _LANES)
         return [Value(intrinsic("x86.avx512.vpermi2var.hi.512", low.type, low, index, high)) for index in indices]
     halves = (_permuted(entries + start, size // 2, indices) for start in (0, size // 2))
     return [select(index & size // 2 == 0, low, high) for index, low, high in zip(indices, *halves)]

@@ -22,7 +22,10 @@ class Lowering:
     value: Value
 
     def __init__(self, weights: WeightStore, step: Step, memory: Memory) -> None:
-        self.weights, self.target, self.step, self.memory = weights, weights.library.target, step, memory
+        self.weights = weights
+        self.target = weights.library.target
+        self.step = step
+        self.memory = memory
         self.schedule = Schedule()
         self.once = Once()
 

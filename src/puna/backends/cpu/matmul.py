@@ -65,7 +65,9 @@ def _sort_by_expert(
     chosen: Value,
 ) -> None:
     """The order lists (row, choice) pairs. Only experts that were chosen get a share."""
-    places, listed, first = scratch[0], Var(0), Var(0)
+    places = scratch[0]
+    listed = Var(0)
+    first = Var(0)
     for expert in loop(experts):
         places[expert] = 0
     for row in loop(count[0]):
@@ -75,14 +77,18 @@ def _sort_by_expert(
         size = places[expert]
         with when(size > 0):
             share = shares.records()[listed]
-            share.expert, share.first, share.count, places[expert] = expert, first, size, first
+            share.expert = expert
+            share.first = first
+            share.count = size
+            places[expert] = first
             listed += 1
             first += size
     active[0] = listed
     for row in loop(count[0]):
         for choice in loop(chosen):
             place = places + choices[row][choice].to(I64)
-            order[0][2 * place[0]], order[0][2 * place[0] + 1] = row.to(I32), choice.to(I32)
+            order[0][2 * place[0]] = row.to(I32)
+            order[0][2 * place[0] + 1] = choice.to(I32)
             place[0] += 1
 
 
@@ -90,7 +96,8 @@ def _activations(to: Lowering, x: Buffer, format: Format, depth: int) -> tuple[B
     """x as a format's tiles read it, and the bytes that `depth` of its columns take."""
     if not format.quantized:
         return x, 4 * depth
-    layout, blocks = Activations.for_format(to.target, format), to.value.inputs[0].width // format.block
+    layout = Activations.for_format(to.target, format)
+    blocks = to.value.inputs[0].width // format.block
 
     def quantized() -> Buffer:
         result = to.rows(blocks * layout.size, "u1")
@@ -102,7 +109,8 @@ def _activations(to: Lowering, x: Buffer, format: Format, depth: int) -> tuple[B
 
 @lower.register
 def _matmul(op: ops.MatMul, to: Lowering, x: Buffer) -> Buffer:
-    weight, result = to.weights[op.weight], to.rows()
+    weight = to.weights[op.weight]
+    result = to.rows()
     x, _ = _activations(to, x, op.weight.format, op.weight.shape[-1])
     call = _multiply(result, x, to.count, Stripes.of(to, weight), shape=tile_of(to.target, op.weight.format.quantized))
     to.schedule.spread(to.count, call, weight.stripe_count, _GRAIN, weight.stripes)
@@ -111,12 +119,16 @@ def _matmul(op: ops.MatMul, to: Lowering, x: Buffer) -> Buffer:
 
 @lower.register
 def _expert_matmul(op: ops.ExpertMatMul, to: Lowering, x: Buffer, choices: Buffer) -> Buffer:
-    weight, result, depth = to.weights[op.weight], to.rows(), op.weight.shape[-1]
+    weight = to.weights[op.weight]
+    result = to.rows()
+    depth = op.weight.shape[-1]
     chosen = to.value.inputs[1].width
 
     def sort() -> tuple[Buffer, Buffer, Count]:
-        shares, order = buffer(1, weight.experts, _SHARE), buffer(1, 2 * chosen * to.step.capacity, "i4")
-        active, scratch = np.zeros(1, np.int64), buffer(0, weight.experts, "i8")
+        shares = buffer(1, weight.experts, _SHARE)
+        order = buffer(1, 2 * chosen * to.step.capacity, "i4")
+        active = np.zeros(1, np.int64)
+        scratch = buffer(0, weight.experts, "i8")
         to.schedule.spread(
             ONCE, _sort_by_expert(shares, order, active, scratch, choices, to.count, weight.experts, chosen)
         )
@@ -151,7 +163,8 @@ def _embed(
             target, format, stripes[entry // height] + b * (format.size * height), height, entry % height, 1
         )
         for g in range(format.block // format.group):
-            group, place = format.describe(block, g), out[row] + (b * format.block + g * format.group)
+            group = format.describe(block, g)
+            place = out[row] + (b * format.block + g * format.group)
             for i, word in enumerate(group.codes):
                 if format.quantized:
                     word = (word.view(U8).to(I32) - format.zero).to(F32) * group.scale
@@ -161,8 +174,10 @@ def _embed(
 @lower.register
 def _lower_embed(op: ops.Embed, to: Lowering) -> Buffer:
     weight = to.weights[op.table]
-    stripes, height = (weight.stripes, weight.height)
+    stripes = weight.stripes
+    height = weight.height
     if stripes is None:
-        stripes, height = op.table.data.reshape(weight.rows, -1), 1
+        stripes = op.table.data.reshape(weight.rows, -1)
+        height = 1
     arguments = to.step.tokens, stripes, weight.rows, weight.blocks
     return to.each_row(_embed, *arguments, field=op.field, format=op.table.format, height=height)

@@ -32,7 +32,8 @@ def _unit(field: Field) -> Type:
 @routine(U8, U8, None, None)
 def pack_stripe(target: Target, stripe: Pointer, rows: Pointer, count: Value, blocks: Value, *, format: Format) -> None:
     """Where there are fewer rows than a stripe holds, the last is repeated."""
-    height, together = stripe_rows(target, format), max(1, 64 // format.size)
+    height = stripe_rows(target, format)
+    together = max(1, 64 // format.size)
     for first in loop(0, blocks, together):  # about a cache line of each row at a time
         for row in loop(height):
             for block in loop(first, minimum(first + together, blocks)) if together > 1 else [first]:
@@ -61,7 +62,8 @@ class Source(NamedTuple):
 
     def pack_into(self, stripe: Pointer, number: Value, height: Index) -> None:
         stripes = (self.rows + height - 1) // height
-        expert, first = number // stripes, number % stripes * height
+        expert = number // stripes
+        first = number % stripes * height
         start = self.data + (expert * self.rows + first) * self.row_bytes
         call(self.pack, stripe, start, minimum(height, self.rows - first), self.blocks)
 
@@ -75,7 +77,11 @@ class _Words:
     """One field of a block. Small fields are loaded once; the codes are loaded anew to spare registers."""
 
     def __init__(self, start: Pointer, field: Field, height: int, lanes: int, arranged: bool) -> None:
-        self._start, self._field, self._height, self._lanes, self._arranged = start, field, height, lanes, arranged
+        self._start = start
+        self._field = field
+        self._height = height
+        self._lanes = lanes
+        self._arranged = arranged
         self._kept: dict[int, Value] = {}
 
     def __getitem__(self, index: int) -> Value:
@@ -105,7 +111,8 @@ class PackedBlock:
         lanes: int,
         look_up: Callable[[Table, Value], Value] = _look_up_one,
     ) -> None:
-        self._target, self.look_up = target, look_up
+        self._target = target
+        self.look_up = look_up
         self._fields = {
             name: _Words(
                 (block + format.locate(name) * height).cast(_unit(field)) + row, field, height, lanes, height > 1
@@ -186,7 +193,8 @@ class Activations(NamedTuple):
 @kernel
 def quantize(target: Target, row: Value, out: Matrix, x: Matrix, blocks: Value, *, layout: Activations) -> None:
     for b in loop(blocks):
-        numbers, block = x[row] + b * layout.block, out[row] + b * layout.size
+        numbers = x[row] + b * layout.block
+        block = out[row] + b * layout.size
         # As integers, magnitudes order the same way, and a NaN is the largest, so it is not lost.
         peak, *others = (abs(numbers.load(i, target.lanes)).view(I32) for i in range(0, layout.block, target.lanes))
         for other in others:

@@ -25,7 +25,9 @@ class Prefetcher:
     """
 
     def __init__(self, target: Target, start: Pointer, step: Value) -> None:
-        self._streams, self._place, self._step = target.streams, Var(start.address.to(I64)), step
+        self._streams = target.streams
+        self._place = Var(start.address.to(I64))
+        self._step = step
 
     def fetch(self, count: int) -> None:
         apart = _CHUNK - _CHUNK // self._streams
@@ -42,14 +44,18 @@ class Rotation:
     """Fetches from the first `count` of some places in turn, up to `size` bytes of each."""
 
     def __init__(self, places: list[Pointer], count: Value, size: int) -> None:
-        self._places, self._last = local(ADDRESS, len(places)), maximum(0, minimum(count, len(places)) - 1)
-        self._turn, self._offset, self._size = Var(0), Var(0), size
+        self._places = local(ADDRESS, len(places))
+        self._last = maximum(0, minimum(count, len(places)) - 1)
+        self._turn = Var(0)
+        self._offset = Var(0)
+        self._size = size
         for i, place in enumerate(places):
             self._places[i] = place.address
 
     def fetch(self, size: int) -> None:
         """As many bytes as have just been read."""
-        start, round_ends = self._places.follow(self._turn, U8) + self._offset, self._turn == self._last
+        start = self._places.follow(self._turn, U8) + self._offset
+        round_ends = self._turn == self._last
         for line in range(0, size, 64):
             prefetch(start + line)
         self._offset.set(select(round_ends, minimum(self._offset + size, self._size), self._offset))

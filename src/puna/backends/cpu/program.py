@@ -86,7 +86,8 @@ class Arena:
     """The place of every buffer: the shared ones first, then a part for each thread."""
 
     def __init__(self, schedule: Schedule, threads: int, result: Storage | None) -> None:
-        shared, private = {}, {}
+        shared = {}
+        private = {}
         for storage, users in schedule.users.items():
             last = len(schedule.jobs) if storage is result else max(job.phase for job in users)
             if storage is not result and schedule.is_private(storage):
@@ -101,7 +102,8 @@ class Arena:
         for storage, offset in self._shared.items():
             storage.address, storage.row_stride = address + offset, _stride(storage.row_bytes)
         for storage, offset in self._private.items():
-            storage.address, storage.thread_stride = address + self._shared_size + offset, self._private_size
+            storage.address = address + self._shared_size + offset
+            storage.thread_stride = self._private_size
 
 
 class CpuProgram:
@@ -121,7 +123,8 @@ class CpuProgram:
         self._write_table(sorted(schedule.jobs, key=lambda job: job.phase), library)
         self._result: NDArray[np.float32] = np.zeros((0, 0), np.float32)
         if result:
-            place, offset = result.storage, result.storage.address + result.offset - self.memory.ctypes.data
+            place = result.storage
+            offset = result.storage.address + result.offset - self.memory.ctypes.data
             self._result = np.ndarray((place.rows, width), np.float32, self.memory, offset, (place.row_stride, 4))
 
     def _write_table(self, jobs: list[Job], library: Library) -> None:
@@ -136,8 +139,10 @@ class CpuProgram:
         self._jobs = np.array(rows, JOB)
         sizes = np.bincount([job.phase for job in jobs]).tolist()
         self._phases = np.zeros(len(sizes), PHASE)
-        self._phases["jobs"], self._phases["count"] = _starts(self._jobs, sizes), sizes
-        upcoming, spans = (0, 0), _weight_spans(jobs)
+        self._phases["jobs"] = _starts(self._jobs, sizes)
+        self._phases["count"] = sizes
+        upcoming = (0, 0)
+        spans = _weight_spans(jobs)
         for phase in reversed(range(len(sizes))):
             self._phases[["weights", "weight_bytes"]][phase] = upcoming
             upcoming = spans.get(phase, upcoming)

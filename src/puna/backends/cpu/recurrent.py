@@ -67,7 +67,8 @@ def _state(to: Lowering, offset: int) -> tuple[Any, ...]:
 
 @lower.register
 def _lower_convolve(op: CausalConv, to: Lowering, x: Buffer) -> Buffer:
-    result, (length, width) = to.rows(), op.taps.shape
+    result = to.rows()
+    (length, width) = op.taps.shape
     lanes, pieces = _pieces(to.target, width)
     convolve = _convolve(result, x, op.taps, *_state(to, op.slot_offset), length=length, width=width)
     to.schedule.spread(to.step.run_count, convolve, -(-pieces // (_CHANNELS // lanes)))
@@ -96,7 +97,9 @@ def _recur(
 ) -> None:
     """One head of one run. The state moves from slot to slot, through scratch where a token does not save it."""
     queries, keys, values, decays, strengths, *erasing = inputs
-    run, head, size = runs[tile // heads], tile % heads, key_width * value_width
+    run = runs[tile // heads]
+    head = tile % heads
+    size = key_width * value_width
     lanes, _ = _pieces(target, value_width)
     with when(run.slot == NONE):
         for at in loop(0, size, lanes):
@@ -107,7 +110,8 @@ def _recur(
 
     state = Var(place(run.slot))
     for row in rows_of(run):
-        old, new = Pointer(state.op, F32), Pointer(place(tokens[row].save).op, F32)
+        old = Pointer(state.op, F32)
+        new = Pointer(place(tokens[row].save).op, F32)
         query, key, *pair = (x[row] + head // sharing * key_width for x in (queries, keys, *erasing))
         strength = strengths[row][head]
         for at in loop(0, value_width, lanes):
@@ -119,7 +123,8 @@ def _recur(
             elif delta:
                 news = news - strip.weighted(lambda i: key[i] * decay(i))
             recalled = strip.weighted(pair[0].__getitem__) if pair else None
-            news, result = news * strength, _SplitSum(lanes)
+            news = news * strength
+            result = _SplitSum(lanes)
             for i, half in result.terms(key_width):
                 line = fma(news, key[i], strip[i] * decay(i))
                 if recalled is not None:
@@ -152,7 +157,8 @@ class _Strip:
     def decay(self, decays: Pointer, count: int, column: Value, rates: Pointer | None) -> Callable[[Index], Value]:
         """The factor of each line, given the head's `count` decays and the strip's first column."""
         if rates:
-            steps, own = decays.load(column, self.lanes), replace(self, start=rates + column)
+            steps = decays.load(column, self.lanes)
+            own = replace(self, start=rates + column)
             return lambda line: exp(steps * own[line])
         if count > 1:
             return decays.__getitem__
@@ -180,7 +186,8 @@ class _SplitSum:
 @lower.register
 def _lower_recur(op: LinearRecurrence, to: Lowering, *inputs: Buffer) -> Buffer:
     _, keys, values, decays, heads, *_ = (x.width for x in to.value.inputs)
-    result, scratch = to.rows(), buffer(0, op.key_width * values // heads)
+    result = to.rows()
+    scratch = buffer(0, op.key_width * values // heads)
     rates = None if op.rates is None else np.ascontiguousarray(op.rates).reshape(heads, -1)
     arguments = result, scratch, list(inputs), rates, *_state(to, op.slot_offset), heads, heads * op.key_width // keys
     sizes = {"key_width": op.key_width, "value_width": values // heads, "decay_width": decays // heads}

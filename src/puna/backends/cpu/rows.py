@@ -41,7 +41,8 @@ def _constant(op: Constant, to: Lowering) -> Any:
 def _map(
     target: Target, row: Value, out: Matrix, inputs: list[Matrix], *, formula: Formula, widths: tuple[int, ...]
 ) -> None:
-    rows, result = [x[row] for x in inputs], out[row]
+    rows = [x[row] for x in inputs]
+    result = out[row]
     for at, lanes in vectors(max(widths), target.lanes):
         values = [x[0].repeat(lanes) if width == 1 else x.load(at, lanes) for x, width in zip(rows, widths)]
         result[at] = evaluate(formula, values, FUNCTIONS)
@@ -95,7 +96,8 @@ def _sum(target: Target, width: int, term: Callable[[Any, int], Value]) -> Value
 @kernel
 def _norm(target: Target, row: Value, out: Matrix, x: Matrix, width: Value, *, op: ops.Norm) -> None:
     for start in loop(0, width, op.group):
-        group, result = x[row] + start, out[row] + start
+        group = x[row] + start
+        result = out[row] + start
         mean = _sum(target, op.group, group.load) / op.group if op.centred else 0.0
 
         def square(at: Any, lanes: int) -> Value:
@@ -193,7 +195,8 @@ def _angles(
             for axis, offset in enumerate([tokens[row].mrope_height, tokens[row].mrope_width], 1):
                 position += select(axes.load(at, lanes) == axis, offset.repeat(lanes), 0)
         cosine, sine = maths.cosine_and_sine(frequencies.load(at, lanes) * position.to(F32))
-        out[row][at], out[row][at + pairs] = cosine * magnitude, sine * magnitude
+        out[row][at] = cosine * magnitude
+        out[row][at + pairs] = sine * magnitude
 
 
 @lower.register
@@ -221,16 +224,20 @@ def _rotate(
 ) -> None:
     turns = angles[row]
     for start in loop(0, width, op.head_width):
-        head, result = x[row] + start, out[row] + start
+        head = x[row] + start
+        result = out[row] + start
         for at, lanes in vectors(pairs, target.lanes):
-            cosine, sine = turns.load(at, lanes), turns.load(at + pairs, lanes)
+            cosine = turns.load(at, lanes)
+            sine = turns.load(at + pairs, lanes)
             if op.interleaved:
                 both = head.load(2 * at, 2 * lanes)
                 a, b = (both.pick(range(first, 2 * lanes, 2)) for first in (0, 1))
                 result[2 * at] = interleave(a * cosine - b * sine, a * sine + b * cosine)
             else:
-                a, b = head.load(at, lanes), head.load(at + pairs, lanes)
-                result[at], result[at + pairs] = a * cosine - b * sine, a * sine + b * cosine
+                a = head.load(at, lanes)
+                b = head.load(at + pairs, lanes)
+                result[at] = a * cosine - b * sine
+                result[at + pairs] = a * sine + b * cosine
         _copy(target, result + 2 * pairs, head + 2 * pairs, op.head_width - 2 * pairs)
 
 

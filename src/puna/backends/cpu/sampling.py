@@ -38,7 +38,9 @@ class _Candidates(Candidates):
     lanes = _LANES
 
     def __init__(self, ids: Pointer, logits: Pointer, count: Value) -> None:
-        self.ids, self.logits, self.count = ids, logits, Var(count)
+        self.ids = ids
+        self.logits = logits
+        self.count = Var(count)
 
     def vectors(self) -> Iterator[tuple[Value, Value]]:
         for at in loop(0, self.count, _LANES):
@@ -51,14 +53,19 @@ class _Candidates(Candidates):
         return self.count.to(F32)
 
     def keep_from(self, level: Value, rank: Function = itself, every: Candidates | None = None) -> None:
-        kept, source = Var(0), every or self
+        kept = Var(0)
+        source = every or self
         for at, x in source.vectors():
             good = ~(rank(x) < level) & (x > NEVER)
             with when(any_lane(good)):
-                flags, ids, logits = good.view(_FLAGS).to(I64), local(I32, _LANES), local(F32, _LANES)
-                ids[0], logits[0] = lane_numbers(I32 * _LANES) + at.to(I32) if every else self.ids.load(at, _LANES), x
+                flags = good.view(_FLAGS).to(I64)
+                ids = local(I32, _LANES)
+                logits = local(F32, _LANES)
+                ids[0] = lane_numbers(I32 * _LANES) + at.to(I32) if every else self.ids.load(at, _LANES)
+                logits[0] = x
                 for lane in loop(_LANES):
-                    self.ids[kept], self.logits[kept] = ids[lane], logits[lane]
+                    self.ids[kept] = ids[lane]
+                    self.logits[kept] = logits[lane]
                     kept += flags >> lane & 1
         self.count.set(kept)
         self.logits[kept] = constant(F32 * _LANES, NEVER)
@@ -88,16 +95,19 @@ def _penalize(
     for place in loop(*span):
         token = history[place]
         with when(marks[token] > 0):
-            logits[token], marks[token] = change(logits[token], marks[token].to(F32)), 0
+            logits[token] = change(logits[token], marks[token].to(F32))
+            marks[token] = 0
 
 
 def _report_top(left: _Candidates, count: Value, shift: Value, ids: Pointer, logprobs: Pointer) -> None:
     """Ties at the last place are cut by id."""
-    last, listed = -left.peak(lambda x: -x), Var(zeros(I32))
+    last = -left.peak(lambda x: -x)
+    listed = Var(zeros(I32))
     for tied in (False, True):
         for i in loop(left.count):
             with when(((left.logits[i] == last) == tied) & (listed < count)):
-                ids[listed], logprobs[listed] = left.ids[i], left.logits[i] - shift
+                ids[listed] = left.ids[i]
+                logprobs[listed] = left.logits[i] - shift
                 listed += 1
 
 
@@ -119,11 +129,15 @@ def _sample(
     vocabulary: Value,
     padded: Value,
 ) -> None:
-    run, picked = tokens[outputs[row].token].run, picks[row]
-    settings, raw, (history, bias_ids, bias_values, breakers) = sampling[run], x[row], (rows[run] for rows in by_run)
+    run = tokens[outputs[row].token].run
+    picked = picks[row]
+    settings = sampling[run]
+    raw = x[row]
+    (history, bias_ids, bias_values, breakers) = (rows[run] for rows in by_run)
     return_if(settings.sample == 0)
     logits, kept_logits, weights, kept_ids = (scratch[0] + i * (padded + _LANES) for i in range(4))
-    every, left = _Candidates(kept_ids, logits, padded), _Candidates(kept_ids.cast(I32), kept_logits, zeros(I64))
+    every = _Candidates(kept_ids, logits, padded)
+    left = _Candidates(kept_ids.cast(I32), kept_logits, zeros(I64))
 
     picked.token = NONE
     return_if(_copy(logits, raw, vocabulary, padded) != 0)
@@ -145,12 +159,14 @@ def _sample(
 
     key = outputs[row].random.to(U32), (outputs[row].random >> 32).to(U32)
     token, picked.surprise = pick(every, left, weights, settings, key, vocabulary.to(F32))
-    picked.token, picked.logprob = token, raw[maximum(token, 0)] - shift
+    picked.token = token
+    picked.logprob = raw[maximum(token, 0)] - shift
 
 
 def _copy(logits: Pointer, raw: Pointer, vocabulary: Value, padded: Value) -> Value:
     """Returns zero if all are finite."""
-    whole, faults = vocabulary & -_LANES, Var(zeros(F32 * _LANES))
+    whole = vocabulary & -_LANES
+    faults = Var(zeros(F32 * _LANES))
     for at in loop(0, whole, _LANES):
         logits[at] = x = raw.load(at, _LANES)
         faults.set(select(x - x == 0, faults, 1.0))
@@ -163,7 +179,8 @@ def _copy(logits: Pointer, raw: Pointer, vocabulary: Value, padded: Value) -> Va
 
 @lower.register
 def _lower_sample(op: ops.Sample, to: Lowering, logits: Buffer) -> Buffer:
-    step, vocabulary = to.step, to.value.inputs[0].width
+    step = to.step
+    vocabulary = to.value.inputs[0].width
     padded = -(-vocabulary // _HANDS) * _HANDS
     by_run = [step.history, step.bias_ids, step.bias_values, step.breakers]
     results = step.picks, step.top_ids, step.top_logprobs

@@ -52,10 +52,12 @@ def _routines(to: Lowering, tile: Callable[..., Routine], counts: range, **fixed
 
 
 def _panel(to: Lowering, weight: Weight, tokens: int) -> _Panel:
-    format, most = weight.tensor.format, to.target.integer_tile.tokens
+    format = weight.tensor.format
+    most = to.target.integer_tile.tokens
     shape = tiles.Product.for_format(to.target, format)
     fewest = min(count // -(-count // most) for count in range(tokens, tokens + most))  # that a pass is left with
-    routines, groups = _routines(to, tiles.panel_tile, range(fewest, most + 1), shape=shape), shape.activations.groups
+    routines = _routines(to, tiles.panel_tile, range(fewest, most + 1), shape=shape)
+    groups = shape.activations.groups
     scratch = buffer(0, weight.blocks * groups * shape.panel_words * weight.height)
     prefetches = groups * shape.prefetches(to.target)
     return _Panel(tokens, scratch, tiles.unpack_panel(format=format), _Tiles(routines, prefetches))
@@ -77,8 +79,10 @@ class Stripes(NamedTuple):
 
     @classmethod
     def of(cls, to: Lowering, weight: Weight) -> "Stripes":
-        target, format = to.target, weight.tensor.format
-        most, unpacks_from = tile_of(target, format.quantized).tokens, tiles.panel_tokens(target, format)
+        target = to.target
+        format = weight.tensor.format
+        most = tile_of(target, format.quantized).tokens
+        unpacks_from = tiles.panel_tokens(target, format)
         tile = tiles.packed_tile if format.quantized else tiles.float_tile
         routines = _routines(to, tile, range(1, min(most + 1, unpacks_from or most + 1)), format=format)
         in_file = weight.stripes is None
@@ -102,15 +106,23 @@ class _Passes:
     def __init__(
         self, target: Target, tile: Tile, weight: Stripes, tokens: Value, places: Places, column: Value
     ) -> None:
-        self.weight, self.places, self.column, self.widest = weight, places, column, 64 * target.streams
-        self.most, self.height = tile.tokens, tile.vectors * target.lanes
+        self.weight = weight
+        self.places = places
+        self.column = column
+        self.widest = 64 * target.streams
+        self.most = tile.tokens
+        self.height = tile.vectors * target.lanes
         self.count = (tokens + self.most - 1) // self.most
-        self.even, self.extra = tokens // self.count, tokens % self.count
+        self.even = tokens // self.count
+        self.extra = tokens % self.count
         self.totals = local(F32, (_SPAN_TOKENS + self.most) * self.height)
 
     def run(self, way: _Tiles, weights: Value, first: Value, blocks: Value, ahead: Pointer, size: Value) -> None:
         """Over some blocks. Between them, the passes prefetch `size` bytes for each, so that memory is never idle."""
-        weight, height, token, xs = self.weight, self.height, Var(0), local(ADDRESS, self.most)
+        weight = self.weight
+        height = self.height
+        token = Var(0)
+        xs = local(ADDRESS, self.most)
         share = (size + self.count - 1) // self.count
         step = minimum(self.widest, (share * way.together + way.prefetches - 1) // way.prefetches)
         for p in loop(self.count):
@@ -138,7 +150,9 @@ class _Passes:
 
 
 def multiply(target: Target, tile: Tile, weight: Stripes, number: Value, tokens: Value, places: Places) -> None:
-    stripe, height, panel = weight.stored[number], tile.vectors * target.lanes, weight.panel
+    stripe = weight.stored[number]
+    height = tile.vectors * target.lanes
+    panel = weight.panel
     passes = _Passes(target, tile, weight, tokens, places, number % weight.per_expert * height)
     lead = _AHEAD // target.streams  # several reach further by themselves
     if weight.source:
@@ -161,7 +175,8 @@ def multiply(target: Target, tile: Tile, weight: Stripes, number: Value, tokens:
         early = step * weight.direct.prefetches
         with when(unpacks):
             for first, blocks, start in spans(tokens <= _SPAN_TOKENS):
-                ahead, unpacked = start + (blocks * weight.block_bytes + lead), panel.scratch[0]
+                ahead = start + (blocks * weight.block_bytes + lead)
+                unpacked = panel.scratch[0]
                 call(panel.unpack, unpacked, start, blocks, ahead, step)
                 passes.run(
                     panel.tiles, unpacked.address, first, blocks, ahead + early * blocks, weight.block_bytes - early

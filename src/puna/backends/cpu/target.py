@@ -84,7 +84,8 @@ _SHUFFLES = (
 )
 _AVX2 = "avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
-_VNNI, _SDOT = dots.Stepwise(dots.vnni), dots.Stepwise(dots.sdot, signed=True)
+_VNNI = dots.Stepwise(dots.vnni)
+_SDOT = dots.Stepwise(dots.sdot, signed=True)
 
 # The best comes first.
 TARGETS = {

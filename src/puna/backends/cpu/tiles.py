@@ -90,7 +90,8 @@ class _Accumulator:
     """The cells of a register tile. Their totals lie in memory, a stripe's height for each token."""
 
     def __init__(self, target: Target, vectors: int, tokens: int, inputs: Pointer, totals: Pointer) -> None:
-        self.target, self.cells = target, list(product(range(vectors), range(tokens)))
+        self.target = target
+        self.cells = list(product(range(vectors), range(tokens)))
         self.inputs = [inputs.follow(t, U8) for t in range(tokens)]
         self.totals = {(r, t): totals + (t * vectors + r) * target.lanes for r, t in self.cells}
 
@@ -127,8 +128,10 @@ def float_tile(
     format: Format,
     tokens: int,
 ) -> None:
-    height, vectors = stripe_rows(target, format), target.float_tile.vectors
-    tile, prefetcher = _Accumulator(target, vectors, tokens, xs, totals), Prefetcher(target, ahead, step)
+    height = stripe_rows(target, format)
+    vectors = target.float_tile.vectors
+    tile = _Accumulator(target, vectors, tokens, xs, totals)
+    prefetcher = Prefetcher(target, ahead, step)
     together = blocks_together(target, format)
 
     def columns() -> Iterator[Value]:
@@ -148,7 +151,9 @@ def float_tile(
 
 
 def _unpacker(target: Target, format: Format, at: Pointer) -> Callable[[int], Words]:
-    height, deferred, lookups = stripe_rows(target, format), Deferred(), Lookups(target)
+    height = stripe_rows(target, format)
+    deferred = Deferred()
+    lookups = Lookups(target)
 
     def words_of(group: Group) -> list[Value]:
         zero = format.zero if target.dot.signed else 0
@@ -172,7 +177,8 @@ def _unpacker(target: Target, format: Format, at: Pointer) -> Callable[[int], Wo
 def _add_group(
     tile: _Accumulator, shape: Product, words: Words, blocks: list[Pointer], g: Index, sums: dict[Cell, Var]
 ) -> None:
-    layout, lanes = shape.activations, tile.target.lanes
+    layout = shape.activations
+    lanes = tile.target.lanes
     early = tile.target.dot.accumulates
 
     def correction(t: int, now: bool) -> Value:
@@ -201,7 +207,8 @@ def _add_blocks(
     roomy = layout.groups == 1 and 2 * len(tile.cells) < tile.target.registers
     with tile.adding(in_registers=roomy) as add:
         for b in loop(count):
-            blocks, sums = [inputs + b * layout.size for inputs in tile.inputs], tile.fresh()
+            blocks = [inputs + b * layout.size for inputs in tile.inputs]
+            sums = tile.fresh()
             for g, words in groups(b):
                 _add_group(tile, shape, words, blocks, g, sums)
             scales = [layout.scale(block)[0] for block in blocks]
@@ -212,7 +219,8 @@ def _add_blocks(
 def _stripe_groups(
     target: Target, format: Format, stripe: Pointer, prefetcher: Prefetcher, b: Value
 ) -> Iterator[tuple[int, Words]]:
-    shape, count = Product.for_format(target, format), prefetches(target, format)
+    shape = Product.for_format(target, format)
+    count = prefetches(target, format)
     unpack = _unpacker(target, format, stripe + b * (format.size * stripe_rows(target, format)))
     for g in range(shape.activations.groups):
         yield g, _beside(prefetcher, unpack(g), g, shape, count)
@@ -241,7 +249,8 @@ def packed_tile(
 def unpack_panel(
     target: Target, panel: Pointer, stripe: Pointer, count: Value, ahead: Pointer, step: Value, *, format: Format
 ) -> None:
-    shape, height = Product.for_format(target, format), stripe_rows(target, format)
+    shape = Product.for_format(target, format)
+    height = stripe_rows(target, format)
     prefetcher = Prefetcher(target, ahead, step)
     for b in loop(count):
         for g, words in _stripe_groups(target, format, stripe, prefetcher, b):
@@ -265,8 +274,10 @@ def panel_tile(
     tokens: int,
 ) -> None:
     """For several tokens, the weights are unpacked once, into the cache."""
-    vectors, per_block = target.integer_tile.vectors, shape.activations.groups
-    height, prefetcher = vectors * target.lanes, Prefetcher(target, ahead, step)
+    vectors = target.integer_tile.vectors
+    per_block = shape.activations.groups
+    height = vectors * target.lanes
+    prefetcher = Prefetcher(target, ahead, step)
 
     def groups(b: Value) -> Iterator[tuple[Index, Words]]:
         for g in loop(per_block) if per_block > 1 else [0]:

@@ -71,7 +71,9 @@ class WeightStore:
     """With `mapped`, weights stay in their file, and each stripe is repacked whenever it is used."""
 
     def __init__(self, library: Library, workers: Workers, mapped: bool) -> None:
-        self.library, self._workers, self._mapped = library, workers, mapped
+        self.library = library
+        self._workers = workers
+        self._mapped = mapped
         self._weights: dict[Tensor, Weight] = {}
 
     def __getitem__(self, tensor: Tensor) -> Weight:

@@ -43,7 +43,11 @@ JOB = np.dtype([(name, "i8") for name in ("count", "grain", "times", "calls", "l
 
 # The shared words. Those that change within a step each have two cache lines, which are fetched in pairs.
 _THREADS, _PATIENCE, _YIELD, _NAP, _NAP_LENGTH, _TABLE, _PHASES, _STEPS = range(8)
-_OPEN, _INSIDE, _DONE, _RANGES, _APART = 16, 32, 48, 64, 16
+_OPEN = 16
+_INSIDE = 32
+_DONE = 48
+_RANGES = 64
+_APART = 16
 _TILE_BITS = 23  # a range is one word: its phase, its next tile and its end
 _TILE_MASK = (1 << _TILE_BITS) - 1
 
@@ -81,7 +85,8 @@ def _tiles(job: Record) -> Value:
 
 
 def _run_tile(jobs: Records, tile: Value, thread: Value) -> None:
-    index, rest = Var(0), Var(tile)
+    index = Var(0)
+    rest = Var(tile)
     with forever():
         tiles = _tiles(jobs[index])
         leave_if(rest < tiles)
@@ -96,7 +101,9 @@ class _Range:
     """What one thread has left of a phase. Until someone touches it, its word still speaks of an earlier phase."""
 
     def __init__(self, shared: Pointer, phase: Value, tiles: Value, owner: Value) -> None:
-        self._place, self._tag, threads = shared + _RANGES + owner * _APART, phase + 1, shared[_THREADS]
+        self._place = shared + _RANGES + owner * _APART
+        self._tag = phase + 1
+        threads = shared[_THREADS]
         self._word = word = atomic_load(self._place)
         tag = word >> 2 * _TILE_BITS
         first, end = ((tiles * share + threads - 1) // threads for share in (owner, owner + 1))
@@ -111,11 +118,13 @@ class _Range:
 
 def _work(shared: Pointer, phase: Value, jobs: Records, first: Value, tiles: Value, thread: Value) -> None:
     """Returns when no tile is left to take."""
-    finished, distance = Var(0), Var(0)
+    finished = Var(0)
+    distance = Var(0)
     with forever():
         leave_if(distance == shared[_THREADS])
         theirs = _Range(shared, phase, tiles, (thread + distance) % shared[_THREADS])
-        left, own = theirs.next < theirs.end, distance == 0
+        left = theirs.next < theirs.end
+        own = distance == 0
         with when(left & own), when(theirs.become(theirs.next + 1, theirs.end)):
             _run_tile(jobs, first + theirs.next, thread)
             finished += 1
@@ -132,7 +141,10 @@ def _work(shared: Pointer, phase: Value, jobs: Records, first: Value, tiles: Val
 
 class _Prefetcher:
     def __init__(self, target: Target) -> None:
-        self._target, self._weights, self._next, self._end = target, Var(0), Var(0), Var(0)
+        self._target = target
+        self._weights = Var(0)
+        self._next = Var(0)
+        self._end = Var(0)
 
     def aim(self, phase: Record, thread: Value, threads: Value) -> None:
         with when(phase.weights != self._weights):
@@ -151,10 +163,13 @@ class _Prefetcher:
 
 
 def _walk(target: Target, shared: Pointer, thread: Value) -> None:
-    phases, goal, prefetcher = Records(shared.follow(_TABLE, U8).op, PHASE), Var(0), _Prefetcher(target)
+    phases = Records(shared.follow(_TABLE, U8).op, PHASE)
+    goal = Var(0)
+    prefetcher = _Prefetcher(target)
     target.flush_subnormals(True)
     for p in loop(shared[_PHASES]):
-        jobs, tiles = Records(_pointer(phases[p].jobs).op, JOB), Var(0)
+        jobs = Records(_pointer(phases[p].jobs).op, JOB)
+        tiles = Var(0)
         for j in loop(phases[p].count):
             tiles += _tiles(jobs[j])
         tiles -= phases[p].first + phases[p].last
@@ -168,7 +183,10 @@ def _walk(target: Target, shared: Pointer, thread: Value) -> None:
 @routine(I64, None, None)
 def _lead(target: Target, shared: Pointer, table: Value, phases: Value) -> None:
     step = shared[_STEPS] + 1
-    shared[_TABLE], shared[_PHASES], shared[_STEPS], shared[_DONE] = table, phases, step, 0
+    shared[_TABLE] = table
+    shared[_PHASES] = phases
+    shared[_STEPS] = step
+    shared[_DONE] = 0
     for thread in loop(shared[_THREADS]):
         shared[_RANGES + thread * _APART] = 0
     atomic_add(shared + _OPEN, step)
@@ -180,7 +198,8 @@ def _lead(target: Target, shared: Pointer, table: Value, phases: Value) -> None:
 @routine(I64, None)
 def _follow(target: Target, shared: Pointer, thread: Value) -> None:
     """Join each step as it opens, and return once none has for a while."""
-    walked, spins = Var(0), Var(0)
+    walked = Var(0)
+    spins = Var(0)
     with forever():
         step = atomic_load(shared + _OPEN)
         with when(step > walked):
@@ -198,9 +217,11 @@ def _follow(target: Target, shared: Pointer, thread: Value) -> None:
 def _ways_to_wait() -> list[int]:
     """The addresses of the system's functions that yield and that sleep, and the argument for a moment's sleep."""
     if sys.platform == "win32":
-        functions, length = (ctypes.windll.kernel32.SwitchToThread, ctypes.windll.kernel32.Sleep), 0
+        functions = (ctypes.windll.kernel32.SwitchToThread, ctypes.windll.kernel32.Sleep)
+        length = 0
     else:
-        functions, length = (ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).usleep), 20
+        functions = (ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).usleep)
+        length = 20
     return [*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions), length]
 
 

@@ -25,12 +25,14 @@ class GpuBackend:
 
     def compile(self, graph: Graph, step: Step, memory: Memory) -> GpuProgram:
         state = self._states.setdefault(id(memory), State(self._heap, memory))
-        to, results = Lowering(graph, self._heap, self._weights, state, step), dict[Value, Any]()
+        to = Lowering(graph, self._heap, self._weights, state, step)
+        results = dict[Value, Any]()
         for to.value in graph.values:
             results[to.value] = lower(to.value.op, to, *(results[x] for x in to.value.inputs))
         result = np.zeros((step.capacity, graph.result.width if graph.result else 0), np.float32)
         if graph.result:
-            to.value, samples = graph.result, any(isinstance(value.op, Sample) for value in graph.values)
+            to.value = graph.result
+            samples = any(isinstance(value.op, Sample) for value in graph.values)
             rows.download(to, results[graph.result], result, lambda: not samples or _any_unsampled(step))
         return GpuProgram(to, result)
 

@@ -47,7 +47,8 @@ class Activations(NamedTuple):
 
     def numbers(self, x: Words, column: Value, count: int) -> list[Value]:
         """Of the input's row, by their columns once each part is padded."""
-        part, at = x + column // self.padded * self.depth, column % self.padded
+        part = x + column // self.padded * self.depth
+        at = column % self.padded
         if self.depth == self.padded:
             return [part[at + i] for i in range(count)]
         return [select(at + i < self.depth, part[minimum(at + i, self.depth - 1)], 0.0) for i in range(count)]
@@ -55,19 +56,23 @@ class Activations(NamedTuple):
 
 def _codes(team: Team, row: Value, out: Activations, x: Matrix) -> None:
     for column in team.columns(out.parts * out.padded, RUN):
-        numbers, part, at = out.numbers(x[row], column, RUN), out.part(row, column // out.padded), column % out.padded
+        numbers = out.numbers(x[row], column, RUN)
+        part = out.part(row, column // out.padded)
+        at = column % out.padded
         # As integers, magnitudes order the same way, and a NaN is the largest, so it is not lost.
         largest = tree(maximum, [number.view(I32) & 0x7FFFFFFF for number in numbers]).view(F32)
         inverse = select(largest > 1e-30, 127 / largest, 0.0)
         codes = [nearest(number * inverse) for number in numbers]
-        words, sums = [four_bytes(codes[i : i + 4]) for i in range(0, RUN, 4)], []
+        words = [four_bytes(codes[i : i + 4]) for i in range(0, RUN, 4)]
+        sums = []
         for first in (0, QUAD):
             part.put(at // 4 + first, words[first : first + QUAD])
             sums.append(zeros(I32))
             for word in words[first : first + QUAD]:
                 sums[-1] = dot_bytes(word, constant(U32, ONES), sums[-1])
         terms = out.terms(part) + at // RUN * 2
-        terms.cast(F32)[0], terms.cast(I32)[1] = largest * (1 / 127), sums[0] & 0xFFFF | sums[1] << 16
+        terms.cast(F32)[0] = largest * (1 / 127)
+        terms.cast(I32)[1] = sums[0] & 0xFFFF | sums[1] << 16
 
 
 def _floats(team: Team, row: Value, out: Activations, x: Matrix) -> None:

@@ -56,7 +56,8 @@ class _Share(NamedTuple):
 
     @classmethod
     def of(cls, layer: _Layer, together: bool) -> "_Share":
-        head, group = layer.cache.head, layer.heads // layer.cache.heads
+        head = layer.cache.head
+        group = layer.heads // layer.cache.heads
         most = max(1, min(_MOST_QUERIES, _QUERY_WORDS // power_of_two(max(head.key_width, head.value_width))))
         heads = -(-group // -(-group // most))
         tokens = most // heads if together else 1
@@ -74,12 +75,19 @@ class _Sweep:
     """A team's running softmax. Thread 64 * h + i has key i of a page, and then pairs of columns from 2i on."""
 
     def __init__(self, team: Team, layer: _Layer, share: _Share, query: Callable[[Value], _Query]) -> None:
-        self.team, self.layer, self.query, self.head = team, layer, query, layer.cache.head
-        self.count, self.width = share.hands * share.each, -(-self.head.key_width // _LINES) * _LINES
-        self.lane, self.own = team.thread % PAGE, [team.thread // PAGE * share.each + i for i in range(share.each)]
+        self.team = team
+        self.layer = layer
+        self.query = query
+        self.head = layer.cache.head
+        self.count = share.hands * share.each
+        self.width = -(-self.head.key_width // _LINES) * _LINES
+        self.lane = team.thread % PAGE
+        self.own = [team.thread // PAGE * share.each + i for i in range(share.each)]
         self.sights = [layer.sight(query(n).row) for n in self.own]
-        self.queries, self.scores = shared(F32, self.count * self.width), shared(F32, self.count * _STRIDE)
-        self.peaks, self.factors = shared(F32, self.count), shared(F32, self.count)
+        self.queries = shared(F32, self.count * self.width)
+        self.scores = shared(F32, self.count * _STRIDE)
+        self.peaks = shared(F32, self.count)
+        self.factors = shared(F32, self.count)
         self.peak, self.mass = Var(constant(F32, _NEVER)), Var(zeros(F32))  # of query n, in thread n
         self.columns = [2 * self.lane + first for first in range(0, self.head.value_width, 2 * PAGE)]
         self.sums = [[[Var(zeros(F32)) for _ in range(2)] for _ in self.columns] for _ in self.own]
@@ -87,7 +95,8 @@ class _Sweep:
     def load(self, x: Matrix) -> None:
         width = self.head.key_width
         for at in self.team.each(self.count * self.width):
-            query, line = self.query(at // self.width), at % self.width
+            query = self.query(at // self.width)
+            line = at % self.width
             number = x[query.row][query.head * width + minimum(line, width - 1)]
             self.queries[at] = select(line < width, number * self.layer.scale, 0.0)
 
@@ -110,7 +119,8 @@ class _Sweep:
         self._add_values(page)
 
     def _scores(self, page: Paged, key: Value) -> list[Value]:
-        layer, dots = self.layer, [Var(zeros(F32)) for _ in self.own]
+        layer = self.layer
+        dots = [Var(zeros(F32)) for _ in self.own]
         for line in loop(0, self.width, _LINES):
             keys = page.read("keys", self.lane, line, _LINES)
             for n, dot in zip(self.own, dots):
@@ -133,7 +143,8 @@ class _Sweep:
         return result.get()
 
     def _add_values(self, page: Paged) -> None:
-        name, last = "keys" if self.head.latent else "values", (self.head.value_width - 1) // 2 * 2
+        name = "keys" if self.head.latent else "values"
+        last = (self.head.value_width - 1) // 2 * 2
         for n, sums in zip(self.own, self.sums):
             for total in (total for pair in sums for total in pair):
                 total.set(total * self.factors[n])
@@ -157,26 +168,33 @@ class _Sweep:
         query = self.query(self.team.thread)
         with when(query.real):
             partial = self.layer.partial(partials, query.row, split, query.head)
-            partial[width], partial[width + 1] = self.peak, self.mass
+            partial[width] = self.peak
+            partial[width + 1] = self.mass
 
 
 @kernel
 def _attend(team: Team, partials: Matrix, x: Matrix, layer: _Layer, share: _Share) -> None:
-    step, row, split = layer.step, team_number(0), team_number(2)
+    step = layer.step
+    row = team_number(0)
+    split = team_number(2)
     return_if(row >= step.header.tokens)
-    run, count = step.run(step.token(row).run), step.header.splits
+    run = step.run(step.token(row).run)
+    count = step.header.splits
     return_if((row - run.first) % share.tokens != 0)
     last = minimum(row + share.tokens, run.first + run.length) - 1
-    first_page, end_page = layer.sight(row)[0] // PAGE, (layer.sight(last)[1] + PAGE - 1) // PAGE
+    first_page = layer.sight(row)[0] // PAGE
+    end_page = (layer.sight(last)[1] + PAGE - 1) // PAGE
     first_page += (split + count - first_page % count) % count
     return_if(first_page >= end_page)
 
     group = layer.heads // layer.cache.heads
     parts = -(-group // share.heads)
-    key_head, first_head = team_number(1) // parts, team_number(1) % parts * share.heads
+    key_head = team_number(1) // parts
+    first_head = team_number(1) % parts * share.heads
 
     def query(n: Value) -> _Query:
-        own_row, head = row + n // share.heads, first_head + n % share.heads
+        own_row = row + n // share.heads
+        head = first_head + n % share.heads
         real = (own_row <= last) & (head < group)
         return _Query(real, minimum(own_row, last), key_head * group + minimum(head, group - 1))
 
@@ -189,15 +207,19 @@ def _attend(team: Team, partials: Matrix, x: Matrix, layer: _Layer, share: _Shar
 
 @columnwise
 def _merge(team: Team, row: Value, out: Matrix, partials: Matrix, layer: _Layer, sinks: Matrix | None) -> None:
-    width, count, (first, end) = layer.cache.head.value_width, layer.step.header.splits, layer.sight(row)
+    width = layer.cache.head.value_width
+    count = layer.step.header.splits
+    (first, end) = layer.sight(row)
     for at in team.columns(layer.heads * width):
         head = at // width
-        peak, total = Var(sinks[0][head] if sinks else constant(F32, _NEVER)), Var(zeros(F32))
+        peak = Var(sinks[0][head] if sinks else constant(F32, _NEVER))
+        total = Var(zeros(F32))
         mass = Var(constant(F32, 1 if sinks else 0))
         for page in loop(first // PAGE, minimum((end + PAGE - 1) // PAGE, first // PAGE + count)):
             partial = layer.partial(partials, row, page % count, head)
             higher = maximum(peak, partial[width])
-            old, new = exp(peak - higher), exp(partial[width] - higher)
+            old = exp(peak - higher)
+            new = exp(partial[width] - higher)
             total.set(fma(total, old, partial[at % width] * new))
             mass.set(fma(mass, old, partial[width + 1] * new))
             peak.set(higher)
@@ -206,7 +228,8 @@ def _merge(team: Team, row: Value, out: Matrix, partials: Matrix, layer: _Layer,
 
 @lower.register
 def _lower_attention(op: ops.Attention, to: Lowering, x: Buffer, *stored: None) -> Buffer:
-    cache, width = Cached.of(to, op.region), op.region.head.value_width
+    cache = Cached.of(to, op.region)
+    width = op.region.head.value_width
     bias, reach = (
         (None, 0) if op.relative_bias is None else (to.constant(op.relative_bias), op.relative_bias.shape[1] // 2)
     )

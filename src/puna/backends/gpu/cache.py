@@ -21,7 +21,9 @@ class Paged:
     """One head of one page, inside a kernel."""
 
     def __init__(self, head: Head, start: Words) -> None:
-        self._bits, self._planes, self._start = head.bits, planes_of(head), start
+        self._bits = head.bits
+        self._planes = planes_of(head)
+        self._start = start
 
     def _word(self, name: str, token: Index, word: Index) -> Words:
         return self._start + self._planes[name].place(token, word)
@@ -73,11 +75,13 @@ class Cached(NamedTuple):
 
 @kernel
 def _store(team: Team, row: Value, cache: Cached, inputs: list[Matrix], step: Descriptor) -> None:
-    token, together = step.token(row), 2 if cache.head.bits == 16 else KV_GROUP
+    token = step.token(row)
+    together = 2 if cache.head.bits == 16 else KV_GROUP
     for name, x, width in zip(("keys", "values"), inputs, (cache.head.key_width, cache.head.value_width)):
         pieces = -(-width // together)
         for at in team.each(cache.heads * pieces):
-            head, line = at // pieces, at % pieces * together
+            head = at // pieces
+            line = at % pieces * together
             numbers = [x[row][head * width + minimum(line + i, width - 1)] for i in range(together)]
             cache.page(step, token.run, token.index // PAGE, head).write(name, token.index % PAGE, line, numbers)
 

@@ -34,7 +34,8 @@ class Matrix:
     """A buffer inside a kernel."""
 
     def __init__(self, array: Op, buffer: Buffer) -> None:
-        self._start, self._stride = Words(array, buffer.element, buffer.offset), buffer.stride
+        self._start = Words(array, buffer.element, buffer.offset)
+        self._stride = buffer.stride
 
     def __getitem__(self, row: Index) -> Words:
         return self._start + row * self._stride if self._stride else self._start

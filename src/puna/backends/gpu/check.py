@@ -33,9 +33,11 @@ SAMPLE = Case("Sample", "", _logits)
 def draws(backend: Backend) -> NDArray[np.int32]:
     """Tokens picked greedily, and with the usual cuts."""
     trial = Trial(SAMPLE, backend)
-    rows, settings = trial.prepare([range(3), range(9)]), trial.step.sampling[:2]
+    rows = trial.prepare([range(3), range(9)])
+    settings = trial.step.sampling[:2]
     settings[["sample", "top_k", "top_p", "min_p", "typical_p", "repeat_penalty"]] = 1, 40, 0.95, 0.05, 1, 1
-    settings["temperature"], trial.step.outputs["random"][:rows] = [0, 1.5], np.arange(rows) << 29
+    settings["temperature"] = [0, 1.5]
+    trial.step.outputs["random"][:rows] = np.arange(rows) << 29
     trial.program.run()
     return trial.step.picks["token"][:rows]
 

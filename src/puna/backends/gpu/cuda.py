@@ -70,8 +70,10 @@ class CudaDevice:
         if (capability := tuple(self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))) < OLDEST:
             has, needs = (".".join(map(str, version)) for version in (capability, OLDEST))
             raise DeviceError(f"{card} has compute capability {has}, and puna needs {needs}; use the device 'webgpu'")
-        self.traits, self.largest_block = Traits(threads=1024, arrays=32, tensor_cores=True), LARGEST_BLOCK
-        self.shares_memory, self.imitated = bool(self._attribute("INTEGRATED")), False
+        self.traits = Traits(threads=1024, arrays=32, tensor_cores=True)
+        self.largest_block = LARGEST_BLOCK
+        self.shares_memory = bool(self._attribute("INTEGRATED"))
+        self.imitated = False
         self._cache = ObjectCache(f"LLVM {LLVM_VERSION} for PTX")
         self._functions: dict[str, tuple[Any, int]] = {}
 
@@ -137,14 +139,18 @@ class CudaDevice:
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """The graph is built node by node, since capturing a stream would clash with other threads' use of CUDA."""
-        graph, last = _Owned(self, self._call("cuGraphCreate", _NO_FLAGS), "cuGraphDestroy"), list[Any]()
+        graph = _Owned(self, self._call("cuGraphCreate", _NO_FLAGS), "cuGraphDestroy")
+        last = list[Any]()
         for launch in launches:
             addresses = np.array([memory.handle for memory in launch.handles], np.uint64)
             pointers = addresses.ctypes.data + 8 * np.arange(len(addresses), dtype=np.uint64)
             node = driver.CUDA_KERNEL_NODE_PARAMS()
-            node.func, node.kernelParams = launch.kernel[0], pointers.ctypes.data
+            node.func = launch.kernel[0]
+            node.kernelParams = pointers.ctypes.data
             node.gridDimX, node.gridDimY, node.gridDimZ = launch.grid
-            node.blockDimX, node.blockDimY, node.blockDimZ = launch.kernel[1], 1, 1
+            node.blockDimX = launch.kernel[1]
+            node.blockDimY = 1
+            node.blockDimZ = 1
             last = [self._call("cuGraphAddKernelNode", graph.handle, last, len(last), node)]
         ready = _Owned(self, self._call("cuGraphInstantiate", graph.handle, _NO_FLAGS), "cuGraphExecDestroy")
         return lambda: self._call("cuGraphLaunch", ready.handle, _STREAM)

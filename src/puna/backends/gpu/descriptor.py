@@ -80,12 +80,15 @@ class Descriptor(NamedTuple):
 
 class Uploader:
     def __init__(self, heap: Heap, step: Step) -> None:
-        self._heap, self._step, self._fixed = heap, step, np.zeros((), _fixed(step.capacity))
+        self._heap = heap
+        self._step = step
+        self._fixed = np.zeros((), _fixed(step.capacity))
         self._block = heap.block(self._fixed.nbytes + sum(table.nbytes for table in step.pages) + (64 << 10))
         self.descriptor = Descriptor(Buffer(self._block, element=I32), step.capacity)
 
     def upload(self) -> None:
-        step, fixed = self._step, self._fixed
+        step = self._step
+        fixed = self._fixed
         tokens, outputs, runs = (int(count[0]) for count in (step.token_count, step.output_count, step.run_count))
         width = step.pages[0].shape[1] if step.pages else 0
         fixed["header"] = tokens, outputs, runs, splits(bucket(tokens, step.capacity)), width, 0
@@ -98,12 +101,14 @@ class Uploader:
         self._heap.device.write(self._block.handle, 0, words)
 
     def _add_extras(self, parts: list[NDArray[np.int32]], runs: int, outputs: int) -> None:
-        step, end = self._step, sum(map(len, parts))
+        step = self._step
+        end = sum(map(len, parts))
 
         def add(name: str, run: int | slice, array: NDArray[Any]) -> None:
             nonlocal end
             parts.append(np.resize(array, -(-array.nbytes // 4) * 4 // array.itemsize).view(np.int32))
-            self._fixed["extras"][name][run], end = end, end + len(parts[-1])
+            self._fixed["extras"][name][run] = end
+            end = end + len(parts[-1])
 
         if step.sampling["masked"][:runs].any():
             add("masks", slice(None), step.masks[:outputs])

@@ -65,7 +65,8 @@ class Device(Protocol):
 
 def opened(open: Callable[[Any], Opened], cards: Iterable[Any]) -> list[Opened]:
     """One that cannot be used, such as an old card that drives the display, is an error only if there is no other."""
-    found, errors = [], []
+    found = []
+    errors = []
     for card in cards:
         try:
             found.append(open(card))
@@ -98,7 +99,8 @@ class Heap:
     """Allocates blocks. `moves` counts those that have grown, after which recorded launches are stale."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self.moves = device, 0
+        self.device = device
+        self.moves = 0
         self._scratch: dict[Hashable, Block] = {}
 
     def block(self, size: int) -> Block:
@@ -128,5 +130,6 @@ class Heap:
             larger = self.block(max(size, min(2 * block.size, limit)))
             self.device.copy(larger.handle, 0, block.handle, 0, block.size)
             self.device.free(block.handle)
-            block.size, block.handle = larger.size, larger.handle
+            block.size = larger.size
+            block.handle = larger.handle
             self.moves += 1

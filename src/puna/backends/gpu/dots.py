@@ -19,7 +19,8 @@ def stripe_product(
     team: Team, chunk: Chunk, expert: Index, stripe: Value, x: Activations, inputs: Sequence[Words]
 ) -> Value:
     """Thread 16 * t + r gets the sum of row r for token t, which has the same bits whatever the other tokens."""
-    totals, row = [Var(zeros(F32)) for _ in inputs], stripe * STRIPE + team.thread % STRIPE
+    totals = [Var(zeros(F32)) for _ in inputs]
+    row = stripe * STRIPE + team.thread % STRIPE
     for number in dealt(chunk.packing.spans, team.thread // STRIPE, _HANDS):
         span = chunk.span(expert, row, number)
         if x.form == "floats":
@@ -47,7 +48,8 @@ def _add_codes(
     for pair in range(0, chunk.packing.span // RUN, 2):  # one load brings the terms of two runs
         terms = [x.terms(part).quad((first + pair) * 2) for part in inputs]
         for i in range(2):
-            groups, at = span.groups(pair + i), (first + pair + i) * (RUN // 4)
+            groups = span.groups(pair + i)
+            at = (first + pair + i) * (RUN // 4)
             for part, four, total in zip(inputs, terms, totals):
                 dot = _run_dot(chunk.packing.format, groups, part.quad(at) + part.quad(at + QUAD), four[2 * i + 1])
                 total.set(fma(dot, four[2 * i].view(F32), total))
@@ -56,7 +58,8 @@ def _add_codes(
 def _run_dot(format: Format, groups: list[Group], codes: list[Value], both_sums: Value) -> Value:
     sums = [both_sums.view(I32) << 16 >> 16, both_sums.view(I32) >> 16]
     shift = 128 if format.top > 127 else 0  # the dot product is of signed bytes
-    result, remaining = zeros(F32), iter(codes)
+    result = zeros(F32)
+    remaining = iter(codes)
     for group, total in zip(groups, sums if len(groups) == 2 else [sums[0] + sums[1]]):
         dot = total * (shift - format.zero)
         for word in group.codes:

@@ -37,8 +37,13 @@ class Lowering:
     value: Value
 
     def __init__(self, graph: Graph, heap: Heap, weights: WeightStore, state: State, step: Step) -> None:
-        self.graph, self.heap, self.weights, self.state, self.host = graph, heap, weights, state, step
-        self.traits, self.uploader = heap.device.traits, Uploader(heap, step)
+        self.graph = graph
+        self.heap = heap
+        self.weights = weights
+        self.state = state
+        self.host = step
+        self.traits = heap.device.traits
+        self.uploader = Uploader(heap, step)
         self.step = self.uploader.descriptor
         self.schedule = Schedule(heap.device, self.step)
         self.uploads: list[Transfer] = []

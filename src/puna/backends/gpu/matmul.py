@@ -68,7 +68,9 @@ class _Routes(NamedTuple):
 
 @kernel
 def _stream(team: Team, out: Matrix, product: _Product, choices: Matrix | None, together: int) -> None:
-    first, stripe, chosen = team_number(0) * together, team_number(1), product.chosen
+    first = team_number(0) * together
+    stripe = team_number(1)
+    chosen = product.chosen
     if choices or together > 1:  # otherwise there is just one, and the weights need not wait for the count
         return_if(first >= product.pairs)
     expert = choices[first // chosen][first % chosen].to(I32) if choices else 0
@@ -80,14 +82,17 @@ def _stream(team: Team, out: Matrix, product: _Product, choices: Matrix | None, 
 
 @kernel
 def _tile(team: Team, out: Matrix, product: _Product, routes: _Routes | None, shape: Shape) -> None:
-    tile, first_row = team_number(0), team_number(1) * shape.rows
+    tile = team_number(0)
+    first_row = team_number(1) * shape.rows
     expert: Index = 0
     if routes:
         return_if(tile >= routes.counts[0][routes.experts])
-        expert, first = routes.tiles[tile][0], routes.tiles[tile][1]
+        expert = routes.tiles[tile][0]
+        first = routes.tiles[tile][1]
         end = routes.counts[0][expert]
     else:
-        first, end = tile * shape.tokens, product.pairs
+        first = tile * shape.tokens
+        end = product.pairs
         return_if(first >= end)
 
     def pair(n: Value) -> Value:
@@ -113,7 +118,8 @@ def _route(
         routes.pairs[expert][place] = pair
         with when(place % tile == 0):
             listed = routes.tiles[routes.counts[0].add_atomically(routes.experts, 1)]
-            listed[0], listed[1] = expert, place
+            listed[0] = expert
+            listed[1] = place
 
 
 def _shapes(to: Lowering, tensor: Tensor) -> tuple[Shape, Shape]:
@@ -130,14 +136,16 @@ def _operands(to: Lowering, x: Buffer, tensor: Tensor, few: int) -> tuple[Activa
 
 def _add_stream(to: Lowering, out: Buffer, product: _Product, choices: Buffer | None, sizes: range) -> None:
     together = _TOGETHER if sizes.start > 1 else 1
-    call, stripes = _stream(out, product, choices, together).only(sizes), product.chunk.stripes
+    call = _stream(out, product, choices, together).only(sizes)
+    stripes = product.chunk.stripes
     to.schedule.spread(to.kind, call, dots.THREADS, lambda size: (-(-size * product.chosen // together), stripes, 1))
 
 
 def _add_tiles(
     to: Lowering, out: Buffer, product: _Product, routes: _Routes | None, shape: Shape, sizes: range
 ) -> None:
-    down, experts = -(-product.chunk.stripes * STRIPE // shape.rows), routes.experts if routes else 1
+    down = -(-product.chunk.stripes * STRIPE // shape.rows)
+    experts = routes.experts if routes else 1
     call = _tile(out, product, routes, shape).only(sizes)
     to.schedule.spread(
         to.kind, call, shape.threads, lambda size: (_tiles(size * product.chosen, experts, shape), down, 1)
@@ -167,7 +175,8 @@ def _multiply_all(to: Lowering, x: Buffer) -> dict[symbolic.Value, Buffer]:
         starts = [sum(map(padded_rows, tensors[:i])) for i in range(len(tensors))]
         out = to.rows(starts[-1] + values[-1].width)
         results |= {value: out + start for value, start in zip(values, starts)}
-        (streamed, tiled), (small, large) = _operands(to, x, tensors[0], FEW), _shapes(to, tensors[0])
+        (streamed, tiled) = _operands(to, x, tensors[0], FEW)
+        (small, large) = _shapes(to, tensors[0])
         for chunk in to.weights.chunks(list(tensors)):
             product = _Product(streamed, chunk, out.stride, 1, to.step, to.kind)
             for sizes in (range(1, 2), range(2, FEW + 1)):
@@ -184,9 +193,12 @@ def _matmul(op: ops.MatMul, to: Lowering, x: Buffer) -> Buffer:
 
 @lower.register
 def _expert_matmul(op: ops.ExpertMatMul, to: Lowering, x: Buffer, choices: Buffer) -> Buffer:
-    out, (experts, width, _), chosen = to.rows(), op.weight.shape, to.value.inputs[1].width
+    out = to.rows()
+    (experts, width, _) = op.weight.shape
+    chosen = to.value.inputs[1].width
     few, shape = max(FEW, 2 * experts // chosen), _shapes(to, op.weight)[0]  # until tokens begin to share experts
-    many, capacity = range(few + 1, ANY_SIZE.stop), to.host.capacity
+    many = range(few + 1, ANY_SIZE.stop)
+    capacity = to.host.capacity
 
     def route() -> _Routes:
         sizes = (1, experts + 1), (experts, capacity), (_tiles(capacity * chosen, experts, shape), 2)
@@ -207,7 +219,8 @@ def _expert_matmul(op: ops.ExpertMatMul, to: Lowering, x: Buffer, choices: Buffe
 
 @kernel
 def _embed(team: Team, row: Value, out: Matrix, step: Descriptor, field: str, chunk: Chunk, entries: int) -> None:
-    entry, depth = minimum(getattr(step.token(row), field), entries - 1) - chunk.first, chunk.packing.depth
+    entry = minimum(getattr(step.token(row), field), entries - 1) - chunk.first
+    depth = chunk.packing.depth
     with when((entry >= 0) & (entry < chunk.stripes * STRIPE)):
         for run in team.each(-(-depth // RUN)):
             for i, weight in enumerate(chunk.decode(0, entry, run)):

@@ -54,7 +54,8 @@ class Packing(NamedTuple):
 
     def pack(self, rows: NDArray[np.uint8]) -> NDArray[np.uint32]:
         """Rows as they lie in a file. Zeros fill up the last stripe and span."""
-        format, count = self.format, -(-len(rows) // STRIPE) * STRIPE
+        format = self.format
+        count = -(-len(rows) // STRIPE) * STRIPE
         missing = count - len(rows), self.spans * self.blocks * format.size - rows.shape[1]
         rows = np.pad(rows, [(0, more) for more in missing]) if any(missing) else rows
         blocks = rows.reshape(-1, self.blocks, format.size)
@@ -66,7 +67,8 @@ class Packing(NamedTuple):
             field.view(whole)[:] = blocks[:, :, at : at + unit * length].view(whole)[..., 0]
             if arrange:
                 field.view(np.uint32)[:] = arrange(np.ascontiguousarray(field).view(np.uint32))
-        words, wide = spans.view(np.uint32).reshape(-1, STRIPE, self.spans, self.words), self.words // QUAD * QUAD
+        words = spans.view(np.uint32).reshape(-1, STRIPE, self.spans, self.words)
+        wide = self.words // QUAD * QUAD
         parts = [part.transpose(0, 2, 3, 1).copy() for part in (words[..., :wide].view("V16"), words[..., wide:])]
         return np.concatenate([part.reshape(len(words), self.spans, -1).view(np.uint32) for part in parts], -1)
 
@@ -75,7 +77,10 @@ class Span:
     """One span of one row, inside a kernel. Each word is loaded once, when it is first needed."""
 
     def __init__(self, packing: Packing, start: Words, row: Value) -> None:
-        self._packing, self._start, self._row, self._starts = packing, start, row, packing.starts()
+        self._packing = packing
+        self._start = start
+        self._row = row
+        self._starts = packing.starts()
         self._words: dict[int, Value] = {}
 
     def element(self, block: int, name: str, index: int) -> Value:
@@ -106,7 +111,8 @@ class _Field(NamedTuple):
 
 class _Block:
     def __init__(self, span: Span, number: int) -> None:
-        self._span, self._number = span, number
+        self._span = span
+        self._number = number
 
     def __getattr__(self, field: str) -> Sequence[Value]:
         return _Field(self._span, self._number, field)  # type: ignore[return-value]
@@ -136,7 +142,8 @@ class Chunk(NamedTuple):
     stripes: int  # of one expert
 
     def span(self, expert: Index, row: Value, number: Value) -> Span:
-        stripe, packing = expert * self.stripes + row // STRIPE, self.packing
+        stripe = expert * self.stripes + row // STRIPE
+        packing = self.packing
         return Span(packing, self.words[0] + (stripe * packing.spans + number) * (STRIPE * packing.words), row % STRIPE)
 
     def decode(self, expert: Index, row: Value, run: Value, by_bits: bool = False) -> list[Value]:
@@ -144,7 +151,8 @@ class Chunk(NamedTuple):
 
         `by_bits` spares the slow conversion of integers, but only CUDA can be trusted not to rearrange its arithmetic.
         """
-        format, runs = self.packing.format, self.packing.span // RUN
+        format = self.packing.format
+        runs = self.packing.span // RUN
         if not format.quantized:
             return [group.codes[0] for group in self.span(expert, row, run).groups(0)]
         groups = [

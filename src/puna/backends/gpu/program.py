@@ -16,7 +16,10 @@ from puna.graph.value import RowKind
 
 class GpuProgram:
     def __init__(self, to: Lowering, result: NDArray[np.float32]) -> None:
-        self._to, self._heap, self._step, self._result = to, to.heap, to.host, result
+        self._to = to
+        self._heap = to.heap
+        self._step = to.host
+        self._result = result
         self._homes = to.schedule.homes({transfer.block for transfer in (*to.uploads, *to.downloads)})
         self._memory: dict[Block, Block] = {}
         self._planned: dict[tuple[int, int], list[Planned]] = {}
@@ -25,7 +28,9 @@ class GpuProgram:
         self._make_room(bucket(PARTIALS, to.host.capacity), bucket(MAX_RUNS, to.host.capacity))
 
     def run(self) -> NDArray[np.float32]:
-        to, device, step = self._to, self._heap.device, self._step
+        to = self._to
+        device = self._heap.device
+        step = self._step
         counts = {RowKind.TOKENS: int(step.token_count[0]), RowKind.OUTPUTS: int(step.output_count[0])}
         to.state.make_room(step)
         to.uploader.upload()

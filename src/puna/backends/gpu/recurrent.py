@@ -45,7 +45,8 @@ def _convolve(
 
 @lower.register
 def _lower_convolve(op: CausalConv, to: Lowering, x: Buffer) -> Buffer:
-    out, (length, width) = to.rows(), op.taps.shape
+    out = to.rows()
+    (length, width) = op.taps.shape
     slots = to.state.slots(slot_span(to.value))
     call = _convolve(out, x, to.constant(op.taps), slots, to.step, length, width)
     to.schedule.spread(to.kind, call, _THREADS, lambda size: (min(size, MAX_RUNS), -(-width // _THREADS), 1))
@@ -75,12 +76,17 @@ class _Heads(NamedTuple):
 def _recur(team: Team, out: Matrix, inputs: list[Matrix], slots: Matrix, step: Descriptor, heads: _Heads) -> None:
     return_if(team_number(0) >= step.header.runs)
     queries, keys, values, decays, strengths, *erasing = inputs
-    run, head, (key_width, value_width, decay_width, *_) = step.run(team_number(0)), team_number(1), heads
-    hand, column = team.thread // heads.columns, team_number(2) * heads.columns + team.thread % heads.columns
-    real, column = column < value_width, minimum(column, value_width - 1)
+    run = step.run(team_number(0))
+    head = team_number(1)
+    (key_width, value_width, decay_width, *_) = heads
+    hand = team.thread // heads.columns
+    column = team_number(2) * heads.columns + team.thread % heads.columns
+    real = column < value_width
+    column = minimum(column, value_width - 1)
     wanted = [hand + first for first in range(0, key_width, heads.hands)]
     # Only a thread's last line can be past the end. It repeats another, and counts for nothing.
-    lines, whole = [*wanted[:-1], minimum(wanted[-1], key_width - 1)], wanted[-1] < key_width
+    lines = [*wanted[:-1], minimum(wanted[-1], key_width - 1)]
+    whole = wanted[-1] < key_width
     cells = [(head * key_width + line) * value_width + column for line in lines]
     state = _initial(slots, select(real, run.slot, NONE), cells)
 
@@ -94,7 +100,8 @@ def _recur(team: Team, out: Matrix, inputs: list[Matrix], slots: Matrix, step: D
 
     for row in rows_of(run):
         query, key, *pair = (x[row] + head // heads.sharing * key_width for x in (queries, keys, *erasing))
-        recalled, decay = weighted(pair[0]) if pair else None, decays[row] + head * decay_width
+        recalled = weighted(pair[0]) if pair else None
+        decay = decays[row] + head * decay_width
         if heads.rates:
             change(lambda number, line, cell: number * exp(decay[column] * heads.rates[0][cell]))
         else:
@@ -104,7 +111,8 @@ def _recur(team: Team, out: Matrix, inputs: list[Matrix], slots: Matrix, step: D
         change(lambda number, line, cell: fma(news, key[line], number))
         if recalled is not None:
             change(lambda number, line, cell: fma(recalled, pair[1][line], number))
-        result, save = weighted(query), step.token(row).save
+        result = weighted(query)
+        save = step.token(row).save
         with when(real & (hand == 0)):
             out[row][head * value_width + column] = result
         with when(real & (save != NONE)):
@@ -116,7 +124,8 @@ def _recur(team: Team, out: Matrix, inputs: list[Matrix], slots: Matrix, step: D
 @lower.register
 def _lower_recur(op: LinearRecurrence, to: Lowering, *inputs: Buffer) -> Buffer:
     _, keys, values, decays, count, *_ = (x.width for x in to.value.inputs)
-    out, rates = to.rows(), None if op.rates is None else to.constant(op.rates.ravel())
+    out = to.rows()
+    rates = None if op.rates is None else to.constant(op.rates.ravel())
     heads = _Heads(op.key_width, values // count, decays // count, count * op.key_width // keys, op.delta, rates)
     slots = to.state.slots(slot_span(to.value))
     call = _recur(out, in_few_blocks(to, inputs, others=4 if rates else 3), slots, to.step, heads)

@@ -73,7 +73,8 @@ def _side_by_side(to: Lowering, parts: Sequence[Buffer], widths: list[int]) -> l
 
 def in_few_blocks(to: Lowering, inputs: Sequence[Buffer], others: int) -> list[Buffer]:
     """The value's inputs, for a kernel that has some other arrays. Any that are too many are copied to one."""
-    room, widths = to.traits.arrays - others, [x.width for x in to.value.inputs]
+    room = to.traits.arrays - others
+    widths = [x.width for x in to.value.inputs]
     if len({x.block for x in inputs}) <= room:
         return list(inputs)
     return [*inputs[: room - 1], *_side_by_side(to, inputs[room - 1 :], widths[room - 1 :])]
@@ -115,7 +116,8 @@ def _lower_norm(op: ops.Norm, to: Lowering, x: Buffer) -> Buffer:
 
 @kernel
 def _softmax(team: Team, row: Value, out: Matrix, x: Matrix, width: int) -> None:
-    peaks, masses = Var(x[row][0]), Var(zeros(F32))
+    peaks = Var(x[row][0])
+    masses = Var(zeros(F32))
     for at in team.each(width):
         peaks.set(maximum(peaks, x[row][at]))
     peak = team.combined(maximum, peaks)
@@ -140,7 +142,8 @@ def _top_k(team: Team, row: Value, out: Matrix, x: Matrix, width: int, count: in
         return bits ^ bits >> 31 & 0x7FFFFFFF
 
     for at in team.each(width):
-        own, place = key(at), Var(0)
+        own = key(at)
+        place = Var(0)
         for other in loop(width):
             place += select((key(other) > own) | (key(other) == own) & (other < at), 1, 0)
         with when(place < count):
@@ -149,7 +152,8 @@ def _top_k(team: Team, row: Value, out: Matrix, x: Matrix, width: int, count: in
 
 @lower.register
 def _lower_top_k(op: ops.TopK, to: Lowering, x: Buffer) -> Buffer:
-    out, width = to.rows(), to.value.inputs[0].width
+    out = to.rows()
+    width = to.value.inputs[0].width
     if width > _MOST_RANKED:
         raise UnsupportedError(f"a GPU chooses among at most {_MOST_RANKED} experts, not {width}; use the device 'cpu'")
     to.chain(_top_k(out, x, width, to.value.width), 4 * width)
@@ -193,7 +197,8 @@ def _turns() -> NDArray[np.uint32]:
 def _cosine_and_sine(angle: Value) -> tuple[Value, Value]:
     """For angles that are not negative. Whole turns overflow an integer, so large ones lose nothing."""
     bits = angle.view(U32)
-    mantissa, unit = bits & 0x7FFFFF | 0x800000, constants(_turns()) + (bits >> 23 & 255).view(I32) * 2
+    mantissa = bits & 0x7FFFFF | 0x800000
+    unit = constants(_turns()) + (bits >> 23 & 255).view(I32) * 2
     turns = mantissa * unit[1] + (mantissa.to(F32) * unit[0].to(F32) * 2.0**-32).to(U32)
     return maths.from_half_angle(turns.view(I32).to(F32) * (math.pi * 2.0**-32))
 
@@ -208,7 +213,8 @@ def _angles(
             axes[0][at] == 1, token.mrope_height, select(axes[0][at] == 2, token.mrope_width, 0)
         )
         cosine, sine = _cosine_and_sine(frequencies[0][at] * position.to(F32))
-        out[row][at], out[row][at + pairs] = cosine * size, sine * size
+        out[row][at] = cosine * size
+        out[row][at + pairs] = sine * size
 
 
 @lower.register
@@ -235,7 +241,8 @@ def _rotate(
     team: Team, row: Value, out: Matrix, x: Matrix, angles: Matrix, width: int, op: ops.ApplyRope, pairs: int
 ) -> None:
     for at in team.each(width):
-        column, turned = at % op.head_width, Var(x[row][at])
+        column = at % op.head_width
+        turned = Var(x[row][at])
         with when(column < 2 * pairs):
             pair, second = (column // 2, column % 2) if op.interleaved else (column % pairs, column // pairs)
             sign = 2 * second - 1

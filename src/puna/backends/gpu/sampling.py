@@ -27,7 +27,10 @@ class _Candidates(Candidates):
     lanes = 1
 
     def __init__(self, team: Team, ids: Words, logits: Words, end: int) -> None:
-        self.team, self.ids, self.logits, self._end = team, ids, logits, Var(end)
+        self.team = team
+        self.ids = ids
+        self.logits = logits
+        self._end = Var(end)
 
     def vectors(self) -> Iterator[tuple[Value, Value]]:
         return ((at, self.logits[at]) for at in loop(self.team.thread, self._end.get(), self.team.threads))
@@ -42,7 +45,8 @@ class _Candidates(Candidates):
         kept = Var(self.team.thread)
         for at, x in (every or self).vectors():
             with when((rank(x) >= level) & (x > NEVER)):
-                self.ids[kept], self.logits[kept] = at if every else self.ids[at], x
+                self.ids[kept] = at if every else self.ids[at]
+                self.logits[kept] = x
                 kept += self.team.threads
         self._end.set(kept)
 
@@ -52,7 +56,8 @@ class _Candidates(Candidates):
 
 class _Hands(_Candidates):
     def __init__(self, every: _Candidates) -> None:
-        self.team, self._peak = every.team, Var(constant(F32, NEVER))
+        self.team = every.team
+        self._peak = Var(constant(F32, NEVER))
         for _, x in every.vectors():
             self._peak.set(maximum(x, self._peak))
 
@@ -78,9 +83,11 @@ class _Rows(NamedTuple):
 
 def _report_top(left: _Candidates, count: Value, shift: Value, listed: Words, ids: Words, logprobs: Words) -> None:
     """Ties at the last place are cut by id."""
-    last, bound = -left.peak(lambda x: -x), Var(0)
+    last = -left.peak(lambda x: -x)
+    bound = Var(0)
     for bit in loop(23, 47):  # the highest id below which no more than `count` are listed
-        trial, counts = bound | constant(I32, 1 << 23) >> bit - 23, Var(0)
+        trial = bound | constant(I32, 1 << 23) >> bit - 23
+        counts = Var(0)
         for at, x in left.vectors():
             counts += select((x > last) | (left.ids[at] < trial), 1, 0)
         bound.set(select(left.team.total(counts) <= count, trial, bound))
@@ -90,12 +97,15 @@ def _report_top(left: _Candidates, count: Value, shift: Value, listed: Words, id
     for at, x in left.vectors():
         with when((x > last) | (left.ids[at] < bound)):
             place = listed.add_atomically(0, 1)
-            ids[place], logprobs[place] = left.ids[at], x - shift
+            ids[place] = left.ids[at]
+            logprobs[place] = x - shift
 
 
 def _adjust(team: Team, logits: Words, marks: Words, step: Descriptor, row: Value, vocabulary: int) -> None:
     run = step.token(step.output(row).token).run
-    settings, history, breakers = step.sampling(run), step.extra("history", run), step.extra("breakers", run)
+    settings = step.sampling(run)
+    history = step.extra("history", run)
+    breakers = step.extra("breakers", run)
 
     def penalize(span: tuple[Value, Value], mark: Function | None, change: Callable[[Value, Value], Value]) -> None:
         for token in team.each(vocabulary):
@@ -126,9 +136,14 @@ def _adjust(team: Team, logits: Words, marks: Words, step: Descriptor, row: Valu
 def _sample_row(team: Team, out: _Rows, raw: Words, step: Descriptor, row: Value, vocabulary: int) -> None:
     # That is the team's number. Given it directly, ptxas computes all addresses before the first row, and spills them.
     logits, kept_ids, kept_logits, weights, marks = (scratch[row % _TEAMS] for scratch in out[3:])
-    settings, picked = step.sampling(step.token(step.output(row).token).run), Fields(out.picks[row], PICK, 0)
-    every, left = _Candidates(team, kept_ids, logits, vocabulary), _Candidates(team, kept_ids, kept_logits, 0)
-    faults, shift, token, surprise = Var(0), Var(zeros(F32)), Var(NONE), Var(zeros(F32))
+    settings = step.sampling(step.token(step.output(row).token).run)
+    picked = Fields(out.picks[row], PICK, 0)
+    every = _Candidates(team, kept_ids, logits, vocabulary)
+    left = _Candidates(team, kept_ids, kept_logits, 0)
+    faults = Var(0)
+    shift = Var(zeros(F32))
+    token = Var(NONE)
+    surprise = Var(zeros(F32))
     for at in team.each(vocabulary):
         logits[at] = x = raw[at]
         faults += select(x.view(U32) & 0x7F800000 == 0x7F800000, 1, 0)
@@ -143,7 +158,9 @@ def _sample_row(team: Team, out: _Rows, raw: Words, step: Descriptor, row: Value
         token.set(drawn[0])
         surprise.set(drawn[1])
     with when(team.thread == 0):
-        picked.token, picked.logprob, picked.surprise = token, raw[maximum(token, 0)] - shift, surprise
+        picked.token = token
+        picked.logprob = raw[maximum(token, 0)] - shift
+        picked.surprise = surprise
     barrier(storage=True)
 
 
@@ -161,7 +178,8 @@ def scratch_bytes(graph: Graph) -> int:
 
 @lower.register
 def _lower_sample(op: ops.Sample, to: Lowering, logits: Buffer) -> None:
-    host, vocabulary = to.host, to.value.inputs[0].width
+    host = to.host
+    vocabulary = to.value.inputs[0].width
 
     def reports() -> bool:
         return bool((host.sampling["top_logprobs"][: host.run_count[0]] > 0).any())
@@ -169,7 +187,8 @@ def _lower_sample(op: ops.Sample, to: Lowering, logits: Buffer) -> None:
     picks = to.downloaded(host.picks.view(np.int32).reshape(len(host.picks), -1))
     top_ids, top_logprobs = (to.downloaded(array, reports) for array in (host.top_ids, host.top_logprobs))
     every, kept = (to.scratch(_TEAMS, 2 * vocabulary) for _ in range(2))
-    kept_ids, marks = replace(kept + vocabulary, element=I32), to.scratch(_TEAMS, vocabulary, I32)
+    kept_ids = replace(kept + vocabulary, element=I32)
+    marks = to.scratch(_TEAMS, vocabulary, I32)
     out = _Rows(picks, top_ids, top_logprobs, every, kept_ids, kept, every + vocabulary, marks)
     threads = min(to.traits.threads, power_of_two(max(32, vocabulary // 16)))
     to.schedule.spread(to.kind, _sample(out, logits, to.step, vocabulary), threads, lambda n: (min(n, _TEAMS), 1, 1))

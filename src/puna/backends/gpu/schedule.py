@@ -14,7 +14,8 @@ from puna.kernels.ir import Op
 from puna.kernels.language import return_if
 from puna.kernels.threads import barrier, team_number, trace_kernel
 
-_SLICE_THREADS, _FEWEST_THREADS = 128, 32
+_SLICE_THREADS = 128
+_FEWEST_THREADS = 32
 
 
 @dataclass(eq=False)
@@ -46,7 +47,8 @@ class Planned(NamedTuple):
 class Schedule:
     def __init__(self, device: Device, step: Descriptor) -> None:
         self.stages: list[Stage] = []
-        self._device, self._step = device, step
+        self._device = device
+        self._step = step
         self._written: dict[Block, int] = {}  # by which stage, last
 
     def each_row(self, rows: RowKind, call: Call, width: int) -> None:
@@ -102,9 +104,12 @@ class Schedule:
     def _launch(self, stage: Stage, calls: list[Call], size: int) -> Planned:
         widths = {width for _, width in stage.calls}
         if stage.grid:
-            threads, grid, sliced = stage.threads, stage.grid(size), False
+            threads = stage.threads
+            grid = stage.grid(size)
+            sliced = False
         elif sliced := len(widths) == 1 and all(call.columnwise for call in calls):
-            threads, grid = _SLICE_THREADS, (size, -(-max(widths) // SLICE), 1)
+            threads = _SLICE_THREADS
+            grid = (size, -(-max(widths) // SLICE), 1)
         else:  # sums depend on the number of threads, so that must not depend on the size
             threads = min(self._device.traits.threads, max(_FEWEST_THREADS, power_of_two(max(widths) // 4)))
             grid = size, 1, 1

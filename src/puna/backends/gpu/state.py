@@ -51,7 +51,10 @@ class _Part:
     """A layer's part of every slot."""
 
     def __init__(self, heap: Heap, span: slice, size: int, most: int) -> None:
-        self.span, self._heap, self._size, self._limit = span, heap, size, min(most * size, heap.device.largest_block)
+        self.span = span
+        self._heap = heap
+        self._size = size
+        self._limit = min(most * size, heap.device.largest_block)
         self.buffer = Buffer(heap.block(min(self._limit, max(size, _FIRST_BYTES))), size // 4)
 
     def reach(self, piece: int) -> Any:
@@ -81,7 +84,8 @@ class _PagePart(_Part):
 
     def _pairs(self, here: NDArray[np.uint8], there: NDArray[np.uint8]) -> list[tuple[NDArray[Any], Any, Any]]:
         """For each plane, its numbers in the usual layout, and the array and the places of the same on the device."""
-        pairs, heads = [], np.arange(self._region.heads)[:, None] * head_words(self._region.head)
+        pairs = []
+        heads = np.arange(self._region.heads)[:, None] * head_words(self._region.head)
         for (name, plane), usual in zip(planes_of(self._region.head).items(), self._region.view(here).values()):
             apart = 4 // usual.itemsize
             word, within = np.divmod(np.arange(usual.shape[2]), 1 if name.endswith("scales") else apart)
@@ -106,7 +110,8 @@ class State:
     """Stands in for the arrays of a `Memory`, which are never touched."""
 
     def __init__(self, heap: Heap, memory: Memory) -> None:
-        self._heap, self._memory = heap, memory
+        self._heap = heap
+        self._memory = memory
         self._parts: dict[int, dict[Any, _Part]] = {pool: {} for pool in (*range(len(memory.pages)), SLOTS)}
         self._reached = dict.fromkeys(self._parts, -1)
 
@@ -122,7 +127,8 @@ class State:
         return self._parts[SLOTS][span.start].buffer
 
     def _add(self, pool: int, key: Any, part: _Part) -> None:
-        self._parts[pool][key], self._reached[pool] = part, -1
+        self._parts[pool][key] = part
+        self._reached[pool] = -1
         if self._memory.storages and part.span.stop > part.span.start:
             self._memory.storages[pool].append(part)
 

@@ -34,7 +34,9 @@ def dealt(count: int, hand: Value, hands: int) -> Iterator[Value]:
 
 class Team:
     def __init__(self, threads: int, sliced: bool = False) -> None:
-        self.threads, self.thread, self._sliced = threads, thread_number(), sliced
+        self.threads = threads
+        self.thread = thread_number()
+        self._sliced = sliced
         self._scratch = shared(U32, threads)
 
     def each(self, count: int) -> Iterator[Value]:
@@ -58,11 +60,13 @@ class Team:
         width = width or self.threads
         if width == 1:
             return x
-        whole, scratch = width == self.threads, self._scratch.cast(x.type)
+        whole = width == self.threads
+        scratch = self._scratch.cast(x.type)
         lane = self.thread // apart % width
         scratch[self.thread] = x
         while width > (1 if whole else _FAN):
-            fan, width = min(_FAN, width), max(1, width // _FAN)
+            fan = min(_FAN, width)
+            width = max(1, width // _FAN)
             barrier()
             with when(lane < width):
                 scratch[self.thread] = tree(combine, [scratch[self.thread + i * width * apart] for i in range(fan)])

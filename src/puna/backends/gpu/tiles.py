@@ -28,7 +28,9 @@ class _Panel:
     """Lines of a tile in shared memory, as [run, line, quad]. Quads are permuted so that threads spread over banks."""
 
     def __init__(self, runs: int, lines: int, quads: int) -> None:
-        self._words, self._lines, self._quads = shared(U32, runs * lines * quads * QUAD), lines, quads
+        self._words = shared(U32, runs * lines * quads * QUAD)
+        self._lines = lines
+        self._quads = quads
 
     def at(self, run: Index, line: Value, quad: Index) -> Words:
         moved = line // (8 // self._quads) % self._quads ^ quad
@@ -44,7 +46,8 @@ class _Tile(ABC):
     quads: int  # in a run
 
     def __init__(self, team: Team, shape: Shape) -> None:
-        self.team, self.shape = team, shape
+        self.team = team
+        self.shape = shape
         self.weights, self.tokens = (_Panel(shape.runs, lines, self.quads) for lines in (shape.rows, shape.tokens))
 
     @abstractmethod
@@ -64,8 +67,10 @@ class _FloatTile(_Tile):
 
     def __init__(self, team: Team, shape: Shape) -> None:
         super().__init__(team, shape)
-        self._row, self._rows = team.thread % 16, range(0, shape.rows, 16)
-        self._token, self._tokens = team.thread // 16, range(0, shape.tokens, shape.threads // 16)
+        self._row = team.thread % 16
+        self._rows = range(0, shape.rows, 16)
+        self._token = team.thread // 16
+        self._tokens = range(0, shape.tokens, shape.threads // 16)
         self._sums = [[Var(zeros(F32)) for _ in self._rows] for _ in self._tokens]
 
     def decode(self, chunk: Chunk, expert: Index, row: Value, run: Value) -> list[Value]:
@@ -93,10 +98,15 @@ class _TensorTile(_Tile):
 
     def __init__(self, team: Team, shape: Shape) -> None:
         super().__init__(team, shape)
-        warp, self._line, self._quad = team.thread // WARP, team.thread % WARP // 4, team.thread % 4
-        rows, tokens = shape.rows // 4, shape.tokens * 4 * WARP // shape.threads
-        self._row, self._rows = warp % 4 * rows + self._line, range(0, rows, 8)
-        self._token, self._tokens = warp // 4 * tokens, range(0, tokens, 8)
+        warp = team.thread // WARP
+        self._line = team.thread % WARP // 4
+        self._quad = team.thread % 4
+        rows = shape.rows // 4
+        tokens = shape.tokens * 4 * WARP // shape.threads
+        self._row = warp % 4 * rows + self._line
+        self._rows = range(0, rows, 8)
+        self._token = warp // 4 * tokens
+        self._tokens = range(0, tokens, 8)
         self._sums = [[[Var(zeros(F32)) for _ in range(4)] for _ in self._rows[::2]] for _ in self._tokens]
 
     def decode(self, chunk: Chunk, expert: Index, row: Value, run: Value) -> list[Value]:
@@ -123,13 +133,16 @@ def tile_product(
 ) -> Results:
     """`inputs` gives the activations of the tile's nth token. Rows and runs past the end repeat the last."""
     tile = (_TensorTile if shape.form == "halves" else _FloatTile)(team, shape)
-    runs, quads = -(-chunk.packing.depth // RUN), tile.quads
+    runs = -(-chunk.packing.depth // RUN)
+    quads = tile.quads
     hands = shape.threads // shape.tokens  # that copy each token's activations
-    token, hand = team.thread // hands, team.thread % hands
+    token = team.thread // hands
+    hand = team.thread % hands
     numbers = inputs(token)
     for first in loop(0, runs, shape.runs):
         for at in team.each(shape.rows * shape.runs):
-            run, row = at // shape.rows, at % shape.rows
+            run = at // shape.rows
+            row = at % shape.rows
             place = minimum(first_row + row, chunk.stripes * STRIPE - 1), minimum(first + run, runs - 1)
             words = tile.decode(chunk, expert, *place)
             for quad in range(quads):

@@ -28,7 +28,8 @@ _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage
 _SUBMITTED_TOGETHER = 32  # launches; the GPU starts on these while the next are encoded
 _STAGED = 256 << 20  # bytes of uploads that may wait in the processor's memory
 _NO_MEMORY = "Not enough memory"  # wgpu-native says so in an error of validation
-_PROBE, _MOST_PROBED = 128 << 20, 256 << 30
+_PROBE = 128 << 20
+_MOST_PROBED = 256 << 30
 
 
 class _Pipeline(NamedTuple):
@@ -64,7 +65,8 @@ def _open(adapter: Any) -> "WebGpuDevice":
 
 class WebGpuDevice:
     def __init__(self, adapter: Any) -> None:
-        info, limits = adapter.info, adapter.limits
+        info = adapter.info
+        limits = adapter.limits
         self.name = f"{info['device']} through WebGPU on {info['backend_type']}"
         self.identity = f"{self.name}, {info['description']}, wgpu {wgpu.__version__}"
         for limit, least in _NEEDS.items():
@@ -73,12 +75,14 @@ class WebGpuDevice:
         taken = _NEEDS | {size: limits[size] for size in _SIZES} | {_BINDINGS: min(limits[_BINDINGS], _MOST_BINDINGS)}
         self.traits = Traits(threads=256, arrays=taken[_BINDINGS] - 1, tensor_cores=False)
         self.largest_block = min(LARGEST_BLOCK, *(limits[size] for size in _SIZES))
-        self.shares_memory, self.imitated = info["adapter_type"] != "DiscreteGPU", info["adapter_type"] == "CPU"
+        self.shares_memory = info["adapter_type"] != "DiscreteGPU"
+        self.imitated = info["adapter_type"] == "CPU"
         try:
             self._device = adapter.request_device_sync(required_limits=taken)
         except RuntimeError as error:
             raise DeviceError(f"{self.name} cannot be opened: {' '.join(str(error).split())}") from error
-        self._queue, self._staged = self._device.queue, 0
+        self._queue = self._device.queue
+        self._staged = 0
         self._pipelines: dict[str, _Pipeline] = {}
 
     @contextmanager

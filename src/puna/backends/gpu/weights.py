@@ -42,9 +42,12 @@ class WeightStore:
         return self._chunks[key][1]
 
     def _upload(self, tensors: list[Tensor]) -> Iterator[Chunk]:
-        device, packing = self._heap.device, Packing(tensors[0].format, tensors[0].shape[-1])
-        experts, size = tensors[0].matrices, 4 * packing.stripe_words
-        total, most = sum(map(padded_rows, tensors)) // STRIPE, device.largest_block // (experts * size)
+        device = self._heap.device
+        packing = Packing(tensors[0].format, tensors[0].shape[-1])
+        experts = tensors[0].matrices
+        size = 4 * packing.stripe_words
+        total = sum(map(padded_rows, tensors)) // STRIPE
+        most = device.largest_block // (experts * size)
         if not most:
             raise ResourceError(f"{tensors[0].name} has too many experts for {device.name}; use the device 'cpu'")
         for first in range(0, total, most):

@@ -13,7 +13,9 @@ from puna.graph.value import Value
 
 class ReferenceProgram:
     def __init__(self, graph: Graph, step: Step, memory: Memory) -> None:
-        self.graph, self.step, self.memory = graph, step, memory
+        self.graph = graph
+        self.step = step
+        self.memory = memory
 
     def run(self) -> NDArray[np.float32]:
         results: dict[Value | None, NDArray[np.float32]] = {None: np.zeros((0, 0), np.float32)}

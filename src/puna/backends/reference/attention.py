@@ -23,7 +23,8 @@ def _write(planes: dict[str, Array], name: str, at: int, x: Array, bits: int) ->
     codes = np.rint(groups * inverse[..., None]).clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1).astype(int)
     if bits == 4:
         codes = codes[..., : KV_GROUP // 2] + 8 | codes[..., KV_GROUP // 2 :] + 8 << 4
-    planes[name][at], planes[f"{name} scales"][at] = codes.reshape(len(x), -1).astype(np.uint8), scales
+    planes[name][at] = codes.reshape(len(x), -1).astype(np.uint8)
+    planes[f"{name} scales"][at] = scales
 
 
 def _read(planes: dict[str, Array], name: str, bits: int) -> Array:
@@ -60,7 +61,8 @@ def _visible(attention_mask: ops.AttentionMask, scene: Scene, token: Any) -> Arr
 
 @compute.register
 def _attention(op: ops.Attention, scene: Scene, queries: Array, *stored: Array) -> Array:
-    region, result = op.region, np.zeros((len(queries), scene.width))
+    region = op.region
+    result = np.zeros((len(queries), scene.width))
     for row, token in enumerate(scene.tokens):
         indices = _visible(op.attention_mask, scene, token)
         if not len(indices):

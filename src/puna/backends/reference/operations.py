@@ -168,8 +168,10 @@ def _rotate(op: ops.ApplyRope, scene: Scene, x: Array, angles: Array) -> Array:
     turned = angles.shape[1]
     first, second = (np.s_[0:turned:2], np.s_[1:turned:2]) if op.interleaved else np.split(np.arange(turned), 2)
     heads = x.reshape(len(x), x.shape[1] // op.head_width, op.head_width).copy()
-    a, b = heads[..., first], heads[..., second]
-    heads[..., first], heads[..., second] = a * cosine - b * sine, a * sine + b * cosine
+    a = heads[..., first]
+    b = heads[..., second]
+    heads[..., first] = a * cosine - b * sine
+    heads[..., second] = a * sine + b * cosine
     return heads.reshape(x.shape)
 
 

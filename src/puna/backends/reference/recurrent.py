@@ -11,14 +11,16 @@ def _convolve(op: CausalConv, scene: Scene, x: Array) -> Array:
     result = np.zeros(x.shape)
     for row, earlier in scene.recurrent(op.slot_offset, len(op.taps) - 1, scene.width):
         window = np.vstack([earlier, x[row]])
-        result[row], earlier[:] = (window * op.taps).sum(0), window[1:]
+        result[row] = (window * op.taps).sum(0)
+        earlier[:] = window[1:]
     return result
 
 
 @compute.register
 def _recur(op: LinearRecurrence, scene: Scene, *inputs: Array) -> Array:
     q, k, v, decays, strengths, *erasing = (np.broadcast_to(x, (len(scene.tokens), x.shape[1])) for x in inputs)
-    heads, result = strengths.shape[1], np.zeros(v.shape)
+    heads = strengths.shape[1]
+    result = np.zeros(v.shape)
     sharing = heads * op.key_width // k.shape[1]
     for row, state in scene.recurrent(op.slot_offset, heads, op.key_width, scene.width // heads):
         query, key, *pair = (x[row].reshape(-1, 1, op.key_width).repeat(sharing, 0) for x in (q, k, *erasing))

@@ -27,12 +27,14 @@ def _sample(op: Sample, scene: Scene, logits: Array) -> Array:
         logprobs = logits[row] - np.logaddexp.reduce(logits[row].astype(float))
         step.picks[row] = token, logprobs[token], surprise
         top = np.argsort(-logprobs, kind="stable")[: max(0, settings["top_logprobs"])]
-        step.top_ids[row, : len(top)], step.top_logprobs[row, : len(top)] = top, logprobs[top]
+        step.top_ids[row, : len(top)] = top
+        step.top_logprobs[row, : len(top)] = logprobs[top]
     return logits[:, :0]
 
 
 def _adjust(logits: Array, step: Step, run: int, row: int) -> Array:
-    settings, history = step.sampling[run], step.history[run, : step.outputs[row]["seen"]]
+    settings = step.sampling[run]
+    history = step.history[run, : step.outputs[row]["seen"]]
     logits[step.bias_ids[run, : settings["biases"]]] += step.bias_values[run, : settings["biases"]]
 
     window = history[max(0, len(history) - settings["repeat_last_n"]) :]
@@ -87,7 +89,8 @@ def _draw(logits: Array, settings: Any, random: int) -> tuple[int, float]:
     if settings["temperature"] == 0:
         return int(logits.argmax()), 0
     key = random & 0xFFFFFFFF, random >> 32
-    ids, x = np.flatnonzero(logits > -np.inf), logits.astype(float)
+    ids = np.flatnonzero(logits > -np.inf)
+    x = logits.astype(float)
     if settings["top_n_sigma"] > 0:
         ids = ids[x[ids] >= x.max() - settings["top_n_sigma"] * x[ids].std()]
     if settings["top_k"] > 0:

@@ -14,5 +14,6 @@ def group_scale(high: Value, low: Value, bits: int) -> Value:
 
 
 def codes_of(numbers: list[Value], scale: Value, bits: int) -> list[Value]:
-    inverse, half = select(scale != 0, 1 / scale, 0), 1 << bits - 1
+    inverse = select(scale != 0, 1 / scale, 0)
+    half = 1 << bits - 1
     return [nearest(minimum(maximum(x * inverse, -half), half - 1)) for x in numbers]

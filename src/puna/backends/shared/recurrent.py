@@ -32,7 +32,8 @@ class Filter(NamedTuple):
         """`saved` gives the layer's part of a slot."""
         taps, width, at, lanes, earlier = self
         for row in rows_of(run):
-            window, result = [*(old.get() for old in earlier), x[row].load(at, lanes)], zeros(F32 * lanes)
+            window = [*(old.get() for old in earlier), x[row].load(at, lanes)]
+            result = zeros(F32 * lanes)
             for i, value in enumerate(window):
                 result = fma(value, taps[i].load(at, lanes), result)
             out[row][at] = result

@@ -81,7 +81,8 @@ class Candidates(ABC):
             return select(key.view(I32) < 0, key ^ 1 << 31, ~key).view(F32)
 
         for bit in loop(32):
-            trial, sums = key | constant(U32, 1 << 31) >> bit.to(U32), Var(zeros(F32 * self.lanes))
+            trial = key | constant(U32, 1 << 31) >> bit.to(U32)
+            sums = Var(zeros(F32 * self.lanes))
             for at, x in self.vectors():
                 weight = 1.0 if weights is None else weights.load(at, self.lanes)
                 sums += select(rank(x) >= number(trial), weight, zeros(F32))
@@ -96,7 +97,8 @@ class Candidates(ABC):
 
     def keep_best(self, every: "Candidates", count: Value, floor: Value | float = NEVER) -> None:
         """Become the `count` best of every token that reach a floor, or all of those if `count` is 0."""
-        hands, bound = every.hands(), Var(constant(F32, NEVER))
+        hands = every.hands()
+        bound = Var(constant(F32, NEVER))
         with when(count == 1):
             bound.set(hands.peak())
         with when(count > 1):
@@ -107,7 +109,8 @@ class Candidates(ABC):
 
     def winner(self, score: Callable[[Value, Value], Value]) -> Value:
         """The id with the highest score, given ids and logits. The lowest wins a tie, and NONE if there are none."""
-        best, winners = Var(constant(F32 * self.lanes, NEVER)), Var(constant(I32 * self.lanes, NONE))
+        best = Var(constant(F32 * self.lanes, NEVER))
+        winners = Var(constant(I32 * self.lanes, NONE))
         for at, x in self.vectors():
             ids = self.ids.load(at, self.lanes)
             scores = select(x > NEVER, score(ids, x), NEVER)
@@ -122,7 +125,8 @@ def penalties(penalize: Penalize, settings: Record, history: Pointer, seen: Valu
         factor = settings.repeat_penalty
         penalize((window_start, seen), None, lambda x, _: select(x > 0, x / factor, x * factor))
     with when((settings.frequency_penalty != 0) | (settings.presence_penalty != 0)):
-        each, once = settings.frequency_penalty, settings.presence_penalty
+        each = settings.frequency_penalty
+        once = settings.presence_penalty
         start = select(settings.windowed_penalties != 0, window_start, settings.reply_start)
         penalize((start, seen), None, lambda x, n: x - (n * each + once))
     with when(settings.dry_multiplier != 0):
@@ -155,7 +159,9 @@ def pick(
         return uniform(counter.view(U32), *key).view(I32).to(F32) * 2**-24
 
     greedy = settings.temperature == 0
-    count, token, surprise = Var(select(greedy, 1, settings.top_k)), Var(constant(I32, NONE)), Var(zeros(F32))
+    count = Var(select(greedy, 1, settings.top_k))
+    token = Var(constant(I32, NONE))
+    surprise = Var(zeros(F32))
     with when(~greedy & (settings.mirostat == 1)):
         left.keep_best(every, constant(I32, MIROSTAT_SAMPLE))
         count.set(_zipf_count(left, vocabulary, settings))
@@ -164,7 +170,8 @@ def pick(
         token.set(left.winner(lambda ids, x: x))
     with when(~greedy):
         _cut(left, weights, settings, chance(constant(U32, XTC_DRAW)))
-        scale, peak = 1 / settings.temperature, left.peak()
+        scale = 1 / settings.temperature
+        peak = left.peak()
         # The largest of the logits plus Gumbel noise is a draw from their softmax.
         token.set(left.winner(lambda ids, x: select(x < peak, (x - peak) * scale, 0.0) - log(-log(chance(ids)))))
         surprise.set(log(left.probability(scale)(every.logits[maximum(token, 0)])) * (-1 / math.log(2)))
@@ -182,10 +189,13 @@ def _sigma_floor(every: Candidates, sigmas: Value) -> Value:
 
 def _zipf_count(top: Candidates, vocabulary: Value, settings: Record) -> Value:
     """How many tokens to keep for the surprise limit, if probabilities follow Zipf's law."""
-    logit, products, squares = Var(top.peak()), Var(zeros(F32)), Var(zeros(F32))
+    logit = Var(top.peak())
+    products = Var(zeros(F32))
+    squares = Var(zeros(F32))
     for place in loop(constant(F32, 1), minimum(top.size(), MIROSTAT_SAMPLE)):
         tied = top.sum(lambda x: select(x >= logit, constant(F32, 1), 0)) > place
-        following, step = select(tied, logit, top.peak(lambda x: select(x < logit, x, NEVER))), log(1 + 1 / place)
+        following = select(tied, logit, top.peak(lambda x: select(x < logit, x, NEVER)))
+        step = log(1 + 1 / place)
         products += step * (logit - following) / settings.temperature
         squares += step * step
         logit.set(following)
@@ -209,6 +219,7 @@ def _cut(left: Candidates, weights: Pointer, settings: Record, xtc_chance: Value
         least = left.peak(lambda x: select(probability(x) >= settings.xtc_threshold, -x, NEVER))
         left.keep_from(least, lambda x: -x)
     with when(settings.mirostat == 2):
-        peak, probability = left.peak(), left.probability(1 / settings.temperature)
+        peak = left.peak()
+        probability = left.probability(1 / settings.temperature)
         least = exp(settings.surprise_limit * -math.log(2))
         left.keep_from(least, lambda x: select(x == peak, -NEVER, probability(x)))

@@ -8,7 +8,8 @@ from puna.kernels.values import Record, Value
 def seen_keys(sees: AttentionMask, token: Record, run: Record, row: Value) -> tuple[Value, Value]:
     """The index of the first, and one past that of the last. Neither falls from one token of a run to the next."""
     index = token.index
-    first, end = index & 0, index + 1
+    first = index & 0
+    end = index + 1
     if sees.keys != "earlier":
         if sees.spans:
             return token.span_start, token.span_end

@@ -98,7 +98,8 @@ def _comparison(values: dict[str, Any]) -> _Report:
 def _operations(values: dict[str, Any]) -> _Report:
     from puna.tools.benchmarking import machine, operations
 
-    cases, counts = operations.matching(values["ops"]), values["prompt"] or [1, 8, 512]
+    cases = operations.matching(values["ops"])
+    counts = values["prompt"] or [1, 8, 512]
     settings = given(values, setting_flags(lambda name: name == "device"))
     lines = operations.sweep(cases, settings, values["threads"], values["depth"], counts, values["runs"])
     return {"processor": machine.processor_name()}, lines

@@ -42,7 +42,8 @@ def run(
     model prints the prompt's vector. The defaults in brackets apply where the model states none.
     """
     options = translated(given(values, option_flags() + structure_flags()), values)
-    chatting, whole = not words and interactive(), as_json or options.get("n", 1) > 1
+    chatting = not words and interactive()
+    whole = as_json or options.get("n", 1) > 1
     if raw and (system is not None or values["chat_template"]):
         raise click.UsageError("--raw uses no template, so it takes neither --system nor --chat-template")
     if "logprobs" in options and not as_json:

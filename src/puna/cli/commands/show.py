@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 Tables = dict[str, list[list[str]]]
 
-_PREVIEW_LINES, _PREVIEW_ITEMS, _WIDEST_VALUE = 2, 8, 80
+_PREVIEW_LINES = 2
+_PREVIEW_ITEMS = 8
+_WIDEST_VALUE = 80
 _TEMPLATE = "tokenizer.chat_template"
 
 
@@ -35,10 +37,12 @@ def show(name: str, verbose: bool, **wanted: bool) -> None:
 
     if len(parts := [part for part in wanted if wanted[part]]) > 1:
         raise click.UsageError(f"give only one of {', '.join(f'--{part}' for part in parts)}")
-    part, is_file = next(iter(parts), None), os.path.isfile(name)
+    part = next(iter(parts), None)
+    is_file = os.path.isfile(name)
     if client.is_named() and not is_file:
         shown = client.show(name, verbose=part == "json")
-        metadata, tensors = shown.model_info, [[t["name"], t["type"], str(t["shape"])] for t in shown.tensors]
+        metadata = shown.model_info
+        tensors = [[t["name"], t["type"], str(t["shape"])] for t in shown.tensors]
     else:
         model = store.as_stored(name) if is_file else store.find(name)
         shown = described(model, verbose=part == "json")

@@ -12,9 +12,11 @@ _PERIOD = 4
 @family("command-r")
 @family("cohere2")
 def command_r(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, interleaved=True)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch, interleaved=True)
     for layer in w.layers:
-        normed, window = nn.layer_norm(layer.attn_norm, x), layer.config.own_window(_PERIOD)
+        normed = nn.layer_norm(layer.attn_norm, x)
+        window = layer.config.own_window(_PERIOD)
         turned = rope if c.architecture == "command-r" or layer.config.slides(_PERIOD) else None
         attended = nn.self_attention(layer, normed, batch, turned, window=window, head_norm=nn.grouped_layer_norm)
         x += attended + nn.gated_mlp(layer, normed, nn.silu)

@@ -13,7 +13,8 @@ def deepseek2(w: Weights, c: Config, batch: Batch) -> Value:
     # YaRN strengthens whole heads here, not only the part that turns. This family's key holds a tenth of the rate.
     rate = 10 * c.positive("rope.scaling.yarn_log_multiplier", 0)
     magnitude = 1 if rate and not c.positive("rope.scaling.yarn_attn_factor", 0) else None
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, interleaved=True, magnitude=magnitude)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch, interleaved=True, magnitude=magnitude)
     attention_temperature = nn.attention_temperature(c, batch) * (1 + rate * nn.yarn_growth(c)) ** 2
     for layer in w.layers:
         x += nn.latent_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, attention_temperature)
@@ -44,8 +45,10 @@ def convert_v3(model: Checkpoint) -> None:
 def _convert_attention(model: Checkpoint) -> None:
     config = model.config
     config.require(hidden_act="silu", rope_interleave=True, moe_layer_freq=1)
-    heads, rank = config.count("num_attention_heads"), config.count("kv_lora_rank")
-    own, shared = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
+    heads = config.count("num_attention_heads")
+    rank = config.count("kv_lora_rank")
+    own = config.count("qk_nope_head_dim")
+    shared = config.count("qk_rope_head_dim")
     config.values["head_dim"] = shared  # All of it turns.
     hugging_face.describe_decoder(model)
     if (key := "rope.scaling.yarn_log_multiplier") in model.metadata:

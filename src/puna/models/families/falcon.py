@@ -11,7 +11,8 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("falcon")
 def falcon(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch)
     for layer in w.layers:
         normed = nn.layer_norm(layer.attn_norm, x)
         attending = nn.layer_norm(layer.attn_norm_2, x) if layer.attn_norm_2 else normed
@@ -23,7 +24,8 @@ def falcon(w: Weights, c: Config, batch: Batch) -> Value:
 def convert(model: Checkpoint) -> None:
     config = model.config
     config.require(activation="gelu", alibi=False, parallel_attn=True, bias=False)
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    width = config.count("hidden_size")
+    heads = config.count("num_attention_heads")
     if config.get("new_decoder_architecture", bool, False):
         groups = config.count("num_kv_heads", heads)
     else:

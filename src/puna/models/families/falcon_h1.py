@@ -15,7 +15,8 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("falcon-h1")
 def falcon_h1(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch)
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
         x += nn.self_attention(layer, normed, batch, rope) + nn.mamba2(layer, normed, batch)

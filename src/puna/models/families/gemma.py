@@ -11,7 +11,8 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("gemma")
 def gemma(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = embed(w, batch), nn.rope(w, batch)
+    x = embed(w, batch)
+    rope = nn.rope(w, batch)
     for layer in w.layers:
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu)

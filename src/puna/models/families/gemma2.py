@@ -11,7 +11,8 @@ _LARGEST = 46  # layers
 
 @family("gemma2")
 def gemma2(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = gemma.embed(w, batch), nn.rope(w, batch)
+    x = gemma.embed(w, batch)
+    rope = nn.rope(w, batch)
     scale = gemma.query_scalar(c.depth, c.width, c.heads, c.key_width, largest=_LARGEST) ** -0.5
     softcap = c.positive("attn_logit_softcapping", 50)
     for i, layer in enumerate(w.layers):

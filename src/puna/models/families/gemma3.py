@@ -31,7 +31,9 @@ def embedding(w: Weights, c: Config, batch: Batch) -> Value:
 def _stack(w: Weights, c: Config, batch: Batch, window: int) -> Value:
     x = gemma.embed(w, batch)
     scale = gemma.query_scalar(c.depth, c.width, c.heads, c.key_width, largest=_LARGEST) ** -0.5
-    full, local, spans = nn.rope(w, batch), nn.local_rope(c, batch), batch.layout.longest_span > 0
+    full = nn.rope(w, batch)
+    local = nn.local_rope(c, batch)
+    spans = batch.layout.longest_span > 0
     for layer in w.layers:
         rope, reach = (local, window) if layer.config.slides(_PERIOD) else (full, None)
         normed = nn.rms_norm(layer.attn_norm, x)

@@ -22,7 +22,8 @@ _TINY = 1e-20
 
 @family("gemma3n")
 def gemma3n(w: Weights, c: Config, batch: Batch) -> Value:
-    x, attention = gemma.embed(w, batch), gemma4.SharedAttention(w, batch, _PERIOD)
+    x = gemma.embed(w, batch)
+    attention = gemma4.SharedAttention(w, batch, _PERIOD)
     others = c.count("altup.num_inputs", low=2, high=16) - 1
     c.count("altup.active_idx", 0, low=0, high=0)
     streams = [x, *_as_long_as(x, nn.products(w.altup_proj.matrix(others, c.width, c.width), x))]
@@ -44,7 +45,8 @@ def _as_long_as(x: Value, parts: Value) -> list[Value]:
 
 
 def _predict(layer: Weights, streams: list[Value]) -> list[Value]:
-    count, joined = len(streams), nn.side_by_side(streams)
+    count = len(streams)
+    joined = nn.side_by_side(streams)
     shares = _coefficients(layer, layer.altup_predict_coef, streams[0], count * count).split(*[count] * count)
     return [stream + nn.mix(joined, share) for stream, share in zip(streams, shares)]
 

@@ -17,7 +17,8 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("gemma4")
 def gemma4(w: Weights, c: Config, batch: Batch) -> Value:
-    x, attention = gemma.embed(w, batch), SharedAttention(w, batch, period=6)
+    x = gemma.embed(w, batch)
+    attention = SharedAttention(w, batch, period=6)
     extras = layer_inputs(w, x, batch) if c.count("embedding_length_per_layer_input", 0, low=0) else None
     for i, layer in enumerate(w.layers):
         x += nn.rms_norm(layer.post_attention_norm, attention(layer, nn.rms_norm(layer.attn_norm, x)))
@@ -33,7 +34,8 @@ def _feed_forward(layer: Weights, x: Value) -> Value:
     dense = nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu)
     if not layer.ffn_gate_inp:
         return dense
-    c, router = layer.config, layer.ffn_gate_inp
+    c = layer.config
+    router = layer.ffn_gate_inp
     routed = nn.plain_norm(c, x) * router.vector(x.width, name="scale") / math.sqrt(x.width)
     route = nn.route_by(layer, nn.product(router, routed, c.count("expert_count")))
     mixed = nn.experts(layer, nn.rms_norm(layer.pre_ffw_norm_2, x), nn.gelu, route)
@@ -45,7 +47,8 @@ class SharedAttention:
 
     def __init__(self, w: Weights, batch: Batch, period: int) -> None:
         c = w.config
-        self._batch, self._period = batch, period
+        self._batch = batch
+        self._period = period
         self._ropes = {False: nn.rope(w, batch), True: nn.local_rope(c, batch)}
         self._keys: dict[bool, nn.CachedKeys] = {}
         # Early files state this count as a real number.
@@ -54,12 +57,15 @@ class SharedAttention:
         self._first_sharing = len(w.layers) - int(shared)
 
     def __call__(self, layer: Weights, x: Value) -> Value:
-        c, slides = layer.config, layer.config.slides(self._period)
-        width, rope = c.count("attention.key_length_swa", c.key_width) if slides else c.key_width, self._ropes[slides]
+        c = layer.config
+        slides = layer.config.slides(self._period)
+        width = c.count("attention.key_length_swa", c.key_width) if slides else c.key_width
+        rope = self._ropes[slides]
         if c.layer < self._first_sharing:
             k = nn.linear(layer.attn_k, x, c.kv_heads * width)
             v = nn.linear(layer.attn_v, x, k.width) if layer.attn_v else k
-            k, v = rope(nn.rms_norm(layer.attn_k_norm, k, width), width), nn.plain_norm(c, v, width)
+            k = rope(nn.rms_norm(layer.attn_k_norm, k, width), width)
+            v = nn.plain_norm(c, v, width)
             spans = slides and self._batch.layout.longest_span > 0  # the full layers are causal within an image too
             self._keys[slides] = nn.write_kv_cache(
                 k, v, c.kv_heads, self._batch, c.own_window(self._period), spans=spans
@@ -74,7 +80,8 @@ class SharedAttention:
 
 def layer_inputs(w: Weights, x: Value, batch: Batch) -> list[Value]:
     """A short embedding of the token for each layer."""
-    width, count = w.config.count("embedding_length_per_layer_input"), len(w.layers)
+    width = w.config.count("embedding_length_per_layer_input")
+    count = len(w.layers)
     own = nn.embed(w.per_layer_token_embd, batch, count * width) * math.sqrt(width)
     projected = nn.linear(w.per_layer_model_proj, x, count * width) / math.sqrt(x.width)
     return ((own + nn.rms_norm(w.per_layer_proj_norm, projected, width)) / math.sqrt(2)).split(*[width] * count)
@@ -155,7 +162,8 @@ def describe_sharing(model: Checkpoint, period: int) -> None:
     model.metadata["attention.shared_kv_layers"] = config.get("num_kv_shared_layers", Whole)
     model.metadata["embedding_length_per_layer_input"] = config.get("hidden_size_per_layer_input", Whole, 256)
     for name in model.matching(r"\.embed_tokens_per_layer\."):  # It may lack the tokens that stand for media.
-        table, rows = model.tensors[name], config.count("vocab_size")
+        table = model.tensors[name]
+        rows = config.count("vocab_size")
         if table.shape[0] < rows:
             model.tensors[name] = Tensor((rows, *table.shape[1:]), partial(_padded, table, rows))
 

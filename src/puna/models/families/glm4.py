@@ -9,7 +9,8 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("chatglm")
 def chatglm(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, interleaved=True)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch, interleaved=True)
     for layer in w.layers:
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.fused_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
@@ -31,7 +32,8 @@ def glm4(w: Weights, c: Config, batch: Batch) -> Value:
 
 @family("glm4moe")
 def glm4moe(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch)
     for layer in w.layers:
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.feed_forward(layer, nn.rms_norm(layer.post_attention_norm, x), nn.silu, nn.SIGMOID, normalized=False)

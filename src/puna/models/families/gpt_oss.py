@@ -9,14 +9,17 @@ from puna.models.checkpoint import Array, Checkpoint, Tensor
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
 
-_PERIOD, _LIMIT, _SLOPE = 2, 7.0, 1.702
+_PERIOD = 2
+_LIMIT = 7.0
+_SLOPE = 1.702
 
 
 @family("gpt-oss")
 def gpt_oss(w: Weights, c: Config, batch: Batch) -> Value:
     base = c.positive("rope.freq_base", 10000)
     nn.require(c.positive("rope.freq_base_swa", base) == base, "its windowed layers have a rope base of their own")
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, whole_pairs=False)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch, whole_pairs=False)
     for layer in w.layers:
         window = layer.config.own_window(_PERIOD)
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, window=window)

@@ -17,7 +17,8 @@ _SCALES = {
 
 @family("granitehybrid")
 def granitehybrid(w: Weights, c: Config, batch: Batch) -> Value:
-    x, residual = nn.embed(w.token_embd, batch) * c.positive("embedding_scale", 1), c.positive("residual_scale", 1)
+    x = nn.embed(w.token_embd, batch) * c.positive("embedding_scale", 1)
+    residual = c.positive("residual_scale", 1)
     rope = nn.rope(w, batch, interleaved=True) if c.flag("rope.scaling.finetuned", True) else None
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)

@@ -17,7 +17,8 @@ from puna.nn import Batch, Config, Value, Weights
 def grok(w: Weights, c: Config, batch: Batch) -> Value:
     # The defaults are Grok 1's, whose early files state none of these.
     x = nn.embed(w.token_embd, batch) * c.positive("embedding_scale", math.sqrt(6144))
-    scale, softcap = c.positive("attention.output_scale", 128**-0.5), c.positive("attn_logit_softcapping", 30)
+    scale = c.positive("attention.output_scale", 128**-0.5)
+    softcap = c.positive("attn_logit_softcapping", 30)
     rope = nn.rope(w.assuming({"rope.scaling.yarn_beta_fast": 8.0}), batch, magnitude=1 + nn.yarn_growth(c))
     for layer in w.layers:
         attended = nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, scale=scale, softcap=softcap)
@@ -27,7 +28,8 @@ def grok(w: Weights, c: Config, batch: Batch) -> Value:
         if layer.ffn_up:
             fed = (fed + nn.gated_mlp(layer, normed, nn.gelu)) / math.sqrt(2)
         x += nn.rms_norm(layer.layer_output_norm or layer.post_ffw_norm, fed)
-    scale, cap = c.positive("logit_scale", 3**-0.5), c.positive("final_logit_softcapping", None)
+    scale = c.positive("logit_scale", 3**-0.5)
+    cap = c.positive("final_logit_softcapping", None)
     return nn.head(w, x, batch, lambda logits: nn.softcap(logits * scale, cap))
 
 

@@ -29,7 +29,8 @@ def kimi_linear(w: Weights, c: Config, batch: Batch) -> Value:
 
 
 def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:
-    heads, size = layer.config.heads, layer.config.count("kda.head_dim")
+    heads = layer.config.heads
+    size = layer.config.count("kda.head_dim")
 
     def convolved(name: str) -> Value:
         projected = nn.linear(layer[f"attn_{name}"], x, heads * size)
@@ -55,7 +56,8 @@ def convert(model: Checkpoint) -> None:
 
 
 def _convert_delta_nets(model: Checkpoint) -> None:
-    config, layers = model.config, range(model.metadata["block_count"])
+    config = model.config
+    layers = range(model.metadata["block_count"])
     linear = config.section("linear_attn_config")
     recurrence.place_attention(model, (f"model.layers.{i}.self_attn.k_b_proj.weight" in model.tensors for i in layers))
     model.metadata |= {

@@ -11,7 +11,8 @@ from puna.nn import Batch, Config, Value, Weights, recurrent
 @family("lfm2")
 @family("lfm2moe")
 def lfm2(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch)
     window = c.count("attention.sliding_window", 0, low=0) or None
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)

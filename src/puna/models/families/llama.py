@@ -11,11 +11,9 @@ from puna.nn import Batch, Config, Value, Weights
 @family("llama")
 @family("mistral3")
 def llama(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope, attention_temperature = (
-        nn.embed(w.token_embd, batch),
-        nn.rope(w, batch, interleaved=True),
-        nn.attention_temperature(c, batch),
-    )
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch, interleaved=True)
+    attention_temperature = nn.attention_temperature(c, batch)
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
         x += nn.self_attention(

@@ -14,7 +14,8 @@ def llama4(w: Weights, c: Config, batch: Batch) -> Value:
     # llama.cpp states none of these. Of the two published models, only the one with 128 experts has no norm.
     usual = {"attention.temperature_scale": 0.1, "attention.temperature_length": 8192, "use_qk_norm": c.experts != 128}
     w = w.assuming({"attention.sliding_window": 8192, **usual})
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, interleaved=True)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch, interleaved=True)
     attention_temperature = nn.attention_temperature(w.config, batch, offset=1)
     for layer in w.layers:
         x += _attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, attention_temperature)
@@ -24,11 +25,14 @@ def llama4(w: Weights, c: Config, batch: Batch) -> Value:
 
 
 def _attention(layer: Weights, x: Value, batch: Batch, rope: nn.Rope, attention_temperature: Value | float) -> Value:
-    c, (q, k, v) = layer.config, nn.project_qkv(layer, x)
+    c = layer.config
+    (q, k, v) = nn.project_qkv(layer, x)
     if c.slides(_PERIOD) or not c.window:  # a file without chunks has rope everywhere
-        q, k = rope(q, c.key_width), rope(k, c.key_width)
+        q = rope(q, c.key_width)
+        k = rope(k, c.key_width)
         if c.flag("use_qk_norm", True):
-            q, k = nn.plain_norm(c, q, c.key_width), nn.plain_norm(c, k, c.key_width)
+            q = nn.plain_norm(c, q, c.key_width)
+            k = nn.plain_norm(c, k, c.key_width)
     else:
         q *= attention_temperature
     keys = nn.write_kv_cache(k, v, c.kv_heads, batch, c.own_window(_PERIOD), chunked=True)

@@ -10,7 +10,8 @@ from puna.nn import Batch, Config, Value, Weights, recurrent
 @family("mamba")
 @family("mamba2")
 def mamba(w: Weights, c: Config, batch: Batch) -> Value:
-    x, mix = nn.embed(w.token_embd, batch), recurrent.mamba if c.architecture == "mamba" else recurrent.mamba2
+    x = nn.embed(w.token_embd, batch)
+    mix = recurrent.mamba if c.architecture == "mamba" else recurrent.mamba2
     for layer in w.layers:
         x += mix(layer, nn.rms_norm(layer.attn_norm, x), batch)
     return nn.head(w, x, batch)

@@ -18,7 +18,8 @@ from puna.nn.image_attention import ImageCrossAttention
 def mllama(w: Weights, c: Config, batch: Batch) -> Value:
     crossing = c.metadata.integers(c.key("attention.cross_attention_layers"))
     images = ImageCrossAttention(batch, c.width) if batch.layout.input_embedding_width else None
-    x, rope = nn.embed(w.token_embd, batch, c.width), nn.rope(w, batch, interleaved=True)
+    x = nn.embed(w.token_embd, batch, c.width)
+    rope = nn.rope(w, batch, interleaved=True)
     marker = w.image_embd.vector(c.width)  # of the token that stands for an image, which the head lacks
     if images:
         x = images.marked(x, marker)
@@ -39,7 +40,8 @@ def _looked(layer: Weights, x: Value, images: ImageCrossAttention) -> Value:
     first, second = (float(np.tanh(layer.array(1, name=f"cross_attn_{name}_gate")[0])) for name in ("attn", "mlp"))
     q = nn.linear(layer.cross_attn_q_proj, nn.rms_norm(layer.attn_norm, x), c.heads * c.key_width)
     k, v = (nn.linear(layer[f"cross_attn_{name}_proj"], images.rows, c.kv_heads * c.key_width) for name in "kv")
-    q, k = nn.rms_norm(layer.cross_attn_q_norm, q, c.key_width), nn.rms_norm(layer.cross_attn_k_norm, k, c.key_width)
+    q = nn.rms_norm(layer.cross_attn_q_norm, q, c.key_width)
+    k = nn.rms_norm(layer.cross_attn_k_norm, k, c.key_width)
     seen = nn.linear(layer.cross_attn_o_proj, images.attend(q, k, v, c.kv_heads), c.width) * first
     return seen + nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x + seen), nn.silu) * second
 

@@ -34,14 +34,16 @@ def _squared_relu(x: Value) -> Value:
 
 def _experts(layer: Weights, x: Value) -> Value:
     """The routed experts may work on a shorter, latent vector."""
-    latent, chosen = layer.config.count("moe_latent_size", 0, low=0), nn.route(layer, x, nn.SIGMOID, normalized=False)
+    latent = layer.config.count("moe_latent_size", 0, low=0)
+    chosen = nn.route(layer, x, nn.SIGMOID, normalized=False)
     y = nn.routed_experts(layer, nn.linear(layer.ffn_latent_down, x, latent) if latent else x, _squared_relu, chosen)
     return (nn.linear(layer.ffn_latent_up, y, x.width) if latent else y) + nn.shared_expert(layer, x, _squared_relu)
 
 
 @converts("nemotron_h", "NemotronHForCausalLM")
 def convert(model: Checkpoint) -> None:
-    config, pattern = model.config, _pattern(model)
+    config = model.config
+    pattern = _pattern(model)
     config.require(mlp_hidden_act="relu2", mamba_hidden_act="silu", use_bias=False)
     config.assume(**{key: config.values[old] for key, old in _OLD_KEYS.items() if old in config})
     config.values |= {"num_hidden_layers": len(pattern), "rms_norm_eps": config.real("layer_norm_epsilon", 1e-5)}
@@ -89,7 +91,8 @@ def _pattern(model: Checkpoint, prefix: str = "") -> str:
 
 
 def _convert_experts(model: Checkpoint) -> None:
-    config, model.architecture = model.config, "nemotron_h_moe"
+    config = model.config
+    model.architecture = "nemotron_h_moe"
     model.rename(r"\.experts\.(up|down)_proj$", r"\g<0>.weight")
     hugging_face.gather_experts(model, config.count("n_routed_experts"))
     model.rename(r"^backbone\.(layers\.\d+)\.mixer\.experts", r"model.\1.mlp.experts")

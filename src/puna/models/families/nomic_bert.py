@@ -23,7 +23,8 @@ _EARLY_KEYS = {
 @family("nomic-bert")
 def nomic_bert(w: Weights, c: Config, batch: Batch) -> Value:
     batch = batch.bidirectional()
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch)
     return bert.encoder(w, x, batch, partial(nn.gated_mlp, activation=nn.silu), rope)
 
 

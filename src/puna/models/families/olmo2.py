@@ -13,7 +13,8 @@ _PERIOD = 4
 def olmo2(w: Weights, c: Config, batch: Batch) -> Value:
     # Many files of OLMo 3 have YaRN's whole magnitude under the key for a further factor.
     stated = c.positive("rope.scaling.attn_factor", 1) > 1
-    x, full = nn.embed(w.token_embd, batch), nn.rope(w, batch, magnitude=1 if stated else None)
+    x = nn.embed(w.token_embd, batch)
+    full = nn.rope(w, batch, magnitude=1 if stated else None)
     local = nn.local_rope(c, batch, base=c.positive("rope.freq_base", 10000))
     for layer in w.layers:
         rope = local if layer.config.slides(_PERIOD) else full
@@ -23,8 +24,10 @@ def olmo2(w: Weights, c: Config, batch: Batch) -> Value:
 
 
 def _attention(layer: Weights, x: Value, batch: Batch, rope: nn.Rope) -> Value:
-    c, (q, k, v) = layer.config, nn.project_qkv(layer, x)
-    q, k = rope(nn.rms_norm(layer.attn_q_norm, q), c.key_width), rope(nn.rms_norm(layer.attn_k_norm, k), c.key_width)
+    c = layer.config
+    (q, k, v) = nn.project_qkv(layer, x)
+    q = rope(nn.rms_norm(layer.attn_q_norm, q), c.key_width)
+    k = rope(nn.rms_norm(layer.attn_k_norm, k), c.key_width)
     keys = nn.write_kv_cache(k, v, c.kv_heads, batch, c.own_window(_PERIOD))
     return nn.linear(layer.attn_output, nn.attend(q, keys), x.width)
 

@@ -9,7 +9,8 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("phi2")
 def phi2(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch)
     for layer in w.layers:
         normed = nn.layer_norm(layer.attn_norm, x)
         x += nn.self_attention(layer, normed, batch, rope) + nn.mlp(layer, normed, nn.gelu)

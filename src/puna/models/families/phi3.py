@@ -9,7 +9,8 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("phi3")
 def phi3(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch)
     for layer in w.layers:
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, window=layer.config.own_window())
         x += nn.fused_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)

@@ -20,7 +20,8 @@ def qwen35(w: Weights, c: Config, batch: Batch) -> Value:
 
 def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:
     s = nn.StateSizes.of(layer.config)
-    qkv, gate = nn.linear(layer.attn_qkv, x, sum(s.qkv)), nn.linear(layer.attn_gate, x, s.inner)
+    qkv = nn.linear(layer.attn_qkv, x, sum(s.qkv))
+    gate = nn.linear(layer.attn_gate, x, s.inner)
     strengths, rates = (nn.linear(w, x, s.heads) for w in (layer.ssm_beta, layer.ssm_alpha))
     return nn.gated_delta_net(layer, qkv, gate, strengths, rates, batch, in_turn=True)
 

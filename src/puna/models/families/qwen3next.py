@@ -18,7 +18,8 @@ def qwen3next(w: Weights, c: Config, batch: Batch) -> Value:
 
 def decoder(w: Weights, batch: Batch, delta_net: Callable[[Weights, Value, Batch], Value]) -> Value:
     """The stack, which Qwen3.5 shares."""
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, axes="in turn")
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch, axes="in turn")
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
         if layer.attn_output:
@@ -35,7 +36,8 @@ def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:
         *parts, gate = nn.linear(layer.ssm_in, x, 2 * (s.keys + s.inner)).split(*s.qkv, s.inner, groups=s.groups)
         qkv = nn.side_by_side(parts)
     else:
-        qkv, gate = nn.linear(layer.attn_qkv, x, sum(s.qkv)), nn.linear(layer.attn_gate, x, s.inner)
+        qkv = nn.linear(layer.attn_qkv, x, sum(s.qkv))
+        gate = nn.linear(layer.attn_gate, x, s.inner)
     strengths, rates = nn.linear(layer.ssm_ba, x, 2 * s.heads).split(s.heads, s.heads, groups=s.groups)
     return nn.gated_delta_net(layer, qkv, gate, strengths, rates, batch)
 
@@ -72,7 +74,8 @@ def convert_decoder(model: Checkpoint) -> nn.StateSizes:
     config.require(layer_types=["linear_attention" if i % interval else "full_attention" for i in layers])
     config.require(hidden_act="silu")
 
-    heads, groups = config.count("linear_num_value_heads"), config.count("linear_num_key_heads")
+    heads = config.count("linear_num_value_heads")
+    groups = config.count("linear_num_key_heads")
     s = nn.StateSizes(heads, groups, config.count("linear_key_head_dim"), heads * config.count("linear_value_head_dim"))
     recurrence.convert_mamba(model, config.count("linear_conv_kernel_dim"), s.inner, s.key_width, s.heads)
     model.metadata |= {"full_attention_interval": interval, "ssm.group_count": s.groups}

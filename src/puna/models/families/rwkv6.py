@@ -30,7 +30,8 @@ def rwkv6(w: Weights, c: Config, batch: Batch) -> Value:
 
 def _time_mix(layer: Weights, x: Value, batch: Batch) -> Value:
     size = rwkv.head_width(layer.config)
-    heads, (for_decay, *others) = x.width // size, _blends(layer, x, batch)
+    heads = x.width // size
+    (for_decay, *others) = _blends(layer, x, batch)
     names = "key", "value", "receptance", "gate"
     k, v, q, gate = (nn.linear(layer[f"time_mix_{name}"], blend, x.width) for name, blend in zip(names, others))
     rates = rwkv.low_rank(layer, "decay_w", for_decay, layer.config.count("time_decay_extra_dim"), nn.tanh)
@@ -44,7 +45,9 @@ def _time_mix(layer: Weights, x: Value, batch: Batch) -> Value:
 
 def _blends(layer: Weights, x: Value, batch: Batch) -> list[Value]:
     """For each reader, a blend of this token and the previous one, in shares that depend on both."""
-    back, count, rank = rwkv.way_back(x, batch), len(_READERS), layer.config.count("time_mix_extra_dim")
+    back = rwkv.way_back(x, batch)
+    count = len(_READERS)
+    rank = layer.config.count("time_mix_extra_dim")
     short = nn.tanh(nn.linear(layer.time_mix_w1, x + back * layer.time_mix_lerp_x.vector(x.width), count * rank))
     shares = nn.products(layer.time_mix_w2.matrix(count, x.width, rank), short).split(*[x.width] * count)
     if layer.time_mix_lerp_fused:
@@ -56,7 +59,8 @@ def _blends(layer: Weights, x: Value, batch: Batch) -> list[Value]:
 
 @converts("rwkv6", "Rwkv6ForCausalLM")
 def convert(model: Checkpoint) -> None:
-    config, first = model.config, "rwkv.blocks.0."
+    config = model.config
+    first = "rwkv.blocks.0."
     recurrence.describe_without_attention(model, recurrence.outputs(model, first + "feed_forward.key.weight"))
     recurrence.stack_shares(model, r"\.attention\.time_maa_", _READERS)
     model.rearrange(r"_w[12]$", lambda columns: columns.swapaxes(-1, -2))

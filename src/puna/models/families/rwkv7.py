@@ -19,7 +19,8 @@ _RANKS = {"w": "decay", "a": "iclr", "v": "value_residual_mix", "g": "gate"}
 
 @family("rwkv7")
 def rwkv7(w: Weights, c: Config, batch: Batch) -> Value:
-    x, first_values = nn.layer_norm(w.token_embd_norm, nn.embed(w.token_embd, batch)), None
+    x = nn.layer_norm(w.token_embd_norm, nn.embed(w.token_embd, batch))
+    first_values = None
     for layer in w.layers:
         mixed, first_values = _time_mix(layer, nn.layer_norm(layer.attn_norm, x), first_values, batch)
         x += mixed
@@ -29,7 +30,8 @@ def rwkv7(w: Weights, c: Config, batch: Batch) -> Value:
 
 def _time_mix(layer: Weights, x: Value, first_values: Value | None, batch: Batch) -> tuple[Value, Value]:
     """The result, and the first layer's values, which every later layer blends with its own."""
-    size, back = rwkv.head_width(layer.config), rwkv.way_back(x, batch)
+    size = rwkv.head_width(layer.config)
+    back = rwkv.way_back(x, batch)
     shares = layer.time_mix_lerp_fused.array(len(_READERS), x.width)
     blends = {reader: x + back * constant(share) for reader, share in zip(_READERS, shares)}
 
@@ -50,7 +52,8 @@ def _time_mix(layer: Weights, x: Value, first_values: Value | None, batch: Batch
     else:
         v += (first_values - v) * nn.sigmoid(low_rank("v") + vector("v0"))
     decays = apply("exp", nn.sigmoid(low_rank("w", nn.tanh) + vector("w0")) * -math.exp(-0.5))
-    rates, probes = nn.sigmoid(low_rank("a") + vector("a0")), recurrent.unit_heads(k * vector("k_k"), size, 1e-24)
+    rates = nn.sigmoid(low_rank("a") + vector("a0"))
+    probes = recurrent.unit_heads(k * vector("k_k"), size, 1e-24)
     k *= (rates - 1) * vector("k_a") + 1
     y = recur(batch.layout, size, q, k, v, decays, constant(np.ones(x.width // size)), probes, probes * rates * -1)
     y = rwkv.norm_heads(layer, y) + v * rwkv.head_totals(q * k * vector("r_k"), size)
@@ -59,7 +62,8 @@ def _time_mix(layer: Weights, x: Value, first_values: Value | None, batch: Batch
 
 @converts("rwkv7", "Rwkv7ForCausalLM", "RWKV7ForCausalLM")
 def convert(model: Checkpoint) -> None:
-    config, first = model.config, "model.layers.0."
+    config = model.config
+    first = "model.layers.0."
     _unify_names(model)
     recurrence.describe_without_attention(model, recurrence.outputs(model, first + "feed_forward.key.weight"))
     model.rename(r"^model\.layers\.(\d+)\.attention\.x_x$", r"blk.\1.time_mix_lerp_fused.weight")  # stacked already

@@ -11,9 +11,11 @@ _PERIOD = 4  # with windows, the first of each so many layers has neither a wind
 
 @family("smallthinker")
 def smallthinker(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch)
     for i, layer in enumerate(w.layers):
-        route, normed = nn.route(layer, x), nn.rms_norm(layer.attn_norm, x)
+        route = nn.route(layer, x)
+        normed = nn.rms_norm(layer.attn_norm, x)
         if c.window and i % _PERIOD == 0:
             x += nn.self_attention(layer, normed, batch)
         else:

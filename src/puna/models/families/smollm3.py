@@ -11,7 +11,8 @@ _PERIOD = 4  # GGUF does not state it
 
 @family("smollm3")
 def smollm3(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch, interleaved=True)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch, interleaved=True)
     for i, layer in enumerate(w.layers, 1):
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope if i % _PERIOD else None)
         x += nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)

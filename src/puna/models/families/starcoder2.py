@@ -10,7 +10,8 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("starcoder2")
 def starcoder2(w: Weights, c: Config, batch: Batch) -> Value:
-    x, rope = nn.embed(w.token_embd, batch), nn.rope(w, batch)
+    x = nn.embed(w.token_embd, batch)
+    rope = nn.rope(w, batch)
     window = c.assuming({"attention.sliding_window": 4096}).own_window()  # llama.cpp's files do not state it
     for layer in w.layers:
         x += nn.self_attention(layer, nn.layer_norm(layer.attn_norm, x), batch, rope, window=window)

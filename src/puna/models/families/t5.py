@@ -22,7 +22,8 @@ def t5encoder(w: Weights, c: Config, batch: Batch) -> Value:
 
 @family("t5")
 def t5(w: Weights, c: Config, batch: Batch) -> Value:
-    memory, x = _encode(w, batch.source()), nn.embed(w.token_embd, batch)
+    memory = _encode(w, batch.source())
+    x = nn.embed(w.token_embd, batch)
     layers = w.dec.stack(c.count("decoder_block_count", len(w.layers)))
     bias = _relative_bias(layers[0], causal=True)
     for layer in layers:
@@ -34,7 +35,8 @@ def t5(w: Weights, c: Config, batch: Batch) -> Value:
 
 
 def _encode(w: Weights, batch: Batch) -> Value:
-    x, layers = nn.embed(w.token_embd, batch), w.enc.layers
+    x = nn.embed(w.token_embd, batch)
+    layers = w.enc.layers
     bias = _relative_bias(layers[0], causal=False)
     for layer in layers:
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, scale=1, bias=bias, output="attn_o")

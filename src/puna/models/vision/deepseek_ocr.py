@@ -15,7 +15,10 @@ from puna.models.vision.sam import Sam
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, EncoderGraph, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
-_TILE, _WINDOW, _FEWEST_TILES, _MOST_TILES = 640, 14, 2, 9
+_TILE = 640
+_WINDOW = 14
+_FEWEST_TILES = 2
+_MOST_TILES = 9
 _SHRINK = 4  # patches along the side of a token
 _GREY = 127
 
@@ -34,7 +37,8 @@ class DeepseekOcr(VisionEncoder):
             "attention.head_count": "head_count",
         }
         sam = w.v.sam.overriding({ours: c.count(f"sam.{theirs}") for ours, theirs in sizes.items()})
-        self.patch, trained = sam.patch_embd.shape_of()[-1], math.isqrt(math.prod(sam.pos_embd.shape_of()[:-1]))
+        self.patch = sam.patch_embd.shape_of()[-1]
+        trained = math.isqrt(math.prod(sam.pos_embd.shape_of()[:-1]))
         self._whole = trained * self.patch
         self._tile = c.count("preproc_tile_size", _TILE, high=self._whole - 1)
         self._sams = {
@@ -128,8 +132,10 @@ class DeepseekOcr(VisionEncoder):
 
 @converts_projector("deepseekocr", "DeepseekOCRForCausalLM")
 def convert(model: Checkpoint) -> None:
-    whole, towers = model.config, model.config.section("vision_config").section("width")
-    sam, clip = towers.section("sam_vit_b"), towers.section("clip-l-14-224")
+    whole = model.config
+    towers = model.config.section("vision_config").section("width")
+    sam = towers.section("sam_vit_b")
+    clip = towers.section("clip-l-14-224")
     whole.section("projector_config").require(projector_type="linear")
     model.config = clip
     clip.assume(hidden_size=clip.count("width"), intermediate_size=4 * clip.count("width"))

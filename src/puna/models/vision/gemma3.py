@@ -26,7 +26,8 @@ class Gemma3(VisionEncoder):
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
         c = w.config
-        self._size, self._pool = c.count("image_size"), c.count("projector.scale_factor", 4)
+        self._size = c.count("image_size")
+        self._pool = c.count("projector.scale_factor", 4)
         self._side = self.patches_along(self._size, self._pool)
         self.longest_span = (self._side // self._pool) ** 2
         self._positions = w.v.position_embd.later(self._side**2, c.width)
@@ -57,8 +58,10 @@ def _transposed(matrix: Tensor) -> Tensor:
 
 @converts_projector("gemma3", "Gemma3ForConditionalGeneration")
 def convert(model: Checkpoint) -> None:
-    whole, model.config = model.config, model.config.section("vision_config")
-    config, processor = model.config, hugging_face.processor(model)
+    whole = model.config
+    model.config = model.config.section("vision_config")
+    config = model.config
+    processor = hugging_face.processor(model)
     config.assume(hidden_size=768, intermediate_size=3072, num_hidden_layers=12, num_attention_heads=12)
     config.assume(image_size=224, patch_size=16)
     config.require(hidden_act="gelu_pytorch_tanh")

@@ -33,7 +33,8 @@ class Gemma4Vision(VisionEncoder):
         if c.flag("bidirectional_tokens", not text.count("embedding_length_per_layer_input", 0, low=0)):
             self.longest_span = self.most_tokens
         places = math.prod(w.v.position_embd.shape_of()) // (2 * c.width)
-        self.places, self._tables = places, w.v.position_embd.matrix(2, places, c.width)
+        self.places = places
+        self._tables = w.v.position_embd.matrix(2, places, c.width)
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
         factor = math.sqrt(self.most_tokens * self.side**2 / (image.shape[0] * image.shape[1]))
@@ -46,7 +47,8 @@ class Gemma4Vision(VisionEncoder):
 
     def positions(self, rows: int, columns: int) -> Floats:
         """The sum of a column's embedding and a row's. The tables are far longer than any image."""
-        tables, decode = self._tables.data.reshape(2, self.places, -1), self._tables.format.decode
+        tables = self._tables.data.reshape(2, self.places, -1)
+        decode = self._tables.format.decode
         across, down = (decode(fetch(table[:n].ravel())).reshape(n, -1) for table, n in zip(tables, (columns, rows)))
         return (down[:, None] + across).reshape(rows * columns, -1)
 
@@ -85,8 +87,11 @@ class Gemma4(Gemma4Vision):
 
 def _attention(layer: Weights, x: Value, batch: Batch, turns: Value) -> Value:
     """Each half of a head turns with one axis, by its own halves. In the order of one rope, scores are the same."""
-    c, (q, k, v), rope = layer.config, nn.project_qkv(layer, x), nn.Rope(turns, interleaved=False)
-    width, order = c.key_width, np.arange(q.width).reshape(c.heads, 2, 2, -1).swapaxes(1, 2)
+    c = layer.config
+    (q, k, v) = nn.project_qkv(layer, x)
+    rope = nn.Rope(turns, interleaved=False)
+    width = c.key_width
+    order = np.arange(q.width).reshape(c.heads, 2, 2, -1).swapaxes(1, 2)
     q = rope(nn.rms_norm(layer.attn_q_norm, q, width).columns(order), width)
     k = rope(nn.rms_norm(layer.attn_k_norm, k, width).columns(order), width)
     keys = nn.write_kv_cache(k, nn.plain_norm(c, v, width), c.heads, batch)
@@ -97,7 +102,8 @@ def _attention(layer: Weights, x: Value, batch: Batch, turns: Value) -> Value:
 def convert(model: Checkpoint) -> None:
     describe(model)
     config = model.config
-    heads, patch = config.count("num_attention_heads"), config.count("patch_size")
+    heads = config.count("num_attention_heads")
+    patch = config.count("patch_size")
     config.require(hidden_activation="gelu_pytorch_tanh", num_key_value_heads=heads)
     config.require(head_dim=config.count("hidden_size") // heads)
     hugging_face.describe_rope(model, 100)
@@ -118,7 +124,8 @@ def describe(model: Checkpoint, attention: str | None = None) -> None:
     model.config = config = model.config.section("vision_config")
     config.assume(hidden_size=768, intermediate_size=3072, num_hidden_layers=16, num_attention_heads=12, patch_size=16)
     config.values |= {"layer_norm_eps": config.real("rms_norm_eps", 1e-6), "image_size": 224}  # llama.cpp wants a size
-    patch, pool = config.count("patch_size"), config.count("pooling_kernel_size", 3)
+    patch = config.count("patch_size")
+    pool = config.count("pooling_kernel_size", 3)
     processor = hugging_face.processor(model)
     processor.require(resample=3, do_normalize=False, patch_size=patch, pooling_kernel_size=pool)
     processor.values |= {"do_normalize": True, **colours.UNCHANGED}

@@ -14,7 +14,8 @@ class Gemma4Unified(gemma4.Gemma4Vision):
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
         # The layer norms have PyTorch's usual epsilon. The file states that of the last norm.
-        c, norms = w.config, w.v.patch_norm.overriding({"attention.layer_norm_epsilon": 1e-5})
+        c = w.config
+        norms = w.v.patch_norm.overriding({"attention.layer_norm_epsilon": 1e-5})
         nn.require(self.places >= self.most_tokens, "an image may have more tokens than positions")
 
         def see(batch: Batch, pixels: Value, positions: Value) -> Value:

@@ -11,7 +11,8 @@ from puna.models.vision.registry import converts_projector, projector
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
-_BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
+_BORDER = "<fake_token_around_image>"
+_WHOLE = "<global-img>"
 _LONGEST = 4096  # side, to which the processor enlarges
 
 
@@ -22,7 +23,8 @@ class Idefics3(VisionEncoder):
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
         c = w.config
-        self._tile, self._shuffle = c.count("image_size", high=_LONGEST), c.count("projector.scale_factor", 2)
+        self._tile = c.count("image_size", high=_LONGEST)
+        self._shuffle = c.count("projector.scale_factor", 2)
         self._side = self._tile // self.patch
         nn.require(self._side and self._side % self._shuffle == 0, "an image's patches do not form whole groups")
         self._slots = PlaceholderTokens((self._side // self._shuffle) ** 2, self.placeholder)
@@ -62,7 +64,8 @@ class Idefics3(VisionEncoder):
         return (other, self._longest) if width >= height else (self._longest, other)
 
     def _grid(self, height: int, width: int) -> tuple[int, int]:
-        aspect, along = width / height, math.ceil(max(height, width) / self._tile)
+        aspect = width / height
+        along = math.ceil(max(height, width) / self._tile)
         other = int(along * self._tile / aspect if width >= height else along * self._tile * aspect)
         across = max(1, math.ceil(other / self._tile))
         return (across, along) if width >= height else (along, across)
@@ -76,8 +79,10 @@ class Idefics3(VisionEncoder):
 
 @converts_projector("idefics3", "Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
 def convert(model: Checkpoint) -> None:
-    whole, model.config = model.config, model.config.section("vision_config")
-    config, processor = model.config, hugging_face.processor(model)
+    whole = model.config
+    model.config = model.config.section("vision_config")
+    config = model.config
+    processor = hugging_face.processor(model)
     config.assume(hidden_size=1152, intermediate_size=3072, num_hidden_layers=12, num_attention_heads=16)
     config.assume(image_size=224, patch_size=32)
     config.require(hidden_act="gelu_pytorch_tanh")

@@ -21,7 +21,8 @@ class Llama4(VisionEncoder):
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
         c = w.config
-        self._tile, self._shuffle = c.count("image_size"), c.count("projector.scale_factor", 2)
+        self._tile = c.count("image_size")
+        self._shuffle = c.count("projector.scale_factor", 2)
         self._side = self.patches_along(self._tile, self._shuffle)
         self._slots = PlaceholderTokens((self._side // self._shuffle) ** 2, "<|patch|>")
         self._most_tiles = c.count("preproc_max_tiles", _TILES, high=256)
@@ -32,7 +33,8 @@ class Llama4(VisionEncoder):
 
         def see(batch: Batch, patches: Value, positions: Value, turns: Value, is_class: Value) -> Value:
             x = nn.linear(w.v.patch_embd, patches, c.width) + is_class * w.v.vector(c.width, name="class_embd")
-            x, rope = nn.layer_norm(w.v.pre_ln, x + positions), nn.Rope(turns, interleaved=True)
+            x = nn.layer_norm(w.v.pre_ln, x + positions)
+            rope = nn.Rope(turns, interleaved=True)
             for layer in w.v.layers:
                 x = tower.block(layer, x, batch, nn.exact_gelu, rope)
             return nn.layer_norm(w.v.post_ln, x)
@@ -60,7 +62,8 @@ class Llama4(VisionEncoder):
         """A class token comes last. It has no pixels, and rope counts the patches from 1 to leave it 0."""
         patches = np.pad(shaping.patches(view, self.patch, self.mean, self.deviation), [(0, 1), (0, 0)])
         places = np.pad(np.indices((self._side, self._side))[::-1].reshape(2, -1) + 1, [(0, 0), (0, 1)])
-        turns, is_class = tower.grid_turns(places, self._frequencies), places[0, :, None] == 0
+        turns = tower.grid_turns(places, self._frequencies)
+        is_class = places[0, :, None] == 0
         x = compute(self._see, patches, self._positions(), turns, is_class)[:-1]
         return compute(self._project, shaping.merged(x.reshape(self._side, self._side, -1), self._shuffle))
 
@@ -71,7 +74,8 @@ def convert(model: Checkpoint) -> None:
     config.assume(hidden_size=768, intermediate_size=5632, num_hidden_layers=34, num_attention_heads=16)
     config.assume(image_size=448, patch_size=14, layer_norm_eps=1e-5)  # transformers never reads `norm_eps`
     config.require(hidden_act="gelu", pixel_shuffle_ratio=0.5, vision_feature_select_strategy="default")
-    size, processor = config.count("image_size"), hugging_face.processor(model)
+    size = config.count("image_size")
+    processor = hugging_face.processor(model)
     processor.require(resample=2, size={"height": size, "width": size}, resize_to_max_canvas=False)
     hugging_face.describe_tower(model, processor, colours.HALVES)
     hugging_face.describe_rope(model, 10000)

@@ -24,7 +24,8 @@ _ROUND = 8  # each tile has a multiple of this many rows
 
 def _gated(w: Weights, entries: int, *shape: int) -> Callable[[int], Floats]:
     """Gives an entry of a table, times its gate. All of them would take hundreds of megabytes."""
-    table, gate = w.matrix(entries, math.prod(shape)), w.array(1, name="gate")
+    table = w.matrix(entries, math.prod(shape))
+    gate = w.array(1, name="gate")
     return lambda entry: table.format.decode(fetch(table.data.reshape(entries, -1)[entry])).reshape(shape) * gate
 
 
@@ -45,14 +46,18 @@ class Mllama(VisionEncoder):
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
-        c, v = w.config, w.v
-        self._size, self._tiles = c.count("image_size"), c.count("max_num_tiles", high=64)
+        c = w.config
+        v = w.v
+        self._size = c.count("image_size")
+        self._tiles = c.count("max_num_tiles", high=64)
         self._rows = self.patches_along(self._size, 1) ** 2 + 1  # of a tile, the first for its class
         self._grids = tiling.grids(self._tiles)  # the tables have an entry for each, after one that is not used
         self._spare = -self._rows % _ROUND
         self._most = min(max(1, most_tokens // self._rows), self._tiles) if most_tokens else self._tiles
-        entries, self._class = len(self._grids) + 1, v.later(c.width, name="class_embd")
-        self._positions, self._gate = v.position_embd.later(self._rows, c.width), v.position_embd.array(1, name="gate")
+        entries = len(self._grids) + 1
+        self._class = v.later(c.width, name="class_embd")
+        self._positions = v.position_embd.later(self._rows, c.width)
+        self._gate = v.position_embd.array(1, name="gate")
         self._tile_positions = _gated(v.tile_position_embd, entries, self._tiles, self._rows, c.width)
         self._before = _gated(v.pre_tile_position_embd, entries, self._tiles, 1, c.width)
         self._after = _gated(v.post_tile_position_embd, entries, self._tiles, 1, c.width)
@@ -96,7 +101,8 @@ class Mllama(VisionEncoder):
 @converts_projector("mllama", "MllamaForConditionalGeneration")
 def convert(model: Checkpoint) -> None:
     config = model.config = model.config.section("vision_config")
-    processor, size = hugging_face.processor(model), config.count("image_size")
+    processor = hugging_face.processor(model)
+    size = config.count("image_size")
     tiles = config.count("max_num_tiles", 4)
     config.assume(num_attention_heads=config.count("attention_heads", 16), layer_norm_eps=1e-5)
     config.require(hidden_act="gelu", norm_eps=1e-5)

@@ -13,7 +13,8 @@ from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 # The processor finds its scale by halving the range from 1e-6 to 100 until it is narrower than 1e-5.
-_LEAST_SCALE, _SCALE_STEPS = 1e-6, 1 << 24
+_LEAST_SCALE = 1e-6
+_SCALE_STEPS = 1 << 24
 _SCALE_STEP = (100 - _LEAST_SCALE) / _SCALE_STEPS
 
 
@@ -23,9 +24,11 @@ class Phi4(VisionEncoder):
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
-        c, area = w.config, self.patch**2
+        c = w.config
+        area = self.patch**2
         self._least, most = (c.count(f"image_{end}_pixels", low=area) // area for end in ("min", "max"))
-        self._most, self._side = min(most, most_tokens or most), c.count("image_size") // self.patch
+        self._most = min(most, most_tokens or most)
+        self._side = c.count("image_size") // self.patch
         self._positions = w.v.position_embd.later(self._side**2, c.width)
 
         def see(batch: Batch, patches: Value, positions: Value) -> Value:
@@ -56,13 +59,16 @@ class Phi4(VisionEncoder):
 
 @converts_projector("phi4", "Phi4ForCausalLMV")
 def convert(model: Checkpoint) -> None:
-    whole, model.config = model.config, model.config.section("vision_config")
-    config, processor = model.config, hugging_face.processor(model)
+    whole = model.config
+    model.config = model.config.section("vision_config")
+    config = model.config
+    processor = hugging_face.processor(model)
     whole.require(mm_projector_type="mlp2x_gelu")
     config.require(hidden_act="gelu_pytorch_tanh")
     processor.require(resample=2)
     processor.assume(patch_size=config.count("patch_size", 16))
-    patch, last = processor.count("patch_size"), config.count("num_hidden_layers") - 1
+    patch = processor.count("patch_size")
+    last = config.count("num_hidden_layers") - 1
     if not last:
         raise ModelFileError(f"{config.path} gives the image encoder one layer, but its last is not used")
     side = math.isqrt(config.count("num_patches", 256))

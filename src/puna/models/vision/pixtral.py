@@ -17,7 +17,8 @@ from puna.models.vision.registry import converts_projector, from_ollama, project
 from puna.nn import Batch, Config, Value, Weights, tower
 from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
-_BREAK, _EPSILON = "[IMG_BREAK]", 1e-5
+_BREAK = "[IMG_BREAK]"
+_EPSILON = 1e-5
 
 
 @projector("pixtral")
@@ -73,8 +74,10 @@ class Pixtral(VisionEncoder):
 
 @converts_projector("pixtral", "Mistral3ForConditionalGeneration")
 def convert(model: Checkpoint) -> None:
-    whole, model.config = model.config, model.config.section("vision_config")
-    config, processor = model.config, hugging_face.processor(model)
+    whole = model.config
+    model.config = model.config.section("vision_config")
+    config = model.config
+    processor = hugging_face.processor(model)
     whole.require(projector_hidden_act="gelu", vision_feature_layer=-1)
     config.assume(hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16)
     config.assume(image_size=1024, patch_size=16, hidden_act="gelu", layer_norm_eps=_EPSILON)

@@ -29,13 +29,15 @@ def embedded_projector(model: ModelFile) -> ModelFile | None:
 
 
 def trace_vision(projector: ModelFile, model: Metadata, most_tokens: int | None) -> VisionEncoder:
-    metadata, text = projector.metadata, Config(model, model.text("general.architecture"))
+    metadata = projector.metadata
+    text = Config(model, model.text("general.architecture"))
     kind = metadata.text("clip.vision.projector_type", None) or metadata.text("clip.projector_type", None)
     if kind is None and metadata.flag("clip.has_llava_projector", False):  # the first files name no kind
         kind = "mlp"
     if kind is None:
         raise ModelFileError(f"{projector.path} is not a projector for images; use the model's mmproj file")
-    family, config = registry.family(kind), Config(metadata, "clip.vision")
+    family = registry.family(kind)
+    config = Config(metadata, "clip.vision")
     if config.count("projection_dim", text.width) != text.width:
         raise ModelFileError(f"{projector.path} is the projector of another model; use this one's")
     file = Translation(metadata, projector.tensors)

@@ -13,7 +13,9 @@ from puna.models.vision.colours import Colours
 from puna.nn import Config, Value, Weights, tower
 from puna.nn.vision import Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
-_START, _PAD, _END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
+_START = "<|vision_start|>"
+_PAD = "<|image_pad|>"
+_END = "<|vision_end|>"
 _USUAL_MOST = 4096  # tokens, as in llama.cpp. The processors allow four times as many, whose attention takes minutes.
 _MOST = 16384
 
@@ -25,7 +27,8 @@ class QwenVision(VisionEncoder):
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
         c = w.config
-        self.merge, self._frequencies = c.count("spatial_merge_size", 2, high=16), tower.axis_frequencies(c, 10000)
+        self.merge = c.count("spatial_merge_size", 2, high=16)
+        self._frequencies = tower.axis_frequencies(c, 10000)
         self.side = self.patch * self.merge  # of a token, in pixels
         least, most = (c.count(f"image_{end}_pixels", 0, low=0, high=1 << 31) for end in ("min", "max"))
         area = self.side**2
@@ -41,7 +44,8 @@ class QwenVision(VisionEncoder):
 
     def _grid(self, height: int, width: int) -> tuple[int, int]:
         """Its tokens down and across. The rounding is the processor's."""
-        rows, columns = round(height / self.side), round(width / self.side)
+        rows = round(height / self.side)
+        columns = round(width / self.side)
         if rows * columns * self.side**2 < self._least_pixels:
             growth = math.sqrt(self._least_pixels / (height * width))
             rows, columns = (math.ceil(length * growth / self.side) for length in (height, width))
@@ -77,7 +81,8 @@ def merger(first: Weights, second: Weights, x: Value, width: int) -> Value:
 
 def convert_tower(model: Checkpoint, colours: Colours) -> None:
     """`model.config` must be the encoder's own section by now."""
-    config, processor = model.config, hugging_face.processor(model)
+    config = model.config
+    processor = hugging_face.processor(model)
     config.assume(num_hidden_layers=config.count("depth"), num_attention_heads=config.count("num_heads", 16))
     config.require(temporal_patch_size=2, in_channels=3, in_chans=3)
     config.section("rope_parameters").require(rope_theta=1e4)

@@ -23,14 +23,16 @@ class Qwen2VL(qwen.QwenVision):
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
-        c, is_later = w.config, bool(w.v.blk["0"].ffn_gate)
+        c = w.config
+        is_later = bool(w.v.blk["0"].ffn_gate)
         norm, activation = (nn.rms_norm, nn.silu) if is_later else (nn.layer_norm, nn.quick_gelu)
         period = c.count("n_wa_pattern") if is_later else 1
         self._window = c.count("window_size", _WINDOW, low=self.side) // self.side if is_later else 1
         w.v.position_embd.discard()  # early files have zeros there
 
         def see(batch: Batch, patches: Value, turns: Value) -> Value:
-            x, rope = self.embed(w, patches), nn.Rope(turns, interleaved=False)
+            x = self.embed(w, patches)
+            rope = nn.Rope(turns, interleaved=False)
             for i, layer in enumerate(w.v.layers, 1):
                 x = tower.block(layer, x, batch, activation, rope, norm=norm, windowed=i % period > 0)
             return norm(w.v.post_ln, x)

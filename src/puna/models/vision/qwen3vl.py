@@ -28,13 +28,16 @@ class Qwen3VL(qwen.QwenVision):
         super().__init__(w, text, most_tokens)
         c = w.config
         side = math.isqrt(math.prod(w.v.position_embd.shape_of()) // c.width)
-        self._positions, self._table_shape = w.v.position_embd.later(side**2, c.width), (side, side, c.width)
+        self._positions = w.v.position_embd.later(side**2, c.width)
+        self._table_shape = (side, side, c.width)
         taps = {i: tap for i in range(len(w.v.layers)) if (tap := w.v.deepstack[str(i)]).fc1}
         nn.require(len(taps) == text.count("n_deepstack_layers", 0, low=0), "its projector is another model's")
         self.width *= 1 + len(taps)
 
         def see(batch: Batch, patches: Value, turns: Value, positions: Value) -> Value:
-            x, rope, tapped = self.embed(w, patches) + positions, nn.Rope(turns, interleaved=False), []
+            x = self.embed(w, patches) + positions
+            rope = nn.Rope(turns, interleaved=False)
+            tapped = []
             for i, layer in enumerate(w.v.layers):
                 x = tower.block(layer, x, batch, nn.gelu, rope)
                 if i in taps:
@@ -113,7 +116,8 @@ def translate(file: Translation) -> None:
         file.rename(theirs, ours)
     if both := file.tensors.get("v.patch_embd.weight"):  # [output and colour, frame, row, column]
         nn.require(len(both.shape) == 4 and both.shape[1] == 2, "its patch embedding is not for two frames")
-        frames, shape = fetch(both.data).reshape(both.shape[0], 2, -1), (both.shape[0] // 3, 3, *both.shape[2:])
+        frames = fetch(both.data).reshape(both.shape[0], 2, -1)
+        shape = (both.shape[0] // 3, 3, *both.shape[2:])
         nn.require(both.shape[0] % 3 == 0, "its patch embedding is not for three colours")
         for i, name in enumerate([both.name, f"{both.name}.1"]):
             file.tensors[name] = replace(both, name=name, shape=shape, data=frames[:, i].ravel(), mapping=None)

@@ -31,7 +31,8 @@ def _places(coordinates: NDArray[np.int64], side: int) -> list[NDArray[Any]]:
 
 def _bias(w: Weights, q: Value, places: _Places) -> tower.Bias:
     """Each head of a query adds one number for a key's row, and one for its column."""
-    width, length = w.config.key_width, places.own.width - 1
+    width = w.config.key_width
+    length = places.own.width - 1
     stored = np.stack([table.array(2 * places.trained - 1, width) for table in (w.pos_h, w.pos_w)])
     table = shaping.interpolated(stored, 2, length, "bilinear").reshape(-1, width)
     return tower.Bias(tower.chosen_products(q, table, places.entries), places.own)
@@ -52,11 +53,14 @@ class Sam:
     def __init__(self, vision: VisionEncoder, w: Weights, trained: int, side: int, window: int) -> None:
         c = w.config
         require(side and window < trained, "an image is smaller than a window of its patches")
-        self._side, self._window, self._padded = side, window, -(-side // window) * window
+        self._side = side
+        self._window = window
+        self._padded = -(-side // window) * window
         self._positions = w.pos_embd.later(trained, trained, c.width)
 
         def see(batch: Batch, patches: Value, positions: Value, real: Value, *places: Value) -> Value:
-            in_window, in_grid = _Places(places[0], places[1], window), _Places(places[2], places[3], trained)
+            in_window = _Places(places[0], places[1], window)
+            in_grid = _Places(places[2], places[3], trained)
             x = tower.convolution(w.patch_embd, patches, c.width, vision.patch) + positions
             for layer in w.layers:
                 normed = layer_norm(layer.pre_ln, x)
@@ -73,9 +77,11 @@ class Sam:
 
     def __call__(self, patches: Floats, compute: Compute) -> Floats:
         """A grid of [row, column, channel]."""
-        side, window = self._side, self._window
+        side = self._side
+        window = self._window
         coordinates = shaping.tiles(np.indices((self._padded,) * 2).transpose(1, 2, 0), window).reshape(-1, 2)
-        real, nearest = coordinates.max(1) < side, tuple(coordinates.clip(max=side - 1).T)
+        real = coordinates.max(1) < side
+        nearest = tuple(coordinates.clip(max=side - 1).T)
         positions = self._positions()
         if len(positions) != side:
             positions = shaping.interpolated(positions, side, side, "bicubic", antialias=True)

@@ -39,6 +39,8 @@ def timings(end: End) -> Json:
         "predicted": (end.completion_tokens, end.completion_seconds),
     }
     for name, (count, seconds) in phases.items():
-        figures[f"{name}_n"], figures[f"{name}_ms"] = count, 1000 * seconds
-        figures[f"{name}_per_token_ms"], figures[f"{name}_per_second"] = 1000 * seconds / max(count, 1), count / seconds
+        figures[f"{name}_n"] = count
+        figures[f"{name}_ms"] = 1000 * seconds
+        figures[f"{name}_per_token_ms"] = 1000 * seconds / max(count, 1)
+        figures[f"{name}_per_second"] = count / seconds
     return figures | stated(draft_n_accepted=end.drafted_tokens or None)

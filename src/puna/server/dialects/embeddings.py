@@ -140,7 +140,8 @@ async def _vectors(exchange: Exchange, body: OpenAI) -> tuple[list[object], Vect
             " (in LangChain, set check_embedding_ctx_length=False), or send the model's own ids with another client"
         )
     call = Embed(inputs=inputs, dimensions=body.dimensions, norm=body.embd_normalize, **body.input_options())
-    vectors, packed = await exchange.ask(body.model, call, Vectors), body.encoding_format == "base64"
+    vectors = await exchange.ask(body.model, call, Vectors)
+    packed = body.encoding_format == "base64"
     return await _written(exchange, vectors, _base64 if packed else _floats), vectors
 
 

@@ -115,7 +115,9 @@ async def _answer(exchange: Exchange, body: Request, prompts: list[m.Prompt], mo
 
 
 async def _results(exchange: Exchange, body: Request, options: Json, events: Events) -> Frames:
-    resident, starts, written = exchange.resident, dict[int, Start](), dict[int, int]()
+    resident = exchange.resident
+    starts = dict[int, Start]()
+    written = dict[int, int]()
     broken = set[int]()  # the choices that have more than one line
     settings = _settings(exchange, options)
     brief = await exchange.work(_without_large_values, settings)
@@ -213,8 +215,10 @@ async def slots(exchange: Exchange) -> list[Json]:
 
 
 async def use_slot(exchange: Exchange, body: SlotFile) -> Json:
-    query, slot = exchange.request.query_params, exchange.request.path_params["slot"]
-    model, action = body.model or query.get("model", ""), query.get("action")
+    query = exchange.request.query_params
+    slot = exchange.request.path_params["slot"]
+    model = body.model or query.get("model", "")
+    action = query.get("action")
     if slot not in map(str, range(SLOTS)):
         raise RequestError(f"the slots are numbered from 0 to {SLOTS - 1}")
     if action == "erase":
@@ -222,7 +226,8 @@ async def use_slot(exchange: Exchange, body: SlotFile) -> Json:
     if action not in ("save", "restore") or not body.filename:
         raise RequestError("action must be save, restore or erase, and the first two need a filename")
     # The prefix keeps a name from being one of Windows' devices.
-    path, began = home() / "slots" / f"slot-{body.filename}", time.perf_counter()
+    path = home() / "slots" / f"slot-{body.filename}"
+    began = time.perf_counter()
     if action == "restore" and not path.is_file():
         raise RequestError(f"no slot was saved as {body.filename}")
     call = m.SaveSlot(slot=int(slot), path=path) if action == "save" else m.Restore(path=path)

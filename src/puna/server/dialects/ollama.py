@@ -208,10 +208,14 @@ async def _answer(exchange: Exchange, body: Prompt | Chat, content: Callable[[Ev
 
 async def _lines(exchange: Exchange, body: Request, events: Events, content: Callable[[Event], Json]) -> Frames:
     """Ollama gives a tool call whole, and ends a stream with a line that has only the figures."""
-    start, tokens, unfinished = Start(prompt_tokens=0), list[int](), list[ToolCallDelta]()
+    start = Start(prompt_tokens=0)
+    tokens = list[int]()
+    unfinished = list[ToolCallDelta]()
     async for event in events:
-        start, calls = event.start or start, merged(unfinished + event.calls)
-        event.calls, unfinished = [call for call in calls if call.done], [call for call in calls if not call.done]
+        start = event.start or start
+        calls = merged(unfinished + event.calls)
+        event.calls = [call for call in calls if call.done]
+        unfinished = [call for call in calls if not call.done]
         tokens += event.tokens
         said = content(event) | stated(logprobs=list(map(common.logprob, event.logprobs)) or None)
         if body.stream and (event.text or event.reasoning or event.calls or event.logprobs):

@@ -161,7 +161,8 @@ async def create(exchange: Exchange, body: Create) -> Json | Frames:
 
 async def _run(exchange: Exchange, body: StreamedRequest, job: Callable[..., object]) -> Json | Frames:
     """Runs a long job of the store on a thread of its own, until it ends or the client leaves."""
-    loop, cancel = asyncio.get_running_loop(), threading.Event()
+    loop = asyncio.get_running_loop()
+    cancel = threading.Event()
     inbox: asyncio.Queue[store.ProgressEvent | Exception | None] = asyncio.Queue()
 
     def report(item: store.ProgressEvent | Exception | None) -> None:
@@ -211,11 +212,13 @@ async def has_blob(exchange: Exchange) -> Response:
 
 async def add_blob(exchange: Exchange) -> Response:
     """A blob is a model's file, so it has no limit but the disk."""
-    loop, stream = asyncio.get_running_loop(), bodies.chunks(exchange.request, exchange.client)
+    loop = asyncio.get_running_loop()
+    stream = bodies.chunks(exchange.request, exchange.client)
 
     async def more() -> bytes:
         """Many of the socket's small pieces, since each passage to the thread costs more than writing one."""
-        pieces, size = [], 0
+        pieces = []
+        size = 0
         while size < _UPLOAD_BYTES and (piece := await anext(stream, b"")):
             pieces.append(piece)
             size += len(piece)

@@ -206,7 +206,8 @@ async def complete(exchange: Exchange, body: Completion) -> Json | Frames:
         slot=body.slot,
     )
     events = await exchange.generate(body.model, call)
-    head, choice = _head(exchange, body, "cmpl-", "text_completion"), _Texts(prompts, options.get("n", 1), body.echo)
+    head = _head(exchange, body, "cmpl-", "text_completion")
+    choice = _Texts(prompts, options.get("n", 1), body.echo)
     if body.stream:
         return _chunks(head, body, call, events, lambda event: [choice(event)])
     return await _reply(head, call, events, choice)
@@ -249,7 +250,8 @@ async def _chunks(
 def _usage(call: Generate, ends: dict[int, End]) -> Json:
     """Each prompt counts once, however many choices it has."""
     firsts = [end for choice, end in ends.items() if choice % call.options.get("n", 1) == 0]
-    read, written = sum(end.prompt_tokens for end in firsts), sum(end.completion_tokens for end in ends.values())
+    read = sum(end.prompt_tokens for end in firsts)
+    written = sum(end.completion_tokens for end in ends.values())
     return {
         "prompt_tokens": read,
         "completion_tokens": written,
@@ -311,17 +313,18 @@ class _Texts:
     """Makes a completion's choices, and keeps count of where in its text each token begins."""
 
     def __init__(self, prompts: list[Prompt], n: int, echo: bool) -> None:
-        self._prompts, self._n, self._echo = prompts, n, echo
+        self._prompts = prompts
+        self._n = n
+        self._echo = echo
         self._offsets = Counter[int]()
 
     def __call__(self, event: Event) -> Json:
-        text, tokens = event.text, event.logprobs
+        text = event.text
+        tokens = event.logprobs
         if event.start and self._echo:
             prompt = self._prompts[event.choice // self._n]
-            text, tokens = (
-                (prompt if isinstance(prompt, str) else event.start.text) + text,
-                event.start.logprobs + tokens,
-            )
+            text = (prompt if isinstance(prompt, str) else event.start.text) + text
+            tokens = event.start.logprobs + tokens
         logprobs = self._logprobs(event.choice, tokens) if tokens else None
         return {
             "index": event.choice,

@@ -23,7 +23,8 @@ _PIPE_BYTES = 1 << 20
 
 class Child:
     def __init__(self, output: BinaryIO) -> None:
-        self._output, self._service = output, Service()
+        self._output = output
+        self._service = Service()
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(Lanes())
         self._open: dict[int, tuple[asyncio.Task[None], CallQuota]] = {}

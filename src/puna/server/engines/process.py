@@ -28,7 +28,9 @@ class Process:
 
     def __init__(self, child: asyncio.subprocess.Process) -> None:
         assert child.stdin and child.stdout
-        self._child, self._input, self._output = child, child.stdin, child.stdout
+        self._child = child
+        self._input = child.stdin
+        self._output = child.stdout
         self._numbers = count()
         self.killed = False
         self._cause: PunaError | None = None
@@ -38,7 +40,8 @@ class Process:
 
     @classmethod
     async def start(cls) -> Self:
-        command, pipe = [sys.executable, "-P", "-m", "puna.server.engines.child"], asyncio.subprocess.PIPE
+        command = [sys.executable, "-P", "-m", "puna.server.engines.child"]
+        pipe = asyncio.subprocess.PIPE
         try:
             # In a session of its own, so that Ctrl-C lets its requests finish.
             return cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, start_new_session=True))
@@ -127,7 +130,8 @@ class PrewarmedWorker:
         self._starting = self._starting or asyncio.create_task(self._attempt())
 
     async def take(self) -> Process | None:
-        starting, self._starting = self._starting, None
+        starting = self._starting
+        self._starting = None
         process = await starting if starting else None
         return process if process and not process.ended.done() else None
 

@@ -79,7 +79,9 @@ async def _write(
 ) -> None:
     """All the choices of one prompt, or of the messages."""
     pieces, dropped = await asyncio.to_thread(_begin, model, call, prompt)
-    counts, start, held = defaultdict[int, _Counts](_Counts), None, []
+    counts = defaultdict[int, _Counts](_Counts)
+    start = None
+    held = []
     with slots.hold(call.slot) as slot:
         async with aclosing(pieces):
             async for piece in pieces:
@@ -174,7 +176,8 @@ def _biases(model: puna.Model, pairs: list[Any]) -> dict[int, float]:
 async def _start(model: puna.Model, call: Generate, prompt: list[int], scoring: asyncio.Semaphore) -> Start:
     start = Start(prompt_tokens=len(prompt))
     if call.with_prompt:
-        start.tokens, start.text = prompt, await asyncio.to_thread(model.detokenize, prompt, special=True)
+        start.tokens = prompt
+        start.text = await asyncio.to_thread(model.detokenize, prompt, special=True)
     if call.score_prompt:
         async with scoring:
             start.logprobs = await _prompt_logprobs(model, call, prompt)

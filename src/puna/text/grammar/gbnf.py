@@ -71,7 +71,9 @@ def read_gbnf(source: str, tokenizer: Tokenizer | None = None) -> dict[str, Node
 
 class _Reader:
     def __init__(self, source: str, tokenizer: Tokenizer | None) -> None:
-        self._source, self._at, self._tokenizer = source, 0, tokenizer
+        self._source = source
+        self._at = 0
+        self._tokenizer = tokenizer
         self._used = {"root": 0}
 
     def rules(self) -> dict[str, Node]:
@@ -100,7 +102,8 @@ class _Reader:
         return Choice(parts) if len(parts) > 1 else parts[0]
 
     def _series(self, depth: int) -> Node:
-        space, parts = _SPACE_OR_LINES if depth else _SPACE, []
+        space = _SPACE_OR_LINES if depth else _SPACE
+        parts = []
         self._match(_SPACE_OR_LINES)
         while item := self._item(depth):
             while self._match(space) and (repeat := self._match(_REPEAT)):

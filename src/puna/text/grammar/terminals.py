@@ -61,7 +61,9 @@ def _then(a: _Shape, b: _Shape) -> _Shape:
 
 
 def _either(a: _Shape, b: _Shape) -> _Shape:
-    first, every, empty = a.first | b.first, a.every | b.every, a.may_be_empty or b.may_be_empty
+    first = a.first | b.first
+    every = a.every | b.every
+    empty = a.may_be_empty or b.may_be_empty
     return _Shape(first, every if a.first & b.first else a.extending | b.extending | first * empty, every, empty)
 
 
@@ -85,7 +87,9 @@ def _class(node: Characters) -> str:
 
 class _Writer:
     def __init__(self, lark: Lark, rules: dict[str, Node]) -> None:
-        self._lark, self._rules, self._root = lark, rules, Reference("root")
+        self._lark = lark
+        self._rules = rules
+        self._root = Reference("root")
         self._shapes: dict[Node, _Shape | None] = {}  # None where a part cannot be one terminal
         self._broken: set[Node] = set()
         self._texts: dict[Node, str] = {}
@@ -160,13 +164,16 @@ class _Writer:
     def _neighbours(self) -> tuple[frozenset[Node], dict[Node, frozenset[Node]]]:
         """The terminals that can come first, and those that can follow each. A rule may return to any of its users."""
         links: dict[tuple[Node, bool], list[tuple[Node, bool]]] = defaultdict(list)  # between starts (False) and ends
-        terminals, pending, known = [], list[Node]([self._root]), set[Node]()
+        terminals = []
+        pending = list[Node]([self._root])
+        known = set[Node]()
         while pending:
             node = pending.pop()
             if node in known:
                 continue
             known.add(node)
-            start, end = (node, False), (node, True)
+            start = (node, False)
+            end = (node, True)
             if self._is_terminal(node):
                 terminals.append(node)
                 links[start] += [end] * bool((shape := self._shapes[node]) and shape.may_be_empty)
@@ -181,7 +188,8 @@ class _Writer:
                 links[node.part, True] += [(node.part, False)] * (node.most != 1)
 
         def reached(origin: tuple[Node, bool]) -> frozenset[Node]:
-            found, queue = {origin}, [origin]
+            found = {origin}
+            queue = [origin]
             while queue and self._work < _MAX_WORK:
                 new = set(links[queue.pop()]) - found
                 found |= new

@@ -89,7 +89,8 @@ def parse(text: str, name: str) -> Saved:
 
 def compare(old: Saved, new: Saved) -> Iterator[Line]:
     """A line for each case of either run. What one of them lacks is None."""
-    before, after = old.rates(), new.rates()
+    before = old.rates()
+    after = new.rates()
     for case in before | after:
         line: Line = case._asdict()
         for phase in Rates._fields:

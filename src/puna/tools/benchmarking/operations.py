@@ -60,15 +60,19 @@ def sweep(
 
 
 def _seconds(program: Program) -> float:
-    start, steps, elapsed = time.perf_counter(), 0, 0.0
+    start = time.perf_counter()
+    steps = 0
+    elapsed = 0.0
     while elapsed < _RUN_SECONDS:
         program.run()
-        steps, elapsed = steps + 1, time.perf_counter() - start
+        steps = steps + 1
+        elapsed = time.perf_counter() - start
     return elapsed / steps
 
 
 def _bytes_touched(trial: Trial, tokens: int, depth: int) -> float:
-    result, layout = trial.graph.values[-1], trial.rig.layout
+    result = trial.graph.values[-1]
+    layout = trial.rig.layout
     rows = 4 * tokens * sum(value.width for value in (result, *result.inputs))
     state = sum(cache.page_bytes for cache in layout.caches) * (depth + tokens) / PAGE + 8 * layout.slot_floats
     weights = [tensor for tensor in trial.graph.tensors if tensor.name == "weight"]

@@ -37,7 +37,8 @@ def _draw(lines: list[Line], path: Path, title: str) -> None:
         f"{label} (ms)": {f"{name}_p{p}": f"p{p}" for p in PERCENTILES} for name, label in _LATENCIES.items()
     }
     columns = {name: np.array([line[name] for line in lines], float) for name in lines[0]}
-    prompts, streams = columns["prompt"], columns["streams"]
+    prompts = columns["prompt"]
+    streams = columns["streams"]
     for place, (heading, curves) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(2, 2, place, title=heading, xlabel="Streams")
         for (colour, words), (name, style) in product(enumerate(np.unique(prompts)), zip(curves, ("-", "--", ":"))):

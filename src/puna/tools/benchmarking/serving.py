@@ -77,7 +77,8 @@ class Server:
         options = {"stream": True, "stream_options": {"include_usage": True}}
         options |= {"ignore_eos": True} if self.ignore_eos else {}
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        url, start = self.url.rstrip("/") + "/chat/completions", time.perf_counter()
+        url = self.url.rstrip("/") + "/chat/completions"
+        start = time.perf_counter()
         try:
             async with (
                 asyncio.timeout(self.timeout),
@@ -96,7 +97,8 @@ async def _listen(response: httpx2.Response, start: float) -> _Reply:
         raise ServerError(
             f"the server answered {response.status_code}: {await anext(response.aiter_text(300), '')}{remedy}"
         )
-    reply, finished = _Reply(), False
+    reply = _Reply()
+    finished = False
     async for line in response.aiter_lines():
         if not line.startswith("data:") or line[5:].strip() == "[DONE]":
             continue
@@ -117,7 +119,8 @@ async def _load(
     server: Server, streams: int, words: int, tokens: int, requests: int
 ) -> tuple[list[_Reply], list[ServerError], float]:
     """The replies and failures of some clients that each send one request after another, and the seconds it took."""
-    replies, failures = [], []
+    replies = []
+    failures = []
 
     async def converse(client: httpx2.AsyncClient) -> None:
         async with client:
@@ -151,7 +154,8 @@ def sweep(server: Server, prompts: list[int], streams: list[int], tokens: int, r
 
 
 def _figures(replies: list[_Reply], seconds: float) -> Line:
-    read, written = [r.usage.prompt_tokens for r in replies if r.usage], [r.tokens for r in replies]
+    read = [r.usage.prompt_tokens for r in replies if r.usage]
+    written = [r.tokens for r in replies]
     line: Line = {
         "read": round(sum(read) / len(read), 1) if read else None,
         "written": round(sum(written) / len(written), 1) if written else None,

@@ -42,7 +42,8 @@ def time_generation(
 
 def rates(start: float, streams: list[Arrivals]) -> Rates:
     """Prefill lasts until every stream has its first token. Decode is what comes after that."""
-    filled, end = max(stream[0][0] for stream in streams), max(stream[-1][0] for stream in streams)
+    filled = max(stream[0][0] for stream in streams)
+    end = max(stream[-1][0] for stream in streams)
     arrivals = [arrival for stream in streams for arrival in stream]
     read = sum(piece.usage.prompt_tokens - piece.usage.cached_tokens for _, piece in arrivals if piece.usage)
     decoded = sum(len(piece.tokens) for moment, piece in arrivals if moment > filled)

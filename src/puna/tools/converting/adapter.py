@@ -71,7 +71,8 @@ def convert_adapter(
     config = _base_config(settings, base, search)
     check_output(out, [config.path, *sources(folder, base)])
     architecture, factors = _converted(peft.read_changes(settings, config), config, progress)
-    alpha, tensors = settings.get("lora_alpha", Real) or 1.0, {}
+    alpha = settings.get("lora_alpha", Real) or 1.0
+    tensors = {}
     for name, (left, right) in factors.items():
         left = left * (left.shape[-1] / alpha)  # readers multiply by the inverse
         for half, values in zip("ab", (left, right.T) if is_table(name) else (right, left)):
@@ -140,7 +141,8 @@ def _converted(
         return np.matmul(*changes[name].factors())
 
     given = {name: Tensor(change.shape, partial(dense, name)) for name, change in changes.items()}
-    untouched, results = {tensor: name for name, tensor in given.items()}, {}
+    untouched = {tensor: name for name, tensor in given.items()}
+    results = {}
     architecture, tensors = _rewritten(given, config)
     for done, (name, tensor) in enumerate(tensors.items(), 1):
         start = len(loaded)

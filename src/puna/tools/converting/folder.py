@@ -115,7 +115,9 @@ def read_safetensors(path: Path) -> dict[str, tuple[Tensor, str]]:
 
 def _stored(path: Path) -> scaled.Stored:
     """Types of one byte are loaded as bytes."""
-    file, tensors, starts = _open(path), {}, cache(partial(_starts, path))
+    file = _open(path)
+    tensors = {}
+    starts = cache(partial(_starts, path))
 
     def load(name: str, type: str, shape: tuple[int, ...]) -> Array:
         if type in scaled.BYTES:  # the library cannot give FP8 to NumPy
@@ -124,7 +126,8 @@ def _stored(path: Path) -> scaled.Stored:
 
     for name in file.offset_keys():
         header = file.get_slice(name)
-        shape, type = tuple(header.get_shape()), header.get_dtype()
+        shape = tuple(header.get_shape())
+        type = header.get_dtype()
         if len(shape) > 5 or 0 in shape:  # a kernel for video has five axes
             raise ModelFileError(f"{path} gives the tensor {name!r} the unusable shape {shape}")
         tensors[name] = Tensor(shape, partial(load, name, type, shape)), type

@@ -48,7 +48,8 @@ def convert(
     `progress` is called with the bytes of a file's weights written and their total. `name` defaults to the folder's.
     A PEFT folder becomes an adapter's file, by default in F32; `base` is its model's folder or GGUF file.
     """
-    folder, out = Path(folder), Path(out)
+    folder = Path(folder)
+    out = Path(out)
     if peft.is_adapter(folder):
         return convert_adapter(folder, out, type, progress, None if base is None else Path(base))
     if base is not None:
@@ -122,7 +123,8 @@ def _check_paths(folder: Path, out: Path) -> None:
 
 
 def _vocabulary_size(model: Checkpoint) -> int:
-    size, shape = model.config.count("vocab_size"), model.tensor("token_embd.weight").shape
+    size = model.config.count("vocab_size")
+    shape = model.tensor("token_embd.weight").shape
     if shape != (size, model.metadata["embedding_length"]):
         raise ModelFileError(f"the token embeddings have the shape {shape}, against {model.config.path}")
     return size

@@ -15,7 +15,8 @@ from puna.models.checkpoint import Array, Tensor
 from puna.models.settings import Count, JsonConfig, Real
 from puna.tools.converting.folder import declared_shards, read_safetensors
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 
 # Any other setting that is switched on asks for a variant of LoRA, such as DoRA, and is refused by its name.
 _UNDERSTOOD = re.compile(
@@ -66,9 +67,11 @@ def read_changes(settings: JsonConfig, base: JsonConfig) -> dict[str, Change]:
     rank_of = _by_pattern(settings, "rank_pattern", Count, settings.count("r"))
     alpha_of = _by_pattern(settings, "alpha_pattern", Real, settings.get("lora_alpha", Real))
     experts = {key: pair for key, pair in pairs.items() if re.search(r"\.experts\.\w+_proj$", key)}
-    experts_flipped, changes = bool(experts) and _experts_flipped(experts, base), {}
+    experts_flipped = bool(experts) and _experts_flipped(experts, base)
+    changes = {}
     for key, (a, b) in pairs.items():
-        rank, fused = rank_of(key), key in experts
+        rank = rank_of(key)
+        fused = key in experts
         if a.shape[0] != b.shape[1] or (a.shape[0] % rank if fused else a.shape[0] != rank):
             raise ModelFileError(f"the factors of {key[:200]!r} are not of rank {rank}, against {settings.path}")
         scale = alpha_of(key) / (math.sqrt(rank) if settings.get("use_rslora", bool, False) else rank)
@@ -79,7 +82,8 @@ def read_changes(settings: JsonConfig, base: JsonConfig) -> dict[str, Change]:
 
 def _pairs(settings: JsonConfig) -> tuple[dict[str, tuple[Tensor, Tensor]], set[str]]:
     """A and B for each module or fused weight, and which of those are embeddings."""
-    path, tables = settings.path.with_name(WEIGHTS), set()
+    path = settings.path.with_name(WEIGHTS)
+    tables = set()
     halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, (tensor, _) in read_safetensors(path).items():
         if (found := _FACTOR.fullmatch(name)) and len(tensor.shape) == 2:
@@ -133,7 +137,8 @@ def _experts_flipped(pairs: dict[str, tuple[Tensor, Tensor]], base: JsonConfig) 
 
 
 def _change(a: Tensor, b: Tensor, rank: int, scale: float, fused: bool, flipped: bool) -> Change:
-    stack, sides = (a.shape[0] // rank,) if fused else (), (b.shape[0], a.shape[1])
+    stack = (a.shape[0] // rank,) if fused else ()
+    sides = (b.shape[0], a.shape[1])
 
     def factors() -> tuple[Array, Array]:
         right = a.load().astype(np.float32).reshape(*stack, rank, -1)

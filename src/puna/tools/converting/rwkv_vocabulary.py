@@ -19,15 +19,14 @@ _LINE = re.compile(r"""(\d{1,9}) (b?(?:'(?:[^'\\]|\\.)+'|"(?:[^"\\]|\\.)+")) \d+
 
 def describe(path: Path, size: int) -> dict[str, Any]:
     """The keys, less their prefix, for an embedding table of `size` rows."""
-    tokens, types = (
-        ["<s>", *(f"[PAD{i}]" for i in range(1, size))],
-        [TokenType.CONTROL] + [TokenType.UNUSED] * (size - 1),
-    )
+    tokens = ["<s>", *(f"[PAD{i}]" for i in range(1, size))]
+    types = [TokenType.CONTROL] + [TokenType.UNUSED] * (size - 1)
     for line in filter(None, map(str.strip, read_text(path).split("\n"))):
         number, token = _parse(path, line)
         if not 0 < number < size:
             raise ModelFileError(f"{path} has a token {number}, but the model has embeddings for 1 to {size - 1}")
-        tokens[number], types[number] = escape(token), TokenType.NORMAL
+        tokens[number] = escape(token)
+        types[number] = TokenType.NORMAL
     keys = {
         "model": "rwkv",
         "tokens": tokens,

@@ -93,7 +93,8 @@ def _fp8(name: str, weights: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
         raise ModelFileError(f"the scales of {name} have the shape {scales.shape}, which does not suit {shape}")
 
     def load() -> Array:
-        values, factors = weights.load(), scales.load().reshape(counts)
+        values = weights.load()
+        factors = scales.load().reshape(counts)
         columns = np.arange(shape[-1]) // spans[1]
         with np.errstate(all="ignore"):
             for start in range(0, shape[-2], spans[0]):
@@ -115,7 +116,8 @@ def _spans(shape: tuple[int, ...], counts: tuple[int, ...], scheme: Scheme) -> t
 
 
 def _factors(weight: str, stored: Stored) -> dict[str, Tensor]:
-    stem, factors = weight.removesuffix("weight"), {}
+    stem = weight.removesuffix("weight")
+    factors = {}
     for ending, names in _FACTORS.items():
         for name, power in zip(names, (1, -1)):
             if stem + name in stored:
@@ -137,7 +139,8 @@ def _factor(name: str, number: Tensor, power: int) -> Array:
 def _fp4(name: str, pairs: Tensor, scales: Tensor, scale_type: str, factors: dict[str, Tensor]) -> Tensor:
     if scale_type not in _FP4_FORMATS or len(pairs.shape) != 2:
         raise ModelFileError(f"{name}, of the shape {pairs.shape} with {scale_type} scales, is not MXFP4 or NVFP4")
-    (format, group), (rows, columns) = _FP4_FORMATS[scale_type], (pairs.shape[0], 2 * pairs.shape[1])
+    (format, group) = _FP4_FORMATS[scale_type]
+    (rows, columns) = (pairs.shape[0], 2 * pairs.shape[1])
     if scales.shape != (rows, columns / group):
         raise ModelFileError(f"the scales of {name} have the shape {scales.shape}, which does not suit {format}")
 

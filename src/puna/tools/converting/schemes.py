@@ -53,12 +53,14 @@ def _compressed(stated: JsonConfig) -> Scheme:
         raise _unknown(stated, "a transform_config")
     if (sparsity := stated.section("sparsity_config").get("format", str, "dense")) != "dense":
         raise _unknown(stated, f"the sparsity format {sparsity[:80]!r}")
-    groups, blocks = _sections(stated, "config_groups"), []
+    groups = _sections(stated, "config_groups")
+    blocks = []
     for part in [stated, *groups]:
         if (format := part.get("format", str, stated.get("format", str))) not in _COMPRESSED_FORMATS:
             raise _unknown(stated, f"the compressed-tensors format {format[:80]!r}")
     for weights in (group.section("weights") for group in groups if "weights" in group):
-        kind, bits = weights.get("type", str, "int"), weights.count("num_bits")
+        kind = weights.get("type", str, "int")
+        bits = weights.count("num_bits")
         if kind != "float" or bits not in (4, 8):
             raise _unknown(stated, f"{bits}-bit {kind[:80]!r} values")
         if not weights.get("symmetric", bool, True):

@@ -12,7 +12,8 @@ from puna.errors import ModelFileError
 from puna.models.settings import JsonConfig, read_text
 from puna.text.pretokenizers import PRETOKENIZERS
 
-_DREAM, _KIMI = ["vocab.json", "merges.txt"], ["tiktoken.model"]
+_DREAM = ["vocab.json", "merges.txt"]
+_KIMI = ["tiktoken.model"]
 _TABLES = {"tokenization_dream.py": _DREAM, "tokenization_kimi.py": _KIMI, "tokenization_moonshot.py": _KIMI}
 _LONGEST_TOKEN = 1024  # bytes
 
@@ -46,7 +47,8 @@ def _dream(vocabulary: Path, merges: Path) -> dict[str, Any]:
 
 def _tiktoken(path: Path) -> dict[str, Any]:
     """Each line is a token in base 64 and its rank, which is also its id. The merges follow from the ranks."""
-    letters, lines = bytes_to_unicode(), map(str.split, read_text(path).split("\n"))
+    letters = bytes_to_unicode()
+    lines = map(str.split, read_text(path).split("\n"))
     try:
         ranks = {
             base64.b64decode(token, validate=True).decode("latin-1").translate(letters): int(rank)
@@ -62,7 +64,8 @@ def _tiktoken(path: Path) -> dict[str, Any]:
 
 def _last_merge(token: str, ranks: dict[str, int]) -> list[str]:
     """What the tokens of lower rank make of this one's bytes."""
-    parts, own = list(token), ranks[token]
+    parts = list(token)
+    own = ranks[token]
     while len(parts) > 2:
         rank, at = min((ranks.get(left + right, own), i) for i, (left, right) in enumerate(pairwise(parts)))
         if rank >= own:

@@ -81,12 +81,15 @@ class _Tokenizer:
         self.tokens = [f"[PAD{i}]" for i in range(size)]
         self.types = [TokenType.UNUSED] * size
         for text, i in pieces.items():
-            self.tokens[i], self.types[i] = text, TokenType.NORMAL
+            self.tokens[i] = text
+            self.types[i] = TokenType.NORMAL
         for token in added:
             if token.special or _LOOKS_SPECIAL.fullmatch(token.content):
-                self.tokens[token.id], self.types[token.id] = token.content, TokenType.CONTROL
+                self.tokens[token.id] = token.content
+                self.types[token.id] = TokenType.CONTROL
             else:  # Matched against the raw text, before spaces are replaced.
-                self.tokens[token.id], self.types[token.id] = token.content.replace(_SPACE, " "), TokenType.USER_DEFINED
+                self.tokens[token.id] = token.content.replace(_SPACE, " ")
+                self.types[token.id] = TokenType.USER_DEFINED
 
     def describe(self) -> dict[str, Any]:
         if isinstance(self.vocab, list):

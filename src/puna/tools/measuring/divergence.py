@@ -43,7 +43,8 @@ def score(
     scores = np.zeros(len(logits), SCORE)
 
     def work(rows: slice) -> None:
-        ours, found = log_softmax(logits[rows]), scores[rows]
+        ours = log_softmax(logits[rows])
+        found = scores[rows]
         chosen = np.arange(len(ours)), targets[rows]
         found["logprob"] = ours[chosen]
         if base is None:
@@ -66,7 +67,9 @@ class Mean:
     """A running mean, and its standard error if the values are independent."""
 
     def __init__(self) -> None:
-        self.count, self._sum, self._squares = 0, 0.0, 0.0
+        self.count = 0
+        self._sum = 0.0
+        self._squares = 0.0
 
     def add(self, values: NDArray[Any]) -> None:
         self.count += len(values)

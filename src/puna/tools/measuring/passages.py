@@ -61,6 +61,7 @@ def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
             before, across = tokenizer.tokenize_many([text[end - _MARGIN : end], text[end - _MARGIN : end + _MARGIN]])
             if across[: len(before)] == before:
                 yield tokenizer.tokenize(text[start:end])[known:]
-                start, known = end - _MARGIN, len(before)
+                start = end - _MARGIN
+                known = len(before)
                 break
     yield tokenizer.tokenize(text[start:])[known:]

@@ -130,7 +130,8 @@ def _table(path: Path, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
         choices = _choice_columns(path, names)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
         for row in reader:
-            place, cells = f"{path}, line {above + reader.line_num}", [cell.strip() for cell in row]
+            place = f"{path}, line {above + reader.line_num}"
+            cells = [cell.strip() for cell in row]
             if any(cells[len(names) :]):
                 raise RequestError(f"{place} has more cells than the header; quote any text that holds {delimiter!r}")
             if any(cells):

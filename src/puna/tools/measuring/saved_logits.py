@@ -57,7 +57,8 @@ class _Format(ABC):
 
 
 class _Exact(_Format):
-    magic, header = b"punalogt", struct.Struct("<5I32s")
+    magic = b"punalogt"
+    header = struct.Struct("<5I32s")
 
     def pack(self, facts: _Facts) -> bytes:
         return self.header.pack(VERSION, *facts)
@@ -79,7 +80,9 @@ class _Exact(_Format):
 
 
 class _LlamaCpp(_Format):
-    magic, header, floor = b"_logits_", struct.Struct("<3I"), -16.0
+    magic = b"_logits_"
+    header = struct.Struct("<3I")
+    floor = -16.0
 
     def pack(self, facts: _Facts) -> bytes:
         if facts.first != facts.context // 2:
@@ -99,7 +102,8 @@ class _LlamaCpp(_Format):
         values = log_softmax(logits)
         most = values.max(-1)
         least = np.maximum(values.min(-1), most + self.floor)
-        records["least"], records["step"] = least, (most - least) / 65535
+        records["least"] = least
+        records["step"] = (most - least) / 65535
         values -= least[:, None]
         values /= np.maximum(records["step"], 1e-30)[:, None]
         records["codes"] = np.rint(values.clip(0, 65535, out=values), out=values)
@@ -121,8 +125,11 @@ def format_of(path: str | os.PathLike[str]) -> _Format | None:
 
 class SavedLogits:
     def __init__(self, path: Path, format: _Format) -> None:
-        self.path, self._format, self.floor = path, format, format.floor
-        size, start = path.stat().st_size, _MAGIC_SIZE + format.header.size
+        self.path = path
+        self._format = format
+        self.floor = format.floor
+        size = path.stat().st_size
+        start = _MAGIC_SIZE + format.header.size
         damaged = ModelFileError(f"{path} is cut short or damaged; save the logits again")
         if size < start:
             raise damaged
@@ -130,7 +137,8 @@ class SavedLogits:
         scored = facts.context - 1 - facts.first
         if min(scored, facts.chunks) < 1 or not 0 < facts.vocabulary < 1 << 28:
             raise damaged
-        self._record, self._start = format.record(facts.vocabulary), start + 4 * facts.chunks * facts.context
+        self._record = format.record(facts.vocabulary)
+        self._start = start + 4 * facts.chunks * facts.context
         if size != self._start + facts.chunks * scored * self._record.itemsize:
             raise damaged
         tokens = np.frombuffer(_read(path, start, self._start - start), np.int32)

@@ -93,7 +93,8 @@ class _Job:
     def __init__(
         self, source: gguf.ModelFile, request: Request, imatrix: imatrix_file.Imatrix | None, encoder: Encoder
     ) -> None:
-        self._source, self._request = source, request
+        self._source = source
+        self._request = request
         self._tensors = {name: _whole(tensor, source) for name, tensor in source.tensors.items()}
         self._shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
         self._matrices = [name for name, shape in self._shapes.items() if mixes.is_quantizable(name, shape)]
@@ -155,7 +156,8 @@ class _Job:
         return {name: format for name, format in formats.items() if format is not self._tensors[name].format}
 
     def _options(self, name: str, harm: float) -> dict[Format, tuple[int, float]]:
-        alignment, weights = self._source.metadata.integer("general.alignment", 32), math.prod(self._shapes[name])
+        alignment = self._source.metadata.integer("general.alignment", 32)
+        weights = math.prod(self._shapes[name])
         errors = sizing.relative_errors(self._recoder, name)
         self._tensors[name].drop_pages()
         return {f: (-(-weights // f.block * f.size // alignment) * alignment, harm * errors[f]) for f in errors}
@@ -189,7 +191,8 @@ class _Job:
 
     def _imatrix_metadata(self) -> dict[str, Any]:
         """None removes what the source said of an earlier one."""
-        imatrix, path = self._recoder.imatrix, self._request.imatrix
+        imatrix = self._recoder.imatrix
+        path = self._request.imatrix
         if not (imatrix and path):
             return dict.fromkeys(_IMATRIX_KEYS)
         name = path.name.encode(errors="replace").decode()

@@ -238,11 +238,14 @@ def choose(mix: Mix, shapes: Mapping[str, Shape], metadata: Metadata, imatrix: b
     names = sorted((name for name in shapes if is_quantizable(name, shapes[name])), key=lambda n: (layer_of(n), n))
     if not mix.main.quantized:
         return dict.fromkeys(names, mix.main)
-    model, seen, chosen = _Model(metadata), Counter[str](), {}
+    model = _Model(metadata)
+    seen = Counter[str]()
+    chosen = {}
     values = sum(role_of(name) == "v" for name in shapes)
     for name in names:
         role = "head" if role_of(name) == "embedding" and "output.weight" not in shapes else role_of(name)
-        order, layers = seen[role], values if role == "v" else model.layers
+        order = seen[role]
+        layers = values if role == "v" else model.layers
         layer = layer_of(name) if model.experts > 1 and role != "v" else order
         place = Place(shapes[name], order, layer, layers, model.experts, model.grouped, imatrix)
         chosen[name] = FORMATS[_format(mix, role, place, model.large)]
@@ -276,6 +279,7 @@ class _Model:
 
         heads = first("attention.head_count")
         key_heads = first("attention.head_count_kv", heads)
-        self.layers, self.experts = first("block_count"), first("expert_count")
+        self.layers = first("block_count")
+        self.experts = first("expert_count")
         self.grouped = 0 < 4 * key_heads <= heads
         self.large = self.layers == 80 and (architecture == "qwen2" or (architecture == "llama" and heads != key_heads))

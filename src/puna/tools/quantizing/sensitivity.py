@@ -65,7 +65,8 @@ def measure(
     file: gguf.ModelFile, recoder: Recoder, probes: Mapping[str, Format], threads: int | None, progress: Progress | None
 ) -> dict[str, float]:
     """For each of these tensors, its share of the KL divergence that its group causes in these formats."""
-    reader, record = _Reader(file, threads), _Record(file, recoder)
+    reader = _Reader(file, threads)
+    record = _Record(file, recoder)
     groups = _groups([name for name in probes if reader.is_heard(name)])
     for done, names in enumerate(groups):
         if (key := " ".join(names)) not in record.found:
@@ -96,7 +97,8 @@ def _groups(names: list[str]) -> list[list[str]]:
 
 class _Reader:
     def __init__(self, file: gguf.ModelFile, threads: int | None) -> None:
-        self._file, self._settings = file, Settings(threads=threads, device="cpu", speculate=False)
+        self._file = file
+        self._settings = Settings(threads=threads, device="cpu", speculate=False)
         model = prepare(file, None, self._settings).models[0]
         self._predicts = model.task is Task.GENERATE and not model.encoder
         self._layers = model.config.depth
@@ -126,7 +128,8 @@ class _Reader:
         prepared = prepare(replace(self._file, tensors={**self._file.tensors, **tensors}), None, self._settings)
         prepared = replace(prepared, plan=replace(prepared.plan, mapped=False))  # which would warn at each reading
         runner = load_scheduler(prepared, open_backend(self._settings, mapped=True)).runner
-        sequence, count = runner.store.empty(), len(self._tokens)
+        sequence = runner.store.empty()
+        count = len(self._tokens)
         runner.store.reserve(sequence, count)
         return log_softmax(runner.decode([Run(sequence, self._tokens, 0, count, range(count))])[:count])
 

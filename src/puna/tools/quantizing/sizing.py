@@ -15,7 +15,8 @@ from puna.tools.quantizing.tensors import Recoder
 _CANDIDATES = (
     "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S Q3_K IQ4_XS IQ4_NL Q4_K Q4_1 Q5_0 Q5_K Q5_1 Q6_K Q8_0 F16"
 )
-_SAMPLED_MATRICES, _SAMPLED_ROWS = 4, 32
+_SAMPLED_MATRICES = 4
+_SAMPLED_ROWS = 32
 
 
 def candidates(shape: Shape) -> list[Format]:
@@ -30,12 +31,14 @@ def probe(shape: Shape) -> Format:
 
 def relative_errors(recoder: Recoder, name: str) -> dict[Format, float]:
     """The weighted squared error of some rows in each candidate, as a multiple of that in the probe."""
-    whole, importance = recoder.stored(name), recoder.importance(name)
+    whole = recoder.stored(name)
+    importance = recoder.importance(name)
     rows, width = whole.shape[-2:]
     stack = whole.data.reshape(math.prod(whole.shape[:-2]), rows, -1)
     matrices = _spread(len(stack), _SAMPLED_MATRICES)
     data = stack[matrices[:, None], _spread(rows, _SAMPLED_ROWS)]
-    sample, exact = gguf.Tensor(name, (*data.shape[:2], width), whole.format, data.ravel()), whole.format.decode(data)
+    sample = gguf.Tensor(name, (*data.shape[:2], width), whole.format, data.ravel())
+    exact = whole.format.decode(data)
     importance = np.ones((len(matrices), width), np.float32) if importance is None else importance[matrices]
     # Columns that are huge for a text's first token alone would otherwise hide all the others.
     counted = np.minimum(importance, np.median(importance, axis=1, keepdims=True) * (width / 4))[:, None]
@@ -76,6 +79,7 @@ def allocate(options: Mapping[str, Mapping[Format, tuple[int, float]]], room: in
     while steps:
         _, name, format, cost = heapq.heappop(steps)
         if cost <= room:
-            chosen[name], room = FORMATS[format], room - cost
+            chosen[name] = FORMATS[format]
+            room = room - cost
         offer(name)
     return chosen

@@ -24,7 +24,9 @@ _NVFP4_RANGE = 6 * 448
 
 class Recoder:
     def __init__(self, tensors: Mapping[str, Tensor], imatrix: Imatrix | None, encoder: Encoder) -> None:
-        self.tensors, self.imatrix, self.encoder = tensors, imatrix, encoder
+        self.tensors = tensors
+        self.imatrix = imatrix
+        self.encoder = encoder
 
     def stored(self, name: str) -> gguf.Tensor:
         """A tensor's bytes as they are now."""
@@ -41,15 +43,18 @@ class Recoder:
         return self._guess(name) if measured is None else measured
 
     def encode(self, name: str, format: Format, scales: Callable[[], Floats] | None = None) -> Bytes:
-        importance, divisors = self.importance(name) if format.quantized else None, scales() if scales else None
+        importance = self.importance(name) if format.quantized else None
+        divisors = scales() if scales else None
         stored = self.stored(name)
         return stored.data if stored.format is format else self.encoder.encode(stored, format, importance, divisors)
 
     def recoded(self, formats: Mapping[str, Format], architecture: str) -> dict[str, Tensor]:
         """These tensors in these formats, and after them any second scales that they need."""
-        weights, extras = {}, {}
+        weights = {}
+        extras = {}
         for name, format in formats.items():
-            shape, load = self.tensors[name].shape, partial(self.encode, name, format)
+            shape = self.tensors[name].shape
+            load = partial(self.encode, name, format)
             if format.name == "NVFP4" and self._takes_scales(name, architecture):
                 scales = cache(partial(self._second_scales, name))
                 extras[name.removesuffix("weight") + "scale"] = Tensor(shape[:-2] or (1,), scales)
@@ -84,7 +89,8 @@ class Recoder:
 
 def one_ahead(tensors: Mapping[str, Tensor], pool: Executor) -> dict[str, Tensor]:
     """Loading one starts on the next, since writing a simple format takes about as long as encoding it."""
-    names, started = list(tensors), dict[str, Future[Array]]()
+    names = list(tensors)
+    started = dict[str, Future[Array]]()
 
     def load(name: str, following: str | None) -> Array:
         values = started.pop(name).result() if name in started else tensors[name].load()

@@ -36,7 +36,9 @@ class Encoder:
     """With `unmeasured`, the importance is only a guess, and some formats are searched in another way."""
 
     def __init__(self, threads: int | None = None, *, unmeasured: bool = False, target: Target | None = None) -> None:
-        self._pool, self._unmeasured, self._target = ThreadPoolExecutor(threads or usable_cores()), unmeasured, target
+        self._pool = ThreadPoolExecutor(threads or usable_cores())
+        self._unmeasured = unmeasured
+        self._target = target
 
     def __enter__(self) -> Self:
         return self

@@ -31,7 +31,8 @@ class Even:
     span = 8
 
     def __init__(self, levels: Ladder) -> None:
-        self._low, self._high = levels.values[0], levels.values[-1]
+        self._low = levels.values[0]
+        self._high = levels.values[-1]
         self._zero = levels.symbols[0] - int(self._low)
 
     def round(self, target: Target, numbers: list[Value], importance: list[Value]) -> Rounded:
@@ -55,7 +56,8 @@ class Uneven:
     span = 8
 
     def __init__(self, levels: Ladder) -> None:
-        self._low, self._high = int(levels.values[0]), int(levels.values[-1])
+        self._low = int(levels.values[0])
+        self._high = int(levels.values[-1])
         self._fineness = 254 // (self._high - self._low)
         # Each table begins with 0, which is then what the three unused bytes of a lane look up.
         self._heights = _sixteen([int(level) - self._low for level in levels.values], 0)

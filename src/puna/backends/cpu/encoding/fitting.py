@@ -82,7 +82,9 @@ class Run:
 
     def round(self, line: Line, keep: Callable[[Value, Rounded], None] | None = None) -> Sums:
         """`keep` is given the number of each span, and what it was rounded to."""
-        inverse, span, totals = ratio(1.0, line.scale), self.alphabet.span, Totals(self.target.lanes)
+        inverse = ratio(1.0, line.scale)
+        span = self.alphabet.span
+        totals = Totals(self.target.lanes)
         for number in loop(self.size // span):
             weights, importance = self.part(number, span).numbers()
             raised = [x + line.offset if self.offsets else x for x in weights]
@@ -110,7 +112,8 @@ class Run:
         return Line(line.scale + rise, line.offset + drop), error
 
     def bounds(self) -> tuple[Value, Value]:
-        low, high = Var(self.weights[0]), Var(self.weights[0])
+        low = Var(self.weights[0])
+        high = Var(self.weights[0])
         for number in loop(self.size // 8):
             some = self.part(number, 8).weights.first(8)
             low.set(minimum(reduce(minimum, some), low))
@@ -128,7 +131,8 @@ class Run:
 
     def best_line(self, starts: "Starts", lowest_offset: float = -np.inf) -> Line:
         """Refit each start unless there is only one, and then the best line so far a few times more."""
-        start, count = starts.lines(self, lowest_offset), len(starts.levels)
+        start = starts.lines(self, lowest_offset)
+        count = len(starts.levels)
         best = Best(*start(0))
         for trial in loop(count * (count > 1) + starts.refits):
             fresh = start(minimum(trial, count - 1))
@@ -146,7 +150,8 @@ class Starts:
     refits: int = 0
 
     def lines(self, run: Run, lowest_offset: float) -> Callable[[Index], Line]:
-        measure, levels = self.measure(run), table(np.array(self.levels, np.float32))
+        measure = self.measure(run)
+        levels = table(np.array(self.levels, np.float32))
         return lambda trial: Line(measure * (1.0 / levels[trial]), zeros(measure.type))
 
     def measure(self, run: Run) -> Value:
@@ -179,7 +184,8 @@ class Ends(Starts):
     """The least weight and the greatest, with a level for each."""
 
     def lines(self, run: Run, lowest_offset: float) -> Callable[[Index], Line]:
-        (low, high), levels = run.bounds(), table(np.array(self.levels, np.float32))
+        (low, high) = run.bounds()
+        levels = table(np.array(self.levels, np.float32))
         low = minimum(low, -lowest_offset)
 
         def line(trial: Index) -> Line:

@@ -34,10 +34,12 @@ class _Points:
 
     def nearest(self, numbers: list[Value], importance: list[Value]) -> tuple[Value, Value]:
         """The least error, and the key of the point that has it."""
-        lanes, half = numbers[0].type.lanes, self._half
+        lanes = numbers[0].type.lanes
+        half = self._half
         firsts = self._errors(numbers[:half], importance[:half], self._keys[:, 0])
         seconds = self._errors(numbers[half:], importance[half:], self._keys[:, 1])
-        runs, best = self._runs() * lanes, Best(*[zeros(I32 * lanes)] * 2)
+        runs = self._runs() * lanes
+        best = Best(*[zeros(I32 * lanes)] * 2)
         for at in loop(0, runs.size, 1 + _RUN):
             places = table(runs) + at
             first = firsts.start.load(places[0], lanes)
@@ -61,7 +63,8 @@ class _Points:
         sums: dict[int, Value] = {}
         for i, (number, weight) in enumerate(zip(numbers, importance)):
             misses = [number - level for level in self.levels]
-            errors, shift = [miss * miss * weight for miss in misses], self._bits * i
+            errors = [miss * miss * weight for miss in misses]
+            shift = self._bits * i
             starts = np.unique(keys & (1 << shift + self._bits) - 1).tolist()
             sums = {key: errors[key >> shift] + sums[key % (1 << shift)] if i else errors[key] for key in starts}
         tagged = Vectors.local(I32, _TAG + 1, numbers[0].type.lanes)
@@ -84,10 +87,12 @@ class Signed:
     span = 8
 
     def __init__(self, points: NDArray[np.int32], even: bool) -> None:
-        self._points, self._even = _Points(abs(points)), even
+        self._points = _Points(abs(points))
+        self._even = even
 
     def round(self, target: Target, numbers: list[Value], importance: list[Value]) -> Rounded:
-        points, negative = self._points, [number < 0.0 for number in numbers]
+        points = self._points
+        negative = [number < 0.0 for number in numbers]
         if self._even:
             negative = self._evened(negative, numbers, importance)
         magnitudes = [select(sign, -number, number) for sign, number in zip(negative, numbers)]
@@ -105,11 +110,13 @@ class Signed:
 
     def _evened(self, negative: list[Value], numbers: list[Value], importance: list[Value]) -> list[Value]:
         """Where the count is odd, turn the sign that costs least, supposing that it then gets the least level."""
-        least, cheapest = self._points.levels[0], Best(zeros(I32 * numbers[0].type.lanes))
+        least = self._points.levels[0]
+        cheapest = Best(zeros(I32 * numbers[0].type.lanes))
         for i, (number, weight) in enumerate(zip(numbers, importance)):
             cost = weight * abs(number) * (abs(number) + 3 * least)
             cheapest.offer(cost, constant(I32 * number.type.lanes, i))
-        odd, (turned,) = reduce(xor, negative), cheapest.values
+        odd = reduce(xor, negative)
+        (turned,) = cheapest.values
         return [sign ^ odd & (turned == i) for i, sign in enumerate(negative)]
 
 
@@ -117,16 +124,21 @@ class Nudged:
     """Points of -8, 0 and 8. All those of a span are moved up by 1, or all down."""
 
     def __init__(self, points: NDArray[np.int32], span: int) -> None:
-        self._points, self.span = _Points((points + 1) // 8 * 8), span
+        self._points = _Points((points + 1) // 8 * 8)
+        self.span = span
 
     def round(self, target: Target, numbers: list[Value], importance: list[Value]) -> Rounded:
-        points, lanes, count = self._points, target.lanes, self.span // self._points.size
-        kept, found = Vectors.local(F32, 2 * self.span, lanes), Vectors.local(U32, count, lanes)
+        points = self._points
+        lanes = target.lanes
+        count = self.span // self._points.size
+        kept = Vectors.local(F32, 2 * self.span, lanes)
+        found = Vectors.local(U32, count, lanes)
         for i, value in enumerate(numbers + importance):
             kept[i] = value
         best = Best(zeros(F32 * lanes), *[zeros(U32 * lanes)] * count)
         for direction in loop(-1, 2, 2):
-            nudge, total = direction.to(F32).repeat(lanes), Var(zeros(F32 * lanes))
+            nudge = direction.to(F32).repeat(lanes)
+            total = Var(zeros(F32 * lanes))
             for n in loop(count):
                 part = kept + n * points.size
                 moved = [number - nudge for number in part.first(points.size)]

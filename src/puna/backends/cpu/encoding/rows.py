@@ -50,8 +50,11 @@ def encode_rows(
     unmeasured: bool,
 ) -> None:
     """Encode `count` rows of floats, each times `factor`. `done` is not set if a weight is beyond float16's range."""
-    lanes, method, layout = target.lanes, METHODS[format.name], inverse(format)
-    weights, alphabet = Vectors.local(F32, format.block, lanes), method.alphabet(layout)
+    lanes = target.lanes
+    method = METHODS[format.name]
+    layout = inverse(format)
+    weights = Vectors.local(F32, format.block, lanes)
+    alphabet = method.alphabet(layout)
     search = method.quick if unmeasured and method.quick else method.search
     stressed = unmeasured and method.stresses and not format.offsets  # with an offset, both ends are kept anyway
     symbols = {kind: Vectors.local(U32, length, lanes) for kind, length in layout.counts.items()}
@@ -84,7 +87,8 @@ def _floats(target: Target, source: Format, start: Pointer, count: int) -> Value
 
 
 def _load(block: Run, source: Format, rows: list[Pointer], factor: Value) -> None:
-    target, lanes = block.target, block.target.lanes
+    target = block.target
+    lanes = block.target.lanes
     largest = Var(zeros(I32 * lanes))  # as integers, magnitudes order the same way, and a NaN is the largest
     for at in loop(0, block.size, lanes):
         square = []

@@ -27,7 +27,8 @@ def _keeper(symbols: Symbols, run: Run, number: Index) -> Callable[[Value, Round
     """Stores the symbols of the spans of a block's run of this number."""
 
     def keep(span: Value, rounded: Rounded) -> None:
-        at, codes = span + number * (run.size // run.alphabet.span), rounded.codes
+        at = span + number * (run.size // run.alphabet.span)
+        codes = rounded.codes
         for i in range(0, len(codes), 4):
             word = codes[i] | codes[i + 1] << 8 | codes[i + 2] << 16 | codes[i + 3] << 24
             symbols["codes"][at * (len(codes) // 4) + i // 4] = word
@@ -69,12 +70,14 @@ class _Steps:
     """The evenly spaced multiples of a block's number that a group can have."""
 
     def __init__(self, ladder: Ladder) -> None:
-        self._ladder, self.step = ladder, ladder.values[1] - ladder.values[0]
+        self._ladder = ladder
+        self.step = ladder.values[1] - ladder.values[0]
         self.farthest = max(ladder.values, key=abs)
 
     def near(self, wish: Value, count: int) -> Iterator[Value]:
         """A loop over so many of the nearest multiples."""
-        low, last = self._ladder.values[0], len(self._ladder.values) - 1
+        low = self._ladder.values[0]
+        last = len(self._ladder.values) - 1
         first = whole(clamp((wish - low) * (1 / self.step) - (count - 1) / 2, 0, last - (count - 1)))
         for i in loop(count):
             yield fma(first + i.to(F32), self.step, low)
@@ -97,14 +100,16 @@ class TwoLevel:
     offsets: int = 1
 
     def __call__(self, block: Run, format: Inverse, symbols: Symbols) -> None:
-        target, size = block.target, format.format.group
+        target = block.target
+        size = format.format.group
         scales = _Steps(format.multiples())
         offsets = _Steps(format.minima()) if block.offsets else scales
         wishes, extreme = self._wishes(block, size)
         unit = _in_halves(target, Line(extreme.scale / scales.farthest, extreme.offset / offsets.farthest))
         totals = Totals(target.lanes)
         for g in loop(block.size // size):
-            group, wish = block.part(g, size), Line(*(wishes + 2 * g).first(2))
+            group = block.part(g, size)
+            wish = Line(*(wishes + 2 * g).first(2))
             multiples = self._multiples(group, wish, unit, scales, offsets, format.format.top / 2)
             totals.add(group.round(_times(unit, multiples), _keeper(symbols, group, g)).of_multiples(multiples))
             symbols["multiple"][g] = scales.symbol(multiples.scale)
@@ -114,8 +119,10 @@ class TwoLevel:
 
     def _wishes(self, block: Run, size: int) -> tuple[Vectors, Line]:
         """The best line of each group, and the scale and the offset of the largest magnitudes."""
-        lanes, count = block.target.lanes, block.size // size
-        wishes, extremes = Vectors.local(F32, 2 * count, lanes), [Var(zeros(F32 * lanes)) for _ in range(2)]
+        lanes = block.target.lanes
+        count = block.size // size
+        wishes = Vectors.local(F32, 2 * count, lanes)
+        extremes = [Var(zeros(F32 * lanes)) for _ in range(2)]
         for g in loop(count):
             for i, wish in enumerate(block.part(g, size).best_line(self.starts, lowest_offset=0)):
                 wishes[2 * g + i] = wish
@@ -123,7 +130,8 @@ class TwoLevel:
         return wishes, Line(*(extreme.get() for extreme in extremes))
 
     def _multiples(self, group: Run, wish: Line, unit: Line, scales: _Steps, offsets: _Steps, middle: float) -> Line:
-        best, per_offset = Best(*[zeros(wish.scale.type)] * 2), ratio(1.0, unit.offset)
+        best = Best(*[zeros(wish.scale.type)] * 2)
+        per_offset = ratio(1.0, unit.offset)
         for scale in scales.near(ratio(wish.scale, unit.scale), self.scales):
             offset = fma(scale * unit.scale - wish.scale, middle, wish.offset)  # leaves the middle level in place
             for shift in offsets.near(offset * per_offset, self.offsets):
@@ -143,14 +151,17 @@ class SmallFloats:
     steps: range
 
     def __call__(self, block: Run, format: Inverse, symbols: Symbols) -> None:
-        values, size, top = format.multiples().values, format.format.group, format.levels().values[-1]
+        values = format.multiples().values
+        size = format.format.group
+        top = format.levels().values[-1]
         scales = table(np.array(values, np.float32))
 
         def line(rung: Value) -> Line:
             return Line(gather(scales, rung), zeros(F32 * rung.type.lanes))
 
         for g in loop(block.size // size):
-            group, below = block.part(g, size), zeros(I32 * block.target.lanes)
+            group = block.part(g, size)
+            below = zeros(I32 * block.target.lanes)
             holding = Magnitude(()).measure(group) * (1 / top)
             for bit in reversed(range(len(values).bit_length())):
                 higher = minimum(below + (1 << bit), len(values) - 1)
