@@ -24,7 +24,7 @@ _RETRY_SECONDS = 0.25
 
 @dataclass(eq=False)
 class Tenant:
-    """A model's account, in bytes. `resize` starts to change its cache's limit, and the budget's `resized` ends that."""
+    """A model's account, in bytes. `resize` starts to change its cache's limit; the budget's `resized` ends that."""
 
     fixed: int
     resize: Callable[[int], None]
