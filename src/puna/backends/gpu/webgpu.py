@@ -150,7 +150,7 @@ class WebGpuDevice:
         tables = [self._device.create_buffer_with_data(data=data, usage=_USAGE)] if data else []
         kinds = ["storage" if written else "read-only-storage" for written in writes + [False] * len(tables)]
         entries = [
-            {"binding": i, "attention_mask": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+            {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
             for i, kind in enumerate(kinds)
         ]
         layout = self._device.create_bind_group_layout(entries=entries)
