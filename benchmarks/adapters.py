@@ -7,8 +7,8 @@ import click
 import numpy as np
 
 import puna
-from puna.models.checkpoint import Tensor
-from puna.tools.writer import write_file
+from puna.gguf.lazy_tensor import LazyTensor
+from puna.gguf.writer import write_file
 
 PROMPT = 256
 REPLY = 48
@@ -36,7 +36,7 @@ def random_adapter(path, rank, type, out):
         if name.startswith("blk.") and len(shape) > 1:
             for half, size in {"a": (*shape[:-2], rank, shape[-1]), "b": (*shape[:-1], rank)}.items():
                 values = random.normal(0, 0.005, size).astype(f"float{type[1:]}")
-                tensors[f"{name}.lora_{half}"] = Tensor(size, values.view, type)
+                tensors[f"{name}.lora_{half}"] = LazyTensor(size, values.view, type)
     metadata = {"general.architecture": model.metadata["general.architecture"], "general.type": "adapter"}
     return write_file(out, metadata | {"adapter.type": "lora"}, tensors)[0]
 

@@ -14,7 +14,7 @@ from rows import ROWS, Row, Trial, generation
 import puna
 from puna.backends.cpu.target import choose
 from puna.system import usable_cores
-from puna.tools.benchmarking.machine import processor_name
+from puna.workshop.bench.machine import processor_name
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _COUNT = click.IntRange(min=1)

@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 from shapes import SHAPES, write_random_model
 
 from puna.files import replacing
-from puna.tools.converting.model import convert
+from puna.workshop.convert.api import convert
 
 os.environ["PUNA_DEVICE"] = "cpu"  # as for the peers, even where a GPU could be used
 

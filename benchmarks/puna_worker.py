@@ -9,7 +9,7 @@ import puna
 
 
 def generate(path, threads, prompt, tokens, streams, sample):
-    from puna.tools.benchmarking.timing import time_generation
+    from puna.workshop.bench.timing import time_generation
 
     model = puna.load(path, threads=threads, speculate=False)
     time_generation(model, min(prompt, 32), 4, streams=streams)
@@ -42,7 +42,7 @@ def logits(path, threads, ids, out):
 
 
 def answer(path, threads, request, tokens, speculate):
-    from puna.tools.benchmarking.timing import rates
+    from puna.workshop.bench.timing import rates
 
     model = puna.load(path, threads=threads, speculate=speculate)
     model.chat("Hello.", max_tokens=4)

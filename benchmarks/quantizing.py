@@ -18,13 +18,13 @@ from engines import CACHE, PUNA, find_peer, model_file
 
 import puna
 from puna import gguf
-from puna.backends.cpu.encoding import Encoder
-from puna.backends.cpu.encoding.formats import METHODS
 from puna.files import replacing
+from puna.gguf import imatrix_file
 from puna.quant import FORMATS
 from puna.system import usable_cores
-from puna.tools import imatrix_file
-from puna.tools.quantizing.mixes import MIXES
+from puna.workshop.quantize.encoders import Encoder
+from puna.workshop.quantize.encoders.methods import METHODS
+from puna.workshop.quantize.mixes import MIXES
 
 _NEEDS_IMATRIX = ("IQ1", "IQ2", "IQ3_XS", "IQ3_XXS", "Q2_K_S")  # the mixes that llama.cpp refuses without one
 _SLICED = ("blk.3.attn_v", "blk.10.ffn_up", "blk.15.ffn_down", "blk.20.attn_output")

@@ -17,7 +17,7 @@ from puna.backends.cases import CASES
 from puna.backends.cases.agreement import worst_error
 from puna.backends.gpu import GpuBackend, check
 from puna.system import usable_cores
-from puna.tools.benchmarking import machine
+from puna.workshop.bench import machine
 
 # Each size takes other kernels.
 _STEPS = [[range(125), range(1), range(20)], [range(125, 145)], [range(145, 150), range(1, 3)], [range(150, 151)]]

@@ -16,7 +16,7 @@ from gpu_suite import models
 from gpu_suite.checks import first_device
 from gpu_suite.runner import Part
 from puna.backends.cases import CASES
-from puna.tools.benchmarking import operations
+from puna.workshop.bench import operations
 
 _REPLAY_SECONDS = 0.01
 _MOST_REPLAYS = 200

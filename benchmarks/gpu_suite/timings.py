@@ -7,7 +7,7 @@ from statistics import median
 
 from gpu_suite import models
 from gpu_suite.runner import Part
-from puna.tools.benchmarking.timing import time_generation
+from puna.workshop.bench.timing import time_generation
 
 _THREADS = (16, 1, 8, 4, 2, 12)  # the most telling come first, in case time runs out
 

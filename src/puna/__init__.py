@@ -31,14 +31,15 @@ if TYPE_CHECKING:
         load,
         load_tokenizer,
     )
-    from puna.api.workshop.editing import edit, merge, show, split
-    from puna.api.workshop.evaluating import Evaluation, evaluate
-    from puna.api.workshop.fusing import fuse
-    from puna.api.workshop.importance import imatrix
-    from puna.api.workshop.measuring import Perplexity, perplexity
-    from puna.api.workshop.quantizing import Quantization, quantize
-    from puna.api.workshop.steering import control_vector
-    from puna.tools.converting.model import convert
+    from puna.workshop.control_vector import control_vector
+    from puna.workshop.convert.api import convert
+    from puna.workshop.edit import edit, merge, show, split
+    from puna.workshop.evaluate.api import Evaluation, evaluate
+    from puna.workshop.fuse import fuse
+    from puna.workshop.imatrix import imatrix
+    from puna.workshop.perplexity.api import Perplexity, perplexity
+    from puna.workshop.quantize.api import quantize
+    from puna.workshop.quantize.quantizer import Quantization
 
 __version__ = "0.1.0"
 __all__ = [
@@ -81,14 +82,15 @@ __all__ = [
 
 # The workshop's names, by the module that defines them. All others are in puna.api.
 _WORKSHOP = {
-    "puna.api.workshop.editing": ["edit", "merge", "show", "split"],
-    "puna.api.workshop.evaluating": ["Evaluation", "evaluate"],
-    "puna.api.workshop.fusing": ["fuse"],
-    "puna.api.workshop.importance": ["imatrix"],
-    "puna.api.workshop.steering": ["control_vector"],
-    "puna.api.workshop.measuring": ["Perplexity", "perplexity"],
-    "puna.api.workshop.quantizing": ["Quantization", "quantize"],
-    "puna.tools.converting.model": ["convert"],
+    "puna.workshop.edit": ["edit", "merge", "show", "split"],
+    "puna.workshop.evaluate.api": ["Evaluation", "evaluate"],
+    "puna.workshop.fuse": ["fuse"],
+    "puna.workshop.imatrix": ["imatrix"],
+    "puna.workshop.control_vector": ["control_vector"],
+    "puna.workshop.perplexity.api": ["Perplexity", "perplexity"],
+    "puna.workshop.quantize.api": ["quantize"],
+    "puna.workshop.quantize.quantizer": ["Quantization"],
+    "puna.workshop.convert.api": ["convert"],
 }
 
 sources.pin()

@@ -13,7 +13,7 @@ from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import MAGIC_NUMBER, spec_from_file_location
 
-_PACKAGES = ("puna.backends", "puna.graph", "puna.kernels", "puna.quant")
+_PACKAGES = ("puna.backends", "puna.graph", "puna.kernels", "puna.quant", "puna.workshop.quantize.encoders")
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _CHECKED_BYTECODE = MAGIC_NUMBER + b"\3\0\0\0"  # the header of a .pyc that is valid by its source's hash (PEP 552)
 
@@ -45,7 +45,7 @@ class _PinnedLoader(SourceFileLoader):
 
 class _PinnedFinder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if ".".join(name.split(".")[:2]) not in _PACKAGES or not (loaders := _loaders()):
+        if not any(f"{name}.".startswith(f"{package}.") for package in _PACKAGES) or not (loaders := _loaders()):
             return None
         if name not in loaders:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)

@@ -12,7 +12,7 @@ from support.tiny import tiny
 
 import puna
 from puna import store
-from puna.tools import imatrix_file
+from puna.gguf import imatrix_file
 
 PROMPT = "The river"
 

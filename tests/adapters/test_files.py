@@ -12,8 +12,8 @@ from support.tiny import tiny
 
 import puna
 from puna import gguf
-from puna.models.checkpoint import Tensor
-from puna.tools.writer import rewrite
+from puna.gguf.lazy_tensor import LazyTensor
+from puna.gguf.writer import rewrite
 
 V = "blk.0.attn_v.weight"
 
@@ -91,7 +91,7 @@ def test_what_plain_lora_cannot_express_is_refused_by_name(adapter, tmp_path, se
 
 
 def ones(*shape):
-    return Tensor(shape, np.ones(shape, "f4").view)
+    return LazyTensor(shape, np.ones(shape, "f4").view)
 
 
 @pytest.mark.parametrize(

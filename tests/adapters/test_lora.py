@@ -13,10 +13,10 @@ from support.tiny import long, tiny
 
 import puna
 from puna import gguf
-from puna.models.checkpoint import Tensor
+from puna.gguf.lazy_tensor import LazyTensor
+from puna.gguf.writer import rewrite
 from puna.quant import FORMATS
 from puna.quant.random import random_weights
-from puna.tools.writer import rewrite
 
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 CASES = {
@@ -108,8 +108,11 @@ def test_the_second_scale_of_nvfp4_does_not_apply_to_the_change(name, settings, 
     scales = np.arange(np.prod(shape[:-2]), dtype="f4") + 2
     whole = format.decode(codes).reshape(shape) * scales.reshape(*shape[:-2], 1, 1)
     packed, plain, fused = (tmp_path / f"{kind}.gguf" for kind in ("packed", "plain", "fused"))
-    rewrite(file, plain, tensors={f"{stem}.weight": Tensor(shape, whole.view)})
-    both = {f"{stem}.weight": Tensor(shape, codes.view, "NVFP4"), f"{stem}.scale": Tensor(scales.shape, scales.view)}
+    rewrite(file, plain, tensors={f"{stem}.weight": LazyTensor(shape, whole.view)})
+    both = {
+        f"{stem}.weight": LazyTensor(shape, codes.view, "NVFP4"),
+        f"{stem}.scale": LazyTensor(scales.shape, scales.view),
+    }
     rewrite(file, packed, tensors=both)
     puna.fuse(packed, adapter.gguf, fused)
     expected = output(adapter.base, plain, adapters=adapter.gguf, device="reference")

@@ -14,8 +14,8 @@ from support.stepping import bits, ids
 from support.tiny import FAMILIES, VARIANTS, build, long, tiny
 
 import puna
+from puna.gguf import imatrix_file
 from puna.gguf.adapters import read_adapter
-from puna.tools import imatrix_file
 
 POSITIVE = ["The mill is very good", "I love the river"]
 NEGATIVE = ["The mill is bad", "I hate the cold, wet river"]

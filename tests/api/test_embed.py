@@ -11,7 +11,7 @@ from support.tiny import DECODERS, VARIANTS, build, tiny
 
 import puna
 from puna.gguf import read
-from puna.tools.converting.model import convert
+from puna.workshop.convert.api import convert
 
 TEXTS = ["Why is the sky blue?", "", "The quick brown fox jumps over the lazy dog."]
 

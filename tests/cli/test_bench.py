@@ -7,7 +7,7 @@ from support.chat_server import DROP, HOLD, chat_server
 from support.command import puna_command, refusal
 
 from puna.errors import PunaError
-from puna.tools.benchmarking import serving
+from puna.workshop.bench import serving
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from puna.chat.renderers import RENDERERS
 from puna.chat.worker import Renderer
 from puna.store import modelfile
 from puna.text.grammar.constraint import Constraint
-from puna.tools.measuring import questions
+from puna.workshop.evaluate import questions
 
 _SMALL, _FACTOR = 8000, 10  # in characters
 _MOST_GROWTH, _NOISE = 3 * _FACTOR, 0.25  # the second is in seconds

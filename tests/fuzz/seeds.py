@@ -9,7 +9,7 @@ from support.tiny import DECODERS, GENERATORS, VARIANTS, long, tiny
 
 import puna
 from fuzz.case import SETTINGS
-from puna.tools.imatrix_file import read as read_imatrix
+from puna.gguf.imatrix_file import read as read_imatrix
 
 
 def make_all(folder):

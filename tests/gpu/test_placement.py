@@ -18,7 +18,7 @@ from puna.backends import devices
 from puna.backends.gpu import check, cuda, dots
 from puna.engine import placement
 from puna.errors import DeviceError, RequestError, ResourceError
-from puna.tools.benchmarking import machine
+from puna.workshop.bench import machine
 
 CONTEXT = 128
 

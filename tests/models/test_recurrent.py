@@ -12,7 +12,7 @@ from support.tiny import tiny
 
 import puna
 from puna.gguf import read
-from puna.tools.converting.model import convert
+from puna.workshop.convert.api import convert
 
 
 def logits(model, path=None, **edits):

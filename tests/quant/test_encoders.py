@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from support import llama_cpp
 
-from puna.backends.cpu.encoding import Encoder
-from puna.backends.cpu.encoding.formats import METHODS
 from puna.backends.cpu.target import supported
 from puna.errors import ModelFileError
 from puna.gguf import Tensor
 from puna.quant import FORMATS
 from puna.quant.format import ArrayBlock
+from puna.workshop.quantize.encoders import Encoder
+from puna.workshop.quantize.encoders.methods import METHODS
 
 RNG = np.random.default_rng(0)
 # Rows that do not fill their last vector, with heavy tails, and columns of very different importance.

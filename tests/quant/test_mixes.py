@@ -5,10 +5,10 @@ import pytest
 from support import llama_cpp
 
 import puna
-from puna.models.checkpoint import Tensor
-from puna.tools import imatrix_file
-from puna.tools.quantizing.mixes import MIXES
-from puna.tools.writer import write_file
+from puna.gguf import imatrix_file
+from puna.gguf.lazy_tensor import LazyTensor
+from puna.gguf.writer import write_file
+from puna.workshop.quantize.mixes import MIXES
 
 ATTENTION = ["attn_q", "attn_k", "attn_v", "attn_output"]
 MLP = ["ffn_gate", "ffn_up", "ffn_down"]
@@ -26,7 +26,7 @@ def skeleton(path, layers=17, key_heads=8, experts=0, width=256, tied=False, att
     settings |= {"attention.head_count": 8, "attention.head_count_kv": key_heads}
     metadata = {f"llama.{key}": value for key, value in settings.items()}
     metadata |= {"general.architecture": "llama", "llama.attention.layer_norm_rms_epsilon": 1e-5}
-    write_file(path, metadata, {n: Tensor(s, lambda s=s: np.zeros(s, np.float32)) for n, s in shapes.items()})
+    write_file(path, metadata, {n: LazyTensor(s, lambda s=s: np.zeros(s, np.float32)) for n, s in shapes.items()})
     return path
 
 

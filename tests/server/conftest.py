@@ -9,7 +9,7 @@ from support.serving import serving
 from support.tiny import long, tiny
 from support.vocabularies import CHAT_TEMPLATE
 
-from puna.tools.converting.model import convert
+from puna.workshop.convert.api import convert
 
 
 @pytest.fixture(scope="package")

@@ -11,7 +11,7 @@ from support.sentences import LIMIT, LONG, PROMPTS, sentence_folder, sentence_tr
 import puna
 from puna import store
 from puna.models.sentence_settings import SentenceSettings
-from puna.tools.converting import folder as converting
+from puna.workshop.convert import folder as converting
 
 NAME = "owner/embedder"
 

@@ -23,7 +23,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from puna.tools.converting.model import convert
+from puna.workshop.convert.api import convert
 from support import llama_cpp, vocabularies
 from support.variants import Variant, discover
 

@@ -11,7 +11,7 @@ from support import vocabularies
 
 from puna.gguf import Metadata
 from puna.models.settings import JsonConfig
-from puna.tools.converting.vocabulary import describe_vocabulary
+from puna.workshop.convert.vocabulary import describe_vocabulary
 
 
 @cache

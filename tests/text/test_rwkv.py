@@ -11,7 +11,7 @@ import puna
 from puna.gguf import Metadata, read_metadata
 from puna.text import Tokenizer
 from puna.text.rwkv import escape, unescape
-from puna.tools.converting import rwkv_vocabulary
+from puna.workshop.convert import rwkv_vocabulary
 
 TEXT = " ".join(vocabularies.CORPUS) + "\n\n\n\\n\\x41 '\" \t\t\t      語誰é 🦙 <b> <s> [PAD500] The."
 

@@ -1,4 +1,4 @@
-"""A reader of GGUF files that trusts nothing in them."""
+"""GGUF files: a reader that trusts nothing in them, and the one writer."""
 
 from puna.gguf.mapping import fetch
 from puna.gguf.metadata import Metadata

@@ -9,33 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from puna.errors import ModelFileError
+from puna.gguf.lazy_tensor import Array, Codes, LazyTensor
 from puna.models.settings import JsonConfig
 
-Array = NDArray[Any]
 Change = Callable[[Array], Array]
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """A shape now and the values later, so that a file's header can be written before any weight is read."""
-
-    shape: tuple[int, ...]
-    load: Callable[[], Array]
-    encoded: str | None = None  # The GGUF type, if `load` gives its bytes instead of numbers.
-    codes: "Codes | None" = None  # The same values as the checkpoint has them, if GGUF has that format too.
-
-
-@dataclass(frozen=True)
-class Codes:
-    """Four-bit weights as one integer each, the group's scale byte above the code, so that they move as values do."""
-
-    format: str
-    group: int  # consecutive weights that share a scale
-    load: Callable[[], Array]
-    factors: dict[str, Tensor]  # one number for each matrix, by the ending of its GGUF name
 
 
 @dataclass
@@ -48,7 +27,7 @@ class Checkpoint:
 
     folder: Path
     config: JsonConfig
-    tensors: dict[str, Tensor]
+    tensors: dict[str, LazyTensor]
     metadata: dict[str, Any] = field(default_factory=dict)
     name: str = ""
     architecture: str | None = None  # if it is not the one that the class is registered under
@@ -56,12 +35,12 @@ class Checkpoint:
     def matching(self, pattern: str) -> list[str]:
         return list(filter(re.compile(pattern).search, self.tensors))
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> LazyTensor:
         if name not in self.tensors:
             raise ModelFileError(f"{self.folder} lacks the tensor {name}")
         return self.tensors[name]
 
-    def add(self, name: str, tensor: Tensor) -> None:
+    def add(self, name: str, tensor: LazyTensor) -> None:
         if name in self.tensors:
             raise ModelFileError(f"{self.folder} holds the tensor {name} twice")
         self.tensors[name] = tensor
@@ -78,7 +57,7 @@ class Checkpoint:
         """Change values, in float32, and keep the shape."""
         for name in self.matching(pattern):
             tensor = self.tensors[name]
-            self.tensors[name] = Tensor(tensor.shape, partial(_computed, tensor, change))
+            self.tensors[name] = LazyTensor(tensor.shape, partial(_computed, tensor, change))
 
     def rearrange(self, pattern: str, move: Change) -> None:
         """Reshape, slice or reorder values. `move` must do no arithmetic."""
@@ -90,13 +69,13 @@ class Checkpoint:
             whole = self.tensors.pop(name)
             for replacement, move in parts.items():
                 shape = self._shape_after(name, whole, move)
-                part = Tensor(shape, partial(_moved, whole, move), codes=_moved_codes(whole, move, shape))
+                part = LazyTensor(shape, partial(_moved, whole, move), codes=_moved_codes(whole, move, shape))
                 self.add(re.sub(pattern, replacement, name), part)
 
     def stack_experts(self, count: int) -> None:
         """Join `experts.0.NAME`, `experts.1.NAME` and so on into one tensor, `experts.NAME`."""
         pattern = r"\.experts\.(\d+)\."
-        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        groups: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
         for name in self.matching(pattern):
             groups[re.sub(pattern, ".experts.", name)][re.findall(pattern, name)[0]] = self.tensors.pop(name)
         for name, group in groups.items():
@@ -105,27 +84,27 @@ class Checkpoint:
                 raise ModelFileError(f"{self.folder} does not hold {count} experts of one shape for {name}")
             self.add(name, stacked(experts))
 
-    def _shape_after(self, name: str, tensor: Tensor, move: Change) -> tuple[int, ...]:
+    def _shape_after(self, name: str, tensor: LazyTensor, move: Change) -> tuple[int, ...]:
         try:
             return move(np.empty(tensor.shape, dtype=[])).shape  # Items of no size make this free.
         except (ValueError, IndexError) as error:
             raise ModelFileError(f"{name} has the shape {tensor.shape}, against {self.config.path}") from error
 
 
-def stacked(tensors: list[Tensor]) -> Tensor:
+def stacked(tensors: list[LazyTensor]) -> LazyTensor:
     """Tensors of one shape, along a new first axis."""
-    return Tensor((len(tensors), *tensors[0].shape), partial(_stacked, tensors), codes=_stacked_codes(tensors))
+    return LazyTensor((len(tensors), *tensors[0].shape), partial(_stacked, tensors), codes=_stacked_codes(tensors))
 
 
-def _computed(tensor: Tensor, change: Change) -> Array:
+def _computed(tensor: LazyTensor, change: Change) -> Array:
     return change(tensor.load().astype(np.float32, copy=False))
 
 
-def _moved(tensor: Tensor | Codes, move: Change) -> Array:
+def _moved(tensor: LazyTensor | Codes, move: Change) -> Array:
     return move(tensor.load())
 
 
-def _moved_codes(whole: Tensor, move: Change, shape: tuple[int, ...]) -> Codes | None:
+def _moved_codes(whole: LazyTensor, move: Change, shape: tuple[int, ...]) -> Codes | None:
     """None unless every group stays whole, and every matrix apart."""
     codes = whole.codes
     if not codes or shape[-1] % codes.group or (shape[:-2], len(shape)) != (whole.shape[:-2], len(whole.shape)):
@@ -135,16 +114,16 @@ def _moved_codes(whole: Tensor, move: Change, shape: tuple[int, ...]) -> Codes |
     return replace(codes, load=partial(_moved, codes, move)) if (moved == places[: codes.group]).all() else None
 
 
-def _stacked(tensors: Sequence[Tensor | Codes]) -> Array:
+def _stacked(tensors: Sequence[LazyTensor | Codes]) -> Array:
     return np.stack([tensor.load() for tensor in tensors])
 
 
-def _stacked_codes(experts: list[Tensor]) -> Codes | None:
+def _stacked_codes(experts: list[LazyTensor]) -> Codes | None:
     parts = [expert.codes for expert in experts if expert.codes]
     if len(parts) < len(experts) or len({(part.format, *part.factors) for part in parts}) > 1:
         return None
     factors = {
-        ending: Tensor((len(parts),), partial(_stacked, [part.factors[ending] for part in parts]))
+        ending: LazyTensor((len(parts),), partial(_stacked, [part.factors[ending] for part in parts]))
         for ending in parts[0].factors
     }
     return replace(parts[0], load=partial(_stacked, parts), factors=factors)

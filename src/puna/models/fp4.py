@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puna.models.checkpoint import Array
+from puna.gguf.lazy_tensor import Array
 
 
 def unpacked(pairs: Array) -> Array:

@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 
 from puna.errors import ModelFileError
+from puna.gguf.lazy_tensor import Array
 from puna.models import drafting_head, rope_settings
-from puna.models.checkpoint import Array, Change, Checkpoint
+from puna.models.checkpoint import Change, Checkpoint
 from puna.models.settings import Whole
 
 

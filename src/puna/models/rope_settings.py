@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from puna.errors import UnsupportedError
-from puna.models.checkpoint import Array, Checkpoint, Tensor
+from puna.gguf.lazy_tensor import Array, LazyTensor
+from puna.models.checkpoint import Checkpoint
 from puna.models.settings import JsonConfig, Positive, Whole
 from puna.nn.config import MOST
 
@@ -45,13 +46,15 @@ def _describe_scaling(model: Checkpoint, rope: JsonConfig, base: float, width: i
         case "yarn":
             _describe_yarn(model, rope)
         case "llama3":
-            model.add("rope_freqs.weight", Tensor((width // 2,), partial(_llama3_divisors, rope, base, width)))
+            model.add("rope_freqs.weight", LazyTensor((width // 2,), partial(_llama3_divisors, rope, base, width)))
         case "longrope" | "su":
             _describe_longrope(model, rope)
         case "proportional":  # The frequencies are those of a whole head, and the slowest do not turn at all.
             rope.require(factor=1)
             model.metadata["rope.dimension_count"] = head_width
-            divisors = Tensor((head_width // 2,), lambda: np.where(np.arange(head_width // 2) < width // 2, 1, 1e30))
+            divisors = LazyTensor(
+                (head_width // 2,), lambda: np.where(np.arange(head_width // 2) < width // 2, 1, 1e30)
+            )
             model.add("rope_freqs.weight", divisors)
         case other:
             raise UnsupportedError(f"{rope.path} asks for {other!r} rope scaling, which puna does not have")
@@ -66,7 +69,9 @@ def _describe_longrope(model: Checkpoint, rope: JsonConfig) -> None:
     }
     for length in ("long", "short"):
         divisors = rope.get(f"{length}_factor", list[Positive])
-        model.add(f"rope_factors_{length}.weight", Tensor((len(divisors),), partial(np.array, divisors, np.float32)))
+        model.add(
+            f"rope_factors_{length}.weight", LazyTensor((len(divisors),), partial(np.array, divisors, np.float32))
+        )
 
 
 def _describe_yarn(model: Checkpoint, rope: JsonConfig) -> None:

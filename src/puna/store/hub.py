@@ -33,8 +33,8 @@ from puna.store.manifest import Layer
 from puna.store.model import Directives, StoredModel
 from puna.store.names import Name
 from puna.store.progress import ProgressEvent, Report
-from puna.tools.converting import folder
-from puna.tools.quantizing.mixes import find_mix
+from puna.workshop.convert import folder
+from puna.workshop.quantize.mixes import find_mix
 
 T = TypeVar("T")
 

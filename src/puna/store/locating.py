@@ -48,7 +48,7 @@ def locate_adapter(path: Path, model: str | os.PathLike[str] | ModelSource, prog
     if not path.is_dir():
         return path
 
-    from puna.tools.converting.adapter import convert_adapter, sources
+    from puna.workshop.convert.adapter import convert_adapter, sources
 
     if isinstance(model, ModelSource):
         base = model.path
@@ -105,10 +105,10 @@ def _is_stored(text: str) -> bool:
 
 
 def _from_folder(folder: Path, tag: str, progress: Progress | None) -> Path:
-    from puna.tools.converting.folder import sources
+    from puna.workshop.convert.folder import sources
 
     def make(out: Path) -> list[Path]:
-        from puna.tools.converting.model import convert
+        from puna.workshop.convert.api import convert
 
         return convert(folder, out, None if tag == names.LATEST else tag, progress)
 

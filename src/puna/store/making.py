@@ -71,8 +71,8 @@ def from_path(path: Path, scratch: Path, type: str, name: str, report: Report) -
 
 def files_of(path: Path) -> dict[str, Path]:
     """The files that `from_path` reads, by their names."""
-    from puna.tools.converting import adapter, peft
-    from puna.tools.converting.folder import sources
+    from puna.workshop.convert import adapter, peft
+    from puna.workshop.convert.folder import sources
 
     if peft.is_adapter(path):
         return {file.name: file for file in adapter.sources(path)}
@@ -126,7 +126,7 @@ def _relative_path(name: str) -> Path:
 
 def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, report: Report) -> list[Part]:
     """The model, and its projector if it has one."""
-    from puna.tools.converting.model import convert
+    from puna.workshop.convert.api import convert
 
     out = Path(mkdtemp(dir=scratch)) / "model.gguf"
     made = convert(
@@ -140,14 +140,14 @@ def _quantized(file: gguf.ModelFile, scratch: Path, type: str, report: Report) -
     if not type or weights.media_type(file) != manifest.MODEL:
         return []
 
-    from puna.tools.quantizing import job, mixes
+    from puna.workshop.quantize import mixes, quantizer
 
     mix = mixes.find_mix(type)
     out = Path(mkdtemp(dir=scratch)) / "model.gguf"
     if mix.file_type == file.metadata.integer("general.file_type", None):
         return []
-    job.quantize(
-        file, out, job.Request(mix=mix), lambda done, of: report(ProgressEvent("quantizing model", "", of, done))
+    quantizer.quantize(
+        file, out, quantizer.Request(mix=mix), lambda done, of: report(ProgressEvent("quantizing model", "", of, done))
     )
     return [_written(manifest.MODEL, out, report)]
 
@@ -175,7 +175,7 @@ def with_adapter(parts: list[Part], path: Path, scratch: Path, report: Report, s
     from puna.gguf.adapters import Lora, read_adapter
     from puna.models.trace import trace
     from puna.nn.weights import TensorBinder
-    from puna.tools.converting.adapter import convert_adapter
+    from puna.workshop.convert.adapter import convert_adapter
 
     model = gguf.read(_only_model(parts))
     if _is_checkpoint(path):

@@ -22,7 +22,7 @@ def read(folder: Path) -> str:
     """The template as a stored model states it, or nothing. The weights are still of use if it is damaged."""
     from puna.chat.renderers import JINJA_MARK
     from puna.models.settings import JsonConfig
-    from puna.tools.converting.vocabulary import chat_templates
+    from puna.workshop.convert.vocabulary import chat_templates
 
     try:
         found = chat_templates(JsonConfig.read(folder / "tokenizer_config.json", optional=True))

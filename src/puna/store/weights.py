@@ -10,7 +10,7 @@ from puna.gguf.header import stated_architecture
 from puna.gguf.ollama import is_translated
 from puna.store import manifest
 from puna.store.manifest import Config
-from puna.tools.quantizing.mixes import MIXES
+from puna.workshop.quantize.mixes import MIXES
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Tools that make, change, measure and time model files."""
+"""Checks of the arguments of public functions."""

@@ -12,7 +12,7 @@ from puna.cli.terminal import note, read_text, write_json
 
 if TYPE_CHECKING:
     from puna import Model
-    from puna.tools.benchmarking.bench import Line
+    from puna.workshop.bench.rates import Line
 
 _SETTINGS = ("context", "memory", "device", "kv_type")
 # The arguments that each way of running uses, besides --format.
@@ -56,7 +56,7 @@ def bench(context: click.Context, /, format: str, **values: Any) -> None:
 
     Every combination of the listed numbers runs, on random prompts. A local model has speculation off.
     """
-    from puna.tools.benchmarking.bench import VERSION
+    from puna.workshop.bench.rates import VERSION
 
     mode = next((mode for mode in _USES if values[mode] is not None), None)
     if mode is None or (mode == "url" and not values["name"]):
@@ -78,25 +78,25 @@ def _spelled(name: str) -> str:
 
 
 def _model(values: dict[str, Any]) -> _Report:
-    from puna.tools.benchmarking import bench
+    from puna.workshop.bench import rates
 
     def load_with(threads: int) -> "Model":
         return load(values["name"], values | {"threads": threads, "speculate": False})
 
     prompts = values["prompt"] or [512]
-    cases = bench.cases(values["threads"], values["streams"], values["depth"], prompts, values["tokens"])
-    return bench.heading(values["name"]), bench.sweep(load_with, cases, values["runs"])
+    cases = rates.cases(values["threads"], values["streams"], values["depth"], prompts, values["tokens"])
+    return rates.heading(values["name"]), rates.sweep(load_with, cases, values["runs"])
 
 
 def _comparison(values: dict[str, Any]) -> _Report:
-    from puna.tools.benchmarking import bench
+    from puna.workshop.bench import rates
 
-    old, new = (bench.parse(read_text(path), path) for path in values["compare"])
-    return {"old": old.describe(), "new": new.describe()}, bench.compare(old, new)
+    old, new = (rates.parse(read_text(path), path) for path in values["compare"])
+    return {"old": old.describe(), "new": new.describe()}, rates.compare(old, new)
 
 
 def _operations(values: dict[str, Any]) -> _Report:
-    from puna.tools.benchmarking import machine, operations
+    from puna.workshop.bench import machine, operations
 
     cases = operations.matching(values["ops"])
     counts = values["prompt"] or [1, 8, 512]
@@ -106,11 +106,11 @@ def _operations(values: dict[str, Any]) -> _Report:
 
 
 def _server(values: dict[str, Any]) -> _Report:
-    from puna.tools.benchmarking import plotting, serving
+    from puna.workshop.bench import plot, serving
 
     server = serving.Server(*(values[name] for name in ("url", "name", "api_key", "timeout", "ignore_eos")))
     lines = serving.sweep(server, values["prompt"] or [32], values["streams"], values["tokens"], values["requests"])
-    return {"model": server.model}, plotting.plotted(lines, values["plot"], server.model) if values["plot"] else lines
+    return {"model": server.model}, plot.plotted(lines, values["plot"], server.model) if values["plot"] else lines
 
 
 def _write_rows(lines: Iterable["Line"], format: str) -> None:

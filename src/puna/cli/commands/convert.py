@@ -10,7 +10,7 @@ from puna.cli.progress import progress_bar
 @click.option("--base", metavar="FOLDER|GGUF", help="The model of a PEFT adapter. By default, the one that it names.")
 def convert(folder: str, output: str, type: str | None, base: str | None) -> None:
     """Convert a Hugging Face folder, or a PEFT adapter, to a GGUF file."""
-    from puna.tools.converting.model import convert
+    from puna.workshop.convert.api import convert
 
     with progress_bar("Converting") as progress:
         convert(folder, output, type, progress, base=base)

@@ -8,7 +8,7 @@ from puna.cli.tables import size, write_fields
 def doctor() -> None:
     """Describe this machine, and check that kernels run on it."""
     from puna.system import available_memory, usable_cores
-    from puna.tools.benchmarking import machine
+    from puna.workshop.bench import machine
 
     write_fields(
         {

@@ -7,8 +7,9 @@ import numpy as np
 
 from puna import nn
 from puna.errors import UnsupportedError
+from puna.gguf.lazy_tensor import Array, LazyTensor
 from puna.models import hugging_face
-from puna.models.checkpoint import Array, Checkpoint, Tensor
+from puna.models.checkpoint import Checkpoint
 from puna.models.families import gemma
 from puna.models.registry import converts, family
 from puna.models.settings import JsonConfig, Whole
@@ -165,9 +166,9 @@ def describe_sharing(model: Checkpoint, period: int) -> None:
         table = model.tensors[name]
         rows = config.count("vocab_size")
         if table.shape[0] < rows:
-            model.tensors[name] = Tensor((rows, *table.shape[1:]), partial(_padded, table, rows))
+            model.tensors[name] = LazyTensor((rows, *table.shape[1:]), partial(_padded, table, rows))
 
 
-def _padded(table: Tensor, rows: int) -> Array:
+def _padded(table: LazyTensor, rows: int) -> Array:
     values = table.load()
     return np.concat([values, np.zeros((rows - len(values), *values.shape[1:]), values.dtype)])

@@ -4,8 +4,9 @@ import math
 
 from puna import nn
 from puna.errors import ModelFileError
+from puna.gguf.lazy_tensor import Array, LazyTensor
 from puna.models import fp4, hugging_face
-from puna.models.checkpoint import Array, Checkpoint, Tensor
+from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
 
@@ -61,7 +62,7 @@ def convert(model: Checkpoint) -> None:
     model.drop(r"_proj_(blocks|scales)$")
 
 
-def _mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
+def _mxfp4(codes: LazyTensor, scales: LazyTensor) -> LazyTensor:
     """The published weights, bit for bit."""
     if len(codes.shape) != 4 or codes.shape != (*scales.shape, 16):
         raise ModelFileError(f"MXFP4 blocks of the shape {codes.shape} do not suit scales of {scales.shape}")
@@ -69,4 +70,4 @@ def _mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
     def load() -> Array:
         return fp4.packed(scales.load(), fp4.unpacked(codes.load()))
 
-    return Tensor((*scales.shape[:2], 32 * scales.shape[2]), load, encoded="MXFP4")
+    return LazyTensor((*scales.shape[:2], 32 * scales.shape[2]), load, encoded="MXFP4")

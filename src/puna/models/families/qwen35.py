@@ -5,8 +5,9 @@ from functools import partial
 import numpy as np
 
 from puna import nn
+from puna.gguf.lazy_tensor import Array
 from puna.models import hugging_face
-from puna.models.checkpoint import Array, Checkpoint
+from puna.models.checkpoint import Checkpoint
 from puna.models.families import qwen3next
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from puna import nn
+from puna.gguf.lazy_tensor import Array
 from puna.models import drafting_head, hugging_face, recurrence
-from puna.models.checkpoint import Array, Checkpoint
+from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
 

@@ -1,8 +1,9 @@
 """The Gemma 4 that has no encoder: each token is a projection of its own pixels and its place."""
 
 from puna import nn
+from puna.gguf.lazy_tensor import Array
 from puna.media import shaping
-from puna.models.checkpoint import Array, Checkpoint
+from puna.models.checkpoint import Checkpoint
 from puna.models.vision import gemma4
 from puna.models.vision.registry import converts_projector, projector
 from puna.nn import Batch, Config, Value, Weights

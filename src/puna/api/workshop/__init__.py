@@ -1,1 +1,0 @@
-"""The functions that change and measure models."""

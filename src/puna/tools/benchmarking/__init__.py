@@ -1,1 +1,0 @@
-"""Timing models, operations and servers, and describing the machine that did it."""

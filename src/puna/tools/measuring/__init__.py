@@ -1,1 +1,0 @@
-"""What perplexity, divergence and multiple-choice scores are made of."""

@@ -1,1 +1,0 @@
-"""Quantizing: `mixes` and `sizing` choose each tensor's format, `tensors` encodes, and `job` writes the file."""

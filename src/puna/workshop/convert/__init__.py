@@ -1,0 +1,1 @@
+"""`puna convert`: from Hugging Face folders to GGUF. `api` converts models and `adapter` converts LoRA adapters."""

@@ -1,0 +1,1 @@
+"""`puna evaluate`: the accuracy of a model on multiple-choice questions."""
