@@ -147,7 +147,7 @@ LIMITS = {
     "Its output": ["chat.sandbox:MAX_OWN_TEXT", "chat.sandbox:MAX_GROWTH"],
     "One rendering": ["chat.sandbox:MAX_SECONDS", "chat.sandbox:MAX_MEMORY"],
     "A body": ["server.bodies:MAX_BODY"],
-    "Choices": ["server.exchange:MAX_CHOICES"],
+    "Choices": ["server.request_context:MAX_CHOICES"],
     "Texts to embed": ["server.dialects.embeddings:MAX_TEXTS"],
     "A client's lag": ["server.streams:MAX_UNREAD", "server.streams:PATIENCE"],
     "Piped input": ["files:MAX_TEXT"],

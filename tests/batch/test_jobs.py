@@ -19,9 +19,9 @@ from support.tiny import long
 
 import puna
 from puna.batch import job, requests, results
-from puna.batch.answering import Answerer
 from puna.batch.requests import Requests
-from puna.server.engines.pool import Wishes
+from puna.batch.runner import BatchRunner
+from puna.server.pool.model_pool import LoadPreferences
 
 
 @pytest.fixture(scope="module")
@@ -84,14 +84,14 @@ def test_a_line_that_ends_the_models_process_fails_alone_and_is_tried_again_on_r
     lines = [chat(i, max_tokens=200) for i in range(7)]
     source = write(tmp_path / "in", lines)
     output = tmp_path / "out"
-    post = Answerer._post
+    post = BatchRunner._post
 
     async def fatal(self, request):
         if request.custom_id != "request-3":
             return await post(self, request)
-        async with self._pool.use(self._model, Wishes()) as resident:
-            psutil.Process(resident.process._child.pid).suspend()  # so that no answer outruns the kill
-            asyncio.get_running_loop().call_later(0.2, resident.process.kill)
+        async with self._pool.use(self._model, LoadPreferences()) as loaded:
+            psutil.Process(loaded.process._child.pid).suspend()  # so that no answer outruns the kill
+            asyncio.get_running_loop().call_later(0.2, loaded.process.kill)
             return await post(self, request)
 
     def statuses():
@@ -99,7 +99,7 @@ def test_a_line_that_ends_the_models_process_fails_alone_and_is_tried_again_on_r
         return sorted((each["custom_id"], each["response"]["status_code"] // 100) for each in read(output))
 
     with monkeypatch.context() as patch:
-        patch.setattr(Answerer, "_post", fatal)
+        patch.setattr(BatchRunner, "_post", fatal)
         assert statuses() == [(f"request-{i}", 5 if i == 3 else 2) for i in range(7)]
     answered = [each for each in read(output) if not each["error"]]
     output.chmod(0o600)

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 from text.guides import accepts
 
-from puna.calls import call_entry
 from puna.chat.tools import Tool
 from puna.errors import RequestError
 from puna.text.grammar.lark import Lark
 from puna.text.grammar.terminals import write_gbnf
+from puna.tool_calls import call_entry
 
 EDITS = r"""
 // A comment, and a rule on several lines.

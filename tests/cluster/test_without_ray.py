@@ -143,7 +143,7 @@ def test_what_cannot_work_is_refused_before_a_cluster_is_joined(name, settings, 
 def test_an_address_where_nothing_listens_is_refused_at_once(monkeypatch):
     if not find_spec("ray"):
         pytest.skip("without Ray, its absence is reported first")
-    monkeypatch.setattr("puna.cluster.joining._joined", None)
+    monkeypatch.setattr("puna.cluster.ray_init._joined", None)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         for address, cause in [(f"127.0.0.1:{ours.getsockname()[1]}", "no Ray cluster answers"), ("head", "HOST:PORT")]:

@@ -16,9 +16,9 @@ from fuzz.texts import CALL, GO_TEMPLATE, GRAMMAR, MESSAGES, SCHEMA, TOOL
 from puna import store
 from puna.server.app import application
 from puna.server.catalog import Catalog
-from puna.server.engines.pool import ModelPool
-from puna.server.exchange import Server
 from puna.server.guards import Guards
+from puna.server.pool.model_pool import ModelPool
+from puna.server.request_context import Server
 
 _FUNCTION = TOOL["function"]
 _SAMPLING = {

@@ -20,12 +20,12 @@ from puna.engine.engine import Engine
 from puna.engine.messages import Rows
 from puna.errors import PunaError
 from puna.graph.step import MAX_RUNS
-from puna.server.engines import supervisor
-from puna.server.engines.messages import Detokenize, Generate, Load
-from puna.server.engines.pool import ModelPool, Wishes
-from puna.server.engines.quotas import CallQuota
-from puna.server.engines.service import Service
 from puna.server.memory import OWN_BYTES
+from puna.server.messages import Complete, Detokenize, Load
+from puna.server.pool import supervisor
+from puna.server.pool.model_pool import LoadPreferences, ModelPool
+from puna.server.worker.call_quota import CallQuota
+from puna.server.worker.service import ModelService
 
 MIB = 1 << 20
 WORDS = "The quick brown fox jumps over the lazy dog. "
@@ -69,11 +69,11 @@ def test_wishes_for_speed_do_not_load_a_second_copy_beside_a_busy_one(model):
     async def run():
         pool = ModelPool({}, {}, 60)
         stored = store.as_stored(model)
-        wishes = Wishes(parameters={"num_thread": 1, "draft_num_predict": 0, "num_gpu": 0})
+        preferences = LoadPreferences(parameters={"num_thread": 1, "draft_num_predict": 0, "num_gpu": 0})
         try:
-            async with pool.use(stored, Wishes()) as busy, pool.use(stored, wishes) as joined:
+            async with pool.use(stored, LoadPreferences()) as busy, pool.use(stored, preferences) as joined:
                 assert joined is busy
-            async with pool.use(stored, wishes) as own:
+            async with pool.use(stored, preferences) as own:
                 assert own is not busy
         finally:
             await pool.close()
@@ -170,12 +170,12 @@ def test_the_prompts_of_a_call_are_one_request_and_their_logits_come_a_few_at_a_
         return handles[-1]
 
     async def run():
-        quota.current.set(own := CallQuota(lambda size: None, 0, Generate, False))
+        quota.current.set(own := CallQuota(lambda size: None, 0, Complete, False))
         own.grant(1000 * MIB)
-        service = Service()
-        await service.answer(Load(model=store.as_stored(model), settings={"threads": 1}), lambda footprint: None)
+        service = ModelService()
+        await service.answer(Load(model=store.as_stored(model), settings={"threads": 1}), lambda info: None)
         for _ in range(2):
-            call = Generate(prompts=[[9] * 300] * 3, options={"max_tokens": 1, "logprobs": 1}, score_prompt=True)
+            call = Complete(prompts=[[9] * 300] * 3, options={"max_tokens": 1, "logprobs": 1}, score_prompt=True)
             await service.answer(call, events.append)
         service._model.close()
 
@@ -189,13 +189,13 @@ def test_the_prompts_of_a_call_are_one_request_and_their_logits_come_a_few_at_a_
 
 def test_a_stopped_process_is_ended_and_another_started(model, monkeypatch):
     async def detokenize(pool, stop):
-        async with pool.use(store.as_stored(model), Wishes()) as resident:
-            process = psutil.Process(resident.process._child.pid)
+        async with pool.use(store.as_stored(model), LoadPreferences()) as loaded:
+            process = psutil.Process(loaded.process._child.pid)
             if not stop:
-                return await resident.process.ask(Detokenize(tokens=[]), str)
+                return await loaded.process.ask(Detokenize(tokens=[]), str)
             process.suspend()
             monkeypatch.setattr(supervisor, "POLL_SECONDS", 0.001)
-            asking = asyncio.create_task(resident.process.ask(Detokenize(tokens=[]), str))
+            asking = asyncio.create_task(loaded.process.ask(Detokenize(tokens=[]), str))
             while not pool.supervisor.stalled:
                 await asyncio.sleep(0)
             with pytest.raises(PunaError, match="hung"):

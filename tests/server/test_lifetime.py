@@ -14,7 +14,7 @@ import pytest
 from support.serving import eventually, gone, serving
 
 import puna
-from puna.server import streams, wire
+from puna.server import streams, wire_formats
 from puna.server.memory import OWN_BYTES, Lease, MemoryBudget
 
 # Far more work than any test waits for.
@@ -111,7 +111,7 @@ def test_a_stream_holds_only_so_much(monkeypatch, reads):
         if not reads:
             await released.wait()
 
-    stream = streams.Stream(frames(), wire.wire_of("/api/"), release, Lease(MemoryBudget(1 << 30)))
+    stream = streams.Stream(frames(), wire_formats.wire_format_of("/api/"), release, Lease(MemoryBudget(1 << 30)))
     asyncio.run(stream.stream_response(send))
     lines = b"".join(sent).splitlines()
     assert (len(lines), b"fell 4 MiB behind" in lines[-1]) == ((20, False) if reads else (5, True))

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from puna.server import admission, bodies, memory
-from puna.server.admission import Client, Queue
+from puna.server.admission import AdmissionControl, ClientState
 from puna.server.errors import BusyError, SlowError, TooLargeError
-from puna.server.memory import OWN_BYTES, Lease, MemoryBudget, Tenant, cache_limits
+from puna.server.memory import OWN_BYTES, Lease, MemoryBudget, ModelAccount, cache_limits
 
 MIB = 1 << 20
 sizes = st.integers(0, 1000)
@@ -20,16 +20,18 @@ sizes = st.integers(0, 1000)
 @settings(derandomize=True, deadline=None)
 @given(st.integers(-100, 3000), st.lists(st.tuples(sizes, st.lists(sizes, max_size=4), sizes), min_size=2, max_size=4))
 def test_caches_share_their_room_and_the_oldest_request_can_finish(room, stated):
-    tenants = [
-        Tenant(0, None, most=most, used=min(used, most), needs=[min(need, most) for need in needs], busy_since=age)
+    accounts = [
+        ModelAccount(
+            0, None, most=most, used=min(used, most), needs=[min(need, most) for need in needs], busy_since=age
+        )
         for age, (most, needs, used) in enumerate(stated)
     ]
-    limits = cache_limits(room, tenants[::-1])
-    assert all(0 <= limits[tenant] <= tenant.most for tenant in tenants)
-    assert sum(limits.values()) == min(max(0, room), sum(tenant.most for tenant in tenants))
-    assert limits[tenants[0]] >= tenants[0].least or tenants[0].least > room
-    if sum(tenant.live for tenant in tenants) <= room:
-        assert all(limits[tenant] >= tenant.live for tenant in tenants)
+    limits = cache_limits(room, accounts[::-1])
+    assert all(0 <= limits[account] <= account.most for account in accounts)
+    assert sum(limits.values()) == min(max(0, room), sum(account.most for account in accounts))
+    assert limits[accounts[0]] >= accounts[0].least or accounts[0].least > room
+    if sum(account.live for account in accounts) <= room:
+        assert all(limits[account] >= account.live for account in accounts)
 
 
 class Models:
@@ -40,15 +42,15 @@ class Models:
         self.asked = {}
 
     def load(self, fixed, most):
-        tenant = Tenant(fixed * MIB, lambda size: self.asked.__setitem__(tenant, size), most * MIB)
-        self.budget.tenants.append(tenant)
+        account = ModelAccount(fixed * MIB, lambda size: self.asked.__setitem__(account, size), most * MIB)
+        self.budget.accounts.append(account)
         self.budget.rebalance()
-        return tenant
+        return account
 
     def obey(self):
         while self.asked:
             self.budget.resized(*self.asked.popitem())
-            assert self.budget.planned + sum(t.limit for t in self.budget.tenants) <= self.budget.total
+            assert self.budget.planned + sum(t.limit for t in self.budget.accounts) <= self.budget.total
 
 
 async def turns():
@@ -71,28 +73,28 @@ def test_a_cache_grows_only_into_what_another_has_given_up():
 
 def test_memory_that_was_not_planned_comes_out_of_the_caches():
     models = Models(1000)
-    tenant = models.load(200, 700)
+    account = models.load(200, 700)
     models.budget.unplanned = 300 * MIB
     models.obey()
-    assert 400 * MIB < tenant.limit <= 500 * MIB
+    assert 400 * MIB < account.limit <= 500 * MIB
 
 
 def test_many_requests_make_memory_short_but_the_choices_of_one_do_not():
     budget = MemoryBudget(OWN_BYTES + 300 * MIB)
-    tenant = Tenant(200 * MIB, lambda size: None, most=1000 * MIB, needs=[10 * MIB] * 64, requests=1)
-    budget.tenants.append(tenant)
+    account = ModelAccount(200 * MIB, lambda size: None, most=1000 * MIB, needs=[10 * MIB] * 64, requests=1)
+    budget.accounts.append(account)
     assert not budget.short
-    tenant.requests = 11
+    account.requests = 11
     assert budget.short
 
 
 def test_a_request_takes_idle_cache_but_not_that_of_running_sequences(monkeypatch):
     async def run():
         models = Models(1000)
-        tenant = models.load(200, 700)
+        account = models.load(200, 700)
         models.obey()
-        tenant.used = 600 * MIB
-        tenant.needs = [150 * MIB] * 2
+        account.used = 600 * MIB
+        account.needs = [150 * MIB] * 2
         lease = Lease(models.budget)
         holding = asyncio.create_task(lease.hold("body", 400 * MIB))
         await turns()
@@ -107,11 +109,11 @@ def test_a_request_takes_idle_cache_but_not_that_of_running_sequences(monkeypatc
         models.obey()
         with pytest.raises(BusyError, match="--memory"):
             await refused
-        assert tenant.limit == 300 * MIB
+        assert account.limit == 300 * MIB
         lease.release()
         models.budget.rebalance()
         models.obey()
-        assert (models.budget.leased, tenant.limit) == (0, 700 * MIB)
+        assert (models.budget.leased, account.limit) == (0, 700 * MIB)
 
     asyncio.run(run())
 
@@ -149,13 +151,13 @@ async def upload(client, length, *pieces):
 @pytest.mark.parametrize("lacks", ["place", "memory"])
 def test_the_slowest_upload_makes_way(lacks, monkeypatch):
     async def run():
-        queue = Queue(2 if lacks == "place" else 9)
+        queue = AdmissionControl(2 if lacks == "place" else 9)
         budget = MemoryBudget(OWN_BYTES + 32 * MIB)
-        slow = [asyncio.create_task(upload(Client(queue, budget), MIB, b"{")) for _ in range(2)]
+        slow = [asyncio.create_task(upload(ClientState(queue, budget), MIB, b"{")) for _ in range(2)]
         await turns()
         assert (len(queue.placed), budget.leased) == (2, 16 * MIB)
         monkeypatch.setattr(admission, f"_LAG_FOR_{lacks.upper()}", 0)
-        assert len(await upload(Client(queue, budget), 20_000, bytes(20_000), b"")) == 20_000
+        assert len(await upload(ClientState(queue, budget), 20_000, bytes(20_000), b"")) == 20_000
         with pytest.raises(BusyError, match="make way"):
             await slow[0]
         assert not slow[1].done() and (len(queue.placed), budget.leased) == (1, 8 * MIB)
@@ -164,18 +166,18 @@ def test_the_slowest_upload_makes_way(lacks, monkeypatch):
 
 
 def test_a_full_queue_refuses_a_large_body_before_reading_it():
-    queue = Queue(1)
+    queue = AdmissionControl(1)
     budget = MemoryBudget(1 << 30)
-    Client(queue, budget).admit()
+    ClientState(queue, budget).admit()
     with pytest.raises(BusyError, match="busy with 1 "):
-        asyncio.run(upload(Client(queue, budget), MIB))
+        asyncio.run(upload(ClientState(queue, budget), MIB))
 
 
 @pytest.mark.parametrize("length", [10, MIB])
 def test_an_upload_has_a_deadline(length, monkeypatch):
     monkeypatch.setattr(admission, "SILENCE", 0.01)
     with pytest.raises(SlowError, match="stalled"):
-        asyncio.run(upload(Client(Queue(1), MemoryBudget(1 << 30)), length, b"{"))
+        asyncio.run(upload(ClientState(AdmissionControl(1), MemoryBudget(1 << 30)), length, b"{"))
 
 
 def objects(value):

@@ -2,15 +2,15 @@
 
 import pytest
 
-from puna.server.engines.messages import Footprint, Status
-from puna.server.engines.watchdog import HUNG_CHECKS, Watchdog
+from puna.server.messages import ModelInfo, WorkerStatus
+from puna.server.pool.watchdog import HUNG_CHECKS, Watchdog
 
 
 def checks_until_hung(status, work, checks=2000, loaded=True, **more):
     """`status` and `work` give what each check finds."""
     watchdog = Watchdog()
     if loaded:
-        watchdog.loaded(Footprint(**{"size": 300 << 20, "context": 1, "wanted_context": 1, "mapped": False} | more))
+        watchdog.set_limits(ModelInfo(**{"size": 300 << 20, "context": 1, "wanted_context": 1, "mapped": False} | more))
     for check in range(checks):
         watchdog.check(status(check), work(check))
         if watchdog.hung:
@@ -19,7 +19,7 @@ def checks_until_hung(status, work, checks=2000, loaded=True, **more):
 
 
 def stuck(check):
-    return Status(busy=True, steps=7, overhead=check / 100)
+    return WorkerStatus(busy=True, steps=7, overhead=check / 100)
 
 
 @pytest.mark.parametrize("more", [{}, {"loaded": False}, {"mapped": True}, {"on_gpus": 1}])
@@ -41,11 +41,11 @@ def test_a_step_that_keeps_working_has_time_in_proportion_to_its_model(status):
     ("status", "work", "more"),
     [
         (lambda check: None, lambda check: check / 50, {"loaded": False}),  # a load that keeps the interpreter's lock
-        (lambda check: Status(), lambda check: 0, {"loaded": False}),  # a load that waits for its disk
-        (lambda check: Status(busy=True, steps=check // 300), lambda check: check / 50, {}),  # a busy machine
-        (lambda check: Status(busy=True, steps=check // 300), lambda check: 0, {"on_gpus": 1}),
-        (lambda check: Status(busy=True, steps=check // 300), lambda check: 0, {"mapped": True}),
-        (lambda check: Status(busy=True, steps=check) if check % 15 == 0 else None, lambda check: 0, {}),
+        (lambda check: WorkerStatus(), lambda check: 0, {"loaded": False}),  # a load that waits for its disk
+        (lambda check: WorkerStatus(busy=True, steps=check // 300), lambda check: check / 50, {}),  # a busy machine
+        (lambda check: WorkerStatus(busy=True, steps=check // 300), lambda check: 0, {"on_gpus": 1}),
+        (lambda check: WorkerStatus(busy=True, steps=check // 300), lambda check: 0, {"mapped": True}),
+        (lambda check: WorkerStatus(busy=True, steps=check) if check % 15 == 0 else None, lambda check: 0, {}),
     ],
 )
 def test_a_slow_process_is_left_alone(status, work, more):

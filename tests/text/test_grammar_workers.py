@@ -21,7 +21,7 @@ from text.test_constraints import TOKENIZER
 
 import puna
 from puna import quota
-from puna.server.engines.messages import Failure
+from puna.server.messages import Failure
 from puna.text import guide as guides
 from puna.text.grammar import isolation, pool, repairs, schema
 from puna.text.grammar.callers import in_own_thread

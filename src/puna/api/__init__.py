@@ -4,10 +4,10 @@ from puna.api.adapters import Adapter
 from puna.api.loading import fit, load, load_tokenizer
 from puna.api.model import Model
 from puna.api.replies import Reply
-from puna.calls import ToolCall, ToolCallDelta
 from puna.engine.memory_plan import Plan
-from puna.engine.messages import Logprob, Piece, Usage
+from puna.results import Logprob, Piece, Usage
 from puna.text import Tokenizer
+from puna.tool_calls import ToolCall, ToolCallDelta
 
 __all__ = [
     "Adapter",

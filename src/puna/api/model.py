@@ -24,20 +24,7 @@ from puna.api.requests import Writing, answer, checked_salt, completion, rendere
 from puna.api.truncation import reported, without_end
 from puna.engine.engine import Engine, EngineClient, refuse_closed
 from puna.engine.memory_plan import Plan
-from puna.engine.messages import (
-    Activity,
-    Logprob,
-    Piece,
-    Read,
-    Request,
-    ResizeCache,
-    Restore,
-    Rows,
-    Save,
-    Score,
-    TokenizedPrompt,
-    Usage,
-)
+from puna.engine.messages import Activity, Read, Request, ResizeCache, Restore, Rows, Save, Score, TokenizedPrompt
 from puna.engine.options import checked, parse_options
 from puna.errors import RequestError
 from puna.graph.step import MAX_RUNS
@@ -45,6 +32,7 @@ from puna.graph.value import Value
 from puna.models.sentence_settings import SentenceSettings
 from puna.models.unfused_graph import UnfusedGraph
 from puna.nn import Task
+from puna.results import Logprob, Piece, Usage
 from puna.state import saved
 from puna.text.grammar.callers import in_own_thread
 from puna.tools.arguments import check_path

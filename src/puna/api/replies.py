@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from puna.calls import ToolCall
 from puna.engine.engine import EngineClient
-from puna.engine.messages import Event, FinishReason, Logprob, Piece, Request, Rows, Usage
+from puna.engine.messages import Event, Request, Rows
 from puna.engine.options import checked
 from puna.errors import RequestError
 from puna.forks import Unforked
 from puna.graph.step import MAX_TOP
+from puna.results import FinishReason, Logprob, Piece, Usage
+from puna.tool_calls import ToolCall
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ import msgspec
 from puna.api.images import listed
 from puna.api.prompts import Input, Messages, Prompts
 from puna.engine.diffusion import check_options
-from puna.engine.messages import Generate, Piece
+from puna.engine.messages import Generate
 from puna.engine.options import checked, parse_options
 from puna.engine.sampler import Tables
 from puna.errors import RequestError
+from puna.results import Piece
 from puna.text.guide import Guidance
 
 if TYPE_CHECKING:

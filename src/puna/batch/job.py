@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from puna import store
-from puna.batch.answering import Answerer
 from puna.batch.requests import Request, Requests
 from puna.batch.results import Result, refusal, resuming
+from puna.batch.runner import BatchRunner
 from puna.files import check_output
-from puna.server.engines.messages import Json
+from puna.server.messages import Json
 from puna.store import StoredModel
 
 
@@ -43,12 +43,12 @@ def run(source: Path, target: Path, model: str | None, settings: Json, progress:
 def _answers(model: StoredModel, settings: Json, requests: Iterable[Request]) -> Generator[Result, None, None]:
     """A model in stages is already spread over its machines, and is fed from here."""
     if "cluster" in settings and settings.get("stages", 1) == 1:
-        from puna.cluster.joining import join
+        from puna.cluster.ray_init import join
 
         join(settings["cluster"])
-        from puna.batch.spreading import answers
+        from puna.batch.ray_data import answers
 
         yield from answers(model, settings, requests)
     else:
-        with closing(Answerer(model, settings)) as answerer:
-            yield from answerer.answers(requests)
+        with closing(BatchRunner(model, settings)) as runner:
+            yield from runner.answers(requests)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from puna.calls import call_entry
 from puna.chat import overrides
 from puna.chat.messages import Json
 from puna.chat.parser import parse
@@ -25,6 +24,7 @@ from puna.chat.probes import (
 )
 from puna.chat.syntax import ARGUMENTS, GENERIC_CALLS, ID, INDEX, KEY, NAME, SLOT, TAG, Calls, Pairs, Syntax, Wrapping
 from puna.chat.tools import Tool
+from puna.tool_calls import call_entry
 
 _IDS = ("zidzidzia", "zidzidzib")
 _LONG_ID = "call_" + "z" * 24

@@ -7,13 +7,13 @@ from contextlib import suppress
 from itertools import groupby, pairwise
 from typing import Any
 
-from puna.calls import call_entry
 from puna.chat.call_probes import ToolFormat
 from puna.chat.messages import INSTRUCTING, REASONING_KEYS, Json
 from puna.chat.probes import Probe
 from puna.chat.syntax import Calls
 from puna.chat.tools import Tool
 from puna.errors import RequestError
+from puna.tool_calls import call_entry
 
 _EXAMPLE = call_entry("a1b2c3d4e", "tool_name", {"parameter": "value"})
 _READS_THINKING_PARTS = re.compile(r"""type["'\]]*\s*==\s*["']thinking["']""")

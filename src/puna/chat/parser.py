@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from puna.calls import ToolCall, ToolCallDelta, merged
 from puna.chat.arguments import SPACE, Arguments
 from puna.chat.reader import MismatchError, Reader, Reading
 from puna.chat.syntax import ARGUMENTS, ID, INDEX, NAME, SLOT, Calls, Syntax
 from puna.chat.tools import Tool
+from puna.tool_calls import ToolCall, ToolCallDelta, merged
 
 _ID = re.compile(r"[A-Za-z0-9_-]*")
 _NAME = re.compile(r"[\w.-]*")

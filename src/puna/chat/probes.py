@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from puna.calls import call_entry
 from puna.chat import overrides
 from puna.chat.messages import REASONING_KEYS, Json
 from puna.chat.syntax import KEY, TAG, Frame
 from puna.errors import RequestError
+from puna.tool_calls import call_entry
 
 USER = "Zuser"
 TEXT = "Ztext"

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import msgspec
 
-from puna.engine.messages import Encode, Event, Generate, Piece, Read, Request, Rows, Score
+from puna.engine.messages import Encode, Event, Generate, Read, Request, Rows, Score
+from puna.results import Piece
 
 
 class Resumable:

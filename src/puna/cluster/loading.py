@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from puna.cluster.joining import join
+from puna.cluster.ray_init import join
 from puna.cluster.stage_split import Preparing, split
 from puna.engine.engine import EngineClient
 from puna.engine.loading import warn_of

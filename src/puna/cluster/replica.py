@@ -12,7 +12,8 @@ from puna.cluster.stage_split import Preparing, check_context
 from puna.engine.engine import Engine
 from puna.engine.jobs import RequestHandle
 from puna.engine.loading import load_scheduler, start
-from puna.engine.messages import Event, Piece, Request
+from puna.engine.messages import Event, Request
+from puna.results import Piece
 from puna.text import Tokenizer
 
 _SECONDS_BETWEEN_DELIVERIES = 0.05  # each takes about a millisecond of processor time

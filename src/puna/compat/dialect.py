@@ -18,11 +18,11 @@ import puna
 from puna import quota
 from puna.errors import RequestError
 from puna.server import fields
-from puna.server.engines.messages import Event, Generate, Json
-from puna.server.engines.quotas import CallQuota
-from puna.server.engines.slots import Slots
-from puna.server.engines.writing import generate
-from puna.server.exchange import Handler
+from puna.server.messages import Complete, Event, Json
+from puna.server.request_context import Handler
+from puna.server.worker.call_quota import CallQuota
+from puna.server.worker.generation import generate
+from puna.server.worker.slots import Slots
 
 log = logging.getLogger("puna")
 
@@ -80,7 +80,7 @@ def _as_sent(reply: object) -> Json:
 
 def _unlimited_quota() -> CallQuota:
     """No server shares out memory here, so the call is granted all of it at once."""
-    unlimited = CallQuota(lambda _: None, 0, Generate, images=False)
+    unlimited = CallQuota(lambda _: None, 0, Complete, images=False)
     unlimited.grant(sys.maxsize)
     return unlimited
 
@@ -95,10 +95,10 @@ class _LocalExchange:
     async def work(self, function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)
 
-    async def generate(self, name: str, call: Generate) -> AsyncGenerator[Event, None]:
+    async def generate(self, name: str, call: Complete) -> AsyncGenerator[Event, None]:
         return await self._held.enter_async_context(aclosing(self._events(call)))
 
-    async def _events(self, call: Generate) -> AsyncGenerator[Event, None]:
+    async def _events(self, call: Complete) -> AsyncGenerator[Event, None]:
         inbox = asyncio.Queue[Event | None]()
         task = asyncio.create_task(generate(self._model, Slots(), call, inbox.put_nowait))
         task.add_done_callback(lambda _: inbox.put_nowait(None))

@@ -15,8 +15,8 @@ from puna.compat.grammar import LlamaGrammar
 from puna.errors import ContextError, RequestError, UnsupportedError
 from puna.nn.batch import POOLINGS
 from puna.server.dialects import openai
-from puna.server.engines.messages import Json
-from puna.server.exchange import Handler
+from puna.server.messages import Json
+from puna.server.request_context import Handler
 
 _RANDOM_SEEDS = (None, -1, 0xFFFFFFFF)
 # Sampling runs in compiled code, which calls no Python. Each has the values that ask for nothing.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from puna.server.engines.messages import Json
+from puna.server.messages import Json
 
 _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
 

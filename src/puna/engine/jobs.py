@@ -9,20 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.engine.messages import (
-    AdapterScales,
-    Event,
-    FinishReason,
-    Generate,
-    Logprob,
-    Piece,
-    Restore,
-    Rows,
-    Score,
-    State,
-    TokenizedPrompt,
-    Usage,
-)
+from puna.engine.messages import AdapterScales, Event, Generate, Restore, Rows, Score, State, TokenizedPrompt
 from puna.engine.multimodal import MultimodalInputs
 from puna.engine.options import check_length
 from puna.engine.prompt_lookup import PromptLookup
@@ -32,6 +19,7 @@ from puna.engine.tasks import Need, Slices
 from puna.errors import RequestError
 from puna.graph.step import NONE
 from puna.graph.value import Value
+from puna.results import FinishReason, Logprob, Piece, Usage
 from puna.state import saved
 from puna.state.kv_cache import Sequence, salt_digest, scope_of
 from puna.state.prefix_tree import Key

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.calls import ToolCallDelta
 from puna.engine.options import Options
 from puna.engine.sampler import Tables
 from puna.nn.vision import PlaceholderTokens
+from puna.results import Piece, Usage
 from puna.state.saved import Arrays
 from puna.text.guide import Guidance
 
@@ -135,54 +135,6 @@ class Activity:
     steps: int
     cache_used: float
     cache_needs: list[float]  # of each job
-
-
-@dataclass(frozen=True)
-class Logprob:
-    """The model's own log-probability of a token, and of the likeliest ones in its place, best first."""
-
-    token: int
-    logprob: float
-    top: dict[int, float]
-
-
-@dataclass(frozen=True)
-class Usage:
-    """`cached_tokens` of the prompt were not read again, and `drafted_tokens` of the reply were guessed ahead.
-
-    `prompt_seconds` is the time until the first token, any wait included, and `completion_seconds` the time after it.
-    """
-
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    cached_tokens: int = 0
-    drafted_tokens: int = 0
-    prompt_seconds: float = field(default=0.0, compare=False)
-    completion_seconds: float = field(default=0.0, compare=False)
-
-
-FinishReason = Literal["stop", "length", "tool_calls"]
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Some more of one choice. Its first piece has the prompt's tokens, and its last has all that says how it ended.
-
-    The engine gives all that the model wrote as `text`. The API then moves the reasoning and the calls out of it.
-    """
-
-    text: str
-    tokens: list[int]
-    logprobs: list[Logprob]
-    choice: int = 0
-    finish_reason: FinishReason | None = None
-    usage: Usage | None = None
-    reasoning: str = ""
-    tool_calls: list[ToolCallDelta] = field(default_factory=list)
-    parsed: Any = None
-    stop_text: str | None = None
-    prompt: list[int] = field(default_factory=list, repr=False)
-    unenforced: tuple[str, ...] = ()  # the places in schemas that were loosened, in the first piece
 
 
 @dataclass(frozen=True)

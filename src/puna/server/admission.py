@@ -19,13 +19,13 @@ _LAG_FOR_PLACE = 0.1  # the seconds that it must be behind that rate to lose its
 _LAG_FOR_MEMORY = 1
 
 
-class Queue:
+class AdmissionControl:
     def __init__(self, size: int) -> None:
         self.size = size
-        self.placed: set[Client] = set()
-        self.awaited: set[Client] = set()  # those that the server is waiting for
+        self.placed: set[ClientState] = set()
+        self.awaited: set[ClientState] = set()  # those that the server is waiting for
 
-    def admit(self, client: "Client") -> None:
+    def admit(self, client: "ClientState") -> None:
         if client in self.placed:
             return
         if len(self.placed) >= self.size:
@@ -38,7 +38,7 @@ class Queue:
         _drop_slowest((each for each in self.awaited if each.lease.size), _LAG_FOR_MEMORY)
 
 
-def _drop_slowest(clients: Iterable["Client"], least_lag: float) -> bool:
+def _drop_slowest(clients: Iterable["ClientState"], least_lag: float) -> bool:
     slowest = max(clients, key=lambda client: client.lag, default=None)
     if slowest is None or slowest.lag < least_lag:
         return False
@@ -46,10 +46,10 @@ def _drop_slowest(clients: Iterable["Client"], least_lag: float) -> bool:
     return True
 
 
-class Client:
+class ClientState:
     """One request's hold on the queue and on memory."""
 
-    def __init__(self, queue: Queue, budget: MemoryBudget) -> None:
+    def __init__(self, queue: AdmissionControl, budget: MemoryBudget) -> None:
         self._queue = queue
         self.lease = Lease(budget, queue.free_memory)
         self.uploading = True

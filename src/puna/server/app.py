@@ -13,10 +13,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from puna.server.dialects import anthropic, embeddings, llama, ollama, ollama_store, openai, responses
 from puna.server.errors import ForbiddenError, MethodError, NoRouteError
-from puna.server.exchange import Exchange, Server, route
 from puna.server.guards import Guards, Right
 from puna.server.page import assets, renderer
-from puna.server.wire import error_response
+from puna.server.request_context import RequestContext, Server, route
+from puna.server.wire_formats import error_response
 
 _DIALECTS = (openai, responses, anthropic, ollama, ollama_store, llama, embeddings)
 
@@ -56,10 +56,10 @@ def _guarded(app: ASGIApp, guards: Guards) -> ASGIApp:
     return guarded
 
 
-async def _home(exchange: Exchange) -> Response:
-    wants_page = "text/html" in exchange.request.headers.get("accept", "")
-    exchange.headers["Vary"] = "Accept"
-    return assets.index(exchange.request) if wants_page else PlainTextResponse("Ollama is running")
+async def _home(ctx: RequestContext) -> Response:
+    wants_page = "text/html" in ctx.request.headers.get("accept", "")
+    ctx.headers["Vary"] = "Accept"
+    return assets.index(ctx.request) if wants_page else PlainTextResponse("Ollama is running")
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

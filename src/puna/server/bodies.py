@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from starlette.requests import Request
 
 from puna.errors import RequestError
-from puna.server.admission import Client
+from puna.server.admission import ClientState
 from puna.server.errors import TooLargeError
 
 MAX_BODY = 32 << 20
@@ -28,7 +28,7 @@ _SLICE = 1 << 16
 _WIDE = re.compile(rb"[\xf0-\xf4]|\\u[dD][89abAB]")
 
 
-async def chunks(request: Request, client: Client) -> AsyncIterator[bytes]:
+async def chunks(request: Request, client: ClientState) -> AsyncIterator[bytes]:
     """The body as it comes, for as long as it comes quickly enough."""
     stream = request.stream()
     while True:
@@ -40,7 +40,7 @@ async def chunks(request: Request, client: Client) -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def receive(request: Request, client: Client) -> bytearray:
+async def receive(request: Request, client: ClientState) -> bytearray:
     body = bytearray()
     expected = await _expect(int(request.headers.get("content-length", 0)), client)
     async for chunk in chunks(request, client):
@@ -50,7 +50,7 @@ async def receive(request: Request, client: Client) -> bytearray:
     return body
 
 
-async def _expect(size: int, client: Client) -> int:
+async def _expect(size: int, client: ClientState) -> int:
     if size > MAX_BODY:
         raise TooLargeError(f"the request is larger than {MAX_BODY >> 20} MiB; send less at once")
     if size > SMALL:

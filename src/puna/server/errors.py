@@ -43,7 +43,7 @@ class BusyError(PunaError):
     """The queue is full, or memory is taken."""
 
 
-class EngineError(PunaError):
+class InternalError(PunaError):
     """A model's process ended, or puna has a fault."""
 
 
@@ -74,4 +74,4 @@ def expected(error: Exception) -> PunaError:
     if isinstance(error, MemoryError):
         return ResourceError("the server ran out of memory; send less at once or use a smaller model")
     log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-    return EngineError(f"puna failed with {type(error).__name__}; the server's log says where")
+    return InternalError(f"puna failed with {type(error).__name__}; the server's log says where")

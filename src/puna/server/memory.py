@@ -23,7 +23,7 @@ _RETRY_SECONDS = 0.25
 
 
 @dataclass(eq=False)
-class Tenant:
+class ModelAccount:
     """A model's account, in bytes. `resize` starts to change its cache's limit; the budget's `resized` ends that."""
 
     fixed: int
@@ -57,23 +57,23 @@ class Tenant:
         return max(self.least, min(self.used, self.wanted))
 
 
-def cache_limits(room: int, tenants: list[Tenant]) -> dict[Tenant, int]:
+def cache_limits(room: int, accounts: list[ModelAccount]) -> dict[ModelAccount, int]:
     """First one sequence for each model, oldest request first, then what runs already, and then shares of the rest."""
-    limits = dict.fromkeys(tenants, 0)
-    in_turn = sorted(tenants, key=lambda tenant: tenant.busy_since)
-    for tenant in in_turn:
-        if tenant.least <= room or len(tenants) == 1:  # a model that is alone has its plan's word
-            limits[tenant] = tenant.least
-            room -= tenant.least
-    for tenant in in_turn:
-        more = max(0, min(room, tenant.live - limits[tenant]))
-        limits[tenant] += more
+    limits = dict.fromkeys(accounts, 0)
+    in_turn = sorted(accounts, key=lambda account: account.busy_since)
+    for account in in_turn:
+        if account.least <= room or len(accounts) == 1:  # a model that is alone has its plan's word
+            limits[account] = account.least
+            room -= account.least
+    for account in in_turn:
+        more = max(0, min(room, account.live - limits[account]))
+        limits[account] += more
         room -= more
-    weights = {tenant: _BUSY_WEIGHT if tenant.needs else 1 for tenant in tenants}
-    for tenant in sorted(tenants, key=lambda tenant: (tenant.most - limits[tenant]) / weights[tenant]):
-        weight = weights.pop(tenant)
-        more = max(0, min(tenant.most - limits[tenant], room * weight // (weight + sum(weights.values()))))
-        limits[tenant] += more
+    weights = {account: _BUSY_WEIGHT if account.needs else 1 for account in accounts}
+    for account in sorted(accounts, key=lambda account: (account.most - limits[account]) / weights[account]):
+        weight = weights.pop(account)
+        more = max(0, min(account.most - limits[account], room * weight // (weight + sum(weights.values()))))
+        limits[account] += more
         room -= more
     return limits
 
@@ -83,7 +83,7 @@ class MemoryBudget:
 
     def __init__(self, total: int, on_shortage: Callable[[], None] = lambda: None) -> None:
         self.total = total
-        self.tenants: list[Tenant] = []
+        self.accounts: list[ModelAccount] = []
         self.leased = 0
         self.unplanned = 0  # what the processes were measured to hold beyond all that is accounted for
         self._on_shortage = on_shortage
@@ -97,12 +97,12 @@ class MemoryBudget:
     @property
     def planned(self) -> int:
         """All that is accounted for, besides the caches."""
-        return OWN_BYTES + sum(tenant.fixed for tenant in self.tenants) + self.leased
+        return OWN_BYTES + sum(account.fixed for account in self.accounts) + self.leased
 
     @property
     def largest_lease(self) -> int:
         """What a request could have beside one model. Before any is loaded, half is kept for the first."""
-        return self.for_one_model - min((tenant.fixed for tenant in self.tenants), default=self.for_one_model // 2)
+        return self.for_one_model - min((account.fixed for account in self.accounts), default=self.for_one_model // 2)
 
     @property
     def cache_room(self) -> int:
@@ -110,44 +110,44 @@ class MemoryBudget:
         room = self.total - self.planned - self.unplanned
         reserve = self.for_one_model // _REQUEST_SHARE - self.leased - self.unplanned
         wanted = max(reserve, _HEADROOM + sum(self._waiting.values()))
-        return room - max(0, min(wanted, room - sum(tenant.live for tenant in self.tenants)))
+        return room - max(0, min(wanted, room - sum(account.live for account in self.accounts)))
 
     @property
     def short(self) -> bool:
         """Whether more memory would let more requests run. One request's many choices can take turns instead."""
-        wanted = sum(tenant.fair for tenant in self.tenants) + min(self._waiting.values(), default=0)
+        wanted = sum(account.fair for account in self.accounts) + min(self._waiting.values(), default=0)
         return wanted > max(0, self.total - self.planned - self.unplanned)
 
     def has_room(self, size: int) -> bool:
         """Whether another model could have so much, with no sequence preempted."""
-        return size + _HEADROOM + sum(t.live for t in self.tenants) <= self.total - self.planned - self.unplanned
+        return size + _HEADROOM + sum(t.live for t in self.accounts) <= self.total - self.planned - self.unplanned
 
     def rebalance(self) -> None:
         """A cache grows only into memory that the others have already given up."""
         self._grant()
-        for tenant, target in cache_limits(self.cache_room, self.tenants).items():
-            tenant.target = target
-            size = target if len(self.tenants) == 1 else min(target, tenant.limit + max(0, self._free))
-            if size != tenant.limit and not tenant.resizing:
-                tenant.resizing = True
-                tenant.limit = max(tenant.limit, size)
-                tenant.resize(size)
+        for account, target in cache_limits(self.cache_room, self.accounts).items():
+            account.target = target
+            size = target if len(self.accounts) == 1 else min(target, account.limit + max(0, self._free))
+            if size != account.limit and not account.resizing:
+                account.resizing = True
+                account.limit = max(account.limit, size)
+                account.resize(size)
         self._changed.set()
 
-    def resized(self, tenant: Tenant, size: int) -> None:
-        tenant.resizing = False
-        tenant.limit = size
+    def resized(self, account: ModelAccount, size: int) -> None:
+        account.resizing = False
+        account.limit = size
         self.rebalance()
 
-    def leave(self, tenant: Tenant) -> None:
-        self.tenants.remove(tenant)
+    def leave(self, account: ModelAccount) -> None:
+        self.accounts.remove(account)
         self.unplanned = 0  # until it is measured again
         self.rebalance()
 
     async def settle(self) -> None:
         """Wait until every cache is within its new limit."""
         self.rebalance()
-        while any(tenant.limit > tenant.target for tenant in self.tenants):
+        while any(account.limit > account.target for account in self.accounts):
             self._changed.clear()
             await self._changed.wait()
 
@@ -180,7 +180,7 @@ class MemoryBudget:
 
     @property
     def _free(self) -> int:
-        free = self.total - self.planned - self.unplanned - sum(tenant.limit for tenant in self.tenants)
+        free = self.total - self.planned - self.unplanned - sum(account.limit for account in self.accounts)
         return min(free, self.largest_lease - self.leased)
 
     def _grant(self) -> None:

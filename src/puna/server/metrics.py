@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 
-from puna.server.engines.messages import End
+from puna.server.messages import End
 
 
 class Metrics:

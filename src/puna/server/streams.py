@@ -7,10 +7,10 @@ import msgspec
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
 
-from puna.server.engines.messages import Json
 from puna.server.errors import BusyError, expected
 from puna.server.memory import Lease
-from puna.server.wire import Wire
+from puna.server.messages import Json
+from puna.server.wire_formats import WireFormat
 
 Frames = AsyncGenerator[Json, None]
 
@@ -38,7 +38,7 @@ def list_response(opening: bytes, parts: list[bytes], closing: bytes) -> Respons
 class Stream(StreamingResponse):
     """`release` is called when the last frame is made, however far the client has read."""
 
-    def __init__(self, frames: Frames, wire: Wire, release: Callable[[], Awaitable[None]], lease: Lease) -> None:
+    def __init__(self, frames: Frames, wire: WireFormat, release: Callable[[], Awaitable[None]], lease: Lease) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # the second is for proxies
         super().__init__(self._chunks(), headers=headers, media_type=wire.media_type)
         self._frames = frames

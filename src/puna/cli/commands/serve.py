@@ -51,13 +51,13 @@ def serve(
     Each MODEL is offered under the name given, beside those in the store. A model is loaded when it is first asked for.
     """
     from puna.cli.client import server_address
-    from puna.server import durations, listening
+    from puna.server import durations, http_server
     from puna.server.guards import Guards, listed_keys
 
     _, usual_host, usual_port = server_address()
     listed = [origin.strip() for origin in os.environ.get("OLLAMA_ORIGINS", "").split(",") if origin.strip()]
     keys = list(filter(None, api_keys)) if api_keys else listed_keys(os.environ.get("PUNA_API_KEY", ""))
-    listening.serve(
+    http_server.serve(
         names,
         alias=alias,
         host=host or usual_host,

@@ -11,9 +11,9 @@ from puna.server.dialects.anthropic_content import Message, Text, Tool, signatur
 from puna.server.dialects.blocks import Block, Closed, Grew, Opened, steps
 from puna.server.dialects.common import stated
 from puna.server.dialects.tools import Toolbox
-from puna.server.engines.messages import End, Generate, Json, Render, Start
-from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, NEVER, AllBut, Count, Fields
+from puna.server.messages import Complete, End, Json, Render, Start
+from puna.server.request_context import Events, RequestContext, route
 from puna.server.streams import Frames
 
 _DELTAS = {
@@ -129,10 +129,10 @@ class Request(Conversation):
         )
 
 
-async def create(exchange: Exchange, body: Request) -> Json | Frames:
-    prompt = await exchange.work(body.render)
-    call = Generate(messages=prompt.messages, options=prompt.options | body.options(), stream=body.stream)
-    events = await exchange.generate(body.model, call)
+async def create(ctx: RequestContext, body: Request) -> Json | Frames:
+    prompt = await ctx.work(body.render)
+    call = Complete(messages=prompt.messages, options=prompt.options | body.options(), stream=body.stream)
+    events = await ctx.generate(body.model, call)
     message: Json = {"id": common.new_id("msg_"), "type": "message", "role": "assistant", "model": body.model}
     message |= {"content": [], "stop_reason": None, "stop_sequence": None}
     if body.stream:
@@ -204,8 +204,8 @@ def _usage(end: End) -> Json:
     }
 
 
-async def count_tokens(exchange: Exchange, body: Conversation) -> Json:
-    start = await exchange.ask(body.model, await exchange.work(body.render), Start)
+async def count_tokens(ctx: RequestContext, body: Conversation) -> Json:
+    start = await ctx.ask(body.model, await ctx.work(body.render), Start)
     return {"input_tokens": start.prompt_tokens}
 
 

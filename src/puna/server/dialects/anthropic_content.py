@@ -5,13 +5,13 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from puna.calls import call_entry
 from puna.errors import RequestError, UnsupportedError
 from puna.server.dialects import chats, tools
 from puna.server.dialects.common import stated
 from puna.server.dialects.tools import Toolbox
-from puna.server.engines.messages import Json
 from puna.server.fields import EMPTY, Fields
+from puna.server.messages import Json
+from puna.tool_calls import call_entry
 
 _SIGNATURE = "puna:"
 # What Anthropic's own servers did, or only they can read, in a conversation that began there.

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from puna.calls import ToolCallDelta
-from puna.server.engines.messages import End, Event, Start, Token
-from puna.server.exchange import Events
+from puna.server.messages import End, Event, Start, Token
+from puna.server.request_context import Events
+from puna.tool_calls import ToolCallDelta
 
 Kind = Literal["reasoning", "text", "call"]
 

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from puna.calls import call_entry
 from puna.errors import RequestError, UnsupportedError
-from puna.server.engines.messages import Json
 from puna.server.fields import EMPTY, NEVER, Fields
+from puna.server.messages import Json
+from puna.tool_calls import call_entry
 
 # Templates that have levels of effort know three.
 _LEVELS = {"minimal": "low", "low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "high"}

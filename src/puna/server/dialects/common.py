@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from puna.errors import RequestError
-from puna.server.engines.messages import End, Json, Prompt, Token
+from puna.server.messages import End, Json, Prompt, Token
 
 
 def stated(**values: Any) -> Json:

@@ -4,9 +4,9 @@ import json
 import re
 from dataclasses import replace
 
-from puna.calls import ToolCallDelta
 from puna.server.dialects.tools import Toolbox
-from puna.server.exchange import Events
+from puna.server.request_context import Events
+from puna.tool_calls import ToolCallDelta
 
 _OPENING = '{"input": "'  # the parser writes all arguments with this spacing
 _WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]..\\u.{4}|\\u(?![dD][89abAB]).{4})*+')

@@ -10,9 +10,9 @@ from msgspec.structs import asdict
 
 from puna.errors import RequestError
 from puna.server.dialects import chats, common, ollama
-from puna.server.engines.messages import Embed, Json, Prompt, Rerank, Scores, Vectors
-from puna.server.exchange import Exchange, route
 from puna.server.fields import Count, Fields, Positive
+from puna.server.messages import Embeddings, EmbedInputs, Json, Prompt, Rerank, RerankScores
+from puna.server.request_context import RequestContext, route
 
 MAX_TEXTS = 1 << 15  # some libraries send all their documents at once
 
@@ -71,11 +71,11 @@ class Ollama(ollama.ModelRequest):
     dimensions: Annotated[int, msgspec.Meta(ge=0)] = 0
     prompt_name: str | None = None
 
-    def call(self, norm: int) -> Embed:
+    def call(self, norm: int) -> EmbedInputs:
         if self.input and self.prompt:
             raise RequestError("input and prompt both hold text to embed; give only one")
         given = self.input or self.prompt or []
-        return Embed(
+        return EmbedInputs(
             inputs=[given] if isinstance(given, str) else [*given],
             truncate=self.truncate,
             prompt_name=self.prompt_name,
@@ -98,7 +98,7 @@ class Ranking(Encoding, kw_only=True):
     max_tokens_per_doc: Count = 0  # Cohere's, whose server also cuts whatever else does not fit
 
 
-def _truncated(result: Vectors | Scores) -> Json:
+def _truncated(result: Embeddings | RerankScores) -> Json:
     """The field that says what was cut, if anything was."""
     cut = [{"index": index, "dropped_tokens": count} for index, count in result.truncated.items()]
     return {"truncated": cut} if cut else {}
@@ -113,8 +113,10 @@ def _base64(row: bytes) -> str:
     return base64.b64encode(row).decode()
 
 
-async def _written(exchange: Exchange, vectors: Vectors, write: Callable[[bytes], object] = _floats) -> list[object]:
-    return await exchange.work(list, map(write, vectors.rows))
+async def _written(
+    ctx: RequestContext, vectors: Embeddings, write: Callable[[bytes], object] = _floats
+) -> list[object]:
+    return await ctx.work(list, map(write, vectors.rows))
 
 
 def _plain(item: str | Item) -> str | Json:
@@ -128,69 +130,69 @@ def _inputs(given: Input) -> list[Prompt | Json]:
     return [*common.prompts_of([_plain(x) if isinstance(x, Item) else x for x in listed])]
 
 
-async def _vectors(exchange: Exchange, body: OpenAI) -> tuple[list[object], Vectors]:
+async def _vectors(ctx: RequestContext, body: OpenAI) -> tuple[list[object], Embeddings]:
     if (given := body.content if body.input is None else body.input) is None:
         raise RequestError("there is nothing to embed; set the field input")
-    if len(inputs := await exchange.work(_inputs, given)) > MAX_TEXTS:
+    if len(inputs := await ctx.work(_inputs, given)) > MAX_TEXTS:
         raise RequestError(f"input has {len(inputs)} texts; send up to {MAX_TEXTS} at once")
     # Nothing in the ids shows whose they are, and the model would read another vocabulary's as some other text.
-    if any(isinstance(x, list) for x in inputs) and "OpenAI/" in exchange.request.headers.get("user-agent", ""):
+    if any(isinstance(x, list) for x in inputs) and "OpenAI/" in ctx.request.headers.get("user-agent", ""):
         raise RequestError(
             "token ids from OpenAI's library are taken to be tiktoken's, not this model's; send text"
             " (in LangChain, set check_embedding_ctx_length=False), or send the model's own ids with another client"
         )
-    call = Embed(inputs=inputs, dimensions=body.dimensions, norm=body.embd_normalize, **body.input_options())
-    vectors = await exchange.ask(body.model, call, Vectors)
+    call = EmbedInputs(inputs=inputs, dimensions=body.dimensions, norm=body.embd_normalize, **body.input_options())
+    vectors = await ctx.ask(body.model, call, Embeddings)
     packed = body.encoding_format == "base64"
-    return await _written(exchange, vectors, _base64 if packed else _floats), vectors
+    return await _written(ctx, vectors, _base64 if packed else _floats), vectors
 
 
-def _listing(exchange: Exchange, model: str, result: Vectors | Scores) -> Json:
+def _listing(ctx: RequestContext, model: str, result: Embeddings | RerankScores) -> Json:
     usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
-    return {"object": "list", "model": model or exchange.resident.model.name, "usage": usage} | _truncated(result)
+    return {"object": "list", "model": model or ctx.loaded.model.name, "usage": usage} | _truncated(result)
 
 
-async def openai_embeddings(exchange: Exchange, body: OpenAI) -> Json:
-    rows, vectors = await _vectors(exchange, body)
+async def openai_embeddings(ctx: RequestContext, body: OpenAI) -> Json:
+    rows, vectors = await _vectors(ctx, body)
     data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
-    return _listing(exchange, body.model, vectors) | {"data": data}
+    return _listing(ctx, body.model, vectors) | {"data": data}
 
 
-async def llama_embeddings(exchange: Exchange, body: OpenAI) -> list[Json]:
+async def llama_embeddings(ctx: RequestContext, body: OpenAI) -> list[Json]:
     """The reply is a list, so each item says what it lost."""
-    rows, vectors = await _vectors(exchange, body)
+    rows, vectors = await _vectors(ctx, body)
     return [
         common.stated(index=i, embedding=[row], dropped_tokens=vectors.truncated.get(i)) for i, row in enumerate(rows)
     ]
 
 
-async def ollama_embed(exchange: Exchange, body: Ollama) -> Json:
-    vectors = await exchange.ask(body.model, body.call(norm=2), Vectors, body.wishes)
-    reply = {"model": body.model, "embeddings": await _written(exchange, vectors), "prompt_eval_count": vectors.tokens}
-    return reply | _truncated(vectors) | ollama.durations(exchange)
+async def ollama_embed(ctx: RequestContext, body: Ollama) -> Json:
+    vectors = await ctx.ask(body.model, body.call(norm=2), Embeddings, body.preferences)
+    reply = {"model": body.model, "embeddings": await _written(ctx, vectors), "prompt_eval_count": vectors.tokens}
+    return reply | _truncated(vectors) | ollama.durations(ctx)
 
 
-async def ollama_embeddings(exchange: Exchange, body: OldOllama) -> Json:
+async def ollama_embeddings(ctx: RequestContext, body: OldOllama) -> Json:
     """The older route, whose vector is not normalized."""
     call = body.call(norm=-1)
     if len(call.inputs) > 1:
         raise RequestError(f"input has {len(call.inputs)} texts, but this route gives one vector; use /api/embed")
-    vectors = await exchange.ask(body.model, call, Vectors, body.wishes)
+    vectors = await ctx.ask(body.model, call, Embeddings, body.preferences)
     return {"embedding": _floats(b"".join(vectors.rows))} | _truncated(vectors)
 
 
-async def rerank(exchange: Exchange, body: Ranking) -> Json:
+async def rerank(ctx: RequestContext, body: Ranking) -> Json:
     options = body.input_options()
     if body.max_tokens_per_doc:
         options |= {"truncate": True, "max_document_length": body.max_tokens_per_doc}
-    call = Rerank(query=_plain(body.query), documents=await exchange.work(list, map(_plain, body.documents)), **options)
-    found = await exchange.ask(body.model, call, Scores)
+    call = Rerank(query=_plain(body.query), documents=await ctx.work(list, map(_plain, body.documents)), **options)
+    found = await ctx.ask(body.model, call, RerankScores)
     given = [{"text": x} if isinstance(x, str) else common.stated(**asdict(x)) for x in body.documents]
     results = [
         common.stated(index=i, relevance_score=score, document=given[i] if body.return_documents else None)
         for i, score in sorted(enumerate(found.scores), key=lambda pair: -pair[1])[: body.top_n]
     ]
-    return _listing(exchange, body.model, found) | {"results": results}
+    return _listing(ctx, body.model, found) | {"results": results}
 
 
 routes = [

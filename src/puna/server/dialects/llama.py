@@ -13,15 +13,15 @@ import puna
 from puna import store
 from puna.errors import RequestError
 from puna.files import home
+from puna.server import messages as m
 from puna.server.dialects import chats, common
 from puna.server.dialects.openai import Chat
 from puna.server.dialects.sampling import SAMPLERS, LlamaSampling, Lora
-from puna.server.engines import messages as m
-from puna.server.engines.messages import SLOTS, Event, Json, Start
 from puna.server.errors import BusyError
-from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import Fields, Listing
 from puna.server.guards import Right
+from puna.server.messages import SLOTS, Event, Json, Start
+from puna.server.request_context import Events, RequestContext, route
 from puna.server.streams import Frames, list_response
 
 # The options that llama-server calls something else.
@@ -91,36 +91,38 @@ class Scales(Listing):
     lora: list[Lora]
 
 
-async def complete(exchange: Exchange, body: Completion) -> Json | list[Json] | Frames:
+async def complete(ctx: RequestContext, body: Completion) -> Json | list[Json] | Frames:
     if isinstance(body.prompt, Illustrated):
-        images: list[str] = await exchange.work(list, map(chats.data_url, body.prompt.multimodal_data))
-        return await _answer(exchange, body, [body.prompt.prompt_string], {"images": images})
-    return await _answer(exchange, body, await exchange.work(common.prompts_of, body.prompt), {})
+        images: list[str] = await ctx.work(list, map(chats.data_url, body.prompt.multimodal_data))
+        return await _answer(ctx, body, [body.prompt.prompt_string], {"images": images})
+    return await _answer(ctx, body, await ctx.work(common.prompts_of, body.prompt), {})
 
 
-async def infill(exchange: Exchange, body: Infill) -> Json | list[Json] | Frames:
+async def infill(ctx: RequestContext, body: Infill) -> Json | list[Json] | Frames:
     files = [(each.filename, each.text) for each in body.input_extra]
     around = {"suffix": body.input_suffix, "middle": body.prompt, "files": files}
-    return await _answer(exchange, body, [body.input_prefix], around)
+    return await _answer(ctx, body, [body.input_prefix], around)
 
 
-async def _answer(exchange: Exchange, body: Request, prompts: list[m.Prompt], more: Json) -> Json | list[Json] | Frames:
-    options = await exchange.work(body.options)
-    call = m.Generate(prompts=prompts, options=options | more, stream=body.stream, with_prompt=True, slot=body.slot)
-    results = _results(exchange, body, options, await exchange.generate(body.model, call))
+async def _answer(
+    ctx: RequestContext, body: Request, prompts: list[m.Prompt], more: Json
+) -> Json | list[Json] | Frames:
+    options = await ctx.work(body.options)
+    call = m.Complete(prompts=prompts, options=options | more, stream=body.stream, with_prompt=True, slot=body.slot)
+    results = _results(ctx, body, options, await ctx.generate(body.model, call))
     if body.stream:
         return results
     choices = [result async for result in results]
     return choices if len(choices) > 1 else choices[0]
 
 
-async def _results(exchange: Exchange, body: Request, options: Json, events: Events) -> Frames:
-    resident = exchange.resident
+async def _results(ctx: RequestContext, body: Request, options: Json, events: Events) -> Frames:
+    loaded = ctx.loaded
     starts = dict[int, Start]()
     written = dict[int, int]()
     broken = set[int]()  # the choices that have more than one line
-    settings = _settings(exchange, options)
-    brief = await exchange.work(_without_large_values, settings)
+    settings = _settings(ctx, options)
+    brief = await ctx.work(_without_large_values, settings)
     async for event in events:
         if "\n" in event.text:
             broken.add(event.choice)
@@ -137,10 +139,10 @@ async def _results(exchange: Exchange, body: Request, options: Json, events: Eve
             result = _said(Event(choice=event.choice) if body.stream else event, body.return_tokens) | counts
             result |= {
                 "stop": True,
-                "model": body.model or resident.model.name,
+                "model": body.model or loaded.model.name,
                 "generation_settings": settings,
                 "prompt": start.text,
-                "truncated": end.prompt_tokens + end.completion_tokens > resident.footprint.context,
+                "truncated": end.prompt_tokens + end.completion_tokens > loaded.info.context,
                 "stop_type": "limit" if end.reason == "length" else "word" if end.stop_text else "eos",
                 "has_new_line": event.choice in broken,
                 "stopping_word": end.stop_text or "",
@@ -148,7 +150,7 @@ async def _results(exchange: Exchange, body: Request, options: Json, events: Eve
                 "timings": common.timings(end),
             }
             settings = brief
-            yield await exchange.work(_picked, result, body.response_fields) if body.response_fields else result
+            yield await ctx.work(_picked, result, body.response_fields) if body.response_fields else result
 
 
 def _said(event: Event, with_tokens: bool) -> Json:
@@ -156,12 +158,10 @@ def _said(event: Event, with_tokens: bool) -> Json:
     return said | common.stated(completion_probabilities=list(map(common.logprob, event.logprobs)) or None)
 
 
-def _settings(exchange: Exchange, options: Json) -> Json:
-    footprint = exchange.resident.footprint
-    settings = {
-        _NAMES.get(name, name): value for name, value in (footprint.defaults | options).items() if value is not None
-    }
-    return {"n_predict": -1, "seed": -1, "samplers": list(SAMPLERS), "n_ctx": footprint.context} | settings
+def _settings(ctx: RequestContext, options: Json) -> Json:
+    info = ctx.loaded.info
+    settings = {_NAMES.get(name, name): value for name, value in (info.defaults | options).items() if value is not None}
+    return {"n_predict": -1, "seed": -1, "samplers": list(SAMPLERS), "n_ctx": info.context} | settings
 
 
 def _without_large_values(settings: Json) -> Json:
@@ -176,53 +176,53 @@ def _picked(result: Json, paths: list[str]) -> Json:
     return {path: value for path in paths if (value := reduce(inside, path.split("/"), result)) is not None}
 
 
-async def tokenize(exchange: Exchange, body: Text) -> Response:
+async def tokenize(ctx: RequestContext, body: Text) -> Response:
     options = {"add_special": body.add_special, "parse_special": body.parse_special, "spelled": body.with_pieces}
-    parts = [part async for part in await exchange.stream(body.model, m.Tokenize(text=body.content, **options), bytes)]
+    parts = [part async for part in await ctx.stream(body.model, m.Tokenize(text=body.content, **options), bytes)]
     return list_response(b'{"tokens":[', parts, b"]}")
 
 
-async def detokenize(exchange: Exchange, body: Tokens) -> Json:
-    return {"content": await exchange.ask(body.model, m.Detokenize(tokens=body.tokens), str)}
+async def detokenize(ctx: RequestContext, body: Tokens) -> Json:
+    return {"content": await ctx.ask(body.model, m.Detokenize(tokens=body.tokens), str)}
 
 
-async def apply_template(exchange: Exchange, body: Chat) -> Json:
-    return {"prompt": (await exchange.ask(body.model, await exchange.work(body.render), Start)).text}
+async def apply_template(ctx: RequestContext, body: Chat) -> Json:
+    return {"prompt": (await ctx.ask(body.model, await ctx.work(body.render), Start)).text}
 
 
-async def props(exchange: Exchange) -> Json:
-    resident = await exchange.use(exchange.request.query_params.get("model", ""))
-    shown = await asyncio.to_thread(store.show, resident.model)
+async def props(ctx: RequestContext) -> Json:
+    loaded = await ctx.use(ctx.request.query_params.get("model", ""))
+    shown = await asyncio.to_thread(store.show, loaded.model)
     return {
-        "default_generation_settings": {"n_ctx": resident.footprint.context, "params": _settings(exchange, {})},
+        "default_generation_settings": {"n_ctx": loaded.info.context, "params": _settings(ctx, {})},
         "total_slots": SLOTS,
-        "model_alias": resident.model.name,
-        "model_path": resident.model.name,
+        "model_alias": loaded.model.name,
+        "model_path": loaded.model.name,
         "chat_template": shown.template,
-        "modalities": {"vision": resident.footprint.sees, "audio": False},
+        "modalities": {"vision": loaded.info.sees, "audio": False},
         "media_marker": "<__media__>",
         "build_info": f"puna {puna.__version__}",
         "is_sleeping": False,
     }
 
 
-async def slots(exchange: Exchange) -> list[Json]:
-    query = exchange.request.query_params
-    busy = await exchange.ask(query.get("model", ""), m.BusySlots(), list[int])
+async def slots(ctx: RequestContext) -> list[Json]:
+    query = ctx.request.query_params
+    busy = await ctx.ask(query.get("model", ""), m.BusySlots(), list[int])
     if len(busy) == SLOTS and query.get("fail_on_no_slot", "0") != "0":
         raise BusyError("every slot is in use; try again shortly")
-    return [{"id": i, "n_ctx": exchange.resident.footprint.context, "is_processing": i in busy} for i in range(SLOTS)]
+    return [{"id": i, "n_ctx": ctx.loaded.info.context, "is_processing": i in busy} for i in range(SLOTS)]
 
 
-async def use_slot(exchange: Exchange, body: SlotFile) -> Json:
-    query = exchange.request.query_params
-    slot = exchange.request.path_params["slot"]
+async def use_slot(ctx: RequestContext, body: SlotFile) -> Json:
+    query = ctx.request.query_params
+    slot = ctx.request.path_params["slot"]
     model = body.model or query.get("model", "")
     action = query.get("action")
     if slot not in map(str, range(SLOTS)):
         raise RequestError(f"the slots are numbered from 0 to {SLOTS - 1}")
     if action == "erase":
-        return {"id_slot": int(slot), "n_erased": await exchange.ask(model, m.EraseSlot(slot=int(slot)), int)}
+        return {"id_slot": int(slot), "n_erased": await ctx.ask(model, m.EraseSlot(slot=int(slot)), int)}
     if action not in ("save", "restore") or not body.filename:
         raise RequestError("action must be save, restore or erase, and the first two need a filename")
     # The prefix keeps a name from being one of Windows' devices.
@@ -230,32 +230,32 @@ async def use_slot(exchange: Exchange, body: SlotFile) -> Json:
     began = time.perf_counter()
     if action == "restore" and not path.is_file():
         raise RequestError(f"no slot was saved as {body.filename}")
-    call = m.SaveSlot(slot=int(slot), path=path) if action == "save" else m.Restore(path=path)
-    tokens = await exchange.ask(model, call, int)
+    call = m.SaveSlot(slot=int(slot), path=path) if action == "save" else m.RestoreSlot(path=path)
+    tokens = await ctx.ask(model, call, int)
     counts = ("n_saved", "n_written") if action == "save" else ("n_restored", "n_read")
     reply = {"id_slot": int(slot), "filename": body.filename, **dict(zip(counts, (tokens, path.stat().st_size)))}
     return reply | {"timings": {f"{action}_ms": 1000 * (time.perf_counter() - began)}}
 
 
-async def lora_adapters(exchange: Exchange) -> list[Json]:
-    return await exchange.ask(exchange.request.query_params.get("model", ""), m.Adapters(), list[Json])
+async def lora_adapters(ctx: RequestContext) -> list[Json]:
+    return await ctx.ask(ctx.request.query_params.get("model", ""), m.Adapters(), list[Json])
 
 
-async def scale_adapters(exchange: Exchange, body: Scales) -> Json:
+async def scale_adapters(ctx: RequestContext, body: Scales) -> Json:
     lora = msgspec.to_builtins(body.lora)
-    await exchange.ask(exchange.request.query_params.get("model", ""), m.Adapters(lora=lora), list[Json])
-    exchange.server.pool.lora[exchange.resident.model.name, exchange.resident.model.digest] = lora
+    await ctx.ask(ctx.request.query_params.get("model", ""), m.Adapters(lora=lora), list[Json])
+    ctx.server.pool.lora[ctx.loaded.model.name, ctx.loaded.model.digest] = lora
     return {"success": True}
 
 
-async def health(exchange: Exchange) -> Json:
-    if stalled := exchange.server.pool.supervisor.stalled:
+async def health(ctx: RequestContext) -> Json:
+    if stalled := ctx.server.pool.supervisor.stalled:
         raise BusyError(f"{len(stalled)} of the models' processes made no progress, and will be started again")
     return {"status": "ok"}
 
 
-async def metrics(exchange: Exchange) -> Response:
-    return Response(exchange.server.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+async def metrics(ctx: RequestContext) -> Response:
+    return Response(ctx.server.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
 
 routes = [

@@ -10,7 +10,6 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from puna.calls import ToolCallDelta, merged
 from puna.errors import RequestError
 from puna.server.dialects import chats, common
 from puna.server.dialects.chats import ToolCall
@@ -18,11 +17,12 @@ from puna.server.dialects.common import stated
 from puna.server.dialects.sampling import Sampling, TopCount
 from puna.server.dialects.tools import Tool, Toolbox
 from puna.server.durations import seconds
-from puna.server.engines.messages import End, Event, Generate, Json, Start
-from puna.server.engines.pool import Wishes
-from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, Count, Fields
+from puna.server.messages import Complete, End, Event, Json, Start
+from puna.server.pool.model_pool import LoadPreferences
+from puna.server.request_context import Events, RequestContext, route
 from puna.server.streams import Frames
+from puna.tool_calls import ToolCallDelta, merged
 
 
 class Options(Sampling):
@@ -65,8 +65,8 @@ class ModelRequest(Fields):
     options: Options = msgspec.field(default_factory=Options)
 
     @property
-    def wishes(self) -> Wishes:
-        return Wishes(None if self.keep_alive is None else seconds(self.keep_alive), self.options.loading())
+    def preferences(self) -> LoadPreferences:
+        return LoadPreferences(None if self.keep_alive is None else seconds(self.keep_alive), self.options.loading())
 
 
 class Request(ModelRequest):
@@ -114,7 +114,7 @@ class Prompt(Request):
         """Thinking is switched by the template."""
         return ["think"] if self.think and (self.raw or self.suffix) else super().unheeded()
 
-    def call(self) -> Generate:
+    def call(self) -> Complete:
         images = list(map(chats.data_url, self.images))
         if images and self.context:
             raise RequestError("context is only tokens, so it cannot go with images; use /api/chat")
@@ -122,12 +122,12 @@ class Prompt(Request):
             messages = [{"role": "system", "content": self.system}] if self.system else []
             messages.append({"role": "user", "content": self.prompt})
             options = self.chat_options() | stated(images=images or None)
-            return Generate(messages=messages, options=options, earlier=self.context, with_prompt=not images)
+            return Complete(messages=messages, options=options, earlier=self.context, with_prompt=not images)
         if self.system or self.context:
             raise RequestError("system and context need the template, so they cannot go with raw or suffix")
         prompt = re.sub(r"\[img-\d+\]", "<__media__>", self.prompt) if images else self.prompt
         options = self.writing_options() | stated(suffix=self.suffix or None, images=images or None)
-        return Generate(prompts=[prompt], options=options)
+        return Complete(prompts=[prompt], options=options)
 
 
 class Message(Fields):
@@ -164,21 +164,21 @@ class Chat(Request, dict=True):
     def toolbox(self) -> Toolbox:
         return Toolbox(self.tools)
 
-    def call(self) -> Generate:
+    def call(self) -> Complete:
         options = self.chat_options() | self.toolbox.options("auto", parallel=True)
-        return Generate(messages=[each.plain() for each in self.messages], options=options, drop_turns=self.truncate)
+        return Complete(messages=[each.plain() for each in self.messages], options=options, drop_turns=self.truncate)
 
 
-async def generate(exchange: Exchange, body: Prompt) -> Json | Frames:
+async def generate(ctx: RequestContext, body: Prompt) -> Json | Frames:
     if not (body.prompt or body.suffix or body.images):
-        return await _load_or_unload(exchange, body) | {"response": ""}
-    return await _answer(exchange, body, lambda event: stated(response=event.text, thinking=event.reasoning or None))
+        return await _load_or_unload(ctx, body) | {"response": ""}
+    return await _answer(ctx, body, lambda event: stated(response=event.text, thinking=event.reasoning or None))
 
 
-async def chat(exchange: Exchange, body: Chat) -> Json | Frames:
+async def chat(ctx: RequestContext, body: Chat) -> Json | Frames:
     if not body.messages:
-        return await _load_or_unload(exchange, body) | {"message": {"role": "assistant", "content": ""}}
-    return await _answer(exchange, body, _message)
+        return await _load_or_unload(ctx, body) | {"message": {"role": "assistant", "content": ""}}
+    return await _answer(ctx, body, _message)
 
 
 def _message(event: Event) -> Json:
@@ -190,23 +190,23 @@ def _message(event: Event) -> Json:
     return {"message": message}
 
 
-async def _load_or_unload(exchange: Exchange, body: Request) -> Json:
-    if unloads := body.wishes.keep_alive == 0:
-        exchange.server.pool.unload((await exchange.find(body.model)).name)
+async def _load_or_unload(ctx: RequestContext, body: Request) -> Json:
+    if unloads := body.preferences.keep_alive == 0:
+        ctx.server.pool.unload((await ctx.find(body.model)).name)
     else:
-        await exchange.use(body.model, body.wishes)
+        await ctx.use(body.model, body.preferences)
     return _head(body) | {"done": True, "done_reason": "unload" if unloads else "load"}
 
 
-async def _answer(exchange: Exchange, body: Prompt | Chat, content: Callable[[Event], Json]) -> Json | Frames:
-    call = msgspec.structs.replace(await exchange.work(body.call), stream=body.stream, unlimited=body.options.unlimited)
-    lines = _lines(exchange, body, await exchange.generate(body.model, call, body.wishes), content)
-    if (body.options.num_ctx or 0) > exchange.resident.footprint.context:
-        exchange.unused.append("options.num_ctx")
+async def _answer(ctx: RequestContext, body: Prompt | Chat, content: Callable[[Event], Json]) -> Json | Frames:
+    call = msgspec.structs.replace(await ctx.work(body.call), stream=body.stream, unlimited=body.options.unlimited)
+    lines = _lines(ctx, body, await ctx.generate(body.model, call, body.preferences), content)
+    if (body.options.num_ctx or 0) > ctx.loaded.info.context:
+        ctx.unused.append("options.num_ctx")
     return lines if body.stream else [line async for line in lines][-1]
 
 
-async def _lines(exchange: Exchange, body: Request, events: Events, content: Callable[[Event], Json]) -> Frames:
+async def _lines(ctx: RequestContext, body: Request, events: Events, content: Callable[[Event], Json]) -> Frames:
     """Ollama gives a tool call whole, and ends a stream with a line that has only the figures."""
     start = Start(prompt_tokens=0)
     tokens = list[int]()
@@ -224,15 +224,15 @@ async def _lines(exchange: Exchange, body: Request, events: Events, content: Cal
             more = stated(
                 context=start.tokens + tokens if start.tokens else None, dropped_messages=start.dropped or None
             )
-            yield _head(body) | (content(Event()) if body.stream else said) | _figures(exchange, event.end) | more
+            yield _head(body) | (content(Event()) if body.stream else said) | _figures(ctx, event.end) | more
 
 
 def _head(body: Request) -> Json:
     return {"model": body.model, "created_at": datetime.now(UTC)}
 
 
-def _figures(exchange: Exchange, end: End) -> Json:
-    return durations(exchange) | {
+def _figures(ctx: RequestContext, end: End) -> Json:
+    return durations(ctx) | {
         "done": True,
         "done_reason": "length" if end.reason == "length" else "stop",
         "prompt_eval_count": end.prompt_tokens,
@@ -242,9 +242,9 @@ def _figures(exchange: Exchange, end: End) -> Json:
     }
 
 
-def durations(exchange: Exchange) -> Json:
-    total = time.perf_counter() - exchange.began
-    return {"total_duration": _nanoseconds(total), "load_duration": _nanoseconds(exchange.load_seconds)}
+def durations(ctx: RequestContext) -> Json:
+    total = time.perf_counter() - ctx.began
+    return {"total_duration": _nanoseconds(total), "load_duration": _nanoseconds(ctx.load_seconds)}
 
 
 def _nanoseconds(seconds: float) -> int:

@@ -18,10 +18,10 @@ from puna.errors import ModelNotFoundError, RequestError
 from puna.server import bodies
 from puna.server.dialects.common import stated
 from puna.server.dialects.ollama import Message
-from puna.server.engines.messages import Json
-from puna.server.exchange import Exchange, route
 from puna.server.fields import EMPTY, Fields
 from puna.server.guards import Right
+from puna.server.messages import Json
+from puna.server.request_context import RequestContext, route
 from puna.server.streams import Frames
 
 _OLLAMA_VERSION = "0.32.15"  # the release whose API is followed
@@ -111,13 +111,13 @@ def _listed(model: store.StoredModel) -> Json:
     }
 
 
-async def version(exchange: Exchange) -> Json:
+async def version(ctx: RequestContext) -> Json:
     """Clients choose features by Ollama's version."""
     return {"version": _OLLAMA_VERSION, "puna": puna.__version__}
 
 
-async def tags(exchange: Exchange) -> Json:
-    return {"models": await asyncio.to_thread(lambda: list(map(_tag, exchange.server.catalog.models())))}
+async def tags(ctx: RequestContext) -> Json:
+    return {"models": await asyncio.to_thread(lambda: list(map(_tag, ctx.server.catalog.models())))}
 
 
 def _tag(model: store.StoredModel) -> Json:
@@ -127,39 +127,39 @@ def _tag(model: store.StoredModel) -> Json:
     return _listed(model) | more
 
 
-async def ps(exchange: Exchange) -> Json:
-    loaded = [resident for resident in exchange.server.pool.residents.values() if resident.loaded]
+async def ps(ctx: RequestContext) -> Json:
+    ready = [loaded for loaded in ctx.server.pool.models.values() if loaded.is_ready]
     models = [
-        _listed(resident.model)
+        _listed(loaded.model)
         | {
-            "size": resident.footprint.size + resident.footprint.on_gpus,
-            "size_vram": resident.footprint.on_gpus,
-            "context_length": resident.footprint.context,
-            "expires_at": datetime.fromtimestamp(min(resident.expires_at, _NEVER), UTC),
+            "size": loaded.info.size + loaded.info.on_gpus,
+            "size_vram": loaded.info.on_gpus,
+            "context_length": loaded.info.context,
+            "expires_at": datetime.fromtimestamp(min(loaded.expires_at, _NEVER), UTC),
         }
-        for resident in loaded
+        for loaded in ready
     ]
     return {"models": models}
 
 
-async def show(exchange: Exchange, body: Show) -> Json:
-    model = body.applied(await exchange.find(body.named))
+async def show(ctx: RequestContext, body: Show) -> Json:
+    model = body.applied(await ctx.find(body.named))
     return (await asyncio.to_thread(store.show, model, verbose=body.verbose)).plain()
 
 
-async def pull(exchange: Exchange, body: Transfer) -> Json | Frames:
-    return await _run(exchange, body, partial(store.pull, body.named, insecure=body.insecure))
+async def pull(ctx: RequestContext, body: Transfer) -> Json | Frames:
+    return await _run(ctx, body, partial(store.pull, body.named, insecure=body.insecure))
 
 
-async def push(exchange: Exchange, body: Transfer) -> Json | Frames:
-    return await _run(exchange, body, partial(store.push, body.named, insecure=body.insecure))
+async def push(ctx: RequestContext, body: Transfer) -> Json | Frames:
+    return await _run(ctx, body, partial(store.push, body.named, insecure=body.insecure))
 
 
-async def create(exchange: Exchange, body: Create) -> Json | Frames:
-    return await _run(exchange, body, partial(store.create, body.named, await exchange.work(body.recipe)))
+async def create(ctx: RequestContext, body: Create) -> Json | Frames:
+    return await _run(ctx, body, partial(store.create, body.named, await ctx.work(body.recipe)))
 
 
-async def _run(exchange: Exchange, body: StreamedRequest, job: Callable[..., object]) -> Json | Frames:
+async def _run(ctx: RequestContext, body: StreamedRequest, job: Callable[..., object]) -> Json | Frames:
     """Runs a long job of the store on a thread of its own, until it ends or the client leaves."""
     loop = asyncio.get_running_loop()
     cancel = threading.Event()
@@ -184,36 +184,36 @@ async def _run(exchange: Exchange, body: StreamedRequest, job: Callable[..., obj
             yield stated(status=item.status, digest=item.digest or None, **sizes)
             item = await inbox.get()
 
-    exchange.client.admit()
-    exchange.held.callback(cancel.set)
+    ctx.client.admit()
+    ctx.held.callback(cancel.set)
     threading.Thread(target=work, name="puna store", daemon=True).start()
     if isinstance(first := await inbox.get(), Exception):
         raise first
     return lines(first) if body.stream else [line async for line in lines(first)][-1]
 
 
-async def copy(exchange: Exchange, body: Copy) -> Response:
+async def copy(ctx: RequestContext, body: Copy) -> Response:
     await asyncio.to_thread(store.copy, body.source, body.destination)
     return Response()
 
 
-async def delete(exchange: Exchange, body: Named) -> Response:
-    model = await exchange.find(body.named)
+async def delete(ctx: RequestContext, body: Named) -> Response:
+    model = await ctx.find(body.named)
     await asyncio.to_thread(store.delete, body.named)
-    exchange.server.pool.unload(model.name)
+    ctx.server.pool.unload(model.name)
     return Response()
 
 
-async def has_blob(exchange: Exchange) -> Response:
-    if not await asyncio.to_thread(store.has_blob, exchange.request.path_params["digest"]):
+async def has_blob(ctx: RequestContext) -> Response:
+    if not await asyncio.to_thread(store.has_blob, ctx.request.path_params["digest"]):
         raise ModelNotFoundError("there is no such blob; upload it")
     return Response()
 
 
-async def add_blob(exchange: Exchange) -> Response:
+async def add_blob(ctx: RequestContext) -> Response:
     """A blob is a model's file, so it has no limit but the disk."""
     loop = asyncio.get_running_loop()
-    stream = bodies.chunks(exchange.request, exchange.client)
+    stream = bodies.chunks(ctx.request, ctx.client)
 
     async def more() -> bytes:
         """Many of the socket's small pieces, since each passage to the thread costs more than writing one."""
@@ -228,9 +228,9 @@ async def add_blob(exchange: Exchange) -> Response:
         while chunk := asyncio.run_coroutine_threadsafe(more(), loop).result():
             yield chunk
 
-    exchange.client.admit()
+    ctx.client.admit()
     # Not on asyncio's few threads, which slow uploads would keep from every other request.
-    await run_in_threadpool(store.add_blob, exchange.request.path_params["digest"], chunks())
+    await run_in_threadpool(store.add_blob, ctx.request.path_params["digest"], chunks())
     return Response(status_code=201)
 
 

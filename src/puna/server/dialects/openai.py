@@ -11,7 +11,6 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from puna.calls import ToolCallDelta, call_entry
 from puna.errors import RequestError, UnsupportedError
 from puna.server.dialects import chats, common
 from puna.server.dialects.chats import Arguments, Part, ToolCall
@@ -19,11 +18,12 @@ from puna.server.dialects.common import stated
 from puna.server.dialects.custom_calls import with_text_input
 from puna.server.dialects.sampling import LlamaSampling, TopCount
 from puna.server.dialects.tools import HOSTED, Mode, Tool, Toolbox, ToolChoice
-from puna.server.engines.messages import End, Event, Generate, Json, Prompt, Render, Start, Token
-from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, NEVER, Count, Fields, Positive
+from puna.server.messages import Complete, End, Event, Json, Prompt, Render, Start, Token
+from puna.server.request_context import Events, RequestContext, route
 from puna.server.streams import Frames
 from puna.store import StoredModel
+from puna.tool_calls import ToolCallDelta, call_entry
 
 _COMPLETION_TOKENS = 16  # the default that OpenAI documents
 
@@ -181,22 +181,22 @@ class Completion(Request):
         return options | {"max_tokens": _COMPLETION_TOKENS} if unstated else options
 
 
-async def chat(exchange: Exchange, body: Chat) -> Json | Frames:
-    messages = await exchange.work(lambda: [message.plain() for message in body.messages])
-    call = Generate(messages=messages, options=await exchange.work(body.options), stream=body.stream, slot=body.slot)
-    events = await exchange.generate(body.model, call)
+async def chat(ctx: RequestContext, body: Chat) -> Json | Frames:
+    messages = await ctx.work(lambda: [message.plain() for message in body.messages])
+    call = Complete(messages=messages, options=await ctx.work(body.options), stream=body.stream, slot=body.slot)
+    events = await ctx.generate(body.model, call)
     events = with_text_input(events, body.toolbox) if body.tools else events
-    head = _head(exchange, body, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion")
+    head = _head(ctx, body, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion")
     if body.stream:
         return _chunks(head, body, call, events, partial(_deltas, body, set()))
     return await _reply(head, call, events, partial(_message, body))
 
 
-async def complete(exchange: Exchange, body: Completion) -> Json | Frames:
-    options = await exchange.work(body.options)
-    prompts = await exchange.work(common.prompts_of, body.prompt)
+async def complete(ctx: RequestContext, body: Completion) -> Json | Frames:
+    options = await ctx.work(body.options)
+    prompts = await ctx.work(common.prompts_of, body.prompt)
     scored = body.echo and "logprobs" in options
-    call = Generate(
+    call = Complete(
         prompts=prompts,
         options=options,
         stream=body.stream,
@@ -205,20 +205,20 @@ async def complete(exchange: Exchange, body: Completion) -> Json | Frames:
         top_by_text=True,
         slot=body.slot,
     )
-    events = await exchange.generate(body.model, call)
-    head = _head(exchange, body, "cmpl-", "text_completion")
+    events = await ctx.generate(body.model, call)
+    head = _head(ctx, body, "cmpl-", "text_completion")
     choice = _Texts(prompts, options.get("n", 1), body.echo)
     if body.stream:
         return _chunks(head, body, call, events, lambda event: [choice(event)])
     return await _reply(head, call, events, choice)
 
 
-def _head(exchange: Exchange, body: Request, prefix: str, kind: str) -> Json:
-    model = body.model or exchange.resident.model.name
+def _head(ctx: RequestContext, body: Request, prefix: str, kind: str) -> Json:
+    model = body.model or ctx.loaded.model.name
     return {"id": common.new_id(prefix), "object": kind, "created": int(time.time()), "model": model}
 
 
-async def _reply(head: Json, call: Generate, events: Events, choice: Callable[[Event], Json]) -> Json:
+async def _reply(head: Json, call: Complete, events: Events, choice: Callable[[Event], Json]) -> Json:
     choices = []
     ends: dict[int, End] = {}
     async for event in events:
@@ -233,7 +233,7 @@ async def _reply(head: Json, call: Generate, events: Events, choice: Callable[[E
 
 
 async def _chunks(
-    head: Json, body: Request, call: Generate, events: Events, choices: Callable[[Event], list[Json]]
+    head: Json, body: Request, call: Complete, events: Events, choices: Callable[[Event], list[Json]]
 ) -> Frames:
     ends: dict[int, End] = {}
     head = head | {"usage": None} if body.stream_options.include_usage else head
@@ -247,7 +247,7 @@ async def _chunks(
         yield head | {"choices": [], "usage": _usage(call, ends), "timings": common.timings(ends[0])}
 
 
-def _usage(call: Generate, ends: dict[int, End]) -> Json:
+def _usage(call: Complete, ends: dict[int, End]) -> Json:
     """Each prompt counts once, however many choices it has."""
     firsts = [end for choice, end in ends.items() if choice % call.options.get("n", 1) == 0]
     read = sum(end.prompt_tokens for end in firsts)
@@ -345,8 +345,8 @@ class _Texts:
         }
 
 
-async def input_tokens(exchange: Exchange, body: Chat) -> Json:
-    start = await exchange.ask(body.model, await exchange.work(body.render), Start)
+async def input_tokens(ctx: RequestContext, body: Chat) -> Json:
+    start = await ctx.ask(body.model, await ctx.work(body.render), Start)
     return {"object": "response.input_tokens", "input_tokens": start.prompt_tokens}
 
 
@@ -356,13 +356,13 @@ def _listed(model: StoredModel) -> Json:
     return openai | {"type": "model", "display_name": model.name, "created_at": model.modified, "lifecycle": "active"}
 
 
-async def models(exchange: Exchange) -> Json:
-    listed = [_listed(model) for model in await asyncio.to_thread(exchange.server.catalog.models)]
+async def models(ctx: RequestContext) -> Json:
+    listed = [_listed(model) for model in await asyncio.to_thread(ctx.server.catalog.models)]
     return {"object": "list", "data": listed, "has_more": False}
 
 
-async def model(exchange: Exchange) -> Json:
-    return _listed(await exchange.find(exchange.request.path_params["name"]))
+async def model(ctx: RequestContext) -> Json:
+    return _listed(await ctx.find(ctx.request.path_params["name"]))
 
 
 routes = [

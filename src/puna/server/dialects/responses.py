@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import msgspec
 
-from puna.calls import call_entry
 from puna.errors import PunaError
 from puna.server.dialects import chats, common
 from puna.server.dialects.blocks import Block, Closed, Grew, Opened, steps
@@ -18,10 +17,11 @@ from puna.server.dialects.custom_calls import with_text_input
 from puna.server.dialects.openai import CacheOptions, Format, StreamOptions
 from puna.server.dialects.sampling import TopCount
 from puna.server.dialects.tools import HOSTED, SEARCH, Mode, Offer, Tool, Toolbox, ToolChoice
-from puna.server.engines.messages import End, Generate, Json, Render, Start
-from puna.server.exchange import Events, Exchange, route
 from puna.server.fields import EMPTY, NEVER, Fields, Positive
+from puna.server.messages import Complete, End, Json, Render, Start
+from puna.server.request_context import Events, RequestContext, route
 from puna.server.streams import Frames
+from puna.tool_calls import call_entry
 
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -186,16 +186,16 @@ _ECHOED = (
 )
 
 
-async def create(exchange: Exchange, body: Request) -> Json | Frames:
-    prompt = await exchange.work(body.render)
+async def create(ctx: RequestContext, body: Request) -> Json | Frames:
+    prompt = await ctx.work(body.render)
     options = prompt.options | body.options()
-    call = Generate(messages=prompt.messages, options=options, stream=body.stream, drop_turns=body.truncation == "auto")
-    events = with_text_input(await exchange.generate(body.model, call), body.toolbox)
+    call = Complete(messages=prompt.messages, options=options, stream=body.stream, drop_turns=body.truncation == "auto")
+    events = with_text_input(await ctx.generate(body.model, call), body.toolbox)
     response: Json = {name: getattr(body, name) for name in _ECHOED} | {
         "id": common.new_id("resp_"),
         "object": "response",
         "created_at": int(time.time()),
-        "model": body.model or exchange.resident.model.name,
+        "model": body.model or ctx.loaded.model.name,
         "status": "in_progress",
         "store": False,
         "output": [],
@@ -317,8 +317,8 @@ def _ending(end: End) -> Json:
     return {"usage": usage, "status": "completed", "completed_at": int(time.time())}
 
 
-async def input_tokens(exchange: Exchange, body: Request) -> Json:
-    start = await exchange.ask(body.model, await exchange.work(body.render), Start)
+async def input_tokens(ctx: RequestContext, body: Request) -> Json:
+    start = await ctx.ask(body.model, await ctx.work(body.render), Start)
     return {"object": "response.input_tokens", "input_tokens": start.prompt_tokens}
 
 

@@ -7,8 +7,8 @@ import msgspec
 
 from puna.errors import RequestError, UnsupportedError
 from puna.server.dialects.common import stated
-from puna.server.engines.messages import SLOTS, Json
 from puna.server.fields import EMPTY, Count, Fields, Positive
+from puna.server.messages import SLOTS, Json
 
 TopCount = Annotated[int, msgspec.Meta(ge=0, le=128)]
 

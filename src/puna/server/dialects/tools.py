@@ -9,8 +9,8 @@ import msgspec
 
 from puna.errors import RequestError, UnsupportedError
 from puna.server.dialects.common import stated
-from puna.server.engines.messages import Json
 from puna.server.fields import EMPTY, AllBut, Fields
+from puna.server.messages import Json
 
 Mode = Literal["auto", "none", "required", "any"]  # "any" is Mistral's and Anthropic's word for "required"
 

@@ -16,9 +16,9 @@ from starlette.responses import Response
 
 from puna.errors import RequestError
 from puna.server import bodies
-from puna.server.exchange import Exchange, route
 from puna.server.fields import Fields
 from puna.server.page.tail import TOO_LARGE, Tail
+from puna.server.request_context import RequestContext, route
 from puna.workers import MAX_WORKERS, OverrunError, WorkerPool
 
 MAX_SECONDS = 10.0
@@ -46,11 +46,11 @@ def _render(workers: WorkerPool, tail: dict[str, Any]) -> bytes:
     raise RequestError(f"the text takes over {MAX_SECONDS:g} seconds or too much memory to render")
 
 
-async def render(exchange: Exchange, body: Rendering) -> Response:
+async def render(ctx: RequestContext, body: Rendering) -> Response:
     tail = msgspec.to_builtins(body.tail)
     answer = await asyncio.get_running_loop().run_in_executor(_THREADS, _render, _workers(), tail)
     if len(answer) > bodies.SMALL:
-        await exchange.client.lease.hold("answer", len(answer))
+        await ctx.client.lease.hold("answer", len(answer))
     return Response(answer, media_type="application/json")
 
 

@@ -10,7 +10,8 @@ from itertools import accumulate
 from typing import Any
 
 import puna
-from puna.server.engines.messages import Json
+
+Json = dict[str, Any]
 
 _INSTRUCTING = ("system", "developer")
 _QUICK_LENGTH = 1 << 20  # characters that are tokenized in about a second

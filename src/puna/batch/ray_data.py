@@ -10,13 +10,13 @@ import ray
 import ray.data
 
 from puna.api.loading import portable
-from puna.batch.answering import AT_ONCE, Answerer
 from puna.batch.requests import Request
 from puna.batch.results import Result
+from puna.batch.runner import AT_ONCE, BatchRunner
 from puna.chat.named import template_source
 from puna.cluster.nodes import Nodes
 from puna.errors import PunaError, ResourceError
-from puna.server.engines.messages import Json
+from puna.server.messages import Json
 from puna.store import StoredModel
 
 _BLOCK = 16  # requests whose results come back together
@@ -24,12 +24,12 @@ _BLOCK = 16  # requests whose results come back together
 
 class _Worker:
     def __init__(self, model: StoredModel, settings: Json) -> None:
-        self._answerer = Answerer(model, settings)
+        self._runner = BatchRunner(model, settings)
 
     def __call__(self, block: dict[str, Any]) -> dict[str, list[bytes]]:
         requests = [msgspec.msgpack.decode(each, type=Request) for each in block["item"]]
         try:
-            return {"item": [msgspec.json.encode(result) for result in self._answerer.answers(requests)]}
+            return {"item": [msgspec.json.encode(result) for result in self._runner.answers(requests)]}
         except PunaError as error:  # raised, it would come back inside pages of Ray's tracebacks
             return {"item": [msgspec.json.encode(str(error))]}
 

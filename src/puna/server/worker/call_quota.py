@@ -9,9 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from puna import quota
+from puna.api.history_truncation import far_too_long
 from puna.errors import RequestError
 from puna.server import heap
-from puna.server.engines.truncation import far_too_long
 
 T = TypeVar("T")
 
@@ -93,14 +93,14 @@ class CallQuota(quota.Quota):
             raise far_too_long(count, self._context)
 
 
-def own_quota() -> CallQuota:
+def current_quota() -> CallQuota:
     """That of the call which is being answered."""
     found = quota.current.get()
     assert isinstance(found, CallQuota)
     return found
 
 
-class Lanes(ThreadPoolExecutor):
+class PartitionedExecutor(ThreadPoolExecutor):
     """The threads behind `asyncio.to_thread`. Each kind of large call, or call with images, has a lane of its own.
 
     A lane has few threads, since each that runs Python makes the engine's thread wait for the interpreter's lock.
@@ -111,6 +111,6 @@ class Lanes(ThreadPoolExecutor):
         self._lanes = defaultdict[Hashable, ThreadPoolExecutor](lambda: ThreadPoolExecutor(_LANE_THREADS, "puna work"))
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
-        if lane := own_quota().lane:
+        if lane := current_quota().lane:
             return self._lanes[lane].submit(function, *arguments, **keywords)
         return super().submit(function, *arguments, **keywords)

@@ -6,10 +6,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from puna.server.engines.messages import Footprint, Json, Status
-from puna.server.engines.process import Process
-from puna.server.engines.watchdog import Watchdog
-from puna.server.memory import Tenant
+from puna.server.memory import ModelAccount
+from puna.server.messages import Json, ModelInfo, WorkerStatus
+from puna.server.pool.watchdog import Watchdog
+from puna.server.pool.worker_process import WorkerProcess
 from puna.store import StoredModel
 
 Variant = tuple[tuple[str, Any], ...]  # the parameters in which a copy differs from its Modelfile
@@ -18,7 +18,7 @@ _SPEED_ONLY = ("num_thread", "draft_num_predict")
 
 
 @dataclass(frozen=True)
-class Wishes:
+class LoadPreferences:
     """How a request wants its model kept and loaded. `parameters` are a Modelfile's."""
 
     keep_alive: float | None = None
@@ -43,12 +43,12 @@ class Wishes:
         return tuple(changes.items())
 
 
-class Resident:
+class LoadedModel:
     """A model that is in memory or on its way. Once it has left the pool, it lasts until its requests finish."""
 
-    process: Process
-    footprint: Footprint
-    tenant: Tenant
+    process: WorkerProcess
+    info: ModelInfo
+    account: ModelAccount
     ready: asyncio.Task[None]
 
     def __init__(self, model: StoredModel, variant: Variant, keep_alive: float) -> None:
@@ -59,23 +59,23 @@ class Resident:
         self.used_at = time.time()
         self.timer: asyncio.TimerHandle | None = None
         self.watchdog = Watchdog()
-        self.status: Status | None = None  # the latest, until the watchdog has seen it
+        self.status: WorkerStatus | None = None  # the latest, until the watchdog has seen it
         self.polling: asyncio.Task[None] | None = None
-        self.crowded_by: list[Resident] = []  # those whose use of a GPU left it less than it would have had
+        self.crowded_by: list[LoadedModel] = []  # those whose use of a GPU left it less than it would have had
 
     @property
     def users(self) -> int:
         return len(self.arrivals)
 
     @property
-    def loaded(self) -> bool:
-        return hasattr(self, "footprint")
+    def is_ready(self) -> bool:
+        return hasattr(self, "info")
 
     def answers_like(self, variant: Variant) -> bool:
         """Whether a copy with these parameters would differ from this one only in speed."""
         _, own = self.key
         return all(
-            name in _SPEED_ONLY or (name == "num_gpu" and self.loaded and not self.footprint.on_gpus)
+            name in _SPEED_ONLY or (name == "num_gpu" and self.is_ready and not self.info.on_gpus)
             for name, _ in {*own} ^ {*variant}
         )
 

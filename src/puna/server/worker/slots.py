@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from puna.server.engines.messages import SLOTS
+from puna.server.messages import SLOTS
 
 
 class Slots:

@@ -8,8 +8,8 @@ import msgspec
 from starlette.responses import Response
 
 from puna.errors import ContextError, ModelNotFoundError, PunaError
-from puna.server.engines.messages import Json
 from puna.server.errors import status_of
+from puna.server.messages import Json
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 @dataclass(frozen=True)
-class Wire:
+class WireFormat:
     error: Callable[[PunaError], Json]
     frame: Callable[[Json, bytes], bytes]  # from an object and its JSON
     media_type: str = "text/event-stream"
@@ -71,16 +71,16 @@ def _named(frame: Json, text: bytes) -> bytes:
 
 
 _WIRES = {
-    "/api/": Wire(lambda error: {"error": str(error)}, lambda _, text: text + b"\n", "application/x-ndjson"),
-    "/v1/messages": Wire(_anthropic_error, _named),
-    "/v1/responses": Wire(_openai_error, _named),
-    "/v1/": Wire(_openai_error, _data, end=b"data: [DONE]\n\n"),
-    "/chat/completions": Wire(_openai_error, _data, end=b"data: [DONE]\n\n"),
-    "": Wire(_llama_error, _data),
+    "/api/": WireFormat(lambda error: {"error": str(error)}, lambda _, text: text + b"\n", "application/x-ndjson"),
+    "/v1/messages": WireFormat(_anthropic_error, _named),
+    "/v1/responses": WireFormat(_openai_error, _named),
+    "/v1/": WireFormat(_openai_error, _data, end=b"data: [DONE]\n\n"),
+    "/chat/completions": WireFormat(_openai_error, _data, end=b"data: [DONE]\n\n"),
+    "": WireFormat(_llama_error, _data),
 }
 
 
-def wire_of(path: str) -> Wire:
+def wire_format_of(path: str) -> WireFormat:
     wire = _for_path(_WIRES, path)
     return replace(wire, error=lambda error: wire.error(_worded(error, path)))
 
@@ -101,4 +101,4 @@ def json_response(content: object, status: int = 200) -> Response:
 
 
 def error_response(path: str, error: PunaError) -> Response:
-    return json_response(wire_of(path).error(error), status_of(error))
+    return json_response(wire_format_of(path).error(error), status_of(error))

@@ -9,11 +9,11 @@ from functools import partial
 from itertools import count
 
 from puna.errors import PunaError, ResourceError
-from puna.server.engines.messages import GetStatus, ResizeCache, Status
-from puna.server.engines.residents import Resident
-from puna.server.engines.watchdog import HUNG_CHECKS, ProcessTree, Sample
-from puna.server.errors import EngineError, log
-from puna.server.memory import MemoryBudget, Tenant
+from puna.server.errors import InternalError, log
+from puna.server.memory import MemoryBudget, ModelAccount
+from puna.server.messages import GetStatus, LimitCache, WorkerStatus
+from puna.server.pool.loaded_model import LoadedModel
+from puna.server.pool.watchdog import HUNG_CHECKS, ProcessStats, ProcessTree
 
 POLL_SECONDS = 0.25
 _POLLS_A_CHECK = 4
@@ -25,7 +25,9 @@ _ROUNDING = 8 << 20  # of measured memory, so that caches are not resized for no
 class Supervisor:
     """`running` are the models that have a process. `retire` unloads one as soon as its requests have finished."""
 
-    def __init__(self, budget: MemoryBudget, running: Collection[Resident], retire: Callable[[Resident], None]) -> None:
+    def __init__(
+        self, budget: MemoryBudget, running: Collection[LoadedModel], retire: Callable[[LoadedModel], None]
+    ) -> None:
         self._budget = budget
         self._running = running
         self._retire = retire
@@ -42,10 +44,10 @@ class Supervisor:
         if self._watching:
             self._watching.cancel()
 
-    def enrol(self, resident: Resident) -> None:
+    def enrol(self, loaded: LoadedModel) -> None:
         """Open a model's account, which lasts as long as its process."""
-        resident.tenant = Tenant(0, partial(self._resize, resident))
-        self._budget.tenants.append(resident.tenant)
+        loaded.account = ModelAccount(0, partial(self._resize, loaded))
+        self._budget.accounts.append(loaded.account)
 
     @property
     def stalled(self) -> list[str]:
@@ -54,12 +56,12 @@ class Supervisor:
 
     def unload_idle(self) -> None:
         """If memory is short, the model that has been idle the longest makes way, one at a time."""
-        idle = [each for each in self._running if each.loaded and not each.users]
+        idle = [each for each in self._running if each.is_ready and not each.users]
         leaving = any(each.process.killed for each in self._running)
         if idle and len(self._running) > 1 and not leaving and self._budget.short:
             self._retire(min(idle, key=lambda each: each.used_at))
 
-    async def samples(self) -> list[Sample]:
+    async def samples(self) -> list[ProcessStats]:
         """Of each running model in order, and then of the server itself."""
         trees = [*(each.process.tree for each in self._running), self._server]
         return await asyncio.to_thread(lambda: [tree.sample() for tree in trees])
@@ -72,22 +74,22 @@ class Supervisor:
             self._share()
             if not any(each.users or each.process.has_calls for each in self._running):
                 return
-            for resident in self._running:
-                if not resident.polling or resident.polling.done():
-                    resident.polling = asyncio.create_task(self._poll(resident))
+            for loaded in self._running:
+                if not loaded.polling or loaded.polling.done():
+                    loaded.polling = asyncio.create_task(self._poll(loaded))
 
-    async def _poll(self, resident: Resident) -> None:
+    async def _poll(self, loaded: LoadedModel) -> None:
         with suppress(PunaError):  # the process has ended
-            resident.status = status = await resident.process.ask(GetStatus(), Status)
-            resident.tenant.used = status.cache_used
-            resident.tenant.needs = status.cache_needs
+            loaded.status = status = await loaded.process.ask(GetStatus(), WorkerStatus)
+            loaded.account.used = status.cache_used
+            loaded.account.needs = status.cache_needs
 
     def _share(self) -> None:
-        for resident in self._running:
-            resident.tenant.busy_since = resident.busy_since
-            resident.tenant.requests = resident.users
-            if not resident.users:
-                resident.tenant.needs = []
+        for loaded in self._running:
+            loaded.account.busy_since = loaded.busy_since
+            loaded.account.requests = loaded.users
+            if not loaded.users:
+                loaded.account.needs = []
         self._budget.rebalance()
         self.unload_idle()
         self._relieve_starved()
@@ -95,44 +97,44 @@ class Supervisor:
     def _relieve_starved(self) -> None:
         """A sequence may need the memory that another busy model's weights take."""
         room = self._budget.cache_room
-        starved = [each for each in self._running if each.tenant.least > max(0, room)]
+        starved = [each for each in self._running if each.account.least > max(0, room)]
         self._starved_polls = self._starved_polls + 1 if starved and len(self._running) > 1 else 0
         if self._starved_polls < _STARVED_POLLS:
             return
         self._starved_polls = 0
-        for resident in [each for each in self._running if each not in starved]:
-            self._retire(resident)
+        for loaded in [each for each in self._running if each not in starved]:
+            self._retire(loaded)
         if len(starved) == len(self._running):  # each waits for another to leave
             error = ResourceError("another model needs this one's memory; try again, or raise the server's --memory")
             max(starved, key=lambda each: each.busy_since).process.kill(error)
 
     async def _check(self) -> None:
-        residents = list(self._running)
+        models = list(self._running)
         samples = await self.samples()
-        for resident, sample in zip(residents, samples):
-            resident.watchdog.check(resident.status, sample.work)
-            if resident.watchdog.hung:
-                log.warning("the process of %s hangs, and is ended", resident.model.name)
-                resident.process.kill(EngineError("the model's process ended, since it hung; send the request again"))
-        steady = residents == list(self._running) and all(each.status and each.loaded for each in residents)
+        for loaded, sample in zip(models, samples):
+            loaded.watchdog.check(loaded.status, sample.work)
+            if loaded.watchdog.hung:
+                log.warning("the process of %s hangs, and is ended", loaded.model.name)
+                loaded.process.kill(InternalError("the model's process ended, since it hung; send the request again"))
+        steady = models == list(self._running) and all(each.status and each.is_ready for each in models)
         if steady and sys.platform == "linux":
-            self._measured(residents, samples)
-        for resident in residents:
-            resident.status = None
+            self._measured(models, samples)
+        for loaded in models:
+            loaded.status = None
 
-    def _measured(self, residents: list[Resident], samples: list[Sample]) -> None:
+    def _measured(self, models: list[LoadedModel], samples: list[ProcessStats]) -> None:
         """Plans are estimates. Other systems count freed pages and mapped files as a process's own, and mislead."""
-        *models, server = samples
-        libraries = [sample.shared for sample, each in zip(models, residents) if not each.footprint.mapped]
+        *workers, server = samples
+        libraries = [sample.shared for sample, each in zip(workers, models) if not each.info.mapped]
         total = _SPARE_BYTES + sum(sample.private for sample in samples) + max([server.shared, *libraries])
-        excess = total - self._budget.planned - sum(each.tenant.used for each in residents)
+        excess = total - self._budget.planned - sum(each.account.used for each in models)
         self._budget.unplanned = max(0, -(-excess // _ROUNDING) * _ROUNDING)
 
-    def _resize(self, resident: Resident, size: int) -> None:
+    def _resize(self, loaded: LoadedModel, size: int) -> None:
         async def resize() -> None:
             with suppress(PunaError):  # the process has ended, and its account with it
-                await resident.process.ask(ResizeCache(size=size), bool)
-                self._budget.resized(resident.tenant, size)
+                await loaded.process.ask(LimitCache(size=size), bool)
+                self._budget.resized(loaded.account, size)
 
         task = asyncio.create_task(resize())
         self._resizing.add(task)

@@ -13,9 +13,9 @@ from typing import Any, Literal
 import msgspec
 
 from puna import errors
-from puna.calls import ToolCallDelta
-from puna.server.errors import EngineError
+from puna.server.errors import InternalError
 from puna.store import StoredModel
+from puna.tool_calls import ToolCallDelta
 
 Json = dict[str, Any]
 Prompt = str | list[str | int]  # text, or text mixed with token ids
@@ -24,15 +24,15 @@ SLOTS = 64
 LENGTH = struct.Struct("<I")
 
 
-class Data(msgspec.Struct, kw_only=True, omit_defaults=True):
+class _Message(msgspec.Struct, kw_only=True, omit_defaults=True):
     pass
 
 
-class Call(Data, tag=True):
+class WorkerCall(_Message, tag=True):
     pass
 
 
-class CacheCall(Call):
+class CacheCall(WorkerCall):
     """One that uses the prefix cache or the slots. The exchange fills in whose they are."""
 
     owner: int = 0  # the number of an API key
@@ -44,7 +44,7 @@ class CacheCall(Call):
         return f"{self.owner} {self.cache_salt}" if self.owner or self.cache_salt else ""
 
 
-class Fit(Call):
+class Fit(WorkerCall):
     """Gives the Footprint that Load would."""
 
     model: StoredModel
@@ -55,13 +55,13 @@ class Load(Fit):
     lora: list[Json] | None = None  # as Adapters takes it
 
 
-class Adapters(Call):
+class Adapters(WorkerCall):
     """Gives the LoRA adapters as llama-server lists them, after giving them the scales in `lora`, if it is there."""
 
     lora: list[Json] | None = None
 
 
-class Generate(CacheCall, kw_only=True):
+class Complete(CacheCall, kw_only=True):
     """Continues `prompts`, or else answers `messages`, with the options of the Python interface. Gives Events."""
 
     options: Json
@@ -77,14 +77,14 @@ class Generate(CacheCall, kw_only=True):
     slot: int | None = None
 
 
-class Render(Call):
+class Render(WorkerCall):
     """Gives the prompt for some messages as a Start."""
 
     messages: list[Json]
     options: Json
 
 
-class Encode(Call):
+class PoolingCall(WorkerCall):
     """What embedding and ranking share."""
 
     truncate: bool = False
@@ -92,7 +92,7 @@ class Encode(Call):
     prompt_name: str | None = None
 
 
-class Embed(Encode, kw_only=True):
+class EmbedInputs(PoolingCall, kw_only=True):
     """Gives Vectors."""
 
     inputs: list[Prompt | Json]
@@ -101,7 +101,7 @@ class Embed(Encode, kw_only=True):
     context: int | None = None  # in place of the model's limit, if the model can hold it
 
 
-class Rerank(Encode, kw_only=True):
+class Rerank(PoolingCall, kw_only=True):
     """Gives Scores."""
 
     query: str | Json
@@ -109,7 +109,7 @@ class Rerank(Encode, kw_only=True):
     max_document_length: int | None = None
 
 
-class Tokenize(Call):
+class Tokenize(WorkerCall):
     """Gives the items of a JSON list, many at a time as bytes: ids, or objects with each id's piece if `spelled`."""
 
     text: str
@@ -118,7 +118,7 @@ class Tokenize(Call):
     spelled: bool = False
 
 
-class Detokenize(Call):
+class Detokenize(WorkerCall):
     tokens: list[int]
 
 
@@ -137,21 +137,21 @@ class EraseSlot(CacheCall, kw_only=True):
     slot: int
 
 
-class Restore(CacheCall, kw_only=True):
+class RestoreSlot(CacheCall, kw_only=True):
     path: Path
 
 
-class GetStatus(Call):
+class GetStatus(WorkerCall):
     """Gives the Status, without waiting for the engine."""
 
 
-class ResizeCache(Call):
+class LimitCache(WorkerCall):
     """Gives True once the KV cache is within so many bytes."""
 
     size: int
 
 
-class Granted(Call):
+class Granted(WorkerCall):
     """No call of its own, but the answer to one that asked for memory."""
 
     size: int
@@ -161,23 +161,23 @@ AnyCall = (
     Fit
     | Load
     | Adapters
-    | Generate
+    | Complete
     | Render
-    | Embed
+    | EmbedInputs
     | Rerank
     | Tokenize
     | Detokenize
     | BusySlots
     | SaveSlot
     | EraseSlot
-    | Restore
+    | RestoreSlot
     | GetStatus
-    | ResizeCache
+    | LimitCache
     | Granted
 )
 
 
-class Footprint(Data):
+class ModelInfo(_Message):
     size: int  # in bytes, with one full sequence
     context: int
     wanted_context: int
@@ -192,7 +192,7 @@ class Footprint(Data):
     left_out: tuple[str, ...] = ()  # as in the plan
 
 
-class Status(Data):
+class WorkerStatus(_Message):
     busy: bool = False  # whether the engine has work
     steps: int = 0
     overhead: float = 0  # the processor's seconds that have gone on answering calls like this one
@@ -200,7 +200,7 @@ class Status(Data):
     cache_needs: list[int] = []  # of each sequence that runs or is next
 
 
-class Token(Data, gc=False):
+class Token(_Message, gc=False):
     id: int
     data: bytes = b""
     logprob: float | None = None
@@ -215,7 +215,7 @@ class Token(Data, gc=False):
         return {"id": self.id, "token": self.text, "logprob": self.logprob, "bytes": list(self.data)}
 
 
-class Start(Data):
+class Start(_Message):
     """`tokens` and `text` are the prompt's, if asked for."""
 
     prompt_tokens: int
@@ -227,7 +227,7 @@ class Start(Data):
     unused: list[str] = []  # the parts of schemas that are not enforced
 
 
-class End(Data):
+class End(_Message):
     reason: Literal["stop", "length", "tool_calls"]
     stop_text: str | None
     prompt_tokens: int
@@ -243,7 +243,7 @@ class End(Data):
         return self.prompt_tokens - self.cached_tokens
 
 
-class Event(Data):
+class Event(_Message):
     """Some more of one choice. The choices of several prompts are numbered through."""
 
     choice: int = 0
@@ -256,13 +256,13 @@ class Event(Data):
     end: End | None = None
 
 
-class Vectors(Data):
+class Embeddings(_Message):
     rows: list[bytes]  # little-endian float32
     tokens: int
     truncated: dict[int, int] = {}  # the tokens that were dropped, by the index of each text that was cut
 
 
-class Scores(Data):
+class RerankScores(_Message):
     scores: list[float]
     tokens: int
     truncated: dict[int, int] = {}
@@ -271,7 +271,7 @@ class Scores(Data):
 _KINDS = {each for each in vars(errors).values() if isinstance(each, type)} - {errors.PunaError}
 
 
-class Failure(Data):
+class Failure(_Message):
     kind: str
     message: str
     counts: list[int] = []  # of a ContextError
@@ -283,7 +283,7 @@ class Failure(Data):
         return cls(kind=kind.__name__, message=str(error), counts=counts)
 
     def error(self) -> errors.PunaError:
-        return getattr(errors, self.kind, EngineError)(self.message, *self.counts)
+        return getattr(errors, self.kind, InternalError)(self.message, *self.counts)
 
 
 def encode(number: int, body: object, note: Failure | int | None = None) -> bytes:

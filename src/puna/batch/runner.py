@@ -15,11 +15,11 @@ from puna.batch.requests import Request
 from puna.batch.results import Result
 from puna.server.app import application
 from puna.server.catalog import Catalog
-from puna.server.engines.messages import SLOTS, Json
-from puna.server.engines.pool import ModelPool, Wishes
 from puna.server.errors import log
-from puna.server.exchange import Server
 from puna.server.guards import Guards
+from puna.server.messages import SLOTS, Json
+from puna.server.pool.model_pool import LoadPreferences, ModelPool
+from puna.server.request_context import Server
 from puna.store import StoredModel
 
 AT_ONCE = 2 * SLOTS  # for each copy of the model, so that a full step of requests always waits
@@ -62,7 +62,7 @@ class _Gate:
             yield
 
 
-class Answerer:
+class BatchRunner:
     """Threads may share it. `settings` are keywords of `puna.load`."""
 
     def __init__(self, model: StoredModel, settings: Json) -> None:
@@ -111,5 +111,5 @@ class Answerer:
 
     async def _post(self, request: Request) -> httpx2.Response:
         """A model that cannot be loaded ends the job."""
-        async with self._pool.use(self._model, Wishes()):
+        async with self._pool.use(self._model, LoadPreferences()):
             return await self._client.post(request.url, content=request.body)

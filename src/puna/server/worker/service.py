@@ -14,10 +14,10 @@ import numpy as np
 import puna
 from puna import quota
 from puna.errors import RequestError, ResourceError
-from puna.server.engines import messages as m
-from puna.server.engines.quotas import own_quota
-from puna.server.engines.slots import Slots
-from puna.server.engines.writing import charge_for_rendering, generate, has_images, token_ids
+from puna.server import messages as m
+from puna.server.worker.call_quota import current_quota
+from puna.server.worker.generation import charge_for_rendering, generate, has_images, token_ids
+from puna.server.worker.slots import Slots
 from puna.store import StoredModel
 
 # The settings that `fit` takes.
@@ -30,7 +30,7 @@ _VECTOR_COPIES = 16
 _IDS_AT_ONCE = 1 << 15
 
 
-class Service:
+class ModelService:
     _model: puna.Model  # once loaded
 
     def __init__(self) -> None:
@@ -39,14 +39,14 @@ class Service:
 
     async def answer(self, call: m.AnyCall, give: Callable[[object], None]) -> None:
         match call:
-            case m.Generate():
+            case m.Complete():
                 lora = call.options.pop("lora", None)
                 await generate(_with_lora(self._model, lora).as_one_request(), self._slots[call.owner], call, give)
             case m.Adapters():
                 self._model = _with_lora(self._model, call.lora)
                 loras = _loras(self._model).values()
                 give([{"id": i, "path": each.name, "scale": each.scale} for i, each in enumerate(loras)])
-            case m.Embed():
+            case m.EmbedInputs():
                 give(await self._embed(call))
             case m.Rerank():
                 give(await self._rerank(call))
@@ -56,7 +56,7 @@ class Service:
                     give(part)
             case m.GetStatus():
                 give(self._status())
-            case m.ResizeCache():
+            case m.LimitCache():
                 await self._model.aresize_cache(call.size / self._model.plan.cache_budget)
                 give(True)
             case m.BusySlots():
@@ -64,7 +64,7 @@ class Service:
             case _:
                 give(await asyncio.to_thread(self._answer_blocking, call))
 
-    def _answer_blocking(self, call: m.Call) -> object:
+    def _answer_blocking(self, call: m.WorkerCall) -> object:
         match call:
             case m.Load():
                 return self._load(call)
@@ -82,22 +82,22 @@ class Service:
                 return self._save(call)
             case m.EraseSlot():
                 return self._slots[call.owner].erase(call.slot, call.salt)
-            case m.Restore():
+            case m.RestoreSlot():
                 with quota.borrowed(call.path.stat().st_size):
                     return self._model.load_state(call.path, cache_salt=call.salt).prompt_tokens
         raise TypeError(call)
 
-    def _load(self, call: m.Load) -> m.Footprint:
+    def _load(self, call: m.Load) -> m.ModelInfo:
         self._model = model = _with_lora(puna.load(call.model, **_settings(call)), call.lora)
         self._loaded = True
-        footprint = _footprint(model.plan, call)
-        return msgspec.structs.replace(footprint, context=model.context, defaults=model.defaults, sees=model.sees)
+        info = _footprint(model.plan, call)
+        return msgspec.structs.replace(info, context=model.context, defaults=model.defaults, sees=model.sees)
 
-    def _status(self) -> m.Status:
+    def _status(self) -> m.WorkerStatus:
         if not self._loaded or not (activity := self._model.activity()):
-            return m.Status()
+            return m.WorkerStatus()
         budget = _resizable(self._model.plan)
-        return m.Status(
+        return m.WorkerStatus(
             busy=activity.busy,
             steps=activity.steps,
             overhead=time.thread_time(),
@@ -113,14 +113,14 @@ class Service:
         for ids in filter(None, batches):
             items = [_with_piece(id_, tokenizer.piece(id_)) for id_ in ids] if call.spelled else ids
             part = msgspec.json.encode(items)[1:-1]
-            own_quota().charge(len(part))
+            current_quota().charge(len(part))
             yield part
 
     def _detokenize(self, ids: list[int]) -> str:
         """A few bytes may name a long token, so the text of many ids is measured before it is made."""
         for start in range(0, len(ids) - _IDS_AT_ONCE, _IDS_AT_ONCE):
             text = self._model.detokenize(ids[start : start + _IDS_AT_ONCE], special=True)
-            own_quota().charge(_TEXT_COPIES * len(text.encode()))
+            current_quota().charge(_TEXT_COPIES * len(text.encode()))
         return self._model.detokenize(ids, special=True)
 
     def _save(self, call: m.SaveSlot) -> int:
@@ -139,7 +139,7 @@ class Service:
         with quota.borrowed(whole * len(tokens) // plan.context):  # the state is copied before it is written
             return self._model.save_state(call.path, tokens, cache_salt=call.salt).prompt_tokens
 
-    async def _embed(self, call: m.Embed) -> m.Vectors:
+    async def _embed(self, call: m.EmbedInputs) -> m.Embeddings:
         model = self._model
         texts = await asyncio.to_thread(
             lambda: [token_ids(model, x, parse_special=False) if isinstance(x, list) else x for x in call.inputs]
@@ -149,28 +149,28 @@ class Service:
         if call.context and call.context <= model.plan.context:
             options["max_length"] = call.context
         width = model.unfused.stacks[0].final.width  # an embedding is about as wide as the last layer
-        await own_quota().acharge(_VECTOR_COPIES * 4 * width * len(texts))
+        await current_quota().acharge(_VECTOR_COPIES * 4 * width * len(texts))
         found = await model.aembed(texts, normalize=False, dimensions=call.dimensions, **options)
         packed = await asyncio.to_thread(_packed, found, call.norm)
-        return m.Vectors(rows=packed, tokens=found.tokens, truncated=found.truncated)
+        return m.Embeddings(rows=packed, tokens=found.tokens, truncated=found.truncated)
 
-    async def _rerank(self, call: m.Rerank) -> m.Scores:
+    async def _rerank(self, call: m.Rerank) -> m.RerankScores:
         options: m.Json = self._input_options(call) | {"max_document_length": call.max_document_length}
         scores: Any = await self._model.arerank(call.query, call.documents, **options)
         if scores.ndim > 1:
             raise RequestError("the model is a classifier with several scores for each text; use a reranker")
-        return m.Scores(scores=scores.tolist(), tokens=scores.tokens, truncated=scores.truncated)
+        return m.RerankScores(scores=scores.tolist(), tokens=scores.tokens, truncated=scores.truncated)
 
-    def _input_options(self, call: m.Encode) -> m.Json:
+    def _input_options(self, call: m.PoolingCall) -> m.Json:
         max_length = call.max_length and min(call.max_length, self._model.context)
         return {"truncate": call.truncate, "max_length": max_length, "prompt_name": call.prompt_name, "counts": True}
 
 
-def brings_images(call: m.Call) -> bool:
+def brings_images(call: m.WorkerCall) -> bool:
     match call:
-        case m.Generate() | m.Render():
+        case m.Complete() | m.Render():
             return has_images(call)
-        case m.Embed():
+        case m.EmbedInputs():
             return any(isinstance(item, dict) for item in call.inputs)
         case m.Rerank():
             return any(isinstance(item, dict) for item in (call.query, *call.documents))
@@ -223,11 +223,11 @@ def _resizable(plan: puna.Plan) -> int:
     return plan.cache_budget if plan.cache else 0
 
 
-def _footprint(plan: puna.Plan, call: m.Fit) -> m.Footprint:
+def _footprint(plan: puna.Plan, call: m.Fit) -> m.ModelInfo:
     here = "cluster" not in call.settings
     size = plan.weights + plan.scratch + plan.cache
     on_gpus = sum(gpu.weights + gpu.scratch + gpu.cache for gpu in plan.gpus)
-    return m.Footprint(
+    return m.ModelInfo(
         size=size,
         context=plan.context,
         wanted_context=plan.wanted_context,

@@ -12,10 +12,10 @@ from typing import Self, TypeVar
 import msgspec
 
 from puna.errors import PunaError, RequestError, ResourceError
-from puna.server.engines.messages import LENGTH, Call, Failure, Granted, decode_result, encode
-from puna.server.engines.watchdog import ProcessTree
-from puna.server.errors import EngineError
+from puna.server.errors import InternalError
 from puna.server.memory import Lease
+from puna.server.messages import LENGTH, Failure, Granted, WorkerCall, decode_result, encode
+from puna.server.pool.watchdog import ProcessTree
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _NO_MORE = msgspec.Raw(msgspec.msgpack.encode(None))
 _TURN_SECONDS = 0.01  # for which one caller may take results that have piled up, before others get the event loop
 
 
-class Process:
+class WorkerProcess:
     """`ended` is done once the process is gone and every open call has had its error."""
 
     def __init__(self, child: asyncio.subprocess.Process) -> None:
@@ -40,7 +40,7 @@ class Process:
 
     @classmethod
     async def start(cls) -> Self:
-        command = [sys.executable, "-P", "-m", "puna.server.engines.child"]
+        command = [sys.executable, "-P", "-m", "puna.server.worker.main"]
         pipe = asyncio.subprocess.PIPE
         try:
             # In a session of its own, so that Ctrl-C lets its requests finish.
@@ -60,12 +60,12 @@ class Process:
             with suppress(ProcessLookupError):
                 self._child.kill()
 
-    async def ask(self, call: Call, result: type[T], lease: Lease | None = None) -> T:
+    async def ask(self, call: WorkerCall, result: type[T], lease: Lease | None = None) -> T:
         async with aclosing(self.stream(call, result, lease)) as results:
             (only,) = [each async for each in results]
         return only
 
-    async def stream(self, call: Call, result: type[T], lease: Lease | None = None) -> AsyncGenerator[T, None]:
+    async def stream(self, call: WorkerCall, result: type[T], lease: Lease | None = None) -> AsyncGenerator[T, None]:
         """Closing the generator cancels the call. The memory that it asks for comes from `lease`."""
         if self.ended.done():
             raise self._death()
@@ -98,7 +98,7 @@ class Process:
         if size > 0:
             self._tell(number, Granted(size=size))
 
-    def _tell(self, number: int, message: Call | None) -> None:
+    def _tell(self, number: int, message: WorkerCall | None) -> None:
         if not self._input.is_closing():
             self._input.write(encode(number, message))
 
@@ -117,25 +117,25 @@ class Process:
 
     def _death(self) -> PunaError:
         message = f"the model's process ended with status {self._child.returncode}; send the request again"
-        return copy(self._cause) if self._cause else EngineError(message)
+        return copy(self._cause) if self._cause else InternalError(message)
 
 
 class PrewarmedWorker:
     """A process that is started ahead of need, since importing takes as long as loading a small model."""
 
     def __init__(self) -> None:
-        self._starting: asyncio.Task[Process | None] | None = None
+        self._starting: asyncio.Task[WorkerProcess | None] | None = None
 
     def start(self) -> None:
         self._starting = self._starting or asyncio.create_task(self._attempt())
 
-    async def take(self) -> Process | None:
+    async def take(self) -> WorkerProcess | None:
         starting = self._starting
         self._starting = None
         process = await starting if starting else None
         return process if process and not process.ended.done() else None
 
-    async def _attempt(self) -> Process | None:
+    async def _attempt(self) -> WorkerProcess | None:
         with suppress(ResourceError):  # the request that needs one will meet this again, and report it
-            return await Process.start()
+            return await WorkerProcess.start()
         return None

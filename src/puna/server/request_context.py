@@ -18,15 +18,15 @@ from starlette.types import Message, Receive, Scope, Send
 
 from puna.errors import RequestError
 from puna.server import bodies, fields
-from puna.server.admission import Client, Queue
+from puna.server.admission import AdmissionControl, ClientState
 from puna.server.catalog import Catalog
-from puna.server.engines.messages import CacheCall, Call, Event, Generate
-from puna.server.engines.pool import ModelPool, Resident, Wishes
 from puna.server.errors import BusyError, expected
 from puna.server.guards import Guards, Right
+from puna.server.messages import CacheCall, Complete, Event, WorkerCall
 from puna.server.metrics import Metrics
+from puna.server.pool.model_pool import LoadedModel, LoadPreferences, ModelPool
 from puna.server.streams import Stream
-from puna.server.wire import error_response, json_response, wire_of
+from puna.server.wire_formats import error_response, json_response, wire_format_of
 from puna.store import StoredModel
 
 T = TypeVar("T")
@@ -53,19 +53,19 @@ class Server:
     metrics: Metrics = field(default_factory=Metrics)
 
     def __post_init__(self) -> None:
-        self.queue = Queue(self.max_requests)
+        self.queue = AdmissionControl(self.max_requests)
 
 
-class Exchange:
+class RequestContext:
     """What a handler works with. Whatever it takes is given back when the response ends, or the client leaves."""
 
-    resident: Resident  # once it uses a model
+    loaded: LoadedModel  # once it uses a model
 
     def __init__(self, request: Request, held: AsyncExitStack) -> None:
         self.request = request
         self.held = held
         self.server: Server = request.app.state.server
-        self.client = Client(self.server.queue, self.server.pool.budget)
+        self.client = ClientState(self.server.queue, self.server.pool.budget)
         held.callback(self.client.leave)
         self.headers: dict[str, str] = {}
         self.owner = 0  # the number of its API key
@@ -76,8 +76,8 @@ class Exchange:
 
     async def find(self, name: str) -> StoredModel:
         """llama-server's clients name no model, and get the first on the command line or the only one in memory."""
-        loaded = list({name for name, _ in self.server.pool.residents})
-        if not (name := name or self.server.catalog.first or (loaded[0] if len(loaded) == 1 else "")):
+        names = list({name for name, _ in self.server.pool.models})
+        if not (name := name or self.server.catalog.first or (names[0] if len(names) == 1 else "")):
             raise RequestError("the request names no model; set the field model")
         return await asyncio.to_thread(self.server.catalog.find, name)
 
@@ -87,32 +87,34 @@ class Exchange:
             return function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(_THREADS[size > _HEAVY_BYTES], function, *arguments)
 
-    async def use(self, name: str, wishes: Wishes | None = None) -> Resident:
+    async def use(self, name: str, preferences: LoadPreferences | None = None) -> LoadedModel:
         server = self.server
         self.client.admit()
         with server.metrics.deferred.track_inprogress():
-            using = server.pool.use(await self.find(name), wishes or Wishes())
-            self.resident = await self.held.enter_async_context(using)
-        self.unused += self.resident.footprint.left_out
+            using = server.pool.use(await self.find(name), preferences or LoadPreferences())
+            self.loaded = await self.held.enter_async_context(using)
+        self.unused += self.loaded.info.left_out
         self.held.enter_context(server.metrics.processing.track_inprogress())
         self.load_seconds = time.perf_counter() - self.began
-        return self.resident
+        return self.loaded
 
-    async def ask(self, name: str, call: Call, result: type[T], wishes: Wishes | None = None) -> T:
-        return await (await self.use(name, wishes)).process.ask(self._owned(call), result, self.client.lease)
+    async def ask(self, name: str, call: WorkerCall, result: type[T], preferences: LoadPreferences | None = None) -> T:
+        return await (await self.use(name, preferences)).process.ask(self._owned(call), result, self.client.lease)
 
-    async def stream(self, name: str, call: Call, result: type[T], wishes: Wishes | None = None) -> AsyncIterator[T]:
-        results = (await self.use(name, wishes)).process.stream(self._owned(call), result, self.client.lease)
+    async def stream(
+        self, name: str, call: WorkerCall, result: type[T], preferences: LoadPreferences | None = None
+    ) -> AsyncIterator[T]:
+        results = (await self.use(name, preferences)).process.stream(self._owned(call), result, self.client.lease)
         return await self.held.enter_async_context(aclosing(results))
 
-    def _owned(self, call: Call) -> Call:
+    def _owned(self, call: WorkerCall) -> WorkerCall:
         return replace(call, owner=self.owner, cache_salt=self.cache_salt) if isinstance(call, CacheCall) else call
 
-    async def generate(self, name: str, call: Generate, wishes: Wishes | None = None) -> Events:
+    async def generate(self, name: str, call: Complete, preferences: LoadPreferences | None = None) -> Events:
         """Waits for the first event, so that a request which cannot start fails with a status of its own."""
         if len(call.prompts) * call.options.get("n", 1) > MAX_CHOICES:
             raise RequestError(f"the request asks for more than {MAX_CHOICES} choices; send fewer prompts or lower n")
-        events = await self.stream(name, call, Event, wishes)
+        events = await self.stream(name, call, Event, preferences)
         first = await anext(events)
         self.unused += first.start.unused if first.start else []
         return await self.held.enter_async_context(aclosing(self._counted(first, events)))
@@ -140,57 +142,57 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         held = AsyncExitStack()
-        exchange = Exchange(Request(scope, receive), held)
+        ctx = RequestContext(Request(scope, receive), held)
         try:
             async with held:
-                await self._answer(exchange, partial(_send, send, exchange.client))
+                await self._answer(ctx, partial(_send, send, ctx.client))
         except* ClientDisconnect:
             pass
         finally:
-            exchange.client.lease.release()
+            ctx.client.lease.release()
 
-    async def _answer(self, exchange: Exchange, send: Send) -> None:
-        request = exchange.request
+    async def _answer(self, ctx: RequestContext, send: Send) -> None:
+        request = ctx.request
         try:
-            response = self._response(await self._handle(exchange), exchange)
+            response = self._response(await self._handle(ctx), ctx)
         except ClientDisconnect:
             raise
         except Exception as fault:
             response = error_response(self._path, expected(fault))
-        exchange.client.uploading = False
-        response.headers.update(exchange.headers | _unused_header(exchange.unused))
-        exchange.server.metrics.answers.labels(self._path, response.status_code).inc()
+        ctx.client.uploading = False
+        response.headers.update(ctx.headers | _unused_header(ctx.unused))
+        ctx.server.metrics.answers.labels(self._path, response.status_code).inc()
         if isinstance(response, Stream):
             await _while_connected(response.stream_response(send), request.receive)
             return
-        await exchange.held.aclose()  # so that the client's next request finds this one gone
-        exchange.client.lease.release(keep=int(response.headers.get("content-length", 0)))
+        await ctx.held.aclose()  # so that the client's next request finds this one gone
+        ctx.client.lease.release(keep=int(response.headers.get("content-length", 0)))
         await response(request.scope, request.receive, send)
 
-    async def _handle(self, exchange: Exchange) -> object:
-        request = exchange.request
-        exchange.owner = exchange.server.guards.check_right(request.headers, self._right)
+    async def _handle(self, ctx: RequestContext) -> object:
+        request = ctx.request
+        ctx.owner = ctx.server.guards.check_right(request.headers, self._right)
         if self._body is None:
-            return await self._handler(exchange)
-        received = await bodies.receive(request, exchange.client)
-        return await _while_connected(self._handle_body(exchange, received, self._body), request.receive)
+            return await self._handler(ctx)
+        received = await bodies.receive(request, ctx.client)
+        return await _while_connected(self._handle_body(ctx, received, self._body), request.receive)
 
-    async def _handle_body(self, exchange: Exchange, received: bytearray, kind: type[fields.Fields]) -> object:
+    async def _handle_body(self, ctx: RequestContext, received: bytearray, kind: type[fields.Fields]) -> object:
         if len(received) > bodies.SMALL:
-            await exchange.client.lease.hold("body", await exchange.work(bodies.parsing_cost, received))
-        body, unused = await exchange.work(fields.read, received, kind)
-        exchange.unused = unused[: _MAX_NAMES + 1]
-        exchange.cache_salt = getattr(body, "cache_salt", "")
+            await ctx.client.lease.hold("body", await ctx.work(bodies.parsing_cost, received))
+        body, unused = await ctx.work(fields.read, received, kind)
+        ctx.unused = unused[: _MAX_NAMES + 1]
+        ctx.cache_salt = getattr(body, "cache_salt", "")
         received.clear()
-        return await self._handler(exchange, body)
+        return await self._handler(ctx, body)
 
-    def _response(self, answer: Any, exchange: Exchange) -> Response:
+    def _response(self, answer: Any, ctx: RequestContext) -> Response:
         if isinstance(answer, AsyncGenerator):
-            return Stream(answer, wire_of(self._path), exchange.held.aclose, exchange.client.lease)
+            return Stream(answer, wire_format_of(self._path), ctx.held.aclose, ctx.client.lease)
         return answer if isinstance(answer, Response) else json_response(answer)
 
 
-async def _send(send: Send, client: Client, message: Message) -> None:
+async def _send(send: Send, client: ClientState, message: Message) -> None:
     """A long body goes in slices. A client that holds memory and does not read may have to make way."""
     body = message.get("body", b"")
     if len(body) <= _WRITE_BYTES and not client.lease.size:

@@ -11,11 +11,11 @@ import msgspec
 from msgspec.structs import replace
 
 import puna
-from puna.calls import merged
-from puna.server.engines import truncation
-from puna.server.engines.messages import End, Event, Generate, Json, Prompt, Render, Start, Token
-from puna.server.engines.quotas import own_quota
-from puna.server.engines.slots import Slots
+from puna.api import history_truncation as truncation
+from puna.server.messages import Complete, End, Event, Json, Prompt, Render, Start, Token
+from puna.server.worker.call_quota import current_quota
+from puna.server.worker.slots import Slots
+from puna.tool_calls import merged
 
 _PROMPT_OPTIONS = {"tools", "reasoning", "template_variables"}
 # Each delivery wakes this loop, the server and a client, which take a core from the model.
@@ -51,8 +51,8 @@ def token_ids(model: puna.Model, prompt: Prompt, *, parse_special: bool = True) 
     return [id_ for part in parts for id_ in (next(tokenized) if isinstance(part, str) else [part])]
 
 
-async def generate(model: puna.Model, slots: Slots, call: Generate, give: Callable[[Event], None]) -> None:
-    own_quota().limit_prompts(model.context)
+async def generate(model: puna.Model, slots: Slots, call: Complete, give: Callable[[Event], None]) -> None:
+    current_quota().limit_prompts(model.context)
     prompts: list[Prompt | None] = [*call.prompts] or [None]
     kept = defaultdict[int, list[Event]](list)
     take = give if call.stream else lambda event: kept[event.choice].append(event)
@@ -71,7 +71,7 @@ async def generate(model: puna.Model, slots: Slots, call: Generate, give: Callab
 async def _write(
     model: puna.Model,
     slots: Slots,
-    call: Generate,
+    call: Complete,
     index: int,
     prompt: Prompt | None,
     give: Callable[[Event], None],
@@ -96,13 +96,13 @@ async def _write(
                 event.choice += index * call.options.get("n", 1)
                 event.start = start if piece.prompt else None
                 if event.start or not call.stream:
-                    await own_quota().acharge(_memory_of(event))
+                    await current_quota().acharge(_memory_of(event))
                 give(event)
                 if event.logprobs:  # they may come faster than they are written, and other calls need this loop
                     await asyncio.sleep(0)
 
 
-def _can_be_saved(call: Generate) -> bool:
+def _can_be_saved(call: Complete) -> bool:
     """Not if it is to stay out of the cache, nor with images, since ids do not say what those showed."""
     return call.options.get("cache", True) and not has_images(call)
 
@@ -114,21 +114,21 @@ def _memory_of(event: Event) -> int:
     return _EVENT_BYTES + _LOGPROB_BYTES * len(scored) + _JSON_COPIES * copied
 
 
-def charge_for_rendering(call: Generate | Render, messages: list[Json] | None = None) -> None:
-    if own_quota().large:
+def charge_for_rendering(call: Complete | Render, messages: list[Json] | None = None) -> None:
+    if current_quota().large:
         texts = truncation.texts_in([call.messages if messages is None else messages, call.options])
-        own_quota().charge(_RENDERED_BYTES * sum(map(len, texts)))
+        current_quota().charge(_RENDERED_BYTES * sum(map(len, texts)))
 
 
-def has_images(call: Generate | Render) -> bool:
+def has_images(call: Complete | Render) -> bool:
     """The dialects give content as parts only where one is an image."""
     own = any("images" in message or isinstance(message.get("content"), list) for message in call.messages)
     return own or bool(call.options.get("images"))
 
 
-def _begin(model: puna.Model, call: Generate, prompt: Prompt | None) -> tuple[AsyncGenerator[puna.Piece, None], int]:
+def _begin(model: puna.Model, call: Complete, prompt: Prompt | None) -> tuple[AsyncGenerator[puna.Piece, None], int]:
     """The pieces, and how many messages were dropped."""
-    messages = _within_reach(model, call, prompt) if own_quota().large else call.messages
+    messages = _within_reach(model, call, prompt) if current_quota().large else call.messages
     options: Json = call.options | {"logit_bias": _biases(model, call.options.get("logit_bias", []))}
     options["cache_salt"] = call.salt
     options["interval"] = _SECONDS_BETWEEN_DELIVERIES
@@ -148,7 +148,7 @@ def _begin(model: puna.Model, call: Generate, prompt: Prompt | None) -> tuple[As
     return model.achat_stream(messages, **options), len(call.messages) - len(messages)
 
 
-def _within_reach(model: puna.Model, call: Generate, prompt: Prompt | None) -> list[Json]:
+def _within_reach(model: puna.Model, call: Complete, prompt: Prompt | None) -> list[Json]:
     """The messages of a large call that are worth rendering. What is far too long and cannot be dropped is refused."""
     messages = required = call.messages
     if call.drop_turns:
@@ -173,7 +173,7 @@ def _biases(model: puna.Model, pairs: list[Any]) -> dict[int, float]:
     return {id_: bias for key, bias in pairs for id_ in (next(tokenized) if isinstance(key, str) else [key])}
 
 
-async def _start(model: puna.Model, call: Generate, prompt: list[int], scoring: asyncio.Semaphore) -> Start:
+async def _start(model: puna.Model, call: Complete, prompt: list[int], scoring: asyncio.Semaphore) -> Start:
     start = Start(prompt_tokens=len(prompt))
     if call.with_prompt:
         start.tokens = prompt
@@ -184,11 +184,11 @@ async def _start(model: puna.Model, call: Generate, prompt: list[int], scoring: 
     return start
 
 
-async def _prompt_logprobs(model: puna.Model, call: Generate, prompt: list[int]) -> list[Token]:
+async def _prompt_logprobs(model: puna.Model, call: Complete, prompt: list[int]) -> list[Token]:
     logit_bytes = 4 * model.tokenizer.size * min(len(prompt), _LOGIT_ROWS)
-    await own_quota().acharge(logit_bytes + _SCORE_BYTES * len(prompt) * (1 + call.options["logprobs"]))
+    await current_quota().acharge(logit_bytes + _SCORE_BYTES * len(prompt) * (1 + call.options["logprobs"]))
     scores = await model.ascore(prompt, logprobs=call.options["logprobs"])
-    own_quota().charge(-logit_bytes)
+    current_quota().charge(-logit_bytes)
     scored = await asyncio.to_thread(lambda: [_scored(model, call, score) for score in scores])
     return [_token(model, prompt[0]), *scored]
 
@@ -198,7 +198,7 @@ def _token(model: puna.Model, id_: int, logprob: float | None = None) -> Token:
     return Token(id=id_, data=model.tokenizer.piece(id_), logprob=logprob and max(logprob, -9999.0))
 
 
-def _scored(model: puna.Model, call: Generate, score: puna.Logprob) -> Token:
+def _scored(model: puna.Model, call: Complete, score: puna.Logprob) -> Token:
     token = _token(model, score.token, score.logprob)
     others = [_token(model, *pair) for pair in score.top.items()]
     if call.top_by_text:  # they include the token itself, and where several have the same text, the likeliest stands
@@ -208,7 +208,7 @@ def _scored(model: puna.Model, call: Generate, score: puna.Logprob) -> Token:
     return token
 
 
-def _event(model: puna.Model, call: Generate, piece: puna.Piece, choice: _Counts) -> Event:
+def _event(model: puna.Model, call: Complete, piece: puna.Piece, choice: _Counts) -> Event:
     choice.written += len(piece.tokens)
     choice.reasoned = choice.written if piece.reasoning else choice.reasoned
     end = None

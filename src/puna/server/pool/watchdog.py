@@ -9,7 +9,7 @@ from collections import Counter, deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from puna.server.engines.messages import Footprint, Status
+from puna.server.messages import ModelInfo, WorkerStatus
 
 if TYPE_CHECKING:
     import psutil
@@ -23,7 +23,7 @@ _STEP_BYTES = 1 << 20
 _CHECKS_BETWEEN_SCANS = 4  # finding a process's children means reading every process's entry
 
 
-class Sample(NamedTuple):
+class ProcessStats(NamedTuple):
     work: float = 0  # in seconds
     private: int = 0  # bytes
     shared: int = 0  # bytes of files, which other processes may have too
@@ -41,11 +41,11 @@ class Watchdog:
         self._may_sleep = False
         self.idle_checks = 0  # how long it has been without progress and without work
 
-    def loaded(self, footprint: Footprint) -> None:
-        self._longest = _STEP_CHECKS + (footprint.size + footprint.on_gpus) // _STEP_BYTES
-        self._may_sleep = footprint.mapped or footprint.on_gpus > 0  # its steps wait for a disk or a GPU
+    def set_limits(self, info: ModelInfo) -> None:
+        self._longest = _STEP_CHECKS + (info.size + info.on_gpus) // _STEP_BYTES
+        self._may_sleep = info.mapped or info.on_gpus > 0  # its steps wait for a disk or a GPU
 
-    def check(self, status: Status | None, work: float) -> None:
+    def check(self, status: WorkerStatus | None, work: float) -> None:
         """`status` is the answer that has come since the last check, if any, and `work` all that it has ever done."""
         self._stalled += 1
         if status:
@@ -73,7 +73,7 @@ class ProcessTree:
         self._samples = 0
         self._stopped = Counter[int]()
 
-    def sample(self) -> Sample:
+    def sample(self) -> ProcessStats:
         """This reads from the system, so it belongs on a thread."""
         import psutil
 
@@ -82,13 +82,13 @@ class ProcessTree:
                 root = psutil.Process(self._pid)
                 self._members = [root] if self._alone else [root, *root.children(recursive=True)]
         self._samples += 1
-        samples = [Sample()]
+        samples = [ProcessStats()]
         for process in self._members:
             with suppress(psutil.Error), process.oneshot():
                 samples.append(_sample(process))
                 self._end_if_stopped(process)
         work, private, shared = zip(*samples)
-        return Sample(sum(work), sum(private), max(shared))
+        return ProcessStats(sum(work), sum(private), max(shared))
 
     def _end_if_stopped(self, process: "psutil.Process") -> None:
         """A stopped worker cannot keep its own deadline. The model's process starts another."""
@@ -98,7 +98,7 @@ class ProcessTree:
             process.kill()
 
 
-def _sample(process: "psutil.Process") -> Sample:
+def _sample(process: "psutil.Process") -> ProcessStats:
     times = process.cpu_times()
     memory = process.memory_info()
     work = times.user + times.system
@@ -107,4 +107,4 @@ def _sample(process: "psutil.Process") -> Sample:
         shared = memory.shared
         with suppress(AttributeError):  # the kernel was built without these counters
             work += process.io_counters().read_bytes / _READ_BYTES_A_SECOND
-    return Sample(work, memory.rss - shared, shared)
+    return ProcessStats(work, memory.rss - shared, shared)

@@ -12,10 +12,10 @@ from importlib import import_module
 from typing import BinaryIO
 
 from puna import quota
-from puna.server.engines.messages import LENGTH, AnyCall, Failure, Granted, decode_call, encode
-from puna.server.engines.quotas import CallQuota, Lanes
-from puna.server.engines.service import Service, brings_images
 from puna.server.errors import expected
+from puna.server.messages import LENGTH, AnyCall, Failure, Granted, decode_call, encode
+from puna.server.worker.call_quota import CallQuota, PartitionedExecutor
+from puna.server.worker.service import ModelService, brings_images
 
 _NEEDED_TO_LOAD = ("puna.api", "puna.backends.cpu", "puna.chat.format", "psutil", "tokenizers")
 _PIPE_BYTES = 1 << 20
@@ -24,9 +24,9 @@ _PIPE_BYTES = 1 << 20
 class Child:
     def __init__(self, output: BinaryIO) -> None:
         self._output = output
-        self._service = Service()
+        self._service = ModelService()
         self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(Lanes())
+        self._loop.set_default_executor(PartitionedExecutor())
         self._open: dict[int, tuple[asyncio.Task[None], CallQuota]] = {}
         self._unsent: list[bytes] = []
 

@@ -16,11 +16,11 @@ from puna import store
 from puna.errors import RequestError, ResourceError
 from puna.server.app import application
 from puna.server.catalog import Catalog
-from puna.server.engines.messages import Json
-from puna.server.engines.pool import ModelPool
 from puna.server.errors import log
-from puna.server.exchange import Server
 from puna.server.guards import Guards
+from puna.server.messages import Json
+from puna.server.pool.model_pool import ModelPool
+from puna.server.request_context import Server
 
 _FOR_THE_FIRST = ("draft", "adapters", "chat_template", "projector", "cluster", "replicas", "stages")
 _BACKLOG = 2048

@@ -1,0 +1,1 @@
+"""The server's side of the worker processes: starting, supervising and unloading them."""
