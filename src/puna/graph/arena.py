@@ -1,4 +1,4 @@
-"""Give each temporary buffer a place in one arena, reusing the places of those that are no longer needed."""
+"""Assign each temporary buffer an offset in one arena, reusing the space of buffers that are no longer live."""
 
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar

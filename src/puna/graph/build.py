@@ -11,12 +11,12 @@ from puna.graph.value import Elementwise, Formula, RowKind, Value
 
 @dataclass(frozen=True)
 class Graph:
-    values: list[Value]  # each after its inputs
+    values: list[Value]  # in topological order
     result: Value | None
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The matrices that it reads. Small weights are constants instead."""
+        """The weight matrices that the graph reads. Small weights are constants instead."""
         return [tensor for value in self.values for tensor in tensors_of(value)]
 
 
@@ -25,7 +25,7 @@ def tensors_of(value: Value) -> list[Tensor]:
 
 
 def ordered(roots: Iterable[Value]) -> list[Value]:
-    """The roots and all that they need, each after its inputs."""
+    """The roots and all their dependencies, in topological order."""
     done: dict[Value, None] = {}
     stack = list(roots)[::-1]
     while stack:
@@ -47,7 +47,7 @@ def build(result: Value | None, effects: Iterable[Value] = ()) -> Graph:
 
 
 def bypassed(result: Value, equals: Mapping[Value, Value]) -> Value:
-    """A result for which some values are known to equal earlier ones, and so are not computed."""
+    """`result`, with each key of `equals` replaced by the earlier value that it is known to equal."""
     new: dict[Value, Value] = {}
     for value in ordered([result]):
         inputs = tuple(new[x] for x in value.inputs)
@@ -56,7 +56,7 @@ def bypassed(result: Value, equals: Mapping[Value, Value]) -> Value:
 
 
 def source_stores(result: Value) -> list[Value]:
-    """The keys and values that an encoder leaves for its decoder. They are computed by a graph of their own."""
+    """The cross-attention KV cache writes that the decoder reads. A separate graph computes them."""
     return [value.inputs[1] for value in ordered([result]) if _reads_source(value)]
 
 
@@ -91,7 +91,7 @@ def _select_early(values: list[Value], roots: list[Value]) -> dict[Value, Value]
 
 
 def _fuse_maps(values: list[Value], roots: list[Value]) -> dict[Value, Value]:
-    """Write a formula that has one use into the formula that uses it."""
+    """Fuse elementwise operations, by inlining each formula that has a single use."""
     uses = Counter([x for value in values for x in set(value.inputs)] + roots)
     new: dict[Value, Value] = {}
     for value in values:

@@ -1,4 +1,4 @@
-"""The state that a model declares, and how it lies in memory. All back ends and saved files share this layout."""
+"""The memory layout of the paged KV cache and of recurrent state. All back ends and saved states share it."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,12 +13,13 @@ PAGE = 64  # tokens
 KV_GROUP = 32  # numbers that share a scale in a quantized cache
 KV_BITS = {"f16": 16, "q8_0": 8, "q4_0": 4}
 
-# Whose keys a cache holds: the sequence's own, those of its source, or those of one layer during one step.
+# Whose keys a cache holds: the sequence's own, those of its source (the input of cross-attention), or those of one
+# layer during one step.
 Holds = Literal["tokens", "source", "step"]
 
 
 class Plane(NamedTuple):
-    """`lines` numbers for each token of a page."""
+    """One array of a head's data in a page (keys, values or their scales), with `lines` elements for each token."""
 
     offset: int
     dtype: type[np.generic]
@@ -34,13 +35,14 @@ class Plane(NamedTuple):
 class Head:
     """One head's keys and values in a page.
 
-    Quantized codes are 8-bit signed, or 4-bit and 8 too high with numbers i and i + 16 of a group in one byte.
+    Quantized codes are signed 8-bit, or 4-bit with an offset of 8 and with elements i and i + 16 of a group in one
+    byte.
     """
 
     key_width: int
     value_width: int
     bits: int
-    latent: bool = False  # the values are the first numbers of the keys, and take no room of their own
+    latent: bool = False  # MLA: the values are the first elements of the keys, and are not stored separately
 
     @property
     def planes(self) -> dict[str, Plane]:
@@ -96,20 +98,23 @@ class KVCacheGroup:
 
 @dataclass
 class Layout:
-    """Paged caches, and one slot of float32 for all recurrent layers."""
+    """A model's KV cache groups, and one float32 slot that holds the state of all its recurrent layers."""
 
     kv_type: str = "f16"
     caches: list[KVCacheGroup] = field(default_factory=list)
     slot_floats: int = 0
     slot_parts: dict[int, int] = field(default_factory=dict)  # the size of the part that starts at each offset
-    state_width: int = 0  # of what passes between a model and its drafting head, or between its segments
-    adapters: int = 0  # for each of which every token has a scale
-    input_embedding_width: int = 0  # of the rows that come with an image's tokens
-    longest_span: int = 0  # of tokens that see each other, and so must share a step
+    state_width: int = 0  # the width of the hidden states passed to an MTP head, or between graph segments
+    adapters: int = 0  # the number of adapters; every token has a scale for each
+    input_embedding_width: int = 0  # the width of the embeddings that are supplied for image tokens
+    longest_span: int = 0  # the most tokens that attend to each other in both directions, and so must share a step
 
     @property
     def cuts_anywhere(self) -> bool:
-        """Whether the state after any prefix of a sequence can be had from the state after all of it."""
+        """Whether a sequence's state can be truncated to any prefix.
+
+        Recurrent state and sliding windows prevent that.
+        """
         return not self.slot_floats and not any(cache.window for cache in self.caches)
 
     def add_region(
@@ -130,7 +135,7 @@ class Layout:
         return region
 
     def add_to_slot(self, floats: int) -> int:
-        """Returns where the new part starts."""
+        """Reserve part of the recurrent state slot. Returns its offset."""
         start = self.slot_floats
         self.slot_parts[start] = floats
         self.slot_floats += math.ceil(floats / 16) * 16  # whole cache lines

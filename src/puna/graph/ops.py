@@ -19,7 +19,7 @@ class SequenceOp(Op):
 
 @dataclass(frozen=True, eq=False)
 class Embed(SequenceOp):
-    """The row of a table that a field of each token names, or the last row if there are too few."""
+    """Embedding lookup by a field of each token. An index past the end gives the last row."""
 
     table: Tensor
     field: Literal["id", "position", "segment"]
@@ -34,7 +34,7 @@ class MatMul(Op):
 
 @dataclass(frozen=True, eq=False)
 class ExpertMatMul(Op):
-    """Inputs (x, choices). The products with each chosen expert's weight, side by side.
+    """Inputs (x, choices). The products with each chosen expert's weight, concatenated.
 
     x is as wide as the weight, or has one such part for each choice.
     """
@@ -44,7 +44,7 @@ class ExpertMatMul(Op):
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """Each group of columns over its root mean square, after taking away its mean if `centred`."""
+    """RMSNorm of each group of columns, or LayerNorm if `centred`, without a weight or a bias."""
 
     group: int
     epsilon: float
@@ -52,7 +52,7 @@ class Norm(Op):
 
 
 class Concat(Op):
-    """The inputs side by side."""
+    """The columns of the inputs, concatenated."""
 
 
 class Softmax(Op):
@@ -60,23 +60,23 @@ class Softmax(Op):
 
 
 class TopK(Op):
-    """The numbers of the largest columns, largest first, and the earliest among equals."""
+    """The indices of the largest columns, largest first. Ties go to the lowest index."""
 
 
 class Gather(Op):
-    """Inputs (x, numbers). The equal parts of x that have these numbers, side by side."""
+    """Inputs (x, indices). x is split into equal parts, and the parts with these indices are concatenated."""
 
 
 class WeightedSum(Op):
-    """Inputs (parts side by side, a weight for each). Their weighted sum, added in order."""
+    """Inputs (concatenated parts, a weight for each). Their weighted sum, added in order."""
 
 
 @dataclass(frozen=True, eq=False)
 class RopeAngles(SequenceOp):
     """The cosines, then the sines, of each token's position times each frequency, all times `magnitude`.
 
-    `axes` says for each frequency what is added to the position: 0 for nothing, 1 for `mrope_height` and 2 for
-    `mrope_width`.
+    For M-RoPE, `axes` says for each frequency what is added to the position: 0 for nothing, 1 for `mrope_height` and 2
+    for `mrope_width`.
     """
 
     frequencies: NDArray[np.float32]
@@ -95,7 +95,10 @@ class PositionLookup(SequenceOp):
 
 @dataclass(frozen=True)
 class ApplyRope(Op):
-    """Inputs (x, angles). Turns pairs of the first columns of each head: neighbours, or one from each half."""
+    """Inputs (x, angles).
+
+    Rotates the first columns of each head in pairs: adjacent ones, or one from each half (NeoX).
+    """
 
     head_width: int
     interleaved: bool
@@ -103,9 +106,9 @@ class ApplyRope(Op):
 
 @dataclass(frozen=True)
 class WriteKVCache(SequenceOp):
-    """Inputs (keys, values), or keys alone for latent heads. Writes them to the cache.
+    """Inputs (keys, values), or keys alone for MLA. Writes them to the KV cache.
 
-    The result has no columns and only orders its readers.
+    The result has no columns. It only makes attention depend on the write.
     """
 
     region: Region
@@ -113,11 +116,11 @@ class WriteKVCache(SequenceOp):
 
 @dataclass(frozen=True)
 class AttentionMask:
-    """Which keys a query sees. A window counts the query's own token.
+    """Which keys a query attends to. A sliding window counts the query's own token.
 
-    If `chunked`, the window does not slide: it starts at the last multiple of its length.
-    With `spans`, "earlier" goes on to the end of the token's span if it has one, and the others are its span alone.
-    A query that sees no key gives zeros.
+    If `chunked`, the window does not slide: it starts at the last multiple of its length. With `spans`, "earlier"
+    extends to the end of the token's span if it has one, while "all" and "source" are limited to its span. A query with
+    no keys gives zeros.
     """
 
     keys: Literal["earlier", "all", "source"] = "earlier"
@@ -128,10 +131,10 @@ class AttentionMask:
 
 @dataclass(frozen=True, eq=False)
 class Attention(SequenceOp):
-    """Inputs (queries, the store of their keys). Consecutive query heads share a key head.
+    """Inputs (queries, the `WriteKVCache` of their keys). Consecutive query heads share a KV head (GQA).
 
-    `relative_bias` is [head, 2 * reach + 1], by key index less query index, and its ends extend for ever.
-    `sinks` has for each head the score of one more key, whose value is zero.
+    `relative_bias` is [head, 2 * reach + 1], indexed by key position minus query position, clamped at both ends.
+    `sinks` has for each head the score of one extra key, whose value is zero.
     """
 
     region: Region

@@ -1,9 +1,8 @@
 """Cut a graph into segments that run one after another in different places, such as devices or machines.
 
-Values cross through columns of the step's `states`: a segment ends with a `GraphOutput` for each value that a later
-one needs,
-and that one starts with a `GraphInput`. The graph is cut after fusion, so the segments do the very arithmetic of the
-whole.
+Values cross through columns of the step's `states`: a segment ends with a `GraphOutput` for each value that a later one
+needs, and that one starts with a `GraphInput`. The graph is cut after fusion, so the segments do exactly the same
+arithmetic as the whole.
 """
 
 import re
@@ -24,14 +23,14 @@ _LAYER = re.compile(r"\bblk\.(\d+)\.")
 @dataclass(frozen=True)
 class Segment:
     place: int
-    graph: Graph  # it has a result only if it computes that of the whole
+    graph: Graph  # only the segment that computes the whole graph's result has one
     passed: list[slice]  # the columns of `states` that later segments read, some of which earlier ones wrote
 
 
 @dataclass(frozen=True)
 class Partition:
     segments: list[Segment]
-    state_width: int  # that the step must have
+    state_width: int  # the width that the step's `states` must have
 
 
 def layers(graph: Graph) -> dict[Value, int]:
@@ -48,7 +47,7 @@ def layers(graph: Graph) -> dict[Value, int]:
 
 
 def partition(graph: Graph, places: Mapping[Value, int], state_width: int = 0) -> Partition:
-    """`places` must name at least the operations that have weights, and the rest go where little has to cross.
+    """`places` must place every operation that has weights. The others are placed so as to minimize transfers.
 
     The first `state_width` columns of the step's `states` are the model's own, and are left to it.
     """
@@ -73,10 +72,10 @@ def partition(graph: Graph, places: Mapping[Value, int], state_width: int = 0) -
 
 
 def _needs(graph: Graph) -> dict[Value, list[Value]]:
-    """For each value that one segment computes, those of the same kind that it reads.
+    """The dependencies among the values that are computed in exactly one segment.
 
-    Every segment that reads one of the others repeats it. They are those made from nothing, and the stores of keys: a
-    layer that attends to the keys of a layer in another place has a copy of them in its own.
+    The other values are recomputed by each segment that reads them. They are those without inputs or weights, and KV
+    cache writes: a layer that attends to the keys of a layer in another place keeps its own copy of them.
     """
     read = {x for value in graph.values for x in value.inputs}
     needs: dict[Value, list[Value]] = {}
@@ -89,9 +88,9 @@ def _needs(graph: Graph) -> dict[Value, list[Value]]:
 
 
 def _turns(needs: dict[Value, list[Value]], places: dict[Value, int], count: int) -> dict[Value, int]:
-    """The places take turns in a ring, and each operation runs in the first that it can.
+    """Assign each operation a turn. The places take turns in a ring, and each operation runs in the earliest it can.
 
-    One without a place is then put off until it is read, unless that makes more cross between places.
+    An operation without a place is then delayed until it is read, unless that would transfer more data.
     """
     turns: dict[Value, int] = {}
     readers: dict[Value, list[Value]] = defaultdict(list)
@@ -129,7 +128,7 @@ def _segment(graph: Graph, own: list[Value], columns: dict[Value, slice]) -> Gra
 
 
 def with_own_state(graphs: list[Graph], whole: Layout) -> tuple[list[Graph], Layout]:
-    """All the graphs of one place, changed to use a layout that holds only their part of each page and slot.
+    """Rewrite the graphs of one place to use a layout that holds only their part of each page and slot.
 
     It has the same caches as the whole, some of them empty, so pages and slots have the same numbers in every place.
     """

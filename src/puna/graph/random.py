@@ -1,4 +1,4 @@
-"""Random numbers that depend on a key and a counter alone, never on what was drawn before or beside them."""
+"""Counter-based random numbers, which depend only on a key and a counter, and not on other draws."""
 
 from typing import Any
 

@@ -14,7 +14,7 @@ _WIDEST_HEAD = 4096
 
 @dataclass(frozen=True, eq=False)
 class CausalConv(SequenceOp):
-    """A causal filter along each column, with `taps` [tap, column], oldest first. The slot keeps the last inputs."""
+    """A depthwise causal convolution, with `taps` [tap, column], oldest first. The slot keeps the last inputs."""
 
     taps: NDArray[np.float32]
     slot_offset: int
@@ -22,10 +22,12 @@ class CausalConv(SequenceOp):
 
 @dataclass(frozen=True, eq=False)
 class LinearRecurrence(SequenceOp):
-    """Inputs (queries, keys, values, decays, strengths), the last with a column for each head.
+    """The recurrence of Mamba, delta nets and RWKV.
 
-    Each head keeps a matrix S [key, value] in the slot. A token does S *= decay, then S += key x strength * value,
-    and yields query @ S. With `delta`, value is first reduced by key @ S. Consecutive heads share a query and key.
+    Inputs (queries, keys, values, decays, strengths). `strengths` (beta or dt) has a column for each head.
+
+    Each head keeps a matrix S [key, value] in the slot. A token does S *= decay, then S += key x strength * value, and
+    yields query @ S. With `delta`, value is first reduced by key @ S. Consecutive heads share a query and key.
 
     Decays have a column for each head, or for each row of each head's S. With `rates` [head, key, value] they have one
     for each value, and an element's decay is exp(that * its rate).

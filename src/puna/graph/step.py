@@ -1,7 +1,7 @@
 """The batch descriptor: everything that changes from one step to the next, in arrays that never move.
 
-A step is a flat list of tokens. Consecutive tokens of one sequence form a run, so reading a prompt, decoding and
-checking a draft differ only in run length.
+A step is a flat list of tokens. Consecutive tokens of one sequence form a run, so prefill, decode and the verification
+of a draft differ only in run length.
 """
 
 import math
@@ -22,11 +22,11 @@ def _record(**fields: str) -> np.dtype[np.void]:
     return np.dtype(list(fields.items()), align=True)
 
 
-# `index` is the place in the sequence and the cache, and `position` is what rotary and learned embeddings see.
-# The recurrent state after a token is written to slot `save`, unless that is NONE.
-# The rest is zero for text. A token that `has_embeddings` has a row of the step's `input_embeddings`, lies
-# `mrope_height` and `mrope_width`
-# from its position on rope's other axes, and may belong to a span of indices whose tokens see each other.
+# `index` is the token's index in the sequence and the KV cache; `position` is used by RoPE and position embeddings.
+# The recurrent state after the token is written to slot `save`, unless that is NONE.
+# The other fields are zero for text. A token that `has_embeddings` has a row of the step's `input_embeddings`.
+# `mrope_height` and `mrope_width` are its offsets from `position` on M-RoPE's other axes. It may belong to a span of
+# indices whose tokens attend to each other in both directions.
 TOKEN = _record(
     id="i4",
     index="i4",
@@ -77,7 +77,10 @@ PICK = _record(token="i4", logprob="f4", surprise="f4")
 
 
 class Step:
-    """Its arrays are sized for the worst case, but cost memory only where they are touched."""
+    """The inputs and outputs of one forward pass.
+
+    The arrays have the largest size, but untouched pages cost nothing.
+    """
 
     def __init__(self, layout: Layout, capacity: int, context: int, vocabulary: int) -> None:
         self.capacity = capacity

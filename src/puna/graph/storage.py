@@ -1,4 +1,4 @@
-"""Where the bytes of pages and slots are, when they are not all in the processor's memory."""
+"""Access to the bytes of KV pages and recurrent state slots, which may be in host or device memory."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,7 +10,7 @@ from puna.graph.ops import Attention, WriteKVCache
 from puna.graph.recurrent import CausalConv, LinearRecurrence
 from puna.graph.value import Value
 
-SLOTS = -1  # their place among the pools, after the caches
+SLOTS = -1  # the index of the pool of recurrent state slots, which follows the KV caches
 
 
 def slot_span(value: Value) -> slice:
@@ -22,14 +22,14 @@ def slot_span(value: Value) -> slice:
 
 
 def state_of(value: Value) -> tuple[int, slice] | None:
-    """The pool that an operation uses, if any, and its bytes of each piece."""
+    """The pool that an operation uses, if any, and its byte range within each page or slot."""
     if isinstance(value.op, WriteKVCache | Attention):
         return value.op.region.cache, slice(value.op.region.offset, value.op.region.end)
     return (SLOTS, slot_span(value)) if isinstance(value.op, CausalConv | LinearRecurrence) else None
 
 
 class PageStorage(Protocol):
-    """Keeps the same span of every piece of a pool. It reads and writes in the layout of `graph.layout`."""
+    """Holds one byte range of every piece (page or slot) of a pool, read and written as `graph.layout` describes."""
 
     @property
     def span(self) -> slice: ...

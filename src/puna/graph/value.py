@@ -45,7 +45,7 @@ def evaluate(formula: Formula, inputs: Sequence[Any], functions: Mapping[str, Ca
 
 @dataclass(frozen=True, eq=False)
 class Elementwise(Op):
-    """A formula, applied to each element. An input of one column stands for every column."""
+    """A formula, applied to each element. An input of one column is broadcast."""
 
     formula: Formula
 
@@ -56,7 +56,10 @@ class Columns(Op):
 
 
 def require(condition: object, problem: str) -> None:
-    """Sizes come from a model's file, so one that does not fit is that file's fault."""
+    """Raise `ModelFileError` unless the condition holds.
+
+    Sizes come from the model's file, so a mismatch is its fault.
+    """
     if not condition:
         raise ModelFileError(f"the model's settings contradict each other: {problem}")
 
@@ -89,7 +92,10 @@ class Value:
         return derive(Columns(flat), self, width=flat.size)
 
     def split(self, *widths: int, groups: int = 1) -> list[Value]:
-        """Parts of these widths. With `groups`, each group holds its share of every part in turn."""
+        """Split the columns into parts of these widths.
+
+        With `groups`, each group (such as a head) holds a slice of every part.
+        """
         require(sum(widths) == self.width, f"{self.width} columns do not split into {widths}")
         require(all(width % groups == 0 for width in widths), f"{widths} columns do not form {groups} groups")
         ends = np.cumsum(widths[:-1]) // groups
@@ -97,7 +103,7 @@ class Value:
 
 
 def derive(op: Op, *inputs: Value, width: int | None = None) -> Value:
-    """The result of an operation on values with the same rows. It is as wide as the first unless told."""
+    """The result of an operation on values with the same rows. Its width defaults to the first input's."""
     (rows,) = {x.rows for x in inputs} - {RowKind.CONSTANT}
     return Value(op, inputs, inputs[0].width if width is None else width, rows)
 

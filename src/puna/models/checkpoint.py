@@ -105,7 +105,7 @@ def _moved(tensor: LazyTensor | Codes, move: Change) -> Array:
 
 
 def _moved_codes(whole: LazyTensor, move: Change, shape: tuple[int, ...]) -> Codes | None:
-    """None unless every group stays whole, and every matrix apart."""
+    """The codes after `move`, or None if it splits a group of weights or mixes matrices."""
     codes = whole.codes
     if not codes or shape[-1] % codes.group or (shape[:-2], len(shape)) != (whole.shape[:-2], len(whole.shape)):
         return None

@@ -6,12 +6,12 @@ from puna.gguf.lazy_tensor import Array
 
 
 def unpacked(pairs: Array) -> Array:
-    """Checkpoints hold two neighbours in a byte."""
+    """One code for each weight. Checkpoints pack two consecutive codes in a byte."""
     return np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], -1)
 
 
 def packed(scales: Array, codes: Array, groups: int = 1) -> Array:
-    """From bytes of [group] and [group, weight], blocks of so many `groups`.
+    """Pack scales [group] and codes [group, weight] into GGUF blocks of `groups` groups each.
 
     A block has its groups' scales and then their codes, with weights i and i + half a group in one byte.
     """

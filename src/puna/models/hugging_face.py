@@ -7,13 +7,13 @@ import numpy as np
 
 from puna.errors import ModelFileError
 from puna.gguf.lazy_tensor import Array
-from puna.models import drafting_head, rope_settings
+from puna.models import mtp, rope_settings
 from puna.models.checkpoint import Change, Checkpoint
 from puna.models.settings import Whole
 
 
 def layer_count(model: Checkpoint, key: str = "num_hidden_layers") -> int:
-    """A depth that is safe to loop over."""
+    """The number of layers, checked so that it is safe to loop over."""
     layers = model.config.count(key)
     if layers > len(model.tensors):
         raise ModelFileError(f"{model.config.path} states {layers} layers, but there are {len(model.tensors)} tensors")
@@ -21,7 +21,7 @@ def layer_count(model: Checkpoint, key: str = "num_hidden_layers") -> int:
 
 
 def describe_transformer(model: Checkpoint) -> None:
-    """State the sizes that nearly every family has."""
+    """Write the sizes that nearly every family has."""
     config = model.config
     model.metadata |= {
         "block_count": layer_count(model),
@@ -33,7 +33,7 @@ def describe_transformer(model: Checkpoint) -> None:
 
 
 def describe_decoder(model: Checkpoint) -> None:
-    """State the sizes and rotary positions of a decoder with grouped-query attention and RMS norms."""
+    """Write the sizes and RoPE settings of a decoder with GQA and RMS norms."""
     config = model.config
     describe_transformer(model)
     heads = config.count("num_attention_heads")
@@ -50,18 +50,18 @@ def describe_decoder(model: Checkpoint) -> None:
     rope_settings.describe(model, head_width)
     model.drop(r"\.rotary_emb\.inv_freq$")  # Old checkpoints keep this table, which follows from the settings.
     if "pooling_type" not in model.metadata and not config.get("tie_word_embeddings", bool, False):
-        model.tensor("lm_head.weight")  # A GGUF file without a head would pass for a tied one.
+        model.tensor("lm_head.weight")  # Without an LM head, the GGUF file would be taken to have tied embeddings.
 
 
 def describe_layer_normed_decoder(model: Checkpoint, epsilon_key: str = "layer_norm_eps") -> None:
-    """The same for a decoder whose norms also take away the mean."""
+    """Like `describe_decoder`, for a decoder with LayerNorm."""
     describe_decoder(model)
     del model.metadata["attention.layer_norm_rms_epsilon"]
     model.metadata["attention.layer_norm_epsilon"] = model.config.real(epsilon_key, 1e-5)
 
 
 def describe_windows(model: Checkpoint, period: int = 0, listed: bool = False) -> None:
-    """State the sliding window, and its layers if `listed` or unless they are all but each `period`th."""
+    """Write the sliding window. Its layers are listed if `listed`, or if they are not all but every `period`th."""
     config = model.config
     layers = range(1, model.metadata["block_count"] + 1)
     if "sliding_window" not in config:
@@ -82,12 +82,12 @@ def describe_windows(model: Checkpoint, period: int = 0, listed: bool = False) -
 
 
 def keep_text_model(model: Checkpoint) -> None:
-    """Of a model that also sees or hears, keep the part that reads and writes text."""
+    """Keep only the language model of a multimodal checkpoint."""
     if "text_config" not in model.config:
         return
     whole = model.config
     model.config = model.config.section("text_config")
-    if whole.get("tie_word_embeddings", bool, False):  # then transformers saves no head, whatever the text's part says
+    if whole.get("tie_word_embeddings", bool, False):  # the outer setting overrides text_config's
         model.config.values["tie_word_embeddings"] = True
     elif "tie_word_embeddings" in whole:
         model.config.assume(tie_word_embeddings=False)
@@ -97,17 +97,17 @@ def keep_text_model(model: Checkpoint) -> None:
 
 
 def restore_prefix(model: Checkpoint) -> None:
-    """A decoder that was saved without its head lacks the usual start of its names."""
+    """Add the `model.` prefix, which a decoder that was saved without its LM head lacks."""
     model.rename(r"^(?=(embed_tokens|layers|norm)\.)", "model.")
 
 
 def interleave_rope(model: Checkpoint, head_width: int | None = None) -> None:
-    """Reorder query and key rows so that rope turns neighbours, where transformers turns two halves."""
+    """Permute the rows of Q and K from NeoX-style RoPE (two halves) to interleaved RoPE (adjacent pairs)."""
     width = head_width or model.metadata["attention.key_length"]
-    turned = model.metadata.get("rope.dimension_count", width)
+    rope_width = model.metadata.get("rope.dimension_count", width)
 
     def interleave(rows: Array) -> Array:
-        part, rest = np.split(rows.reshape(-1, width, *rows.shape[1:]), [turned], axis=1)
+        part, rest = np.split(rows.reshape(-1, width, *rows.shape[1:]), [rope_width], axis=1)
         pairs = part.reshape(len(part), 2, -1, *rows.shape[1:]).swapaxes(1, 2).reshape(part.shape)
         return np.concat([pairs, rest], axis=1).reshape(rows.shape)
 
@@ -135,9 +135,9 @@ def gather_experts(model: Checkpoint, count: int) -> None:
 
 
 def describe_deepseek_experts(model: Checkpoint, gating: int, grouped: bool = True) -> None:
-    """State the experts of a model that is set up as DeepSeek's are: some dense layers first, and a shared expert."""
+    """Write the settings of a DeepSeek-style MoE: some leading dense layers, and a shared expert."""
     config = model.config
-    drafting_head.describe(model)
+    mtp.describe(model)
     gather_experts(model, config.count("n_routed_experts"))
     model.rename(r"\.e_score_correction_bias$", ".e_score_correction.bias")
     model.metadata |= {

@@ -1,4 +1,4 @@
-"""States what a converted model makes of a whole text: one vector, or scores."""
+"""Writes the pooling type of a converted embedding model, or the labels of a classifier."""
 
 import msgspec
 
@@ -16,7 +16,7 @@ class _Module(msgspec.Struct):
 
 
 def describe(model: Checkpoint, others: tuple[str, ...] = ()) -> None:
-    """State how a sentence-transformers model makes one vector of a text. Other folders do not say.
+    """Write a sentence-transformers model's pooling type. Other checkpoints do not state one.
 
     `others` are the kinds of module that the family converts itself.
     """

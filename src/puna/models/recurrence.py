@@ -28,7 +28,7 @@ def describe_without_attention(model: Checkpoint, ffn_width: int = 0) -> None:
 
 
 def place_attention(model: Checkpoint, attends: Iterable[bool]) -> None:
-    """Say for each layer whether it has attention. GGUF gives the others no key heads."""
+    """Record which layers have attention. GGUF marks the others by a KV head count of zero."""
     heads = [model.metadata["attention.head_count_kv"] * flag for flag in attends]
     if len(heads) != model.metadata["block_count"]:
         raise ModelFileError(
@@ -55,7 +55,7 @@ def convert_mamba(model: Checkpoint, taps: int, inner: int, key_width: int, rank
 
 
 def step_rank(model: Checkpoint, key: str) -> int:
-    """The width from which the first Mamba projects its steps."""
+    """The rank of Mamba 1's time step projection (dt_rank)."""
     if model.config.values.get(key, "auto") == "auto":
         return math.ceil(model.config.count("hidden_size") / 16)
     return model.config.count(key)
@@ -81,7 +81,7 @@ def convert_hybrid_mamba2(model: Checkpoint) -> None:
 
 
 def stack_shares(model: Checkpoint, pattern: str, letters: str) -> None:
-    """Join each RWKV layer's shares of the previous token, whose names are the pattern and a letter."""
+    """Stack each RWKV layer's token shift coefficients, whose names are the pattern and a letter."""
     for first in model.matching(f"{pattern}{letters[0]}$"):
         shares = [model.tensor(first[:-1] + letter) for letter in letters]
         if len({share.shape for share in shares}) > 1:
@@ -93,5 +93,5 @@ def stack_shares(model: Checkpoint, pattern: str, letters: str) -> None:
 
 
 def outputs(model: Checkpoint, name: str) -> int:
-    """The width of a matrix's result, for sizes that configs leave to the model's code."""
+    """A matrix's output width, for sizes that the config does not state."""
     return model.tensor(name).shape[0]

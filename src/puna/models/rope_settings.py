@@ -1,4 +1,4 @@
-"""Carries a checkpoint's rotary positions over to GGUF, with each kind of scaling."""
+"""Converts a checkpoint's RoPE settings to GGUF, with each kind of scaling."""
 
 import math
 from functools import partial
@@ -49,7 +49,7 @@ def _describe_scaling(model: Checkpoint, rope: JsonConfig, base: float, width: i
             model.add("rope_freqs.weight", LazyTensor((width // 2,), partial(_llama3_divisors, rope, base, width)))
         case "longrope" | "su":
             _describe_longrope(model, rope)
-        case "proportional":  # The frequencies are those of a whole head, and the slowest do not turn at all.
+        case "proportional":  # The frequencies are a whole head's, but the lowest ones do not rotate.
             rope.require(factor=1)
             model.metadata["rope.dimension_count"] = head_width
             divisors = LazyTensor(

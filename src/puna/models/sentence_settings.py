@@ -18,8 +18,8 @@ FILES = r"(sentence_[\w-]+_config|config_sentence_transformers|tokenizer_config|
 _NO_LIMIT = 2**31 - 1  # transformers writes 1e30 for it
 _Length = Annotated[float, msgspec.Meta(ge=1)]
 
-# GGUF files from other converters lose the limit. These popular models have one far below their 512 positions.
-# Each is known by its name, or by how the SHA-256 of its first norm begins, which every converter leaves in F32.
+# GGUF files from other converters lose the limit. These popular models have one far below their 512 positions. Each is
+# recognized by its name, or by a prefix of the SHA-256 of its first norm, a tensor that every converter leaves in F32.
 _PUBLISHED_LENGTHS = {
     ("all-minilm-l6-v2", "75076e095d717aab"): 256,
     ("all-minilm-l12-v2", "1f1c7b681db33d62"): 128,
@@ -44,7 +44,7 @@ class SentenceSettings:
 
     @property
     def named_prompts(self) -> dict[str, str]:
-        """Every model answers to "query" and "document", so that a caller need not know which ones have prompts."""
+        """The prompts by name. "query" and "document" always exist, so callers need not check for them."""
         return {"query": "", "document": ""} | self.prompts
 
     @classmethod
@@ -78,7 +78,10 @@ class SentenceSettings:
         )
 
     def metadata(self, positions: int) -> dict[str, Any]:
-        """The limit is always stated, which tells these files from those that may have lost it."""
+        """The GGUF keys.
+
+        The length limit is always written, which distinguishes these files from those that lost it.
+        """
         stated = {
             "max_seq_length": min(self.max_seq_length or positions, positions),
             "do_lower_case": self.do_lower_case,

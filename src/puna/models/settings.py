@@ -75,7 +75,7 @@ class JsonConfig:
         return JsonConfig(self.path, self.get(key, dict[str, Any], {}))
 
     def assume(self, **defaults: Any) -> None:
-        """Give the values that transformers takes for keys that the file leaves out."""
+        """Supply transformers' defaults for keys that the file leaves out."""
         self.values = defaults | self.values
 
     def require(self, **expected: Any) -> None:

@@ -11,7 +11,7 @@ from puna.graph.build import Graph, build, bypassed, source_stores
 from puna.graph.layout import Layout
 from puna.graph.ops import GraphOutput, Sample
 from puna.graph.value import Value, derive, require
-from puna.models.adapting import adapt
+from puna.models.adapters import adapt
 from puna.models.registry import forward
 from puna.models.unfused_graph import UnfusedGraph
 from puna.nn import Batch, Config, Task, Weights

@@ -1,4 +1,4 @@
-"""A traced model before it is built, in which adapters find what they change and callers what they read."""
+"""A traced model before fusion, which adapters rewrite and from which hidden states are read."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _LAYER = re.compile(r"(.*\bblk\.)(\d+)\.")
 class Stack(NamedTuple):
     """The residual stream of an encoder or a decoder."""
 
-    between: list[Value]  # what each layer is given, and then what the last one gives
+    between: list[Value]  # the input of each layer, and then the output of the last
     final: Value  # after the last norm, if there is one
 
 
@@ -27,9 +27,9 @@ class UnfusedGraph:
 
     @classmethod
     def of(cls, result: Value, applied: Mapping[str, tuple[Value, Value]]) -> "UnfusedGraph":
-        """The stream is found with no help from the family: it is what a layer first applies a weight to.
+        """Find the residual stream without help from the family: it is the first input of a weight in each layer.
 
-        `applied` has, in order of time, the argument and the result of each weight.
+        `applied` has the input and the output of each weight, in the order of tracing.
         """
         inputs: dict[str, dict[str, Value]] = {}
         ends: dict[str, tuple[Value, Value]] = {}
@@ -63,6 +63,6 @@ class UnfusedGraph:
 
 
 def reading(values: Sequence[Value]) -> Graph:
-    """The graph whose result is these values side by side. It computes only what they need."""
+    """The graph whose result is these values concatenated. It computes only what they need."""
     rows = [x if x.rows is RowKind.OUTPUTS else Value(SelectOutputs(), (x,), x.width, RowKind.OUTPUTS) for x in values]
     return build(derive(Concat(), *rows, width=sum(x.width for x in rows)))

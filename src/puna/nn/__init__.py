@@ -4,8 +4,45 @@ from puna.graph.value import Value, require
 from puna.nn.attention import CachedKeys, attend, cross_attention, project_qkv, self_attention, write_kv_cache
 from puna.nn.batch import Batch, Task, denoising
 from puna.nn.config import Config
-from puna.nn.ends import embed, embed_positions, embed_segments, encoder_head, head, input_embeddings, logits
-from puna.nn.experts import (
+from puna.nn.embeddings_and_heads import (
+    embed,
+    embed_positions,
+    embed_segments,
+    encoder_head,
+    input_embeddings,
+    lm_head,
+    logits,
+)
+from puna.nn.functions import (
+    clip,
+    concat,
+    exact_gelu,
+    gelu,
+    mean,
+    quick_gelu,
+    relu,
+    sigmoid,
+    silu,
+    softcap,
+    tanh,
+    total,
+    weighted_sum,
+)
+from puna.nn.layers import (
+    batched_matmul,
+    fused_mlp,
+    gated_mlp,
+    grouped_layer_norm,
+    layer_norm,
+    linear,
+    matmul,
+    mlp,
+    normalize,
+    rms_norm,
+    unweighted_rms_norm,
+)
+from puna.nn.mla import latent_attention
+from puna.nn.moe import (
     SIGMOID,
     SOFTMAX,
     expert_results,
@@ -16,36 +53,7 @@ from puna.nn.experts import (
     routed_experts,
     shared_expert,
 )
-from puna.nn.functions import (
-    clip,
-    exact_gelu,
-    gelu,
-    mean,
-    mix,
-    quick_gelu,
-    relu,
-    side_by_side,
-    sigmoid,
-    silu,
-    softcap,
-    tanh,
-    total,
-)
-from puna.nn.latent import latent_attention
-from puna.nn.layers import (
-    fused_mlp,
-    gated_mlp,
-    grouped_layer_norm,
-    layer_norm,
-    linear,
-    mlp,
-    normalize,
-    plain_norm,
-    product,
-    products,
-    rms_norm,
-)
-from puna.nn.recurrent import StateSizes, gated_delta_net, mamba2
+from puna.nn.recurrent import SsmSizes, gated_delta_net, mamba2
 from puna.nn.rope import Rope, attention_temperature, local_rope, rope, yarn_growth
 from puna.nn.weights import Weights
 
@@ -56,13 +64,15 @@ __all__ = [
     "CachedKeys",
     "Config",
     "Rope",
-    "StateSizes",
+    "SsmSizes",
     "Task",
     "Value",
     "Weights",
     "attend",
     "attention_temperature",
+    "batched_matmul",
     "clip",
+    "concat",
     "cross_attention",
     "denoising",
     "embed",
@@ -78,21 +88,18 @@ __all__ = [
     "gated_mlp",
     "gelu",
     "grouped_layer_norm",
-    "head",
     "input_embeddings",
     "latent_attention",
     "layer_norm",
     "linear",
+    "lm_head",
     "local_rope",
     "logits",
     "mamba2",
+    "matmul",
     "mean",
-    "mix",
     "mlp",
     "normalize",
-    "plain_norm",
-    "product",
-    "products",
     "project_qkv",
     "quick_gelu",
     "relu",
@@ -104,12 +111,13 @@ __all__ = [
     "routed_experts",
     "self_attention",
     "shared_expert",
-    "side_by_side",
     "sigmoid",
     "silu",
     "softcap",
     "tanh",
     "total",
+    "unweighted_rms_norm",
+    "weighted_sum",
     "write_kv_cache",
     "yarn_growth",
 ]

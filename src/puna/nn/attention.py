@@ -1,4 +1,7 @@
-"""Attention layers. They differ only in the options that they give to the one attention operation."""
+"""Attention layers: multi-head, grouped-query (GQA), sliding-window and cross-attention.
+
+They differ only in the options that they give to the one attention operation.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,7 +22,7 @@ _WIDEST_HEAD = 4096
 
 
 class CachedKeys(NamedTuple):
-    """A layer's keys and values in the cache, and which of them a query sees."""
+    """A layer's keys and values in the KV cache, and the mask of those that a query attends to."""
 
     stored: Value
     region: Region
@@ -42,11 +45,11 @@ def self_attention(
     head_norm: Callable[[Weights, Value, int], Value] = rms_norm,
     output: str = "attn_output",
 ) -> Value:
-    """The usual layer. Head norms and sinks are applied if the file has them.
+    """Standard self-attention, with GQA. QK norms and attention sinks are applied if the file has them.
 
-    With `gated`, each query head comes with a gate for its result. `attention_temperature` multiplies each token's
-    queries.
-    With `spans`, an image's tokens see each other, and an image encoder's stay within their windows.
+    With `gated`, each query head comes with a gate for its output. `attention_temperature` multiplies each token's
+    queries. With `spans`, an image's tokens attend to each other in both directions, and in an image encoder attention
+    stays within windows.
     """
     c = layer.config
     q, k, v = project_qkv(layer, x, gated)
@@ -90,17 +93,17 @@ def write_kv_cache(
     chunked: bool = False,
     spans: bool = False,
 ) -> CachedKeys:
-    """Put keys and values in the cache. If `v` is a number, the values are so many first columns of each key."""
+    """Write keys and values to the KV cache. For MLA `v` is a number: the values are the first `v` key columns."""
     attention_mask = AttentionMask("earlier" if batch.causal else "all", window, chunked, spans)
-    return _store(k, v, heads, batch, batch.holds, attention_mask)
+    return _write_cache(k, v, heads, batch, batch.holds, attention_mask)
 
 
 def write_cross_kv_cache(k: Value, v: Value, heads: int, batch: Batch, spans: bool = False) -> CachedKeys:
-    """Keys and values made from the source. With `spans`, each token sees only a part of it."""
-    return _store(k, v, heads, batch, "source", AttentionMask("source", spans=spans))
+    """Write the KV cache for cross-attention to the source. With `spans`, a token attends to only part of it."""
+    return _write_cache(k, v, heads, batch, "source", AttentionMask("source", spans=spans))
 
 
-def _store(
+def _write_cache(
     k: Value, v: Value | int, heads: int, batch: Batch, holds: Holds, attention_mask: AttentionMask
 ) -> CachedKeys:
     require(heads, "a layer has attention, but no key heads")
@@ -122,7 +125,10 @@ def attend(
     bias: NDArray[np.float32] | None = None,
     sinks: NDArray[np.float32] | None = None,
 ) -> Value:
-    """The keys may be another layer's. The scale defaults to one over the root of their width."""
+    """Scaled dot-product attention over cached keys, which may be another layer's.
+
+    The scale defaults to 1 / sqrt(head size).
+    """
     region = keys.region
     head = keys.region.head
     heads, rest = divmod(q.width, head.key_width)

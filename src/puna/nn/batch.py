@@ -23,12 +23,12 @@ def pooling(config: Config) -> str:
 
 @dataclass(frozen=True)
 class Diffusion:
-    """How a model that fills in masks is used."""
+    """The settings of a masked diffusion model."""
 
-    mask: int  # the token
-    shift: int  # how many places before a mask its logits are
-    block_length: int | None  # by default; None is the whole reply
-    timed: bool  # whether each step fills a share of the open places, rather than an even number
+    mask: int  # the id of the mask token
+    shift: int  # how many positions before a mask its logits are
+    block_length: int | None  # the default; None means the whole reply
+    timed: bool  # whether each step unmasks a fraction of the remaining masks, rather than a fixed number
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,20 @@ class Framing:
     """The prompt that a model was trained to embed a `{text}` in, or to rank a `{query}` and a `{document}`."""
 
     prompt: str
-    instruction: str | None = None  # the usual one, if the prompt has an `{instruction}`
+    instruction: str | None = None  # the default, if the prompt has an `{instruction}`
 
 
 @dataclass
 class Outcome:
-    """What the model's result is, which its head decides."""
+    """What the forward function declares about the model's output, mostly through its head."""
 
     task: Task = Task.GENERATE
-    pooling: str = "none"  # how a text's row comes from those of its tokens
+    pooling: str = "none"  # how a text's embedding is pooled from those of its tokens
     diffusion: Diffusion | None = None
     framing: Framing | None = None
-    state: Value | None = None  # what a decoder's logits are made from
-    without_images: dict[Value, Value] = field(default_factory=dict)  # earlier values that some then equal
+    state: Value | None = None  # the final hidden state, which is the LM head's input
+    # For each value that images change, the earlier value that it equals in a step without images.
+    without_images: dict[Value, Value] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,12 @@ class Batch:
     layout: Layout
     outcome: Outcome
     causal: bool
-    holds: Holds  # whether keys outlive the step
+    holds: Holds  # whether keys stay in the KV cache after the step
     rows: RowKind = RowKind.TOKENS
-    nextn: Weights | None = None  # while a drafting head is traced, the parts that it has besides a layer
+    nextn: Weights | None = None  # while an MTP head is traced, its weights other than the layer's
 
     def bidirectional(self) -> "Batch":
-        """The same tokens, each of which sees its whole text."""
+        """The same tokens, with bidirectional attention and no lasting KV cache."""
         return replace(self, causal=False, holds="step")
 
     def source(self) -> "Batch":

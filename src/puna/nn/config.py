@@ -1,4 +1,4 @@
-"""A model's settings, each checked as it is read."""
+"""A model's hyperparameters from its GGUF metadata, each checked as it is read."""
 
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -10,8 +10,8 @@ from puna.graph.value import require
 
 Default = TypeVar("Default")
 
-MOST = 1 << 24  # of anything that a setting counts
-_LARGEST = 1e15  # of a factor, so that the product or ratio of two fits in float32
+MOST = 1 << 24  # the limit of any integer setting
+_LARGEST = 1e15  # the limit of a real setting, so that the product or ratio of two fits in float32
 
 
 @dataclass(frozen=True)
@@ -21,18 +21,18 @@ class Config:
     metadata: Metadata
     architecture: str
     layer: int = 0
-    loaded_context: int | None = None  # if it is not the file's
+    loaded_context: int | None = None  # the context length asked for at load, if any
 
     def key(self, name: str) -> str:
         return f"{self.architecture}.{name}"
 
     def assuming(self, defaults: dict[str, Any]) -> "Config":
-        """With a family's own values for the keys that a file leaves out."""
+        """A copy with defaults for the keys that the file leaves out."""
         assumed = {self.key(name): value for name, value in defaults.items()}
         return replace(self, metadata=Metadata({**assumed, **self.metadata}))
 
     def overriding(self, values: dict[str, Any]) -> "Config":
-        """With a family's own values for the keys that files state wrongly, or for another part of the model."""
+        """A copy with these keys replaced, because files state them wrongly or for another part of the model."""
         own = {self.key(name): value for name, value in values.items()}
         return replace(self, metadata=Metadata({**self.metadata, **own}))
 
@@ -47,7 +47,7 @@ class Config:
         return self.metadata.integer(key, default, low=low, high=high)
 
     def positive(self, name: str, default: Default) -> float | Default:
-        """As in llama.cpp, zero means that the setting is not used."""
+        """A positive real setting. As in llama.cpp, zero means that it is not set."""
         key = self.key(name)
         return self.metadata.number(key, low=1 / _LARGEST, high=_LARGEST) if self.metadata.number(key, 0) else default
 
@@ -64,7 +64,7 @@ class Config:
 
     @property
     def original_context(self) -> int:
-        """Before rope was stretched."""
+        """The context length before RoPE scaling."""
         return self.count("rope.scaling.original_context_length", 0, low=0) or self.context
 
     @property
@@ -78,7 +78,7 @@ class Config:
 
     @property
     def depth(self) -> int:
-        """How many layers there are before any drafting heads."""
+        """The number of layers, not counting multi-token prediction (MTP) heads."""
         layers = self.count("block_count")
         return layers - self.count("nextn_predict_layers", 0, low=0, high=layers - 1)
 
@@ -106,8 +106,11 @@ class Config:
     def experts(self) -> int:
         return self.count("expert_count", 0, low=0)
 
-    def slides(self, period: int = 0) -> bool:
-        """Whether the layer has a sliding window. The file lists those that do, or else each `period`th does not."""
+    def is_sliding(self, period: int = 0) -> bool:
+        """Whether this layer uses sliding-window attention.
+
+        The file may list those that do. Otherwise all do but every `period`th.
+        """
         name = "attention.sliding_window_pattern"
         stated = self.count(name, period, low=0)
         if isinstance(self.metadata.get(self.key(name)), np.ndarray):
@@ -118,9 +121,9 @@ class Config:
     def window(self) -> int:
         return self.count("attention.sliding_window", 0, low=0)
 
-    def own_window(self, period: int = 0) -> int | None:
-        """The layer's window, unless it has none or the whole context fits in it."""
-        return self.window if self.slides(period) and self.window < self.context else None
+    def sliding_window(self, period: int = 0) -> int | None:
+        """This layer's sliding window, or None if it has none or the whole context fits in it."""
+        return self.window if self.is_sliding(period) and self.window < self.context else None
 
     def epsilon(self, name: str) -> float:
         return self.metadata.number(self.key(f"attention.{name}"), low=0, high=1)

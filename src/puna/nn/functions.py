@@ -32,7 +32,7 @@ def relu(x: Value) -> Value:
 
 
 def gelu(x: Value) -> Value:
-    """The usual approximation by tanh, written as the sigmoid that it equals."""
+    """The tanh approximation of GELU, written as the equivalent sigmoid."""
     return x * sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
 
 
@@ -48,8 +48,8 @@ def softcap(x: Value, cap: float | None) -> Value:
     return tanh(x * (1 / cap)) * cap if cap else x
 
 
-def side_by_side(parts: Sequence[Value], groups: int = 1) -> Value:
-    """The reverse of `Value.split`."""
+def concat(parts: Sequence[Value], groups: int = 1) -> Value:
+    """Concatenate columns. This is the inverse of `Value.split`."""
     joined = derive(Concat(), *parts, width=sum(part.width for part in parts))
     if groups == 1:
         return joined
@@ -57,7 +57,7 @@ def side_by_side(parts: Sequence[Value], groups: int = 1) -> Value:
     return joined.columns(np.hstack([part.reshape(groups, -1) for part in columns]))
 
 
-def mix(parts: Value, weights: Value) -> Value:
+def weighted_sum(parts: Value, weights: Value) -> Value:
     """The weighted sum of the parts, of which there is one for each weight."""
     require(parts.width % weights.width == 0, f"{parts.width} columns do not form {weights.width} parts")
     return derive(WeightedSum(), parts, weights, width=parts.width // weights.width)
@@ -65,7 +65,7 @@ def mix(parts: Value, weights: Value) -> Value:
 
 def total(x: Value, width: int = 1) -> Value:
     """The sum of the parts of x, each `width` wide."""
-    return mix(x, constant(np.ones(x.width // width)))
+    return weighted_sum(x, constant(np.ones(x.width // width)))
 
 
 def mean(x: Value) -> Value:

@@ -1,14 +1,15 @@
-"""For a decoder whose images are not among its tokens. Their rows are its source, to which some layers attend.
+"""Cross-attention to images, for a decoder whose image embeddings are its source and are not among its tokens.
 
-One token stands for each image. From it on, text sees that image, and any whose tokens came just before.
+One token stands for each image. Text from that token on attends to the image, and to any images whose tokens came
+directly before it.
 """
 
 from puna.graph.value import Value
 from puna.nn.attention import attend, write_cross_kv_cache
 from puna.nn.batch import Batch
-from puna.nn.ends import input_embeddings
+from puna.nn.embeddings_and_heads import input_embeddings
 
-SEES, MARKS = range(2)  # the columns that are supplied with such text, each 0 or 1
+SEES, MARKS = range(2)  # flags in the input embeddings: the token attends to an image, or stands for one
 
 
 class ImageCrossAttention:
@@ -18,16 +19,16 @@ class ImageCrossAttention:
         self.rows = input_embeddings(batch.source(), 0, width)
 
     def marked(self, x: Value, marker: Value) -> Value:
-        """With another embedding for each token that stands for an image."""
+        """x, with `marker` as the embedding of each token that stands for an image."""
         marks = input_embeddings(self._batch, MARKS, 1)
         return x - x * marks + marker * marks
 
     def attend(self, q: Value, k: Value, v: Value, heads: int) -> Value:
-        """The keys and values are made from `rows`."""
+        """Attend to the images. `k` and `v` must be computed from `rows`."""
         return attend(q, write_cross_kv_cache(k, v, heads, self._batch, spans=True))
 
     def added(self, x: Value, change: Value) -> Value:
-        """Changed for the tokens that see an image. A step that has none skips the work."""
+        """Add `change` for the tokens that attend to an image. A step without such tokens skips the work."""
         changed = x + change * self._sees
         self._batch.outcome.without_images[changed] = x
         return changed

@@ -11,27 +11,27 @@ from puna.nn.functions import Activation, clip
 from puna.nn.weights import Weights
 
 
-def product(w: Weights, x: Value, width: int) -> Value:
-    """With the matrix alone."""
+def matmul(w: Weights, x: Value, width: int) -> Value:
+    """x times the weight matrix, with no bias or scale."""
     return w.applied(x, derive(MatMul(w.matrix(width, x.width)), x, width=width))
 
 
-def products(matrices: Tensor, x: Value) -> Value:
-    """With each of a stack of matrices, side by side. x is as wide as one, or has such a part for each."""
+def batched_matmul(matrices: Tensor, x: Value) -> Value:
+    """x times each matrix of a stack, concatenated. x is one input for all, or has a part for each matrix."""
     count, width, depth = matrices.shape
     require(x.width in (depth, count * depth), f"{x.width} columns do not suit {matrices.name}")
     return derive(ExpertMatMul(matrices), x, constant(np.arange(count)), width=count * width)
 
 
 def linear(w: Weights, x: Value, width: int) -> Value:
-    y = _bounded(w, product(w, _bounded(w, x, "input"), width), "output")
+    y = _clipped(w, matmul(w, _clipped(w, x, "input"), width), "output")
     if (scale := second_scale(w, 1)) is not None:
         y *= constant(scale)
     return y + w.vector(width, name="bias") if "bias" in w else y
 
 
-def _bounded(w: Weights, x: Value, end: str) -> Value:
-    """A matrix that was trained for phones may have bounds on what goes into it, and on what comes out."""
+def _clipped(w: Weights, x: Value, end: str) -> Value:
+    """Clip a matrix's input or output, if the file has bounds for it, as models trained for phones do."""
     if f"{end}_min" not in w:
         return x
     return clip(x, w.vector(1, name=f"{end}_min"), w.vector(1, name=f"{end}_max"))
@@ -57,11 +57,11 @@ def _affine(w: Weights, x: Value, group: int) -> Value:
 
 
 def rms_norm(w: Weights, x: Value, group: int | None = None) -> Value:
-    """With `group`, each so many columns are normed apart, and share the weight."""
-    return w.applied(x, _affine(w, plain_norm(w.config, x, group), group or x.width))
+    """RMSNorm. With `group`, each group of columns (such as a head) is normalized separately, with a shared weight."""
+    return w.applied(x, _affine(w, unweighted_rms_norm(w.config, x, group), group or x.width))
 
 
-def plain_norm(c: Config, x: Value, group: int | None = None) -> Value:
+def unweighted_rms_norm(c: Config, x: Value, group: int | None = None) -> Value:
     """An RMS norm without a weight."""
     return normalize(x, group or x.width, c.epsilon("layer_norm_rms_epsilon"))
 
@@ -72,7 +72,7 @@ def layer_norm(w: Weights, x: Value) -> Value:
 
 
 def grouped_layer_norm(w: Weights, x: Value, group: int) -> Value:
-    """Each so many columns are normed apart, and have a weight of their own."""
+    """LayerNorm of each group of columns separately, with a weight for each group."""
     return normalize(x, group, w.config.epsilon("layer_norm_epsilon"), centred=True) * w.vector(x.width // group, group)
 
 
@@ -87,7 +87,7 @@ def gated_mlp(layer: Weights, x: Value, activation: Activation, width: int | Non
 
 
 def fused_mlp(layer: Weights, x: Value, activation: Activation) -> Value:
-    """A gated layer whose one matrix holds the gate's rows and then the others."""
+    """A gated MLP whose gate and up projections are one matrix, with the gate's rows first."""
     width = layer.config.ffn_width
     gate, up = linear(layer.ffn_up, x, 2 * width).split(width, width)
     return linear(layer.ffn_down, activation(gate) * up, x.width)

@@ -1,4 +1,4 @@
-"""Rotary positions, with linear, Llama 3, LongRoPE and YaRN scaling."""
+"""Rotary position embeddings (RoPE and M-RoPE), with linear, Llama 3, LongRoPE and YaRN scaling."""
 
 import math
 from dataclasses import dataclass
@@ -34,12 +34,13 @@ def rope(
     *,
     whole_pairs: bool = True,
     magnitude: float | None = None,
-    axes: Literal["in sections", "in turn"] | None = None,
+    mrope: Literal["sections", "interleaved"] | None = None,
 ) -> Rope:
-    """One table of angles, for all the layers that are given it.
+    """The model's RoPE. Its angles are computed once for all the layers that use it.
 
-    For YaRN, `whole_pairs` rounds the ends of its ramp, and `magnitude` replaces what the file implies. `axes`
-    says how the frequencies are shared among an image's axes; for text, which has one position on all, it is no matter.
+    For YaRN, `whole_pairs` rounds the ends of the ramp, and `magnitude` overrides the file's mscale. `mrope` says how
+    M-RoPE divides the frequencies among time, height and width. It has no effect on text, which has the same position
+    on all three axes.
     """
     c = w.config
     width = c.count("rope.dimension_count", c.key_width)
@@ -52,25 +53,26 @@ def rope(
             frequencies = frequencies / _factor(c)
             magnitude = 1
         case "yarn":
-            kept = _yarn_kept(c, len(frequencies), base, whole_pairs)
+            kept = _yarn_ramp(c, len(frequencies), base, whole_pairs)
             frequencies = frequencies * (kept + (1 - kept) / _factor(c))
             magnitude = magnitude or _yarn_magnitude(c)
         case other:
             raise UnsupportedError(
                 f"the model asks for {other[:80]!r} rope scaling; puna has linear, longrope and yarn"
             )
-    shared = _axes(c, len(frequencies), axes == "in turn") if axes and batch.layout.input_embedding_width else None
-    return _table(frequencies, magnitude * c.positive("rope.scaling.attn_factor", 1), batch, interleaved, shared)
+    has_images = batch.layout.input_embedding_width > 0
+    axes = _mrope_axes(c, len(frequencies), mrope == "interleaved") if mrope and has_images else None
+    return _table(frequencies, magnitude * c.positive("rope.scaling.attn_factor", 1), batch, interleaved, axes)
 
 
 def local_rope(c: Config, batch: Batch, base: float = 10000) -> Rope:
-    """The angles of layers with a sliding window, which a longer context does not stretch."""
+    """The RoPE of sliding-window layers, which is never scaled for a longer context."""
     width = c.count("rope.dimension_count_swa", c.count("rope.dimension_count", c.key_width))
     return _table(base_frequencies(width, c.positive("rope.freq_base_swa", base)), 1, batch, interleaved=False)
 
 
 def attention_temperature(c: Config, batch: Batch, offset: int = 0) -> Value | float:
-    """A factor for queries that grows in steps with the position, so that attention does not flatten far on."""
+    """A factor for queries that grows in steps with the position, so that attention stays sharp in long contexts."""
     if not (rate := c.positive("attention.temperature_scale", 0)):
         return 1
     period = c.count("attention.temperature_length", c.original_context)
@@ -80,7 +82,7 @@ def attention_temperature(c: Config, batch: Batch, offset: int = 0) -> Value | f
 
 
 def yarn_growth(c: Config) -> float:
-    """How much stronger YaRN makes queries and keys, less 1."""
+    """YaRN's mscale minus 1, or 0 without YaRN."""
     is_yarn = c.metadata.text(c.key("rope.scaling.type"), None) == "yarn"
     return 0.1 * math.log(max(_factor(c), 1)) if is_yarn else 0
 
@@ -101,18 +103,22 @@ def _table(
     return Rope(Value(angles, (), 2 * len(frequencies), batch.rows), interleaved)
 
 
-def _axes(c: Config, pairs: int, in_turn: bool) -> NDArray[np.int32]:
-    """The axis of each frequency. Those that the second and third sections leave over follow the first."""
+def _mrope_axes(c: Config, pairs: int, interleaved: bool) -> NDArray[np.int32]:
+    """The M-RoPE axis of each frequency. When interleaved, those left over by height and width go to time."""
     sections = c.metadata.integers(c.key("rope.dimension_sections"), low=0, high=_WIDEST)
     require(len(sections) >= 3 and sections.sum() == pairs, f"rope's sections do not add up to {pairs}")
     places = np.arange(pairs)
-    axes = places % 3 * (places // 3 < sections[places % 3]) if in_turn else np.repeat(range(3), sections[:3])
+    axes = places % 3 * (places // 3 < sections[places % 3]) if interleaved else np.repeat(range(3), sections[:3])
     require(len(axes) == pairs, "rope has more than three sections")
     return axes.astype(np.int32)
 
 
 def _divisors(w: Weights, pairs: int) -> NDArray[np.float32] | float:
-    """LongRoPE has two sets. As in llama.cpp, the loaded context picks one, so no result depends on later text."""
+    """The file's divisors of the frequencies.
+
+    LongRoPE has a long and a short set. As in llama.cpp, the loaded context length picks one, so that no result depends
+    on later text.
+    """
     chosen = w.rope_freqs
     if w.rope_factors_long:
         long = w.rope_factors_long
@@ -130,8 +136,8 @@ def _factor(c: Config) -> float:
     return c.positive("rope.scaling.factor", c.positive("rope.scale_linear", 1))
 
 
-def _yarn_kept(c: Config, pairs: int, base: float, whole_pairs: bool) -> NDArray[np.float64]:
-    """How much of each frequency escapes scaling: all if it turned often in the original context, none if seldom."""
+def _yarn_ramp(c: Config, pairs: int, base: float, whole_pairs: bool) -> NDArray[np.float64]:
+    """YaRN's ramp: 1 for a frequency that rotates often within the original context and is not scaled, 0 if seldom."""
 
     def pair_with(turns: float) -> float:
         return pairs * math.log(c.original_context / (2 * math.pi * turns)) / math.log(base)
@@ -151,6 +157,6 @@ def _yarn_magnitude(c: Config) -> float:
     stated = c.positive("rope.scaling.yarn_attn_factor", None)
     if stated is None:
         return usual
-    # One key holds both transformers' whole magnitude and vLLM's factor on the usual one, which damps it.
-    # llama.cpp ignores the key; its own factor is `rope.scaling.attn_factor`.
+    # This key holds either transformers' whole magnitude (above 1) or vLLM's damping factor on the usual one. llama.cpp
+    # ignores the key; its own factor is `rope.scaling.attn_factor`.
     return stated if stated > 1 else stated * (1 + growth)

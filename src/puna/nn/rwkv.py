@@ -7,7 +7,7 @@ from puna.nn.batch import Batch
 from puna.nn.config import Config
 from puna.nn.functions import Activation, identity, relu, sigmoid, total
 from puna.nn.layers import linear, normalize
-from puna.nn.recurrent import filtered
+from puna.nn.recurrent import causal_conv
 from puna.nn.weights import Weights
 
 _HEAD_NORM_EPSILON = 64e-5  # GGUF has no key for it
@@ -19,14 +19,14 @@ def head_width(c: Config) -> int:
     return width
 
 
-def previous(x: Value, batch: Batch, own: float = 0) -> Value:
+def token_shift(x: Value, batch: Batch, own: float = 0) -> Value:
     """The previous token's row, which is zero at the start, plus `own` times this token's."""
-    return filtered(x, np.array([[1], [own]], np.float32).repeat(x.width, axis=1), batch)
+    return causal_conv(x, np.array([[1], [own]], np.float32).repeat(x.width, axis=1), batch)
 
 
-def way_back(x: Value, batch: Batch) -> Value:
-    """What takes a token's row to the previous one's. Each projection reads a point on this way."""
-    return previous(x, batch, own=-1)
+def token_shift_delta(x: Value, batch: Batch) -> Value:
+    """The previous token's row minus this token's. Each projection reads x plus a learned fraction of it."""
+    return token_shift(x, batch, own=-1)
 
 
 def low_rank(layer: Weights, name: str, x: Value, rank: int, activation: Activation = identity) -> Value:
@@ -46,10 +46,10 @@ def norm_heads(layer: Weights, x: Value) -> Value:
 
 
 def channel_mix(layer: Weights, x: Value, batch: Batch, gated: bool) -> Value:
-    back = way_back(x, batch)
+    delta = token_shift_delta(x, batch)
 
     def project(w: Weights, share: Weights, width: int) -> Value:
-        return linear(w, x + back * share.vector(x.width), width)
+        return linear(w, x + delta * share.vector(x.width), width)
 
     hidden = relu(project(layer.channel_mix_key, layer.channel_mix_lerp_k, layer.config.ffn_width))
     y = linear(layer.channel_mix_value, hidden * hidden, x.width)

@@ -1,7 +1,7 @@
-"""What a vision family is: it cuts an image into views, and turns each view into rows that stand for tokens.
+"""The interface of a vision family: it cuts an image into views (tiles), and encodes each into token embeddings.
 
-The heavy work is in stages, which are ordinary graphs from rows to rows. What moves rows about, such as a pixel
-shuffle, and what depends on an image's size, such as position embeddings, is NumPy before and between them.
+The heavy work is in stages, which are ordinary graphs. Reordering of rows, such as a pixel shuffle, and whatever
+depends on the image's size, such as position embeddings, is done in NumPy before and between the stages.
 """
 
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ from puna.graph.layout import Layout
 from puna.graph.value import Value, require
 from puna.nn.batch import Batch, Outcome
 from puna.nn.config import Config
-from puna.nn.ends import input_embeddings
+from puna.nn.embeddings_and_heads import input_embeddings
 from puna.nn.weights import Weights
 
 Pixels = NDArray[np.uint8]  # [row, column, red green blue]
@@ -31,10 +31,10 @@ class PlaceholderTokens(NamedTuple):
     """Consecutive tokens of a prompt, whose embeddings are an image's next rows."""
 
     length: int
-    token: str  # the control token that they count as, for penalties and for tables other than the main one
-    columns: int = 0  # if given, they lie in a grid for rope, and use up only as many positions as its longer side
-    both_ways: bool = False  # they see each other, in layers that allow it
-    attended: int = 0  # if given, there is one token, and so many rows go to the source that later text attends to
+    token: str  # the token that they count as, for penalties and for embedding tables other than the main one
+    columns: int = 0  # if set, they form an M-RoPE grid, and advance the position by only its longer side
+    both_ways: bool = False  # they attend to each other in both directions, in layers that allow it
+    attended: int = 0  # if set, there is one token, and this many rows go to the source for cross-attention
 
     @property
     def rows(self) -> int:
@@ -42,12 +42,12 @@ class PlaceholderTokens(NamedTuple):
 
 
 class ProcessedImage(NamedTuple):
-    """An image made ready. The rows of its views, in order, fill its slots."""
+    """A preprocessed image. The embeddings of its views, in order, fill its placeholder tokens."""
 
     views: Sequence[NDArray[Any]]
     parts: Sequence[
         str | int | PlaceholderTokens
-    ]  # what the prompt holds for it: text, which may spell control tokens, and ids
+    ]  # its part of the prompt: text (which may spell control tokens), ids and placeholders
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,14 +55,14 @@ class EncoderGraph:
     graph: Graph
     layout: Layout
     most_rows: int
-    widths: tuple[int, ...]  # of its inputs
+    widths: tuple[int, ...]  # the width of each input
 
 
 class Compute(Protocol):
     def __call__(self, stage: EncoderGraph, *inputs: ArrayLike, windows: ArrayLike | None = None) -> Floats:
         """Run a stage. The first input has a row for each token, and the others may be broadcast.
 
-        `windows` are the lengths of the groups of consecutive rows within which attention with `spans` stays.
+        `windows` are the lengths of consecutive groups of rows. Attention with `spans` stays within a group.
         """
 
 
@@ -70,25 +70,25 @@ class VisionEncoder(ABC):
     """An image encoder, traced but not compiled. A family's `__init__` reads its settings and declares its stages."""
 
     placeholder: str  # what the family's chat templates write for an image
-    longest_span = 0  # the most slots in a row that see each other
+    longest_span = 0  # the most consecutive tokens that attend to each other in both directions
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
-        """A family whose images can have fewer slots keeps them to `most_tokens`, if that is given."""
+        """A family with a variable number of tokens for an image keeps within `most_tokens`, if that is given."""
         c = w.config
         self.patch = c.count("patch_size", high=1024)
         self.mean = c.metadata.numbers(c.key("image_mean"), low=-1e3, high=1e3)
         self.deviation = c.metadata.numbers(c.key("image_std"), low=1e-6, high=1e3)
         require(len(self.mean) == len(self.deviation) == 3, "an image does not have three colours")
-        self.width = text.width  # of its rows; wider ones also hold what later layers add
+        self.width = text.width  # of its embeddings, including any DeepStack features
         self.stages: list[EncoderGraph] = []
 
     def patches_along(self, size: int, group: int) -> int:
-        """Of a side of so many pixels, whose patches are to be merged in groups this wide."""
+        """The number of patches along a side of `size` pixels, which must be a multiple of `group`."""
         require(size % (self.patch * group) == 0, "an image's patches do not form whole groups")
         return size // self.patch
 
     def stage(self, function: Callable[..., Value], most_rows: int, *widths: int) -> EncoderGraph:
-        """Trace a function of a batch, whose rows all see each other, and of inputs that are this wide."""
+        """Trace a function of a bidirectional batch and of inputs of these widths."""
         require(most_rows <= _MOST_ROWS, f"an image has {most_rows} patches")
         batch = Batch(Layout(input_embedding_width=sum(widths)), Outcome(), False, "step")
         inputs = [input_embeddings(batch, first, width) for first, width in zip(accumulate(widths, initial=0), widths)]
@@ -97,7 +97,10 @@ class VisionEncoder(ABC):
 
     @abstractmethod
     def preprocess(self, image: Pixels) -> ProcessedImage:
-        """Runs in the caller's thread. Its views are kept for later requests, so they should be bytes, not floats."""
+        """Resize and tile an image, in the caller's thread.
+
+        Views are cached, so they should be uint8 and not floats.
+        """
 
     @abstractmethod
     def encode(self, view: NDArray[Any], compute: Compute) -> Floats:

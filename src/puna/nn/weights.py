@@ -1,4 +1,4 @@
-"""Strict binding of a file's tensors. Asking for one states its name and shape, and none may be left unasked."""
+"""Strict binding of a file's tensors. Asking for one states its name and shape, and an unused one is an error."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ from puna.nn.config import Config
 class TensorBinder:
     tensors: Mapping[str, Tensor]
     claimed: set[str] = field(default_factory=set)
-    applied: dict[str, tuple[Value, Value]] = field(default_factory=dict)  # each prefix's first argument and result
+    applied: dict[str, tuple[Value, Value]] = field(default_factory=dict)  # the first input and output of each prefix
 
     def has(self, name: str) -> bool:
         return name in self.tensors
@@ -84,14 +84,14 @@ class Weights:
 
     @property
     def layers(self) -> list["Weights"]:
-        """The main stack. Layers after it predict further tokens, for drafting, and take no part in the results."""
+        """The main layers. Any MTP layers after them serve only speculative decoding, and are discarded here."""
         main, drafting = self.stacks()
         for layer in drafting:
             layer.discard()
         return main
 
     def stacks(self) -> tuple[list["Weights"], list["Weights"]]:
-        """The main layers, and those for drafting."""
+        """The main layers and the MTP layers."""
         stack = self.stack(self.config.count("block_count"))
         return stack[: self.config.depth], stack[self.config.depth :]
 
@@ -105,30 +105,33 @@ class Weights:
     def array(self, *shape: int, name: str = "weight") -> NDArray[np.float32]:
         return _decoded(self.matrix(*shape, name=name))
 
-    def later(self, *shape: int, name: str = "weight") -> Callable[[], NDArray[np.float32]]:
+    def lazy_array(self, *shape: int, name: str = "weight") -> Callable[[], NDArray[np.float32]]:
         """An array that is checked now, but read only when it is first wanted."""
         tensor = self.matrix(*shape, name=name)
         return cache(lambda: _decoded(tensor))
 
     def shape_of(self, name: str = "weight") -> tuple[int, ...]:
-        """For a size that no setting states."""
+        """A tensor's shape, for a size that the metadata does not state."""
         return self._source.find(self._prefix + name).shape
 
     @property
     def height(self) -> int:
-        """How many rows a matrix has, or each of a stack."""
+        """The number of rows of a matrix, or of each matrix in a stack."""
         return (1, *self.shape_of())[-2]
 
     def vector(self, *shape: int, name: str = "weight") -> Value:
         return constant(self.array(*shape, name=name))
 
     def applied(self, x: Value, result: Value) -> Value:
-        """Note what these weights have made of x, from which the hidden states between layers are found."""
+        """Record the input and output of these weights.
+
+        The hidden states between layers are found from such records.
+        """
         self._source.applied.setdefault(self._prefix, (x, result))
         return result
 
     def discard(self) -> None:
-        """Say that these tensors, if there are any, are known to have no effect."""
+        """Mark these tensors, if there are any, as unused on purpose."""
         self._source.discard(self._prefix)
 
     def expect(self) -> None:
@@ -137,7 +140,7 @@ class Weights:
 
 
 class HeadWeights(Weights):
-    """A model's weights with the drafting layer that their config names in place of the main stack."""
+    """A model's weights in which `layers` is only the MTP layer that the config names."""
 
     @property
     def layers(self) -> list[Weights]:

@@ -21,7 +21,7 @@ def bert(w: Weights, c: Config, batch: Batch) -> Value:
 def encoder(
     w: Weights, x: Value, batch: Batch, mlp: Callable[[Weights, Value], Value], rope: nn.Rope | None = None
 ) -> Value:
-    """All that follows the tokens' embeddings, which Nomic BERT shares."""
+    """The encoder stack after the token embeddings. Nomic BERT uses it too."""
     if w.token_types:
         x += nn.embed_segments(w.token_types, batch)
     x = nn.layer_norm(w.token_embd_norm, x)
@@ -65,7 +65,7 @@ def _convert_roberta(model: Checkpoint) -> None:
     model.rename(r"^roberta\.", "")
     _convert_encoder(model)
     model.drop(r"^pooler\.")
-    first = model.config.get("pad_token_id", Whole, 1) + 1  # Its positions are counted from here.
+    first = model.config.get("pad_token_id", Whole, 1) + 1  # RoBERTa's position ids start here.
     model.metadata["context_length"] = max(0, model.metadata["context_length"] - first)
     model.rearrange(r"\.position_embeddings\.", lambda rows: rows[first:])
 

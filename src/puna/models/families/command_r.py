@@ -1,4 +1,7 @@
-"""Cohere's Command R and Aya. From Command R7B on, three layers in four have a window, and only those have rope."""
+"""Cohere's Command R and Aya.
+
+From Command R7B on, three layers in four use a sliding window, and only those use RoPE.
+"""
 
 from puna import nn
 from puna.models import hugging_face
@@ -16,9 +19,9 @@ def command_r(w: Weights, c: Config, batch: Batch) -> Value:
     rope = nn.rope(w, batch, interleaved=True)
     for layer in w.layers:
         normed = nn.layer_norm(layer.attn_norm, x)
-        window = layer.config.own_window(_PERIOD)
-        turned = rope if c.architecture == "command-r" or layer.config.slides(_PERIOD) else None
-        attended = nn.self_attention(layer, normed, batch, turned, window=window, head_norm=nn.grouped_layer_norm)
+        window = layer.config.sliding_window(_PERIOD)
+        layer_rope = rope if c.architecture == "command-r" or layer.config.is_sliding(_PERIOD) else None
+        attended = nn.self_attention(layer, normed, batch, layer_rope, window=window, head_norm=nn.grouped_layer_norm)
         x += attended + nn.gated_mlp(layer, normed, nn.silu)
     return nn.logits(w, nn.layer_norm(w.output_norm, x)) * c.positive("logit_scale", 1)
 

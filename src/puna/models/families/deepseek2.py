@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3, and models built like them, such as Kimi K2: latent attention and many small experts."""
+"""DeepSeek V2 and V3, and models built like them, such as Kimi K2: MLA and a fine-grained MoE."""
 
 from puna import nn
 from puna.models import hugging_face
@@ -10,7 +10,8 @@ from puna.nn import Batch, Config, Value, Weights
 
 @family("deepseek2")
 def deepseek2(w: Weights, c: Config, batch: Batch) -> Value:
-    # YaRN strengthens whole heads here, not only the part that turns. This family's key holds a tenth of the rate.
+    # Here YaRN's mscale applies to whole heads, not only to the RoPE dimensions. This family's GGUF key holds a tenth
+    # of `mscale_all_dim`.
     rate = 10 * c.positive("rope.scaling.yarn_log_multiplier", 0)
     magnitude = 1 if rate and not c.positive("rope.scaling.yarn_attn_factor", 0) else None
     x = nn.embed(w.token_embd, batch)
@@ -20,7 +21,7 @@ def deepseek2(w: Weights, c: Config, batch: Batch) -> Value:
         x += nn.latent_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, attention_temperature)
         gating = nn.SIGMOID if "bias" in layer.exp_probs_b else nn.SOFTMAX
         x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu, gating, normalized=False)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @converts("deepseek2", "DeepseekV2ForCausalLM")
@@ -47,23 +48,23 @@ def _convert_attention(model: Checkpoint) -> None:
     config.require(hidden_act="silu", rope_interleave=True, moe_layer_freq=1)
     heads = config.count("num_attention_heads")
     rank = config.count("kv_lora_rank")
-    own = config.count("qk_nope_head_dim")
-    shared = config.count("qk_rope_head_dim")
-    config.values["head_dim"] = shared  # All of it turns.
+    nope_width = config.count("qk_nope_head_dim")
+    rope_width = config.count("qk_rope_head_dim")
+    config.values["head_dim"] = rope_width  # RoPE applies to all of these dimensions.
     hugging_face.describe_decoder(model)
     if (key := "rope.scaling.yarn_log_multiplier") in model.metadata:
         model.metadata[key] /= 10
     model.metadata |= {
         "attention.head_count_kv": 1,
-        "attention.key_length": rank + shared,
+        "attention.key_length": rank + rope_width,
         "attention.value_length": rank,
-        "attention.key_length_mla": own + shared,
+        "attention.key_length_mla": nope_width + rope_width,
         "attention.value_length_mla": config.count("v_head_dim"),
         "attention.kv_lora_rank": rank,
         "attention.q_lora_rank": config.get("q_lora_rank", Whole, 0),
     }
     parts: dict[str, Change] = {
-        "k_b_proj": lambda rows: rows.reshape(heads, -1, rank)[:, :own].swapaxes(1, 2),
-        "v_b_proj": lambda rows: rows.reshape(heads, -1, rank)[:, own:],
+        "k_b_proj": lambda rows: rows.reshape(heads, -1, rank)[:, :nope_width].swapaxes(1, 2),
+        "v_b_proj": lambda rows: rows.reshape(heads, -1, rank)[:, nope_width:],
     }
     model.split("kv_b_proj", parts)

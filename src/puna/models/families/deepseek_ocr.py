@@ -12,13 +12,13 @@ from puna.nn import Batch, Config, Value, Weights
 def deepseek_ocr(w: Weights, c: Config, batch: Batch) -> Value:
     if c.window:
         raise UnsupportedError("puna lacks the window over replies that Unlimited-OCR has; use DeepSeek-OCR")
-    # llama.cpp's files say that no part of a head turns, though all of it does.
+    # llama.cpp's files state a RoPE dimension of zero, although RoPE applies to the whole head.
     x = nn.embed(w.token_embd, batch)
     rope = nn.rope(w.overriding({"rope.dimension_count": c.key_width}), batch)
     for layer in w.layers:
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu, normalized=False)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @converts("deepseek2-ocr", "DeepseekOCRForCausalLM")

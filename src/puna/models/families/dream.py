@@ -1,4 +1,4 @@
-"""Dream: Qwen 2 retrained as a diffusion model. Each token's logits still describe the next place."""
+"""Dream: Qwen 2 retrained as a diffusion model. Each token's logits still predict the next position."""
 
 from puna import nn
 from puna.models import hugging_face

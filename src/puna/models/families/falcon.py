@@ -1,4 +1,4 @@
-"""Falcon and Falcon 2: attention beside the feed-forward layer. Falcon 3 is a Llama."""
+"""Falcon and Falcon 2: attention in parallel with the MLP. Falcon 3 uses the Llama architecture."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Falcon-H1: attention and Mamba2 side by side in every layer."""
+"""Falcon-H1: attention and Mamba2 in parallel in every layer."""
 
 from functools import partial
 
@@ -21,9 +21,9 @@ def falcon_h1(w: Weights, c: Config, batch: Batch) -> Value:
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
         x += nn.self_attention(layer, normed, batch, rope) + nn.mamba2(layer, normed, batch)
-        gain = layer.vector(x.width, name="ffn_norm")  # its name lacks the usual ending
-        x += nn.gated_mlp(layer, nn.plain_norm(c, x) * gain, nn.silu)
-    return nn.head(w, x, batch)
+        gain = layer.vector(x.width, name="ffn_norm")  # this tensor's name has no ".weight"
+        x += nn.gated_mlp(layer, nn.unweighted_rms_norm(c, x) * gain, nn.silu)
+    return nn.lm_head(w, x, batch)
 
 
 @converts("falcon-h1", "FalconH1ForCausalLM")
@@ -39,7 +39,7 @@ def convert(model: Checkpoint) -> None:
 
 
 def _fold_multipliers(model: Checkpoint) -> None:
-    """GGUF has no keys for the many constant factors, so they go into the weights."""
+    """GGUF has no keys for the many constant factors, so they are folded into the weights."""
     config = model.config
 
     def factor(name: str) -> float:

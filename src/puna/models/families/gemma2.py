@@ -1,4 +1,4 @@
-"""Gemma 2: soft caps, norms on both sides of each block, and a window on every other layer."""
+"""Gemma 2: soft caps, norms on both sides of each block, and a sliding window on every other layer."""
 
 from puna import nn
 from puna.models.checkpoint import Checkpoint
@@ -6,7 +6,7 @@ from puna.models.families import gemma
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
 
-_LARGEST = 46  # layers
+_LARGEST = 46  # layers in the 27B model
 
 
 @family("gemma2")
@@ -21,7 +21,7 @@ def gemma2(w: Weights, c: Config, batch: Batch) -> Value:
         attended = nn.self_attention(layer, normed, batch, rope, scale=scale, window=window, softcap=softcap)
         x += nn.rms_norm(layer.post_attention_norm, attended)
         x += nn.rms_norm(layer.post_ffw_norm, nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.gelu))
-    return gemma.head(w, x, batch, cap=30)
+    return gemma.lm_head(w, x, batch, cap=30)
 
 
 @converts("gemma2", "Gemma2ForCausalLM")
@@ -29,7 +29,7 @@ def convert(model: Checkpoint) -> None:
     config = model.config
     config.assume(attn_logit_softcapping=50, final_logit_softcapping=30)
     gemma.describe(model)
-    gemma.raise_gains(model)
+    gemma.add_one_to_norms(model)
     layers = model.metadata["block_count"]
     config.require(
         tie_word_embeddings=True,

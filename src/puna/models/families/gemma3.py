@@ -1,4 +1,4 @@
-"""Gemma 3, with five sliding layers to each full one, and EmbeddingGemma, which looks both ways."""
+"""Gemma 3, with five sliding-window layers to each global one, and EmbeddingGemma, which is bidirectional."""
 
 from puna import nn
 from puna.models import hugging_face, pooling
@@ -9,19 +9,19 @@ from puna.models.settings import JsonConfig
 from puna.nn import Batch, Config, Value, Weights
 
 _PERIOD = 6
-_LARGEST = 62  # layers
+_LARGEST = 62  # layers in the 27B model
 
 
 @family("gemma3")
 def gemma3(w: Weights, c: Config, batch: Batch) -> Value:
-    return gemma.head(w, _stack(w, c, batch, c.window), batch)
+    return gemma.lm_head(w, _stack(w, c, batch, c.window), batch)
 
 
 @family("gemma-embedding")
 def embedding(w: Weights, c: Config, batch: Batch) -> Value:
     batch = batch.bidirectional()
     x = nn.rms_norm(w.output_norm, _stack(w, c, batch, c.window // 2 + 1))  # the window spans both sides
-    for name in ("dense_2", "dense_3"):  # they are linear, so it is the same to apply them before pooling
+    for name in ("dense_2", "dense_3"):  # these are linear, so they can be applied before pooling
         if w[name]:
             x = nn.linear(w[name], x, c.count(f"{name}_feat_out"))
     w.output.discard()
@@ -35,7 +35,7 @@ def _stack(w: Weights, c: Config, batch: Batch, window: int) -> Value:
     local = nn.local_rope(c, batch)
     spans = batch.layout.longest_span > 0
     for layer in w.layers:
-        rope, reach = (local, window) if layer.config.slides(_PERIOD) else (full, None)
+        rope, reach = (local, window) if layer.config.is_sliding(_PERIOD) else (full, None)
         normed = nn.rms_norm(layer.attn_norm, x)
         attended = nn.self_attention(layer, normed, batch, rope, scale=scale, window=reach, spans=spans)
         x += nn.rms_norm(layer.post_attention_norm, attended)
@@ -69,11 +69,11 @@ def convert_embedding(model: Checkpoint) -> None:
 
 def _convert_stack(model: Checkpoint) -> None:
     config = model.config
-    # The published files leave out whatever equals these.
+    # The published configs omit values that equal these defaults.
     config.assume(vocab_size=262208, num_attention_heads=8, num_key_value_heads=4, max_position_embeddings=131072)
     config.assume(rope_theta=1e6, sliding_window=4096)
     config.require(attn_logit_softcapping=None)
     gemma.describe(model)
-    gemma.raise_gains(model)
+    gemma.add_one_to_norms(model)
     hugging_face.describe_windows(model, _PERIOD)
     gemma.fold_query_scalar(model, r"\.q_norm\.", _LARGEST)

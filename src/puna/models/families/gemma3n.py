@@ -1,4 +1,4 @@
-"""Gemma 3n: several residual streams, of which one runs through each layer and corrects the others."""
+"""Gemma 3n: AltUp keeps several residual streams. One runs through each layer, and its result corrects the others."""
 
 import math
 from statistics import NormalDist
@@ -26,29 +26,30 @@ def gemma3n(w: Weights, c: Config, batch: Batch) -> Value:
     attention = gemma4.SharedAttention(w, batch, _PERIOD)
     others = c.count("altup.num_inputs", low=2, high=16) - 1
     c.count("altup.active_idx", 0, low=0, high=0)
-    streams = [x, *_as_long_as(x, nn.products(w.altup_proj.matrix(others, c.width, c.width), x))]
+    streams = [x, *_match_rms(x, nn.batched_matmul(w.altup_proj.matrix(others, c.width, c.width), x))]
     for layer, extra in zip(w.layers, gemma4.layer_inputs(w, x, batch)):
-        guesses = _predict(layer, streams)
-        x = _layer(layer, guesses[0], attention)
+        predictions = _predict(layer, streams)
+        x = _layer(layer, predictions[0], attention)
         gains = (_coefficients(layer, layer.altup_correct_coef, x, len(streams)) + 1).split(*[1] * len(streams))
-        error = x - guesses[0]
-        x, *rest = (guess + error * gain for guess, gain in zip(guesses, gains))
+        error = x - predictions[0]
+        x, *rest = (prediction + error * gain for prediction, gain in zip(predictions, gains))
         added = gemma4.gated_input(layer, x * layer.altup_correct_scale.vector(c.width), extra)
         streams = [x, *(stream + added for stream in rest)]
-    back = nn.products(w.altup_unembd_proj.matrix(others, c.width, c.width), nn.side_by_side(streams[1:]))
-    return gemma.head(w, sum(_as_long_as(x, back), x) / len(streams), batch, cap=30)
+    back = nn.batched_matmul(w.altup_unembd_proj.matrix(others, c.width, c.width), nn.concat(streams[1:]))
+    return gemma.lm_head(w, sum(_match_rms(x, back), x) / len(streams), batch, cap=30)
 
 
-def _as_long_as(x: Value, parts: Value) -> list[Value]:
+def _match_rms(x: Value, parts: Value) -> list[Value]:
+    """Split `parts` into vectors as wide as x, each rescaled to the RMS of x."""
     root_mean_square = nn.mean(x * nn.normalize(x, x.width, _TINY))
     return (nn.normalize(parts, x.width, _TINY) * root_mean_square).split(*[x.width] * (parts.width // x.width))
 
 
 def _predict(layer: Weights, streams: list[Value]) -> list[Value]:
     count = len(streams)
-    joined = nn.side_by_side(streams)
+    joined = nn.concat(streams)
     shares = _coefficients(layer, layer.altup_predict_coef, streams[0], count * count).split(*[count] * count)
-    return [stream + nn.mix(joined, share) for stream, share in zip(streams, shares)]
+    return [stream + nn.weighted_sum(joined, share) for stream, share in zip(streams, shares)]
 
 
 def _coefficients(layer: Weights, matrix: Weights, x: Value, count: int) -> Value:
@@ -63,12 +64,15 @@ def _layer(layer: Weights, x: Value, attention: gemma4.SharedAttention) -> Value
     low_rank = nn.linear(layer.laurel_r, nn.linear(layer.laurel_l, normed, _LAUREL_RANK), x.width)
     x += nn.rms_norm(layer.post_attention_norm, attention(layer, normed))
     x = (x + normed + nn.rms_norm(layer.laurel_post_norm, low_rank)) / math.sqrt(2)
-    fed = nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), lambda gate: nn.gelu(_sparse(layer.config, gate)))
-    return x + nn.rms_norm(layer.post_ffw_norm, fed)
+    ffn_output = nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), lambda gate: nn.gelu(_sparse(layer.config, gate)))
+    return x + nn.rms_norm(layer.post_ffw_norm, ffn_output)
 
 
 def _sparse(c: Config, x: Value) -> Value:
-    """What exceeds the mean by so many standard deviations. Minus infinity marks a layer that keeps everything."""
+    """Activation sparsity: keep what exceeds the mean by a stated number of standard deviations.
+
+    A cutoff of minus infinity marks a layer that keeps everything.
+    """
     cuts = c.metadata.get(c.key("activation_sparsity_scale"))
     nn.require(
         isinstance(cuts, np.ndarray) and c.layer < len(cuts), f"layer {c.layer} has no activation_sparsity_scale"

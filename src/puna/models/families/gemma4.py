@@ -1,4 +1,4 @@
-"""Gemma 4: embeddings for each layer, late layers that read earlier ones' keys, and optional experts."""
+"""Gemma 4: per-layer embeddings, late layers that share the KV cache of earlier ones, and an optional MoE."""
 
 import math
 from functools import partial
@@ -28,7 +28,7 @@ def gemma4(w: Weights, c: Config, batch: Batch) -> Value:
             x += gated_input(layer, x, extras[i])
         if layer.layer_output_scale:
             x *= layer.layer_output_scale.vector(1)
-    return gemma.head(w, x, batch)
+    return gemma.lm_head(w, x, batch)
 
 
 def _feed_forward(layer: Weights, x: Value) -> Value:
@@ -37,14 +37,18 @@ def _feed_forward(layer: Weights, x: Value) -> Value:
         return dense
     c = layer.config
     router = layer.ffn_gate_inp
-    routed = nn.plain_norm(c, x) * router.vector(x.width, name="scale") / math.sqrt(x.width)
-    route = nn.route_by(layer, nn.product(router, routed, c.count("expert_count")))
+    routed = nn.unweighted_rms_norm(c, x) * router.vector(x.width, name="scale") / math.sqrt(x.width)
+    route = nn.route_by(layer, nn.matmul(router, routed, c.count("expert_count")))
     mixed = nn.experts(layer, nn.rms_norm(layer.pre_ffw_norm_2, x), nn.gelu, route)
     return nn.rms_norm(layer.post_ffw_norm_1, dense) + nn.rms_norm(layer.post_ffw_norm_2, mixed)
 
 
 class SharedAttention:
-    """The last layers have no keys of their own, and read those of the last layer of their kind that has."""
+    """Attention with KV sharing.
+
+    The last layers compute no keys or values. Each reads the cache of the last layer of its kind (sliding or global)
+    that does.
+    """
 
     def __init__(self, w: Weights, batch: Batch, period: int) -> None:
         c = w.config
@@ -59,28 +63,28 @@ class SharedAttention:
 
     def __call__(self, layer: Weights, x: Value) -> Value:
         c = layer.config
-        slides = layer.config.slides(self._period)
-        width = c.count("attention.key_length_swa", c.key_width) if slides else c.key_width
-        rope = self._ropes[slides]
+        is_sliding = layer.config.is_sliding(self._period)
+        width = c.count("attention.key_length_swa", c.key_width) if is_sliding else c.key_width
+        rope = self._ropes[is_sliding]
         if c.layer < self._first_sharing:
             k = nn.linear(layer.attn_k, x, c.kv_heads * width)
             v = nn.linear(layer.attn_v, x, k.width) if layer.attn_v else k
             k = rope(nn.rms_norm(layer.attn_k_norm, k, width), width)
-            v = nn.plain_norm(c, v, width)
-            spans = slides and self._batch.layout.longest_span > 0  # the full layers are causal within an image too
-            self._keys[slides] = nn.write_kv_cache(
-                k, v, c.kv_heads, self._batch, c.own_window(self._period), spans=spans
+            v = nn.unweighted_rms_norm(c, v, width)
+            spans = is_sliding and self._batch.layout.longest_span > 0  # the full layers are causal within an image too
+            self._keys[is_sliding] = nn.write_kv_cache(
+                k, v, c.kv_heads, self._batch, c.sliding_window(self._period), spans=spans
             )
         else:
-            nn.require(slides in self._keys, f"layer {c.layer} has no earlier layer to take its keys from")
+            nn.require(is_sliding in self._keys, f"layer {c.layer} has no earlier layer to take its keys from")
             for unused in (layer.attn_k, layer.attn_v, layer.attn_k_norm):
                 unused.discard()
         q = nn.rms_norm(layer.attn_q_norm, nn.linear(layer.attn_q, x, c.heads * width), width)
-        return nn.linear(layer.attn_output, nn.attend(rope(q, width), self._keys[slides], scale=1), x.width)
+        return nn.linear(layer.attn_output, nn.attend(rope(q, width), self._keys[is_sliding], scale=1), x.width)
 
 
 def layer_inputs(w: Weights, x: Value, batch: Batch) -> list[Value]:
-    """A short embedding of the token for each layer."""
+    """The per-layer embeddings: a short vector of the token for each layer."""
     width = w.config.count("embedding_length_per_layer_input")
     count = len(w.layers)
     own = nn.embed(w.per_layer_token_embd, batch, count * width) * math.sqrt(width)
@@ -104,17 +108,17 @@ def convert(model: Checkpoint) -> None:
     full = _full_layers(config)
     config.values["head_dim"] = full.count("head_dim")
     describe_sharing(model, period=6)
-    slides = model.metadata["attention.sliding_window_pattern"]
-    first_sharing = len(slides) - model.metadata["attention.shared_kv_layers"]
+    is_sliding = model.metadata["attention.sliding_window_pattern"]
+    first_sharing = len(is_sliding) - model.metadata["attention.shared_kv_layers"]
     doubles = config.get("use_double_wide_mlp", bool, False)
     heads = full.count("num_key_value_heads", local["num_key_value_heads"])
     model.metadata |= {
         **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), local["head_dim"]),
         "tokenizer.ggml.model": "gemma4",
         "rope.dimension_count_swa": local["head_dim"],
-        "attention.head_count_kv": [local["num_key_value_heads"] if sliding else heads for sliding in slides],
+        "attention.head_count_kv": [local["num_key_value_heads"] if sliding else heads for sliding in is_sliding],
         "feed_forward_length": [
-            config.count("intermediate_size") * (1 + (doubles and i >= first_sharing)) for i in range(len(slides))
+            config.count("intermediate_size") * (1 + (doubles and i >= first_sharing)) for i in range(len(is_sliding))
         ],
     }
     model.rename(r"\.layer_scalar$", ".layer_scalar.weight")
@@ -130,7 +134,10 @@ def convert_unified(model: Checkpoint) -> None:
 
 
 def _full_layers(config: JsonConfig) -> JsonConfig:
-    """How the layers without a window differ. transformers once named this, and now lists it for each."""
+    """The sizes of the global attention layers.
+
+    Earlier versions of transformers use `global_*` keys, and later ones list the sizes for each layer.
+    """
     listed = list(config.get("per_layer_config", dict[str, dict[str, int]], {}).values())
     if any(entry != listed[0] for entry in listed):
         raise UnsupportedError(f"{config.path} has full-attention layers of different sizes, which GGUF cannot hold")
@@ -155,14 +162,14 @@ def _convert_experts(model: Checkpoint) -> None:
 
 
 def describe_sharing(model: Checkpoint, period: int) -> None:
-    """State what Gemma 3n has too."""
+    """Write the metadata that Gemma 3n and Gemma 4 have in common."""
     config = model.config
     config.assume(sliding_window=512, rope_theta=1e6)
     gemma.describe(model)
     hugging_face.describe_windows(model, period, listed=True)
     model.metadata["attention.shared_kv_layers"] = config.get("num_kv_shared_layers", Whole)
     model.metadata["embedding_length_per_layer_input"] = config.get("hidden_size_per_layer_input", Whole, 256)
-    for name in model.matching(r"\.embed_tokens_per_layer\."):  # It may lack the tokens that stand for media.
+    for name in model.matching(r"\.embed_tokens_per_layer\."):  # The table may lack rows for the media tokens.
         table = model.tensors[name]
         rows = config.count("vocab_size")
         if table.shape[0] < rows:

@@ -1,4 +1,7 @@
-"""GLM-4, from 2025 with norms on both sides of each block, and GLM-4.5, with experts. Rope turns half of each head."""
+"""GLM-4 and the MoE GLM-4.5. RoPE applies to half of each head.
+
+From 2025 on, GLM-4 has norms on both sides of each block.
+"""
 
 from puna import nn
 from puna.models import hugging_face
@@ -14,20 +17,20 @@ def chatglm(w: Weights, c: Config, batch: Batch) -> Value:
     for layer in w.layers:
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.fused_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @family("glm4")
 def glm4(w: Weights, c: Config, batch: Batch) -> Value:
-    # Files of the models that also see have their rows reordered, so that rope turns halves.
+    # Files of the vision models have their rows permuted for NeoX-style (not interleaved) RoPE.
     rope = nn.rope(w, batch, interleaved=c.key("rope.dimension_sections") not in c.metadata)
     x = nn.embed(w.token_embd, batch)
     for layer in w.layers:
         attended = nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.rms_norm(layer.post_attention_norm, attended)
-        mlp = nn.gated_mlp if layer.ffn_gate else nn.fused_mlp  # Ollama keeps the gate apart
+        mlp = nn.gated_mlp if layer.ffn_gate else nn.fused_mlp  # Ollama stores the gate separately
         x += nn.rms_norm(layer.post_ffw_norm, mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu))
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @family("glm4moe")
@@ -37,7 +40,7 @@ def glm4moe(w: Weights, c: Config, batch: Batch) -> Value:
     for layer in w.layers:
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.feed_forward(layer, nn.rms_norm(layer.post_attention_norm, x), nn.silu, nn.SIGMOID, normalized=False)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @converts("chatglm", "GlmForCausalLM")

@@ -22,11 +22,11 @@ def gpt_oss(w: Weights, c: Config, batch: Batch) -> Value:
     x = nn.embed(w.token_embd, batch)
     rope = nn.rope(w, batch, whole_pairs=False)
     for layer in w.layers:
-        window = layer.config.own_window(_PERIOD)
+        window = layer.config.sliding_window(_PERIOD)
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, window=window)
         normed = nn.rms_norm(layer.post_attention_norm, x)
         x += nn.routed_experts(layer, normed, _gate, nn.route(layer, normed), _up)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 def _up(x: Value) -> Value:
@@ -63,7 +63,7 @@ def convert(model: Checkpoint) -> None:
 
 
 def _mxfp4(codes: LazyTensor, scales: LazyTensor) -> LazyTensor:
-    """The published weights, bit for bit."""
+    """Repack the published MXFP4 weights as GGUF blocks, without loss."""
     if len(codes.shape) != 4 or codes.shape != (*scales.shape, 16):
         raise ModelFileError(f"MXFP4 blocks of the shape {codes.shape} do not suit scales of {scales.shape}")
 

@@ -28,7 +28,7 @@ def granitehybrid(w: Weights, c: Config, batch: Batch) -> Value:
             x += nn.mamba2(layer, normed, batch) * residual
         normed = nn.rms_norm(layer.ffn_norm, x)
         x += (nn.experts(layer, normed, nn.silu) if c.experts else nn.gated_mlp(layer, normed, nn.silu)) * residual
-    return nn.head(w, x, batch, lambda logits: logits / c.positive("logit_scale", 1))
+    return nn.lm_head(w, x, batch, lambda logits: logits / c.positive("logit_scale", 1))
 
 
 @converts("granitehybrid", "GraniteMoeHybridForCausalLM")
@@ -42,7 +42,7 @@ def convert(model: Checkpoint) -> None:
     describe_scales(model)
     model.metadata |= {
         "expert_shared_feed_forward_length": config.count("shared_intermediate_size"),
-        # In this architecture the key says whether there is any rope.
+        # In this architecture the key says whether there is any RoPE.
         "rope.scaling.finetuned": config.get("position_embedding_type", str, "nope") == "rope",
     }
 

@@ -1,4 +1,4 @@
-"""Grok 1 and 2: soft caps, norms on both sides of each block, and in Grok 2 a dense layer beside the experts.
+"""Grok 1 and 2: soft caps, norms on both sides of each block, and in Grok 2 a dense MLP beside the experts.
 
 It follows llama.cpp, which applies neither the router's soft cap nor the temperature that Grok 2's files state.
 """
@@ -24,13 +24,13 @@ def grok(w: Weights, c: Config, batch: Batch) -> Value:
         attended = nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, scale=scale, softcap=softcap)
         x += nn.rms_norm(layer.attn_output_norm, attended)
         normed = nn.rms_norm(layer.ffn_norm, x)
-        fed = nn.experts(layer, normed, nn.gelu)
+        ffn_output = nn.experts(layer, normed, nn.gelu)
         if layer.ffn_up:
-            fed = (fed + nn.gated_mlp(layer, normed, nn.gelu)) / math.sqrt(2)
-        x += nn.rms_norm(layer.layer_output_norm or layer.post_ffw_norm, fed)
+            ffn_output = (ffn_output + nn.gated_mlp(layer, normed, nn.gelu)) / math.sqrt(2)
+        x += nn.rms_norm(layer.layer_output_norm or layer.post_ffw_norm, ffn_output)
     scale = c.positive("logit_scale", 3**-0.5)
     cap = c.positive("final_logit_softcapping", None)
-    return nn.head(w, x, batch, lambda logits: nn.softcap(logits * scale, cap))
+    return nn.lm_head(w, x, batch, lambda logits: nn.softcap(logits * scale, cap))
 
 
 @converts("grok", "GrokForCausalLM", "Grok1ForCausalLM")

@@ -1,4 +1,4 @@
-"""Jamba: Mamba layers beside attention without rope, and experts in some layers."""
+"""Jamba: Mamba layers beside attention without RoPE, and experts in some layers."""
 
 from puna import nn
 from puna.models import hugging_face, recurrence
@@ -15,7 +15,7 @@ def jamba(w: Weights, c: Config, batch: Batch) -> Value:
         mix = nn.self_attention if layer.config.kv_heads else recurrent.mamba
         x += mix(layer, nn.rms_norm(layer.attn_norm, x), batch)
         x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu, normalized=False)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @converts("jamba", "JambaForCausalLM")

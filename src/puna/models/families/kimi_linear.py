@@ -1,4 +1,4 @@
-"""Kimi Linear: delta nets with a decay for each key channel, latent attention without rope, and experts."""
+"""Kimi Linear: delta nets with a decay for each key channel (KDA), MLA without RoPE, and MoE."""
 
 from puna import nn
 from puna.models import hugging_face, recurrence
@@ -7,7 +7,7 @@ from puna.models.families import deepseek2
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights, recurrent
 
-# DeepSeek's names for settings, and those of the model's own code.
+# From DeepSeek's name for each setting to the name in this model's own code.
 _OWN_KEYS = {
     "max_position_embeddings": "model_max_length",
     "norm_topk_prob": "moe_renormalize",
@@ -25,7 +25,7 @@ def kimi_linear(w: Weights, c: Config, batch: Batch) -> Value:
         mix = nn.latent_attention if layer.config.kv_heads else _delta_net
         x += mix(layer, nn.rms_norm(layer.attn_norm, x), batch)
         x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu, nn.SIGMOID)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:

@@ -31,7 +31,7 @@ def _short_convolution(w: Weights, x: Value, batch: Batch) -> Value:
 
 @converts("lfm2", "Lfm2ForCausalLM", "LFM2ForCausalLM")
 def convert(model: Checkpoint) -> None:
-    # The stated width is before some rounding rules, which differ between releases.
+    # The config's width is rounded by rules that differ between releases, so the tensor's shape is used instead.
     model.config.values["intermediate_size"] = recurrence.outputs(model, "model.layers.0.feed_forward.w1.weight")
     _describe(model)
 

@@ -1,4 +1,4 @@
-"""LLaDA-MoE: a diffusion model with the layers of Qwen 3's experts, whose weights need not add up to 1."""
+"""LLaDA-MoE: a diffusion model with Qwen3-MoE's layers, whose router weights are not normalized."""
 
 from puna import nn
 from puna.models import hugging_face
@@ -20,7 +20,8 @@ def convert(model: Checkpoint) -> None:
     config.require(hidden_act="silu", norm_topk_prob=False, clip_qkv=None, moe_router_score_function="softmax")
     config.require(routed_scaling_factor=1)
     inner = config.count("expert_intermediate_size")
-    config.assume(intermediate_size=inner, rms_norm_eps=1e-5, mask_token_id=156895)  # Only its makers' code names that.
+    # The mask token's id appears only in the model's own code.
+    config.assume(intermediate_size=inner, rms_norm_eps=1e-5, mask_token_id=156895)
     hugging_face.describe_decoder(model)
     hugging_face.gather_experts(model, config.count("num_experts"))
     model.metadata |= {"expert_feed_forward_length": inner, **llada.KEYS}

@@ -17,10 +17,15 @@ def llama(w: Weights, c: Config, batch: Batch) -> Value:
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
         x += nn.self_attention(
-            layer, normed, batch, rope, window=layer.config.own_window(), attention_temperature=attention_temperature
+            layer,
+            normed,
+            batch,
+            rope,
+            window=layer.config.sliding_window(),
+            attention_temperature=attention_temperature,
         )
         x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @converts("llama", "LlamaForCausalLM")

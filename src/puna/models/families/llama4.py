@@ -1,4 +1,4 @@
-"""Llama 4: three layers that see only their own chunk of the text, then one that sees it all without rope."""
+"""Llama 4: three layers of chunked attention with RoPE, then one of global attention without it (NoPE)."""
 
 from puna import nn
 from puna.models import hugging_face
@@ -11,7 +11,7 @@ _PERIOD = 4
 
 @family("llama4")
 def llama4(w: Weights, c: Config, batch: Batch) -> Value:
-    # llama.cpp states none of these. Of the two published models, only the one with 128 experts has no norm.
+    # llama.cpp's files state none of these. Of the two published models, only the one with 128 experts has no QK norm.
     usual = {"attention.temperature_scale": 0.1, "attention.temperature_length": 8192, "use_qk_norm": c.experts != 128}
     w = w.assuming({"attention.sliding_window": 8192, **usual})
     x = nn.embed(w.token_embd, batch)
@@ -21,28 +21,28 @@ def llama4(w: Weights, c: Config, batch: Batch) -> Value:
         x += _attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, attention_temperature)
         normed = nn.rms_norm(layer.ffn_norm, x)
         x += _experts(layer, normed) if layer.ffn_gate_inp else nn.gated_mlp(layer, normed, nn.silu)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 def _attention(layer: Weights, x: Value, batch: Batch, rope: nn.Rope, attention_temperature: Value | float) -> Value:
     c = layer.config
     (q, k, v) = nn.project_qkv(layer, x)
-    if c.slides(_PERIOD) or not c.window:  # a file without chunks has rope everywhere
+    if c.is_sliding(_PERIOD) or not c.window:  # a file without chunks has RoPE everywhere
         q = rope(q, c.key_width)
         k = rope(k, c.key_width)
         if c.flag("use_qk_norm", True):
-            q = nn.plain_norm(c, q, c.key_width)
-            k = nn.plain_norm(c, k, c.key_width)
+            q = nn.unweighted_rms_norm(c, q, c.key_width)
+            k = nn.unweighted_rms_norm(c, k, c.key_width)
     else:
         q *= attention_temperature
-    keys = nn.write_kv_cache(k, v, c.kv_heads, batch, c.own_window(_PERIOD), chunked=True)
+    keys = nn.write_kv_cache(k, v, c.kv_heads, batch, c.sliding_window(_PERIOD), chunked=True)
     return nn.linear(layer.attn_output, nn.attend(q, keys), x.width)
 
 
 def _experts(layer: Weights, x: Value) -> Value:
-    """An expert's weight scales what goes into it, not what comes out."""
+    """The router's weight scales each expert's input, not its output."""
     choices, weights = nn.route(layer, x, nn.SIGMOID, normalized=False)
-    inputs = nn.side_by_side([x * weight for weight in weights.split(*[1] * weights.width)])
+    inputs = nn.concat([x * weight for weight in weights.split(*[1] * weights.width)])
     results = nn.expert_results(layer, inputs, x.width, nn.silu, choices)
     return nn.total(results, x.width) + nn.shared_expert(layer, x, nn.silu)
 

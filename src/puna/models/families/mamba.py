@@ -14,7 +14,7 @@ def mamba(w: Weights, c: Config, batch: Batch) -> Value:
     mix = recurrent.mamba if c.architecture == "mamba" else recurrent.mamba2
     for layer in w.layers:
         x += mix(layer, nn.rms_norm(layer.attn_norm, x), batch)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @converts("mamba", "MambaForCausalLM", "FalconMambaForCausalLM")
@@ -29,7 +29,7 @@ def convert(model: Checkpoint) -> None:
 
 
 @converts("mamba2", "Mamba2ForCausalLM")
-def convert_second(model: Checkpoint) -> None:
+def convert_mamba2(model: Checkpoint) -> None:
     config = model.config
     _describe(model)
     inner = config.count("expand", 2) * config.count("hidden_size")

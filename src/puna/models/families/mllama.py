@@ -1,6 +1,7 @@
-"""Llama 3.2 Vision's language model: Llama, with layers between its own that attend to the latest images.
+"""Llama 3.2 Vision's language model: Llama, with extra layers of cross-attention to the latest images.
 
-llama.cpp lacks it, so its names are Ollama's. As in Meta's code, these layers leave the text before an image alone.
+llama.cpp lacks this family, so the GGUF names are Ollama's. As in Meta's code, the cross-attention layers do not change
+the text before the first image.
 """
 
 import numpy as np
@@ -16,26 +17,26 @@ from puna.nn.image_attention import ImageCrossAttention
 
 @family("mllama")
 def mllama(w: Weights, c: Config, batch: Batch) -> Value:
-    crossing = c.metadata.integers(c.key("attention.cross_attention_layers"))
+    cross_layers = c.metadata.integers(c.key("attention.cross_attention_layers"))
     images = ImageCrossAttention(batch, c.width) if batch.layout.input_embedding_width else None
     x = nn.embed(w.token_embd, batch, c.width)
     rope = nn.rope(w, batch, interleaved=True)
-    marker = w.image_embd.vector(c.width)  # of the token that stands for an image, which the head lacks
+    marker = w.image_embd.vector(c.width)  # the image token's embedding; the LM head has no row for it
     if images:
         x = images.marked(x, marker)
     for i, layer in enumerate(w.layers):
-        if i not in crossing:
+        if i not in cross_layers:
             x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
             x += nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
         elif images:
-            x = images.added(x, _looked(layer, x, images))
+            x = images.added(x, _cross_attention_layer(layer, x, images))
         else:
             layer.discard()
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
-def _looked(layer: Weights, x: Value, images: ImageCrossAttention) -> Value:
-    """What a layer adds to x."""
+def _cross_attention_layer(layer: Weights, x: Value, images: ImageCrossAttention) -> Value:
+    """What a cross-attention layer adds to the residual stream."""
     c = layer.config
     first, second = (float(np.tanh(layer.array(1, name=f"cross_attn_{name}_gate")[0])) for name in ("attn", "mlp"))
     q = nn.linear(layer.cross_attn_q_proj, nn.rms_norm(layer.attn_norm, x), c.heads * c.key_width)

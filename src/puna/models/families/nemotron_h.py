@@ -1,8 +1,8 @@
-"""Nemotron-H: each layer is one thing alone, of Mamba2, attention without rope, a feed-forward layer or experts."""
+"""Nemotron-H: each layer is a single block, which is Mamba2, attention without RoPE, an MLP or an MoE."""
 
 from puna import nn
 from puna.errors import UnsupportedError
-from puna.models import drafting_head, hugging_face, recurrence
+from puna.models import hugging_face, mtp, recurrence
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
@@ -17,14 +17,14 @@ def nemotron_h(w: Weights, c: Config, batch: Batch) -> Value:
     x = nn.embed(w.token_embd, batch)
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
-        if batch.nextn is not None:  # a drafting head is two layers in one
+        if batch.nextn is not None:  # an MTP head holds an attention block and an MoE block
             x += nn.self_attention(layer, normed, batch)
             x += _experts(layer, nn.rms_norm(layer.post_attention_norm, x))
         elif layer.config.count("feed_forward_length", low=0):
             x += _experts(layer, normed) if layer.ffn_gate_inp else nn.mlp(layer, normed, _squared_relu)
         else:
             x += (nn.self_attention if layer.config.kv_heads else nn.mamba2)(layer, normed, batch)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 def _squared_relu(x: Value) -> Value:
@@ -62,11 +62,11 @@ def convert(model: Checkpoint) -> None:
     if has_head:
         for key in ("attention.head_count_kv", "feed_forward_length"):
             model.metadata[key].append(max(model.metadata[key]))
-        drafting_head.describe(model)
+        mtp.describe(model)
 
 
 def _place_head(model: Checkpoint, layer: int) -> bool:
-    """Make the drafting head, a layer of attention and a layer of experts, one layer after the stack."""
+    """Merge the MTP head's attention and MoE layers into one layer after the stack. Returns whether there is a head."""
     if not model.matching(r"^mtp\."):
         return False
     if _pattern(model, "mtp_") != "*E":
@@ -79,7 +79,7 @@ def _place_head(model: Checkpoint, layer: int) -> bool:
 
 
 def _pattern(model: Checkpoint, prefix: str = "") -> str:
-    """A letter for each layer."""
+    """The kind of each layer as a letter: M for Mamba2, * for attention, - for an MLP and E for an MoE."""
     config = model.config
     if (key := f"{prefix}layers_block_type") in config:
         pattern = "".join(_LETTERS.get(kind, "?") for kind in config.get(key, list[str]))

@@ -1,4 +1,4 @@
-"""Nomic BERT: an encoder with rope and gated layers."""
+"""Nomic BERT: an encoder with RoPE and gated MLPs."""
 
 from functools import partial
 

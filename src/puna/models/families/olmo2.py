@@ -1,4 +1,4 @@
-"""OLMo 2 and 3: norms after each block instead of before, and over all heads of queries and keys at once."""
+"""OLMo 2 and 3: norms after each block instead of before it, and a QK norm over all heads at once."""
 
 from puna import nn
 from puna.models import hugging_face
@@ -11,16 +11,16 @@ _PERIOD = 4
 
 @family("olmo2")
 def olmo2(w: Weights, c: Config, batch: Batch) -> Value:
-    # Many files of OLMo 3 have YaRN's whole magnitude under the key for a further factor.
+    # Many OLMo 3 files store YaRN's whole magnitude in `attn_factor`, which is normally an extra factor.
     stated = c.positive("rope.scaling.attn_factor", 1) > 1
     x = nn.embed(w.token_embd, batch)
     full = nn.rope(w, batch, magnitude=1 if stated else None)
     local = nn.local_rope(c, batch, base=c.positive("rope.freq_base", 10000))
     for layer in w.layers:
-        rope = local if layer.config.slides(_PERIOD) else full
+        rope = local if layer.config.is_sliding(_PERIOD) else full
         x += nn.rms_norm(layer.post_attention_norm, _attention(layer, x, batch, rope))
         x += nn.rms_norm(layer.post_ffw_norm, nn.gated_mlp(layer, x, nn.silu))
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 def _attention(layer: Weights, x: Value, batch: Batch, rope: nn.Rope) -> Value:
@@ -28,7 +28,7 @@ def _attention(layer: Weights, x: Value, batch: Batch, rope: nn.Rope) -> Value:
     (q, k, v) = nn.project_qkv(layer, x)
     q = rope(nn.rms_norm(layer.attn_q_norm, q), c.key_width)
     k = rope(nn.rms_norm(layer.attn_k_norm, k), c.key_width)
-    keys = nn.write_kv_cache(k, v, c.kv_heads, batch, c.own_window(_PERIOD))
+    keys = nn.write_kv_cache(k, v, c.kv_heads, batch, c.sliding_window(_PERIOD))
     return nn.linear(layer.attn_output, nn.attend(q, keys), x.width)
 
 

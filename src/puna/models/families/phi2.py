@@ -1,4 +1,4 @@
-"""Phi-1.5 and Phi-2: attention and the feed-forward layer side by side, after one layer norm."""
+"""Phi-1.5 and Phi-2: attention in parallel with the MLP, after one layer norm."""
 
 from puna import nn
 from puna.models import hugging_face

@@ -12,9 +12,11 @@ def phi3(w: Weights, c: Config, batch: Batch) -> Value:
     x = nn.embed(w.token_embd, batch)
     rope = nn.rope(w, batch)
     for layer in w.layers:
-        x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope, window=layer.config.own_window())
+        x += nn.self_attention(
+            layer, nn.rms_norm(layer.attn_norm, x), batch, rope, window=layer.config.sliding_window()
+        )
         x += nn.fused_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @converts("phi3", "Phi3ForCausalLM", "Phi4ForCausalLMV")

@@ -9,7 +9,7 @@ from puna.models.registry import converts, family
 from puna.models.settings import JsonConfig, Whole
 from puna.nn import Batch, Config, Value, Weights
 
-JUDGE = (  # The words that the rerankers were trained on.
+JUDGE = (  # The system prompt that the rerankers were trained with.
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
 )
@@ -30,14 +30,14 @@ def qwen(w: Weights, c: Config, batch: Batch) -> Value:
 
 
 def decoder(w: Weights, batch: Batch, rope: nn.Rope) -> Value:
-    """The stack, which the models that see share. Their images may have rows to add after each of the first layers."""
+    """The decoder stack, shared with Qwen-VL, whose images may add DeepStack features after the first layers."""
     x = nn.embed(w.token_embd, batch)
     for i, layer in enumerate(w.layers, 1):
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.feed_forward(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
         if batch.layout.input_embedding_width > i * x.width:
             x += nn.input_embeddings(batch, i * x.width, x.width)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @family("qwen2moe")
@@ -54,7 +54,7 @@ def convert(model: Checkpoint) -> None:
 @converts("qwen3", "Qwen3ForCausalLM", "Qwen3Model")
 def convert_qwen3(model: Checkpoint) -> None:
     model.config.assume(head_dim=128)
-    is_reranker = "qwen3-reranker" in model.name.lower()  # Nothing else tells it from a model that generates.
+    is_reranker = "qwen3-reranker" in model.name.lower()  # Only the name marks it as a reranker.
     (convert_reranker if is_reranker else convert)(model)
 
 

@@ -1,4 +1,4 @@
-"""Qwen3.5: the layers of Qwen3-Next with their projections apart, with or without experts."""
+"""Qwen3.5: the layers of Qwen3-Next with separate input projections, with or without experts."""
 
 from functools import partial
 
@@ -20,11 +20,11 @@ def qwen35(w: Weights, c: Config, batch: Batch) -> Value:
 
 
 def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:
-    s = nn.StateSizes.of(layer.config)
+    s = nn.SsmSizes.of(layer.config)
     qkv = nn.linear(layer.attn_qkv, x, sum(s.qkv))
     gate = nn.linear(layer.attn_gate, x, s.inner)
-    strengths, rates = (nn.linear(w, x, s.heads) for w in (layer.ssm_beta, layer.ssm_alpha))
-    return nn.gated_delta_net(layer, qkv, gate, strengths, rates, batch, in_turn=True)
+    betas, rates = (nn.linear(w, x, s.heads) for w in (layer.ssm_beta, layer.ssm_alpha))
+    return nn.gated_delta_net(layer, qkv, gate, betas, rates, batch, tiled=True)
 
 
 @converts("qwen35", "Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
@@ -35,14 +35,14 @@ def convert(model: Checkpoint) -> None:
     model.drop(r"^model\.visual\.")
     s = qwen3next.convert_decoder(model)
 
-    def in_turn(rows: Array, start: int = 0) -> Array:
-        """Reorder the heads from row `start` on, so that they take the keys in turn."""
+    def tiled(rows: Array, start: int = 0) -> Array:
+        """Reorder the value heads from row `start` on, from grouped by key head to tiled."""
         before, heads = np.split(rows, [start])
         return np.concat([before, heads.reshape(s.groups, s.heads // s.groups, -1).swapaxes(0, 1).reshape(heads.shape)])
 
-    model.rearrange(r"\.linear_attn\.(in_proj_qkv|conv1d)\.", partial(in_turn, start=2 * s.keys))
-    model.rearrange(r"\.linear_attn\.(in_proj_[zab]\.|A_log|dt_proj)", in_turn)
-    model.rearrange(r"\.linear_attn\.out_proj\.", lambda rows: in_turn(rows.T).T)
+    model.rearrange(r"\.linear_attn\.(in_proj_qkv|conv1d)\.", partial(tiled, start=2 * s.keys))
+    model.rearrange(r"\.linear_attn\.(in_proj_[zab]\.|A_log|dt_proj)", tiled)
+    model.rearrange(r"\.linear_attn\.out_proj\.", lambda rows: tiled(rows.T).T)
 
 
 @converts("qwen35moe", "Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")

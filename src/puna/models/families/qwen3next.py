@@ -6,7 +6,7 @@ import numpy as np
 
 from puna import nn
 from puna.gguf.lazy_tensor import Array
-from puna.models import drafting_head, hugging_face, recurrence
+from puna.models import hugging_face, mtp, recurrence
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
@@ -18,9 +18,9 @@ def qwen3next(w: Weights, c: Config, batch: Batch) -> Value:
 
 
 def decoder(w: Weights, batch: Batch, delta_net: Callable[[Weights, Value, Batch], Value]) -> Value:
-    """The stack, which Qwen3.5 shares."""
+    """The decoder stack, shared with Qwen3.5."""
     x = nn.embed(w.token_embd, batch)
-    rope = nn.rope(w, batch, axes="in turn")
+    rope = nn.rope(w, batch, mrope="interleaved")
     for layer in w.layers:
         normed = nn.rms_norm(layer.attn_norm, x)
         if layer.attn_output:
@@ -28,19 +28,19 @@ def decoder(w: Weights, batch: Batch, delta_net: Callable[[Weights, Value, Batch
         else:
             x += delta_net(layer, normed, batch)
         x += nn.feed_forward(layer, nn.rms_norm(layer.post_attention_norm, x), nn.silu)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 def _delta_net(layer: Weights, x: Value, batch: Batch) -> Value:
-    s = nn.StateSizes.of(layer.config)
+    s = nn.SsmSizes.of(layer.config)
     if layer.ssm_in:  # early files keep the four projections together, by key head
         *parts, gate = nn.linear(layer.ssm_in, x, 2 * (s.keys + s.inner)).split(*s.qkv, s.inner, groups=s.groups)
-        qkv = nn.side_by_side(parts)
+        qkv = nn.concat(parts)
     else:
         qkv = nn.linear(layer.attn_qkv, x, sum(s.qkv))
         gate = nn.linear(layer.attn_gate, x, s.inner)
-    strengths, rates = nn.linear(layer.ssm_ba, x, 2 * s.heads).split(s.heads, s.heads, groups=s.groups)
-    return nn.gated_delta_net(layer, qkv, gate, strengths, rates, batch)
+    betas, rates = nn.linear(layer.ssm_ba, x, 2 * s.heads).split(s.heads, s.heads, groups=s.groups)
+    return nn.gated_delta_net(layer, qkv, gate, betas, rates, batch)
 
 
 @converts("qwen3next", "Qwen3NextForCausalLM")
@@ -60,11 +60,11 @@ def convert(model: Checkpoint) -> None:
     )
 
 
-def convert_decoder(model: Checkpoint) -> nn.StateSizes:
-    """All but the experts and the delta nets' input projections."""
+def convert_decoder(model: Checkpoint) -> nn.SsmSizes:
+    """Convert everything but the experts and the delta nets' input projections."""
     config = model.config
     config.assume(head_dim=256, partial_rotary_factor=0.25)
-    drafting_head.move_after_stack(model)
+    mtp.move_after_stack(model)
     hugging_face.describe_decoder(model)
     model.compute(r"(?<!linear_attn\.)norm\.weight$", lambda gain: gain + 1)
 
@@ -77,10 +77,10 @@ def convert_decoder(model: Checkpoint) -> nn.StateSizes:
 
     heads = config.count("linear_num_value_heads")
     groups = config.count("linear_num_key_heads")
-    s = nn.StateSizes(heads, groups, config.count("linear_key_head_dim"), heads * config.count("linear_value_head_dim"))
+    s = nn.SsmSizes(heads, groups, config.count("linear_key_head_dim"), heads * config.count("linear_value_head_dim"))
     recurrence.convert_mamba(model, config.count("linear_conv_kernel_dim"), s.inner, s.key_width, s.heads)
     model.metadata |= {"full_attention_interval": interval, "ssm.group_count": s.groups}
-    drafting_head.describe(model)
+    mtp.describe(model)
     return s
 
 

@@ -1,4 +1,4 @@
-"""The language models of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: Qwen 2 and 3, with rope on an image's three axes."""
+"""The language models of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: Qwen 2 and 3, with M-RoPE."""
 
 from functools import partial
 
@@ -24,13 +24,13 @@ _RERANKS = Framing(
 
 @family("qwen2vl")
 def qwen2vl(w: Weights, c: Config, batch: Batch) -> Value:
-    return qwen.decoder(w, batch, nn.rope(w, batch, axes="in sections"))
+    return qwen.decoder(w, batch, nn.rope(w, batch, mrope="sections"))
 
 
 @family("qwen3vl")
 @family("qwen3vlmoe")
 def qwen3vl(w: Weights, c: Config, batch: Batch) -> Value:
-    result = qwen.decoder(w, batch, nn.rope(w, batch, axes="in turn"))
+    result = qwen.decoder(w, batch, nn.rope(w, batch, mrope="interleaved"))
     # llama.cpp's converter gives the embedder no prompt, and the reranker that of Qwen3-Reranker.
     batch.outcome.framing = {Task.EMBED: _EMBEDS, Task.RERANK: _RERANKS}.get(batch.outcome.task)
     return result
@@ -39,7 +39,7 @@ def qwen3vl(w: Weights, c: Config, batch: Batch) -> Value:
 @converts("qwen2vl", "Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration")
 def convert_qwen2(model: Checkpoint) -> None:
     hugging_face.keep_text_model(model)
-    model.drop(r"^(model\.)?visual\.")  # the published configs have no section for the text
+    model.drop(r"^(model\.)?visual\.")  # the published configs have no text_config
     model.config.assume(mrope_section=[16, 24, 24], rope_theta=1e6, rms_norm_eps=1e-5)
     qwen.convert(model)
 
@@ -48,7 +48,7 @@ def convert_qwen2(model: Checkpoint) -> None:
 def convert_qwen3(model: Checkpoint) -> None:
     _keep_qwen3(model)
     model.config.assume(head_dim=128)
-    name = model.name.lower()  # Nothing else tells these from a model that generates.
+    name = model.name.lower()  # Only the name marks a reranker or an embedding model.
     if "qwen3-vl-reranker" in name:
         qwen.convert_reranker(model, _RERANKS.prompt.replace("{instruction}", _USUAL_SEARCH))
         return

@@ -1,4 +1,4 @@
-"""RWKV-6 (Finch): heads whose decay depends on the token, and no attention."""
+"""RWKV-6 (Finch): a recurrent model whose decay depends on the token."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ from puna.models.registry import converts, family
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights, rwkv
 
-_READERS = "wkvrg"  # decay, key, value, receptance (the query) and gate
+_PROJECTIONS = "wkvrg"  # decay, key, value, receptance (the query) and gate
 
 
 @family("rwkv6")
@@ -36,25 +36,25 @@ def _time_mix(layer: Weights, x: Value, batch: Batch) -> Value:
     k, v, q, gate = (nn.linear(layer[f"time_mix_{name}"], blend, x.width) for name, blend in zip(names, others))
     rates = rwkv.low_rank(layer, "decay_w", for_decay, layer.config.count("time_decay_extra_dim"), nn.tanh)
     decays = apply("exp", apply("exp", rates + layer.time_mix_decay.vector(x.width)) * -1)
-    # A token reads the state before it joins it, and weighs its own value apart.
-    earlier = (rwkv.previous(part, batch) for part in (k, v, decays))
+    # A token reads the state before its own update, and its own value is added separately with a bonus weight.
+    earlier = (rwkv.token_shift(part, batch) for part in (k, v, decays))
     y = recur(batch.layout, size, q, *earlier, constant(np.ones(heads)))
     y += v * rwkv.head_totals(q * k * layer.time_mix_first.vector(heads, size), size)
     return nn.linear(layer.time_mix_output, rwkv.norm_heads(layer, y) * nn.silu(gate), x.width)
 
 
 def _blends(layer: Weights, x: Value, batch: Batch) -> list[Value]:
-    """For each reader, a blend of this token and the previous one, in shares that depend on both."""
-    back = rwkv.way_back(x, batch)
-    count = len(_READERS)
+    """The data-dependent token shift: for each projection, an interpolation of this token and the previous one."""
+    delta = rwkv.token_shift_delta(x, batch)
+    count = len(_PROJECTIONS)
     rank = layer.config.count("time_mix_extra_dim")
-    short = nn.tanh(nn.linear(layer.time_mix_w1, x + back * layer.time_mix_lerp_x.vector(x.width), count * rank))
-    shares = nn.products(layer.time_mix_w2.matrix(count, x.width, rank), short).split(*[x.width] * count)
+    short = nn.tanh(nn.linear(layer.time_mix_w1, x + delta * layer.time_mix_lerp_x.vector(x.width), count * rank))
+    shares = nn.batched_matmul(layer.time_mix_w2.matrix(count, x.width, rank), short).split(*[x.width] * count)
     if layer.time_mix_lerp_fused:
         usual = list(layer.time_mix_lerp_fused.array(count, x.width))
     else:  # early files
-        usual = [layer[f"time_mix_lerp_{reader}"].array(x.width) for reader in _READERS]
-    return [x + back * (share + constant(row)) for share, row in zip(shares, usual)]
+        usual = [layer[f"time_mix_lerp_{projection}"].array(x.width) for projection in _PROJECTIONS]
+    return [x + delta * (share + constant(row)) for share, row in zip(shares, usual)]
 
 
 @converts("rwkv6", "Rwkv6ForCausalLM")
@@ -62,7 +62,7 @@ def convert(model: Checkpoint) -> None:
     config = model.config
     first = "rwkv.blocks.0."
     recurrence.describe_without_attention(model, recurrence.outputs(model, first + "feed_forward.key.weight"))
-    recurrence.stack_shares(model, r"\.attention\.time_maa_", _READERS)
+    recurrence.stack_shares(model, r"\.attention\.time_maa_", _PROJECTIONS)
     model.rearrange(r"_w[12]$", lambda columns: columns.swapaxes(-1, -2))
     model.rearrange(r"\.time_(maa_[xkr]|decay)$", np.ravel)
     model.rename(r"\.time_\w+$", r"\g<0>.weight")
@@ -70,11 +70,12 @@ def convert(model: Checkpoint) -> None:
     model.metadata |= {
         "attention.layer_norm_epsilon": config.real("layer_norm_epsilon", 1e-5),
         "wkv.head_size": config.count("head_size"),
-        "time_mix_extra_dim": recurrence.outputs(model, first + "attention.time_maa_w1.weight") // len(_READERS),
+        "time_mix_extra_dim": recurrence.outputs(model, first + "attention.time_maa_w1.weight") // len(_PROJECTIONS),
         "time_decay_extra_dim": recurrence.outputs(model, first + "attention.time_decay_w1.weight"),
         "rescale_every_n_layers": period,
     }
-    # The residual is halved every so many layers, to stay within float16, and what is added to it must follow.
+    # The residual is halved every `period` layers to stay within float16, so the output projections are scaled to
+    # match.
     for i in range(model.metadata["block_count"] if period else 0):
         scale = partial(np.multiply, 0.5 ** (i // period))
         model.compute(rf"\.{i}\.(attention\.output|feed_forward\.value)\.", scale)

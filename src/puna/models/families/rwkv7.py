@@ -1,4 +1,4 @@
-"""RWKV-7 (Goose): heads that erase along one key and write along another, and no attention."""
+"""RWKV-7 (Goose): a recurrent model with a generalized delta rule, which erases and writes along different keys."""
 
 import math
 
@@ -13,7 +13,7 @@ from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights, recurrent, rwkv
 from puna.nn.functions import Activation, identity
 
-_READERS = "rwkvag"  # receptance (the query), decay, key, value, rate of learning and gate
+_PROJECTIONS = "rwkvag"  # receptance (the query), decay, key, value, learning rate and gate
 _RANKS = {"w": "decay", "a": "iclr", "v": "value_residual_mix", "g": "gate"}
 
 
@@ -29,18 +29,18 @@ def rwkv7(w: Weights, c: Config, batch: Batch) -> Value:
 
 
 def _time_mix(layer: Weights, x: Value, first_values: Value | None, batch: Batch) -> tuple[Value, Value]:
-    """The result, and the first layer's values, which every later layer blends with its own."""
+    """Returns the layer's output and the first layer's values, which every later layer mixes with its own."""
     size = rwkv.head_width(layer.config)
-    back = rwkv.way_back(x, batch)
-    shares = layer.time_mix_lerp_fused.array(len(_READERS), x.width)
-    blends = {reader: x + back * constant(share) for reader, share in zip(_READERS, shares)}
+    delta = rwkv.token_shift_delta(x, batch)
+    shares = layer.time_mix_lerp_fused.array(len(_PROJECTIONS), x.width)
+    blends = {projection: x + delta * constant(share) for projection, share in zip(_PROJECTIONS, shares)}
 
     def vector(name: str) -> Value:
         return layer[f"time_mix_{name}"].vector(x.width)
 
-    def low_rank(reader: str, activation: Activation = identity) -> Value:
-        rank = layer.config.count(f"attention.{_RANKS[reader]}_lora_rank")
-        return rwkv.low_rank(layer, reader, blends[reader], rank, activation)
+    def low_rank(projection: str, activation: Activation = identity) -> Value:
+        rank = layer.config.count(f"attention.{_RANKS[projection]}_lora_rank")
+        return rwkv.low_rank(layer, projection, blends[projection], rank, activation)
 
     q, k, v = (
         nn.linear(layer[f"time_mix_{name}"], blends[name[0]], x.width) for name in ("receptance", "key", "value")
@@ -48,12 +48,12 @@ def _time_mix(layer: Weights, x: Value, first_values: Value | None, batch: Batch
     if first_values is None:
         first_values = v
         for i in range(3):
-            layer[f"time_mix_v{i}"].discard()  # files hold stand-ins here
+            layer[f"time_mix_v{i}"].discard()  # files hold placeholders here
     else:
         v += (first_values - v) * nn.sigmoid(low_rank("v") + vector("v0"))
     decays = apply("exp", nn.sigmoid(low_rank("w", nn.tanh) + vector("w0")) * -math.exp(-0.5))
     rates = nn.sigmoid(low_rank("a") + vector("a0"))
-    probes = recurrent.unit_heads(k * vector("k_k"), size, 1e-24)
+    probes = recurrent.l2_normalize_heads(k * vector("k_k"), size, 1e-24)
     k *= (rates - 1) * vector("k_a") + 1
     y = recur(batch.layout, size, q, k, v, decays, constant(np.ones(x.width // size)), probes, probes * rates * -1)
     y = rwkv.norm_heads(layer, y) + v * rwkv.head_totals(q * k * vector("r_k"), size)
@@ -67,7 +67,7 @@ def convert(model: Checkpoint) -> None:
     _unify_names(model)
     recurrence.describe_without_attention(model, recurrence.outputs(model, first + "feed_forward.key.weight"))
     model.rename(r"^model\.layers\.(\d+)\.attention\.x_x$", r"blk.\1.time_mix_lerp_fused.weight")  # stacked already
-    recurrence.stack_shares(model, r"\.attention\.x_", _READERS)
+    recurrence.stack_shares(model, r"\.attention\.x_", _PROJECTIONS)
     model.rearrange(r"\.([wav]0|k_k|k_a|r_k|x_k)$", np.ravel)
     model.rename(r"\.([wavg][012]|k_k|k_a|r_k|x_k)$", r"\g<0>.weight")
     # The first layer has no use for these, but llama.cpp expects them there, with this shape.
@@ -76,8 +76,8 @@ def convert(model: Checkpoint) -> None:
         model.add(f"{first}attention.v{i}.weight", model.tensor(f"{first}attention.a{i}.weight"))
 
     last = f"model.layers.{model.metadata['block_count'] - 1}.attention."
-    for reader, name in _RANKS.items():
-        model.metadata[f"attention.{name}_lora_rank"] = recurrence.outputs(model, f"{last}{reader}1.weight")
+    for projection, name in _RANKS.items():
+        model.metadata[f"attention.{name}_lora_rank"] = recurrence.outputs(model, f"{last}{projection}1.weight")
     model.metadata |= {
         "attention.layer_norm_epsilon": config.real("layer_norm_epsilon", config.real("norm_eps", 1e-5)),
         "wkv.head_size": config.count("head_size" if "head_size" in config else "head_dim"),

@@ -14,7 +14,7 @@ def seed_oss(w: Weights, c: Config, batch: Batch) -> Value:
     for layer in w.layers:
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope)
         x += nn.gated_mlp(layer, nn.rms_norm(layer.post_attention_norm, x), nn.silu)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @converts("seed_oss", "SeedOssForCausalLM")

@@ -1,4 +1,4 @@
-"""SmallThinker: each layer picks its experts before attention, so that they can be fetched meanwhile."""
+"""SmallThinker: the MoE router runs before attention, so that the experts can be prefetched meanwhile."""
 
 from puna import nn
 from puna.models import hugging_face
@@ -6,7 +6,7 @@ from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, family
 from puna.nn import Batch, Config, Value, Weights
 
-_PERIOD = 4  # with windows, the first of each so many layers has neither a window nor rope
+_PERIOD = 4  # with sliding windows, the first layer of each period has neither a window nor RoPE
 
 
 @family("smallthinker")
@@ -21,7 +21,7 @@ def smallthinker(w: Weights, c: Config, batch: Batch) -> Value:
         else:
             x += nn.self_attention(layer, normed, batch, rope, window=c.window or None)
         x += nn.experts(layer, nn.rms_norm(layer.ffn_norm, x), nn.relu, route)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @converts("smallthinker", "SmallThinkerForCausalLM")

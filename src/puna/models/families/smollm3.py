@@ -1,4 +1,4 @@
-"""SmolLM3: Llama without rope in every fourth layer."""
+"""SmolLM3: Llama without RoPE in every fourth layer."""
 
 from puna import nn
 from puna.models.checkpoint import Checkpoint
@@ -16,7 +16,7 @@ def smollm3(w: Weights, c: Config, batch: Batch) -> Value:
     for i, layer in enumerate(w.layers, 1):
         x += nn.self_attention(layer, nn.rms_norm(layer.attn_norm, x), batch, rope if i % _PERIOD else None)
         x += nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
-    return nn.head(w, x, batch)
+    return nn.lm_head(w, x, batch)
 
 
 @converts("smollm3", "SmolLM3ForCausalLM")

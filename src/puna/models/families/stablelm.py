@@ -1,4 +1,4 @@
-"""StableLM and Stable Code. The largest norms each head, and has attention beside its feed-forward layer."""
+"""StableLM and Stable Code. The largest has a QK norm for each head, and attention in parallel with the MLP."""
 
 from puna import nn
 from puna.models import hugging_face

@@ -1,4 +1,4 @@
-"""StarCoder 2: layer norms, biases, and a window on every layer."""
+"""StarCoder 2: layer norms, biases, and a sliding window on every layer."""
 
 from puna import nn
 from puna.models import hugging_face
@@ -12,7 +12,7 @@ from puna.nn import Batch, Config, Value, Weights
 def starcoder2(w: Weights, c: Config, batch: Batch) -> Value:
     x = nn.embed(w.token_embd, batch)
     rope = nn.rope(w, batch)
-    window = c.assuming({"attention.sliding_window": 4096}).own_window()  # llama.cpp's files do not state it
+    window = c.assuming({"attention.sliding_window": 4096}).sliding_window()  # llama.cpp's files do not state it
     for layer in w.layers:
         x += nn.self_attention(layer, nn.layer_norm(layer.attn_norm, x), batch, rope, window=window)
         x += nn.mlp(layer, nn.layer_norm(layer.ffn_norm, x), nn.gelu)

@@ -12,7 +12,7 @@ from puna.models.registry import converts, family
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights
 
-_REACH = 128  # the distance from which all share the last bucket; GGUF does not state it
+_REACH = 128  # greater distances share the last bucket; GGUF does not state it
 
 
 @family("t5encoder")
@@ -92,7 +92,7 @@ def _convert_common(model: Checkpoint) -> None:
     config = model.config
     # GGUF states neither the distance nor the activation, which follows from whether there is a gate.
     config.require(relative_attention_max_distance=128)
-    if model.matching(r"\.wi(_\d)?\."):  # An adapter may leave them alone.
+    if model.matching(r"\.wi(_\d)?\."):  # An adapter may not have these tensors.
         config.require(feed_forward_proj="gated-gelu" if model.matching(r"\.wi_\d\.") else "relu")
     epsilon = config.real("layer_norm_epsilon", 1e-6)
     model.metadata |= {

@@ -1,4 +1,4 @@
-"""The means and deviations by which image encoders' colours are normalized, for files that do not state them."""
+"""The means and standard deviations that normalize images, for files that do not state them."""
 
 Colours = dict[str, list[float]]  # under the names that both processors and GGUF give them
 

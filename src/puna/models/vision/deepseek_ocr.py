@@ -1,4 +1,4 @@
-"""DeepSeek-OCR: SAM, convolutions that leave one patch in sixteen, and CLIP, on an image's tiles and then all of it."""
+"""DeepSeek-OCR: SAM, a 16-fold convolutional compressor and CLIP, on each tile and then on the whole image."""
 
 import math
 
@@ -12,7 +12,7 @@ from puna.models.settings import JsonConfig
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.models.vision.sam import Sam
-from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, EncoderGraph, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _TILE = 640
@@ -25,12 +25,12 @@ _GREY = 127
 
 @projector("deepseekocr")
 class DeepseekOcr(VisionEncoder):
-    placeholder = "<image>\n"  # its prompts have a line end after an image, which its templates leave out
+    placeholder = "<image>\n"  # its prompts have a newline after an image, which its templates omit
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
         c = w.config
-        # The sizes that files state are CLIP's, and the one epsilon is SAM's.
+        # The file's main sizes are CLIP's, but its one epsilon is SAM's.
         sizes = {
             "block_count": "block_count",
             "embedding_length": "embedding_length",
@@ -48,7 +48,9 @@ class DeepseekOcr(VisionEncoder):
         nn.require(sam.net_3.shape_of()[0] == c.width, "SAM's results are not as wide as CLIP")
         self._convolutions = self._trace_convolutions(sam, trained)
         self._trace_clip(w.overriding({"attention.layer_norm_epsilon": 1e-5}), (trained // _SHRINK) ** 2 + 1)
-        self._line_end, self._end = (w.v.later(text.width, name=name) for name in ("image_newline", "view_seperator"))
+        self._line_end, self._end = (
+            w.v.lazy_array(text.width, name=name) for name in ("image_newline", "view_seperator")
+        )
         most = c.count("preproc_max_tiles", _MOST_TILES, high=256)
         grids = [(n // across, across) for n in range(most + 1) for across in range(1, n + 1) if n % across == 0]
         self._grids = [
@@ -59,11 +61,11 @@ class DeepseekOcr(VisionEncoder):
         ]
 
     def _trace_convolutions(self, w: Weights, side: int) -> list[tuple[EncoderGraph, int]]:
-        """Each with its stride."""
+        """Trace the convolutions between SAM and CLIP. Returns each graph with its stride."""
 
         def stage(kernel: Weights, depth: int, side: int, norm: Weights | None = None) -> EncoderGraph:
             def convolve(batch: Batch, x: Value) -> Value:
-                y = tower.convolution(kernel, x, kernel.shape_of()[0], 3)
+                y = vit.convolution(kernel, x, kernel.shape_of()[0], 3)
                 return nn.layer_norm(norm, y) if norm else y
 
             return self.stage(convolve, side**2, 9 * depth)
@@ -76,24 +78,24 @@ class DeepseekOcr(VisionEncoder):
         c = w.config
         w.v.patch_embd.discard()  # SAM's results take the place of its patches
         self._clip_side = math.isqrt(max(1, w.v.position_embd.shape_of()[0] - 1))
-        self._positions = w.v.position_embd.later(self._clip_side**2 + 1, c.width)
-        self._class = w.v.later(c.width, name="class_embd")
+        self._positions = w.v.position_embd.lazy_array(self._clip_side**2 + 1, c.width)
+        self._class = w.v.lazy_array(c.width, name="class_embd")
 
-        def see(batch: Batch, features: Value, positions: Value) -> Value:
+        def vit_forward(batch: Batch, features: Value, positions: Value) -> Value:
             x = nn.layer_norm(w.v.pre_ln, features + positions)
             for layer in w.v.layers:
-                x = tower.block(layer, x, batch, nn.quick_gelu)
-            return nn.linear(w.mm.model.fc, nn.side_by_side([x, features]), self.width)
+                x = vit.block(layer, x, batch, nn.quick_gelu)
+            return nn.linear(w.mm.model.fc, nn.concat([x, features]), self.width)
 
-        self._clip = self.stage(see, most_rows, c.width, c.width)
+        self._clip = self.stage(vit_forward, most_rows, c.width, c.width)
 
     def _tokens(self, rows: int, columns: int) -> int:
-        """With so many tiles. Each line of tokens has an end, and so has the image."""
+        """The token count for a grid of tiles. Each row of tokens ends in a newline, and the image in a separator."""
         tile, whole = (size // (self.patch * _SHRINK) for size in (self._tile, self._whole))
         return rows * tile * (columns * tile + 1) + whole * (whole + 1) + 1
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
-        """A view is a row of tiles, since their lines of tokens are joined."""
+        """Each view is a row of tiles, because their rows of tokens are joined."""
         scale = self._whole / max(image.shape[:2])
         height, width = (max(1, round(side * scale)) for side in image.shape[:2])
         small = shaping.resized(image, height, width, "bicubic")
@@ -105,7 +107,10 @@ class DeepseekOcr(VisionEncoder):
         return ProcessedImage([*strips, whole], [PlaceholderTokens(self._tokens(rows, columns), "<image>"), "\n"])
 
     def _grid(self, height: int, width: int) -> tuple[int, int]:
-        """The nearest in shape, and among those the largest that the image would more than half fill."""
+        """The grid of tiles nearest in aspect ratio.
+
+        Ties go to the largest that the image would more than half fill.
+        """
         if max(height, width) <= self._tile or not self._grids:
             return 0, 0
         misfits = [abs(width / height - columns / rows) for rows, columns in self._grids]

@@ -1,4 +1,4 @@
-"""Gemma 3: SigLIP on the image squeezed into a square, then the means of groups of patches."""
+"""Gemma 3: SigLIP on the image resized to a square, then average pooling of the patches."""
 
 import math
 from dataclasses import replace
@@ -15,7 +15,7 @@ from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
-from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 
@@ -30,22 +30,22 @@ class Gemma3(VisionEncoder):
         self._pool = c.count("projector.scale_factor", 4)
         self._side = self.patches_along(self._size, self._pool)
         self.longest_span = (self._side // self._pool) ** 2
-        self._positions = w.v.position_embd.later(self._side**2, c.width)
+        self._positions = w.v.position_embd.lazy_array(self._side**2, c.width)
 
         def project(batch: Batch, x: Value) -> Value:
             matrix = _transposed(w.mm.input_projection.matrix(x.width, text.width))
             return derive(MatMul(matrix), nn.rms_norm(w.mm.soft_emb_norm, x), width=text.width)
 
-        self._see = self.stage(partial(tower.siglip, w.v), self._side**2, 3 * self.patch**2, c.width)
+        self._vit = self.stage(partial(vit.siglip, w.v), self._side**2, 3 * self.patch**2, c.width)
         self._project = self.stage(project, self.longest_span, c.width)
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
         view = shaping.resized(image, self._size, self._size, "bilinear")
-        slots = PlaceholderTokens(self.longest_span, "<image_soft_token>", both_ways=True)
-        return ProcessedImage([view], ["\n\n<start_of_image>", slots, "<end_of_image>\n\n"])
+        placeholders = PlaceholderTokens(self.longest_span, "<image_soft_token>", both_ways=True)
+        return ProcessedImage([view], ["\n\n<start_of_image>", placeholders, "<end_of_image>\n\n"])
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
-        x = compute(self._see, shaping.patches(view, self.patch, self.mean, self.deviation), self._positions())
+        x = compute(self._vit, shaping.patches(view, self.patch, self.mean, self.deviation), self._positions())
         return compute(self._project, shaping.pooled(x.reshape(self._side, self._side, -1), self._pool))
 
 
@@ -74,7 +74,7 @@ def convert(model: Checkpoint) -> None:
     model.rename(r"^model\.(?=multi_modal_projector\.)", "")
     model.drop(r"^(?!vision_tower\.|multi_modal_projector\.)|\.vision_model\.head\.")
     model.compute(r"_soft_emb_norm\.", lambda gain: gain + 1)
-    # With four axes it is never quantized, and so can be transposed.
+    # A tensor with four axes is never quantized, so it can be transposed at load.
     model.split(r"_projection_weight$", {"_projection.weight": lambda matrix: matrix[None, None]})
 
 

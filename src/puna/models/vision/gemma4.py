@@ -1,4 +1,4 @@
-"""Gemma 4: the image keeps its shape at a set area, passes layers like the text's, and is pooled."""
+"""Gemma 4: the image is resized to a set area at its own aspect ratio, encoded by Gemma-style layers, and pooled."""
 
 import math
 
@@ -11,14 +11,14 @@ from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
-from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _USUAL_TOKENS, _MOST_TOKENS = 280, 1120  # of the budgets that it was trained with
 
 
 class Gemma4Vision(VisionEncoder):
-    """What the models with an encoder share with the one that reads pixels itself."""
+    """The base of the Gemma 4 models that have a ViT and of the one that projects pixels directly."""
 
     placeholder = "<|image|>"
 
@@ -26,10 +26,11 @@ class Gemma4Vision(VisionEncoder):
         super().__init__(w, text, most_tokens)
         c = w.config
         self.pool = c.count("projector.scale_factor", 3, high=16)
-        self.side = self.patch * self.pool  # of a token, in pixels
+        self.side = self.patch * self.pool  # the side of a token, in pixels
         stated = c.count("image_max_pixels", _USUAL_TOKENS * self.side**2, low=self.side**2) // self.side**2
         self.most_tokens = min(most_tokens or stated, _MOST_TOKENS)
-        # llama.cpp's files do not say. Of the published models, those with inputs for each layer are causal.
+        # llama.cpp's files do not say whether image tokens are bidirectional. Of the published models, those with
+        # per-layer embeddings are causal.
         if c.flag("bidirectional_tokens", not text.count("embedding_length_per_layer_input", 0, low=0)):
             self.longest_span = self.most_tokens
         places = math.prod(w.v.position_embd.shape_of()) // (2 * c.width)
@@ -46,7 +47,7 @@ class Gemma4Vision(VisionEncoder):
         )
 
     def positions(self, rows: int, columns: int) -> Floats:
-        """The sum of a column's embedding and a row's. The tables are far longer than any image."""
+        """Each patch's column embedding plus its row embedding. Only the needed start of each long table is read."""
         tables = self._tables.data.reshape(2, self.places, -1)
         decode = self._tables.format.decode
         across, down = (decode(fetch(table[:n].ravel())).reshape(n, -1) for table, n in zip(tables, (columns, rows)))
@@ -59,12 +60,12 @@ class Gemma4(Gemma4Vision):
         super().__init__(w, text, most_tokens)
         c = w.config
         nn.require(self.places >= self.most_tokens * self.pool, "an image may have more patches than positions")
-        self._frequencies = tower.axis_frequencies(c, 100)
+        self._frequencies = vit.axis_frequencies(c, 100)
 
-        def see(batch: Batch, patches: Value, positions: Value, turns: Value) -> Value:
-            x = tower.convolution(w.v.patch_embd, patches * 2 - 1, c.width, self.patch) + positions
+        def vit_forward(batch: Batch, patches: Value, positions: Value, angles: Value) -> Value:
+            x = vit.convolution(w.v.patch_embd, patches * 2 - 1, c.width, self.patch) + positions
             for layer in w.v.layers:
-                x += nn.rms_norm(layer.attn_post_norm, _attention(layer, nn.rms_norm(layer.ln1, x), batch, turns))
+                x += nn.rms_norm(layer.attn_post_norm, _attention(layer, nn.rms_norm(layer.ln1, x), batch, angles))
                 x += nn.rms_norm(layer.ffn_post_norm, nn.gated_mlp(layer, nn.rms_norm(layer.ln2, x), nn.gelu))
             return x
 
@@ -72,29 +73,32 @@ class Gemma4(Gemma4Vision):
             x *= math.sqrt(x.width)
             if "std_bias" in w.v:
                 x = (x - w.v.vector(x.width, name="std_bias")) * w.v.vector(x.width, name="std_scale")
-            return nn.linear(w.mm.input_projection, nn.plain_norm(c, x), text.width)
+            return nn.linear(w.mm.input_projection, nn.unweighted_rms_norm(c, x), text.width)
 
-        self._see = self.stage(see, self.most_tokens * self.pool**2, 3 * self.patch**2, c.width, c.key_width)
+        self._vit = self.stage(vit_forward, self.most_tokens * self.pool**2, 3 * self.patch**2, c.width, c.key_width)
         self._project = self.stage(project, self.most_tokens, c.width)
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         grid = view.shape[0] // self.patch, view.shape[1] // self.patch
         patches = shaping.patches(view, self.patch, self.mean, self.deviation)
-        turns = tower.grid_turns(np.indices(grid)[::-1], self._frequencies)
-        x = compute(self._see, patches, self.positions(*grid), turns)
+        angles = vit.rope_2d_table(np.indices(grid)[::-1], self._frequencies)
+        x = compute(self._vit, patches, self.positions(*grid), angles)
         return compute(self._project, shaping.pooled(x.reshape(*grid, -1), self.pool))
 
 
-def _attention(layer: Weights, x: Value, batch: Batch, turns: Value) -> Value:
-    """Each half of a head turns with one axis, by its own halves. In the order of one rope, scores are the same."""
+def _attention(layer: Weights, x: Value, batch: Batch, angles: Value) -> Value:
+    """Attention with 2-D RoPE, in which each half of a head is rotated by one axis.
+
+    Queries and keys are permuted alike, so that one RoPE operation does both halves and the scores are unchanged.
+    """
     c = layer.config
     (q, k, v) = nn.project_qkv(layer, x)
-    rope = nn.Rope(turns, interleaved=False)
+    rope = nn.Rope(angles, interleaved=False)
     width = c.key_width
     order = np.arange(q.width).reshape(c.heads, 2, 2, -1).swapaxes(1, 2)
     q = rope(nn.rms_norm(layer.attn_q_norm, q, width).columns(order), width)
     k = rope(nn.rms_norm(layer.attn_k_norm, k, width).columns(order), width)
-    keys = nn.write_kv_cache(k, nn.plain_norm(c, v, width), c.heads, batch)
+    keys = nn.write_kv_cache(k, nn.unweighted_rms_norm(c, v, width), c.heads, batch)
     return nn.linear(layer.attn_out, nn.attend(q, keys, scale=1), x.width)
 
 
@@ -119,7 +123,10 @@ def convert(model: Checkpoint) -> None:
 
 
 def describe(model: Checkpoint, attention: str | None = None) -> None:
-    """State what every Gemma 4 has, and leave `model.config` as the encoder's section. `attention` is a default."""
+    """Write the metadata common to every Gemma 4, and leave `model.config` as the vision section.
+
+    `attention` is the default of `use_bidirectional_attention`.
+    """
     both_ways = model.config.section("text_config").values.get("use_bidirectional_attention", attention) == "vision"
     model.config = config = model.config.section("vision_config")
     config.assume(hidden_size=768, intermediate_size=3072, num_hidden_layers=16, num_attention_heads=12, patch_size=16)
@@ -142,4 +149,4 @@ def describe(model: Checkpoint, attention: str | None = None) -> None:
 def translate(file: Translation) -> None:
     ollama.describe_colours(file, colours.UNCHANGED)
     file.rename(r"^model\.vision_tower\.", "v.")
-    file.set_aside("v.clamp_data")  # a copy of the bounds that are beside each matrix
+    file.set_aside("v.clamp_data")  # a copy of the clipping bounds that are stored with each matrix

@@ -1,4 +1,4 @@
-"""The Gemma 4 that has no encoder: each token is a projection of its own pixels and its place."""
+"""The encoder-free Gemma 4: each token is a projection of its pixels plus a position embedding."""
 
 from puna import nn
 from puna.gguf.lazy_tensor import Array
@@ -19,16 +19,16 @@ class Gemma4Unified(gemma4.Gemma4Vision):
         norms = w.v.patch_norm.overriding({"attention.layer_norm_epsilon": 1e-5})
         nn.require(self.places >= self.most_tokens, "an image may have more tokens than positions")
 
-        def see(batch: Batch, pixels: Value, positions: Value) -> Value:
+        def vit_forward(batch: Batch, pixels: Value, positions: Value) -> Value:
             x = nn.linear(w.v.patch_embd, nn.layer_norm(norms["1"], pixels), c.width)
             x = nn.layer_norm(norms["3"], nn.layer_norm(norms["2"], x) + positions)
-            return nn.linear(w.mm.input_projection, nn.plain_norm(c, x), text.width)
+            return nn.linear(w.mm.input_projection, nn.unweighted_rms_norm(c, x), text.width)
 
-        self._see = self.stage(see, self.most_tokens, 3 * self.side**2, c.width)
+        self._vit = self.stage(vit_forward, self.most_tokens, 3 * self.side**2, c.width)
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         positions = self.positions(view.shape[0] // self.side, view.shape[1] // self.side)
-        return compute(self._see, shaping.patches(view, self.side, self.mean, self.deviation), positions)
+        return compute(self._vit, shaping.patches(view, self.side, self.mean, self.deviation), positions)
 
 
 @converts_projector("gemma4uv", "Gemma4UnifiedForConditionalGeneration")

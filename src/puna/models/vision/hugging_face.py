@@ -14,9 +14,9 @@ def processor(model: Checkpoint) -> JsonConfig:
 
 
 def describe_tower(model: Checkpoint, settings: JsonConfig, usual: Colours) -> None:
-    """State the sizes, and the colours of the processor's `settings`, which fine-tuned models often come without.
+    """Write the ViT's sizes, and the processor's normalization. Fine-tuned models often lack that, and get `usual`.
 
-    `model.config` must be the encoder's own section by now.
+    `model.config` must already be the vision section.
     """
     config = model.config
     settings.assume(**usual)
@@ -36,6 +36,6 @@ def describe_tower(model: Checkpoint, settings: JsonConfig, usual: Colours) -> N
 
 
 def describe_rope(model: Checkpoint, base: float) -> None:
-    """`base` is the family's usual one."""
+    """Write the RoPE base. `base` is the family's default."""
     stated = model.config.section("rope_parameters").real("rope_theta", model.config.real("rope_theta", base))
     model.metadata["vision.rope.freq_base"] = stated

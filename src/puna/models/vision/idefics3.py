@@ -8,12 +8,12 @@ from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face
 from puna.models.vision.registry import converts_projector, projector
-from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _BORDER = "<fake_token_around_image>"
 _WHOLE = "<global-img>"
-_LONGEST = 4096  # side, to which the processor enlarges
+_LONGEST = 4096  # the longest side to which the processor enlarges an image
 
 
 @projector("idefics3")
@@ -27,18 +27,18 @@ class Idefics3(VisionEncoder):
         self._shuffle = c.count("projector.scale_factor", 2)
         self._side = self._tile // self.patch
         nn.require(self._side and self._side % self._shuffle == 0, "an image's patches do not form whole groups")
-        self._slots = PlaceholderTokens((self._side // self._shuffle) ** 2, self.placeholder)
+        self._placeholders = PlaceholderTokens((self._side // self._shuffle) ** 2, self.placeholder)
         self._longest = min(c.count("preproc_image_size", self._tile), _LONGEST)
-        if most_tokens:  # a square of tiles, and the whole
-            across = max(1, math.isqrt(max(0, most_tokens // self._slots.length - 1)))
+        if most_tokens:  # room for a square of tiles and the whole image
+            across = max(1, math.isqrt(max(0, most_tokens // self._placeholders.length - 1)))
             self._longest = min(self._longest, across * self._tile)
-        self._positions = w.v.position_embd.later(self._side**2, c.width)
+        self._positions = w.v.position_embd.lazy_array(self._side**2, c.width)
 
         def project(batch: Batch, x: Value) -> Value:
             return nn.linear(w.mm.model.fc, x, text.width)
 
-        self._see = self.stage(partial(tower.siglip, w.v), self._side**2, 3 * self.patch**2, c.width)
-        self._project = self.stage(project, self._slots.length, c.width * self._shuffle**2)
+        self._vit = self.stage(partial(vit.siglip, w.v), self._side**2, 3 * self.patch**2, c.width)
+        self._project = self.stage(project, self._placeholders.length, c.width * self._shuffle**2)
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
         image = shaping.resized(image, *self._fitted(*image.shape[:2]), "lanczos")
@@ -46,18 +46,18 @@ class Idefics3(VisionEncoder):
         image = shaping.resized(image, rows * self._tile, columns * self._tile, "lanczos")
         whole = shaping.resized(image, self._tile, self._tile, "lanczos")
         if rows * columns == 1:
-            return ProcessedImage([whole], [_BORDER + _WHOLE, self._slots, _BORDER])
+            return ProcessedImage([whole], [_BORDER + _WHOLE, self._placeholders, _BORDER])
         parts: list[str | PlaceholderTokens] = []
         for row in range(1, rows + 1):
             for column in range(1, columns + 1):
-                parts += [f"{_BORDER}<row_{row}_col_{column}>", self._slots]
+                parts += [f"{_BORDER}<row_{row}_col_{column}>", self._placeholders]
             parts.append("\n")
         return ProcessedImage(
-            [*shaping.tiles(image, self._tile), whole], [*parts, f"\n{_BORDER}{_WHOLE}", self._slots, _BORDER]
+            [*shaping.tiles(image, self._tile), whole], [*parts, f"\n{_BORDER}{_WHOLE}", self._placeholders, _BORDER]
         )
 
     def _fitted(self, height: int, width: int) -> tuple[int, int]:
-        """The longer side is set, and the other is even. The rounding is the processor's."""
+        """The size with the longer side fixed and the other side even, rounded as the processor does."""
         aspect = width / height
         other = int(self._longest / aspect if width >= height else self._longest * aspect)
         other = max(1, other + other % 2)
@@ -73,7 +73,7 @@ class Idefics3(VisionEncoder):
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         covered = slice(self._side * self.patch)  # a tile may end in part of a patch
         patches = shaping.patches(view[covered, covered], self.patch, self.mean, self.deviation)
-        x = compute(self._see, patches, self._positions())
+        x = compute(self._vit, patches, self._positions())
         return compute(self._project, shaping.merged(x.reshape(self._side, self._side, -1), self._shuffle))
 
 

@@ -1,4 +1,4 @@
-"""Llama 4: tiles of the image on the canvas that suits it best, then the whole of it, each with a pixel shuffle."""
+"""Llama 4: a ViT and a pixel shuffle on each tile of the best-fitting canvas, and then on the whole image."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from puna.media import shaping, tiling
 from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
-from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _TILES = 16
@@ -24,19 +24,19 @@ class Llama4(VisionEncoder):
         self._tile = c.count("image_size")
         self._shuffle = c.count("projector.scale_factor", 2)
         self._side = self.patches_along(self._tile, self._shuffle)
-        self._slots = PlaceholderTokens((self._side // self._shuffle) ** 2, "<|patch|>")
+        self._placeholders = PlaceholderTokens((self._side // self._shuffle) ** 2, "<|patch|>")
         self._most_tiles = c.count("preproc_max_tiles", _TILES, high=256)
         if most_tokens:
-            self._most_tiles = min(self._most_tiles, max(1, most_tokens // self._slots.length - 1))
-        self._frequencies = tower.axis_frequencies(c, 10000)
-        self._positions = w.v.position_embd.later(self._side**2 + 1, c.width)
+            self._most_tiles = min(self._most_tiles, max(1, most_tokens // self._placeholders.length - 1))
+        self._frequencies = vit.axis_frequencies(c, 10000)
+        self._positions = w.v.position_embd.lazy_array(self._side**2 + 1, c.width)
 
-        def see(batch: Batch, patches: Value, positions: Value, turns: Value, is_class: Value) -> Value:
+        def vit_forward(batch: Batch, patches: Value, positions: Value, angles: Value, is_class: Value) -> Value:
             x = nn.linear(w.v.patch_embd, patches, c.width) + is_class * w.v.vector(c.width, name="class_embd")
             x = nn.layer_norm(w.v.pre_ln, x + positions)
-            rope = nn.Rope(turns, interleaved=True)
+            rope = nn.Rope(angles, interleaved=True)
             for layer in w.v.layers:
-                x = tower.block(layer, x, batch, nn.exact_gelu, rope)
+                x = vit.block(layer, x, batch, nn.exact_gelu, rope)
             return nn.layer_norm(w.v.post_ln, x)
 
         def project(batch: Batch, x: Value) -> Value:
@@ -44,8 +44,8 @@ class Llama4(VisionEncoder):
                 x = nn.exact_gelu(nn.linear(layer, x, layer.shape_of()[0]))
             return nn.linear(w.mm.model.fc, x, text.width)
 
-        self._see = self.stage(see, self._side**2 + 1, 3 * self.patch**2, c.width, c.key_width, 1)
-        self._project = self.stage(project, self._slots.length, c.width * self._shuffle**2)
+        self._vit = self.stage(vit_forward, self._side**2 + 1, 3 * self.patch**2, c.width, c.key_width, 1)
+        self._project = self.stage(project, self._placeholders.length, c.width * self._shuffle**2)
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
         canvas = tiling.on_canvas(image, self._tile, self._most_tiles)
@@ -55,16 +55,16 @@ class Llama4(VisionEncoder):
         if len(views) > 1:
             views.append(shaping.resized(image, self._tile, self._tile, "bilinear"))
             for column in list(range(1, columns + 1)) * rows:
-                parts += [self._slots, "<|tile_x_separator|>" if column < columns else "<|tile_y_separator|>"]
-        return ProcessedImage(views, ["<|image_start|>", *parts, self.placeholder, self._slots, "<|image_end|>"])
+                parts += [self._placeholders, "<|tile_x_separator|>" if column < columns else "<|tile_y_separator|>"]
+        return ProcessedImage(views, ["<|image_start|>", *parts, self.placeholder, self._placeholders, "<|image_end|>"])
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
-        """A class token comes last. It has no pixels, and rope counts the patches from 1 to leave it 0."""
+        """The class token comes last and has no pixels. It has RoPE position 0, so the patches count from 1."""
         patches = np.pad(shaping.patches(view, self.patch, self.mean, self.deviation), [(0, 1), (0, 0)])
         places = np.pad(np.indices((self._side, self._side))[::-1].reshape(2, -1) + 1, [(0, 0), (0, 1)])
-        turns = tower.grid_turns(places, self._frequencies)
+        angles = vit.rope_2d_table(places, self._frequencies)
         is_class = places[0, :, None] == 0
-        x = compute(self._see, patches, self._positions(), turns, is_class)[:-1]
+        x = compute(self._vit, patches, self._positions(), angles, is_class)[:-1]
         return compute(self._project, shaping.merged(x.reshape(self._side, self._side, -1), self._shuffle))
 
 

@@ -1,6 +1,6 @@
-"""Llama 3.2 Vision: two stacks of layers on a fixed number of tiles at once. Its names are Ollama's.
+"""Llama 3.2 Vision: a local and a global transformer over a fixed number of tiles. The GGUF names are Ollama's.
 
-As it was trained, blank tiles and rows fill the rest of the input, and are hidden only from each other.
+As in training, the input is padded with blank tiles and rows, and the mask hides padding only from padding.
 """
 
 import math
@@ -16,14 +16,14 @@ from puna.models.checkpoint import Checkpoint
 from puna.models.settings import Whole
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
-from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _ROUND = 8  # each tile has a multiple of this many rows
 
 
 def _gated(w: Weights, entries: int, *shape: int) -> Callable[[int], Floats]:
-    """Gives an entry of a table, times its gate. All of them would take hundreds of megabytes."""
+    """A function that decodes one entry of a table, times its gate. The whole table would take hundreds of MB."""
     table = w.matrix(entries, math.prod(shape))
     gate = w.array(1, name="gate")
     return lambda entry: table.format.decode(fetch(table.data.reshape(entries, -1)[entry])).reshape(shape) * gate
@@ -35,7 +35,7 @@ def _layer(layer: Weights, x: Value, batch: Batch, blank: Value) -> Value:
 
     heads = layer.config.heads
     q, k, v = nn.project_qkv(layer, nn.layer_norm(layer.attn_norm, x))
-    attended = tower.biased_attention(q, k, v, heads, batch, [tower.hiding(blank, blank, heads)])
+    attended = vit.biased_attention(q, k, v, heads, batch, [vit.mask_bias(blank, blank, heads)])
     x += gated(nn.linear(layer.attn_output, attended, x.width), "attn_gate")
     return x + gated(nn.mlp(layer, nn.layer_norm(layer.ffn_norm, x), nn.exact_gelu), "ffn_gate")
 
@@ -50,13 +50,13 @@ class Mllama(VisionEncoder):
         v = w.v
         self._size = c.count("image_size")
         self._tiles = c.count("max_num_tiles", high=64)
-        self._rows = self.patches_along(self._size, 1) ** 2 + 1  # of a tile, the first for its class
-        self._grids = tiling.grids(self._tiles)  # the tables have an entry for each, after one that is not used
+        self._rows = self.patches_along(self._size, 1) ** 2 + 1  # rows in a tile; the first is its class token
+        self._grids = tiling.grids(self._tiles)  # the tables have an unused entry, then one for each grid
         self._spare = -self._rows % _ROUND
         self._most = min(max(1, most_tokens // self._rows), self._tiles) if most_tokens else self._tiles
         entries = len(self._grids) + 1
-        self._class = v.later(c.width, name="class_embd")
-        self._positions = v.position_embd.later(self._rows, c.width)
+        self._class = v.lazy_array(c.width, name="class_embd")
+        self._positions = v.position_embd.lazy_array(self._rows, c.width)
         self._gate = v.position_embd.array(1, name="gate")
         self._tile_positions = _gated(v.tile_position_embd, entries, self._tiles, self._rows, c.width)
         self._before = _gated(v.pre_tile_position_embd, entries, self._tiles, 1, c.width)
@@ -64,18 +64,22 @@ class Mllama(VisionEncoder):
         kept = c.metadata.integers(c.key("intermediate_layers_indices"), low=0, high=c.depth - 1)
         nn.require(0 < len(kept) <= c.depth, "too few or too many layers are passed on")
 
-        def see(batch: Batch, patches: Value, before: Value, after: Value, present: Value, blank: Value) -> Value:
-            states = [nn.layer_norm(v.pre_ln, tower.convolution(v.patch_embd, patches, c.width, self.patch) + before)]
+        def vit_forward(
+            batch: Batch, patches: Value, before: Value, after: Value, present: Value, blank: Value
+        ) -> Value:
+            states = [nn.layer_norm(v.pre_ln, vit.convolution(v.patch_embd, patches, c.width, self.patch) + before)]
             states[0] *= present
             for layer in v.layers:
                 states.append(_layer(layer, states[-1], batch, blank))
             x = nn.layer_norm(v.post_ln, states[-1]) + after
             for layer in v["global"].stack(c.count("global.block_count")):
                 x = _layer(layer, x, batch, blank)
-            earlier = nn.side_by_side([states[i] for i in kept], groups=c.width)  # what these layers were given
-            return nn.linear(w.mm["0"], nn.side_by_side([x, earlier]), text.width)
+            earlier = nn.concat([states[i] for i in kept], groups=c.width)  # the inputs of these layers
+            return nn.linear(w.mm["0"], nn.concat([x, earlier]), text.width)
 
-        self._see = self.stage(see, self._tiles * (self._rows + self._spare), 3 * self.patch**2, c.width, c.width, 1, 1)
+        self._vit = self.stage(
+            vit_forward, self._tiles * (self._rows + self._spare), 3 * self.patch**2, c.width, c.width, 1, 1
+        )
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
         view = tiling.on_canvas(image, self._size, self._most)
@@ -95,7 +99,7 @@ class Mllama(VisionEncoder):
         patches, before, present = (np.pad(x, [(0, 0), (0, self._spare), (0, 0)]) for x in (patches, before, present))
         real = present & (np.arange(self._tiles) < len(tiles))[:, None, None]
         inputs = patches, before, np.broadcast_to(self._after(entry), before.shape), present, ~real
-        return compute(self._see, *(x.reshape(real.size, -1) for x in inputs))[real.ravel()]
+        return compute(self._vit, *(x.reshape(real.size, -1) for x in inputs))[real.ravel()]
 
 
 @converts_projector("mllama", "MllamaForConditionalGeneration")

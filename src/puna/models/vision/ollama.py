@@ -15,7 +15,7 @@ _LAYER_PARTS = {
 
 
 def describe_colours(file: Translation, usual: Colours) -> None:
-    """Ollama keeps most families' in its code."""
+    """Supply the normalization constants, which for most families Ollama keeps in its code and not in the file."""
     for key, values in usual.items():
         file.default(f"vision.{key}", np.array(values, np.float32))
 

@@ -9,7 +9,7 @@ from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.vision import colours, hugging_face
 from puna.models.vision.registry import converts_projector, projector
-from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 # The processor finds its scale by halving the range from 1e-6 to 100 until it is narrower than 1e-5.
@@ -29,16 +29,16 @@ class Phi4(VisionEncoder):
         self._least, most = (c.count(f"image_{end}_pixels", low=area) // area for end in ("min", "max"))
         self._most = min(most, most_tokens or most)
         self._side = c.count("image_size") // self.patch
-        self._positions = w.v.position_embd.later(self._side**2, c.width)
+        self._positions = w.v.position_embd.lazy_array(self._side**2, c.width)
 
-        def see(batch: Batch, patches: Value, positions: Value) -> Value:
-            x = tower.siglip(w.v, batch, patches, positions, normed=False)
+        def vit_forward(batch: Batch, patches: Value, positions: Value) -> Value:
+            x = vit.siglip(w.v, batch, patches, positions, normed=False)
             return nn.linear(w.mm["2"], nn.exact_gelu(nn.linear(w.mm["0"], x, text.width)), text.width)
 
-        self._see = self.stage(see, self._most, 3 * area, c.width)
+        self._vit = self.stage(vit_forward, self._most, 3 * area, c.width)
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
-        """It is scaled as far as it can be without more patches than it has whole ones, within the bounds."""
+        """Use the largest scale that gives no more patches than the image has whole ones, within the model's bounds."""
         height, width = image.shape[:2]
         allowed = min(max((height // self.patch) * (width // self.patch), self._least), self._most)
 
@@ -54,7 +54,7 @@ class Phi4(VisionEncoder):
         table = self._positions().reshape(self._side, self._side, -1)
         positions = shaping.interpolated(table, rows, columns, "bilinear", antialias=True)
         patches = shaping.patches(view, self.patch, self.mean, self.deviation)
-        return compute(self._see, patches, positions.reshape(len(patches), -1))
+        return compute(self._vit, patches, positions.reshape(len(patches), -1))
 
 
 @converts_projector("phi4", "Phi4ForCausalLMV")

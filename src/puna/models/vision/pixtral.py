@@ -1,4 +1,4 @@
-"""Pixtral and Mistral 3: the image at its own size, whose rows of tokens end as lines do."""
+"""Pixtral and Mistral 3: a ViT on the image at its own size, with a break token after each row of tokens."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ from puna.models.hugging_face import interleave_rope
 from puna.models.settings import JsonConfig
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
-from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _BREAK = "[IMG_BREAK]"
@@ -29,19 +29,19 @@ class Pixtral(VisionEncoder):
         super().__init__(w, text, most_tokens)
         c = w.config
         self._merge = c.count("spatial_merge_size", 1, high=16)
-        self._side = self.patch * self._merge  # of a token, in pixels
+        self._side = self.patch * self._merge  # the side of a token, in pixels
         self._longest = c.count("preproc_image_size", c.count("image_size"), high=1 << 14)
         largest = math.ceil(self._longest / self._side) ** 2
         self._most_tokens = min(most_tokens or largest, largest)
-        self._frequencies = tower.axis_frequencies(c, 10000, staggered=True)
+        self._frequencies = vit.axis_frequencies(c, 10000, staggered=True)
         activation = nn.exact_gelu if c.metadata.flag("clip.use_gelu", False) else nn.silu
         w.v.token_embd.discard()  # llama.cpp's copy of the embedding of a break
 
-        def see(batch: Batch, patches: Value, turns: Value) -> Value:
-            x = nn.rms_norm(w.v.pre_ln, tower.convolution(w.v.patch_embd, patches, c.width, self.patch))
-            rope = nn.Rope(turns, c.flag("rope.neighbours", True))
+        def vit_forward(batch: Batch, patches: Value, angles: Value) -> Value:
+            x = nn.rms_norm(w.v.pre_ln, vit.convolution(w.v.patch_embd, patches, c.width, self.patch))
+            rope = nn.Rope(angles, c.flag("rope.neighbours", True))
             for layer in w.v.layers:
-                x = tower.block(layer, x, batch, activation, rope, norm=nn.rms_norm)
+                x = vit.block(layer, x, batch, activation, rope, norm=nn.rms_norm)
             if not w.mm.patch_merger:  # the first Pixtral
                 return x
             return nn.normalize(x, x.width, text.epsilon("layer_norm_rms_epsilon")) * w.mm.input_norm.vector(x.width)
@@ -50,7 +50,7 @@ class Pixtral(VisionEncoder):
             x = nn.linear(w.mm.patch_merger, x, c.width) if w.mm.patch_merger else x
             return nn.linear(w.mm["2"], nn.exact_gelu(nn.linear(w.mm["1"], x, text.width)), text.width)
 
-        self._see = self.stage(see, self._most_tokens * self._merge**2, 3 * self.patch**2, c.key_width)
+        self._vit = self.stage(vit_forward, self._most_tokens * self._merge**2, 3 * self.patch**2, c.key_width)
         self._project = self.stage(project, self._most_tokens, c.width * self._merge**2)
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
@@ -68,7 +68,7 @@ class Pixtral(VisionEncoder):
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         grid = view.shape[0] // self.patch, view.shape[1] // self.patch
         patches = shaping.patches(view, self.patch, self.mean, self.deviation)
-        x = compute(self._see, patches, tower.grid_turns(np.indices(grid), self._frequencies))
+        x = compute(self._vit, patches, vit.rope_2d_table(np.indices(grid), self._frequencies))
         return compute(self._project, shaping.merged(x.reshape(*grid, -1), self._merge, channels_first=True))
 
 
@@ -112,7 +112,7 @@ def translate(file: Translation) -> None:
     ollama.describe_colours(file, colours.CLIP)
     file.alias("spatial_merge_size", "vision.spatial_merge_size")
     file.default("vision.attention.layer_norm_epsilon", _EPSILON)
-    file.set("vision.rope.neighbours", False)  # it reorders the queries and keys of the text alone
+    file.set("vision.rope.neighbours", False)  # Ollama permutes Q and K only in the language model
     ollama.rename_layers(file)
     file.rename(r"^v\.patch_conv\.", "v.patch_embd.")
     file.rename(r"^v\.encoder_norm\.", "v.pre_ln.")

@@ -1,4 +1,4 @@
-"""Traces the image encoder of a projector file, or the one that Ollama keeps in the model's own file."""
+"""Traces the image encoder of a projector (mmproj) file, or the one that Ollama keeps in the model's own file."""
 
 from puna.errors import ModelFileError, UnsupportedError
 from puna.gguf import Metadata, ModelFile
@@ -8,7 +8,7 @@ from puna.nn import Config, Weights
 from puna.nn.vision import VisionEncoder
 from puna.nn.weights import TensorBinder
 
-_SOUND = ("a.", "mm.a.")
+_AUDIO_PREFIXES = ("a.", "mm.a.")
 
 
 def embedded_projector(model: ModelFile) -> ModelFile | None:
@@ -41,9 +41,9 @@ def trace_vision(projector: ModelFile, model: Metadata, most_tokens: int | None)
     if config.count("projection_dim", text.width) != text.width:
         raise ModelFileError(f"{projector.path} is the projector of another model; use this one's")
     file = Translation(metadata, projector.tensors)
-    file.set_aside(*_SOUND)
+    file.set_aside(*_AUDIO_PREFIXES)
     _unswap(file, config.width)
-    if "v.blk.0.ln2.weight" not in file.tensors:  # since Gemma 4, llama.cpp's converter gives Llama 4's this name
+    if "v.blk.0.ln2.weight" not in file.tensors:  # since Gemma 4, llama.cpp's converter misnames Llama 4's ln2
         file.rename(r"\.attn_post_norm\.", ".ln2.")
     # These files have one key for the epsilon of both kinds of norm.
     config = config.assuming({"attention.layer_norm_rms_epsilon": config.epsilon("layer_norm_epsilon")})

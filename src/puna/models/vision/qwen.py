@@ -1,4 +1,4 @@
-"""What Qwen's image encoders share: an image keeps its shape, has 2-D rope, and gives a token for each few patches."""
+"""What Qwen's image encoders share: dynamic resolution, 2-D RoPE, and a merger of patches into tokens."""
 
 import math
 
@@ -10,7 +10,7 @@ from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.vision import hugging_face
 from puna.models.vision.colours import Colours
-from puna.nn import Config, Value, Weights, tower
+from puna.nn import Config, Value, Weights, vit
 from puna.nn.vision import Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
 _START = "<|vision_start|>"
@@ -22,14 +22,14 @@ _MOST = 16384
 
 class QwenVision(VisionEncoder):
     placeholder = _START + _PAD + _END
-    least_tokens: int  # the published processors', for files that do not say
+    least_tokens: int  # the published processor's minimum, for files that do not state one
 
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
         c = w.config
         self.merge = c.count("spatial_merge_size", 2, high=16)
-        self._frequencies = tower.axis_frequencies(c, 10000)
-        self.side = self.patch * self.merge  # of a token, in pixels
+        self._frequencies = vit.axis_frequencies(c, 10000)
+        self.side = self.patch * self.merge  # the side of a token, in pixels
         least, most = (c.count(f"image_{end}_pixels", 0, low=0, high=1 << 31) for end in ("min", "max"))
         area = self.side**2
         self._most_pixels = max(area, min(most or _MOST * area, (most_tokens or _USUAL_MOST) * area))
@@ -43,7 +43,7 @@ class QwenVision(VisionEncoder):
         return ProcessedImage([view], [_START, PlaceholderTokens(rows * columns, _PAD, columns), _END])
 
     def _grid(self, height: int, width: int) -> tuple[int, int]:
-        """Its tokens down and across. The rounding is the processor's."""
+        """The rows and columns of an image's tokens, rounded as the processor's `smart_resize` does."""
         rows = round(height / self.side)
         columns = round(width / self.side)
         if rows * columns * self.side**2 < self._least_pixels:
@@ -56,20 +56,20 @@ class QwenVision(VisionEncoder):
         return min(max(1, rows), self.most_tokens), min(max(1, columns), self.most_tokens)
 
     def tokens(self, view: Pixels) -> NDArray[np.intp]:
-        """[row, column, patch]: the numbers of each token's patches, which count along the view's rows."""
+        """The row-major indices of each token's patches, as [row, column, patch]."""
         rows, columns = (length // self.patch for length in view.shape[:2])
         groups = shaping.merged(np.arange(rows * columns).reshape(rows, columns, 1), self.merge)
         return groups.reshape(rows // self.merge, columns // self.merge, -1)
 
     def inputs(self, view: Pixels, order: NDArray[np.intp]) -> tuple[Floats, Floats]:
-        """The colours of the patches with these numbers, and how rope turns them."""
-        turns = tower.grid_turns(np.stack(np.divmod(order, view.shape[1] // self.patch)), self._frequencies)
-        return shaping.patches(view, self.patch, self.mean, self.deviation)[order], turns
+        """The normalized pixels and the RoPE angles of the patches with these indices."""
+        angles = vit.rope_2d_table(np.stack(np.divmod(order, view.shape[1] // self.patch)), self._frequencies)
+        return shaping.patches(view, self.patch, self.mean, self.deviation)[order], angles
 
     def embed(self, w: Weights, patches: Value) -> Value:
-        """There is a kernel for each of two frames of a video, and an image is both."""
+        """The patch embedding has a kernel for each of two video frames, and a still image is used as both."""
         first, second = (
-            tower.convolution(w.v.patch_embd, patches, w.config.width, self.patch, name)
+            vit.convolution(w.v.patch_embd, patches, w.config.width, self.patch, name)
             for name in ("weight", "weight.1")
         )
         return first + second
@@ -80,7 +80,7 @@ def merger(first: Weights, second: Weights, x: Value, width: int) -> Value:
 
 
 def convert_tower(model: Checkpoint, colours: Colours) -> None:
-    """`model.config` must be the encoder's own section by now."""
+    """Convert the parts that Qwen's ViTs share. `model.config` must already be the vision section."""
     config = model.config
     processor = hugging_face.processor(model)
     config.assume(num_hidden_layers=config.count("depth"), num_attention_heads=config.count("num_heads", 16))

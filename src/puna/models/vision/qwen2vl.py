@@ -1,4 +1,4 @@
-"""Qwen2-VL, and Qwen2.5-VL, which has gated layers and RMS norms, and attends within windows in most of its layers."""
+"""Qwen2-VL and Qwen2.5-VL. The latter has gated MLPs, RMS norms, and window attention in most layers."""
 
 import numpy as np
 
@@ -9,10 +9,10 @@ from puna.models.hugging_face import equal_parts
 from puna.models.settings import Whole
 from puna.models.vision import colours, ollama, qwen
 from puna.models.vision.registry import converts_projector, from_ollama, projector
-from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, Floats, Pixels
 
-_WINDOW, _PERIOD = 112, 8  # its side in pixels, and how many layers there are to each without one
+_WINDOW, _PERIOD = 112, 8  # a window's side in pixels, and the period of the layers with full attention
 _MERGER = {r"merger\.ln_q\.": "v.post_ln.", r"merger\.mlp\.": "mm."}
 
 
@@ -24,23 +24,23 @@ class Qwen2VL(qwen.QwenVision):
     def __init__(self, w: Weights, text: Config, most_tokens: int | None) -> None:
         super().__init__(w, text, most_tokens)
         c = w.config
-        is_later = bool(w.v.blk["0"].ffn_gate)
-        norm, activation = (nn.rms_norm, nn.silu) if is_later else (nn.layer_norm, nn.quick_gelu)
-        period = c.count("n_wa_pattern") if is_later else 1
-        self._window = c.count("window_size", _WINDOW, low=self.side) // self.side if is_later else 1
+        is_qwen25 = bool(w.v.blk["0"].ffn_gate)
+        norm, activation = (nn.rms_norm, nn.silu) if is_qwen25 else (nn.layer_norm, nn.quick_gelu)
+        period = c.count("n_wa_pattern") if is_qwen25 else 1
+        self._window = c.count("window_size", _WINDOW, low=self.side) // self.side if is_qwen25 else 1
         w.v.position_embd.discard()  # early files have zeros there
 
-        def see(batch: Batch, patches: Value, turns: Value) -> Value:
+        def vit_forward(batch: Batch, patches: Value, angles: Value) -> Value:
             x = self.embed(w, patches)
-            rope = nn.Rope(turns, interleaved=False)
+            rope = nn.Rope(angles, interleaved=False)
             for i, layer in enumerate(w.v.layers, 1):
-                x = tower.block(layer, x, batch, activation, rope, norm=norm, windowed=i % period > 0)
+                x = vit.block(layer, x, batch, activation, rope, norm=norm, windowed=i % period > 0)
             return norm(w.v.post_ln, x)
 
         def project(batch: Batch, x: Value) -> Value:
             return qwen.merger(w.mm["0"], w.mm["2"], x, text.width)
 
-        self._see = self.stage(see, self.most_patches, 3 * self.patch**2, c.key_width)
+        self._vit = self.stage(vit_forward, self.most_patches, 3 * self.patch**2, c.key_width)
         self._project = self.stage(project, self.most_tokens, c.width * self.merge**2)
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
@@ -49,7 +49,7 @@ class Qwen2VL(qwen.QwenVision):
         windows = down * (across[-1] + 1) + across
         order = np.argsort(windows, kind="stable")
         patches = tokens.reshape(len(order), -1)[order].ravel()
-        x = compute(self._see, *self.inputs(view, patches), windows=np.bincount(windows) * self.merge**2)
+        x = compute(self._vit, *self.inputs(view, patches), windows=np.bincount(windows) * self.merge**2)
         return compute(self._project, x.reshape(len(order), -1))[np.argsort(order)]
 
 
@@ -57,13 +57,13 @@ class Qwen2VL(qwen.QwenVision):
 def convert(model: Checkpoint) -> None:
     model.config = config = model.config.section("vision_config")
     config.require(hidden_act="quick_gelu")
-    config.values["hidden_size"] = width = config.count("embed_dim", 1280)  # it stated the language model's
+    config.values["hidden_size"] = width = config.count("embed_dim", 1280)  # the config gives the LLM's here
     config.assume(intermediate_size=int(width * config.real("mlp_ratio", 4)))
     _convert_tower(model)
 
 
 @converts_projector("qwen2.5vl_merger", "Qwen2_5_VLForConditionalGeneration")
-def convert_later(model: Checkpoint) -> None:
+def convert_qwen25(model: Checkpoint) -> None:
     model.config = config = model.config.section("vision_config")
     config.assume(hidden_size=3584, intermediate_size=3420, fullatt_block_indexes=[7, 15, 23, 31])
     _convert_tower(model)

@@ -1,4 +1,4 @@
-"""Qwen3-VL and Qwen3.5. In the former, some middle layers also give rows, which the first text layers add."""
+"""Qwen3-VL and Qwen3.5. Qwen3-VL has DeepStack: features from middle ViT layers are added to the first text layers."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from puna.models.checkpoint import Checkpoint
 from puna.models.settings import Whole
 from puna.models.vision import colours, ollama, qwen
 from puna.models.vision.registry import converts_projector, from_ollama, projector
-from puna.nn import Batch, Config, Value, Weights, tower
+from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, Floats, Pixels
 
 _KIND = "qwen3vl_merger"
@@ -28,30 +28,30 @@ class Qwen3VL(qwen.QwenVision):
         super().__init__(w, text, most_tokens)
         c = w.config
         side = math.isqrt(math.prod(w.v.position_embd.shape_of()) // c.width)
-        self._positions = w.v.position_embd.later(side**2, c.width)
+        self._positions = w.v.position_embd.lazy_array(side**2, c.width)
         self._table_shape = (side, side, c.width)
         taps = {i: tap for i in range(len(w.v.layers)) if (tap := w.v.deepstack[str(i)]).fc1}
         nn.require(len(taps) == text.count("n_deepstack_layers", 0, low=0), "its projector is another model's")
         self.width *= 1 + len(taps)
 
-        def see(batch: Batch, patches: Value, turns: Value, positions: Value) -> Value:
+        def vit_forward(batch: Batch, patches: Value, angles: Value, positions: Value) -> Value:
             x = self.embed(w, patches) + positions
-            rope = nn.Rope(turns, interleaved=False)
+            rope = nn.Rope(angles, interleaved=False)
             tapped = []
             for i, layer in enumerate(w.v.layers):
-                x = tower.block(layer, x, batch, nn.gelu, rope)
+                x = vit.block(layer, x, batch, nn.gelu, rope)
                 if i in taps:
                     tapped.append(x)
-            return nn.side_by_side([nn.layer_norm(w.v.post_ln, x), *tapped])
+            return nn.concat([nn.layer_norm(w.v.post_ln, x), *tapped])
 
         def project(batch: Batch, x: Value) -> Value:
             last, *tapped = x.split(*[c.width * self.merge**2] * (1 + len(taps)), groups=self.merge**2)
             deep = [
                 qwen.merger(t.fc1, t.fc2, nn.layer_norm(t.norm, y), text.width) for t, y in zip(taps.values(), tapped)
             ]
-            return nn.side_by_side([qwen.merger(w.mm["0"], w.mm["2"], last, text.width), *deep])
+            return nn.concat([qwen.merger(w.mm["0"], w.mm["2"], last, text.width), *deep])
 
-        self._see = self.stage(see, self.most_patches, 3 * self.patch**2, c.key_width, c.width)
+        self._vit = self.stage(vit_forward, self.most_patches, 3 * self.patch**2, c.key_width, c.width)
         self._project = self.stage(project, self.most_tokens, c.width * self.merge**2 * (1 + len(taps)))
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
@@ -59,12 +59,12 @@ class Qwen3VL(qwen.QwenVision):
         rows, columns = (length // self.patch for length in view.shape[:2])
         table = self._positions().reshape(self._table_shape)
         positions = shaping.interpolated(table, rows, columns, "bilinear", corners=True)
-        x = compute(self._see, *self.inputs(view, order), positions.reshape(len(order), -1)[order])
+        x = compute(self._vit, *self.inputs(view, order), positions.reshape(len(order), -1)[order])
         return compute(self._project, x.reshape(len(order) // self.merge**2, -1))
 
 
 def _names(taps: Iterable[int]) -> dict[str, str]:
-    """Patterns for what llama.cpp renames and Ollama keeps much as transformers has it, in the order they apply."""
+    """Renames from the tensor names of transformers and Ollama to those of llama.cpp, in the order they apply."""
     return {
         **{rf"^v\.deepstack_merger(_list)?\.{i}\.": f"v.deepstack.{layer}." for i, layer in enumerate(taps)},
         r"^v\.patch_embed\.(proj\.)?": "v.patch_embd.",

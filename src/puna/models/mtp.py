@@ -1,4 +1,4 @@
-"""Converts the layers that some checkpoints have for drafting. GGUF puts them after the main stack."""
+"""Converts a checkpoint's multi-token prediction (MTP) layers. GGUF puts them after the main stack."""
 
 from itertools import count, takewhile
 
@@ -9,7 +9,7 @@ _OWN_PARTS = r"eh_proj|enorm|hnorm|embed_tokens|shared_head_\w+"
 
 
 def move_after_stack(model: Checkpoint) -> None:
-    """Give Qwen's heads the places and the names that DeepSeek's have. They share all but their layers."""
+    """Give Qwen's MTP heads the layer numbers and names that DeepSeek's have. Their shared parts are copied to each."""
     main = model.config.count("num_hidden_layers")
     model.rename(r"^model\.mtp\.", "mtp.")
     for i in takewhile(lambda i: model.matching(rf"^mtp\.layers\.{i}\."), count()):
@@ -22,7 +22,7 @@ def move_after_stack(model: Checkpoint) -> None:
 
 
 def describe(model: Checkpoint) -> None:
-    """State the heads if there are any. `block_count` then includes them, so this comes after all that uses that."""
+    """Write the metadata of any MTP heads. Call this last, because `block_count` then includes them."""
     main = model.metadata["block_count"]
     for i in takewhile(lambda i: f"model.layers.{i}.eh_proj.weight" in model.tensors, count(main)):
         layer = rf"^model\.layers\.{i}\."

@@ -1,4 +1,4 @@
-"""Adapters as a rewrite of a traced model, in operations that it has anyway.
+"""Applies LoRA adapters and control vectors by rewriting a traced model, with no operation of their own.
 
 Each adapter's change is multiplied by a column of the step's `scales`, so every token has scales of its own.
 """
@@ -19,7 +19,7 @@ from puna.models.unfused_graph import UnfusedGraph
 def adapt(
     unfused: UnfusedGraph, adapters: Sequence[AdapterFile], architecture: str, tensors: Mapping[str, Tensor]
 ) -> dict[Value, Value]:
-    """What becomes of each of the model's values."""
+    """Returns the adapted value for each of the model's values."""
 
     @cache
     def scale(column: int, rows: RowKind) -> Value:
@@ -45,7 +45,7 @@ def adapt(
 
 
 def _pairs(lora: Lora, architecture: str, values: list[Value]) -> dict[Value, Pair]:
-    """A head that shares the embeddings is changed apart from them, as in PEFT."""
+    """The LoRA matrices for each value that the adapter changes. A tied LM head is adapted separately, as in PEFT."""
     lora.check_architecture(architecture)
     pairs = {}
     unused = set(lora.pairs)

@@ -1,4 +1,4 @@
-"""Mixtures of experts. Biases, gates and shared experts take part if the file has their tensors."""
+"""Mixture-of-experts (MoE) layers and their routers. Biases, gates and shared experts are used if the file has them."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,11 @@ from puna.gguf import Tensor, fetch
 from puna.graph.ops import ExpertMatMul, Gather, Softmax, TopK
 from puna.graph.value import Value, constant, derive, require
 from puna.nn.config import Config
-from puna.nn.functions import Activation, identity, mix, side_by_side, sigmoid, total
+from puna.nn.functions import Activation, concat, identity, sigmoid, total, weighted_sum
 from puna.nn.layers import gated_mlp, linear, mlp, second_scale
 from puna.nn.weights import Weights
 
-SOFTMAX, SIGMOID = 1, 2  # as GGUF numbers the ways to weigh experts
+SOFTMAX, SIGMOID = 1, 2  # the values of GGUF's expert_gating_func
 _MOST_EXPERTS = 1 << 16
 _MOST_USED = 256
 _MOST_GROUPS = 64
@@ -26,24 +26,27 @@ class Route(NamedTuple):
 
 
 def route(layer: Weights, x: Value, gating: int = SOFTMAX, normalized: bool = True) -> Route:
-    """`gating` and `normalized` (whether the weights add up to 1) are for files that do not state them."""
+    """The MoE router.
+
+    `gating` and `normalized` (the weights sum to 1) are defaults for files that do not state them.
+    """
     return route_by(layer, linear(layer.ffn_gate_inp, x, layer.config.count("expert_count")), gating, normalized)
 
 
 def route_by(layer: Weights, scores: Value, gating: int = SOFTMAX, normalized: bool = True) -> Route:
-    """The route that follows from a score for each expert."""
+    """Choose the top experts and their weights from the router's logits."""
     c = layer.config
     gating = c.count("expert_gating_func", 0, low=0, high=SIGMOID) or gating
     normalized = c.flag("expert_weights_norm", normalized)
     count = c.count("expert_count", high=_MOST_EXPERTS)
-    shares = derive(Softmax(), scores) if gating == SOFTMAX else sigmoid(scores)
-    merits = scores  # in the order of the shares, and without the ties that rounding gives those
+    probabilities = derive(Softmax(), scores) if gating == SOFTMAX else sigmoid(scores)
+    ranking = scores  # logits rank as the probabilities do, without the ties that rounding causes
     if "bias" in layer.exp_probs_b:
-        merits = shares + layer.exp_probs_b.vector(count, name="bias")
+        ranking = probabilities + layer.exp_probs_b.vector(count, name="bias")
     elif gating == SIGMOID and _groups(c) > 1:
-        merits = shares
-    choices = _choose(c, merits, leaders=1 if gating == SOFTMAX else 2)
-    weights = _take(shares, choices)
+        ranking = probabilities
+    choices = _choose(c, ranking, top_per_group=1 if gating == SOFTMAX else 2)
+    weights = _gather(probabilities, choices)
     if normalized:
         weights /= total(weights) + 1e-20
     return Route(choices, weights * c.positive("expert_weights_scale", 1))
@@ -53,39 +56,42 @@ def _groups(c: Config) -> int:
     return c.count("expert_group_count", 1, low=0, high=_MOST_GROUPS)
 
 
-def _choose(c: Config, merits: Value, leaders: int) -> Value:
-    """The best experts of the best groups. A group is as good as the sum of its few `leaders`."""
+def _choose(c: Config, ranking: Value, top_per_group: int) -> Value:
+    """Group-limited top-k routing: the best experts of the best groups.
+
+    A group's score is the sum of its `top_per_group` highest scores.
+    """
     used = c.count("expert_used_count", high=_MOST_USED)
     groups = _groups(c)
     if groups <= 1:
-        return _best(merits, used)
-    size = merits.width // groups
-    standings = [total(_take(group, _best(group, leaders))) for group in merits.split(*[size] * groups)]
-    kept = _best(side_by_side(standings), c.count("expert_group_used_count"))
-    numbers = _take(constant(np.arange(merits.width)), kept, size)
-    return _take(numbers, _best(_take(merits, kept, size), used))
+        return _top_k(ranking, used)
+    size = ranking.width // groups
+    group_scores = [total(_gather(group, _top_k(group, top_per_group))) for group in ranking.split(*[size] * groups)]
+    kept = _top_k(concat(group_scores), c.count("expert_group_used_count"))
+    indices = _gather(constant(np.arange(ranking.width)), kept, size)
+    return _gather(indices, _top_k(_gather(ranking, kept, size), used))
 
 
-def _best(x: Value, count: int) -> Value:
+def _top_k(x: Value, count: int) -> Value:
     require(count <= x.width, f"a token cannot use {count} of {x.width} experts or groups")
     return derive(TopK(), x, width=count)
 
 
-def _take(x: Value, numbers: Value, width: int = 1) -> Value:
-    return derive(Gather(), x, numbers, width=numbers.width * width)
+def _gather(x: Value, indices: Value, width: int = 1) -> Value:
+    return derive(Gather(), x, indices, width=indices.width * width)
 
 
 def feed_forward(
     layer: Weights, x: Value, activation: Activation, gating: int = SOFTMAX, normalized: bool = True
 ) -> Value:
-    """Experts if the layer has a router, and otherwise one gated layer."""
+    """An MoE if the layer has a router, and otherwise a gated MLP."""
     if layer.ffn_gate_inp:
         return experts(layer, x, activation, route(layer, x, gating, normalized))
     return gated_mlp(layer, x, activation)
 
 
 def experts(layer: Weights, x: Value, activation: Activation, chosen: Route | None = None) -> Value:
-    """The routed experts plus the shared one. By default `x` also decides the route."""
+    """The routed experts plus the shared one. By default `x` is also the router's input."""
     mixed = routed_experts(layer, x, activation, chosen or route(layer, x))
     return mixed + shared_expert(layer, x, activation) if layer.ffn_up_shexp else mixed
 
@@ -94,13 +100,13 @@ def routed_experts(
     layer: Weights, x: Value, activation: Activation, chosen: Route, adjust_up: Activation = identity
 ) -> Value:
     results = expert_results(layer, x, x.width, activation, chosen.choices, adjust_up)
-    return mix(results, chosen.weights)
+    return weighted_sum(results, chosen.weights)
 
 
 def expert_results(
     layer: Weights, x: Value, width: int, activation: Activation, choices: Value, adjust_up: Activation = identity
 ) -> Value:
-    """What each chosen expert makes of x, side by side. x is `width` wide, or has such a part for each choice."""
+    """The outputs of the chosen experts, concatenated. x is `width` wide, or has one such part for each choice."""
     used = choices.width
     inner = _inner_width(layer)
     if layer.ffn_gate_up_exps:
@@ -116,7 +122,7 @@ def expert_results(
 
 
 def _inner_width(layer: Weights) -> int:
-    """Where files do not state it, it is the dense layers' width in some families and a share of that in others."""
+    """An expert's intermediate size. If the file does not state it, the tensors tell, since families differ."""
     if stated := layer.config.count("expert_feed_forward_length", 0, low=0):
         return stated
     return layer.ffn_gate_up_exps.height // 2 if layer.ffn_gate_up_exps else layer.ffn_up_exps.height
@@ -126,12 +132,12 @@ def _project(w: Weights, x: Value, choices: Value, width: int, depth: int) -> Va
     count = w.config.experts
     y = derive(ExpertMatMul(_matrices(w, count, width, depth)), x, choices, width=choices.width * width)
     if (scales := second_scale(w, count)) is not None:
-        y *= _take(constant(scales.repeat(width)), choices, width)
-    return y + _take(w.vector(count, width, name="bias"), choices, width) if "bias" in w else y
+        y *= _gather(constant(scales.repeat(width)), choices, width)
+    return y + _gather(w.vector(count, width, name="bias"), choices, width) if "bias" in w else y
 
 
 def _matrices(w: Weights, count: int, width: int, depth: int) -> Tensor:
-    """The drafting heads of Ollama's files have a tensor for each expert."""
+    """The experts' stacked matrices. The MTP heads of Ollama's files have a separate tensor for each expert."""
     if w or not w["0"]:
         return w.matrix(count, width, depth)
     first, *_ = parts = [w[str(i)].matrix(width, depth) for i in range(count)]

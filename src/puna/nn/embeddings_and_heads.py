@@ -1,6 +1,7 @@
-"""Where a model begins and ends: embeddings and heads.
+"""The two ends of a model: its embeddings, and its LM, pooling or classifier head.
 
-A drafting head is one more layer of its family between other ends, so these blocks make it of any forward function.
+A multi-token prediction (MTP) head is one more layer of its family, with an input and an output of its own. These
+blocks supply both, so any forward function can be traced as an MTP head.
 """
 
 from typing import Literal
@@ -8,8 +9,8 @@ from typing import Literal
 from puna.graph.ops import Embed, GraphInput, InputEmbeddings, SelectOutputs
 from puna.graph.value import RowKind, Value, require
 from puna.nn.batch import Batch, Task, pooling
-from puna.nn.functions import Activation, side_by_side, sigmoid, tanh
-from puna.nn.layers import linear, product, rms_norm
+from puna.nn.functions import Activation, concat, sigmoid, tanh
+from puna.nn.layers import linear, matmul, rms_norm
 from puna.nn.weights import Weights
 
 
@@ -21,22 +22,26 @@ def _look_up(
 
 
 def input_embeddings(batch: Batch, first: int, width: int, otherwise: Value | None = None) -> Value:
-    """Columns of the rows that come with some tokens, such as an image's. Other tokens get `otherwise`, or zeros."""
+    """Columns of the embeddings supplied for some tokens, such as an image's.
+
+    Other tokens get `otherwise`, or zeros.
+    """
     require(first + width <= batch.layout.input_embedding_width, "the rows of its images are too narrow")
     return Value(InputEmbeddings(first), (otherwise,) if otherwise else (), width, batch.rows)
 
 
 def embed(w: Weights, batch: Batch, width: int | None = None, scale: float = 1) -> Value:
-    """An image's rows, which are not scaled, take the place of those of the main table: the one given no `width`.
+    """Look up token embeddings.
 
-    In a drafting head, each token is merged with the hidden state from which it was picked.
+    In the main table, which is the one given no `width`, image tokens take the encoder's embeddings instead, unscaled.
+    In an MTP head, each token's embedding is merged with the hidden state from which the token was sampled.
     """
     if (nextn := batch.nextn) is None:
         x = _look_up(w, batch, w.config.vocabulary, "id", width) * scale
         return input_embeddings(batch, 0, x.width, x) if batch.layout.input_embedding_width and width is None else x
     x = _look_up(nextn.embed_tokens or w, batch, w.config.vocabulary, "id") * scale
     state = Value(GraphInput(), (), x.width, batch.rows)
-    return linear(nextn.eh_proj, side_by_side([rms_norm(nextn.enorm, x), rms_norm(nextn.hnorm, state)]), x.width)
+    return linear(nextn.eh_proj, concat([rms_norm(nextn.enorm, x), rms_norm(nextn.hnorm, state)]), x.width)
 
 
 def embed_positions(w: Weights, batch: Batch) -> Value:
@@ -47,25 +52,28 @@ def embed_segments(w: Weights, batch: Batch) -> Value:
     return _look_up(w, batch, w.config.metadata.integer("tokenizer.ggml.token_type_count", low=1), "segment")
 
 
-def _wanted(x: Value) -> Value:
+def _select_outputs(x: Value) -> Value:
     return Value(SelectOutputs(), (x,), x.width, RowKind.OUTPUTS)
 
 
 def logits(w: Weights, x: Value) -> Value:
-    """A file without a head of its own uses the embeddings."""
+    """Project hidden states to logits. A file without `output.weight` has tied embeddings."""
     vocabulary = w.config.vocabulary
     if w.output:
-        return linear(w.output, _wanted(x), vocabulary)
-    return product(w.token_embd, _wanted(x), vocabulary)
+        return linear(w.output, _select_outputs(x), vocabulary)
+    return matmul(w.token_embd, _select_outputs(x), vocabulary)
 
 
-def head(w: Weights, x: Value, batch: Batch, adjust: Activation = lambda logits: logits) -> Value:
-    """A decoder's last norm and its adjusted logits, or its embeddings if the file says how to pool them."""
+def lm_head(w: Weights, x: Value, batch: Batch, adjust: Activation = lambda logits: logits) -> Value:
+    """The final norm and the LM head, with `adjust` applied to the logits.
+
+    If the file states a pooling type, the result is embeddings or scores instead.
+    """
     if (nextn := batch.nextn) is not None:
         x = rms_norm(nextn.shared_head_norm or w.output_norm, x)
-        batch.outcome.state = _wanted(x)
+        batch.outcome.state = _select_outputs(x)
         own = nextn.shared_head_head
-        return adjust(linear(own, _wanted(x), w.config.vocabulary) if own else logits(w, x))
+        return adjust(linear(own, _select_outputs(x), w.config.vocabulary) if own else logits(w, x))
     batch.outcome.state = x = rms_norm(w.output_norm, x)
     if pooling(w.config) == "none":
         return adjust(logits(w, x))
@@ -74,8 +82,8 @@ def head(w: Weights, x: Value, batch: Batch, adjust: Activation = lambda logits:
 
 
 def encoder_head(w: Weights, x: Value, batch: Batch) -> Value:
-    """The states of the tokens, which the caller pools, or their scores if the file has a classifier."""
-    x = _wanted(x)
+    """The tokens' hidden states, which the caller pools, or their scores if the file has a classifier."""
+    x = _select_outputs(x)
     outcome = batch.outcome
     stated = pooling(w.config)
     if w.cls or w.cls.output:
@@ -92,5 +100,5 @@ def encoder_head(w: Weights, x: Value, batch: Batch) -> Value:
     scores = linear(w.cls.output, x, len(labels))
     if labels != ["yes", "no"]:
         return scores
-    yes, no = scores.split(1, 1)  # a language model's logits of two words, whose score is the chance of the first
+    yes, no = scores.split(1, 1)  # the LM's logits for two words; the score is the probability of "yes"
     return sigmoid(yes - no)
