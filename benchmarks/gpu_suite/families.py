@@ -74,9 +74,9 @@ def _rows(model, loaded, few):
     texts = [model.tokens[i : i + (_FEW if few else _TEXT_TOKENS)] for i in range(_TEXTS)]
     with loaded:
         requests = [
-            Encode(batch, loaded._prompts.pooling) for batch in ([[text] for text in texts] if few else [texts])
+            Encode(batch, loaded._runtime.prompts.pooling) for batch in ([[text] for text in texts] if few else [texts])
         ]
-        return np.vstack([event.values for request in requests for event in loaded._events(request)])
+        return np.vstack([event.values for request in requests for event in loaded._runtime.events(request)])
 
 
 def family_in(setup, name, format):

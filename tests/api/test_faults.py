@@ -58,7 +58,7 @@ def test_a_forked_process_is_refused_the_model_and_does_no_harm(model, tmp_path)
     expected = answer(model)
     stream = model.stream("a", n=64, ignore_eos=True)
     next(stream)
-    with model._prompts._lock, model._engine._lock:  # as if other threads were using it
+    with model._runtime.prompts._lock, model._runtime.engine._lock:  # as if other threads were using it
         assert forked(lambda: answer(model)) == forked(lambda: list(stream)) == REFUSED
         assert forked(lambda: model.save_state(tmp_path / "state", "a")) == REFUSED
         assert forked(model.close) == DONE

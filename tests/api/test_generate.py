@@ -168,7 +168,7 @@ def test_later_turns_read_nothing_before_the_previous_reply_again(name, template
             reply = model.chat(messages, **PLAIN | {"max_tokens": 150})
             assert reply.usage.cached_tokens >= before
             assert bits(reply) == bits(model.chat(messages, cache=False, **PLAIN | {"max_tokens": 150}))
-            before = len(model._prompts.history(messages).tokens)
+            before = len(model._runtime.prompts.history(messages).tokens)
             messages.append({"role": "assistant", "content": reply.reasoning[100:] + reply.text})
         other = model.chat([system, {"role": "user", "content": "Something else."}], max_tokens=1)
         assert other.usage.cached_tokens > len(model.tokenize(system["content"]))

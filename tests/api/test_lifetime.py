@@ -59,7 +59,7 @@ def dropping(model):
 def cancelling(model):
     async def cancel():
         task = asyncio.create_task(model.agenerate(ids(5), ignore_eos=True))
-        while not model._engine._scheduler.running:
+        while not model._runtime.engine._scheduler.running:
             await asyncio.sleep(0.001)
         task.cancel()
         with suppress(asyncio.CancelledError):
@@ -79,7 +79,7 @@ def leaving(model):
 @pytest.mark.parametrize("abandon", [dropping, cancelling, leaving])
 def test_an_abandoned_call_runs_no_further_step(abandon):
     with puna.load(long("llama").gguf, speculate=False) as model:
-        runner = model._engine._scheduler.runner
+        runner = model._runtime.engine._scheduler.runner
         permits = threading.Semaphore()
         lengths = []
         decode = runner.decode
@@ -107,7 +107,7 @@ def test_closing_or_dropping_frees_threads_process_and_memory(closes):
     try:
         model = puna.load(path, threads=3, draft=path)
         model.chat("Hello", n=2, **OPTIONS)
-        runner = model._engine._scheduler.runner
+        runner = model._runtime.engine._scheduler.runner
         held = [
             weakref.ref(x) for x in (runner.store.pools[0].memory, runner._decoder, runner.model.graphs[0].tensors[0])
         ]

@@ -80,7 +80,7 @@ def killer_of_the_busiest(model):
     """One replica may have finished its share by the time that the other has begun."""
     import ray
 
-    links = model._engine._links
+    links = model._runtime.engine._links
     pids = {link: ray.get(link.actor.__ray_call__.remote(lambda _: os.getpid())) for link in links}
     return lambda: psutil.Process(pids[max(links, key=lambda link: len(link.orders))]).kill()
 
@@ -92,15 +92,15 @@ def test_replicas_keep_conversations_and_outlive_a_worker(cluster, path, alone, 
         talks = [ids(700, seed) for seed in range(4)]
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda talk: model.generate(talk, max_tokens=300, ignore_eos=True), talks))
-        assert all(link._tokens for link in model._engine._links)
+        assert all(link._tokens for link in model._runtime.engine._links)
         assert all(model.generate(talk + ids(5), max_tokens=1).usage.cached_tokens >= 700 for talk in talks)
 
         assert streams_through(model, 1200, killer_of_the_busiest(model)) == streams_through(alone, 1200)
         assert resumed(caplog)
-        eventually(lambda: len(model._engine._ready) == 2)
+        eventually(lambda: len(model._runtime.engine._ready) == 2)
         for _ in model.stream(ids(5), n=64, ignore_eos=True):
             break
-        eventually(lambda: not any(link.jobs for link in model._engine._links))
+        eventually(lambda: not any(link.jobs for link in model._runtime.engine._links))
         with pytest.raises(puna.RequestError, match="no token can be picked"):
             model.generate("a", logit_bias=dict.fromkeys(range(model.tokenizer.size), -np.inf))
         with pytest.raises(puna.UnsupportedError, match="on a cluster"):

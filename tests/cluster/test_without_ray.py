@@ -68,12 +68,14 @@ def test_a_request_that_moves_after_every_piece_gives_what_it_would_have(name, o
     seeds = count()
     monkeypatch.setattr("secrets.randbits", lambda bits: next(seeds))
     with puna.load(long(name).gguf if name == "llama" else tiny(name).gguf, threads=1, chat_template="chatml") as model:
-        request = answer(model._prompts, "Hi", options, {}).request
+        request = answer(model._runtime.prompts, "Hi", options, {}).request
         assert request.options.seed is None
         work = Resumable(request, diffusion=name == "llada")
         moved = []
-        whole = list(events(model._engine, work.request))
-        while piece := next((new for event in events(model._engine, work.rest()) for new in work.fresh(event)), None):
+        whole = list(events(model._runtime.engine, work.request))
+        while piece := next(
+            (new for event in events(model._runtime.engine, work.rest()) for new in work.fresh(event)), None
+        ):
             moved.append(piece)
         assert len(moved) > 3 and told(moved) == told(whole)
         assert all(piece.usage.cached_tokens <= piece.usage.prompt_tokens for piece in moved if piece.usage)

@@ -102,7 +102,7 @@ def test_it_works_from_threads_and_inside_an_event_loop(llm):
 def test_leaving_a_stream_stops_the_model(path):
     llm = Llama(path, n_threads=1)
     tickets = []
-    engine = llm._model._engine
+    engine = llm._model._runtime.engine
     submit = engine.submit
     engine.submit = lambda *arguments: tickets.append(submit(*arguments)) or tickets[-1]
     for _ in llm("a", stream=True, max_tokens=0, logit_bias={llm.tokenize("a")[-1]: 100}):

@@ -45,7 +45,7 @@ def test_threads_and_chunks(name, kv_type):
     results = []
     for threads, chunk in [(1, 512), (2, 512), (3, 37), (2, 1)]:
         with puna.load(long(name).gguf, threads=threads, kv_type=kv_type) as model:
-            model._engine._scheduler.runner.step_tokens = chunk
+            model._runtime.engine._scheduler.runner.step_tokens = chunk
             results.append(logits(model, name).tobytes())
     assert len(set(results)) == 1
 

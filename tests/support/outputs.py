@@ -10,6 +10,6 @@ def puna_output(model, loaded):
         if model.variant.output == "logits":
             return loaded.logits(model.tokens)
         # `embed` and `rerank` take only text.
-        pooling = "none" if model.variant.output == "states" else loaded._prompts.pooling
-        (rows,) = loaded._events(Encode([model.tokens], pooling))
+        pooling = "none" if model.variant.output == "states" else loaded._runtime.prompts.pooling
+        (rows,) = loaded._runtime.events(Encode([model.tokens], pooling))
         return rows.values

@@ -206,7 +206,7 @@ def test_a_request_whose_mask_is_late_sits_steps_out(model, workers):
     home.suspend()
     try:
         assert [model.generate("Ho", max_tokens=20, seed=1).tokens, model.generate("Hi", **STEADY).tokens] == others
-        assert model._engine.activity().busy
+        assert model._runtime.engine.activity().busy
     finally:
         home.resume()
     assert tokens_of([first, *pieces]) == expected

@@ -42,7 +42,7 @@ def test_threads_and_chunks(name):
     results = set()
     for threads, chunk in [(1, 512), (3, 37), (2, 1)]:
         with puna.load(model.gguf, threads=threads) as loaded:
-            loaded._engine._scheduler.runner.step_tokens = chunk
+            loaded._runtime.engine._scheduler.runner.step_tokens = chunk
             results.add(loaded.logits(model.prompt, images=model.images).tobytes())
     assert len(results) == 1
 
@@ -122,5 +122,7 @@ def test_a_saved_state_knows_its_images(name, tmp_path):
         second.load_state(tmp_path / "state")
         reply = second.chat(later, **options)
         assert reply.usage.cached_tokens == saved.prompt_tokens
-        assert not second._engine._scheduler.runner.encoder_runner._stages  # the encoder was never even compiled
+        assert (
+            not second._runtime.engine._scheduler.runner.encoder_runner._stages
+        )  # the encoder was never even compiled
         assert bits(reply) == bits(first.chat(later, cache=False, **options))

@@ -108,5 +108,5 @@ def test_an_image_keeps_to_image_tokens(name, least):
     for most in (1, 50):
         with puna.load(model.gguf, image_tokens=most) as loaded:
             for size in [(1, 1), (900, 2), (50, 170), (300, 300)]:
-                text = loaded._prompts.completion(model.variant.placeholder, [picture(*size)])
+                text = loaded._runtime.prompts.completion(model.variant.placeholder, [picture(*size)])
                 assert 0 < sum(placeholder.slots.length for placeholder in text.placeholders) <= max(most, least)

@@ -82,7 +82,7 @@ def test_a_template_that_knows_no_images_and_a_tools_result(path):
 def test_an_image_is_decoded_again_only_if_it_must_be_encoded(path, expected, monkeypatch):
     monkeypatch.setattr("puna.api.images.CUT_BYTES", 0)
     with puna.load(path) as model:
-        vision = model._prompts.images.vision
+        vision = model._runtime.prompts.images.vision
         monkeypatch.setattr(vision, "cut", cut := mock.Mock(wraps=vision.cut))
         model.chat_tokens(QUESTION, images=DATA)
         assert [model.chat(QUESTION, images=DATA, **GREEDY).tokens for _ in range(3)] == [expected.tokens] * 3

@@ -87,7 +87,7 @@ def test_another_generations_projector_is_refused():
 def test_no_shape_passes_the_limit_of_tokens(most):
     with puna.load(sighted("qwen3vl").gguf, image_tokens=most, threads=1) as loaded:
         for size in [(1, 1), (1, 999), (3000, 4), (100, 35), (640, 480)]:
-            (placeholder,) = loaded._prompts.completion("Why", [picture(*size)]).placeholders
+            (placeholder,) = loaded._runtime.prompts.completion("Why", [picture(*size)]).placeholders
             assert 1 <= placeholder.slots.length <= most
 
 

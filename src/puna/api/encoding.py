@@ -4,21 +4,24 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from puna.api.images import ANY_IMAGE, Attached
 from puna.api.prompts import Prompts
-from puna.api.truncation import Truncation, longest_first, require_room, without_end
+from puna.api.truncation import Truncation, longest_first, reported, require_room, without_end
 from puna.engine.messages import Encode, Rows, TokenizedPrompt
-from puna.engine.options import check_ids, checked
+from puna.engine.options import check_ids, checked, refuse_unknown
 from puna.errors import RequestError
 from puna.models.sentence_settings import SentenceSettings
 from puna.nn import Task
 from puna.nn.batch import Framing
 from puna.text.specials import joined
 
+Floats = NDArray[np.float32]
 Item = str | Mapping[str, Any]  # a text, or any of "text", "image" (one or a list) and "instruction"
 
 _Pair = tuple[TokenizedPrompt, list[int]]  # a query and a document, and the segment of each token
@@ -39,14 +42,23 @@ class _Content(NamedTuple):
     images: Attached
 
 
-class InputOptions(NamedTuple):
-    """The arguments of `embed` and `rerank` that decide which tokens are read."""
+class InputKeywords(TypedDict, total=False):
+    """The keywords that `embed` and `rerank` share. `Model.embed` describes them."""
 
-    truncate: bool = False
-    max_length: int | None = None
-    prompt: str | None = None
-    prompt_name: str | None = None
-    max_document_length: int | None = None
+    truncate: bool
+    max_length: int | None
+    prompt: str | None
+    prompt_name: str | None
+    counts: bool
+
+
+class EmbedKeywords(InputKeywords, total=False):
+    normalize: bool
+    dimensions: int | None
+
+
+class RerankKeywords(InputKeywords, total=False):
+    max_document_length: int | None
 
 
 class Inputs(NamedTuple):
@@ -74,7 +86,9 @@ class Encoder:
         self._sentences = sentences
         self._limit = limit
 
-    def embedding(self, texts: object, pooling: str | None, dimensions: int | None, options: InputOptions) -> Inputs:
+    def embedding(self, texts: object, pooling: str | None, options: EmbedKeywords) -> Inputs:
+        refuse_unknown(options, EmbedKeywords.__annotations__, "option")
+        dimensions = options.get("dimensions")
         prompts = self._prompts
         prompts.require(Task.EMBED)
         if dimensions is not None and not 0 < checked(dimensions, int, "dimensions") <= prompts.width:
@@ -95,29 +109,31 @@ class Encoder:
     def text(self, item: object, prompt: str) -> TokenizedPrompt:
         return self._texts(_listed([item], list[str | list[int]], "texts"), prompt)[0]
 
-    def prompt(self, options: InputOptions) -> str:
+    def prompt(self, options: InputKeywords) -> str:
         """What goes before each text, or is the instruction of a model that has a place for one."""
+        given = options.get("prompt")
         named = self._sentences.named_prompts
-        name = checked([options.prompt_name], list[str | None], "prompt_name")[0]
-        if options.prompt is not None and name is not None:
+        name = checked([options.get("prompt_name")], list[str | None], "prompt_name")[0]
+        if given is not None and name is not None:
             raise RequestError("give prompt or prompt_name, not both")
         if name is not None and name not in named:
             raise RequestError(f"the model has no prompt called {name[:80]!r}; it has {', '.join(named)[:400]}")
         if self._framing and not self._framing.instruction:
-            if options.prompt:
+            if given:
                 raise RequestError("this model has a fixed prompt of its own; leave out prompt")
             return ""
-        if options.prompt is not None:
-            return str(checked(options.prompt, str, "prompt"))
+        if given is not None:
+            return str(checked(given, str, "prompt"))
         name = self._sentences.default_prompt_name if name is None else name
         return "" if name is None else named[name]
 
-    def _truncation(self, options: InputOptions) -> Truncation:
+    def _truncation(self, options: InputKeywords) -> Truncation:
         most = self._prompts.context
-        limit = self._limit if options.max_length is None else checked(options.max_length, int, "max_length")
+        asked = options.get("max_length")
+        limit = self._limit if asked is None else checked(asked, int, "max_length")
         if not 0 < limit <= most:
             raise RequestError(f"max_length must be from 1 to the {most} that the model was loaded for, not {limit}")
-        return Truncation(limit, checked(options.truncate, bool, "truncate"))
+        return Truncation(limit, checked(options.get("truncate", False), bool, "truncate"))
 
     def _texts(self, items: list[Any], prompt: str) -> list[TokenizedPrompt]:
         """Token ids are taken as they are."""
@@ -167,11 +183,12 @@ class Encoder:
         framed_pair = self._framing and self._prompts.task is Task.RERANK
         return len(self._tokenizer.tokenize(after, parse_special=True)) + (self._tokenizer.add_eos and not framed_pair)
 
-    def ranking(self, query: object, documents: object, options: InputOptions) -> Inputs:
+    def ranking(self, query: object, documents: object, options: RerankKeywords) -> Inputs:
+        refuse_unknown(options, RerankKeywords.__annotations__, "option")
         self._prompts.require(Task.RERANK)
         prompt = self.prompt(options)
         truncation = self._truncation(options)
-        longest = options.max_document_length
+        longest = options.get("max_document_length")
         if longest is not None and checked(longest, int, "max_document_length") < 1:
             raise RequestError(f"max_document_length must be at least 1, not {longest}")
         pairs = self.pairs(query, documents, prompt)
@@ -276,6 +293,32 @@ class Encoder:
 
     def _split(self, part: str | int) -> Sequence[str | int]:
         return list(self._tokenizer.reserved.split(part)) if isinstance(part, str) else [part]
+
+
+def embeddings(results: list[Rows], inputs: Inputs, pooling: str | None, options: EmbedKeywords) -> Any:
+    """What `Model.embed` returns."""
+
+    def normalized(x: Floats) -> Floats:
+        if not options.get("normalize", True):
+            return x
+        return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+
+    rows = [x[..., : options.get("dimensions")] for x in _in_order(results)]
+    counts = options.get("counts", False)
+    if pooling == "none":
+        return reported([normalized(x) for x in rows], inputs.truncation, counts)
+    return reported(normalized(np.stack(rows) if rows else np.zeros((0, 0), np.float32)), inputs.truncation, counts)
+
+
+def scores(results: list[Rows], inputs: Inputs, options: RerankKeywords) -> Floats:
+    """What `Model.rerank` returns."""
+    rows = np.array(_in_order(results), np.float32)
+    counts = options.get("counts", False) or options.get("max_document_length") is not None
+    return reported(rows[:, 0] if rows.shape[1:] == (1,) else rows, inputs.truncation, counts)
+
+
+def _in_order(results: list[Rows]) -> list[Floats]:
+    return [rows.values for rows in sorted(results, key=lambda rows: rows.index)]
 
 
 def _listed(given: object, kind: Any, what: str) -> list[Any]:

@@ -17,6 +17,7 @@ from puna.api.adapters import Adapter, Adapters, AdapterSet, located, opened, st
 from puna.api.images import find_projector, optional_projector
 from puna.api.model import Model
 from puna.api.prompts import Prompts
+from puna.api.runtime import Runtime
 from puna.engine.loading import load_scheduler, start
 from puna.engine.memory_plan import Plan
 from puna.engine.options import checked
@@ -161,7 +162,7 @@ def load(
     with _prompts(source, prepared, template) as prompts:
         scheduler = load_scheduler(prepared)
     engine = start(prepared, scheduler, prompts.tokenizer)
-    return Model(engine, prompts, prepared.plan, defaults, adapter_set, prepared.paths, sentences)
+    return Model(Runtime(engine, prompts, prepared.plan, defaults, adapter_set, prepared.paths, sentences))
 
 
 @contextmanager
@@ -190,7 +191,7 @@ def _on_cluster(
         defaults = stored.defaults(source, prepared.file.metadata)
         adapter_set = AdapterSet(settings["adapters"], prepared.adapters)
         sentences = stored.sentences(source, prepared.file, prepared.models[0], settings["context"])
-    return Model(starting(), prompts, prepared.plan, defaults, adapter_set, prepared.paths, sentences)
+    return Model(Runtime(starting(), prompts, prepared.plan, defaults, adapter_set, prepared.paths, sentences))
 
 
 @checking_arguments

@@ -3,7 +3,7 @@
 import queue
 import time
 from collections.abc import AsyncGenerator, Generator, Iterable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -135,3 +135,8 @@ async def async_events(
                 handle.rows_taken += isinstance(event, Rows)
     finally:
         handle.cancelled = True
+
+
+async def collect(stream: AsyncGenerator[Any, None]) -> list[Any]:
+    async with aclosing(stream):
+        return [event async for event in stream]

@@ -1,6 +1,6 @@
 """The options of a generation: their names, limits and defaults."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -85,10 +85,7 @@ def stated_defaults(metadata: Metadata) -> dict[str, Any]:
 
 def parse_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> Options:
     """None asks for the default."""
-    if unknown := given.keys() - Options.__struct_fields__:
-        raise RequestError(
-            f"there is no option {min(unknown)[:80]!r}; there are {', '.join(Options.__struct_fields__)}"
-        )
+    refuse_unknown(given, Options.__struct_fields__, "option")
     values = {**defaults, **{name: value for name, value in given.items() if value is not None}}
     if isinstance(values.get("seed"), int) and values["seed"] == -1:  # a random one, as in llama.cpp and Ollama
         del values["seed"]
@@ -97,6 +94,11 @@ def parse_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabul
     options = checked(values, Options, "option")
     check_ids(list(options.logit_bias), vocabulary, "logit_bias")
     return options
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str], what: str) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise RequestError(f"there is no {what} {min(unknown)[:80]!r}; there are {', '.join(known)}")
 
 
 def _plain(value: object) -> object:

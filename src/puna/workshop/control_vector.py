@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from puna.api.encoding import Floats
 from puna.api.loading import Name, Progress
-from puna.api.model import Floats, Model
+from puna.api.model import Model, runtime_of
 from puna.engine.options import checked
 from puna.errors import RequestError, UnsupportedError
 from puna.files import check_output, replacing
@@ -48,7 +49,7 @@ def control_vector(
         raise RequestError(f"there are {len(positive)} positive and {len(negative)} negative prompts; give pairs")
     # The differences can be larger than memory, so they wait in a file on the output's disk.
     with opened(model, settings) as loaded, replacing(Path(out)) as partial:
-        check_output(Path(out), loaded.paths)
+        check_output(Path(out), runtime_of(loaded).paths)
         inputs = _layer_inputs(loaded)
         pairs = [_padded(loaded, pair) for pair in zip(positive, negative)]
         with tempfile.TemporaryFile(dir=partial.parent) as file:
@@ -65,14 +66,14 @@ def control_vector(
                 tensors[f"direction.{layer}"] = LazyTensor(direction.shape, direction.view)
                 report(len(pairs) + layer, total)
             del differences  # Windows cannot remove a file that is mapped
-        stated = {"model_hint": loaded.architecture, "layer_count": np.int32(len(tensors))}
+        stated = {"model_hint": runtime_of(loaded).architecture, "layer_count": np.int32(len(tensors))}
         metadata = {f"{CONTROL_VECTOR}.{key}": value for key, value in stated.items()}
         write_file(partial, {"general.architecture": CONTROL_VECTOR, **metadata}, tensors)
 
 
 def _layer_inputs(model: Model) -> list[Value]:
     """As in llama.cpp, the direction that is added after a layer comes from what that layer is given."""
-    stack, *others = model.unfused.stacks
+    stack, *others = runtime_of(model).unfused.stacks
     if others or len(stack.between) < 3:
         raise UnsupportedError("a control vector is made for one stack of two or more layers, which this model is not")
     return stack.between[1:-1]
@@ -87,7 +88,7 @@ def _padded(model: Model, pair: tuple[str, str]) -> list[list[int]]:
 
 def _states(model: Model, values: list[Value], tokens: list[int]) -> Floats:
     """[token, layer, column]"""
-    return np.concatenate([np.stack(rows, 1) for rows in model.read(values, tokens)])
+    return np.concatenate([np.stack(rows, 1) for rows in runtime_of(model).activations(values, tokens)])
 
 
 def _direction(differences: Floats, method: Method) -> Floats:

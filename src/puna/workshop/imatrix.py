@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from puna.api.encoding import Floats
 from puna.api.loading import Name, Progress
-from puna.api.model import Floats, Model
+from puna.api.model import Model, runtime_of
 from puna.engine.options import checked
 from puna.engine.settings import Positive
 from puna.errors import ModelFileError
@@ -49,7 +50,7 @@ def imatrix(
     context, limit = checked([context, chunks], list[Positive | None], "context or chunks")
     context = context or _CONTEXT
     with opened(model, settings, context) as loaded:
-        check_output(Path(out), loaded.paths)
+        check_output(Path(out), runtime_of(loaded).paths)
         if parse_special:
             ids = np.array(loaded.tokenize(text, add_special=True, parse_special=True), np.int32)
         else:
@@ -101,7 +102,7 @@ class _Tally:
 
 def _tallies(model: Model, with_head: bool) -> list[_Tally]:
     """An adapter's matrices are not the model's."""
-    tallies = [tally for tally in map(_Tally, model.unfused.products) if tally.name.endswith(".weight")]
+    tallies = [tally for tally in map(_Tally, runtime_of(model).unfused.products) if tally.name.endswith(".weight")]
     return [tally for tally in tallies if with_head or tally.name not in (HEAD, EMBEDDINGS)]
 
 
@@ -114,5 +115,7 @@ def _readings(
     for own in filter(None, (encoder, decoder)):
         inputs = [x for tally in own for x in tally.product.inputs if x.rows is not RowKind.CONSTANT]
         wanted = list(dict.fromkeys(inputs))
-        for rows in model.read(wanted, tokens, source=tokens if encoder and own is decoder else None):
+        for rows in runtime_of(model).activations(
+            wanted, tokens, source=tokens if encoder and own is decoder else None
+        ):
             yield own, dict(zip(wanted, rows))

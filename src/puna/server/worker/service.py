@@ -13,6 +13,7 @@ import numpy as np
 
 import puna
 from puna import quota
+from puna.api.model import runtime_of
 from puna.errors import RequestError, ResourceError
 from puna.server import messages as m
 from puna.server.worker.call_quota import current_quota
@@ -41,7 +42,8 @@ class ModelService:
         match call:
             case m.Complete():
                 lora = call.options.pop("lora", None)
-                await generate(_with_lora(self._model, lora).as_one_request(), self._slots[call.owner], call, give)
+                model = puna.Model(runtime_of(_with_lora(self._model, lora)).as_one_request())
+                await generate(model, self._slots[call.owner], call, give)
             case m.Adapters():
                 self._model = _with_lora(self._model, call.lora)
                 loras = _loras(self._model).values()
@@ -57,7 +59,7 @@ class ModelService:
             case m.GetStatus():
                 give(self._status())
             case m.LimitCache():
-                await self._model.aresize_cache(call.size / self._model.plan.cache_budget)
+                await runtime_of(self._model).aresize_cache(call.size / self._model.plan.cache_budget)
                 give(True)
             case m.BusySlots():
                 give(self._slots[call.owner].busy)
@@ -94,7 +96,7 @@ class ModelService:
         return msgspec.structs.replace(info, context=model.context, defaults=model.defaults, sees=model.sees)
 
     def _status(self) -> m.WorkerStatus:
-        if not self._loaded or not (activity := self._model.activity()):
+        if not self._loaded or not (activity := runtime_of(self._model).activity()):
             return m.WorkerStatus()
         budget = _resizable(self._model.plan)
         return m.WorkerStatus(
@@ -148,7 +150,7 @@ class ModelService:
         # Ollama's clients send a chat model's context out of habit. One that is too long is not meant for this one.
         if call.context and call.context <= model.plan.context:
             options["max_length"] = call.context
-        width = model.unfused.stacks[0].final.width  # an embedding is about as wide as the last layer
+        width = runtime_of(model).unfused.stacks[0].final.width  # an embedding is about as wide as the last layer
         await current_quota().acharge(_VECTOR_COPIES * 4 * width * len(texts))
         found = await model.aembed(texts, normalize=False, dimensions=call.dimensions, **options)
         packed = await asyncio.to_thread(_packed, found, call.norm)
