@@ -13,7 +13,14 @@ from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import MAGIC_NUMBER, spec_from_file_location
 
-_PACKAGES = ("puna.backends", "puna.graph", "puna.kernels", "puna.quant", "puna.workshop.quantize.encoders")
+_PACKAGES = (
+    "puna.backends",
+    "puna.graph",
+    "puna.kernels",
+    "puna.options",
+    "puna.quant",
+    "puna.workshop.quantize.encoders",
+)
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _CHECKED_BYTECODE = MAGIC_NUMBER + b"\3\0\0\0"  # the header of a .pyc that is valid by its source's hash (PEP 552)
 

@@ -13,8 +13,8 @@ from support.tiny import DECODERS, GENERATORS, long, tiny
 from support.vocabularies import CHAT_TEMPLATE
 
 import puna
-from puna.engine.options import Options
 from puna.graph.step import SAMPLING
+from puna.options.generation import Options
 
 PROMPT = ids(10)
 PLAIN = {"max_tokens": 40, "seed": 1, "ignore_eos": True, "logprobs": 0}

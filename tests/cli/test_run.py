@@ -8,8 +8,8 @@ from support.sighted import picture, sighted
 from support.tiny import tiny
 
 from puna.cli.terminal import harmless
-from puna.engine.options import Options
-from puna.engine.settings import Settings
+from puna.options.generation import Options
+from puna.options.loading import Settings
 
 SHORT = ["--max-tokens", 8, "--temperature", 0]
 

@@ -9,7 +9,7 @@ from support.tiny import long
 import puna
 from puna.cluster import routing
 from puna.engine.messages import Generate, TokenizedPrompt
-from puna.engine.options import Options
+from puna.options.generation import Options
 from puna.state.kv_cache import SHARED_BLOCK
 
 

@@ -16,8 +16,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import puna
 from puna.engine.prepared_model import prepare
-from puna.engine.settings import Settings
 from puna.gguf import read
+from puna.options.loading import Settings
 
 
 def test_gate_and_up_experts_in_one_tensor():

@@ -12,11 +12,11 @@ from puna import gguf
 from puna.backends import Memory
 from puna.engine.loading import open_backend
 from puna.engine.runner import Run, Runner
-from puna.engine.settings import Settings
 from puna.graph.ops import ExpertMatMul
 from puna.graph.partition import layers, partition, with_own_state
 from puna.models.trace import trace
 from puna.nn.weights import TensorBinder
+from puna.options.loading import Settings
 
 DECODERS = [name for name in FAMILIES if VARIANTS[name].output == "logits" and name not in diffusion.VARIANTS]
 PLACINGS = {

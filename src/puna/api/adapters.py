@@ -11,12 +11,11 @@ import msgspec
 import numpy as np
 
 from puna.engine.messages import AdapterScales
-from puna.engine.options import Count, checked
 from puna.errors import RequestError
 from puna.gguf.adapters import AdapterFile, ControlVector, read_adapter
 from puna.store import ModelSource, locate_adapter
 from puna.store.locating import Progress
-from puna.tools.arguments import check_path
+from puna.validation import Count, check_path, checked
 
 MAX_ADAPTERS = 256
 Scale = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]

@@ -14,12 +14,12 @@ from puna.api.images import ANY_IMAGE, Attached
 from puna.api.prompts import Prompts
 from puna.api.truncation import Truncation, longest_first, reported, require_room, without_end
 from puna.engine.messages import Encode, Rows, TokenizedPrompt
-from puna.engine.options import check_ids, checked, refuse_unknown
 from puna.errors import RequestError
 from puna.models.sentence_settings import SentenceSettings
 from puna.nn import Task
 from puna.nn.batch import Framing
 from puna.text.specials import joined
+from puna.validation import check_ids, checked, refuse_unknown
 
 Floats = NDArray[np.float32]
 Item = str | Mapping[str, Any]  # a text, or any of "text", "image" (one or a list) and "instruction"

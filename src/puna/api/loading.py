@@ -3,29 +3,31 @@
 import gc
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
+
+import msgspec
 
 from puna import gguf, text
 from puna.api import stored
-from puna.api.adapters import Adapter, Adapters, AdapterSet, located, opened, stored_with
+from puna.api.adapters import Adapter, AdapterSet, located, opened, stored_with
 from puna.api.images import find_projector, optional_projector
 from puna.api.model import Model
 from puna.api.prompts import Prompts
 from puna.api.runtime import Runtime
 from puna.engine.loading import load_scheduler, start
 from puna.engine.memory_plan import Plan
-from puna.engine.options import checked
 from puna.engine.prepared_model import PreparedModel, prepare
-from puna.engine.settings import Settings
 from puna.errors import PunaError, RequestError
+from puna.options.loading import ClusterKeywords, FitKeywords, LoadKeywords, Settings
+from puna.options.table import documents, rows, struct_of
 from puna.store import ModelSource, resolve
-from puna.tools.arguments import checking_arguments
+from puna.validation import check_callback, check_optional_paths, check_path, checked, refuse_unknown
 
 log = logging.getLogger("puna")
 
@@ -34,8 +36,27 @@ Progress = Callable[[int, int], None]
 S = TypeVar("S", bound=ModelSource)
 
 
+_AllSettings = struct_of(LoadKeywords)
+
+
+def _checked_settings(given: Mapping[str, Any], table: type) -> dict[str, Any]:
+    """Every keyword of `load`, with its default unless it is given. Only those of `table` may be."""
+    known = rows(table)
+    refuse_unknown(given, known, "setting")
+    check_optional_paths(draft=given.get("draft"), projector=given.get("projector"))
+    opaque = {name: value for name, value in given.items() if known[name].opaque}
+    plain = {name: value for name, value in given.items() if name not in opaque and value is not None}
+    if isinstance(plain.get("kv_type"), str):
+        plain["kv_type"] = plain["kv_type"].lower()
+    return msgspec.structs.asdict(checked(plain, _AllSettings, "setting")) | opaque
+
+
 def _resolve(name: Name | ModelSource, progress: Progress | None = None) -> ModelSource:
-    return name if isinstance(name, ModelSource) else resolve(name, progress)
+    check_callback(progress)
+    if isinstance(name, ModelSource):
+        return name
+    check_path(name, "name")
+    return resolve(name, progress)
 
 
 def _prepare(
@@ -48,13 +69,13 @@ def _prepare(
 ) -> PreparedModel:
     file = gguf.read(source.path)
     settings = stored.settings(source, file.metadata, settings)
-    chosen = checked({**settings, "kv_type": settings["kv_type"].lower()}, Settings, "setting")
+    chosen = checked(settings, Settings, "setting")
     if projector is None:
-        seeing = optional_projector(file, source.projectors, chosen.image_tokens)
+        image_encoder = optional_projector(file, source.projectors, chosen.image_tokens)
     else:
-        seeing = find_projector(file, [Path(os.path.expanduser(projector))], chosen.image_tokens)
+        image_encoder = find_projector(file, [Path(os.path.expanduser(projector))], chosen.image_tokens)
     files = list(map(opened, adapters))
-    with_draft = partial(prepare, file, settings=chosen, projector=seeing, adapters=files)
+    with_draft = partial(prepare, file, settings=chosen, projector=image_encoder, adapters=files)
     if draft is not None:
         return with_draft(gguf.read(_resolve(draft, progress).path))
     return _with_optional_draft(with_draft, source.draft if chosen.speculate else None)
@@ -109,56 +130,29 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-@checking_arguments
+@documents(LoadKeywords)
 @_without_collection()
-def load(
-    name: Name | ModelSource,
-    *,
-    threads: int | None = None,
-    context: int | None = None,
-    memory: int | None = None,
-    device: str = "auto",
-    gpu_memory: int | None = None,
-    speculate: bool = True,
-    draft: Name | None = None,
-    adapters: Adapters = None,
-    kv_type: str = "f16",
-    chat_template: Name | None = None,
-    projector: Name | None = None,
-    image_tokens: int | None = None,
-    cluster: str | None = None,
-    replicas: int | None = None,
-    stages: int | None = None,
-    progress: Progress | None = None,
-) -> Model:
+def load(name: Name | ModelSource, *, progress: Progress | None = None, **keywords: Unpack[LoadKeywords]) -> Model:
     """Load a GGUF file, a Hugging Face folder or a named model, downloading and converting it once if need be.
 
-    `threads` defaults to the usable physical cores, `context` to what the model was trained on, and `memory`, in
-    bytes, to what is available. `draft` names a small model of the same vocabulary to guess ahead. `chat_template` is
-    used instead of the model's: a name such as "chatml", a path, or Jinja source. `projector` is the mmproj file, if it
-    is not beside the model's, and `image_tokens` the most that an image may take. `progress` is called with bytes done
-    and their total while downloading or converting. `adapters` are LoRA adapters and control vectors, as paths or
-    `Adapter`s. docs/gpu.md has `device` and `gpu_memory`, and docs/cluster.md
-    has `cluster`, `replicas` and `stages`.
+    `progress` is called with the bytes done and their total while downloading or converting.
     """
-    template = None
-    if chat_template is not None:
+    settings = _checked_settings(keywords, LoadKeywords)
+    spread = {key: settings.pop(key) for key in rows(ClusterKeywords)}
+    if (template := settings.pop("chat_template")) is not None:
         from puna.chat.named import template_source
 
-        template = template_source(chat_template)
+        template = template_source(template)
     source = _resolve(name, progress)
-    settings: dict[str, Any] = {"threads": threads, "context": context, "memory": memory, "device": device}
-    settings |= {"speculate": speculate, "draft": draft, "kv_type": kv_type, "gpu_memory": gpu_memory}
-    settings |= {"projector": projector, "image_tokens": image_tokens}
-    settings["adapters"] = stored_with(source) + located(adapters, name, progress)
-    if cluster is not None:
-        return _on_cluster(source, settings, {"cluster": cluster, "replicas": replicas, "stages": stages}, template)
-    if replicas is not None or stages is not None:
+    settings["adapters"] = stored_with(source) + located(settings["adapters"], name, progress)
+    if spread["cluster"] is not None:
+        return _on_cluster(source, settings, spread, template)
+    if spread["replicas"] or spread["stages"]:
         raise RequestError("replicas and stages need a cluster; give its address, or local")
     prepared = _prepare(source, progress=progress, **settings)
     defaults = stored.defaults(source, prepared.file.metadata)
     adapter_set = AdapterSet(settings["adapters"], prepared.adapters)
-    sentences = stored.sentences(source, prepared.file, prepared.models[0], context)
+    sentences = stored.sentences(source, prepared.file, prepared.models[0], settings["context"])
     with _prompts(source, prepared, template) as prompts:
         scheduler = load_scheduler(prepared)
     engine = start(prepared, scheduler, prompts.tokenizer)
@@ -194,30 +188,15 @@ def _on_cluster(
     return Model(Runtime(starting(), prompts, prepared.plan, defaults, adapter_set, prepared.paths, sentences))
 
 
-@checking_arguments
-def fit(
-    name: Name | ModelSource,
-    *,
-    context: int | None = None,
-    memory: int | None = None,
-    device: str = "auto",
-    gpu_memory: int | None = None,
-    draft: Name | None = None,
-    adapters: Adapters = None,
-    kv_type: str = "f16",
-    projector: Name | None = None,
-    image_tokens: int | None = None,
-    progress: Progress | None = None,
-) -> Plan:
+@documents(FitKeywords)
+def fit(name: Name | ModelSource, *, progress: Progress | None = None, **keywords: Unpack[FitKeywords]) -> Plan:
     """The memory plan that `load` would follow. No weights are loaded."""
-    settings = {"context": context, "memory": memory, "kv_type": kv_type, "image_tokens": image_tokens}
-    settings |= {"device": device, "gpu_memory": gpu_memory}
+    settings = _checked_settings(keywords, FitKeywords)
     source = _resolve(name, progress)
-    listed = stored_with(source) + located(adapters, name, progress)
-    return _prepare(source, draft, projector, listed, progress, **settings).plan
+    settings["adapters"] = stored_with(source) + located(settings["adapters"], name, progress)
+    return _prepare(source, progress=progress, **settings).plan
 
 
-@checking_arguments
 def load_tokenizer(name: Name) -> text.Tokenizer:
     """A model's tokenizer alone. No weights are read."""
     return text.load_tokenizer(_resolve(name).path)

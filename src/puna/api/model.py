@@ -18,13 +18,14 @@ from puna.api.requests import answer, checked_salt, completion, rendered
 from puna.api.runtime import Runtime
 from puna.api.truncation import without_end
 from puna.engine.messages import Restore, Save, Score, TokenizedPrompt
-from puna.engine.options import checked, parse_options
 from puna.errors import RequestError
 from puna.graph.step import MAX_RUNS
 from puna.nn import Task
+from puna.options.generation import ChatKeywords, GenerateKeywords, TemplateKeywords, parse_options
+from puna.options.table import documents
 from puna.results import Logprob, Piece, Usage
 from puna.state import saved
-from puna.tools.arguments import check_path
+from puna.validation import check_path, checked
 
 Pieces = Generator[Piece, None, None]
 AsyncPieces = AsyncGenerator[Piece, None]
@@ -35,7 +36,7 @@ Texts = Item | Sequence[Input | Item]
 class Model:
     """Threads and asyncio tasks may share it; their calls run together, and none changes another's result.
 
-    Methods that begin with `a` are the asyncio forms. `options` are those of docs/python.md and docs/structured.md.
+    Methods that begin with `a` are the asyncio forms.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -85,30 +86,35 @@ class Model:
         """The tokens of a text to embed, cut to a length. They keep their closing tokens."""
         return without_end(ids, length, self._runtime.encoder.closing)
 
-    def generate(self, prompt: Input, **options: Any) -> Reply:
+    @documents(GenerateKeywords)
+    def generate(self, prompt: Input, **options: Unpack[GenerateKeywords]) -> Reply:
         """Continue a text, or some token ids, with no template."""
         return gather(self.stream(prompt, **options))
 
-    def stream(self, prompt: Input, **options: Any) -> Pieces:
+    @documents(GenerateKeywords)
+    def stream(self, prompt: Input, **options: Unpack[GenerateKeywords]) -> Pieces:
         """`generate`, piece by piece. Leaving the loop stops the work."""
         return self._runtime.pieces(completion(self._runtime.prompts, prompt, options, self._runtime.defaults))
 
     @overload
-    def chat(self, messages: Messages, *, stream: Literal[False] = False, **options: Any) -> Reply: ...
+    def chat(self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[ChatKeywords]) -> Reply: ...
 
     @overload
-    def chat(self, messages: Messages, *, stream: Literal[True], **options: Any) -> Pieces: ...
+    def chat(self, messages: Messages, *, stream: Literal[True], **options: Unpack[ChatKeywords]) -> Pieces: ...
 
-    def chat(self, messages: Messages, *, stream: bool = False, **options: Any) -> Reply | Pieces:
-        """Answer a conversation, or one user message, through the model's chat template."""
+    @documents(ChatKeywords)
+    def chat(self, messages: Messages, *, stream: bool = False, **options: Unpack[ChatKeywords]) -> Reply | Pieces:
+        """Answer a conversation, or one user message, through the chat template. With `stream`, piece by piece."""
         pieces = self._runtime.pieces(answer(self._runtime.prompts, messages, options, self._runtime.defaults))
         return pieces if stream else gather(pieces)
 
-    def apply_template(self, messages: Messages, **options: Any) -> str:
+    @documents(TemplateKeywords)
+    def apply_template(self, messages: Messages, **options: Unpack[TemplateKeywords]) -> str:
         """The text of the prompt that `chat` would give the model."""
         return rendered(self._runtime.prompts, messages, options).text
 
-    def chat_tokens(self, messages: Messages, **options: Any) -> list[int]:
+    @documents(TemplateKeywords)
+    def chat_tokens(self, messages: Messages, **options: Unpack[TemplateKeywords]) -> list[int]:
         """The tokens of that prompt, whether or not they fit the context."""
         return rendered(self._runtime.prompts, messages, options).tokens
 
@@ -200,16 +206,24 @@ class Model:
         )
         return usage
 
-    async def agenerate(self, prompt: Input, **options: Any) -> Reply:
+    @documents(GenerateKeywords)
+    async def agenerate(self, prompt: Input, **options: Unpack[GenerateKeywords]) -> Reply:
+        """`generate`, for asyncio."""
         return gather(await collect(self.astream(prompt, **options)))
 
-    def astream(self, prompt: Input, *, interval: float = 0, **options: Any) -> AsyncPieces:
+    @documents(GenerateKeywords)
+    def astream(self, prompt: Input, *, interval: float = 0, **options: Unpack[GenerateKeywords]) -> AsyncPieces:
+        """`stream`, for asyncio. With `interval`, it wakes the event loop only about every so many seconds."""
         return self._runtime.async_pieces(completion, prompt, options, interval)
 
-    async def achat(self, messages: Messages, **options: Any) -> Reply:
+    @documents(ChatKeywords)
+    async def achat(self, messages: Messages, **options: Unpack[ChatKeywords]) -> Reply:
+        """`chat`, for asyncio."""
         return gather(await collect(self.achat_stream(messages, **options)))
 
-    def achat_stream(self, messages: Messages, *, interval: float = 0, **options: Any) -> AsyncPieces:
+    @documents(ChatKeywords)
+    def achat_stream(self, messages: Messages, *, interval: float = 0, **options: Unpack[ChatKeywords]) -> AsyncPieces:
+        """`chat` with `stream`, for asyncio. `interval` is as in `astream`."""
         return self._runtime.async_pieces(answer, messages, options, interval)
 
     async def aembed(self, texts: Texts, *, pooling: str | None = None, **options: Unpack[EmbedKeywords]) -> Any:

@@ -12,7 +12,6 @@ import numpy as np
 from puna.api.images import ANY_IMAGE, Attached, Images, listed
 from puna.engine.engine import refuse_closed
 from puna.engine.messages import TokenizedPrompt
-from puna.engine.options import check_ids, check_length, checked
 from puna.errors import PunaError, RequestError
 from puna.models.trace import TracedModel
 from puna.nn import Task
@@ -20,6 +19,7 @@ from puna.nn.batch import Framing
 from puna.state.prefix_tree import shared_length
 from puna.text import Tokenizer
 from puna.text.infill import infill_prompt
+from puna.validation import check_ids, check_length, checked
 
 if TYPE_CHECKING:
     from puna.chat import Prompt

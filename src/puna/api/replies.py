@@ -11,12 +11,12 @@ import numpy as np
 
 from puna.engine.engine import EngineClient
 from puna.engine.messages import Event, Request, Rows
-from puna.engine.options import checked
 from puna.errors import RequestError
 from puna.forks import Unforked
-from puna.graph.step import MAX_TOP
+from puna.options.generation import MAX_TOP
 from puna.results import FinishReason, Logprob, Piece, Usage
 from puna.tool_calls import ToolCall
+from puna.validation import checked
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,22 @@ import msgspec
 
 from puna.api.images import listed
 from puna.api.prompts import Input, Messages, Prompts
-from puna.engine.diffusion import check_options
 from puna.engine.messages import Generate
-from puna.engine.options import checked, parse_options
 from puna.engine.sampler import Tables
 from puna.errors import RequestError
+from puna.options.generation import (
+    ChatKeywords,
+    ConstraintKeywords,
+    GenerateKeywords,
+    InfillKeywords,
+    TemplateKeywords,
+    parse_options,
+    refuse_inapplicable,
+)
+from puna.options.table import rows
 from puna.results import Piece
 from puna.text.guide import Guidance
+from puna.validation import checked, refuse_unknown
 
 if TYPE_CHECKING:
     from puna.chat import Prompt
@@ -61,16 +70,19 @@ class Writing:
 
 
 def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Writing:
+    refuse_unknown(given, rows(GenerateKeywords), "option")
     rest = dict(given)
     tokenizer = prompts.tokenizer
     constraint = _constraint(prompts, rest)
-    suffix = rest.pop("suffix", None)
-    around = {} if suffix is None else {name: rest.pop(name) for name in ("middle", "files") if name in rest}
+    around = _take(rest, InfillKeywords)
+    suffix = around.pop("suffix", None)
+    if around and suffix is None:
+        raise RequestError(f"the option {min(around)} goes with a suffix; give one, or leave it out")
     if listed(images := rest.pop("images", None)) and suffix is not None:
         raise RequestError("images cannot go with a suffix; leave out one or the other")
     salt = checked_salt(rest.pop("cache_salt", None))
     options = parse_options(rest, defaults, tokenizer.size)
-    check_options(prompts.diffusion, given, options)
+    refuse_inapplicable(given, options, diffusion=bool(prompts.diffusion))
     text = prompts.completion(prompt, images) if suffix is None else prompts.infill(prompt, suffix, **around)
     # A constraint describes a leading space too.
     continues = bool(constraint or suffix is not None or (not text.source and tokenizer.detokenize(text.tokens[-2:])))
@@ -80,13 +92,14 @@ def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaul
 
 
 def answer(prompts: Prompts, messages: Messages, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Writing:
+    refuse_unknown(given, rows(ChatKeywords), "option")
     rest = dict(given)
-    prompts.format()  # first, so that the template's process starts meanwhile
+    prompts.format()  # This comes first, so that the template's process starts meanwhile.
     constraint = _constraint(prompts, rest)
     chat = chat_options(rest)
     salt = checked_salt(rest.pop("cache_salt", None))
     options = parse_options(rest, defaults, prompts.tokenizer.size)
-    check_options(prompts.diffusion, given, options)
+    refuse_inapplicable(given, options, diffusion=bool(prompts.diffusion))
     exchange, text = prompts.exchange(messages, chat, constraint)
     if next_turn := exchange.syntax.frame.next_turn:  # no token ends this template's turns
         options = msgspec.structs.replace(options, stop=[*options.stop, next_turn])
@@ -112,19 +125,22 @@ def chat_options(given: dict[str, Any]) -> "ChatOptions":
     """Takes its options out of `given`."""
     from puna.chat.format import ChatOptions
 
-    taken = {name: value for name in ChatOptions.__struct_fields__ if (value := given.pop(name, None)) is not None}
-    objects = {
-        name: taken.pop(name) for name in ("tools", "tool_choice", "template_variables", "images") if name in taken
-    }
+    taken = _take(given, TemplateKeywords)
+    objects = {name: taken.pop(name) for name in list(taken) if rows(TemplateKeywords)[name].opaque}
     return msgspec.structs.replace(checked(taken, ChatOptions, "option"), **objects)
 
 
 def _constraint(prompts: Prompts, given: dict[str, Any]) -> "Constraint | None":
     """Takes its options out of `given`."""
-    taken = {name: value for name in ("schema", "regex", "grammar") if (value := given.pop(name, None)) is not None}
-    strict = given.pop("strict", None)
+    taken = _take(given, ConstraintKeywords)
+    strict = taken.pop("strict", rows(ConstraintKeywords)["strict"].default)
     if not taken:
         return None
     from puna.text.grammar.constraint import Constraint
 
-    return Constraint(prompts.tokenizer, **taken, strict=strict is None or checked(strict, bool, "strict"))
+    return Constraint(prompts.tokenizer, **taken, strict=checked(strict, bool, "strict"))
+
+
+def _take(given: dict[str, Any], table: type) -> dict[str, Any]:
+    """Take a table's options out of `given`, and return those that are not None."""
+    return {name: value for name in rows(table) if (value := given.pop(name, None)) is not None}

@@ -23,7 +23,6 @@ from puna.api.requests import Writing
 from puna.engine.engine import Engine, EngineClient, refuse_closed
 from puna.engine.memory_plan import Plan
 from puna.engine.messages import Activity, Read, Request, ResizeCache, Rows, Score, TokenizedPrompt
-from puna.engine.options import checked
 from puna.errors import RequestError
 from puna.graph.value import Value
 from puna.models.sentence_settings import SentenceSettings
@@ -31,6 +30,7 @@ from puna.models.unfused_graph import UnfusedGraph
 from puna.results import Piece
 from puna.state import saved
 from puna.text.grammar.callers import in_own_thread
+from puna.validation import checked
 
 _groups = count()
 

@@ -4,13 +4,15 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from puna.engine.options import Options, checked, stated_defaults
 from puna.errors import ModelFileError, RequestError
 from puna.gguf import Metadata, ModelFile
 from puna.models.sentence_settings import SentenceSettings, published_length
 from puna.models.trace import TracedModel
 from puna.nn import Config, Task
+from puna.options.generation import EngineKeywords, Options
+from puna.options.table import by_alias
 from puna.store import ModelSource, parameters
+from puna.validation import checked
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +76,17 @@ def defaults(source: ModelSource, metadata: Metadata) -> dict[str, Any]:
         checked(stated, Options, "parameter")
     except RequestError as error:
         raise ModelFileError(f"the model's parameters are damaged: {error}") from error
-    return stated_defaults(metadata) | stated
+    return _gguf_defaults(metadata) | stated
+
+
+def _gguf_defaults(metadata: Metadata) -> dict[str, Any]:
+    keys = {f"general.sampling.{alias}": option for alias, option in by_alias(EngineKeywords, "gguf").items()}
+    stated = {option.name: option.from_alias(metadata[key]) for key, option in keys.items() if key in metadata}
+    try:
+        checked(stated, Options, "option")
+    except RequestError as error:
+        raise ModelFileError(f"the model's sampling defaults are damaged: {error}") from error
+    return stated
 
 
 def template(source: ModelSource, metadata: Metadata) -> str | None:

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
 from itertools import dropwhile, takewhile
-from typing import Annotated, Any
-
-import msgspec
+from typing import Any
 
 from puna.chat import history
 from puna.chat.call_probes import ToolFormat, tool_format
@@ -21,22 +19,15 @@ from puna.chat.syntax import Calls, Frame, Place, Syntax
 from puna.chat.template import ChatTemplate, Prompt
 from puna.chat.tools import Tool, chosen, read_tools
 from puna.errors import ContextError, ModelFileError, RequestError
+from puna.options.generation import TemplateKeywords
+from puna.options.table import struct_of
 from puna.text.grammar.constraint import Constraint
 from puna.text.guide import Guidance, ReasoningBudget
 from puna.text.specials import SpecialFinder
 
 
-class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """docs/structured.md describes each."""
-
-    tools: Any = None
-    tool_choice: Any = None
-    parallel_tool_calls: bool = True
-    reasoning: bool | None = None
-    reasoning_budget: Annotated[int, msgspec.Meta(ge=0)] | None = None
-    reasoning_message: Annotated[str, msgspec.Meta(max_length=4096)] = ""
-    template_variables: Any = None
-    images: Any = None  # as the caller gave them, and by the time of rendering as they are `Shown`
+class ChatOptions(struct_of(TemplateKeywords), frozen=True):  # type: ignore[misc, call-arg]
+    """`images` are at first as the caller gave them, and by the time of rendering they are `Shown`."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ insecure_flag = click.option("--insecure", is_flag=True, help="Speak plain HTTP 
 
 
 class WithFlags(click.Command):
-    """A command with more flags, which are made only when it is used: their structs are slow to import."""
+    """A command with more flags, which are made only when it is used: their tables take time to import."""
 
     def __init__(self, *arguments: Any, flags: Callable[[], list[click.Option]], **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -45,36 +45,23 @@ class WithFlags(click.Command):
 
 def setting_flags(wanted: Callable[[str], bool] = lambda name: True) -> list[click.Option]:
     """The keywords of `puna.load`."""
-    from puna.cli.struct_flags import struct_flags
-    from puna.engine.settings import Settings
+    from puna.options.loading import LoadKeywords
 
-    sizes = {
-        "memory": click.Option(
-            ["--memory"], type=parse_size, metavar="SIZE", help="The most to use, such as 6G or 500M."
-        ),
-        "gpu_memory": click.Option(["--gpu-memory"], type=parse_size, metavar="SIZE", help="The same for each GPU."),
-    }
-    flags = [
-        *(sizes.get(flag.name or "", flag) for flag in struct_flags(Settings)),
-        click.Option(["--draft"], metavar="MODEL", help="A small model of the same vocabulary, to guess ahead."),
-        click.Option(
-            ["adapters", "--adapter", "--lora", "--control-vector"],
-            type=scaled,
-            multiple=True,
-            metavar="PATH[:SCALE[:FIRST-LAST]]",
-            help="A LoRA adapter, or a control vector and its layers. Repeatable.",
-        ),
-        click.Option(["--chat-template"], metavar="NAME|FILE", help="A template to use instead of the model's."),
-        click.Option(["--projector"], type=FILE, help="The mmproj file for images, if it is not beside the model."),
-        click.Option(["--cluster"], metavar="ADDRESS", help="Run on Ray: the head's HOST:PORT, auto, or local."),
-        click.Option(
-            ["--replicas"], type=click.IntRange(min=1), help="Copies of the model. [one a node, or 1 with --stages]"
-        ),
-        click.Option(
-            ["--stages"], type=click.IntRange(min=1), help="Split each copy by layers over so many nodes. [1]"
-        ),
-    ]
-    return [flag for flag in flags if wanted(str(flag.name))]
+    return _flags_of([LoadKeywords], wanted)
+
+
+def fit_flags() -> list[click.Option]:
+    from puna.options.loading import FitKeywords
+
+    return _flags_of([FitKeywords], lambda name: True)
+
+
+def _flags_of(tables: list[type], wanted: Callable[[str], bool]) -> list[click.Option]:
+    from puna.cli.table_flags import flag_for
+    from puna.options.table import rows
+
+    options = {name: option for table in tables for name, option in rows(table).items()}
+    return [flag_for(option, options, **_SYNTAX.get(name, {})) for name, option in options.items() if wanted(name)]
 
 
 def scaled(text: str) -> dict[str, Any]:
@@ -86,45 +73,16 @@ def scaled(text: str) -> dict[str, Any]:
 
 
 def measuring_flags() -> list[click.Option]:
-    """The settings that matter where a model only reads."""
+    """The settings that matter where a model only prefills, and generates nothing."""
     unused = ("context", "speculate", "draft", "chat_template", "projector", "image_tokens")
     return setting_flags(lambda name: name not in unused)
 
 
 def option_flags() -> list[click.Option]:
     """The options of a generation."""
-    from puna.cli.struct_flags import struct_flags
-    from puna.engine.options import Options
+    from puna.options.generation import ChatKeywords, GenerateKeywords
 
-    return struct_flags(Options)
-
-
-def structure_flags() -> list[click.Option]:
-    """The options of docs/structured.md. Each @FILE stands for that file's text."""
-
-    def flag(names: str, help: str, **more: Any) -> click.Option:
-        return click.Option([names], default=None, help=help, **more)
-
-    return [
-        flag(
-            "--schema",
-            'A JSON schema for the answer, or "json" for any object.',
-            type=parse_schema,
-            metavar="JSON|@FILE",
-        ),
-        flag("--regex", "A regular expression for the whole answer."),
-        flag("--grammar", "A GBNF grammar for the answer.", type=_text, metavar="GBNF|@FILE"),
-        flag("--suffix", "With --raw, fill in the text between the prompt and this.", type=_text, metavar="TEXT|@FILE"),
-        flag(
-            "--tools", "A list of tools in OpenAI's form. Calls are shown, not run.", type=_json, metavar="JSON|@FILE"
-        ),
-        flag("--tool-choice", "auto, none, required or a tool's name. [auto]"),
-        flag("--parallel-tool-calls/--no-parallel-tool-calls", "Allow several calls in a reply. [on]"),
-        flag("--reasoning/--no-reasoning", "Whether the model reasons first. [if it can]"),
-        flag("--reasoning-budget", "The most tokens of reasoning.", type=int),
-        flag("--reasoning-message", "Ends reasoning that has spent its budget."),
-        flag("--template-variables", "An object of values for the chat template.", type=_json, metavar="JSON|@FILE"),
-    ]
+    return _flags_of([ChatKeywords, GenerateKeywords], lambda name: name not in _WITHOUT_FLAGS)
 
 
 def _text(value: str) -> str:
@@ -162,3 +120,26 @@ def parse_size(text: str) -> int:
     if not (parts := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])I?)?B?", text.upper())):
         raise ValueError(f"{text!r} is not a size such as 6G or 500M")
     return int(float(parts[1]) * 1024 ** " KMGT".index(parts[2] or " "))
+
+
+# `puna run` has --image instead of `images`, and the others have no use in one command.
+_WITHOUT_FLAGS = ("images", "cache_salt", "strict", "middle", "files")
+# The flags whose values have a syntax of their own. Each @FILE stands for that file's text.
+_SYNTAX: dict[str, dict[str, Any]] = {
+    **{name: {"type": parse_size, "metavar": "SIZE (6G, 500M)"} for name in ("memory", "gpu_memory")},
+    **{name: {"type": _json, "metavar": "JSON|@FILE"} for name in ("tools", "template_variables")},
+    **{name: {"type": click.IntRange(min=1)} for name in ("replicas", "stages")},
+    "schema": {"type": parse_schema, "metavar": "JSON|@FILE"},
+    "grammar": {"type": _text, "metavar": "GBNF|@FILE"},
+    "suffix": {"type": _text, "metavar": "TEXT|@FILE"},
+    "draft": {"metavar": "MODEL"},
+    "chat_template": {"metavar": "NAME|FILE"},
+    "projector": {"type": FILE},
+    "cluster": {"metavar": "ADDRESS"},
+    "adapters": {
+        "names": ["adapters", "--adapter", "--lora", "--control-vector"],
+        "type": scaled,
+        "multiple": True,
+        "metavar": "PATH[:SCALE[:FIRST-LAST]]",
+    },
+}

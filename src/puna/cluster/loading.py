@@ -12,10 +12,9 @@ from puna.cluster.ray_init import join
 from puna.cluster.stage_split import Preparing, split
 from puna.engine.engine import EngineClient
 from puna.engine.loading import warn_of
-from puna.engine.options import checked
 from puna.engine.prepared_model import PreparedModel
-from puna.engine.settings import Positive
 from puna.errors import RequestError, UnsupportedError
+from puna.validation import Positive, checked
 
 _AMPLE = 1 << 50  # bytes
 _MOST_WORKERS = 1024

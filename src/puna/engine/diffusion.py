@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from puna.engine.jobs import Generation, RequestHandle, alternatives, picked
 from puna.engine.messages import Generate
-from puna.engine.options import Options
 from puna.engine.runner import Run, Runner
 from puna.engine.sampler import Sampler, Tables
 from puna.errors import RequestError
 from puna.nn.batch import Diffusion
+from puna.options.generation import Options
 from puna.results import Logprob
 from puna.text import Tokenizer
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.engine.options import Options
 from puna.engine.sampler import Tables
 from puna.nn.vision import PlaceholderTokens
+from puna.options.generation import Options
 from puna.results import Piece, Usage
 from puna.state.saved import Arrays
 from puna.text.guide import Guidance

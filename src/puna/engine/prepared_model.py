@@ -13,7 +13,6 @@ import numpy as np
 from puna.backends import devices
 from puna.engine.file_watch import FileWatch
 from puna.engine.memory_plan import Plan, plan_memory
-from puna.engine.settings import Settings
 from puna.errors import DeviceError, RequestError, ResourceError, UnsupportedError
 from puna.gguf import Metadata, ModelFile, fetch
 from puna.gguf.adapters import AdapterFile
@@ -21,6 +20,7 @@ from puna.models.trace import TracedModel, trace
 from puna.nn import Config, Task
 from puna.nn.vision import VisionEncoder
 from puna.nn.weights import TensorBinder
+from puna.options.loading import Settings
 from puna.system import available_memory
 
 if TYPE_CHECKING:

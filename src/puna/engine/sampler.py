@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.engine.options import Options
 from puna.graph.step import NONE, SAMPLING, Step
+from puna.options.generation import Options
 from puna.text import Tokenizer
 
 _NO_CUTS = {"top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 1, "top_n_sigma": 0, "xtc_probability": 0}

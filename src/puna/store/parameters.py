@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from puna.engine.options import Options, checked
 from puna.errors import RequestError
+from puna.options.generation import Options
+from puna.validation import checked
 
 _OPTIONS = {
     **dict.fromkeys(("num_predict", "seed", "top_k", "repeat_last_n", "mirostat"), int),

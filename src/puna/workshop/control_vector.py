@@ -10,7 +10,6 @@ import numpy as np
 from puna.api.encoding import Floats
 from puna.api.loading import Name, Progress
 from puna.api.model import Model, runtime_of
-from puna.engine.options import checked
 from puna.errors import RequestError, UnsupportedError
 from puna.files import check_output, replacing
 from puna.gguf.adapters import CONTROL_VECTOR
@@ -18,6 +17,7 @@ from puna.gguf.lazy_tensor import LazyTensor
 from puna.gguf.writer import write_file
 from puna.graph.value import Value
 from puna.tools.arguments import checking_arguments
+from puna.validation import checked
 from puna.workshop.inference import opened
 
 Method = Literal["pca", "mean"]

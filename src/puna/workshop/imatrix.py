@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 from puna.api.encoding import Floats
 from puna.api.loading import Name, Progress
 from puna.api.model import Model, runtime_of
-from puna.engine.options import checked
-from puna.engine.settings import Positive
 from puna.errors import ModelFileError
 from puna.files import check_output
 from puna.gguf import imatrix_file
@@ -22,6 +20,7 @@ from puna.graph.build import tensors_of
 from puna.graph.value import Constant, RowKind, Value
 from puna.text.encoder import well_formed
 from puna.tools.arguments import checking_arguments
+from puna.validation import Positive, checked
 from puna.workshop import text_chunks
 from puna.workshop.inference import opened
 

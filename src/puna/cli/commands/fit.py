@@ -1,17 +1,16 @@
-import inspect
 from dataclasses import asdict
 from typing import Any
 
 import click
 
 import puna
-from puna.cli.flags import WithFlags, given, setting_flags
+from puna.cli.flags import WithFlags, fit_flags, given
 from puna.cli.progress import progress_bar
 from puna.cli.tables import size, write_fields
 from puna.cli.terminal import write_json
 
 
-@click.command(cls=WithFlags, flags=lambda: setting_flags(lambda name: name in inspect.signature(puna.fit).parameters))
+@click.command(cls=WithFlags, flags=fit_flags)
 @click.argument("name", metavar="MODEL")
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON, with sizes in bytes.")
 def fit(name: str, as_json: bool, **values: Any) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from puna.cli.asking import Asker
-from puna.cli.flags import given, load, option_flags, setting_flags, structure_flags
+from puna.cli.flags import given, load, option_flags, setting_flags
 from puna.cli.ollama_flags import WithOllamaFlags, ollama_flags, pull_insecurely, translated
 from puna.cli.terminal import interactive, note, read_text, write_json
 
@@ -18,7 +18,7 @@ _NO_PROMPT = "there is no prompt; give one as an argument or pipe it in"
 _IMAGE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-@click.command(cls=WithOllamaFlags, flags=lambda: setting_flags() + option_flags() + structure_flags() + ollama_flags())
+@click.command(cls=WithOllamaFlags, flags=lambda: setting_flags() + option_flags() + ollama_flags())
 @click.argument("name", metavar="MODEL")
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @click.option("--system", help="A system prompt.")
@@ -41,7 +41,7 @@ def run(
     An image's path in PROMPT adds that image. Piped input comes after PROMPT. With neither, a chat begins. An embedding
     model prints the prompt's vector. The defaults in brackets apply where the model states none.
     """
-    options = translated(given(values, option_flags() + structure_flags()), values)
+    options = translated(given(values, option_flags()), values)
     chatting = not words and interactive()
     whole = as_json or options.get("n", 1) > 1
     if raw and (system is not None or values["chat_template"]):

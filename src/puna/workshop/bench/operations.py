@@ -12,9 +12,9 @@ from puna.backends.cases import CASES, Case, Trial
 from puna.backends.cases.rig import DISTINCT_ROWS
 from puna.engine.loading import open_backend
 from puna.engine.memory_plan import STEP_TOKENS
-from puna.engine.settings import Settings
 from puna.errors import RequestError
 from puna.graph.layout import PAGE
+from puna.options.loading import Settings
 from puna.system import usable_cores
 from puna.workshop.bench.rates import Line
 

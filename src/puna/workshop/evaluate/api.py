@@ -12,10 +12,10 @@ import numpy as np
 
 from puna.api.loading import Name, Progress
 from puna.api.model import Model
-from puna.engine.options import check_length
 from puna.errors import RequestError
 from puna.state.prefix_tree import shared_length
 from puna.tools.arguments import checking_arguments
+from puna.validation import check_length
 from puna.workshop.evaluate import questions as reading
 from puna.workshop.evaluate.questions import Question
 from puna.workshop.inference import finite, opened, spans

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from puna.api.loading import Name, Progress
 from puna.api.model import Model
 from puna.api.prompts import Input
-from puna.engine.options import check_ids, checked
-from puna.engine.settings import Positive, Settings
 from puna.errors import RequestError
+from puna.options.loading import Settings
 from puna.system import usable_cores
 from puna.tools.arguments import checking_arguments
+from puna.validation import Positive, check_ids, checked
 from puna.workshop import text_chunks
 from puna.workshop.inference import finite, opened, spans
 from puna.workshop.logprobs import Floats, Mean, log_softmax, score

@@ -24,11 +24,11 @@ from puna import gguf
 from puna.engine.loading import load_scheduler, open_backend
 from puna.engine.prepared_model import prepare
 from puna.engine.runner import Run
-from puna.engine.settings import Settings
 from puna.errors import ModelFileError, ResourceError
 from puna.files import home, replacing
 from puna.gguf.writer import Progress
 from puna.nn import Task
+from puna.options.loading import Settings
 from puna.quant import Format
 from puna.text import Tokenizer
 from puna.workshop.logprobs import log_softmax
