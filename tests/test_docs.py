@@ -13,8 +13,9 @@ from markdown_it import MarkdownIt
 from support.tiny import tiny
 
 import puna
-from puna.chat.format import ChatOptions
+from puna.api.encoding import EmbedKeywords, RerankKeywords
 from puna.cli import main
+from puna.options import ChatKeywords, GenerateKeywords, LoadKeywords
 
 ROOT = Path(__file__).parents[1]
 PAGES = {str(path.relative_to(ROOT)): path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
@@ -113,7 +114,8 @@ def test_python_names_and_keywords_exist(page, model):
     owners = {"puna": puna, "model": model, "reply": reply, "piece": next(model.stream("Hi", max_tokens=1))}
     members = [*(getattr(puna, name) for name in puna.__all__), *vars(puna.Model).values()]
     functions = [puna.Adapter, *filter(inspect.isfunction, members)]
-    keywords = {*model.defaults, *ChatOptions.__struct_fields__, "schema", "regex", "grammar", "suffix"}
+    tables = (ChatKeywords, GenerateKeywords, LoadKeywords, EmbedKeywords, RerankKeywords)
+    keywords = {name for table in tables for name in table.__annotations__}
     keywords |= {name for each in functions for name in inspect.signature(each).parameters}
     for code in our_code(page):
         for owner, name in MEMBER.findall(code):

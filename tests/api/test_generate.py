@@ -76,6 +76,7 @@ CHANGES = [
     ({"mirostat": 2}, {"mirostat": 1, "mirostat_tau": 2, "mirostat_eta": 0.5}),
     ({}, {"repeat_penalty": 9, "presence_penalty": 9, "frequency_penalty": 9, "dry_multiplier": 9}),
     ({"repeat_penalty": 9}, {"repeat_last_n": 1}),
+    ({"presence_penalty": 9, "repeat_last_n": 1}, {"windowed_penalties": True}),
     ({"dry_multiplier": 0.3}, {"dry_base": 99, "dry_allowed_length": 0, "dry_last_n": 2, "dry_breakers": ["a", "b"]}),
 ]
 
