@@ -14,7 +14,7 @@ class ModelFileError(PunaError):
 
 
 class UnsupportedError(PunaError):
-    """A sound model or request needs something that puna does not have."""
+    """A valid model or request needs something that puna does not have."""
 
 
 class RequestError(PunaError, ValueError):

@@ -75,7 +75,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing_all(paths: Sequence[Path]) -> Iterator[list[Path]]:
-    """For files of one folder. None appears until all are on the disk, and the first appears last.
+    """`replacing` for several files in one folder. None appears until all are on the disk, and the first appears last.
 
     A file that replaces another takes its owner, group and permissions.
     """
@@ -94,7 +94,7 @@ def replacing_all(paths: Sequence[Path]) -> Iterator[list[Path]]:
 
 
 def _copy_access(old: Path, new: Path) -> None:
-    """Only root can keep another's ownership. If the group cannot be kept either, the new group gains no rights."""
+    """Copy the owner, group and mode where allowed. If the group cannot be kept, the new group gains no rights."""
     status = old.stat()
     mode = stat.S_IMODE(status.st_mode)
     if sys.platform != "win32":
@@ -116,14 +116,14 @@ def sync(path: Path) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make a renaming in this folder last. Windows and some network file systems cannot be asked to."""
+    """Make a rename in this folder durable. Windows and some network file systems do not support this."""
     with suppress(OSError):
         sync(folder)
 
 
 @contextmanager
 def workspace(parent: Path) -> Iterator[Path]:
-    """A private temporary folder. If its process is killed, the next one that is made in this parent removes it."""
+    """A private temporary folder. If its process is killed, the next call with the same parent removes it."""
     from filelock import FileLock
 
     remove_abandoned(parent)
@@ -131,9 +131,9 @@ def workspace(parent: Path) -> Iterator[Path]:
     lock = FileLock(outer / "lock", blocking=False)
     outer.mkdir(_WORKSPACE_MODE)
     try:
-        with suppress(OSError, NotImplementedError):  # where there are no locks, nobody can take it for abandoned
+        with suppress(OSError, NotImplementedError):  # without locks, no other process can take it for abandoned
             lock.acquire()
-        (outer / "work").mkdir()  # only now, since this makes others try the lock
+        (outer / "work").mkdir()  # only after locking, since its presence makes others try the lock
         yield outer / "work"
     finally:
         lock.release()
@@ -145,7 +145,7 @@ def remove_abandoned(parent: Path) -> None:
     from filelock import FileLock
 
     for outer in parent.glob(_WORKSPACES):
-        with suppress(OSError, NotImplementedError):  # a lock that is held raises the former
+        with suppress(OSError, NotImplementedError):  # a lock that is held raises OSError
             if _is_own(outer) and (outer / "work").exists():
                 with FileLock(outer / "lock", blocking=False):
                     pass  # Windows cannot remove it while it is held

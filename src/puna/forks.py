@@ -1,4 +1,4 @@
-"""A forked process has copies of its parent's objects, but not their threads, and their locks may be held for ever."""
+"""Guards against use after a fork, which copies objects but not their threads, and may leave their locks held."""
 
 import os
 import weakref

@@ -14,7 +14,7 @@ _SIGKILL = 9  # the signal module lacks it on Windows
 
 
 class ChildProcess:
-    """A Python interpreter that is spoken to through its standard input and output. `end` kills and reaps it."""
+    """A Python subprocess that is driven through its standard input and output. `end` kills and reaps it."""
 
     def __init__(self, arguments: list[str], task: str) -> None:
         try:
@@ -23,7 +23,8 @@ class ChildProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                # Ctrl-C in the terminal is not meant for it. In a session of its own, Linux would ignore its priority.
+                # Its own process group shields it from Ctrl-C. With a new session instead, Linux would ignore its
+                # priority.
                 process_group=0,
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same for Windows
             )
@@ -43,7 +44,7 @@ class ChildProcess:
         return self._process.poll() == -_SIGKILL
 
     def kill(self) -> None:
-        """Any thread may call this. The one that is reading then meets the end of the output."""
+        """Kill the process, from any thread. A thread that is reading its output then gets end-of-file."""
         self._process.kill()
 
     def send(self, data: bytes) -> None:

@@ -1,7 +1,7 @@
-"""What the request that a thread works for may use.
+"""The resource limits of the request that the current thread is working for.
 
-Decoding an image and tokenizing lie many calls below the server that shares out memory, so they find the request's
-quota in a context variable, which `asyncio.to_thread` passes on. Outside a server there are no limits.
+Image decoding and tokenizing run far below the server, which shares out memory, so they find the request's quota in a
+context variable. `asyncio.to_thread` passes it on. Outside a server there are no limits.
 """
 
 from collections.abc import Iterator
@@ -11,10 +11,13 @@ from threading import Semaphore
 
 
 class Quota:
-    turns: Semaphore | None = None  # for a thread of its own to work, if the request is of a kind that is much work
+    turns: Semaphore | None = None  # limits how many threads work at once for expensive kinds of request
 
     def charge(self, size: int) -> None:
-        """Take more bytes, or give some back. Taking may wait, and fails if memory is short or the caller has left."""
+        """Charge bytes to the request, or refund them if negative.
+
+        Charging may wait, and fails if memory is short or the client has disconnected.
+        """
 
     def check_tokens(self, count: int) -> None:
         """Raise `ContextError` if a prompt that has reached this length is not worth tokenizing to its end."""
@@ -25,7 +28,7 @@ current = ContextVar("quota", default=Quota())  # noqa: B039
 
 @contextmanager
 def borrowed(size: int) -> Iterator[None]:
-    """Memory for the length of a block."""
+    """Charge `size` bytes for the duration of a `with` block."""
     quota = current.get()
     quota.charge(size)
     try:

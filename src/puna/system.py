@@ -99,7 +99,7 @@ class Reserved:
         except (OSError, OverflowError) as error:
             raise ResourceError(f"cannot reserve {size >> 20} MiB of memory: {error}") from error
         if hasattr(mmap, "MADV_HUGEPAGE"):
-            with suppress(OSError):  # a kernel built without them
+            with suppress(OSError):  # the OS kernel may lack huge pages
                 self._map.madvise(mmap.MADV_HUGEPAGE)
         whole = np.frombuffer(self._map, np.uint8)
         self._start = -whole.ctypes.data % HUGE_PAGE
@@ -113,10 +113,10 @@ def _whole_pages(start: int, stop: int) -> range:
 if sys.platform != "win32":
 
     class Sparse(Reserved):
-        """Addresses for more memory than there may be. A range must be claimed before it is read or written."""
+        """Address space that may exceed physical memory. A range must be claimed before it is read or written."""
 
         def claim(self, start: int, stop: int) -> None:
-            """These systems find a page when it is first touched."""
+            """Nothing to do: these systems commit a page when it is first touched."""
 
         def give_back(self, start: int, stop: int) -> None:
             """Let the system reuse the whole pages in a range, whose contents become undefined."""
@@ -137,7 +137,7 @@ else:
     _free = ctypes.WINFUNCTYPE(ctypes.c_int, *_RANGE_AND_ACTION)(("VirtualFree", ctypes.windll.kernel32))
 
     class Sparse:
-        """Windows charges all of a mapping to memory and the paging file at once, but not bare addresses."""
+        """Windows commits a whole mapping at once, so this reserves address space and commits ranges on demand."""
 
         def __init__(self, size: int) -> None:
             self._address = _allocate(None, max(1, size), _RESERVE, _READ_WRITE)

@@ -1,4 +1,4 @@
-"""Child processes for work on untrusted input, where the time and memory that it takes can be limited."""
+"""A pool of child processes for work on untrusted input, with limits on time and memory."""
 
 import json
 import threading
@@ -11,10 +11,10 @@ from puna.errors import ResourceError
 from puna.processes import ChildProcess
 
 MAX_WORKERS = 4
-# Nothing waits behind a job that has taken this long. An ordinary one takes about a millisecond.
+# No job waits behind one that has run this long. An ordinary job takes about a millisecond.
 SLOW_SECONDS = 0.25
-# A process that is stopped cannot keep its own deadlines, of which there is one to prepare and one for the job. It is
-# killed after this many times a deadline.
+# A stopped process cannot enforce its own deadlines (one to prepare and one for the job), so the parent kills it after
+# this multiple of the deadline.
 PATIENCE = 3.0
 
 
@@ -31,7 +31,10 @@ class WorkerPool:
     """
 
     def __init__(self, script: Path, task: str, seconds: float, memory: int, **settings: Any) -> None:
-        """`task` completes "the process that". Each job has the `seconds`, and each worker the bytes of `memory`."""
+        """`task` completes "the process that ..." in errors.
+
+        Each job may take `seconds`, and each worker `memory` bytes.
+        """
         self._task = task
         first_line = _line(settings | {"seconds": seconds, "memory": memory})
         self._start = partial(_Worker, script, task, seconds, first_line)
@@ -117,7 +120,7 @@ class _Worker(ChildProcess):
             reply = self.output.readline()
         finally:
             watchdog.cancel()
-            # Also after an interrupt, or the next job would get this one's answer.
+            # End the worker after an interrupt too, or the next job would get this one's answer.
             if not reply.endswith(b"}\n"):
                 self.end()
         return reply if reply.endswith(b"\n") else b""

@@ -1,4 +1,4 @@
-"""Conversations to prompts."""
+"""Chat templates, which turn conversations into prompts, and the parsing of reasoning and tool calls in replies."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Reads a call's arguments in the model's notation, and passes them on as JSON."""
+"""Parses a tool call's arguments in the model's notation, and streams them out as JSON."""
 
 import ast
 import json
@@ -19,7 +19,10 @@ _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 def string_ends(pairs: Pairs, after: str) -> tuple[str, ...]:
-    """What ends a string that has no escapes. A mere quotation mark does only where the syntax goes on from it."""
+    """The texts that end an unescaped string.
+
+    A lone quotation mark counts only before a separator or the closing text.
+    """
     if len(after.strip()) > 1:
         return after, after.lstrip()
     return tuple(after + (text.strip() or text)[:1] for text in (pairs.separator, pairs.close))
@@ -56,7 +59,7 @@ class Arguments:
         self._sink("}")
 
     def value(self, depth: int = 0) -> Reading[None]:
-        """JSON, which may also have Python's strings and constants, bare keys, and the model's own quotes."""
+        """Parse a JSON value, also accepting Python's strings and constants, bare keys, and the model's own quotes."""
         reader = self._reader
         yield from reader.run(SPACE)
         first = yield from reader.peek()
@@ -161,7 +164,7 @@ class Arguments:
 
 def _python_string(body: str) -> str:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of unknown escapes, which are kept
+        with warnings.catch_warnings(action="ignore"):  # unknown escapes warn, and are kept
             return ast.literal_eval("'" + body.replace("\n", "\\n") + "'")
     except (SyntaxError, ValueError) as error:
         raise MismatchError from error

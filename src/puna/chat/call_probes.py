@@ -1,4 +1,4 @@
-"""Learns how a template writes tool calls."""
+"""Detects a template's tool call format, by rendering probe conversations."""
 
 import json
 import re
@@ -39,7 +39,7 @@ _OBJECT = re.compile(rf'\{{\s*"{_A}":\s*"{_V}"\s*\}}')
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A model's ways to call, and what its template needs in order to write earlier calls and their results."""
+    """A model's tool call formats, and what its template needs in order to render earlier calls and their results."""
 
     calls: tuple[Calls, ...] = (GENERIC_CALLS,)
     lead: str = ""
@@ -47,12 +47,12 @@ class ToolFormat:
     writes_results: bool = False
     text_arguments: bool = False
     no_content: str | None = ""
-    ids: str = "any"  # or "short", of nine letters and digits, or "named", where they stand in for the name
-    refuses_all_three: bool = False  # reasoning, text and a call in one message
+    ids: str = "any"  # or "short" (nine letters and digits), or "named" (the id holds the tool's name)
+    refuses_all_three: bool = False  # whether it rejects reasoning, text and a call in one message
 
 
 def tool_format(probe: Probe) -> ToolFormat:
-    """The template's own syntax if a reply in it reads back as it was written, and otherwise a fallback."""
+    """The template's own format if a rendered call parses back correctly, and otherwise a fallback."""
     for no_content, text_arguments, ids in product(("", None), (False, True), ("any", "named")):
         habits = ToolFormat(writes_calls=True, text_arguments=text_arguments, no_content=no_content, ids=ids)
         if found := _CallProbe(probe, habits).learn():
@@ -62,7 +62,7 @@ def tool_format(probe: Probe) -> ToolFormat:
 
 
 def _cut(text: str, *marks: str) -> list[str]:
-    """The texts around some marks. Raises ValueError if one is missing."""
+    """Split a text at each marker in turn. Raises ValueError if one is missing."""
     parts = []
     for mark in marks:
         part, text = text.split(mark, 1)
@@ -71,17 +71,17 @@ def _cut(text: str, *marks: str) -> list[str]:
 
 
 def _trigger(start: str) -> str:
-    """Up to the first tag, or the first key of bare JSON."""
+    """The prefix of `start` that commits the model to a call: up to the first tag, or the first key of bare JSON."""
     start = start.strip()
     if not (tags := list(TAG.finditer(start))):
         return start.partition(":")[0] if start[:1] in "{[" else start
-    # A tag that white space and a word follow may only close the message before.
+    # A tag followed by white space and a word may merely close the previous message.
     closes = len(tags) > 1 and re.match(r"\s+\w", start[tags[0].end() :])
     return start[: tags[bool(closes)].end()]
 
 
 def _with_commas(calls: Calls) -> Calls:
-    """Some of Ollama's templates leave the commas out of a JSON list of calls. Their models do not."""
+    """Restore the commas in a JSON list of calls. Some of Ollama's templates omit them, but their models write them."""
     if not calls.between or "," in calls.between or not re.search(r"\[\s*\{[^{]*\Z", calls.start):
         return calls
     return replace(calls, between=re.sub(r"\}(\s*)", lambda gap: "}," + (gap[1] or " "), calls.between, count=1))
@@ -148,7 +148,7 @@ class _CallProbe:
         return text[:last] + self._within_turn(text[last:]) if last >= 0 else ""
 
     def _within_turn(self, ending: str) -> str:
-        """The end of a call, less whatever also ends a plain reply."""
+        """The end of a call, without the text that also ends a plain reply."""
         frame = self._probe.frame
         if TAG.search(shared := shared_end(ending, frame.turn_end)):
             ending = ending.removesuffix(shared)

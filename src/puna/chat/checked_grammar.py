@@ -1,4 +1,4 @@
-"""Has a worker write and compile the grammar of a reply, giving up more of the tools that are not strict if it must."""
+"""Builds and compiles a reply's grammar in a worker. If that fails, it loosens the schemas of non-strict tools."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from puna.text.grammar.constraint import Constraint
 from puna.text.grammar.isolation import isolated
 from puna.text.grammar.lark import fault
 
-Written = tuple[str, list[str]]  # a grammar, and the places that it does not enforce, as tools.NAME.PLACE
+Written = tuple[str, list[str]]  # a grammar, and the schema paths that it does not enforce, as tools.NAME.PATH
 
 
 def checked_grammar(
@@ -29,7 +29,7 @@ def checked_grammar(
 
 
 def _simplifications(tools: Sequence[Tool], fails_alone: Callable[[Tool], bool]) -> Iterator[list[Tool]]:
-    """First the tools that fail give way, and then, if they are only too much together, all of them."""
+    """Ever looser lists of tools: first only those that fail alone are simplified, and then all that are not strict."""
     yield [tool.outlined() if not tool.strict and fails_alone(tool) else tool for tool in tools]
     for properties in (True, False):
         yield [tool if tool.strict else tool.outlined(properties=properties) for tool in tools]

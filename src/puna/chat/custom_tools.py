@@ -18,7 +18,7 @@ _PAD = '(" " | "\\n"){0,32}'
 
 
 def custom_arguments(lark: Lark, tool: Tool, calls: Calls) -> str | None:
-    """The rule for its arguments in the model's notation, or None if the tool has no grammar."""
+    """The rule for the tool's arguments in the model's notation, or None if the tool has no grammar."""
     if not (rules := tool.input_rules):
         return None
     if not (pairs := calls.pairs):
@@ -30,7 +30,7 @@ def custom_arguments(lark: Lark, tool: Tool, calls: Calls) -> str | None:
 
 
 def _wrapped(lark: Lark, rules: Rules, pairs: Pairs) -> str:
-    """All that follows the key."""
+    """The rule for the argument's value and the text that wraps it."""
     is_raw = bool(pairs.strings) and pairs.strings[0].after != "'"  # Python's strings may be written as JSON's
     wrapping = pairs.strings[0] if is_raw else pairs.others
     before = lark.spelled(wrapping.before)
@@ -57,7 +57,7 @@ def _literal(text: str) -> Node:
 
 
 def _escaped(node: Node) -> Node:
-    """The same texts as a JSON string spells them."""
+    """The same language, with each character escaped as in a JSON string."""
     match node:
         case Series() | Choice():
             return replace(node, parts=list(map(_escaped, node.parts)))

@@ -14,7 +14,7 @@ _SLOTS = {ID: "/[A-Za-z0-9_-]{1,40}/", INDEX: "/[0-9]{1,4}/"}
 _GAP = '(" " | "\\n"){0,4}'
 _LEADING_SPACE = r"/\s{0,32}/"
 _PUNCTUATION = r"""/[.,;:!?)*`'"]/"""
-_COMMITTING = 4  # the characters of a call, after its mark, that tell it from a mere mention of the mark
+_COMMITTING = 4  # how many characters after a trigger distinguish a call from a mere mention of the trigger
 
 
 def reply_grammar(
@@ -38,7 +38,7 @@ def reply_grammar(
     reasoning = calling.reasoning(f"{gap} {answer}")
     if syntax.place == "reasoning":
         return lark.source(reasoning)
-    # A terminal that could swallow the opening must lose to it.
+    # The tag that opens reasoning must win over any terminal that could swallow it.
     open_ = frame.think_open.strip()
     fixed = required or (constraint and constraint.is_json) or calling.begin_like_text
     opening = f"{_GAP} {lark.spelled(open_)}" if fixed else lark.shortest(f"{_LEADING_SPACE} {quoted(open_)}")
@@ -46,7 +46,10 @@ def reply_grammar(
 
 
 class _CallRules:
-    """The places where calls may stand. `free` is the rule for any text with calls in it."""
+    """The rules for each position in a reply where calls may appear.
+
+    `free` is the rule for any text with calls in it.
+    """
 
     def __init__(self, lark: Lark, syntax: Syntax, tools: Sequence[Tool], parallel: bool) -> None:
         self._lark = lark
@@ -70,7 +73,10 @@ class _CallRules:
         return [f"{_GAP} {self._lark.spelled(calls.trigger)} {rest}" for calls, rest in rests.items()]
 
     def reasoning(self, answer: str) -> str:
-        """Reasoning, its close and the answer. The reply may also end with calls that the reasoning runs into."""
+        """The rule for reasoning, its closing tag and the answer.
+
+        The reply may also end with calls inside the reasoning.
+        """
         lark = self._lark
         close = self._syntax.frame.think_close.strip()
         name = lark.name()
@@ -92,7 +98,7 @@ class _CallRules:
         answers = [ANY_TEXT]
         opening = ""
         if syntax.place != "text" and any(not calls.trigger for calls in self._rests):
-            opening = lark.spelled(syntax.frame.text_open)  # calls have no mark, so text has
+            opening = lark.spelled(syntax.frame.text_open)  # calls have no trigger, so text must have an opening
         for calls, rest in self._rests.items():
             if calls.anchored and syntax.lead:
                 led = syntax.lead + calls.start[: calls.start.index(calls.trigger)] + calls.trigger
@@ -105,7 +111,7 @@ class _CallRules:
         return " | ".join([f"{opening} {lark.rule(*answers)}", *unmarked])
 
     def _mentions(self, calls: Calls) -> list[str]:
-        """What shows, after a trigger, that the text only speaks of it."""
+        """The texts that, after a trigger, show that it was only mentioned and starts no call."""
         departures = self._departures(calls, _rest_of_start(calls).lstrip())
         if calls.abridged:
             return departures
@@ -114,7 +120,7 @@ class _CallRules:
         return [_PUNCTUATION, *(f"{self._lark.spelled(' ')} {departure}" for departure in departures)]
 
     def _departures(self, calls: Calls, start: str) -> list[str]:
-        """A rule for the shortest texts that begin no call, where `start` and then a call are due, if there is one."""
+        """A rule, if there is one, for the shortest texts that diverge from `start` followed by a call."""
         names = [tool.name for tool in self._tools] if calls.call.startswith(NAME) else [""]
         following: dict[str, set[str]] = defaultdict(set)
         texts = {(start + name)[:_COMMITTING] for name in names}
@@ -142,7 +148,10 @@ class _CallRules:
         return f"{call} {more} {lark.rule(*map(lark.spelled, calls.ends))}"
 
     def _call(self, calls: Calls) -> str:
-        """Ways to call that differ only in how they begin share this, the largest part of the grammar."""
+        """The rule for one call.
+
+        It is the largest part of the grammar, so formats that differ only in their start share it.
+        """
         key = calls.call, calls.pairs, calls.indented
         if key not in self._one_call:
             self._one_call[key] = self._lark.rule(*(self._call_of(tool, calls) for tool in self._tools))

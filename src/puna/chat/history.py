@@ -29,7 +29,9 @@ def _joined(role: str, messages: list[Json]) -> Json:
 
 
 def with_reasoning(message: Json, source: str) -> Json:
-    """Its reasoning under every name, and as a part of the content for a template that looks only there."""
+    """Copy a message's reasoning to every key that templates use, and into its content if the template looks only
+    there.
+    """
     if not (reasoning := message.get("reasoning_content")):
         return message
     message = message | dict.fromkeys(REASONING_KEYS, reasoning)
@@ -40,7 +42,7 @@ def with_reasoning(message: Json, source: str) -> Json:
 
 
 def with_roles(messages: list[Json], probe: Probe) -> list[Json]:
-    """The developer becomes the system, and the system the user, where the template would not show them."""
+    """Turn developer messages into system ones, and system messages into user ones, if the template would drop them."""
     if any(message["role"] == "developer" for message in messages) and not probe.reads_developer:
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     instructs = [message["role"] in INSTRUCTING for message in messages]
@@ -60,7 +62,7 @@ def _as_user(messages: list[Json]) -> list[Json]:
 
 
 def with_tools_described(messages: list[Json], tools: list[Tool], calls: Calls, seal: str) -> list[Json]:
-    """For a template that does not list tools."""
+    """Describe the tools in the system prompt, for a template that does not list them."""
     listing = "\n".join(json.dumps(tool.definition["function"], ensure_ascii=False) for tool in tools)
     text = (
         f"You can use these tools:\n{listing}\n\n"
@@ -72,7 +74,7 @@ def with_tools_described(messages: list[Json], tools: list[Tool], calls: Calls, 
 
 
 def with_calls(messages: list[Json], tools: ToolFormat) -> list[Json]:
-    """Earlier calls and their results, in the form that the template takes or else as text."""
+    """Rewrite earlier calls and their results in the form that the template takes, or else as text."""
     messages = _named(messages, tools.ids)
     if not tools.writes_calls:
         messages = [_written(message, tools.calls[0]) for message in messages]
@@ -153,7 +155,7 @@ def _written(message: Json, calls: Calls) -> Json:
 
 
 def _one_at_a_time(messages: list[Json]) -> list[Json]:
-    """A message with several calls becomes one for each, followed by its result."""
+    """Split a message with several calls into one for each call, followed by its result."""
     starts = [i for i, message in enumerate(messages) if message["role"] != "tool" or not i]
     result = []
     for start, end in pairwise([*starts, len(messages)]):

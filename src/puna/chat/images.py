@@ -1,8 +1,8 @@
-"""Images on their way through a template.
+"""Carries images through a chat template.
 
-Each becomes a mark in its message's text, which survives every rewriting of a conversation. The template then sees
-an image part if it knows those, or else the placeholder that the model's own template writes for one. In what it
-renders, each placeholder gives way to that image's part of the prompt.
+Each image becomes a marker in its message's text, which survives every rewriting of the conversation. The template then
+gets an image part if it supports those, or else the model's placeholder. In the rendered text, each placeholder is
+replaced by that image's part of the prompt.
 """
 
 import re
@@ -15,15 +15,17 @@ from puna.chat.messages import Json
 from puna.errors import RequestError
 from puna.text.specials import Part, joined
 
-_SECRET = secrets.token_hex(16)  # never rendered, so no text can spell a mark
-# Parts are joined by line ends for some templates, but nothing stands between an image and its neighbours.
+_SECRET = secrets.token_hex(16)  # never rendered, so no text can forge a marker
+# Parts are joined by newlines for some templates, but none should separate an image from its neighbours.
 _MARK = re.compile(rf"\n?{_SECRET}(\d+){_SECRET}\n?")
 
 
 def take_images(messages: Any, more: Mapping[str, object]) -> tuple[Any, dict[str, object]]:
-    """The messages with marks for their images, and those images by where they were. `more` open the last user's turn.
+    """Replace images by markers. Returns the messages, and the images by their location in the request.
 
-    Whatever is malformed is left for the checks that all messages get.
+    The images in `more` go at the start of the last user message.
+
+    Malformed input is left for the usual checks of messages.
     """
     if isinstance(messages, str) and more:
         messages = [{"role": "user", "content": messages}]
@@ -67,13 +69,13 @@ def _image_of(part: Mapping[str, Any]) -> object:
 
 @dataclass(frozen=True)
 class Shown:
-    """What a prompt holds for each image. Its texts may spell control tokens, and its ids pass unchanged."""
+    """Each image's part of the prompt. Its texts may spell control tokens, and its ids pass unchanged."""
 
     placeholder: str
     parts: Sequence[Sequence[Part]]
 
     def for_template(self, messages: list[Json], takes_parts: bool) -> tuple[list[Json], list[int]]:
-        """The messages without their marks, and the order of their images."""
+        """The messages without their markers, and the order of their images."""
         order: list[int] = []
 
         def text(marked: str) -> str:

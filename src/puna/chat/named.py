@@ -24,7 +24,7 @@ class Style:
     def template(self) -> str:
         forms = {"user": self.user, "assistant": self.assistant, "system": self.system}
         turns = "".join(_turn(role, form) for role, form in forms.items() if form)
-        # A space that would end the prompt is left for the model, whose tokens begin with theirs.
+        # A trailing space is left out of the prompt, since the model's tokens begin with their own.
         opening = _literal(self.assistant.partition("{}")[0].rstrip(" "))
         return f"{{% for message in messages %}}{turns}{{% endfor %}}{{{{ {opening} if add_generation_prompt }}}}"
 

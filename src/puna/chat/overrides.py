@@ -1,4 +1,7 @@
-"""What no probe can see, since models write it and their templates do not. Each is chosen by the template's text."""
+"""Formats that models write but their templates do not, so no probe can detect them.
+
+The template's text selects them.
+"""
 
 import re
 from dataclasses import replace
@@ -17,7 +20,7 @@ _PYTHON = Pairs("(", ", ", ")", "()", (), Wrapping("=", ""), "python")
 _LFM2 = Calls("<|tool_call_start|>[", "<|tool_call_start|>", NAME + ARGUMENTS, "]<|tool_call_end|>", ", ", _PYTHON)
 _RECIPIENT = "<|channel|>commentary to="
 _HARMONY = Calls(_RECIPIENT + "functions.", _RECIPIENT, f"{NAME} <|constrain|>json<|message|>{ARGUMENTS}", "")
-# Granite 3's templates name the first of these marks, and its models write either.
+# Granite 3's templates name the first of these tags, and its models write either.
 _GRANITE = tuple(
     Calls(mark + '[{"name": "', mark, f'{NAME}", "arguments": {ARGUMENTS}', "}]", '}, {"name": "')
     for mark in ("<|tool_call|>", "<tool_call>")
@@ -26,9 +29,9 @@ _NESTED_TAGS = re.compile(rf"\s*(?:{TAG.pattern})\s+(<\w+=)")
 
 # For templates that list tools but write no calls.
 UNWRITTEN_CALLS = {"List of tools: ": (_LFM2,), "<|tool_call|>": _GRANITE}
-# Second ways to write a call.
+# Alternative formats of a call.
 OTHER_CALLS = {"<|channel|>commentary": _HARMONY}
-# Second ways to begin a text.
+# Alternative openings of a text.
 OTHER_TEXT_OPENS = {"<|channel|>commentary": "<|channel|>commentary<|message|>"}
 
 

@@ -35,7 +35,10 @@ def parse(syntax: Syntax, tools: Sequence[Tool], text: str) -> Delta:
 
 
 class Parser:
-    """The deltas add up to the same message wherever the reply is cut. Whatever does not parse is text."""
+    """A streaming parser.
+
+    Its deltas add up to the same message however the reply is chunked. What does not parse is text.
+    """
 
     def __init__(self, syntax: Syntax, tools: Sequence[Tool]) -> None:
         self._syntax = syntax
@@ -45,7 +48,7 @@ class Parser:
         self._reader = Reader()
         self._out: dict[str, list[str]] = {"text": [], "reasoning": []}
         self._deltas: list[ToolCallDelta] = []
-        self._space: list[str] = []  # white space that is dropped if a mark follows it
+        self._space: list[str] = []  # white space that is dropped if a delimiter follows it
         self._ids: set[str] = set()  # of all calls that were begun
         self.called = False  # whether a call is complete
         self._reading = self._reply()
@@ -81,7 +84,10 @@ class Parser:
         self._out["text"] += self._space
 
     def _opening(self, may_reason: bool) -> Reading[bool]:
-        """Read reasoning or calls, and say so, or else the opening of a text. What is left in `taken` is text."""
+        """Parse reasoning or calls and return True, or else skip the opening of a text.
+
+        What is left in `taken` is text.
+        """
         reader = self._reader
         frame = self._frame
         if not reader.taken and not frame.text_open.strip():
@@ -122,7 +128,7 @@ class Parser:
         reader.taken.clear()
 
     def _final_calls(self, calls: Calls) -> Reading[bool]:
-        """Calls inside reasoning count only if the reply ends with them. Any others are a draft within it."""
+        """Calls inside reasoning count only if the reply ends with them. Others are part of the reasoning."""
         reader = self._reader
         close = self._frame.think_close.strip()
         trial = Parser(replace(self._syntax, place="answer", calls=(calls,)), list(self._tools.values()))
@@ -145,7 +151,7 @@ class Parser:
         return True
 
     def _text(self) -> Reading[bool]:
-        """Read up to where something else may begin. False at the end."""
+        """Emit text up to where something else may begin. Returns False at the end of the reply."""
         reader = self._reader
         lead = self._syntax.lead * bool(self._calls)
         close = self._frame.turn_end.strip()
@@ -224,6 +230,6 @@ class Parser:
 
     def _begin(self, tool: Tool, id_: str) -> None:
         if not id_ or id_ in self._ids:
-            id_ = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))  # as Mistral's need
+            id_ = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))  # as Mistral requires
         self._deltas.append(ToolCallDelta(len(self._ids), id=id_, name=tool.name))
         self._ids.add(id_)

@@ -1,4 +1,4 @@
-"""Learns a template's ways by rendering made-up conversations and comparing the results."""
+"""Detects a template's format and abilities, by rendering made-up conversations and comparing the results."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -84,7 +84,7 @@ class Probe:
         self._ends = [end for end in ends if end.strip()]
 
     def text(self, messages: list[Json], tools: list[Json] | None = None, opens: bool = False) -> str:
-        """Empty if the template refuses."""
+        """Render the messages. The result is empty if the template refuses them."""
         return self._unless_refused(messages, tools, opens, THINKING_ON)
 
     def prompt(self, variables: Json) -> str:
@@ -97,7 +97,7 @@ class Probe:
         return ""
 
     def tail(self, *messages: Json, tools: list[Json] | None = None) -> str:
-        """What follows the user's words: those messages, or else the opening of a reply."""
+        """What is rendered after a user's message: these messages or, with none, the generation prompt."""
         return self.text([turn("user", USER), *messages], tools or self.no_tools, not messages).rpartition(USER)[2]
 
     def before_end(self, text: str) -> str:
@@ -105,7 +105,7 @@ class Probe:
 
     @cached_property
     def no_tools(self) -> list[Json] | None:
-        """Some templates need a list even when it is empty."""
+        """The value of `tools` that means none. Some templates need an empty list."""
         return None if self.text([turn("user", USER)], None, True) else []
 
     @cached_property
@@ -132,7 +132,7 @@ class Probe:
 
     @property
     def header(self) -> str:
-        """What stands between the user's words and a reply."""
+        """The text between a user's message and the reply."""
         return self._reply[0]
 
     @property

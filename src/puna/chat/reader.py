@@ -1,4 +1,4 @@
-"""Reads text that arrives in pieces. Each method is a generator that yields whenever it needs more."""
+"""Scans text that arrives in pieces. Each method is a generator that yields whenever it needs more."""
 
 import re
 from collections.abc import Callable, Generator, Sequence
@@ -9,7 +9,7 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-_LOOKAHEAD = 256  # white space that may stand inside a fixed text
+_LOOKAHEAD = 256  # the most white space allowed inside a fixed text
 _UNDECIDED = -1
 
 
@@ -64,7 +64,10 @@ class Reader:
         return "".join(parts)
 
     def until(self, marks: tuple[str, ...], sink: Sink) -> Reading[str | None]:
-        """Pass on the text before the first mark. Returns that mark without taking it, or None at the end."""
+        """Give `sink` the text before the first delimiter.
+
+        Returns the delimiter without taking it, or None at the end.
+        """
         finder, beginnings, longest = _finders(marks)
         while True:
             text = self._text
@@ -106,7 +109,10 @@ class Reader:
         return _UNDECIDED if option.startswith(present) and not self.ended else None
 
     def _loosely(self, option: str) -> int | None:
-        """White space at the option's end is taken only as far as it is the same."""
+        """The length that matches the option, ignoring white space.
+
+        Trailing white space is taken only while it is the same.
+        """
         text = self._text
         at = self._at
         body = option.rstrip()

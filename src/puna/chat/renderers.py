@@ -17,7 +17,7 @@ _BETWEEN_TAGS = re.compile(r"(?<=[%}]\})\s+(?=\{[{%])")
 
 
 class StandIn:
-    """A Jinja template made of some files in `formats`, and of defaults for the variables that they read.
+    """A Jinja equivalent of one of Ollama's renderers: some files in `formats`, and defaults for their variables.
 
     Those files write text only through expressions, so their layout means nothing. Their comments are removed too,
     since a model's abilities are judged by the words in its template.
@@ -44,7 +44,8 @@ _OLMO = (
     "available at https://huggingface.co/allenai."
 )
 
-# For files without a template of their own. Where a renderer departs from the makers' template, these do not.
+# For files without a template of their own. Where a renderer differs from the makers' template, these follow the
+# makers.
 RENDERERS = {
     "qwen3-vl-instruct": StandIn("qwen_results", "qwen3_plain", "qwen3"),
     "qwen3-vl-thinking": StandIn("think_tags", "qwen_results", "qwen3_thinking", "qwen3"),
@@ -96,7 +97,10 @@ def _check(kind: str, name: str, known: Collection[str]) -> None:
 
 
 def stored_template(template: str, renderer: str, parser: str, metadata: Metadata) -> str:
-    """The source to use, or nothing. A renderer imitates the template that a GGUF file has, so that one wins."""
+    """The template source to use, or "".
+
+    A renderer only imitates the GGUF file's template, so the file's is preferred.
+    """
     own = metadata.text("tokenizer.chat_template", "")
     stand_in = RENDERERS.get(_stand_in_name(renderer, parser, metadata))
     if not template or template.strip() == _PASSED_THROUGH:
@@ -105,8 +109,8 @@ def stored_template(template: str, renderer: str, parser: str, metadata: Metadat
         return template.removeprefix(JINJA_MARK)
     if renderer and (own or renderer in RENDERERS):
         return stored_template("", renderer, parser, metadata)
-    # Replies are read as the template shows them, and one that leaves reasoning to its parser may not show any.
-    # Nor do those that Ollama gave the first reasoning models, such as QwQ.
+    # The reply format is detected from the template, but a Go template may leave reasoning to its parser and never
+    # mention it. The same holds for Ollama's templates of the first reasoning models, such as QwQ.
     reasons = "</think>" in own or (stand_in and "<think>" in stand_in.template())
     return gotemplate.MARK + template + ("{{/* <think></think> */}}" if reasons else "")
 

@@ -20,7 +20,7 @@ _COMPARED = (
     rf"\b(?:eq|ne) [\w$.]{{0,32}}[Rr]ole {_WORDS}",
     rf"\b(?:eq|ne) {_WORDS}[\w$.]{{0,32}}[Rr]ole",
 )
-# The same for the beginning of a role, as in Granite's "document 3".
+# The same for a prefix of a role, as in Granite's "document 3".
 _BEGINNINGS = (
     rf"{_ROLE}(?:\.startswith\(\(?|\[0?:\d+\] ?== ?){_WORDS}",
     rf"\bslice [\w$.]{{0,32}}[Rr]ole 0 \d+ ?\) {_WORDS}",
@@ -40,7 +40,7 @@ class Roles:
         self._passes_results = "tool" not in self._named and bool(re.search(_WRITTEN, source))
 
     def checked(self, role: object, where: str) -> str:
-        """The role as the template is to get it."""
+        """Check a role, and return it as the template should get it."""
         if isinstance(role, str) and len(role) <= _MAX_LENGTH:
             if role in STANDARD or role in self._named or self.stem(role) != role or role in self._beginnings:
                 return role

@@ -22,7 +22,7 @@ class Sandbox:
         self._workers = WorkerPool(script, "renders the chat template", MAX_SECONDS, MAX_MEMORY, source=source)
 
     def render(self, variables: dict[str, Any], stand_ins: str, size: int) -> str:
-        """The template's text, for variables of `size` characters. JSON encoding leaves the stand-ins as they are."""
+        """Render the template, for variables of `size` characters. Its `tojson` leaves the stand-ins unescaped."""
         job = {"variables": variables, "stand_ins": stand_ins, "max_length": MAX_OWN_TEXT + MAX_GROWTH * size}
         try:
             return _text(json.loads(self._workers.ask(job)))

@@ -1,14 +1,15 @@
-"""Keeps the text of messages from becoming control tokens.
+"""Prevents special token injection: the text of messages never becomes control tokens.
 
 Before a template sees a text, the characters that open and close special tokens, such as < and >, are swapped for
 stand-ins that appear nowhere else. However the template trims, splits, joins or encodes that text, no token can then
 start or end in it. Tokens are looked for in the rendered prompt, and only then are the characters swapped back.
 
 A template could still put its own brackets around a text, as in '<' + key + '>'. So a text that is the name inside a
-token also gets a stand-in for nothing at its end.
+token also gets an extra stand-in at its end, which is later removed.
 
-For some templates, puna adds tools and calls to a message's text. Its own tokens there stand between two seals, which
-are a secret of the request. The addition begins with an empty pair, since the rest of it is not the author's either.
+For some templates, puna adds tools and calls to a message's text. The special tokens that it writes there are put
+between two seals, which are a random secret of the request. The added text begins with an empty pair of seals, so that
+it does not get the trust of the message's author.
 """
 
 import re
@@ -33,12 +34,12 @@ _PROTOCOL = frozenset(
         *("string", "number", "integer", "boolean", "array", "object", "null"),
     }
 )
-# Their authors may write markers: an earlier reply has its <think>, and a system prompt explains <tool_call>.
+# Messages of these roles may hold markers: an earlier reply has its <think>, and a system prompt explains <tool_call>.
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
 class Shield:
-    """What has to be hidden from one template with one vocabulary."""
+    """The characters and names that must be escaped for one template and vocabulary."""
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         vocabulary = tokenizer.vocabulary
@@ -54,13 +55,13 @@ class Shield:
         self.trusted_tags = self.tags | vocabulary.markers.keys()
 
     def sealed(self, text: str, seal: str) -> str:
-        """A text of puna's own, whose tokens are to stay tokens."""
+        """Put seals around the special tokens in a text that puna wrote, so that they stay special."""
         parts = self.finder.split(text)
         return "".join(part if isinstance(part, str) else seal + self._tokens[part] + seal for part in parts)
 
 
 class Disguise:
-    """The stand-ins of one request, given all of its text."""
+    """Escapes one request's text with stand-in characters that do not occur in it, and unescapes the result."""
 
     def __init__(self, shield: Shield, text: str, seal: str = "") -> None:
         self._shield = shield
@@ -73,7 +74,7 @@ class Disguise:
         self.stand_ins = "".join(self._stand_in.values())
 
     def message(self, message: Json, stem: str) -> Json:
-        """`stem` is the part of its role that is not free text."""
+        """Escape a message. `stem` is the part of its role that is not free text."""
         hidden = {}
         for key, value in message.items():
             trusted = message["role"] in _TRUSTED_ROLES and key in ("content", *REASONING_KEYS)
@@ -83,7 +84,7 @@ class Disguise:
         return hidden
 
     def option(self, value: Any) -> Any:
-        """A template's variable. A word there selects a behaviour, so it may be the name of a token."""
+        """Escape a template variable. A word there selects a behaviour, so it may be the name of a token."""
         return self._hide(value, self._shield.tags) if isinstance(value, str) else self.value(value)
 
     def value(self, value: Any, *, trusted: bool = False) -> Any:

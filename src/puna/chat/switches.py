@@ -27,7 +27,10 @@ class ReasoningSwitches:
         self._probe = probe
 
     def variables(self, reasoning: bool | None, given: object) -> Json:
-        """The caller's variables, over the switches. Reasoning is on unless the caller turns it off in either way."""
+        """The reasoning switches, overridden by the caller's variables.
+
+        Reasoning is on unless the caller turns it off.
+        """
         given = {} if given is None else given
         if not isinstance(given, dict):
             raise RequestError("template_variables must be a dict from names to values")
@@ -49,7 +52,10 @@ class ReasoningSwitches:
         return next((each for each in choices if place_after(self._probe.prompt(each), frame) != "answer"), choices[0])
 
     def _nearest_effort(self, effort: str) -> str:
-        """Qwen 3.8's template, for one, refuses "high" and takes "xhigh". Of two that are as near, the higher wins."""
+        """The nearest level that the template accepts; a tie goes to the higher.
+
+        Qwen 3.8, for one, has "xhigh" and no "high".
+        """
         wanted = _EFFORTS.index(effort) + 0.1
         return min(self._efforts, key=lambda level: abs(_EFFORTS.index(level) - wanted), default=effort)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from puna.chat.messages import Json
 
-# The places in a pattern where something varies.
+# Placeholders for the variable parts of a call's pattern.
 NAME = "\x01"
 ID = "\x02"
 INDEX = "\x03"
@@ -23,7 +23,7 @@ def squeezed(text: str) -> str:
 
 @dataclass(frozen=True)
 class Wrapping:
-    """What stands between a key and its value, and after the value."""
+    """The text between a key and its value, and the text after the value."""
 
     before: str
     after: str
@@ -41,7 +41,7 @@ class Pairs:
     open: str
     separator: str
     close: str
-    empty: str  # stands for all of those when there are no arguments
+    empty: str  # replaces all of those when there are no arguments
     strings: tuple[Wrapping, ...]
     others: Wrapping
     nesting: Literal["json", "python", "bare", "pairs"] = "json"
@@ -54,7 +54,10 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Calls:
-    """`start`, calls with `between` between them, and `end`. A call is a pattern that begins and ends with a slot."""
+    """A format of tool calls: `start`, calls separated by `between`, and `end`.
+
+    `call` is a pattern that begins and ends with a placeholder.
+    """
 
     start: str
     trigger: str  # as much of `start` as commits the model to a call
@@ -65,8 +68,8 @@ class Calls:
     indented: bool = False
     anchored: bool = False  # whether a call looks so much like text that it counts only where a text could begin
     text_follows: bool = False
-    plural_end: str | None = None  # if several calls end otherwise than one
-    abridged: bool = False  # whether this is a slip that models make, which is read but never asked for
+    plural_end: str | None = None  # the end after several calls, if it differs
+    abridged: bool = False  # whether this is a mistake that models make, which is parsed but never forced
 
     @property
     def ends(self) -> list[str]:
@@ -78,7 +81,7 @@ class Calls:
         return self.between is not None and squeezed(self.between) == squeezed(self.end + self.start)
 
     def write(self, calls: list[Json]) -> str:
-        """For templates that do not write calls themselves."""
+        """Render calls in this format, for templates that do not render them."""
 
         def one(index: int, call: Json) -> str:
             function = call["function"]
@@ -106,7 +109,7 @@ class Calls:
 class Frame:
     """What surrounds the reasoning and the text of a reply. Any of them may be empty.
 
-    `turn_end` follows the text of a reply, and `next_turn` is all that stands between it and the user's next words.
+    `turn_end` follows the text of a reply, and `next_turn` is everything between that text and the user's next message.
     """
 
     think_open: str = ""
@@ -122,16 +125,16 @@ Place = Literal["start", "reasoning", "answer", "text"]
 
 @dataclass(frozen=True)
 class Syntax:
-    """All that is needed to read one reply. The prompt has left the model at `place`."""
+    """All that is needed to parse one reply. `place` is the part of the reply in which generation starts."""
 
     frame: Frame
     place: Place = "start"
     calls: tuple[Calls, ...] = ()
-    lead: str = ""  # leads from text to calls, beyond their own start
+    lead: str = ""  # what comes between text and calls, before the calls' own start
 
     @property
     def calls_in_reasoning(self) -> list[Calls]:
-        """Those that a model may go on to without closing its reasoning."""
+        """The call formats that a model may start without closing its reasoning."""
         if not TAG.fullmatch(self.frame.think_close.strip()):
             return []
         return [calls for calls in self.calls if TAG.fullmatch(calls.trigger) and not calls.abridged]

@@ -37,9 +37,8 @@ _READS_PARTS = re.compile(r"""\.text\b|["']text["']""")
 class Prompt:
     """A rendered conversation. Give the model `tokens`: `text` does not show which special tokens are only text.
 
-    `checkpoints` are ascending counts of tokens that later prompts are likely to share: up to the first message after
-    the
-    system prompt, and up to the generation prompt.
+    `checkpoints` are the ascending lengths of prefixes that later prompts are likely to share: up to the first message
+    after the system prompt, and up to the generation prompt.
     """
 
     text: str
@@ -84,7 +83,7 @@ class ChatTemplate:
         return checked_messages(messages, self._roles, join_parts=self._join_parts)
 
     def text(self, messages: list[Json], tools: list[Json] | None, opens_reply: bool, variables: Json) -> str:
-        """Render puna's own messages, which need neither checking nor hiding."""
+        """Render puna's own messages, which need neither checking nor escaping."""
         job = {"messages": messages, "tools": tools, "add_generation_prompt": opens_reply, "documents": None}
         return self._sandbox.render(job | self._token_texts | variables, "", 0)
 
@@ -100,7 +99,7 @@ class ChatTemplate:
         cut_at: str | None = None,
         images: Shown | None = None,
     ) -> Prompt:
-        """`prompt` for checked messages. A token between two `seal`s is puna's own, and stays a token."""
+        """Like `prompt`, for messages that are already checked. A token between two `seal`s stays a special token."""
         options = checked_variables(variables, _RESERVED)
         request = json.dumps([conversation, definitions, options], ensure_ascii=False)
         if len(request) > MAX_REQUEST:
@@ -128,7 +127,7 @@ class ChatTemplate:
             return prompt
         counts = set()
         for turns in _relatives(hidden, bool(definitions)):
-            with suppress(RequestError):  # a mark only saves time, and the template may refuse this variation
+            with suppress(RequestError):  # a checkpoint only saves time, and the template may refuse this variation
                 counts.add(shared_length(np.array(prompt.tokens), np.array(render(turns, False).tokens)))
         return Prompt(prompt.text, prompt.tokens, tuple(sorted(counts - {0})))
 
@@ -137,7 +136,7 @@ class ChatTemplate:
         self._sandbox.close()
 
     def _shows(self, placeholder: str) -> bool:
-        """Whether it writes this for an image part."""
+        """Whether the template writes this placeholder for an image part."""
         message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}
         try:
             return self.text([message], None, True, {}).count(placeholder) == 1
@@ -145,7 +144,7 @@ class ChatTemplate:
             return False
 
     def _opened(self, tokens: list[int], text: str) -> list[int]:
-        """The tokens with exactly one opening token, if the model expects it or the template wrote it."""
+        """The tokens with exactly one BOS token, if the model expects it or the template wrote it."""
         bos = self.tokenizer.bos
         if tokens[:2] == [bos, bos]:
             return tokens[1:]
@@ -155,7 +154,7 @@ class ChatTemplate:
 
 
 def _relatives(messages: list[Json], has_tools: bool) -> list[list[Json]]:
-    """Conversations whose prompts part from this one's at its marks."""
+    """Variations of a conversation, whose prompts diverge from its own at the checkpoints."""
     system = next((i for i, turn in enumerate(messages) if turn["role"] not in INSTRUCTING), len(messages))
     # Many templates write the system prompt only along with a user's message.
     other = [*messages[:system], {"role": "user", "content": "\ufffd"}]

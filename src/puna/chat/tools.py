@@ -33,7 +33,7 @@ _OF_OBJECTS = ("properties", "required", "$defs", "definitions")
 
 
 class Tool:
-    """`definition` is in OpenAI's form. It is what the template gets."""
+    """A tool that the model may call. `definition` is in OpenAI's form, and is what the template gets."""
 
     def __init__(self, definition: Json) -> None:
         function = definition.get("function", definition)
@@ -63,7 +63,7 @@ class Tool:
         return self._read(self._parameters, outline=False)
 
     def outlined(self, *, properties: bool = True) -> "Tool":
-        """A copy for the grammar, held only to the names and types of its arguments, or not even to those."""
+        """A looser copy for the grammar, which enforces only the arguments' names and types, or not even those."""
         tool = copy.copy(self)
         tool.schema = self._read(self._parameters if properties else {}, outline=True)
         tool._grammar = None
@@ -81,7 +81,7 @@ class Tool:
 
     @cached_property
     def input_rules(self) -> dict[str, gbnf.Node] | None:
-        """The grammar of its one argument, if it has one that can be enforced. Only a worker may ask."""
+        """The grammar of a custom tool's one argument, if it can be enforced. Use this only in a grammar worker."""
         if self._grammar is None:
             return None
         try:
@@ -93,7 +93,7 @@ class Tool:
 
     @property
     def loosened(self) -> list[str]:
-        """The places that calls are not held to. It is complete in the worker that wrote their grammar."""
+        """The schema paths that are not enforced. The list is complete only in the worker that wrote the grammar."""
         if self._grammar is not None and not self.input_rules:
             return ["format"]
         return ["type"] * (not self._takes_object) + self.schema.loosened
@@ -152,7 +152,7 @@ def _read_grammar(given: object) -> dict[str, gbnf.Node]:
 
 
 def _as_parameters(given: Any) -> Any:
-    """Clients write "none" in several ways, and some send the schema as text."""
+    """Normalize `parameters`. Clients write "no parameters" in several ways, and some send the schema as a string."""
     if isinstance(given, str):
         with suppress(ValueError, RecursionError):
             given = json.loads(given)
@@ -160,7 +160,7 @@ def _as_parameters(given: Any) -> Any:
 
 
 def read_tools(given: Any) -> list[Tool]:
-    """From typed Python functions and from definitions in OpenAI's form, with or without its outer object."""
+    """Make tools from typed Python functions, and from OpenAI definitions with or without their outer object."""
     if given is None:
         return []
     if isinstance(given, str) or not isinstance(given, Sequence) or len(given) > MAX_TOOLS:

@@ -80,7 +80,7 @@ class Values:
         return [choice for some in found for choice in some or () if self._tool.types(choice) <= types]
 
     def _or_refused(self, choices: list[dict[str, Any]] | None, node: Node) -> list[dict[str, Any]]:
-        """The choices of a part that cannot be left to llguidance, if need be without some of its keywords."""
+        """The alternatives of a subschema that llguidance cannot handle, if need be without some of its keywords."""
         if choices:
             return choices
         cause = "this model's calls are not JSON, and cannot follow these keywords"
@@ -108,7 +108,7 @@ class Values:
         known = {key: value for key, value in node.get("properties", {}).items() if value is not False}
         known |= {key: extra for key in required if key not in known}
         rules = [member(key, value) for key, value in known.items()]
-        # Another key could be spelled like a known one, so objects have one sort or the other.
+        # An additional key could be spelled like a known one, so an object allows one kind or the other.
         if not rules:
             other = member(None, extra) if extra is not False else ""
             return other and lark.rule(f"{other} ({separator} {other})*")
@@ -176,7 +176,7 @@ class Values:
         def build() -> list[str]:
             choices = self._choices(node)
             kinds = [self._tool.types(choice) for choice in choices or ()]
-            # Two rivals that begin alike would confuse the lexer, unless llguidance writes both.
+            # Two alternatives that begin alike would confuse the lexer, unless llguidance writes both.
             if not choices or (self._nesting == "json" and max(map(kinds.count, kinds)) > 1):
                 return [self._json(node)]
             return [self._literal(choice) for choice in choices]
@@ -220,7 +220,7 @@ class Values:
         return self._lark.rule(f'"{{" {inside} "}}"')
 
     def _raw(self, choice: dict[str, Any], after: str, ends: tuple[str, ...]) -> str:
-        """A string without escapes, which holds none of its `ends`, and what comes `after` it."""
+        """The rule for an unescaped string that contains none of `ends`, followed by `after`."""
         if "const" in choice:
             writable = not any(end in choice["const"] for end in ends)
             return self._spelled(choice["const"] + after) if writable else IMPOSSIBLE
@@ -239,7 +239,7 @@ class Values:
         return self._lark.terminal(f"({' & '.join(limits)}) {closing}")
 
     def _once(self, use: str, node: Node, build: Callable[[], list[str]]) -> str:
-        """Names a rule before building it, since a schema can refer to itself."""
+        """A memoized rule. It is named before it is built, since a schema can refer to itself."""
         key = use, json.dumps(node)
         if key not in self._rules:
             self._rules[key] = self._lark.name()

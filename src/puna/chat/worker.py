@@ -113,7 +113,7 @@ def _answer_line(renderer: Renderer, line: bytes) -> bytes:
 
 def _prepare(settings: dict[str, Any]) -> Answerer:
     renderer = Renderer(settings["source"])
-    with suppress(Exception):  # each job meets a failure again, and reports it
+    with suppress(Exception):  # each job raises the error again, and reports it
         _ = renderer.template
     return partial(_answer_line, renderer)
 

@@ -1,4 +1,4 @@
-"""The `puna` command. Each module of `commands` is a verb, and defines a function of its own name."""
+"""The `puna` command. Each module of `commands` is a subcommand, and defines a function of its own name."""
 
 import atexit
 import gc
@@ -36,7 +36,7 @@ def _terminate(*_: object) -> NoReturn:
 
 
 class _Verbs(click.Group):
-    """Imports only the verb that is asked for, and turns every expected failure into one line."""
+    """Imports only the subcommand that is asked for, and turns every expected failure into one line."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [module.name for module in pkgutil.iter_modules(commands.__path__)]
@@ -67,7 +67,7 @@ class _Verbs(click.Group):
         except puna.PunaError as error:
             raise _Failure(error) from error
         except KeyboardInterrupt as error:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # another one need not wait for the tidying up
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C need not wait for the cleanup
             raise _Failure("interrupted", 130) from error
         except MemoryError as error:
             raise _Failure("out of memory; close other programs or use a smaller model") from error
@@ -82,7 +82,7 @@ class _Verbs(click.Group):
 
 
 def _start_and_end_quickly() -> None:
-    """These are for the whole process, so the library leaves them alone."""
+    """Speed up startup and exit. These settings affect the whole process, so only the CLI makes them."""
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's threads spin for a while once it is imported
     atexit.register(gc.freeze)
 

@@ -12,7 +12,7 @@ from puna.cli.terminal import note
 from puna.errors import RequestError
 
 _LONGEST_PATH = 1024  # characters
-_MOST_STARTS = 32  # that are tried for one path, which bounds the work for a long paste
+_MOST_STARTS = 32  # start positions tried for one path, which bounds the work for a long paste
 _QUOTES = {"'": "'", '"': '"', "‘": "’", "“": "”"}
 
 _CODE = re.compile(r"```.*?```|`[^`\n]+`", re.DOTALL)
@@ -45,7 +45,7 @@ def attach(message: str, sees: bool) -> tuple[str, list[Path]]:
 
 
 def spellings(typed: str) -> Iterator[str]:
-    """The paths that it may stand for. Terminals quote or escape the name of a dropped file, or give its URL."""
+    """The paths that a typed text may mean. Terminals quote or escape the name of a dropped file, or give its URL."""
     plain = typed[1:-1] if _QUOTES.get(typed[:1]) == typed[-1:] else typed
     yield os.path.expanduser(plain)
     with suppress(ValueError):

@@ -16,7 +16,7 @@ LEVELS = ("low", "medium", "high", "max")
 
 class WithOllamaFlags(WithFlags):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """These take a value only after "=", so that they never swallow a word of the prompt."""
+        """--think and --truncate take a value only after "=", so that they never swallow a word of the prompt."""
         end = args.index("--") if "--" in args else len(args)
         flags = [f"{word}=true" if word in ("--think", "--truncate") else word for word in args[:end]]
         return super().parse_args(ctx, flags + args[end:])

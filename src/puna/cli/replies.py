@@ -36,7 +36,7 @@ class Printer:
         self._answer = _Output(sys.stdout, write, wraps)
         self._thoughts = _Output(sys.stderr, write_reasoning, wraps)
         self._texts: list[str] = []
-        self._reasoning = False  # whether a line of it is open
+        self._reasoning = False  # whether a line of reasoning is open
         self._start = time.perf_counter()
 
     @property

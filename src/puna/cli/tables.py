@@ -27,7 +27,7 @@ def size(count: int) -> str:
 
 
 def amount(size: int) -> str:
-    """In the decimal units that registries and hubs state."""
+    """A size in the decimal units that registries and hubs use."""
     unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6), ("KB", 1e3)) if size >= pair[1]), ("B", 1))
     return f"{size / scale:.{1 if scale < size < 10 * scale and scale > 1 else 0}f} {unit}"
 

@@ -13,7 +13,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u
 
 
 def harmless(text: str) -> str:
-    """Whatever could drive a terminal, spelled out as an escape such as \\x1b."""
+    """Replace characters that could control a terminal by escapes such as \\x1b."""
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -22,12 +22,12 @@ def one_line(message: object) -> str:
 
 
 def spelled_out(text: str) -> str:
-    """As a terminal is given it, where a carriage return could hide what came before."""
+    """Escape text for a terminal. This includes carriage returns, which could hide earlier text."""
     return harmless(text.replace("\r", "\\r"))
 
 
 def write(text: str) -> None:
-    """Text that came from a model. Pipes are guarded too, since many end at a terminal."""
+    """Write a model's text to standard output. It is escaped for pipes too, since many end at a terminal."""
     text = spelled_out(text) if sys.stdout.isatty() else harmless(text)
     sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
     sys.stdout.buffer.flush()

@@ -12,7 +12,7 @@ _JOINER = "\u200d"
 
 
 def terminal_columns(stream: TextIO) -> int:
-    """Zero for a file or a pipe. It is asked anew each time, since the window may be resized."""
+    """The terminal's width, or zero for a file or a pipe. It is not cached, since the window may be resized."""
     try:
         return os.get_terminal_size(stream.fileno()).columns
     except (OSError, ValueError):
@@ -34,7 +34,7 @@ class WordWrapper:
         self._fenced = False
 
     def feed(self, text: str) -> str:
-        """What can be written now. A line feed brings out all that is held back."""
+        """What can be written now. A line feed flushes all that is held back."""
         if (columns := self._columns()) < _NARROWEST:
             return self._release(self._gap) + text
         return "".join(self._add(character, columns) for character in text)

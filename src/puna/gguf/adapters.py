@@ -30,7 +30,10 @@ def is_table(name: str) -> bool:
 
 
 class Pair(NamedTuple):
-    """A weight gains `factor` times b a. A table gains that times a bᵀ, so that its rows can be looked up in a."""
+    """The LoRA matrices of one weight, which gains `factor` * b @ a.
+
+    An embedding table gains `factor` * a @ b.T instead, so that its rows can be looked up in a.
+    """
 
     a: Tensor
     b: Tensor
@@ -63,7 +66,7 @@ class Lora:
             raise self.misfit(f"is for a {self.architecture[:80]!r} model, and this is a {architecture!r} one")
 
     def pair_for(self, name: str, weight: Tensor) -> Pair:
-        """With the shapes that this weight needs. Axes of length 1 do not count, since files differ in those."""
+        """The pair, reshaped as this weight needs. Axes of length 1 are ignored, since files differ in those."""
         (a, b, factor) = self.pairs[name]
         stack = weight.shape[:-2]
         rows = weight.rows
@@ -79,7 +82,7 @@ class Lora:
 @dataclass(frozen=True, eq=False)
 class ControlVector:
     path: Path
-    directions: dict[int, NDArray[np.float32]]  # by the layer, from 0, to whose output each is added
+    directions: dict[int, NDArray[np.float32]]  # by the index of the layer to whose output each is added
 
     @cached_property
     def digest(self) -> bytes:
@@ -109,7 +112,7 @@ def read_adapter(path: Path) -> AdapterFile:
 
 
 def second_scales(weight: Tensor, tensors: Mapping[str, Tensor]) -> NDArray[np.float32] | None:
-    """What an NVFP4 matrix, or each expert's, is multiplied by afterwards. An adapter's change is not."""
+    """The extra scale of an NVFP4 matrix, or of each expert's. It must not apply to an adapter's contribution."""
     scales = tensors.get(weight.name.removesuffix("weight") + "scale") if weight.format.name == "NVFP4" else None
     return None if scales is None else scales.format.decode(fetch(scales.data)).ravel()
 

@@ -44,7 +44,7 @@ def damaged(path: Path, cause: str) -> ModelFileError:
 
 
 def stated_architecture(start: bytes) -> str | None:
-    """The architecture that the first bytes of a file name, if they do. Writers put it before the vocabulary."""
+    """The architecture, if the first bytes of a file name it. Writers put it before the vocabulary."""
     found = _ARCHITECTURE.search(start) if start.startswith(b"GGUF") else None
     if not found or (end := found.end() + ord(found[1])) > len(start):
         return None
@@ -52,7 +52,7 @@ def stated_architecture(start: bytes) -> str | None:
 
 
 class Header:
-    """Reads the metadata when made, and the tensor table that follows on request."""
+    """Parses the metadata on construction, and the tensor table that follows it on request."""
 
     def __init__(self, path: Path, mapping: mmap.mmap) -> None:
         self.path = path

@@ -11,19 +11,19 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A shape now and the values later, so that a file's header can be written before any weight is read."""
+    """A tensor whose values are loaded on demand, so that a file's header can be written before any weight is read."""
 
     shape: tuple[int, ...]
     load: Callable[[], Array]
     encoded: str | None = None  # The GGUF type, if `load` gives its bytes instead of numbers.
-    codes: "Codes | None" = None  # The same values as the checkpoint has them, if GGUF has that format too.
+    codes: "Codes | None" = None  # The checkpoint's own quantized form, if GGUF has that format too.
 
 
 @dataclass(frozen=True)
 class Codes:
-    """Four-bit weights as one integer each, the group's scale byte above the code, so that they move as values do."""
+    """Four-bit weights as one integer each (the group's scale byte above the code), so that they can be reordered."""
 
     format: str
     group: int  # consecutive weights that share a scale
     load: Callable[[], Array]
-    factors: dict[str, LazyTensor]  # one number for each matrix, by the ending of its GGUF name
+    factors: dict[str, LazyTensor]  # one number for each matrix, by the suffix of its GGUF name

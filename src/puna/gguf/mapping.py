@@ -1,7 +1,7 @@
-"""A mapped file, and copies from it that survive its being cut short.
+"""A memory-mapped file, and reads from it that are safe if the file is truncated.
 
-Touching a page of a mapping past the file's new end kills the process, whereas a read only comes up short. So all that
-is read once, as at load, is read with `fetch`. Windows lets nobody cut a mapped file, and has no need of it.
+Touching a mapped page past a file's new end kills the process with SIGBUS, whereas a read only returns fewer bytes. So
+data that is read once, as at load, is read with `fetch`. Windows does not let a mapped file be truncated.
 """
 
 import mmap

@@ -12,7 +12,7 @@ Packed = bytes | memoryview
 
 _VERSION = 3
 _KINDS = {np.dtype("<" + code): kind for kind, code in SCALARS.items()}
-# llama.cpp insists on types, and these are the ones that it gives counts and lists.
+# llama.cpp checks value types. It expects unsigned integers for scalars and signed ones in lists.
 _ALONE = {bool: BOOL, int: _KINDS[np.dtype("<u4")], float: _KINDS[np.dtype("<f4")], str: STRING}
 _LISTED = _ALONE | {int: _KINDS[np.dtype("<i4")]}
 
@@ -48,7 +48,7 @@ def is_list(packed: Packed) -> bool:
 
 
 def number_type(packed: Packed) -> np.dtype[Any] | None:
-    """That of a packed number or flag, or of the items in a list of them."""
+    """The dtype of a packed number or flag, or of the items in a list of them."""
     (kind,) = struct.unpack_from("<I", packed, 4 if is_list(packed) else 0)
     return np.dtype("<" + SCALARS[kind]) if kind in SCALARS else None
 

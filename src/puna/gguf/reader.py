@@ -37,12 +37,12 @@ class Tensor:
 
     @property
     def matrices(self) -> int:
-        """How many are stacked, as those of experts are."""
+        """The number of stacked matrices, such as one for each expert."""
         return math.prod(self.shape[:-2])
 
     @property
     def rows(self) -> int:
-        """Of each matrix. A vector is one row."""
+        """The number of rows in each matrix. A vector has one."""
         return math.prod(self.shape[-2:-1])
 
     def drop_pages(self) -> None:
@@ -59,7 +59,8 @@ class ModelFile:
     paths: tuple[Path, ...]
     metadata: Metadata
     tensors: dict[str, Tensor] = field(repr=False)
-    embedded: dict[str, Tensor] = field(default_factory=dict, repr=False)  # for vision and such, in Ollama's files
+    # The vision and other extra tensors in Ollama's files.
+    embedded: dict[str, Tensor] = field(default_factory=dict, repr=False)
     # What the files hold, before Ollama's names become llama.cpp's. Each value is its bytes, with its type first.
     stored_metadata: dict[str, memoryview] = field(default_factory=dict, repr=False)
     stored_tensors: dict[str, Tensor] = field(default_factory=dict, repr=False)

@@ -1,4 +1,4 @@
-"""Gives a template a conversation in the shape in which Ollama does."""
+"""Renders a Go template with a conversation in the form that Ollama gives it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,7 +24,10 @@ _SCHEMA_FIELDS = {
 
 
 class Template:
-    """It takes the variables that a Jinja template does. It always opens a reply, or leaves the last one open."""
+    """A Go template that takes the variables of a Jinja chat template.
+
+    It always adds the generation prompt, or leaves the last reply open.
+    """
 
     def __init__(self, source: str) -> None:
         tree = parse(source)
@@ -54,7 +57,7 @@ class Template:
 
 
 def _messages(given: list[Json]) -> list[Record]:
-    """Messages of one role in a row become one, but for the results of tools."""
+    """Merge consecutive messages of one role, except tool results."""
     records = []
     for role, same in groupby(given, lambda message: message["role"]):
         for group in ([message] for message in same) if role == "tool" else [list(same)]:

@@ -1,4 +1,4 @@
-"""From a template's text to a tree."""
+"""Parses a Go template into a syntax tree."""
 
 import ast
 import re
@@ -21,7 +21,7 @@ _CONSTANTS = {"true": True, "false": False, "nil": None}
 
 
 class TemplateError(Exception):
-    """Its message goes on from "the template"."""
+    """A fault in a template. Its message completes a sentence that begins with "the template"."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Tree:
         self._loops = 0
         self._scopes = [{"$"}]
         self._pieces = self._split()
-        self._tokens: list[str] = []  # those left of the present action, last first
+        self._tokens: list[str] = []  # the remaining tokens of the current action, last first
         self.words: set[str] = set()
         self.nodes, ending = self._list()
         if ending:
@@ -159,7 +159,7 @@ class Tree:
         return Block(keyword, action, body, otherwise)
 
     def _action(self, most: int) -> Action:
-        """It may begin by naming at most this many variables."""
+        """Parse an action, which may begin by assigning up to `most` variables."""
         ahead = self._tokens[: -2 * most - 1 : -1]
         count = 1 if ahead[1:2] != [","] else 2
         variables = ahead[: 2 * count : 2]

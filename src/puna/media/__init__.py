@@ -1,1 +1,1 @@
-"""Images: from a file as people have it to the rows that an encoder reads. Pillow is imported only where it is used."""
+"""Decoding and preprocessing of images for vision encoders. Pillow is imported only where it is used."""

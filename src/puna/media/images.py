@@ -1,4 +1,4 @@
-"""From whatever a caller calls an image to upright 8-bit RGB."""
+"""Decodes an image, in any form that a caller may give it, to upright 8-bit RGB."""
 
 import base64
 import hashlib
@@ -22,7 +22,7 @@ MOST_PIXELS = 80_000_000  # below the size at which Pillow warns
 MOST_ASPECT = 1000
 WHOLE_PIXELS = 32_000_000  # a larger image is halved, which still leaves more detail than encoders take by default
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow knows others, some by running programs
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow has other formats, some of which run programs
 _STRIP_PIXELS = 1 << 18
 # Bytes for each pixel of the file that a decoder needs besides its result. A progressive JPEG keeps all coefficients.
 _DECODER_BYTES = {"WEBP": 12, "AVIF": 12, "TIFF": 8}
@@ -33,17 +33,17 @@ _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class ImageInput:
-    """An image that has been named by its content, but perhaps not yet decoded."""
+    """An image and the digest of its content. It may not have been decoded yet."""
 
     digest: bytes
     content: bytes | NDArray[np.uint8]
-    what: str  # for messages
+    what: str  # how error messages refer to it
 
     def pixels(self) -> NDArray[np.uint8]:
         return _decoded(self.content, self.what) if isinstance(self.content, bytes) else self.content
 
     def peak_bytes(self) -> int:
-        """The most memory that decoding and resizing it takes, which its header tells."""
+        """The peak memory for decoding and resizing the image, estimated from its header."""
         if not isinstance(self.content, bytes):
             return _RESULT_BYTES * self.content.size // 3
         with _reading(self.what):
@@ -59,7 +59,10 @@ class ImageInput:
 
 
 def given(image: Any, what: str) -> ImageInput:
-    """A file's bytes or path, a data URL, a Pillow image or an array. Text is never taken for a path or an address."""
+    """Accept a file's bytes or path, a data URL, a Pillow image or an array.
+
+    A string is never taken as a path or a URL to fetch.
+    """
     if isinstance(image, np.ndarray):
         image = _from_array(image, what)
     if isinstance(image, Image.Image):
@@ -105,7 +108,7 @@ def _from_array(array: NDArray[Any], what: str) -> Image.Image:
 
 
 def _decoded(source: bytes | Image.Image, what: str) -> NDArray[np.uint8]:
-    """Of an animation, the first frame."""
+    """Decode to an RGB array. An animation gives its first frame."""
     with _reading(what):
         image = _opened(source, what)
         image = _flattened(image, _factor(image) if image is source else _drafted(image))
@@ -114,7 +117,7 @@ def _decoded(source: bytes | Image.Image, what: str) -> NDArray[np.uint8]:
 
 
 def _opened(source: bytes | Image.Image, what: str) -> Image.Image:
-    """Only the header is read."""
+    """Open an image and check its size. Only the header is read."""
     image = Image.open(io.BytesIO(source), formats=_FORMATS) if isinstance(source, bytes) else source
     if image.width * image.height > MOST_PIXELS:
         raise _too_large(what)

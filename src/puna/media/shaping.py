@@ -21,7 +21,7 @@ def resized(
 def padded(
     image: NDArray[np.uint8], height: int, width: int, colour: ArrayLike = 0, centred: bool = False
 ) -> NDArray[np.uint8]:
-    """With more below it and to its right, or else all round it."""
+    """Pad the image below and to the right, or on all sides if `centred`."""
     top, left = ((height - image.shape[0]) // 2, (width - image.shape[1]) // 2) if centred else (0, 0)
     canvas = np.full((height, width, 3), colour, np.uint8)
     canvas[top : top + image.shape[0], left : left + image.shape[1]] = image
@@ -29,31 +29,31 @@ def padded(
 
 
 def tiles(grid: NDArray[Number], size: int) -> NDArray[Number]:
-    """Its squares, row by row: [tile, row, column, channel]."""
+    """Cut a grid into squares, in row-major order: [tile, row, column, channel]."""
     height, width, channels = grid.shape
     squares = grid.reshape(height // size, size, width // size, size, channels).swapaxes(1, 2)
     return squares.reshape(-1, size, size, channels)
 
 
 def merged(grid: NDArray[Number], size: int, channels_first: bool = False) -> NDArray[Number]:
-    """A row for each square: a pixel shuffle or, with each channel's numbers together, what a convolution reads."""
+    """Flatten each square to a row. This is a pixel shuffle or, with `channels_first`, the input of a convolution."""
     squares = tiles(grid, size)
     return (squares.transpose(0, 3, 1, 2) if channels_first else squares).reshape(len(squares), -1)
 
 
 def pooled(grid: NDArray[np.float32], size: int) -> NDArray[np.float32]:
-    """A row for each square: its mean."""
+    """Average pooling: one row for each square."""
     return np.asarray(tiles(grid, size).mean(axis=(1, 2)))
 
 
 def neighbourhoods(grid: NDArray[Number], stride: int) -> NDArray[Number]:
-    """The rows that a convolution of 3 by 3 reads, with zeros round the grid."""
+    """im2col for a 3x3 convolution with zero padding."""
     squares = np.lib.stride_tricks.sliding_window_view(np.pad(grid, [(1, 1), (1, 1), (0, 0)]), (3, 3), axis=(0, 1))
     return squares[::stride, ::stride].reshape(-1, 9 * grid.shape[2])
 
 
 def patches(image: NDArray[np.uint8], size: int, mean: ArrayLike, deviation: ArrayLike) -> NDArray[np.float32]:
-    """A row for each patch, of its colours from 0 to 1, less the mean and over the deviation."""
+    """Cut an image into patches, one to a row, with the pixels scaled to 0..1 and normalized."""
     rows = merged(image, size, channels_first=True).astype(np.float32)
     rows /= 255
     rows -= np.asarray(mean, np.float32).repeat(size * size)
@@ -78,7 +78,7 @@ def interpolated(
 
 
 def _weights(old: int, new: int, cubic: bool, corners: bool, antialias: bool) -> NDArray[np.float32]:
-    """[new, old]. Without `antialias`, points past an edge count as the edge; with it they are left out."""
+    """Interpolation weights, as [new, old]. Points past an edge are clamped, or with `antialias` left out."""
     centres = np.linspace(0, old - 1, new) if corners else (np.arange(new) + 0.5) * old / new - 0.5
     points = np.arange(old) if antialias else np.arange(-2, old + 2)
     x = abs(centres[:, None] - points) / (max(1, old / new) if antialias else 1)

@@ -14,7 +14,7 @@ def grids(most: int) -> list[tuple[int, int]]:
 
 
 def on_canvas(image: NDArray[np.uint8], tile: int, most: int) -> NDArray[np.uint8]:
-    """On the tightest canvas that holds it or, if none does, the one for which it shrinks least."""
+    """Place the image on the tightest canvas that holds it or, if none does, on the one that shrinks it least."""
     height, width = image.shape[:2]
 
     def misfit(grid: tuple[int, int]) -> tuple[bool, float, int]:
@@ -22,13 +22,13 @@ def on_canvas(image: NDArray[np.uint8], tile: int, most: int) -> NDArray[np.uint
         return scale < 1, abs(scale - 1), math.prod(grid)
 
     rows, columns = min(grids(most), key=misfit)
-    # It is enlarged only to fill one tile.
+    # A small image is enlarged only enough to fill one tile.
     size = _fitted(height, width, min(max(height, tile), rows * tile), min(max(width, tile), columns * tile))
     return shaping.padded(shaping.resized(image, *size, "bilinear"), rows * tile, columns * tile)
 
 
 def _fitted(height: int, width: int, most_height: int, most_width: int) -> tuple[int, int]:
-    """It keeps its shape. The rounding is the processors'."""
+    """The largest size within the bounds that keeps the aspect ratio, rounded as the processors do."""
     if most_width / width < most_height / height:
         return min(max(1, int(height * (most_width / width))), most_height), most_width
     return most_height, min(max(1, int(width * (most_height / height))), most_width)

@@ -1,4 +1,4 @@
-"""Formats whose stored bits select from a table: one of 16 levels, or a point of a lattice."""
+"""Codebook formats (IQ, MXFP4 and NVFP4), whose bits index a table of 16 levels or a lattice of points."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -40,7 +40,10 @@ def nvfp4(b: Block, g: int) -> Group:
 
 
 def _lattice(name: str) -> Table:
-    """A format's points as the ranks of their coordinates, a byte each. Any second four are in the high nibbles."""
+    """A format's lattice. Each coordinate of a point is stored in a byte, as the index (rank) of its level.
+
+    A point with eight coordinates has the second four in the high nibbles.
+    """
 
     @cache
     def table() -> NDArray[np.uint32]:
@@ -70,7 +73,10 @@ def _eights(b: Block, table: Table, indices: Sequence[Word], to: int = 0) -> lis
 def _signed(
     b: Block, levels: Sequence[int], ranks: Sequence[Word], signs: Word, places: Iterable[int] = range(8)
 ) -> list[Word]:
-    """Codes from ranks and their signs, which are at these places of each byte. The largest level stands for zero."""
+    """Codes from ranks and their sign bits, which are at `places` in each byte.
+
+    The code for zero is the largest level.
+    """
     table = [max(levels) + sign * level for sign in (1, -1) for level in levels]
     return [b.translate(table, word | each(signs, place, 1, to=3)) for place, word in zip(places, ranks)]
 
@@ -80,7 +86,7 @@ def _odd(b: Block, scale: Word, unit: float) -> Real:
 
 
 def _deal_sevens(word: Word) -> Word:
-    """Four sets of seven signs, dealt, with the four bits above them in the places of the eighth signs."""
+    """Interleave four sets of seven sign bits. The word's top four bits take the places of the eighth signs."""
     spread = word & 0
     for i in range(4):
         spread = spread | (bits(word, 7 * i, 7) | bits(word, 28 + i, 1) << 7) << 8 * i
@@ -149,7 +155,7 @@ def iq3_s(b: Block, g: int) -> Group:
 
 
 def _nudged(b: Block, index: Word, down: Word) -> list[Word]:
-    """Eight of -1, 0 and 1, all moved an eighth up or down, in eighths from -9."""
+    """Eight IQ1 codes: -1, 0 or 1, all shifted up or down by an eighth. A code counts eighths, from -9."""
     return [ranks | down - 1 & 2 * ONES for ranks in _eights(b, _IQ1, [index], to=3)]
 
 

@@ -32,7 +32,10 @@ class Group(NamedTuple):
 
 
 class Field(NamedTuple):
-    """`length` unsigned integers of `unit` bytes. `arrange` moves the bits of each, which a back end does at load."""
+    """`length` unsigned integers of `unit` bytes.
+
+    `arrange` permutes the bits of each, which a back end does at load.
+    """
 
     unit: int
     length: int = 1
@@ -54,7 +57,7 @@ class Block(Protocol):
         """The value of a small integer."""
 
     def translate(self, table: Sequence[int], word: Word) -> Word:
-        """Each byte, which is under 16, replaced by its entry of 16."""
+        """A byte shuffle: replace each byte, which is under 16, by its entry in a table of 16."""
 
     def look_up(self, table: Table, index: Word) -> Word:
         """An entry of a table, whose length is a power of two from 64 up, and which uses at most 16 of the bits."""
@@ -108,7 +111,7 @@ class Format:
 
 
 class ArrayBlock:
-    """Blocks as they lie in a file, one to a row of `data`."""
+    """The NumPy implementation of `Block`. Each row of `data` is one block as it is stored in a file."""
 
     def __init__(self, format: Format, data: NDArray[np.uint8]) -> None:
         self._words = {}
@@ -169,7 +172,7 @@ def byte(word: Word, index: int) -> Word:
 
 
 def deal(width: int) -> Callable[[Word], Word]:
-    """Deal a word's bit fields to its four bytes in turn, so that `each` finds four consecutive ones."""
+    """Distribute a word's bit fields round-robin over its four bytes, so that `each` finds four consecutive ones."""
 
     def arrange(word: Word) -> Word:
         dealt = word & 0

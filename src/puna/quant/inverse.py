@@ -1,7 +1,7 @@
-"""What an encoder must know of a format, found by watching its description decode blocks.
+"""Derives what a quantizer must know of a format, by tracing its description as it decodes random blocks.
 
-A search chooses symbols: the numbers that a description has put together by the time it stops moving bits. Which
-stored bit is which bit of a symbol is read off random blocks, so no layout is written a second time.
+The quantizer searches over symbols: the scales, codes and lattice indices that a description assembles from stored
+bits. Random blocks show which stored bit is which bit of a symbol, so no layout is written twice.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from puna.quant.format import ArrayBlock, Format, Real, Table, Word
 
 Key = tuple[str, int]  # a kind of symbol, and its number in the block
-_SAMPLES = 8192  # blocks; enough to meet every scale and every point of a lattice
+_SAMPLES = 8192  # random blocks; enough to cover every scale and every point of a lattice
 _COMPARED = 128  # bits that agree in this many random blocks are the same bit
 _SMALL_FLOATS = {"MXFP4": "e", "NVFP4": "scales"}  # fields whose bytes are the groups' whole scales
 
@@ -71,27 +71,27 @@ class _Watched(ArrayBlock):
 
     @property
     def levels(self) -> NDArray[np.int32]:
-        """[block, weight], before the code for zero is taken away."""
+        """Each weight's level as [block, weight], before the code for zero is subtracted."""
         words = [word for group in self.groups for word in group.codes]
         return np.stack(words, axis=1).view(np.uint8).astype(np.int32)
 
 
 class Ladder(NamedTuple):
-    """Rising values, and the symbol that stands for each."""
+    """The values that a symbol can represent, in ascending order, and the symbol for each."""
 
     values: tuple[float, ...]
     symbols: tuple[int, ...]
 
     @classmethod
     def seen(cls, values: NDArray[np.generic], symbols: NDArray[np.generic]) -> "Ladder":
-        """Where several symbols have one value, the least stands for it."""
+        """Build a table from samples. Where several symbols have one value, the smallest is used."""
         order = np.argsort(symbols.ravel(), kind="stable")
         distinct, first = np.unique(values.ravel()[order], return_index=True)
         return cls(tuple(distinct.tolist()), tuple(symbols.ravel()[order[first]].tolist()))
 
 
 class Move(NamedTuple):
-    """Bits of a stored word: a symbol, shifted left and then masked."""
+    """One contribution to a stored word: a symbol, shifted left and then masked."""
 
     symbol: Key
     shift: int
@@ -138,7 +138,7 @@ class Inverse:
         return self._sample.levels.reshape(len(indices), -1)[first] - self.format.zero
 
     def words(self) -> list[StoredWord]:
-        """How to make each four bytes of a block. Bits that are no symbol's are left zero."""
+        """How to assemble each 32-bit word of a block from symbols. Bits that belong to no symbol are left zero."""
         sources = {}
         for kind in reversed(("half", "multiple", "minimum", "point", "codes")):
             for number, word in reversed(list(enumerate(self._sample.symbols[kind]))):
@@ -158,7 +158,10 @@ class Inverse:
         return words
 
     def digits(self) -> dict[int, Digits]:
-        """The bytes, by their places in a block, that `words` leaves empty. Each is tried with all its values."""
+        """The bytes that `words` leaves empty, by their offsets in a block.
+
+        Each is decoded by trying all its values.
+        """
         filled = [sum(move.mask for move in word.moves) for word in self.words()]
         empty = [place for place in range(self.format.size) if not filled[place // 4] >> place % 4 * 8 & 255]
         trials = np.zeros((len(empty), 256, self.format.size), np.uint8)

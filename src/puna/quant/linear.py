@@ -1,4 +1,4 @@
-"""Formats whose codes are stored outright: floats, the small-block formats, the K formats and the ternary ones."""
+"""Formats whose codes are stored directly: floats, legacy formats such as Q4_0, K-quants and ternary formats."""
 
 from puna.quant.format import Block, Field, Group, Real, Word, bits, byte, deal, each, weight_format
 
@@ -21,7 +21,7 @@ def bf16(b: Block, g: int) -> Group:
 
 
 def nibbles(b: Block, first: int, words: int = 4) -> list[Word]:
-    """The low halves of the bytes of some words, then the high halves."""
+    """The low nibbles of some words' bytes, then their high nibbles."""
     return [each(b.qs[first + i], shift, 4) for shift in (0, 4) for i in range(words)]
 
 

@@ -21,7 +21,7 @@ def _sane_blocks(format: Format, peak: float) -> NDArray[np.uint8]:
 
 
 def random_weights(format: Format, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.uint8]:
-    """The bytes of a matrix that about keeps the size of what it multiplies."""
+    """The bytes of a random matrix that roughly preserves the magnitude of its input."""
     blocks = _sane_blocks(format, 2.0 ** round((1 if format.quantized else 0) - math.log2(shape[-1]) / 2))
     count = math.prod(shape) // format.block
     some = blocks[rng.integers(0, len(blocks), min(count, 1_000_003))].ravel()

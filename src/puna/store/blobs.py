@@ -1,4 +1,4 @@
-"""Files named by their SHA-256. One appears only when it is whole and has been checked."""
+"""The content-addressed blob store. A blob appears only when it is complete and its SHA-256 has been checked."""
 
 import hashlib
 import os
@@ -25,7 +25,7 @@ SECONDS_BETWEEN_EVENTS = 0.1
 
 
 class Part(NamedTuple):
-    """A layer, and a way to put its blob in the store if it is not there."""
+    """A manifest's layer, and a function that puts its blob in the store if it is missing."""
 
     layer: Layer
     supply: Callable[[], None]
@@ -87,7 +87,7 @@ def read(file: Path, offset: int = 0) -> Iterator[bytes]:
 
 
 def reported(chunks: Iterable[bytes], start: ProgressEvent, report: Report) -> Iterator[bytes]:
-    """The chunks, with an event now and then that counts those that have been used."""
+    """Yield the chunks, and periodically report how many bytes have been consumed."""
     done = start.completed
     due = 0.0
     for chunk in chunks:
@@ -114,13 +114,13 @@ def from_bytes(media_type: str, data: bytes) -> Part:
 
 
 def copied(layer: Layer, file: Path, report: Report) -> Part:
-    """For a user's own file, which may change later."""
+    """A layer whose blob is a copy of a user's file, since that file may change later."""
     start = ProgressEvent(f"copying {file.name}", layer.digest, layer.size)
     return Part(layer, lambda: write(layer.digest, reported(read(file), start, report)))
 
 
 def linked(layer: Layer, file: Path) -> Part:
-    """For a file that never changes. Its owner and puna can then each remove theirs."""
+    """A layer whose blob is a hard link to an immutable file. Its owner and puna can each remove their own link."""
     if layer.media_type not in WEIGHTS:  # A system prompt or the like gets a private copy.
         return Part(layer, lambda: write(layer.digest, read(file)))
     return Part(layer, lambda: link(file, path(layer.digest)))
@@ -139,7 +139,7 @@ def link(source: Path, target: Path) -> None:
 
 
 def point_to(source: Path, target: Path) -> None:
-    """Give another program's file a name in the store, without keeping it from being removed."""
+    """Symlink another program's file into the store, so that the program can still free its space."""
     with disk():
         made_room_for(target)
         try:
@@ -150,7 +150,7 @@ def point_to(source: Path, target: Path) -> None:
 
 
 def made_room_for(file: Path) -> Path:
-    """Make the private folders that a file of the store lies in."""
+    """Create the private parent folders of a file in the store, and return the file's path."""
     root().mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     keep_private(root())
     for folder in reversed(list(takewhile(lambda folder: not folder.is_dir(), file.parents))):
@@ -177,7 +177,7 @@ def disk() -> Iterator[None]:
 
 @contextmanager
 def locked(subject: str, report: Report | None = None) -> Iterator[None]:
-    """Hold something against other threads and processes, so that its work is done once."""
+    """Lock `subject` against other threads and processes, so that its work is done only once."""
     from filelock import FileLock, Timeout
 
     with disk():

@@ -25,7 +25,7 @@ def folder(repository: str) -> Path | None:
 
 
 def snapshots(repository: Path | None) -> list[Path]:
-    """The main branch's first, and then the newest."""
+    """A repository's snapshots: the main branch's first, and then the newest."""
     if repository is None:
         return []
     reference = repository / "refs" / "main"
@@ -50,7 +50,11 @@ def listed() -> list[Name]:
 
 
 def find(name: Name, offline: bool = False) -> StoredModel | None:
-    """The cache may hold only some of a repository's files. Without a tag, a lesser default will do only `offline`."""
+    """The cached model of this name.
+
+    The cache may hold only some of a repository's files, so without a tag anything but the usual default is accepted
+    only when `offline`.
+    """
     with disk():
         models = _models(folder(name.repository))
         if name.tag.lower() != names.LATEST:

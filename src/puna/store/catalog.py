@@ -36,7 +36,7 @@ def find(name: str) -> StoredModel:
 
 
 def nearest(text: str) -> str:
-    """For the end of a message, a stored name that this one may be a misspelling of."""
+    """A suffix for an error message that suggests the most similar stored name, if there is one."""
     stored = {entry.name.model.lower(): entry.name for entry in manifest_store.everything().values()}
     close = get_close_matches(names.parse(text).model.lower(), stored, n=1, cutoff=0.75)
     return f" (the nearest stored model is {stored[close[0]]})" if close else ""

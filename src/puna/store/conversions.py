@@ -107,7 +107,7 @@ def remove(name: str) -> bool:
 
 
 def collect() -> None:
-    """Remove the conversions of folders that have changed, moved or gone."""
+    """Garbage-collect the conversions of folders that have changed, moved or gone."""
     for home in _all_homes():
         with suppress(PunaError, OSError), blobs.locked(str(home), _give_up):
             if _read_record(home) or _is_abandoned(home):
@@ -119,7 +119,7 @@ def digest(value: object) -> str:
 
 
 def _homes(folder: Path) -> Path:
-    """The folder of the store that has one of its own for each tag of this one."""
+    """The store's folder for a user's folder. It has a subfolder for each tag."""
     return blobs.root() / "folders" / digest(folder.resolve())
 
 
@@ -153,7 +153,7 @@ def _read_record(home: Path) -> _Record | None:
 
 
 def _current(home: Path) -> Path | None:
-    """The file that its folder would be given now, unless the folder is gone."""
+    """The conversion that matches the source folder as it is now, or None if that folder is gone."""
     with suppress(OSError, ValueError):
         if record := _read_record(home):
             return home / f"{_state([Path(os.fsdecode(source)) for source in record.sources])}.gguf"
@@ -195,7 +195,10 @@ def _release(file: Path) -> None:
 
 
 def _is_held(lease: Path) -> bool:
-    """The system unlocks the lease of a process that has ended, which is then removed."""
+    """Whether a process holds this lease.
+
+    The OS unlocks the lease of a process that has ended, and it is then removed.
+    """
     from filelock import FileLock, Timeout
 
     try:

@@ -1,4 +1,4 @@
-"""The three ways to a new name: a recipe of blobs, a Modelfile of paths, and a copy."""
+"""Creates models: from a recipe of blobs, from a Modelfile of paths, or as a copy."""
 
 import glob
 import os
@@ -115,7 +115,7 @@ def recipe_of_modelfile(text: str, folder: Path, upload: Callable[[Path, str], N
 
 
 def _sources(written: list[str], folder: Path) -> list[Path | str]:
-    """The paths and models' names that some lines state. A split model counts once, whichever shards they name."""
+    """The paths and model names in some Modelfile lines. A split model counts once, whichever shards are named."""
     from puna.store.making import first_shard
 
     found: list[Path | str] = []
@@ -136,7 +136,7 @@ def _matches(source: str, folder: Path) -> list[Path]:
 
 
 def _path(source: str, folder: Path) -> Path | None:
-    """None for a model's name."""
+    """The path that a Modelfile's source names, or None if it is a model's name."""
     if os.path.exists(path := folder / os.path.expanduser(source)):
         return path
     if not locating.is_name(source):

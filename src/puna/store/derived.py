@@ -1,4 +1,4 @@
-"""A model made from one that is already at hand, in a store or in files of the user's."""
+"""Derives a stored model from one that is in a store or in the user's files."""
 
 from puna.store import blobs, making, names, stating
 from puna.store.model import Directives, StoredModel

@@ -1,4 +1,4 @@
-"""What `show` tells of a model."""
+"""The description of a model that `show` gives, and the summary that listings give."""
 
 import math
 import re

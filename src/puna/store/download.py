@@ -1,4 +1,4 @@
-"""Downloads blobs over several connections, from where an earlier try stopped."""
+"""Downloads blobs over several connections, resuming where an earlier attempt stopped."""
 
 import shutil
 import threading
@@ -19,7 +19,7 @@ from puna.store.progress import CancelledError, ProgressEvent, Report
 from puna.store.transfer import NetworkError
 
 CONNECTIONS = 8
-HEAD_BYTES = 1 << 20  # These come first and alone, and show whether the rest is wanted and can be had in ranges.
+HEAD_BYTES = 1 << 20  # Fetched first, to check the architecture and whether the server supports ranges.
 SHORTEST_PIECE = 4 << 20
 _LONGEST_PIECE = 128 << 20
 _SECONDS_BETWEEN_SAVES = 5
@@ -36,7 +36,7 @@ class RemoteFile(Protocol):
 
 
 def blob(layer: Layer, connect: Callable[[], RemoteFile], nearby: Iterable[Path], report: Report) -> Part:
-    """`nearby` are files of other programs that may hold the same bytes."""
+    """A layer whose blob is downloaded, unless one of the `nearby` files of other programs has the same bytes."""
 
     def supply() -> None:
         with blobs.locked(layer.digest, report), blobs.disk():
@@ -142,7 +142,7 @@ class _Download:
             self._errors.append(error)
 
     def _complete(self, piece: Range) -> None:
-        """A connection that fails is made again for as long as the download as a whole gets further."""
+        """Download a range. A failed connection is retried for as long as the whole download makes progress."""
         while piece.start < piece.end:
             start = piece.start
             completed = self._partial.completed

@@ -42,7 +42,7 @@ _MAX_SMALL_FILE = 1 << 26  # Hugging Face keeps larger ones apart, by their SHA-
 
 
 class NoRepositoryError(ModelNotFoundError):
-    """Or none that this user may see."""
+    """The repository does not exist, or this user may not see it."""
 
 
 def pull(name: Name, report: Report) -> StoredModel:
@@ -101,7 +101,7 @@ class _Repository:
             return repository_template.read(scratch)
 
     def _gguf_shards(self) -> list[str]:
-        """Those of the model that the tag picks, or nothing if the checkpoint is to be converted."""
+        """The shards of the GGUF model that the tag selects, or none if the checkpoint is to be converted."""
         models = tags.gguf_models(self._files)
         tag = self._tag
         repository = self._name.repository
@@ -134,7 +134,7 @@ class _Repository:
         return [folder.WEIGHTS] if folder.WEIGHTS in self._files else folder.shards(checkpoint)
 
     def _convert(self) -> StoredModel:
-        """Whatever can be refused is refused before the weights are downloaded."""
+        """Download and convert the checkpoint. An unsupported one is refused before its weights are downloaded."""
         if self._tag is not None:
             find_mix(self._tag)
         descriptions = folder.descriptions(self._files)
@@ -173,7 +173,9 @@ class _Repository:
         return download.blob(layer, partial(self._remote, file, lfs.size), nearby, self._report)
 
     def _hidden_hash(self, file: str) -> str:
-        """A gated repository lists its hashes as asterisks, and tells them only to those whom it lets in."""
+        """A file's SHA-256 in a gated repository, which lists hashes as asterisks and reveals them only to authorized
+        users.
+        """
         try:
             return self._metadata(file).etag or ""
         except NoRepositoryError as error:
@@ -189,7 +191,7 @@ class _Repository:
         return self._ask(lambda: ask(self._url(file)))
 
     def _small(self, file: str) -> bytes:
-        """A file that Git itself keeps, and knows by another hash."""
+        """Download a file that is not in LFS, and check it against its Git blob id."""
         self._report(ProgressEvent(f"pulling {file}"))
         data = transfer.fetch(partial(self._open, file, {}), _MAX_SMALL_FILE, self._report)
         if hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest() != self._files[file].blob_id:

@@ -1,4 +1,4 @@
-"""Turns whatever a user calls a model into its files, downloading and converting once where needed."""
+"""Resolves a model's name or path to its files, downloading and converting once where needed."""
 
 import os
 from collections.abc import Callable
@@ -59,7 +59,7 @@ def locate_adapter(path: Path, model: str | os.PathLike[str] | ModelSource, prog
 
 
 def as_stored(name: str) -> StoredModel:
-    """What `resolve` finds. A file or folder outside the store is described as those in it are, under this name."""
+    """What `resolve` finds, as a `StoredModel`. A file or folder outside the store is given this name."""
     source = resolve(name)
     if isinstance(source, StoredModel):
         return source
@@ -68,7 +68,7 @@ def as_stored(name: str) -> StoredModel:
 
 
 def is_name(text: str) -> bool:
-    """Whether it is worth asking for. What looks like a file is never sent anywhere."""
+    """Whether the text could be a model's name. What looks like a file name is never sent to a registry."""
     try:
         return not names.parse(text).model.lower().endswith((".gguf", ".safetensors", ".bin"))
     except RequestError:

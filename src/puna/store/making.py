@@ -1,4 +1,4 @@
-"""Makes models from files, from other models, and from what a Modelfile says."""
+"""Builds the weight layers of a new model from files or from another model, and assembles its manifest."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ _NAMED_BY_DIGEST = re.compile(r"(?:sha256-)?([0-9a-f]{64})")
 
 
 def from_model(model: StoredModel, scratch: Path, type: str, report: Report) -> list[Part]:
-    """The weights of a stored model, for another to share unless they are to be of another type."""
+    """The weight layers of a stored model. Its blobs are shared, unless `type` asks for quantization."""
     main = gguf.read(model.path)
     parts = _quantized(main, scratch, type, report)
     files = {
@@ -82,7 +82,7 @@ def files_of(path: Path) -> dict[str, Path]:
 
 
 def first_shard(path: Path) -> Path:
-    """The same path for every shard of a model. Any other file or folder stands for itself."""
+    """The first shard of the model that a file belongs to. Any other file or folder is returned as it is."""
     return gguf.read(os.path.abspath(path)).path if path.is_file() else path
 
 
@@ -125,7 +125,7 @@ def _relative_path(name: str) -> Path:
 
 
 def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, report: Report) -> list[Part]:
-    """The model, and its projector if it has one."""
+    """Convert a checkpoint. Returns the layers of the model, and of its projector if it has one."""
     from puna.workshop.convert.api import convert
 
     out = Path(mkdtemp(dir=scratch)) / "model.gguf"
@@ -136,7 +136,7 @@ def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, repo
 
 
 def _quantized(file: gguf.ModelFile, scratch: Path, type: str, report: Report) -> list[Part]:
-    """A language model in another type, or nothing if the file can stay as it is."""
+    """The layer of a language model quantized to `type`, or none if the file can stay as it is."""
     if not type or weights.media_type(file) != manifest.MODEL:
         return []
 
@@ -191,14 +191,14 @@ def with_adapter(parts: list[Part], path: Path, scratch: Path, report: Report, s
 def assemble(
     name: Name, parts: list[Part], directives: Directives, report: Report, converted_from: str = ""
 ) -> StoredModel:
-    """Store a model of these weights."""
+    """Store these weight layers and the directives, and publish their manifest."""
     kinds = [part.layer.media_type for part in parts]
     texts = stating.parts(directives)
     model = _only_model(parts)
     for part in parts:
         part.stored()
     if isinstance(num_ctx := directives.parameters.get("num_ctx"), int):
-        weights.held_context(num_ctx, gguf.read_metadata(model))  # It warns now of one that cannot be met.
+        weights.held_context(num_ctx, gguf.read_metadata(model))  # This warns now of a num_ctx that cannot be met.
     config = replace(
         weights.describe(model, manifest.PROJECTOR in kinds),
         renderer=directives.renderer,
@@ -214,7 +214,7 @@ def assemble(
 
 
 def _only_model(parts: list[Part]) -> Path:
-    """Stores its shards."""
+    """Store the shards of the one model among the layers, and return its path."""
     shards = [part for part in parts if part.layer.media_type == manifest.MODEL]
     if not shards:
         raise RequestError("the files hold a projector or an adapter, but no model; add the model's own file")

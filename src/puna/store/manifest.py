@@ -28,7 +28,7 @@ WEIGHTS = (MODEL, PROJECTOR, ADAPTER, DRAFT)
 MAX_TEXT = 1 << 22  # bytes in a manifest, a Modelfile or any layer but weights
 MAX_LAYERS = 4096
 
-_RUNNERS = ("llamacpp", "ggml")  # those of Ollama's that read GGUF, in the order that Ollama prefers them
+_RUNNERS = ("llamacpp", "ggml")  # Ollama's runners that read GGUF, in its order of preference
 
 
 class Layer(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):

@@ -1,4 +1,4 @@
-"""Folders of manifests and blobs: puna's own, which it changes, and Ollama's, which it only reads."""
+"""Manifest stores, which are folders of manifests and blobs: puna's own, and Ollama's, which puna only reads."""
 
 import hashlib
 import os
@@ -41,7 +41,10 @@ class Entry:
         return decode(self.text(), Manifest, self.file)
 
     def text(self) -> bytes:
-        """Its manifest. Ollama's file may be a link to a blob, and may list a manifest for each of its runners."""
+        """The manifest's bytes.
+
+        Ollama's file may be a link to a blob, and may list a manifest for each of its runners.
+        """
         with blobs.disk(), self.file.open("rb") as stream:
             text = stream.read(manifest.MAX_TEXT)
         return manifest.gguf_variant(text, self.name, lambda digest: blobs.small(digest, [self.folder]))
@@ -97,7 +100,7 @@ class Entry:
         return gathered(layers, self.folder) if len(files) > 1 else files[0]
 
     def _draft(self, layers: list[Layer]) -> Path | None:
-        """The model is whole without its draft. One that is damaged is found, and left out, when it is loaded."""
+        """The draft's path. The model works without it, so a damaged draft is only detected and left out at load."""
         try:
             return self._weights(layers) if layers else None
         except ModelFileError:
@@ -158,7 +161,7 @@ def _entries(folder: Path, origin: Origin, wanted: str = "") -> dict[str, Entry]
 
 
 def _matching(folder: Path, pattern: str) -> list[Path]:
-    """A search fails if another process removes a model's folder just as it is entered, so it is then made again."""
+    """Glob with retries, since a search fails if another process removes a model's folder just as it is entered."""
     for _ in range(_SEARCH_RETRIES):
         with suppress(FileNotFoundError):
             return list(folder.glob(pattern))
@@ -167,7 +170,10 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def gathered(layers: list[Layer], folder: Path) -> Path:
-    """The path from which weights in a folder's blobs are read. Shards get the names by which they find each other."""
+    """The path from which to read these weight blobs.
+
+    Shards are linked under the names by which they find each other.
+    """
     if len(layers) == 1:
         return blobs.path(layers[0].digest, folder)
     own = folder == blobs.root()
@@ -185,7 +191,7 @@ def _shard_folder(layers: list[Layer], owner: str = "") -> Path:
 
 
 def publish(name: Name, text: bytes, parts: list[Part]) -> StoredModel:
-    """Store the parts, and then their manifest, in place of any of this name."""
+    """Store the blobs and then their manifest, replacing any model of this name."""
     while True:  # another model's removal may take a shared blob before the manifest is there to claim it
         for part in parts:
             part.stored()
@@ -217,7 +223,7 @@ def release(digests: Iterable[str]) -> None:
 
 
 def _manifests(entries: Iterable[Entry], ignored: type[PunaError] = PunaError) -> list[Manifest]:
-    """Those that can be read. A damaged one must not stop a model from being replaced or removed."""
+    """The readable manifests of these entries. A damaged one must not stop a model from being replaced or removed."""
     readable = []
     for entry in entries:
         with suppress(ignored):
@@ -231,7 +237,7 @@ def _files(manifests: list[Manifest]) -> set[Path]:
 
 
 def _sweep(released: set[Path]) -> None:
-    """Of what no model uses, remove what was just released, and what unfinished jobs left long ago."""
+    """Garbage-collect files that no model uses: those just released, and those that unfinished jobs left long ago."""
     try:
         used = _files(_manifests(own().values(), ignored=ModelFileError))
     except ResourceError:  # a manifest that cannot be opened just now may name any blob

@@ -10,7 +10,7 @@ Origin = Literal["puna", "ollama", "huggingface", "file"]
 
 @dataclass(frozen=True, kw_only=True)
 class Details:
-    """Under the names that Ollama's API gives them."""
+    """A model's details, under the names that Ollama's API gives them."""
 
     parent_model: str = ""
     format: str = "gguf"

@@ -12,7 +12,7 @@ from puna.store.permissions import PRIVATE_FILE
 
 
 class Range(msgspec.Struct, array_like=True):
-    """Its start advances as it is written."""
+    """A missing range of bytes. Its start advances as it is written."""
 
     start: int
     end: int
@@ -24,7 +24,7 @@ class _Record(msgspec.Struct, kw_only=True):
 
 
 class Partial:
-    """Without a record, the file was written in order and lacks just its end."""
+    """A partial download. If it has no record of ranges, it was written in order and lacks only its end."""
 
     def __init__(self, target: Path, size: int) -> None:
         self.path = blobs.made_room_for(target.with_name(f"{target.name}-partial"))
@@ -71,7 +71,10 @@ class Partial:
             piece.start += written
 
     def save(self) -> None:
-        """The bytes are synced first, so that after a power cut the record claims none that were lost."""
+        """Save the missing ranges.
+
+        The data is synced first, so that after a power cut the record claims no lost bytes.
+        """
         missing = [Range(each.start, each.end) for each in self.missing if each.start < each.end]
         sync(self.path)
         if len(missing) > 1 or self._record.exists():

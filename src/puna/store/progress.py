@@ -1,4 +1,4 @@
-"""How a long job reports, and is stopped."""
+"""Progress reports and cancellation for long jobs."""
 
 import threading
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class CancelledError(PunaError):
 
 
 def reporter(progress: Report | None, cancel: threading.Event | None) -> Report:
-    """One callback that passes events on, and stops the job at the first after it is cancelled."""
+    """A callback that passes events on, and raises `CancelledError` at the first event after `cancel` is set."""
 
     def report(event: ProgressEvent) -> None:
         if cancel is not None and cancel.is_set() and event is not SUCCESS:

@@ -19,7 +19,7 @@ def _name(file: str) -> str:
 
 
 def beside(model: Path) -> list[Path]:
-    """One that has the model's name, or else one with no name, such as mmproj-F16.gguf, that can be for this model."""
+    """The projector named after the model, or else a compatible one with no model name, such as mmproj-F16.gguf."""
     try:
         files = os.listdir(model.parent)
     except OSError:

@@ -59,7 +59,8 @@ class Registry:
         _check_family(decode(config, Config, f"the configuration of {self.name}"))
         parts = [self._part(layer) for layer in listed.layers or []]
         parts.append(Part(listed.config, partial(blobs.write, listed.config.digest, [config])))
-        for part in sorted(parts, key=lambda part: part.layer.media_type != manifest.MODEL):  # It may be refused.
+        # The model may be refused.
+        for part in sorted(parts, key=lambda part: part.layer.media_type != manifest.MODEL):
             part.stored()
             self._report(download.pulling(part.layer, part.layer.size))
         self._report(ProgressEvent("writing manifest"))
@@ -71,7 +72,7 @@ class Registry:
         return download.blob(layer, remote, nearby, self._report)
 
     def _small(self, digest: str) -> bytes:
-        """A blob that is needed before any is stored."""
+        """A small blob, such as the config, that is needed before any is stored."""
         data = blobs.small(digest, [blobs.root(), *manifest_store.ollama_folders()]) or self._get(
             self._blob_url(digest), {}
         )
@@ -85,7 +86,7 @@ class Registry:
     def push(self, entry: manifest_store.Entry) -> None:
         self._report(ProgressEvent("retrieving manifest"))
         entry.model()
-        entry.parts()  # All of it must be there, even a draft.
+        entry.parts()  # This checks that every blob is present, even a draft's.
         listed = entry.manifest()
         if len(listed.of(manifest.MODEL)) > 1:
             raise RequestError(f"{self.name} is in shards, which Ollama cannot run; merge them and create it again")
@@ -202,7 +203,7 @@ def _with_query(url: str, pairs: list[tuple[str, str]]) -> str:
 
 
 def _signature(url: str) -> dict[str, str]:
-    """Ollama's proof of identity: its key signs this one request, and so is of no use at another address."""
+    """Ollama's Authorization header. The user's key signs this one request, so it is of no use at another address."""
     file = Path.home() / ".ollama" / "id_ed25519"
     if not file.is_file():
         return {}

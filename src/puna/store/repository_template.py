@@ -19,7 +19,10 @@ def needed_files(weights: Path, files: Container[str]) -> list[str]:
 
 
 def read(folder: Path) -> str:
-    """The template as a stored model states it, or nothing. The weights are still of use if it is damaged."""
+    """The template in a stored model's form, or "".
+
+    A damaged one is only a warning, since the weights are still usable.
+    """
     from puna.chat.renderers import JINJA_MARK
     from puna.models.settings import JsonConfig
     from puna.workshop.convert.vocabulary import chat_templates

@@ -30,7 +30,7 @@ def sentence_files(weights: Path, name: str) -> Path | None:
 
 
 def _repository(weights: Path, name: str) -> str | None:
-    """The one that these weights were pulled from, or that a model which they were quantized from was."""
+    """The repository that these weights, or those that they were quantized from, were pulled from."""
     if weights.parent != blobs.root() / "blobs":
         return None
     pulled = [entry for entry in manifest_store.own().values() if entry.name.host == names.HUB]

@@ -1,4 +1,4 @@
-"""What a Modelfile states besides its files: checking it, inheriting it and storing it."""
+"""Checks, inherits and stores a model's directives: all that a Modelfile says besides its files."""
 
 import dataclasses
 import re
@@ -15,7 +15,7 @@ from puna.store.parameters import checked_parameters
 
 
 def checked(directives: Directives) -> Directives:
-    """What a user states, refused before any file is copied."""
+    """Validate a user's directives, so that bad ones are refused before any file is copied."""
     from puna.chat.renderers import JINJA_MARK, check_parser, check_renderer
 
     if directives.requires and not re.fullmatch(r"v?\d+\.\d+\.\d+[\w.+-]*", directives.requires):

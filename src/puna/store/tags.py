@@ -7,7 +7,7 @@ from collections.abc import Iterable
 DEFAULTS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 _GGUF = re.compile(r"(?P<model>.+?)(?:-\d{5}-of-(?P<shards>\d{5}))?\.gguf", re.IGNORECASE)
-# Drafting heads cannot run alone. A whole model that includes its own head may have MTP inside its name.
+# Draft heads cannot run alone. A whole model that includes its own head may have MTP inside its name.
 _NOT_A_MODEL = re.compile(
     r"mmproj|(^|/)mtp[-_.]|(^|[./_-])(eagle-?3|dflash\d?|dspark)[./_-]|(^|[./_-])imatrix\.gguf$", re.IGNORECASE
 )
@@ -32,7 +32,10 @@ def default(models: list[str]) -> list[str]:
 
 
 def choose(models: list[str], tag: str) -> list[str]:
-    """The models whose names end in the tag. A name that only adds words to another's, as in UD-Q4_K_M, gives way."""
+    """The models whose names end in the tag.
+
+    A name that only adds words to another's, as in UD-Q4_K_M, loses to that one.
+    """
     ending = re.compile(rf"(^|[/._-]){re.escape(tag.removesuffix('.gguf'))}$", re.IGNORECASE)
     stems = {model: model[: match.start()] for model in models if (match := ending.search(model))}
     shortest = min(stems.values(), key=len, default="")
@@ -49,12 +52,12 @@ def shortest(models: list[str], model: str) -> str | None:
 
 
 def projector(files: Iterable[str]) -> list[str]:
-    """The file, if any, that lets the models beside it see."""
+    """The best projector (mmproj) among these files, if there is one."""
     return projectors(files)[:1]
 
 
 def projectors(files: Iterable[str]) -> list[str]:
-    """The usual precisions come first."""
+    """The projectors among these files, with the usual precisions first."""
     found = sorted(filter(_PROJECTOR.fullmatch, files))
     preferred = [file for tag in _PROJECTOR_TAGS for file in found if re.search(rf"[._-]{tag}[._-]", file.lower())]
     return list(dict.fromkeys(preferred + found))

@@ -45,7 +45,7 @@ def check_start(start: bytes) -> None:
 
 
 def held_context(num_ctx: int, metadata: gguf.Metadata) -> int:
-    """As much of a stated context as the model holds. Ollama's models may state more than they were trained on."""
+    """`num_ctx`, limited to the model's trained context. Ollama's models may state more than that."""
     trained = metadata.integer(f"{metadata.text('general.architecture')}.context_length", num_ctx)
     if trained < num_ctx:
         log.warning("num_ctx is %d, but the model was trained on %d tokens, so that is its context", num_ctx, trained)

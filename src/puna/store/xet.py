@@ -16,7 +16,7 @@ from puna.store.transfer import HttpFile
 
 log = logging.getLogger(__name__)
 
-# Its own buffers would take gigabytes, beside whatever models a server holds.
+# Xet's default buffers would take gigabytes, on top of the models that a server holds.
 _BUFFERS = {
     "reconstruction.download_buffer_size": "192mb",
     "reconstruction.download_buffer_perfile_size": "64mb",
@@ -29,7 +29,10 @@ def available() -> bool:
 
 
 class XetFile:
-    """The same file over plain HTTP stands in if Xet fails, as it does behind firewalls that do not know its hosts."""
+    """A file read from Xet.
+
+    It falls back to plain HTTP if Xet fails, as it does behind firewalls that block its hosts.
+    """
 
     def __init__(self, location: XetFileData, size: int, fallback: HttpFile) -> None:
         self._location = location
@@ -39,7 +42,7 @@ class XetFile:
 
     @property
     def parallel(self) -> bool:
-        """One of Xet's streams has many connections already."""
+        """False unless Xet has failed, since one Xet stream already uses many connections."""
         return self._failed and self._fallback.parallel
 
     def read(self, start: int, end: int) -> Generator[bytes, None, None]:

@@ -1,4 +1,4 @@
-"""Text to tokens and back."""
+"""Tokenizers, streaming detokenization, and grammars for constrained decoding."""
 
 from typing import TYPE_CHECKING
 

@@ -11,7 +11,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Encoder:
-    """Has no state that changes, so threads can share it."""
+    """Encodes with the tokenizers library. It is immutable, so threads can share it."""
 
     def __init__(self, description: dict[str, Any]) -> None:
         import tokenizers
@@ -30,5 +30,5 @@ class Encoder:
 
 
 def well_formed(text: str) -> str:
-    """A lone surrogate counts as U+FFFD."""
+    """Replace each lone surrogate with U+FFFD."""
     return _SURROGATE.sub("\ufffd", text)

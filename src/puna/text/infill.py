@@ -6,7 +6,7 @@ from puna.errors import UnsupportedError
 from puna.text.tokenizer import Tokenizer
 from puna.text.vocabulary import Vocabulary
 
-# The tokens before the prefix, the suffix and the middle: the file's names for them, and else their usual spellings.
+# The FIM tokens that precede the prefix, the suffix and the middle: their names in GGUF, and their usual spellings.
 _ROLES = (("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle"))
 _SPELLINGS = (
     *(
@@ -23,7 +23,7 @@ _SNIPPET = "\n\n--- snippet ---\n\n"  # what llama.cpp puts before a file, for a
 def infill_prompt(
     tokenizer: Tokenizer, prefix: str, suffix: str, middle: str = "", files: Sequence[tuple[str, str]] = ()
 ) -> list[int]:
-    """The tokens that ask for the text between two others, which begins with `middle`.
+    """The prompt that asks for the text between `prefix` and `suffix`. That text begins with `middle`.
 
     `files` are the names and texts of others in the project. No text can spell a control token.
     """

@@ -1,12 +1,12 @@
-"""Ends a reply at a line's edge, as editors that complete code want."""
+"""Stop conditions for code completion: llama-server's `n_indent` and `t_max_predict_ms`."""
 
 import time
 
 
 class LineLimits:
-    """Ends it before the text of a line with less than `indent` blanks, or at the first line break after `seconds`.
+    """Ends a reply at a line indented by less than `indent`, or at the first line break after `seconds`.
 
-    The first line goes on from the prompt, so its blanks are not counted. The time runs from the first text.
+    The first line continues the prompt, so its indentation is not checked. The time counts from the first text.
     """
 
     def __init__(self, indent: int, seconds: float | None) -> None:

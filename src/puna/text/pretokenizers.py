@@ -125,7 +125,7 @@ _ROWS = {
 }
 PRETOKENIZERS = {name: row for names, row in _ROWS.items() for name in names.split()}
 
-# A token and its id that show whose vocabulary it is. Fine-tuned models keep them.
+# A token and its id that identify a vocabulary. Fine-tuned models keep them.
 _LANDMARKS = {
     (0, ">>TITLE<<"): "falcon",
     (1, "<fim_prefix>"): "starcoder",

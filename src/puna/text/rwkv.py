@@ -24,7 +24,7 @@ def unescape(text: str) -> bytes:
 
 
 class LongestMatch:
-    """Has no state that changes, so threads can share it."""
+    """A greedy longest-match encoder. It is immutable, so threads can share it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         # Latin-1 has a character for each byte.

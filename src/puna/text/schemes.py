@@ -1,4 +1,4 @@
-"""Each kind of GGUF vocabulary as a description for the tokenizers library.
+"""Describes each GGUF tokenizer model (BPE, SentencePiece, WordPiece, Unigram) as JSON for the tokenizers library.
 
 A description encodes plain text only. It never gives a control token or a marker, however the text is spelled.
 """
@@ -30,7 +30,7 @@ class Scheme:
     add_eos: bool
     byte_level: bool = False  # a token has one character for each byte, rather than text with SPACE for a space
     leading_space: bool = False  # the first token of a text decodes with a space that the text did not have
-    prepend_space: bool = False  # and the description leaves adding that space to its caller
+    prepend_space: bool = False  # the caller must add that space, as the description does not
     segment_types: int = 1
     rwkv: bool = False  # it has no description, and `text.rwkv` reads its tokens
 
@@ -57,7 +57,7 @@ def _gpt2(metadata: Metadata) -> Scheme:
 
 
 def _gemma4(metadata: Metadata) -> Scheme:
-    """Many files say that it has no opening token, but without one it writes nonsense."""
+    """Many files say that Gemma 4 adds no BOS token, but without one it writes nonsense."""
     return replace(_bpe(metadata, PRETOKENIZERS["gemma4"]), add_bos=True)
 
 
@@ -112,7 +112,7 @@ def _sentencepiece(metadata: Metadata) -> Scheme:
         if text[:cut] in ids and text[cut:] in ids
     ]
     model = {"merges": merges, "byte_fallback": True, "fuse_unk": True} | _with_unknown(ids, vocabulary)
-    # No Gemma adds a space, but Ollama's files and the first others do not say so.
+    # No Gemma adds a space, but Ollama's files and early GGUF files do not say so.
     space = metadata.flag(PREFIX + "add_space_prefix", vocabulary.tokens[:3] != ["<pad>", "<eos>", "<bos>"])
     description = _description("BPE", model, [_ESCAPE_SPACES], [])
     return Scheme(vocabulary, description, *_ends(metadata, True, False), leading_space=space, prepend_space=space)
@@ -150,7 +150,7 @@ def _unigram(metadata: Metadata) -> Scheme:
     space = metadata.flag(PREFIX + "add_space_prefix", False)
     if space:
         normalizers.append({"type": "Prepend", "prepend": SPACE})
-    # Ids are positions here, so a token is put out of reach by a name with a space, which no escaped text has.
+    # Ids are list positions here, so a token is made unreachable by a name with a space, which no escaped text has.
     normal = vocabulary.of_kind(Kind.NORMAL)
     texts = [text if normal.get(text) == token else f" {token}" for token, text in enumerate(vocabulary.tokens)]
     model = {"vocab": list(zip(texts, vocabulary.scores.tolist())), "unk_id": _unknown(vocabulary)}

@@ -1,8 +1,9 @@
-"""Cuts a long text into segments that give the same tokens as the whole.
+"""Cuts a long text into chunks that give the same tokens as the whole.
 
 The tokenizers library takes over a hundred bytes of memory for each byte that it is given at once. Where a text may be
 cut depends on the vocabulary, so each cut is tried out: the text before it must tokenize the same with and without the
-text after it. The next segment is then tokenized behind that text, so that it is not taken for a beginning.
+text after it. The next chunk is then tokenized with that text before it, so that it is not treated as the start of a
+text.
 """
 
 import re
@@ -23,7 +24,7 @@ Encode = Callable[[list[str]], list[list[int]]]
 
 class Segment(NamedTuple):
     text: str
-    repeated: int = 0  # how many of its first tokens belong to the segment before
+    repeated: int = 0  # how many of its first tokens belong to the previous chunk
 
 
 def segments(text: str, encode: Encode) -> Iterator[Segment]:
@@ -37,7 +38,7 @@ def segments(text: str, encode: Encode) -> Iterator[Segment]:
 
 
 def _cut(text: str, start: int, encode: Encode) -> tuple[int, Segment]:
-    """The end of the segment that begins at `start`, and the overlap with which the next one begins."""
+    """The end of the chunk that begins at `start`, and the overlap with which the next one begins."""
     head = text[start : start + SEGMENT]
     last_run = len(head) - len(head.rstrip()) or len(head.rsplit(maxsplit=1)[-1])
     end = start + SEGMENT - last_run

@@ -1,4 +1,4 @@
-"""Turns tokens into text as they arrive, up to a stop string."""
+"""Incremental detokenization, with stop strings."""
 
 import codecs
 from collections.abc import Iterable
@@ -10,8 +10,8 @@ from puna.text.tokenizer import Tokenizer
 class TextStream:
     """The texts that `push` and `finish` return add up to the decoded tokens, cut before the first stop string.
 
-    `continues` says that the tokens follow text, so that the first one's leading space is real. At the start of a
-    reply, SentencePiece's is not. `special` are the control tokens that count as text.
+    `continues` says that the tokens follow earlier text, so the first one's leading space is kept. At the start of a
+    reply, SentencePiece's leading space is dropped. `special` are the control tokens that count as text.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class TextStream:
         stops = [stops] if isinstance(stops, str) else list(stops)
         if not all(isinstance(stop, str) and stop for stop in stops):
             raise RequestError("each stop string must be text that is not empty")
-        # Of those that end on the same character, the longest starts first.
+        # Among stop strings that end on the same character, the longest starts first, so it is tried first.
         self._matchers = [_Matcher(stop) for stop in sorted(set(stops), key=len, reverse=True)]
         self._held = ""
 

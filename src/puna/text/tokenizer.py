@@ -26,8 +26,8 @@ _BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BATCH_PARTS = 4096
-_SCRATCH_BYTES = 256  # that the library needs for each character while it works
-_ID_BYTES = 48  # of a token id in a list
+_SCRATCH_BYTES = 256  # the library's peak memory for each character
+_ID_BYTES = 48  # the memory of a token id in a list
 
 
 class Tokenizer:
@@ -51,7 +51,8 @@ class Tokenizer:
         separates = scheme.segment_types == 1 and metadata.flag(PREFIX + "add_sep_token", True)
         self._separator = [separator] if separates and separator is not None else []
         self._segment_types = metadata.integer(PREFIX + "token_type_count", scheme.segment_types, low=0)
-        # GGUF has no field for tokens that swallow the white space after them, as most of Phi-3's special ones do.
+        # GGUF has no field for tokens that strip the white space after them (rstrip), as most of Phi-3's special ones
+        # do.
         self._swallowing: set[int] = set()
         if re.search("phi[- ]?3", metadata.text("general.name", "").lower()):
             specials = vocabulary.reserved | vocabulary.phrases
@@ -66,8 +67,8 @@ class Tokenizer:
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         """The ids of a text.
 
-        `add_special` adds the opening and closing tokens that the model expects. `parse_special` lets the text spell
-        control tokens.
+        `add_special` adds the BOS and EOS tokens that the model expects. `parse_special` lets the text spell control
+        tokens.
         """
         return self.tokenize_many([text], add_special=add_special, parse_special=parse_special)[0]
 
@@ -147,7 +148,7 @@ class Tokenizer:
     def _encoded_batches(
         self, rows: Iterable[Iterator[Part]], *, double_space: bool
     ) -> Iterator[list[tuple[int, list[int]]]]:
-        """The ids of each segment or special token, with the number of its row. A batch takes bounded memory."""
+        """The ids of each chunk or special token, with the number of its row. A batch takes bounded memory."""
         batch: list[tuple[int, Segment | int]] = []
         length = 0
         for row, parts in enumerate(rows):

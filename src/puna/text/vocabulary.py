@@ -1,4 +1,4 @@
-"""The tokens of a model and the part that each plays."""
+"""A model's vocabulary: its tokens, their types, and the roles of the special ones."""
 
 import logging
 import re
@@ -21,9 +21,9 @@ _HTML = re.compile(
     r"</?(a|b|i|s|u|h[1-6]|t[dhr]|t(able|head|body|foot)|caption|blockquote|strong|em|sub|sup|code|html|body|img"
     r"|span|ul|li|div|iframe|footer)>"
 )
-# Some converters leave these normal, as SentencePiece has them, and then no prompt can hold them.
+# Some converters leave these as normal tokens, as SentencePiece has them, and then no prompt could contain them.
 _STRUCTURE_TEXTS = ("<start_of_turn>", "<start_of_image>", "<end_of_image>", "<|im_start|>", "<|im_sep|>")
-# Files name one closing token, but models stop on several. These end a reply in whatever vocabulary has them.
+# Files name one EOS token, but models stop on several. These end generation in any vocabulary that has them.
 _END_TEXTS = frozenset(
     {
         *("</s>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<turn|>", "<|tool_response>"),

@@ -1,1 +1,1 @@
-"""The verbs. `puna --help` imports them all, so they import slow libraries only inside functions."""
+"""The subcommands. `puna --help` imports them all, so they import slow libraries only inside functions."""

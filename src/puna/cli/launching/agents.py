@@ -11,7 +11,7 @@ from typing import Any
 from puna.errors import RequestError
 
 _MAX_OUTPUT = 32000  # Claude Code's and OpenCode's own limit
-# A processor may take this long over an agent's first prompt, while the agents give up after five or ten minutes.
+# A CPU may take this long to prefill an agent's first prompt, while the agents give up after five or ten minutes.
 _TIMEOUT_SECONDS = 4 * 3600
 _KEY_VARIABLE = "PUNA_API_KEY"
 
@@ -32,7 +32,7 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Setup:
-    """The key goes in the environment or a private file, since other users can read a command line."""
+    """An agent's arguments and environment. The key is never an argument, since other users can read a command line."""
 
     arguments: list[str]
     environment: dict[str, str]

@@ -25,7 +25,7 @@ _LISTENING = re.compile(r"listening on (\S+)\n")
 
 @contextmanager
 def serving(model: str, context: int | None, folder: Path) -> Iterator[Endpoint]:
-    """The model is loaded first, since only then is its real context known."""
+    """Yield an endpoint that serves the model. The model is loaded first, since only then is its real context known."""
     key = client.api_key() or "none"  # agents will not start without one
     running = client.server_url() if context is None and _is_puna(client.server_url(), key) else None
     endpoint = _offered(running, key, model) if running else None
@@ -47,7 +47,7 @@ def _get(url: str, key: str, timeout: float | None = None, **query: str) -> http
 
 
 def _is_puna(url: str, key: str) -> bool:
-    """Ollama has the same port."""
+    """Whether the server at this URL is puna, and not Ollama, which has the same default port."""
     with suppress(httpx2.HTTPError, ValueError, TypeError):
         return "puna" in _get(f"{url}/api/version", key, _GREETING_SECONDS).json()
     return False
@@ -72,7 +72,10 @@ def _endpoint(url: str, key: str, model: str) -> Endpoint:
 
 @contextmanager
 def _own_server(model: str, context: int | None, key: str, log: Path) -> Iterator[str]:
-    """Its log goes to a file, since the agent has the terminal. The model and its prefix cache stay loaded."""
+    """Start a server that keeps the model and its prefix cache loaded.
+
+    It logs to a file, as the agent has the terminal.
+    """
     flags = ["--host", "127.0.0.1", "--port", "0", "--keep-alive", "-1", "--drain", "1"]
     flags += ["--context", str(context)] if context else []
     command = [sys.executable, "-P", "-m", "puna.cli.launching.attached_server", *flags, "--", model]

@@ -1,4 +1,4 @@
-"""Lets an asynchronous caller wait for grammar workers without holding up others, and stop them by leaving."""
+"""Lets an asynchronous caller wait for grammar workers without blocking others, and cancel their work."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ _left: ContextVar[threading.Event | None] = ContextVar("left", default=None)
 
 
 async def in_own_thread(function: Callable[[], T]) -> T:
-    """As `asyncio.to_thread`, whose few threads could all be waiting for slow grammars."""
+    """Like `asyncio.to_thread`, but in a new thread, since slow grammars could occupy all of that small pool."""
     import asyncio
 
     left = threading.Event()
@@ -39,7 +39,7 @@ async def in_own_thread(function: Callable[[], T]) -> T:
 
 @contextmanager
 def waiting_for_worker() -> Iterator[Callable[[], bool]]:
-    """Gives a function that says whether the work is no longer wanted. That is so after Ctrl-C, too."""
+    """Yields a function that says whether the work was cancelled, by the caller or by Ctrl-C."""
     left = _left.get()
     over = threading.Event()
     turns = quota.current.get().turns if left else None

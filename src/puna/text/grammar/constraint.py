@@ -41,7 +41,7 @@ class Constraint:
             raise RequestError("a regex or a grammar must be text")
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker needs only the grammar, and could not import the caller's class."""
+        """Leave out the pydantic adapter: a worker needs only the grammar, and could not import the caller's class."""
         return vars(self) | {"_adapter": None}
 
     def parse(self, text: str) -> Any:

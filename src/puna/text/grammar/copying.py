@@ -1,4 +1,4 @@
-"""Copies the JSON schema that a caller gave into a `Tree`, within the limits on depth and width."""
+"""Normalizes a caller's JSON schema into a `Tree`, within the limits on depth and width."""
 
 import json
 from contextlib import suppress
@@ -15,7 +15,7 @@ _TOO_DEEP = f"it nests more than {MAX_DEPTH} levels deep, counting references"
 
 
 class Copier:
-    """`parts` are those of the copy, each after all that it holds. `tags` are the declared tags of unions, by id."""
+    """`parts` are the result's subschemas, children first. `tags` are the discriminators of unions, by object id."""
 
     def __init__(self, tree: Tree, given: Any) -> None:
         self._tree = tree
@@ -32,7 +32,7 @@ class Copier:
                 tree.drop(node, "$ref", _TOO_DEEP)
 
     def _copy(self, given: Any, place: str, depth: int) -> tuple[Node, int]:
-        """The copy of a part, and the levels in it."""
+        """The normalized copy of a subschema, and its height."""
         given = _as_schema(given)
         if isinstance(given, bool):
             return given, 1
@@ -56,7 +56,7 @@ class Copier:
         keywords, faults = read_keywords(given)
         node = Part(keywords)
         node.place = place
-        match node.get("allOf"):  # older drafts wrap a reference so, to give it siblings
+        match node.get("allOf"):  # older drafts wrap a reference like this to give it siblings
             case [{"$ref": str(reference)} as only] if len(only) == 1 and "$ref" not in node:
                 del node["allOf"]
                 node["$ref"] = reference
@@ -86,7 +86,7 @@ class Copier:
         return max(heights)
 
     def _copy_target(self, node: Part, depth: int) -> int:
-        """Points a reference to a definition. Returns the levels in that."""
+        """Point a reference at a normalized definition. Returns the definition's height."""
         try:
             place, target = self._references.find(node["$ref"])
         except LookupError as error:
@@ -115,7 +115,7 @@ class Copier:
         return identity in self._names and self._names[identity] not in self._heights
 
     def _limit_keys(self, node: Part) -> bool:
-        """Says what propertyNames does with keywords that llguidance has. False if they cannot."""
+        """Express propertyNames with keywords that llguidance supports. Returns False if that is impossible."""
         keys = self._key_keywords(node.pop("propertyNames"))
         if not keys:
             return keys is not None
@@ -132,7 +132,7 @@ class Copier:
         return True
 
     def _key_keywords(self, given: Any) -> dict[str, Any] | None:
-        """Those of a schema for keys, other than its type. None if some cannot be enforced."""
+        """The keywords of a propertyNames schema, other than its type. None if some cannot be enforced."""
         if isinstance(given, dict) and given.keys() & {*LIMITS, "$ref"} <= {"$ref", "type"} and "$ref" in given:
             with suppress(LookupError):
                 given = self._references.find(str(given["$ref"]))[1]
@@ -154,7 +154,7 @@ class Copier:
 
 
 def _as_schema(given: Any) -> Any:
-    """Takes the short forms that people and generators write for a whole part."""
+    """Expand the short forms that people and generators write for a whole subschema."""
     if given is None or given == []:
         return True
     if isinstance(given, str) and given in TYPES:
@@ -167,8 +167,8 @@ def _as_schema(given: Any) -> Any:
 def _move_siblings(node: Part, target: dict[str, Any], is_cycle: bool) -> dict[str, Any]:
     """llguidance cannot intersect a definition with anything from within it.
 
-    So this removes the siblings of a reference that only repeat its target. In a cycle it also removes those that
-    a copy of the target can hold, and returns them.
+    This therefore removes the siblings of a reference that only repeat its target. In a cycle it also removes those
+    that a copy of the target can hold, and returns them.
     """
     own = read_keywords(target)[0]
     moved = {}

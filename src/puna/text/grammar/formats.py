@@ -79,7 +79,7 @@ def decimal(digits: int | None = None, places: int | None = None) -> str:
 
 
 def anchored(pattern: str) -> str:
-    """A schema's pattern matches anywhere, unless it says otherwise."""
+    """Anchor a pattern, since a schema's patterns otherwise match anywhere in a string."""
     return f"^({pattern})$"
 
 
@@ -121,5 +121,5 @@ FORMATS = {
 }
 # llguidance knows these too. It allows more of their valid values, except for dates, where it allows invalid ones.
 NATIVE = ("email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-# Formats that every string has, which OpenAPI and pydantic use to say what it is for.
+# Formats that constrain nothing. OpenAPI and pydantic use them to say what a string is for.
 LABELS = ("binary", "password", "path", "file-path", "directory-path", "textarea", "text", "string", "")

@@ -59,7 +59,7 @@ Tokens = list[tuple[str, str]]  # the kind of each, and its text
 
 
 def lark_to_gbnf(source: str) -> str:
-    """GBNF has no lexer, so the result also allows the texts that Lark's would cut into the wrong terminals."""
+    """GBNF has no lexer, so the result also allows texts that Lark's lexer would split into the wrong terminals."""
     statements = _statements(source.removeprefix("\ufeff"))
     ignored = [_expression(rest, "") for (kind, _), *rest in statements if kind == "ignore"]
     gap = _IGNORED if ignored else ""

@@ -14,11 +14,11 @@ from puna.text.grammar.worker import run_call
 T = TypeVar("T")
 
 CACHE_BYTES = 8 << 20
-_ENTRY_BYTES = 512  # that an entry takes besides its result
+_ENTRY_BYTES = 512  # the overhead of a cache entry
 
 
 class _Results:
-    """The latest results and budget errors, since an agent sends the same tools with every turn."""
+    """An LRU cache of results and budget errors, since an agent sends the same tools with every turn."""
 
     def __init__(self) -> None:
         self._entries = OrderedDict[bytes, bytes]()

@@ -1,4 +1,4 @@
-"""Reads the keywords of one part of a JSON schema, as any draft or generator spells them."""
+"""Reads the keywords of one subschema, as any draft or generator spells them."""
 
 import math
 import re
@@ -108,7 +108,8 @@ def _apply_format(keywords: dict[str, Any]) -> bool:
         keywords.setdefault("pattern", _SHORT_EMAIL)
     if name in formats.NATIVE or (name in ("date", "time", "date-time") and "pattern" in keywords):
         return True
-    # A pattern beside a format defines it, as zod's do. A format such as int32 says nothing about strings.
+    # A pattern next to a format defines that format, as in zod's schemas. A format such as int32 does not constrain
+    # strings.
     is_idle = name in formats.LABELS or "string" not in keywords.get("type", "string")
     if not is_idle and "pattern" not in keywords:
         if name not in formats.FORMATS:

@@ -1,8 +1,8 @@
 """Builds and compiles grammars.
 
-llguidance reads the longest terminal that it can and never goes back, so two terminals that begin alike can hide each
-other. Terminals of one character cannot, but are slow where much of the vocabulary fits. So fixed text is `spelled`,
-and free text is one terminal.
+llguidance's lexer takes the longest terminal and never backtracks, so two terminals with a common prefix can hide each
+other. One-character terminals cannot, but they are slow where much of the vocabulary matches. So fixed text is
+`spelled` character by character, and free text is one terminal.
 """
 
 import json
@@ -16,18 +16,18 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_SOURCE = 1 << 20  # characters of a schema, a regular expression or a GBNF grammar
-# llguidance's limits do not see the work on a run of parts that may be empty, which grows with its square.
+# llguidance's own limits miss the quadratic cost of a run of parts that may be empty.
 MAX_OPERATORS = 4096
 _OPERATOR = re.compile(r"\\[^pP]|([?*{(]|\\[pP])")
 TOO_COMPLEX = f"has more than {MAX_OPERATORS} groups, repetitions and Unicode classes"
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
 IMPOSSIBLE = r"/[^\s\S]/"
-REASONING_CLOSE = "reasoning_close"  # a capture, which tells the close from the same text within a call
+REASONING_CLOSE = "reasoning_close"  # a capture that tells the closing tag from the same text within a call
 
 
 class Lark:
-    """Names each definition, and writes equal ones once."""
+    """Builds a Lark grammar. It names each definition, and writes equal ones once."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -80,7 +80,7 @@ def regex(pattern: str) -> str:
 
 
 def compiled(source: str, tokenizer: "LLTokenizer") -> "LLMatcher":
-    """The result may be in an error state."""
+    """Compile a grammar to a matcher, which may be in an error state."""
     from llguidance import LLMatcher, LLParserLimits
 
     # The default limit on a step is too low for a GBNF rule that has to be read a character at a time.
@@ -97,7 +97,7 @@ def failure(matcher: "LLMatcher") -> str:
 
 
 def fault(source: str) -> str:
-    """What is wrong with a grammar, if anything. Like `regex` and `compiled`, it is for a worker to call."""
+    """The grammar's error, or "". Like `regex` and `compiled`, this must run in a worker."""
     return failure(compiled(source, _bytes_tokenizer()))
 
 

@@ -1,4 +1,4 @@
-"""Finds the parts of a schema that have no finite value, and would have llguidance write for ever."""
+"""Finds the subschemas that have no finite value, for which generation would never end."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -12,7 +12,10 @@ _ENDLESS = "it must always hold another of itself, so it has no finite value"
 
 
 def _endless(needs: Mapping[T, Iterable[Iterable[T]]]) -> set[T]:
-    """Each item needs one of each of its groups to be finite. Whatever is not an item is finite. Takes linear time."""
+    """The items that have no finite value, found in linear time.
+
+    An item is finite if each of its groups has a finite member. Anything that is not a key of `needs` is finite.
+    """
     waiting = defaultdict[T, list[tuple[T, int]]](list)
     unmet: dict[T, set[int]] = {item: set() for item in needs}
     for item, groups in needs.items():
@@ -31,7 +34,7 @@ def _endless(needs: Mapping[T, Iterable[Iterable[T]]]) -> set[T]:
 
 
 def end_recursion(tree: Tree, parts: list[Part]) -> None:
-    """Each part must come after those that it holds. A cycle is then cut at its reference to a later one."""
+    """Break every endless cycle, at its reference to a later subschema. `parts` must list children first."""
     order = {id(part): number for number, part in enumerate(parts)}
     references = [part for part in parts if "$ref" in part and order.get(id(tree.target(part)), -1) >= order[id(part)]]
     while references and (stuck := _endless({id(part): _needed_ids(tree, part) for part in parts})):
@@ -62,7 +65,7 @@ def _make_optional(tree: Tree, stuck: list[Part], closing: set[int]) -> bool:
 
 
 def _needs(tree: Tree, part: dict[str, Any]) -> list[tuple[tuple[str, str], list[Node]]]:
-    """The groups of parts of which a value must hold one, each with the keyword and the key that say so."""
+    """The groups of subschemas of which a value must contain one, each with the keyword and key that require it."""
     needs: list[tuple[tuple[str, str], list[Node]]] = [(("allOf", ""), [each]) for each in part.get("allOf", ())]
     if "$ref" in part:
         needs.append((("$ref", ""), [tree.target(part)]))

@@ -10,7 +10,7 @@ class References:
         self._root = root
 
     def find(self, reference: str) -> tuple[str, Any]:
-        """The place of a part, and the part. Raises LookupError with the cause."""
+        """The path of the referenced subschema, and the subschema. Raises LookupError with the cause."""
         if reference.startswith("/$defs/"):  # as LiteLLM writes them for Anthropic
             reference = f"#{reference}"
         document, _, fragment = reference.partition("#")
@@ -28,7 +28,7 @@ class References:
 
     @cached_property
     def _named(self) -> dict[str, tuple[str, Any]]:
-        """The parts that have an $id or an $anchor, with their places."""
+        """The subschemas that have an $id or an $anchor, with their paths."""
         named: dict[str, tuple[str, Any]] = {}
         pending = [("#", self._root)]
         while pending:

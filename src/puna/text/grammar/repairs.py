@@ -1,6 +1,6 @@
-"""Finds the keywords that llguidance rejects, and respells them or gives them up.
+"""Finds the keywords that llguidance rejects, and rewrites or drops them.
 
-Parts are compiled many at a time, and a batch that fails is halved, so finding one takes about linear time.
+Subschemas are compiled in batches, and a batch that fails is bisected, so the search takes about linear time.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ _COMBINING = ("$ref", "anyOf", "oneOf", "allOf")
 
 
 def fault_in(tree: Tree, node: Node) -> str:
-    """Why llguidance rejects a part, if it does."""
+    """Why llguidance rejects a subschema, if it does."""
     lark = Lark()
     cause = fault(lark.source(tree.rule(lark, node))).removeprefix("failed to compile JSON schema: ")
     return "the alternatives of oneOf may overlap, which anyOf would allow" if "one_of" in cause else cause
@@ -32,10 +32,10 @@ def is_intersection(node: dict[str, Any]) -> bool:
 
 
 def repair_keywords(tree: Tree, parts: Sequence[Part]) -> None:
-    """Mends what is wrong with each part whatever it holds."""
+    """Repair the keywords that are rejected in each subschema on its own, ignoring its children."""
     for part in _rejected(tree, [part for part in parts if part.keys() - {"type", *_COMBINING}], _shallow):
         kept: dict[str, Any] = {}
-        # Where two keywords contradict each other, the later one gives way.
+        # Where two keywords contradict each other, the later one is dropped.
         for keyword in sorted(part, key=lambda keyword: (keyword == "additionalProperties", keyword != "type")):
             if keyword in part and (cause := fault_in(tree, _shallow(kept | {keyword: part[keyword]}))):
                 _repair(tree, part, keyword, kept, cause)
@@ -44,7 +44,7 @@ def repair_keywords(tree: Tree, parts: Sequence[Part]) -> None:
 
 
 def repair_combinations(tree: Tree, parts: Sequence[Part]) -> None:
-    """Mends the parts whose keywords are sound, but cannot be combined. Each must come after those that it holds."""
+    """Repair the subschemas whose keywords are valid alone but not in combination. `parts` must list children first."""
     combining = [part for part in parts if is_intersection(part) or ("type" in part and part.keys() & _COMBINING)]
     for part in _rejected(tree, combining, lambda part: part):
         cause = fault_in(tree, part)
@@ -60,7 +60,7 @@ def repair_combinations(tree: Tree, parts: Sequence[Part]) -> None:
 
 
 def _repair(tree: Tree, part: Part, keyword: str, kept: dict[str, Any], cause: str) -> None:
-    """`kept` are the keywords that are known to be sound together."""
+    """`kept` are the keywords that are known to be valid together."""
     for value, is_enforced in _substitutes(keyword, part[keyword], tree.lenient):
         if not fault_in(tree, _shallow(kept | {keyword: value})):
             if not is_enforced:
@@ -86,7 +86,7 @@ def _substitutes(keyword: str, value: Any, lenient: bool) -> Iterator[tuple[Any,
 
 
 def _rejected(tree: Tree, parts: Sequence[Part], form: Callable[[Part], Node]) -> Iterator[Part]:
-    """In order. Each may be mended before the next is looked for."""
+    """Yield the rejected subschemas in order. The caller may repair each before the search goes on."""
     batches = [parts[start : start + _BATCH] for start in reversed(range(0, len(parts), _BATCH))]
     while batches:
         batch = batches.pop()
@@ -100,7 +100,7 @@ def _rejected(tree: Tree, parts: Sequence[Part], form: Callable[[Part], Node]) -
 
 
 def _shallow(node: dict[str, Any]) -> dict[str, Any]:
-    """A part on its own, in which all that it holds allows either anything or nothing."""
+    """A subschema on its own, with each child replaced by true or false."""
     shallow = {}
     for key, value in node.items():
         if key in LIMITS:

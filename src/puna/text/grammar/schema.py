@@ -15,7 +15,7 @@ from puna.text.grammar.unions import Unions
 
 
 class Schema(Tree):
-    """Made from JSON text, in a worker; see `read_schema`.
+    """A schema prepared for llguidance. `read_schema` builds it from JSON text, in a worker.
 
     With `outline`, only the names and types of the outermost properties are enforced, which is the last resort.
     """
@@ -43,14 +43,18 @@ class Schema(Tree):
             if part.keys() - {"type"} == {"oneOf"} and part["oneOf"]:
                 unions.tell_apart(part, copier.tags.get(id(part)))
         self._close_objects(copier.parts)
-        # llguidance passes over an optional part that nothing satisfies, so a lenient schema is always searched.
+        # llguidance silently skips an optional subschema that nothing satisfies, so a lenient schema is always
+        # searched.
         if self.lenient or fault_in(self, self.root):
             repair_keywords(self, copier.parts)
             repair_combinations(self, copier.parts)
         return fault_in(self, self.root)
 
     def _close_objects(self, parts: list[Part]) -> None:
-        """A model that may invent keys seldom stops. Forbidding them is safe except where schemas are intersected."""
+        """Forbid additional properties, since a model that may invent keys seldom stops.
+
+        This is safe except where schemas are intersected.
+        """
         intersected = set(map(id, self.reachable(part for part in parts if is_intersection(part))))
         for part in parts:
             known = part.get("properties", {})

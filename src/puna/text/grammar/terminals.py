@@ -1,4 +1,4 @@
-"""Writes GBNF rules as Lark, keeping their language.
+"""Translates GBNF rules to Lark rules and terminals that accept the same language.
 
 GBNF has no lexer, and llguidance needs long terminals to be fast. Every part without recursion starts as one terminal.
 Those that its greedy lexer might misread are broken into their parts, until none is left.
@@ -17,13 +17,13 @@ from puna.text.grammar.lark import IMPOSSIBLE, NOTHING, Lark
 MAX_DEPTH = 150
 _MAX_WORK = 1_000_000  # past this the search gives up and breaks everything, which is slow to sample but exact
 _MAX_OPTIONAL = 1000  # in one terminal, since llguidance's time and memory grow with their square
-_WIDE = 128  # a set of characters is a bit for each in ASCII, and this one for all others
+_WIDE = 128  # a character set has one bit for each ASCII character, and this bit for all others
 _ALL = (2 << _WIDE) - 1
 
 
 @dataclass(frozen=True)
 class _Shape:
-    """Sets of characters, which may be too large: those that begin a match, can extend a whole one, or occur at all."""
+    """Upper bounds on the characters that can start a match, extend a complete match, or occur in one."""
 
     first: int = 0
     extending: int = 0
@@ -34,7 +34,7 @@ class _Shape:
 
 
 def write_gbnf(lark: Lark, rules: dict[str, Node]) -> str:
-    """The name of the root rule."""
+    """Add the rules to `lark`, and return the name of the root rule."""
     try:
         return _Writer(lark, rules).root()
     except RecursionError as error:
@@ -112,7 +112,7 @@ class _Writer:
 
     def _shape(self, node: Node) -> _Shape | None:
         if node not in self._shapes:
-            self._shapes[node] = None  # which is the answer if it meets itself
+            self._shapes[node] = None  # this stays the answer if the node is recursive
             inner = [self._shape(part) for part in self._inner(node)]
             shapes = [shape for shape in inner if shape]
             if len(shapes) == len(inner) and not isinstance(node, Token):
@@ -139,7 +139,7 @@ class _Writer:
         return isinstance(node, Characters | Token) or bool(self._shapes[node] and node not in self._broken)
 
     def _misread(self) -> set[Node]:
-        """The terminals that could swallow the start of the next one, or that begin like a rival."""
+        """The terminals that could swallow the start of the next one, or that share a prefix with an alternative."""
         opening, following = self._neighbours()
         first = {node: shape.first if (shape := self._shapes[node]) else _ALL for node in following}
         misread = {

@@ -23,7 +23,7 @@ _DEPENDENTS = {
 
 
 class Part(dict[str, Any]):
-    """Knows its place in the schema that was given, and so do its changed copies."""
+    """A subschema that remembers its path in the caller's schema. Copies made with `|` keep the path."""
 
     place = "#"
 
@@ -34,9 +34,9 @@ class Part(dict[str, Any]):
 
 
 class Tree:
-    """Has only the keywords that constrain, and every reference leads to one of `definitions`.
+    """A normalized schema: it has only the keywords that constrain, and every reference leads to `definitions`.
 
-    What cannot be enforced is refused, unless it is `lenient`. Then it is left out, and `loosened` has its place.
+    What cannot be enforced is refused, unless `lenient`. Then it is left out, and `loosened` lists its path.
     """
 
     root: Node
@@ -49,11 +49,11 @@ class Tree:
 
     @property
     def loosened(self) -> list[str]:
-        """Such as properties.name.pattern."""
+        """The paths that are not enforced, such as properties.name.pattern."""
         return list(self._loosened)
 
     def give_up(self, place: str, keyword: str, cause: str) -> None:
-        """Refuse the schema, or note that a keyword is not enforced. With no keyword, the whole part is not."""
+        """Refuse the schema, or note that a keyword is not enforced. With no keyword, the whole subschema is not."""
         if not self.lenient:
             raise RequestError(f"{self.what} cannot be enforced at {place[-300:]}: {cause}; change or remove that part")
         steps = [*place.split("/")[1:], keyword]
@@ -67,7 +67,7 @@ class Tree:
             self.give_up(place_of(node), dependent, cause)
 
     def rule(self, lark: Lark, node: Node, spacing: dict[str, Any] = FIXED_SPACING) -> str:
-        """A rule for one of its parts, written as JSON."""
+        """A rule for the JSON values of one subschema."""
         whole: dict[str, Any] = {"allOf": [node]} if isinstance(node, bool) else dict(node)
         if names := [_name(part) for part in self.reachable([node]) if "$ref" in part]:
             whole["$defs"] = {name: self.definitions[name] for name in names}
@@ -93,7 +93,7 @@ class Tree:
                 yield from value.values() if key in MAPS else value if isinstance(value, list) else [value]
 
     def reachable(self, origins: Iterable[Node]) -> list[dict[str, Any]]:
-        """Some parts and all that they hold or refer to, once each."""
+        """Some subschemas and all that they contain or refer to, once each."""
         found: dict[int, dict[str, Any]] = {}
         pending = list(origins)
         while pending:

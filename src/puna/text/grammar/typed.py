@@ -1,4 +1,4 @@
-"""JSON schemas from Python's types, through pydantic. Importing this imports that."""
+"""JSON schemas from Python types, through pydantic. Importing this module imports pydantic, which is slow."""
 
 import re
 from typing import Any
@@ -56,7 +56,7 @@ class _Validatable(GenerateJsonSchema):
 
 
 def typed_schema(subject: Any, *, validatable: bool = False) -> tuple[Any, dict[str, Any]]:
-    """pydantic's reader of a type or of a function's arguments, and their JSON schema.
+    """pydantic's TypeAdapter for a type or for a function's arguments, and its JSON schema.
 
     A `validatable` one has more patterns, which suit a grammar but would only confuse a model that reads them.
     """

@@ -18,13 +18,18 @@ class Unions:
         self._tags: dict[int, dict[str, Listed]] = {}
 
     def tell_apart(self, union: dict[str, Any], declared: str | None) -> None:
-        """Turns a oneOf into an anyOf, if that means the same. `declared` is the tag that its discriminator names."""
+        """Turn a oneOf into an anyOf, if that means the same.
+
+        `declared` is the property that its discriminator names.
+        """
         parts = [self._tree.resolved(part) for part in union["oneOf"]]
         if _disjoint([self._values(part) for part in parts]) or self._differ_in_type(parts, declared):
             union["anyOf"] = union.pop("oneOf")
 
     def drop_shared_type(self, node: dict[str, Any]) -> None:
-        """llguidance would intersect each alternative with it, which it cannot do in a cycle."""
+        """Drop a `type` that every alternative repeats. llguidance would intersect each with it, which fails in a
+        cycle.
+        """
         if node.keys() in ({"type", "anyOf"}, {"type", "oneOf"}):
             parts = [self._tree.resolved(part) for part in node.get("anyOf", node.get("oneOf", ()))]
             if all(isinstance(part, dict) and part.get("type") == node["type"] for part in parts):
@@ -58,7 +63,7 @@ class Unions:
         return self._tags[id(part)]
 
     def _values(self, node: Node) -> Listed:
-        """Empty unless they are listed, and none is a list or an object."""
+        """The values of an enum or const. Empty if there is neither, or if a value is a list or an object."""
         node = self._tree.resolved(node)
         values = [] if isinstance(node, bool) else [node["const"]] if "const" in node else node.get("enum", [])
         if any(isinstance(value, list | dict) for value in values):

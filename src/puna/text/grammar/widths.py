@@ -9,7 +9,7 @@ from typing import Any
 
 from puna.text.grammar.lark import TOO_COMPLEX, is_too_complex
 
-MAX_KEYS = 5000  # different ones in all, since an intersection gathers them in one object
+MAX_KEYS = 5000  # distinct keys in the whole schema, since an intersection gathers them in one object
 MAX_PARTS = {"properties": 2000, "anyOf": 5000, "oneOf": 5000, "allOf": 256, "patternProperties": 64}
 MAX_PATTERNS = 16  # in one allOf, since a few dozen take gigabytes
 
@@ -19,7 +19,7 @@ class Widths:
         self._keys: set[str] = set()
 
     def excesses(self, part: dict[str, Any]) -> dict[str, str]:
-        """The keywords that are too wide for the schema to have this part too, each with the cause."""
+        """The keywords of this subschema that would exceed a limit, each with the cause."""
         found = {
             keyword: f"{keyword} has more than {most} parts"
             for keyword, most in MAX_PARTS.items()
