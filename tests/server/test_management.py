@@ -7,6 +7,7 @@ import ollama
 import pytest
 from support.command import puna_here
 from support.hub import digest
+from support.variants import LONG
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -27,9 +28,10 @@ def test_create_copy_and_delete(ollama_client, running, model):
     spelled = [{"role": "system", "content": "Be brief."}, *HI]
     assert reply.message == ollama_client.chat(model, spelled, options={"temperature": 0, "num_predict": 3}).message
     assert [each.context_length for each in ollama_client.ps().models if each.model == "made:latest"] == [300]
-    for wished in (400, 200):
+    # One more copy, with the model's whole context, serves every num_ctx above the Modelfile's.
+    for wished, contexts in [(200, [300]), (400, [300, LONG]), (500, [300, LONG])]:
         ollama_client.generate("made", options={"num_ctx": wished})
-        assert [each.context_length for each in ollama_client.ps().models if each.model == "made:latest"] == [400]
+        assert [each.context_length for each in ollama_client.ps().models if each.model == "made:latest"] == contexts
 
     ollama_client.copy("made", "copied")
     ollama_client.create("made", from_="copied", parameters={"num_predict": 1})

@@ -104,7 +104,11 @@ def configure(page, **fields):
     page.click("#open-settings")
     for name, value in fields.items():
         page.fill(f"[name={name}]", value)
+    # The dialog's close event comes a moment later and moves the focus, which would take the next keys elsewhere.
+    dialog = page.locator("#settings")
+    dialog.evaluate("(node) => { node.done = new Promise((resolve) => node.addEventListener('close', resolve)); }")
     page.get_by_role("button", name="Save").click()
+    dialog.evaluate("async (node) => { await node.done; }")
 
 
 def choose_model(page, name):
