@@ -6,7 +6,7 @@ import re
 import warnings
 from contextlib import suppress
 
-from puna.chat.reader import MismatchError, Reader, Reading, Sink
+from puna.chat.scanner import MismatchError, Scan, Scanner, Sink
 from puna.chat.syntax import KEY, NAME, Pairs
 from puna.chat.tools import Tool
 from puna.text.grammar.tree import MAX_DEPTH, Node
@@ -32,66 +32,66 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-class Arguments:
-    def __init__(self, reader: Reader, tool: Tool | None, pairs: Pairs | None, sink: Sink) -> None:
-        self._reader = reader
+class CallArgumentParser:
+    def __init__(self, scanner: Scanner, tool: Tool | None, pairs: Pairs | None, sink: Sink) -> None:
+        self._scanner = scanner
         self._tool = tool
         self._pairs = pairs
         self._sink = sink
         self._quote = pairs.quote if pairs else ""
 
-    def read(self) -> Reading[None]:
-        reader = self._reader
+    def read(self) -> Scan[None]:
+        scanner = self._scanner
         pairs = self._pairs
         tool = self._tool
         if not pairs or not tool:
-            yield from reader.run(SPACE)
-            if (yield from reader.peek()) != "{":
+            yield from scanner.run(SPACE)
+            if (yield from scanner.peek()) != "{":
                 raise MismatchError
             return (yield from self.value())
         open_, close, empty = (text.replace(NAME, tool.name) for text in (pairs.open, pairs.close, pairs.empty))
-        more = (yield from reader.expect(empty, open_)) == 1
+        more = (yield from scanner.expect(empty, open_)) == 1
         self._sink("{")
         while more:
             yield from self._pair(pairs, tool, tool.schema.root, 0)
-            more = (yield from reader.expect(close, pairs.separator)) == 1
+            more = (yield from scanner.expect(close, pairs.separator)) == 1
             self._sink(", " * more)
         self._sink("}")
 
-    def value(self, depth: int = 0) -> Reading[None]:
+    def value(self, depth: int = 0) -> Scan[None]:
         """Parse a JSON value, also accepting Python's strings and constants, bare keys, and the model's own quotes."""
-        reader = self._reader
-        yield from reader.run(SPACE)
-        first = yield from reader.peek()
+        scanner = self._scanner
+        yield from scanner.run(SPACE)
+        first = yield from scanner.peek()
         if not first or depth > MAX_DEPTH:
             raise MismatchError
         if first in "{[":
             closer = "}" if first == "{" else "]"
-            self._sink(reader.take(1))
-            more = (yield from reader.choose([closer])) is None
+            self._sink(scanner.take(1))
+            more = (yield from scanner.choose([closer])) is None
             while more:
                 if first == "{":
                     yield from self._key()
                 yield from self.value(depth + 1)
-                more = (yield from reader.expect(closer, ",")) == 1
+                more = (yield from scanner.expect(closer, ",")) == 1
                 self._sink(", " * more)
             self._sink(closer)
         elif not (yield from self._string()):
-            word = yield from reader.run(_WORD)
+            word = yield from scanner.run(_WORD)
             if not word[:1].isdigit() and not re.fullmatch(r"-\d.*|true|false|null", _CONSTANTS.get(word, word)):
                 raise MismatchError
             self._sink(_CONSTANTS.get(word, word))
 
-    def _key(self) -> Reading[None]:
-        yield from self._reader.run(SPACE)
+    def _key(self) -> Scan[None]:
+        yield from self._scanner.run(SPACE)
         if not (yield from self._string()):
-            self._sink(_quoted((yield from self._reader.run(_BARE_KEY)).strip()))
-        yield from self._reader.expect(":")
+            self._sink(_quoted((yield from self._scanner.run(_BARE_KEY)).strip()))
+        yield from self._scanner.expect(":")
         self._sink(": ")
 
-    def _string(self) -> Reading[bool]:
+    def _string(self) -> Scan[bool]:
         quotes = ['"', "'", *([self._quote] if self._quote else [])]
-        index = yield from self._reader.choose(quotes, exact=True)
+        index = yield from self._scanner.choose(quotes, exact=True)
         if index == 0:
             self._sink('"')
             yield from self._escaped(
@@ -104,58 +104,58 @@ class Arguments:
             self._sink(_quoted(_python_string("".join(parts))))
         elif index == 2:
             yield from self._raw((self._quote,))
-            self._reader.take(len(self._quote))
+            self._scanner.take(len(self._quote))
         return index is not None
 
-    def _escaped(self, quote: str, sink: Sink) -> Reading[None]:
-        while (mark := (yield from self._reader.until((quote, "\\"), sink))) == "\\":
-            sink(self._reader.take(1))
-            yield from self._reader.peek()
-            sink(self._reader.take(1))
+    def _escaped(self, quote: str, sink: Sink) -> Scan[None]:
+        while (mark := (yield from self._scanner.until((quote, "\\"), sink))) == "\\":
+            sink(self._scanner.take(1))
+            yield from self._scanner.peek()
+            sink(self._scanner.take(1))
         if mark is None:
             raise MismatchError
-        self._reader.take(1)
+        self._scanner.take(1)
 
-    def _raw(self, ends: tuple[str, ...]) -> Reading[None]:
+    def _raw(self, ends: tuple[str, ...]) -> Scan[None]:
         self._sink('"')
-        if (yield from self._reader.until(ends, lambda text: self._sink(_quoted(text)[1:-1]))) is None:
+        if (yield from self._scanner.until(ends, lambda text: self._sink(_quoted(text)[1:-1]))) is None:
             raise MismatchError
         self._sink('"')
 
-    def _pair(self, pairs: Pairs, tool: Tool, parent: Node, depth: int, in_array: bool = False) -> Reading[None]:
-        reader = self._reader
+    def _pair(self, pairs: Pairs, tool: Tool, parent: Node, depth: int, in_array: bool = False) -> Scan[None]:
+        scanner = self._scanner
         parts = list[str]()
         wrappings = [*pairs.strings, pairs.others]
-        yield from reader.until(tuple((each.before.strip() or each.before)[:1] for each in wrappings), parts.append)
+        yield from scanner.until(tuple((each.before.strip() or each.before)[:1] for each in wrappings), parts.append)
         key = "".join(parts).strip()
-        wrapping = wrappings[(yield from reader.expect(*(each.before for each in wrappings)))]
+        wrapping = wrappings[(yield from scanner.expect(*(each.before for each in wrappings)))]
         after = wrapping.after.replace(KEY, key)
         node = tool.member(parent, None if in_array else key)
         self._sink("" if in_array else _quoted(key) + ": ")
         types = tool.types(node)
         if wrapping in pairs.strings and (wrapping != pairs.others or types == {"string"}):
             yield from self._raw(string_ends(pairs, after))
-        elif pairs.nesting == "pairs" and (yield from reader.choose([pairs.separator, after], take=False)) == 0:
+        elif pairs.nesting == "pairs" and (yield from scanner.choose([pairs.separator, after], take=False)) == 0:
             yield from self._nested(pairs, tool, node, after, depth + 1)
         elif wrapping in pairs.strings and ("string" in types or pairs.nesting == "pairs"):
             parts.clear()
-            yield from reader.until(string_ends(pairs, after), parts.append)
+            yield from scanner.until(string_ends(pairs, after), parts.append)
             self._sink(_guessed("".join(parts), types))
         else:
             yield from self.value()
-        yield from reader.expect(after)
+        yield from scanner.expect(after)
 
-    def _nested(self, pairs: Pairs, tool: Tool, node: Node, after: str, depth: int) -> Reading[None]:
-        reader = self._reader
+    def _nested(self, pairs: Pairs, tool: Tool, node: Node, after: str, depth: int) -> Scan[None]:
+        scanner = self._scanner
         types = tool.types(node)
         if depth > MAX_DEPTH:
             raise MismatchError
         element = pairs.separator + pairs.item + pairs.others.before
-        is_array = "array" in types and (yield from reader.choose([element], take=False)) is not None
+        is_array = "array" in types and (yield from scanner.choose([element], take=False)) is not None
         self._sink("[" if is_array else "{")
         count = 0
-        while (yield from reader.choose([pairs.separator, after], take=False)) == 0:
-            yield from reader.expect(pairs.separator)
+        while (yield from scanner.choose([pairs.separator, after], take=False)) == 0:
+            yield from scanner.expect(pairs.separator)
             self._sink(", " * bool(count))
             yield from self._pair(pairs, tool, node, depth, is_array)
             count += 1
@@ -174,11 +174,11 @@ def _guessed(text: str, types: set[str]) -> str:
     """JSON for a value that could be a string or something else."""
     if not text and "string" not in types:
         return "null" if "null" in types else "[]" if "array" in types else "{}"
-    reader = Reader()
+    scanner = Scanner()
     parts = list[str]()
-    reader.feed(text.strip(), ended=True)
+    scanner.feed(text.strip(), ended=True)
     with suppress(MismatchError, ValueError):
-        list(Arguments(reader, None, None, parts.append).value())
-        if "".join(reader.taken) == text.strip() and type_of(json.loads("".join(parts))) in types - {"string"}:
+        list(CallArgumentParser(scanner, None, None, parts.append).value())
+        if "".join(scanner.taken) == text.strip() and type_of(json.loads("".join(parts))) in types - {"string"}:
             return "".join(parts)
     return _quoted(text)

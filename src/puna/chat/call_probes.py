@@ -54,18 +54,18 @@ class ToolFormat:
 def tool_format(probe: Probe) -> ToolFormat:
     """The template's own format if a rendered call parses back correctly, and otherwise a fallback."""
     for no_content, text_arguments, ids in product(("", None), (False, True), ("any", "named")):
-        habits = ToolFormat(writes_calls=True, text_arguments=text_arguments, no_content=no_content, ids=ids)
-        if found := _CallProbe(probe, habits).learn():
+        candidate = ToolFormat(writes_calls=True, text_arguments=text_arguments, no_content=no_content, ids=ids)
+        if found := _CallProbe(probe, candidate).learn():
             return found
-    known = [calls for mark, ways in overrides.UNWRITTEN_CALLS.items() if mark in probe.source for calls in ways]
+    known = [calls for marker, ways in overrides.UNWRITTEN_CALLS.items() if marker in probe.source for calls in ways]
     return ToolFormat(tuple(known), writes_results=True) if known else ToolFormat()
 
 
-def _cut(text: str, *marks: str) -> list[str]:
+def _cut(text: str, *markers: str) -> list[str]:
     """Split a text at each marker in turn. Raises ValueError if one is missing."""
     parts = []
-    for mark in marks:
-        part, text = text.split(mark, 1)
+    for marker in markers:
+        part, text = text.split(marker, 1)
         parts.append(part)
     return [*parts, text]
 
@@ -88,9 +88,9 @@ def _with_commas(calls: Calls) -> Calls:
 
 
 class _CallProbe:
-    def __init__(self, probe: Probe, habits: ToolFormat) -> None:
+    def __init__(self, probe: Probe, candidate: ToolFormat) -> None:
         self._probe = probe
-        self._habits = habits
+        self._candidate = candidate
         self._counter = "(?!)"  # finds a call's number, if calls turn out to have them
         # Some templates explain their tools after the user's words, and before the reply opens.
         plain = probe.tail()
@@ -110,28 +110,28 @@ class _CallProbe:
             lead = probe.frame.think_close.strip()  # each part of a reply is a message of its own
         anchored = not TAG.search(calls.trigger) and (bool(lead) or calls.trigger[:1] in "{[")
         calls = replace(calls, anchored=anchored, text_follows=bool(said) and FIRST in before)
-        if not self._reads_back(calls):
+        if not self._round_trips(calls):
             return None
-        others = [other for mark, other in overrides.OTHER_CALLS.items() if mark in probe.source]
+        others = [other for marker, other in overrides.OTHER_CALLS.items() if marker in probe.source]
         message = self._message(one)
         result = turn("tool", _RESULT, name=FIRST, tool_call_id=_IDS[0])
         long_id = message | {"tool_calls": [message["tool_calls"][0] | {"id": _LONG_ID}]}
         return replace(
-            self._habits,
+            self._candidate,
             calls=(_with_commas(calls), *others, *overrides.abridged(calls)),
             lead=lead,
             writes_results=_RESULT in probe.tail(message, result, tools=TOOLS),
-            ids=self._habits.ids if probe.tail(long_id, tools=TOOLS) else "short",
+            ids=self._candidate.ids if probe.tail(long_id, tools=TOOLS) else "short",
             refuses_all_three=not self._reply(one, content=TEXT, **thought()),
         )
 
     def _message(self, arguments: list[Json], **more: Any) -> Json:
-        habits = self._habits
+        candidate = self._candidate
         calls = []
         for index, (name, each) in enumerate(zip((FIRST, SECOND), arguments)):
-            id_ = f"functions.{name}:{index}" if habits.ids == "named" else _IDS[index]
-            calls.append(call_entry(id_, name, json.dumps(each) if habits.text_arguments else each))
-        return turn("assistant", habits.no_content, tool_calls=calls) | more
+            id_ = f"functions.{name}:{index}" if candidate.ids == "named" else _IDS[index]
+            calls.append(call_entry(id_, name, json.dumps(each) if candidate.text_arguments else each))
+        return turn("assistant", candidate.no_content, tool_calls=calls) | more
 
     def _reply(self, arguments: list[Json], **more: Any) -> str:
         """What the model would write for a call with each of those arguments."""
@@ -144,7 +144,7 @@ class _CallProbe:
         else:
             text = text.removeprefix(shared_start(text, probe.header))
         text = without(text, frame.think_open, frame.think_close, frame.text_open)
-        last = max(text.rfind(mark) for mark in (FIRST, SECOND, _V, _W, str(_NUMBER), *_IDS))
+        last = max(text.rfind(marker) for marker in (FIRST, SECOND, _V, _W, str(_NUMBER), *_IDS))
         return text[:last] + self._within_turn(text[last:]) if last >= 0 else ""
 
     def _within_turn(self, ending: str) -> str:
@@ -152,8 +152,8 @@ class _CallProbe:
         frame = self._probe.frame
         if TAG.search(shared := shared_end(ending, frame.turn_end)):
             ending = ending.removesuffix(shared)
-        for mark in filter(None, (frame.turn_end.strip(), *TAG.findall(frame.next_turn)[:1])):
-            ending = ending.partition(mark)[0]
+        for marker in filter(None, (frame.turn_end.strip(), *TAG.findall(frame.next_turn)[:1])):
+            ending = ending.partition(marker)[0]
         return self._probe.before_end(ending).rstrip()
 
     def _pattern(self, *arguments: Json) -> str:
@@ -190,8 +190,8 @@ class _CallProbe:
     def _pairs(self, one: str, two: str | None) -> tuple[Pairs, str]:
         """The syntax of arguments that are not JSON, and their text in the probe `one`."""
 
-        def around(value: Any, *marks: str) -> list[str]:
-            return [part.replace(_A, KEY) for part in _cut(self._pattern({_A: value}), _A, *marks)[1:]]
+        def around(value: Any, *markers: str) -> list[str]:
+            return [part.replace(_A, KEY) for part in _cut(self._pattern({_A: value}), _A, *markers)[1:]]
 
         head, before, ending = _cut(one, _A, _V)
         *_, open_ = SLOT.split(head)
@@ -223,7 +223,7 @@ class _CallProbe:
             pairs = replace(pairs, nesting="bare")
         return pairs, open_ + _A + before + _V + (after + close).replace(KEY, _A)
 
-    def _reads_back(self, calls: Calls) -> bool:
+    def _round_trips(self, calls: Calls) -> bool:
         given: list[Json] = [{_A: f"{_V} é", _B: {_A: [_NUMBER, _W]}}, {}][: 1 + (calls.between is not None)]
         schema = {"properties": {_A: {"type": "string"}, _B: {"type": "object"}}}
         tools = [Tool({"function": {"name": name, "parameters": schema}}) for name in (FIRST, SECOND)]

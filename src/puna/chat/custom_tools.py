@@ -6,7 +6,7 @@ from dataclasses import replace
 from puna.chat.arguments import string_ends
 from puna.chat.syntax import KEY, NAME, Calls, Pairs
 from puna.chat.tools import INPUT, Tool
-from puna.text.grammar.gbnf import Characters, Choice, Node, Repeat, Series
+from puna.text.grammar.gbnf import Alternatives, Characters, Node, Repeat, Series
 from puna.text.grammar.lark import ANY_TEXT, Lark, quoted
 from puna.text.grammar.terminals import write_gbnf, write_terminal
 
@@ -59,7 +59,7 @@ def _literal(text: str) -> Node:
 def _escaped(node: Node) -> Node:
     """The same language, with each character escaped as in a JSON string."""
     match node:
-        case Series() | Choice():
+        case Series() | Alternatives():
             return replace(node, parts=list(map(_escaped, node.parts)))
         case Repeat():
             return replace(node, part=_escaped(node.part))
@@ -74,8 +74,8 @@ def _escaped_class(node: Characters) -> Node:
         return node
     parts = [_literal(json.dumps(chr(code))[1:-1]) for code in special]
     if node.negated:
-        return Choice([Characters([*node.ranges, *((code, code) for code in special)], negated=True), *parts])
+        return Alternatives([Characters([*node.ranges, *((code, code) for code in special)], negated=True), *parts])
     overlaps = [(max(low, first), min(high, last)) for low, high in node.ranges for first, last in _UNESCAPED]
     if plain := [(low, high) for low, high in overlaps if low <= high]:
         parts.append(Characters(plain))
-    return Choice(parts)
+    return Alternatives(parts)

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from puna.chat.argument_grammar import ArgumentGrammar
 from puna.chat.custom_tools import custom_arguments
 from puna.chat.syntax import ARGUMENTS, ID, INDEX, NAME, SLOT, TAG, Calls, Syntax
 from puna.chat.tools import Tool
-from puna.chat.values import Values
 from puna.text.grammar.constraint import Constraint
 from puna.text.grammar.lark import ANY_TEXT, NOTHING, REASONING_CLOSE, Lark, quoted
 
-_SLOTS = {ID: "/[A-Za-z0-9_-]{1,40}/", INDEX: "/[0-9]{1,4}/"}
+_PLACEHOLDER_RULES = {ID: "/[A-Za-z0-9_-]{1,40}/", INDEX: "/[0-9]{1,4}/"}
 _GAP = '(" " | "\\n"){0,4}'
 _LEADING_SPACE = r"/\s{0,32}/"
 _PUNCTUATION = r"""/[.,;:!?)*`'"]/"""
@@ -159,9 +159,9 @@ class _CallRules:
 
     def _call_of(self, tool: Tool, calls: Calls) -> str:
         lark = self._lark
-        arguments = custom_arguments(lark, tool, calls) or Values(lark, tool, calls).arguments()
-        slots = _SLOTS | {NAME: lark.spelled(tool.name), ARGUMENTS: arguments}
-        return " ".join(slots.get(part) or lark.spelled(part) for part in SLOT.split(calls.call) if part)
+        arguments = custom_arguments(lark, tool, calls) or ArgumentGrammar(lark, tool, calls).arguments()
+        rules = _PLACEHOLDER_RULES | {NAME: lark.spelled(tool.name), ARGUMENTS: arguments}
+        return " ".join(rules.get(part) or lark.spelled(part) for part in SLOT.split(calls.call) if part)
 
 
 def _rest_of_start(calls: Calls) -> str:

@@ -17,7 +17,7 @@ from puna.text.specials import Part, joined
 
 _SECRET = secrets.token_hex(16)  # never rendered, so no text can forge a marker
 # Parts are joined by newlines for some templates, but none should separate an image from its neighbours.
-_MARK = re.compile(rf"\n?{_SECRET}(\d+){_SECRET}\n?")
+_MARKER = re.compile(rf"\n?{_SECRET}(\d+){_SECRET}\n?")
 
 
 def take_images(messages: Any, more: Mapping[str, object]) -> tuple[Any, dict[str, object]]:
@@ -39,7 +39,7 @@ def take_images(messages: Any, more: Mapping[str, object]) -> tuple[Any, dict[st
 
 
 def _marked(message: Mapping[str, Any], where: str, more: Mapping[str, object], found: dict[str, object]) -> Json:
-    def mark(what: str, image: object) -> Json:
+    def marker(what: str, image: object) -> Json:
         found[what] = image
         return {"type": "text", "text": f"{_SECRET}{len(found) - 1}{_SECRET}"}
 
@@ -48,13 +48,13 @@ def _marked(message: Mapping[str, Any], where: str, more: Mapping[str, object], 
     if not isinstance(own, list | tuple | None):
         raise RequestError(f"{where}.images must be a list")
     opening = {f"{where}.images[{i}]": image for i, image in enumerate(own or [])} | dict(more)
-    marks = [mark(*item) for item in opening.items()]
+    markers = [marker(*item) for item in opening.items()]
     content = marked.get("content")
-    if marks and isinstance(content, str | None):
+    if markers and isinstance(content, str | None):
         content = [{"type": "text", "text": content}] if content else []
     if isinstance(content, list | tuple):
-        parts = [mark(f"{where}.content[{i}]", _image_of(p)) if _is_image(p) else p for i, p in enumerate(content)]
-        marked["content"] = marks + parts
+        parts = [marker(f"{where}.content[{i}]", _image_of(p)) if _is_image(p) else p for i, p in enumerate(content)]
+        marked["content"] = markers + parts
     return marked
 
 
@@ -79,11 +79,11 @@ class Shown:
         order: list[int] = []
 
         def text(marked: str) -> str:
-            order.extend(map(int, _MARK.findall(marked)))
-            return _MARK.sub(lambda _: self.placeholder, marked)
+            order.extend(map(int, _MARKER.findall(marked)))
+            return _MARKER.sub(lambda _: self.placeholder, marked)
 
         def parts(marked: str) -> list[Json]:
-            pieces = _MARK.split(marked)
+            pieces = _MARKER.split(marked)
             order.extend(map(int, pieces[1::2]))
             return [{"type": "image"} if i % 2 else {"type": "text", "text": x} for i, x in enumerate(pieces) if x]
 

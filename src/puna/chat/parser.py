@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from puna.chat.arguments import SPACE, Arguments
-from puna.chat.reader import MismatchError, Reader, Reading
+from puna.chat.arguments import SPACE, CallArgumentParser
+from puna.chat.scanner import MismatchError, Scan, Scanner
 from puna.chat.syntax import ARGUMENTS, ID, INDEX, NAME, SLOT, Calls, Syntax
 from puna.chat.tools import Tool
 from puna.tool_calls import ToolCall, ToolCallDelta, merged
@@ -45,7 +45,7 @@ class Parser:
         self._frame = syntax.frame
         self._tools = {tool.name: tool for tool in tools}
         self._calls = syntax.calls if tools else ()
-        self._reader = Reader()
+        self._scanner = Scanner()
         self._out: dict[str, list[str]] = {"text": [], "reasoning": []}
         self._deltas: list[ToolCallDelta] = []
         self._space: list[str] = []  # white space that is dropped if a delimiter follows it
@@ -54,21 +54,21 @@ class Parser:
         self._reading = self._reply()
 
     def feed(self, text: str, ended: bool = False) -> Delta:
-        self._reader.feed(text, ended)
+        self._scanner.feed(text, ended)
         next(self._reading, None)
         delta = Delta("".join(self._out["text"]), "".join(self._out["reasoning"]), merged(self._deltas))
         self._out = {"text": [], "reasoning": []}
         self._deltas = []
         return delta
 
-    def _say(self, text: str, channel: str = "text") -> None:
+    def _emit(self, text: str, channel: str = "text") -> None:
         if body := text.rstrip():
             self._out[channel] += [*self._space, body]
             self._space.clear()
         self._space.append(text[len(body) :])
 
-    def _reply(self) -> Reading[None]:
-        reader = self._reader
+    def _reply(self) -> Scan[None]:
+        scanner = self._scanner
         place = self._syntax.place
         if place == "reasoning":
             yield from self._reasoning()
@@ -76,60 +76,60 @@ class Parser:
         may_reason = place == "start"
         while more:
             if (yield from self._opening(may_reason)):
-                reader.taken.clear()
+                scanner.taken.clear()
             else:
-                self._say("".join(reader.taken))
+                self._emit("".join(scanner.taken))
                 more = yield from self._text()
             may_reason = False
         self._out["text"] += self._space
 
-    def _opening(self, may_reason: bool) -> Reading[bool]:
+    def _opening(self, may_reason: bool) -> Scan[bool]:
         """Parse reasoning or calls and return True, or else skip the opening of a text.
 
         What is left in `taken` is text.
         """
-        reader = self._reader
+        scanner = self._scanner
         frame = self._frame
-        if not reader.taken and not frame.text_open.strip():
-            yield from reader.choose([frame.text_open], exact=True)
-            reader.taken.clear()
+        if not scanner.taken and not frame.text_open.strip():
+            yield from scanner.choose([frame.text_open], exact=True)
+            scanner.taken.clear()
         think = frame.think_open.strip() * may_reason
         opens = [text for text in (frame.text_open.lstrip(), frame.aside_open) if text]
-        marks = [*opens, *([think] if think else []), *(calls.trigger for calls in self._calls)]
-        if marks:
-            yield from reader.run(SPACE)
-        index = yield from reader.choose(marks, exact=True, take=False)
+        delimiters = [*opens, *([think] if think else []), *(calls.trigger for calls in self._calls)]
+        if delimiters:
+            yield from scanner.run(SPACE)
+        index = yield from scanner.choose(delimiters, exact=True, take=False)
         if index is None:
-            if self.called and not (yield from reader.peek()):
-                reader.taken.clear()
+            if self.called and not (yield from scanner.peek()):
+                scanner.taken.clear()
             return False
-        if index >= len(marks) - len(self._calls):
-            return (yield from self._try_calls(self._calls[index - len(marks)]))
-        reader.take(len(marks[index]))
-        reader.taken.clear()
+        if index >= len(delimiters) - len(self._calls):
+            return (yield from self._try_calls(self._calls[index - len(delimiters)]))
+        scanner.take(len(delimiters[index]))
+        scanner.taken.clear()
         if index == len(opens):
             yield from self._reasoning()
         return index == len(opens)
 
-    def _reasoning(self) -> Reading[None]:
-        reader = self._reader
+    def _reasoning(self) -> Scan[None]:
+        scanner = self._scanner
         close = self._frame.think_close
-        yield from reader.run(SPACE)
+        yield from scanner.run(SPACE)
         starts = {calls.start.lstrip(): calls for calls in self._syntax.calls_in_reasoning if self._calls}
-        say = partial(self._say, channel="reasoning")
-        while (mark := (yield from reader.until((close.strip(), *starts), say))) in starts:
-            if (yield from self._final_calls(starts[mark])):
+        emit = partial(self._emit, channel="reasoning")
+        while (delimiter := (yield from scanner.until((close.strip(), *starts), emit))) in starts:
+            if (yield from self._final_calls(starts[delimiter])):
                 break
-            say(reader.take(len(mark)))
-        reader.take(len(close.strip()))
-        yield from reader.choose([close[len(close.rstrip()) :]])
-        yield from reader.run(_LINE_BREAKS)
+            emit(scanner.take(len(delimiter)))
+        scanner.take(len(close.strip()))
+        yield from scanner.choose([close[len(close.rstrip()) :]])
+        yield from scanner.run(_LINE_BREAKS)
         self._space.clear()
-        reader.taken.clear()
+        scanner.taken.clear()
 
-    def _final_calls(self, calls: Calls) -> Reading[bool]:
+    def _final_calls(self, calls: Calls) -> Scan[bool]:
         """Calls inside reasoning count only if the reply ends with them. Others are part of the reasoning."""
-        reader = self._reader
+        scanner = self._scanner
         close = self._frame.think_close.strip()
         trial = Parser(replace(self._syntax, place="answer", calls=(calls,)), list(self._tools.values()))
         held: list[str] = []
@@ -137,59 +137,59 @@ class Parser:
         after = ""
         more = True
         while more and close.startswith(after.strip()):
-            more = bool((yield from reader.peek()))
-            held.append(reader.take_all())
+            more = bool((yield from scanner.peek()))
+            held.append(scanner.take_all())
             delta = trial.feed(held[-1], ended=not more)
             deltas += delta.calls
             after += delta.text
         text = "".join(held)
         if more or not trial.called or after.strip() != close * text.rstrip().endswith(close):
-            reader.unread(text)
+            scanner.unread(text)
             return False
         self._deltas += deltas
         self.called = True
         return True
 
-    def _text(self) -> Reading[bool]:
+    def _text(self) -> Scan[bool]:
         """Emit text up to where something else may begin. Returns False at the end of the reply."""
-        reader = self._reader
+        scanner = self._scanner
         lead = self._syntax.lead * bool(self._calls)
         close = self._frame.turn_end.strip()
         triggers = [calls.trigger for calls in self._calls if not calls.anchored]
-        marks = tuple(mark for mark in (*triggers, lead, close) if mark)
+        delimiters = tuple(delimiter for delimiter in (*triggers, lead, close) if delimiter)
         # With nothing to wait for, white space need not be held.
-        mark = yield from reader.until(marks, self._say if marks else self._say_all)
-        reader.taken.clear()
-        if mark is not None and mark not in triggers:
-            reader.take(len(mark))
-            yield from reader.run(SPACE)
-            if mark == close and not (yield from reader.peek()):
+        delimiter = yield from scanner.until(delimiters, self._emit if delimiters else self._emit_all)
+        scanner.taken.clear()
+        if delimiter is not None and delimiter not in triggers:
+            scanner.take(len(delimiter))
+            yield from scanner.run(SPACE)
+            if delimiter == close and not (yield from scanner.peek()):
                 self._space.clear()
                 return False
-        return mark is not None
+        return delimiter is not None
 
-    def _say_all(self, text: str) -> None:
+    def _emit_all(self, text: str) -> None:
         self._out["text"] += [*self._space, text]
         self._space.clear()
 
-    def _try_calls(self, calls: Calls) -> Reading[bool]:
-        reader = self._reader
+    def _try_calls(self, calls: Calls) -> Scan[bool]:
+        scanner = self._scanner
         try:
-            yield from reader.choose([calls.trigger], exact=True)
-            yield from reader.expect(calls.start.lstrip().removeprefix(calls.trigger))
+            yield from scanner.choose([calls.trigger], exact=True)
+            yield from scanner.expect(calls.start.lstrip().removeprefix(calls.trigger))
             more = True
             while more:
                 yield from self._call(calls)
                 self._space.clear()
-                reader.taken.clear()
+                scanner.taken.clear()
                 onward = [] if calls.between is None or calls.restarts else [calls.between]
-                more = (yield from reader.choose([*calls.ends, *onward])) == len(calls.ends)
+                more = (yield from scanner.choose([*calls.ends, *onward])) == len(calls.ends)
         except MismatchError:
             return False
         return True
 
-    def _call(self, calls: Calls) -> Reading[None]:
-        reader = self._reader
+    def _call(self, calls: Calls) -> Scan[None]:
+        scanner = self._scanner
         tool = None
         id_ = ""
         arguments: list[str] = []
@@ -204,14 +204,14 @@ class Parser:
             if part == NAME:
                 tool = yield from self._name()
             elif part in (ID, INDEX):
-                found = yield from reader.run(_ID)
+                found = yield from scanner.run(_ID)
                 id_ = found if part == ID else id_
             elif part == ARGUMENTS:
                 if streams and tool:
                     self._begin(tool, id_)
-                yield from Arguments(reader, tool, calls.pairs, write).read()
+                yield from CallArgumentParser(scanner, tool, calls.pairs, write).read()
             else:
-                yield from reader.expect(part)
+                yield from scanner.expect(part)
         try:
             json.loads("".join(arguments))
         except ValueError as error:
@@ -221,10 +221,10 @@ class Parser:
         self._deltas.append(ToolCallDelta(len(self._ids) - 1, "" if streams else "".join(arguments), done=True))
         self.called = True
 
-    def _name(self) -> Reading[Tool]:
+    def _name(self) -> Scan[Tool]:
         names = list(self._tools)
-        index = yield from self._reader.choose(names, exact=True)
-        if index is None or (yield from self._reader.run(_NAME)):
+        index = yield from self._scanner.choose(names, exact=True)
+        if index is None or (yield from self._scanner.run(_NAME)):
             raise MismatchError
         return self._tools[names[index]]
 

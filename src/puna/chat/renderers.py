@@ -16,7 +16,7 @@ _COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
 _BETWEEN_TAGS = re.compile(r"(?<=[%}]\})\s+(?=\{[{%])")
 
 
-class StandIn:
+class RendererTemplate:
     """A Jinja equivalent of one of Ollama's renderers: some files in `formats`, and defaults for their variables.
 
     Those files write text only through expressions, so their layout means nothing. Their comments are removed too,
@@ -47,31 +47,31 @@ _OLMO = (
 # For files without a template of their own. Where a renderer differs from the makers' template, these follow the
 # makers.
 RENDERERS = {
-    "qwen3-vl-instruct": StandIn("qwen_results", "qwen3_plain", "qwen3"),
-    "qwen3-vl-thinking": StandIn("think_tags", "qwen_results", "qwen3_thinking", "qwen3"),
-    "qwen3-coder": StandIn(*_QWEN_XML, "qwen3_coder"),
-    "qwen3.5": StandIn("think_tags", *_QWEN_XML, "qwen35"),
-    "qwen3.8": StandIn(*_QWEN_XML, "qwen38", "qwen35", **_QWEN38),
-    "ornith": StandIn("think_tags", *_QWEN_XML, "qwen35", **_QWEN38),
-    "nemotron-3-nano": StandIn(*_QWEN_XML, "nemotron", version=3),
-    "nemotron-3.5-nano": StandIn(*_QWEN_XML, "nemotron", version=3.5),
-    "olmo3": StandIn("python_calls", "olmo3", identity="You are a helpful function-calling AI assistant."),
-    "olmo3.1": StandIn("python_calls", "olmo3", identity=_OLMO),
-    "olmo3-think": StandIn("olmo3_think", identity=_OLMO),
-    "olmo3-32b-think": StandIn("olmo3_think", identity="You are a helpful AI assistant."),
-    "lfm2": StandIn("python_calls", "lfm2_plain", "lfm2"),
-    "lfm2-thinking": StandIn("think_tags", "python_calls", "lfm2_thinking", "lfm2"),
-    **dict.fromkeys(("gemma4", "gemma4-small"), StandIn("gemma_values", "gemma4", quote='<|"|>')),
-    "gemma4-large": StandIn("gemma_values", "gemma4", quote='<|"|>', large=True),
-    "functiongemma": StandIn("gemma_values", "functiongemma", quote="<escape>", always_described=True),
-    "deepseek3.1": StandIn("think_tags", "deepseek31"),
-    "cogito": StandIn("cogito"),
-    "glm-4.7": StandIn("think_tags", "glm_calls", "glm"),
-    "glm-ocr": StandIn("think_tags", "glm_calls", "glm", ocr=True),
-    "laguna": StandIn(*_POOLSIDE, "laguna"),
-    "poolside-v1": StandIn(*_POOLSIDE, "poolside"),
-    "cohere": StandIn("cohere"),
-    "glimmer": StandIn("glimmer"),
+    "qwen3-vl-instruct": RendererTemplate("qwen_results", "qwen3_plain", "qwen3"),
+    "qwen3-vl-thinking": RendererTemplate("think_tags", "qwen_results", "qwen3_thinking", "qwen3"),
+    "qwen3-coder": RendererTemplate(*_QWEN_XML, "qwen3_coder"),
+    "qwen3.5": RendererTemplate("think_tags", *_QWEN_XML, "qwen35"),
+    "qwen3.8": RendererTemplate(*_QWEN_XML, "qwen38", "qwen35", **_QWEN38),
+    "ornith": RendererTemplate("think_tags", *_QWEN_XML, "qwen35", **_QWEN38),
+    "nemotron-3-nano": RendererTemplate(*_QWEN_XML, "nemotron", version=3),
+    "nemotron-3.5-nano": RendererTemplate(*_QWEN_XML, "nemotron", version=3.5),
+    "olmo3": RendererTemplate("python_calls", "olmo3", identity="You are a helpful function-calling AI assistant."),
+    "olmo3.1": RendererTemplate("python_calls", "olmo3", identity=_OLMO),
+    "olmo3-think": RendererTemplate("olmo3_think", identity=_OLMO),
+    "olmo3-32b-think": RendererTemplate("olmo3_think", identity="You are a helpful AI assistant."),
+    "lfm2": RendererTemplate("python_calls", "lfm2_plain", "lfm2"),
+    "lfm2-thinking": RendererTemplate("think_tags", "python_calls", "lfm2_thinking", "lfm2"),
+    **dict.fromkeys(("gemma4", "gemma4-small"), RendererTemplate("gemma_values", "gemma4", quote='<|"|>')),
+    "gemma4-large": RendererTemplate("gemma_values", "gemma4", quote='<|"|>', large=True),
+    "functiongemma": RendererTemplate("gemma_values", "functiongemma", quote="<escape>", always_described=True),
+    "deepseek3.1": RendererTemplate("think_tags", "deepseek31"),
+    "cogito": RendererTemplate("cogito"),
+    "glm-4.7": RendererTemplate("think_tags", "glm_calls", "glm"),
+    "glm-ocr": RendererTemplate("think_tags", "glm_calls", "glm", ocr=True),
+    "laguna": RendererTemplate(*_POOLSIDE, "laguna"),
+    "poolside-v1": RendererTemplate(*_POOLSIDE, "poolside"),
+    "cohere": RendererTemplate("cohere"),
+    "glimmer": RendererTemplate("glimmer"),
 }
 # The renderer whose replies each parser reads. Most have its name, and some models come only with a template.
 _PARSERS = {name: name for name in RENDERERS} | {
@@ -102,16 +102,16 @@ def stored_template(template: str, renderer: str, parser: str, metadata: Metadat
     A renderer only imitates the GGUF file's template, so the file's is preferred.
     """
     own = metadata.text("tokenizer.chat_template", "")
-    stand_in = RENDERERS.get(_stand_in_name(renderer, parser, metadata))
+    equivalent = RENDERERS.get(_renderer_name(renderer, parser, metadata))
     if not template or template.strip() == _PASSED_THROUGH:
-        return own or (stand_in.template() if stand_in else "")
+        return own or (equivalent.template() if equivalent else "")
     if template.startswith(JINJA_MARK):
         return template.removeprefix(JINJA_MARK)
     if renderer and (own or renderer in RENDERERS):
         return stored_template("", renderer, parser, metadata)
     # The reply format is detected from the template, but a Go template may leave reasoning to its parser and never
     # mention it. The same holds for Ollama's templates of the first reasoning models, such as QwQ.
-    reasons = "</think>" in own or (stand_in and "<think>" in stand_in.template())
+    reasons = "</think>" in own or (equivalent and "<think>" in equivalent.template())
     return gotemplate.MARK + template + ("{{/* <think></think> */}}" if reasons else "")
 
 
@@ -128,7 +128,7 @@ def tool_template(source: str, metadata: Metadata) -> str:
     return second if source == own else ""
 
 
-def _stand_in_name(renderer: str, parser: str, metadata: Metadata) -> str:
+def _renderer_name(renderer: str, parser: str, metadata: Metadata) -> str:
     """A renderer that puna lacks is likely to be a revision of its parser's, or of its architecture's."""
     name = renderer if renderer in RENDERERS else _PARSERS.get(parser, "")
     if renderer and not name:

@@ -13,7 +13,7 @@ from puna.chat.images import Shown
 from puna.chat.messages import INSTRUCTING, Json, checked_messages, checked_tools, checked_variables
 from puna.chat.roles import Roles
 from puna.chat.sandbox import Sandbox
-from puna.chat.shield import Disguise, Shield
+from puna.chat.special_token_guard import Escaper, SpecialTokenGuard
 from puna.errors import ModelFileError, RequestError
 from puna.state.prefix_tree import shared_length
 from puna.text import Tokenizer
@@ -56,7 +56,7 @@ class ChatTemplate:
         self._sandbox = Sandbox(self.source)
         self.tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
-        self.shield = Shield(self.source, tokenizer)
+        self.shield = SpecialTokenGuard(self.source, tokenizer)
         self._roles = Roles(self.source)
         self._join_parts = not _READS_PARTS.search(source)
         self._token_texts = {
@@ -105,28 +105,28 @@ class ChatTemplate:
         if len(request) > MAX_REQUEST:
             raise RequestError(f"the conversation has more than {MAX_REQUEST} characters; shorten it")
 
-        disguise = Disguise(self.shield, request, seal)
-        hidden = [disguise.message(message, self._roles.stem(message["role"])) for message in conversation]
-        shared = {"documents": None, "tools": disguise.value(definitions), **self._token_texts}
-        shared |= {name: disguise.option(value) for name, value in options.items()}
+        escaper = Escaper(self.shield, request, seal)
+        escaped = [escaper.message(message, self._roles.stem(message["role"])) for message in conversation]
+        shared = {"documents": None, "tools": escaper.value(definitions), **self._token_texts}
+        shared |= {name: escaper.option(value) for name, value in options.items()}
 
         def render(turns: list[Json], opens_reply: bool) -> Prompt:
             shown, order = images.for_template(turns, self._shows(images.placeholder)) if images else (turns, [])
             job = shared | {"messages": shown, "add_generation_prompt": opens_reply}
-            rendered = self._sandbox.render(job, disguise.stand_ins, len(request))
-            if cut_at and turns is hidden:
+            rendered = self._sandbox.render(job, escaper.stand_ins, len(request))
+            if cut_at and turns is escaped:
                 if cut_at not in rendered:
                     raise RequestError("the chat template does not show the last message, so it cannot be continued")
                 rendered = rendered.partition(cut_at)[0]
-            parts = images.filled(rendered, order, disguise.parts) if images else disguise.parts(rendered)
+            parts = images.filled(rendered, order, escaper.parts) if images else escaper.parts(rendered)
             tokens = self.tokenizer.tokenize_parts(parts)
-            return Prompt(disguise.reveal(rendered), self._opened(tokens, rendered))
+            return Prompt(escaper.unescape(rendered), self._opened(tokens, rendered))
 
-        prompt = render(hidden, add_generation_prompt)
+        prompt = render(escaped, add_generation_prompt)
         if not checkpoints:
             return prompt
         counts = set()
-        for turns in _relatives(hidden, bool(definitions)):
+        for turns in _checkpoint_variants(escaped, bool(definitions)):
             with suppress(RequestError):  # a checkpoint only saves time, and the template may refuse this variation
                 counts.add(shared_length(np.array(prompt.tokens), np.array(render(turns, False).tokens)))
         return Prompt(prompt.text, prompt.tokens, tuple(sorted(counts - {0})))
@@ -153,7 +153,7 @@ class ChatTemplate:
         return tokens
 
 
-def _relatives(messages: list[Json], has_tools: bool) -> list[list[Json]]:
+def _checkpoint_variants(messages: list[Json], has_tools: bool) -> list[list[Json]]:
     """Variations of a conversation, whose prompts diverge from its own at the checkpoints."""
     system = next((i for i, turn in enumerate(messages) if turn["role"] not in INSTRUCTING), len(messages))
     # Many templates write the system prompt only along with a user's message.

@@ -22,7 +22,7 @@ class RefusalError(Exception):
     """The template called raise_exception."""
 
 
-class Generation(Extension):
+class GenerationTag(Extension):
     """{% generation %} marks the text that a model is trained on, and changes nothing in a prompt."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -44,7 +44,9 @@ class Renderer:
         if self._source.startswith(gotemplate.MARK):
             return gotemplate.Template(self._source)
         # Some templates change their lists. The data is this process's own copy, so they may.
-        environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])
+        environment = SandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+        )
         environment.filters["tojson"] = self._to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         return environment.from_string(self._source)

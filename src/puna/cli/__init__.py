@@ -35,16 +35,16 @@ def _terminate(*_: object) -> NoReturn:
     raise _Terminated
 
 
-class _Verbs(click.Group):
+class _LazyCommands(click.Group):
     """Imports only the subcommand that is asked for, and turns every expected failure into one line."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if (verb := _ALIASES.get(cmd_name, cmd_name)) not in self.list_commands(ctx):
+        if (command := _ALIASES.get(cmd_name, cmd_name)) not in self.list_commands(ctx):
             return None
-        return getattr(import_module(f"{commands.__name__}.{verb}"), verb)
+        return getattr(import_module(f"{commands.__name__}.{command}"), command)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -87,7 +87,7 @@ def _start_and_end_quickly() -> None:
     atexit.register(gc.freeze)
 
 
-@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.group(cls=_LazyCommands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(puna.__version__, "--version", "-v", message="puna %(version)s")
 def main() -> None:
     """Run language models on this machine.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TextIO
 
 import puna
 from puna.cli.terminal import note, spelled_out, write, write_json, write_reasoning
-from puna.cli.wrapping import WordWrapper, terminal_columns
+from puna.cli.word_wrap import WordWrapper, terminal_columns
 
 if TYPE_CHECKING:
     from puna import Model, Piece, Reply, ToolCall

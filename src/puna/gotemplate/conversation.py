@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from puna.gotemplate.evaluation import run
-from puna.gotemplate.functions import Record, Types
-from puna.gotemplate.syntax import Action, Block, Call, Expression, Lookup, Node, parse
+from puna.gotemplate.functions import GoStruct, Types
+from puna.gotemplate.syntax import Action, ControlBlock, Expression, FunctionCall, Lookup, Node, parse
 
 Json = dict[str, Any]
 
@@ -56,7 +56,7 @@ class Template:
         yield from run(_up_to_response(self._nodes)[0], data | last)
 
 
-def _messages(given: list[Json]) -> list[Record]:
+def _messages(given: list[Json]) -> list[GoStruct]:
     """Merge consecutive messages of one role, except tool results."""
     records = []
     for role, same in groupby(given, lambda message: message["role"]):
@@ -71,7 +71,7 @@ def _messages(given: list[Json]) -> list[Record]:
                 "ToolName": group[0].get("name", ""),
                 "ToolCallID": group[0].get("tool_call_id", ""),
             }
-            records.append(Record(fields, fields))
+            records.append(GoStruct(fields, fields))
     return records
 
 
@@ -79,21 +79,21 @@ def _content(content: str | list[Json]) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
-def _call(index: int, call: Json) -> Record:
+def _call(index: int, call: Json) -> GoStruct:
     function = {"Index": index, "Name": call["function"]["name"], "Arguments": call["function"]["arguments"]}
-    fields = {"ID": call.get("id", ""), "Function": Record(function, function)}
-    return Record(fields, fields)
+    fields = {"ID": call.get("id", ""), "Function": GoStruct(function, function)}
+    return GoStruct(fields, fields)
 
 
-def _tool(tool: Json) -> Record:
+def _tool(tool: Json) -> GoStruct:
     given = tool["function"]
     parameters = _schema({"type": "object", "properties": {}} | (given.get("parameters") or {}))
     function = _record(name=given.get("name", ""), description=given.get("description", ""), parameters=parameters)
     return _record(type="function", function=function)
 
 
-def _record(**plain: Any) -> Record:
-    return Record({key.capitalize(): value for key, value in plain.items()}, plain)
+def _record(**plain: Any) -> GoStruct:
+    return GoStruct({key.capitalize(): value for key, value in plain.items()}, plain)
 
 
 def _schema(schema: Any) -> Any:
@@ -108,10 +108,10 @@ def _schema(schema: Any) -> Any:
     if "properties" in plain:
         plain["properties"] = {name: _schema(value) for name, value in plain["properties"].items()}
     empty = {"anyOf": [], "type": Types(), "description": "", "enum": [], "required": [], "properties": {}}
-    return Record({name: (empty | plain).get(key) for key, name in _SCHEMA_FIELDS.items()}, plain)
+    return GoStruct({name: (empty | plain).get(key) for key, name in _SCHEMA_FIELDS.items()}, plain)
 
 
-def _exchanges(messages: list[Record]) -> Iterator[dict[str, str]]:
+def _exchanges(messages: list[GoStruct]) -> Iterator[dict[str, str]]:
     """An older template is run once for each system prompt, prompt and response."""
     slots = {"system": "System", "user": "Prompt", "assistant": "Response"}
     order = list(slots.values())
@@ -130,7 +130,7 @@ def _up_to_response(nodes: list[Node]) -> tuple[list[Node], bool]:
     for at, node in enumerate(nodes):
         if isinstance(node, Action) and _reads_response(node.value):
             return nodes[: at + 1], True
-        if isinstance(node, Block):
+        if isinstance(node, ControlBlock):
             body, found = _up_to_response(node.body)
             otherwise, found = ([], True) if found else _up_to_response(node.otherwise)
             if found:
@@ -139,6 +139,6 @@ def _up_to_response(nodes: list[Node]) -> tuple[list[Node], bool]:
 
 
 def _reads_response(value: Expression | str) -> bool:
-    if isinstance(value, Call):
+    if isinstance(value, FunctionCall):
         return any(map(_reads_response, value.arguments))
     return isinstance(value, Lookup) and ("Response" in value.fields or _reads_response(value.start))

@@ -4,8 +4,8 @@ from collections import ChainMap
 from collections.abc import Generator, Iterable
 from typing import Any
 
-from puna.gotemplate.functions import FUNCTIONS, Record, text, typescript
-from puna.gotemplate.syntax import Action, Block, Call, Expression, Jump, Literal, Node
+from puna.gotemplate.functions import FUNCTIONS, GoStruct, text, typescript
+from puna.gotemplate.syntax import Action, ControlBlock, Expression, FunctionCall, Jump, Literal, Node
 
 Variables = ChainMap[str, Any]
 Run = Generator[str, None, Jump | None]  # it ends with the break or continue that cut it short
@@ -24,7 +24,7 @@ def _run(nodes: list[Node], dot: Any, variables: Variables) -> Run:
             yield node
         elif isinstance(node, Jump):
             return node
-        elif isinstance(node, Block):
+        elif isinstance(node, ControlBlock):
             if jump := (yield from _block(node, dot, variables.new_child())):
                 return jump
         elif node.variables:
@@ -34,7 +34,7 @@ def _run(nodes: list[Node], dot: Any, variables: Variables) -> Run:
     return None
 
 
-def _block(block: Block, dot: Any, variables: Variables) -> Run:
+def _block(block: ControlBlock, dot: Any, variables: Variables) -> Run:
     value = _value(block.action.value, dot, variables)
     if block.keyword != "range" or not value:
         _assign(block.action, [value, value], variables)
@@ -65,7 +65,7 @@ def _assign(action: Action, values: list[Any], variables: Variables) -> None:
 def _value(expression: Expression, dot: Any, variables: Variables) -> Any:
     if isinstance(expression, Literal):
         return expression.value
-    if isinstance(expression, Call):
+    if isinstance(expression, FunctionCall):
         arguments = []
         for argument in expression.arguments:
             arguments.append(_value(argument, dot, variables))
@@ -82,7 +82,7 @@ def _value(expression: Expression, dot: Any, variables: Variables) -> Any:
 def _field(value: Any, name: str) -> Any:
     if name in _METHODS:
         return _METHODS[name](value)
-    if isinstance(value, Record) and name in value.fields:
+    if isinstance(value, GoStruct) and name in value.fields:
         return value.fields[name]
     if value is None or isinstance(value, dict):
         return (value or {}).get(name)

@@ -15,7 +15,7 @@ _TYPESCRIPT = {"integer": "number", "array": "any[]", "object": "Record<string, 
 
 
 @dataclass(frozen=True)
-class Record:
+class GoStruct:
     """One of Go's structs: the fields that a template can read, and its form in JSON."""
 
     fields: dict[str, Any]
@@ -32,7 +32,7 @@ def to_json(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Record):
+    if isinstance(value, GoStruct):
         return {key: _plain(item) for key, item in value.plain.items()}
     if isinstance(value, Types) and len(value) == 1:
         return value[0]
@@ -50,13 +50,13 @@ def text(value: Any) -> str:
         return "<no value>"
     if isinstance(value, Types) and len(value) < 2:
         return "".join(value)
-    if isinstance(value, list) and not any(isinstance(item, Record) for item in value):
+    if isinstance(value, list) and not any(isinstance(item, GoStruct) for item in value):
         return f"[{' '.join(map(text, value))}]"
     return to_json(value)
 
 
 def typescript(schema: Any) -> str:
-    if not isinstance(schema, Record):
+    if not isinstance(schema, GoStruct):
         return "any"
     choices = map(typescript, schema.fields["AnyOf"])
     return " | ".join(choices) or " | ".join(_TYPESCRIPT.get(name, "any") for name in schema.fields["Type"]) or "any"

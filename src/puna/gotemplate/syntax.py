@@ -33,17 +33,17 @@ class Literal:
 class Lookup:
     """Fields of the dot, of a variable such as $x, or of a call's result."""
 
-    start: "str | Call | Lookup | Literal"
+    start: "str | FunctionCall | Lookup | Literal"
     fields: list[str]
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     function: str
     arguments: "list[Expression]"
 
 
-Expression = Literal | Lookup | Call
+Expression = Literal | Lookup | FunctionCall
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Action:
 
 
 @dataclass(frozen=True)
-class Block:
+class ControlBlock:
     keyword: str  # if, with or range
     action: Action
     body: "list[Node]"
@@ -68,10 +68,10 @@ class Jump:
     keyword: str  # break or continue
 
 
-Node = str | Action | Block | Jump
+Node = str | Action | ControlBlock | Jump
 
 
-class Tree:
+class ParseTree:
     """`nodes` are the template, and `words` the names of the fields that it reads, in lower case."""
 
     def __init__(self, source: str) -> None:
@@ -138,7 +138,7 @@ class Tree:
             self._finish()
         return nodes, ""
 
-    def _block(self, keyword: str) -> Block:
+    def _block(self, keyword: str) -> ControlBlock:
         self._scopes.append(set())
         if len(self._scopes) > MAX_DEPTH:
             raise self._error(f"blocks are nested more than {MAX_DEPTH} deep")
@@ -156,7 +156,7 @@ class Tree:
         if ending != "end":
             raise self._error(f"this {keyword} has no end")
         self._scopes.pop()
-        return Block(keyword, action, body, otherwise)
+        return ControlBlock(keyword, action, body, otherwise)
 
     def _action(self, most: int) -> Action:
         """Parse an action, which may begin by assigning up to `most` variables."""
@@ -189,7 +189,7 @@ class Tree:
         while self._tokens and self._tokens[-1][0] not in "|)":
             operands.append(self._operand(self._tokens.pop(), depth))
         if function:
-            return Call(function, operands + piped)
+            return FunctionCall(function, operands + piped)
         if len(operands) != 1 or piped:
             raise self._error("only a function takes arguments" if operands else "a value is missing")
         return operands[0]
@@ -203,7 +203,7 @@ class Tree:
         if token[0] in ".$":
             return Lookup(self._variable(token.partition(".")[0]) if token[0] == "$" else ".", self._fields(token))
         if token in FUNCTIONS:
-            return Call(token, [])
+            return FunctionCall(token, [])
         if token in _CONSTANTS:
             return Literal(_CONSTANTS[token])
         if token[0] == "`":
@@ -239,7 +239,7 @@ class Tree:
             raise self._error(f"{self._tokens[-1][:40]!r} is not expected")
 
 
-def parse(source: str) -> Tree:
+def parse(source: str) -> ParseTree:
     if len(source) > MAX_SOURCE:
         raise TemplateError(f"has more than {MAX_SOURCE} characters")
-    return Tree(source)
+    return ParseTree(source)

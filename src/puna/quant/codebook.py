@@ -9,19 +9,19 @@ from numpy.typing import NDArray
 from puna.quant.format import ONES, Block, Field, Group, Real, Table, Word, bits, deal, each, weight_format
 from puna.quant.linear import HALF, nibbles
 
-_UNEVEN = [128 + n for n in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)]
-_FLOAT4 = [12 + sign * n for sign in (1, -1) for n in (0, 1, 2, 3, 4, 6, 8, 12)]  # twice the values of E2M1
+_IQ4_LEVELS = [128 + n for n in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)]
+_FP4_LEVELS = [12 + sign * n for sign in (1, -1) for n in (0, 1, 2, 3, 4, 6, 8, 12)]  # twice the values of E2M1
 
 
 @weight_format(20, 32, top=255, zero=128, d=HALF, qs=Field(4, 4))
 def iq4_nl(b: Block, g: int) -> Group:
-    return Group([b.translate(_UNEVEN, word) for word in nibbles(b, 0)], b.half(b.d[0]))
+    return Group([b.translate(_IQ4_LEVELS, word) for word in nibbles(b, 0)], b.half(b.d[0]))
 
 
 @weight_format(23, 256, top=255, zero=128, d=HALF, high=Field(2), low=Field(4), qs=Field(4, 32))
 def iq4_xs(b: Block, g: int) -> Group:
     scale = b.real(bits(b.low[0], 4 * g, 4) | bits(b.high[0], 2 * g, 2) << 4) - 32
-    return Group([b.translate(_UNEVEN, word) for word in nibbles(b, 4 * g)], b.half(b.d[0]) * scale)
+    return Group([b.translate(_IQ4_LEVELS, word) for word in nibbles(b, 4 * g)], b.half(b.d[0]) * scale)
 
 
 @weight_format(39, 32, top=24, zero=12, e=Field(1), qs=Field(4, 4))
@@ -29,14 +29,14 @@ def mxfp4(b: Block, g: int) -> Group:
     # 2 ** (e - 128) as a product, since its smallest values have no exponent of their own.
     low = b.e[0] >> 1
     scale = b.single(low + 63 << 23) * b.single(b.e[0] - low + 63 << 23)
-    return Group([b.translate(_FLOAT4, word) for word in nibbles(b, 0)], scale)
+    return Group([b.translate(_FP4_LEVELS, word) for word in nibbles(b, 0)], scale)
 
 
 @weight_format(40, 64, group=16, top=24, zero=12, scales=Field(1, 4), qs=Field(4, 8))
 def nvfp4(b: Block, g: int) -> Group:
     # E4M3 is a float16 with a smaller bias. Its one code for "not a number", 127, counts as zero.
     code = (b.scales[g] + (b.scales[g] + 1 >> 7 & ~b.scales[g] >> 7 & 1)) & 127
-    return Group([b.translate(_FLOAT4, word) for word in nibbles(b, 2 * g, 2)], b.half(code << 7) * 128)
+    return Group([b.translate(_FP4_LEVELS, word) for word in nibbles(b, 2 * g, 2)], b.half(code << 7) * 128)
 
 
 def _lattice(name: str) -> Table:
@@ -154,7 +154,7 @@ def iq3_s(b: Block, g: int) -> Group:
     return Group(_signed(b, range(1, 16, 2), ranks, b.signs[g]), _odd(b, bits(b.scales[0], 4 * g, 4), 1))
 
 
-def _nudged(b: Block, index: Word, down: Word) -> list[Word]:
+def _iq1_codes(b: Block, index: Word, down: Word) -> list[Word]:
     """Eight IQ1 codes: -1, 0 or 1, all shifted up or down by an eighth. A code counts eighths, from -9."""
     return [ranks | down - 1 & 2 * ONES for ranks in _eights(b, _IQ1, [index], to=3)]
 
@@ -162,7 +162,7 @@ def _nudged(b: Block, index: Word, down: Word) -> list[Word]:
 @weight_format(19, 256, top=18, zero=9, d=HALF, qs=Field(1, 32), qh=Field(2, 8))
 def iq1_s(b: Block, g: int) -> Group:
     high = b.qh[g]
-    codes = [word for i in range(4) for word in _nudged(b, b.qs[4 * g + i] | bits(high, 3 * i, 3) << 8, high >> 15)]
+    codes = [word for i in range(4) for word in _iq1_codes(b, b.qs[4 * g + i] | bits(high, 3 * i, 3) << 8, high >> 15)]
     return Group(codes, _odd(b, bits(high, 12, 3), 1 / 8))
 
 
@@ -170,6 +170,6 @@ def iq1_s(b: Block, g: int) -> Group:
 def iq1_m(b: Block, g: int) -> Group:
     codes = []
     for i in range(2):
-        codes += _nudged(b, b.qs[2 * g + i] | bits(b.qh[g], 4 * i, 3) << 8, bits(b.qh[g], 4 * i + 3, 1))
+        codes += _iq1_codes(b, b.qs[2 * g + i] | bits(b.qh[g], 4 * i, 3) << 8, bits(b.qh[g], 4 * i + 3, 1))
     d = b.half(b.scales[0] >> 12 | b.scales[1] >> 12 << 4 | b.scales[2] >> 12 << 8 | b.scales[3] >> 12 << 12)
     return Group(codes, d * (1 / 8) * b.real(bits(b.scales[g // 4], g % 4 * 3, 3) << 1 | 1))

@@ -20,7 +20,7 @@ _COMPARED = 128  # bits that agree in this many random blocks are the same bit
 _SMALL_FLOATS = {"MXFP4": "e", "NVFP4": "scales"}  # fields whose bytes are the groups' whole scales
 
 
-class _Watched(ArrayBlock):
+class _TracedBlock(ArrayBlock):
     """Decodes blocks, and keeps their symbols by kind.
 
     half      the block's float16 scale, and that of its offsets
@@ -114,7 +114,7 @@ class Inverse:
     def __init__(self, format: Format) -> None:
         self.format = format
         self._data = np.random.default_rng(0).integers(0, 256, (_SAMPLES, format.size), np.uint8)
-        self._sample = _Watched(format, self._data, unit_halves=format.name not in _SMALL_FLOATS)
+        self._sample = _TracedBlock(format, self._data, unit_halves=format.name not in _SMALL_FLOATS)
         self.counts = {kind: len(words) for kind, words in self._sample.symbols.items() if words}
 
     def levels(self) -> Ladder:
@@ -166,7 +166,7 @@ class Inverse:
         empty = [place for place in range(self.format.size) if not filled[place // 4] >> place % 4 * 8 & 255]
         trials = np.zeros((len(empty), 256, self.format.size), np.uint8)
         trials[range(len(empty)), :, empty] = np.arange(256)
-        tried = _Watched(self.format, trials.reshape(-1, self.format.size)).code_bytes
+        tried = _TracedBlock(self.format, trials.reshape(-1, self.format.size)).code_bytes
         digits = {}
         for place, codes in zip(empty, tried.reshape(len(empty), 256, self.format.block)):
             weights = np.flatnonzero(np.ptp(codes, axis=0))

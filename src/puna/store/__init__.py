@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from puna.store import blobs, conversions, names
 from puna.store.catalog import delete, find, models
-from puna.store.creating import copy, create, create_from_modelfile, recipe_of_modelfile
+from puna.store.creation import copy, create, create_from_modelfile, recipe_of_modelfile
 from puna.store.locating import as_stored, locate, locate_adapter, resolve
 from puna.store.model import Description, Details, ModelSource, Recipe, StoredModel, Summary
 from puna.store.progress import CancelledError, ProgressEvent
@@ -53,14 +53,14 @@ __all__ = [
 
 def show(model: StoredModel | str, *, verbose: bool = False) -> Description:
     """Describe a stored model. Long lists in the metadata, such as the vocabulary, are empty unless `verbose`."""
-    from puna.store.describing import describe
+    from puna.store.description import describe
 
     return describe(find(model) if isinstance(model, str) else model, verbose)
 
 
 def summary(model: StoredModel) -> Summary:
     """A model's capabilities and sizes, which are read only once."""
-    from puna.store.describing import summarize
+    from puna.store.description import summarize
 
     return summarize(model)
 

@@ -24,7 +24,7 @@ ABANDONED_SECONDS = 7 * 24 * 3600
 SECONDS_BETWEEN_EVENTS = 0.1
 
 
-class Part(NamedTuple):
+class PendingLayer(NamedTuple):
     """A manifest's layer, and a function that puts its blob in the store if it is missing."""
 
     layer: Layer
@@ -63,7 +63,7 @@ def digest_of(data: bytes) -> str:
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
-def small(digest: str, folders: Iterable[Path]) -> bytes | None:
+def read_small(digest: str, folders: Iterable[Path]) -> bytes | None:
     """A blob that is not weights, from the first of these folders that has it whole."""
     for folder in folders:
         with suppress(OSError), path(digest, folder).open("rb") as stream:
@@ -72,7 +72,7 @@ def small(digest: str, folders: Iterable[Path]) -> bytes | None:
     return None
 
 
-def measure(file: Path, report: Report) -> str:
+def file_digest(file: Path, report: Report) -> str:
     """A file's digest."""
     hasher = hashlib.sha256()
     for chunk in reported(read(file), ProgressEvent(f"hashing {file.name}", total=file.stat().st_size), report):
@@ -108,27 +108,27 @@ def write(digest: str, chunks: Iterable[bytes]) -> None:
             raise RequestError(f"the bytes given for {digest} have the digest sha256:{hasher.hexdigest()}")
 
 
-def from_bytes(media_type: str, data: bytes) -> Part:
+def from_bytes(media_type: str, data: bytes) -> PendingLayer:
     layer = Layer(media_type, digest_of(data), len(data))
-    return Part(layer, lambda: write(layer.digest, [data]))
+    return PendingLayer(layer, lambda: write(layer.digest, [data]))
 
 
-def copied(layer: Layer, file: Path, report: Report) -> Part:
+def copied(layer: Layer, file: Path, report: Report) -> PendingLayer:
     """A layer whose blob is a copy of a user's file, since that file may change later."""
     start = ProgressEvent(f"copying {file.name}", layer.digest, layer.size)
-    return Part(layer, lambda: write(layer.digest, reported(read(file), start, report)))
+    return PendingLayer(layer, lambda: write(layer.digest, reported(read(file), start, report)))
 
 
-def linked(layer: Layer, file: Path) -> Part:
+def linked(layer: Layer, file: Path) -> PendingLayer:
     """A layer whose blob is a hard link to an immutable file. Its owner and puna can each remove their own link."""
     if layer.media_type not in WEIGHTS:  # A system prompt or the like gets a private copy.
-        return Part(layer, lambda: write(layer.digest, read(file)))
-    return Part(layer, lambda: link(file, path(layer.digest)))
+        return PendingLayer(layer, lambda: write(layer.digest, read(file)))
+    return PendingLayer(layer, lambda: link(file, path(layer.digest)))
 
 
 def link(source: Path, target: Path) -> None:
     """A hard link shares its permissions with the source, so they are left as they are."""
-    with disk(), workspace(made_room_for(target).parent) as folder:
+    with disk(), workspace(with_parents(target).parent) as folder:
         partial = folder / target.name
         try:
             os.link(source.resolve(), partial)
@@ -141,7 +141,7 @@ def link(source: Path, target: Path) -> None:
 def point_to(source: Path, target: Path) -> None:
     """Symlink another program's file into the store, so that the program can still free its space."""
     with disk():
-        made_room_for(target)
+        with_parents(target)
         try:
             target.symlink_to(source.absolute())
         except OSError:  # Windows may not allow it, or another job has just made it.
@@ -149,7 +149,7 @@ def point_to(source: Path, target: Path) -> None:
                 link(source, target)
 
 
-def made_room_for(file: Path) -> Path:
+def with_parents(file: Path) -> Path:
     """Create the private parent folders of a file in the store, and return the file's path."""
     root().mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     keep_private(root())
@@ -160,7 +160,7 @@ def made_room_for(file: Path) -> Path:
 
 @contextmanager
 def writing(file: Path) -> Iterator[BinaryIO]:
-    with disk(), replacing(made_room_for(file)) as partial:
+    with disk(), replacing(with_parents(file)) as partial:
         partial.touch(PRIVATE_FILE)
         with partial.open("wb") as stream:
             yield stream
@@ -181,7 +181,7 @@ def locked(subject: str, report: Report | None = None) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     with disk():
-        lock = FileLock(made_room_for(root() / "locks" / hashlib.sha256(ascii(subject).encode()).hexdigest()[:32]))
+        lock = FileLock(with_parents(root() / "locks" / hashlib.sha256(ascii(subject).encode()).hexdigest()[:32]))
         while not lock.is_locked:
             try:
                 lock.acquire(timeout=0.25, poll_interval=0.01)
@@ -197,5 +197,5 @@ def locked(subject: str, report: Report | None = None) -> Iterator[None]:
 @contextmanager
 def scratch() -> Iterator[Path]:
     """A temporary folder on the store's file system."""
-    with disk(), workspace(made_room_for(root() / "scratch" / "file").parent) as folder:
+    with disk(), workspace(with_parents(root() / "scratch" / "file").parent) as folder:
         yield folder

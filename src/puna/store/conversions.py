@@ -49,18 +49,18 @@ class Conversion:
 
 def converted(folder: Path, tag: str, sources: list[Path], make: Callable[[Path], object]) -> Path:
     """The conversion of these files as they are now. If there is none, `make` is given the path to write."""
-    home = _homes(folder) / tag
-    file = home / f"{_state(sources)}.gguf"
+    tag_folder = _tags_folder(folder) / tag
+    file = tag_folder / f"{_state(sources)}.gguf"
     if file.exists():
-        with suppress(PunaError, OSError), blobs.locked(str(home)):  # A read-only store needs no lease.
+        with suppress(PunaError, OSError), blobs.locked(str(tag_folder)):  # A read-only store needs no lease.
             if file.exists():
-                _record(home, folder, sources)
+                _record(tag_folder, folder, sources)
                 _lease(file)
-                _remove_unused(home, file)
+                _remove_unused(tag_folder, file)
         if file.exists():
             return file
-    with blobs.locked(str(home)), blobs.disk():
-        _record(home, folder, sources)
+    with blobs.locked(str(tag_folder)), blobs.disk():
+        _record(tag_folder, folder, sources)
         if not file.exists():
             make(file)
             for made in _files(file):
@@ -77,13 +77,13 @@ def listed() -> list[Conversion]:
     """The conversions that are up to date."""
     collect()
     found = []
-    for home in _all_homes():
+    for tag_folder in _all_tag_folders():
         with suppress(OSError):  # Another process may be removing it.
-            if (record := _read_record(home)) and (file := _current(home)):
+            if (record := _read_record(tag_folder)) and (file := _current(tag_folder)):
                 status = file.stat()
                 found.append(
                     Conversion(
-                        name=f"{os.fsdecode(record.folder)}:{home.name}",
+                        name=f"{os.fsdecode(record.folder)}:{tag_folder.name}",
                         digest=file.stem,
                         size=sum(each.stat().st_size for each in _files(file)),
                         modified=datetime.fromtimestamp(status.st_mtime, UTC),
@@ -95,35 +95,35 @@ def listed() -> list[Conversion]:
 def remove(name: str) -> bool:
     """Remove the conversion of FOLDER[:tag], and say whether there was one. A process that needs it keeps it."""
     folder, tag = names.folder_and_tag(os.path.expanduser(name))
-    home = _homes(Path(folder)) / tag
-    if not home.is_dir():
+    tag_folder = _tags_folder(Path(folder)) / tag
+    if not tag_folder.is_dir():
         return False
-    with blobs.locked(str(home)), blobs.disk():
-        for held in [held for held in _leases if held.parent == home]:
+    with blobs.locked(str(tag_folder)), blobs.disk():
+        for held in [held for held in _leases if held.parent == tag_folder]:
             _release(held)
-        _record(home, Path(folder), [])
-        _remove_unused(home, None)
+        _record(tag_folder, Path(folder), [])
+        _remove_unused(tag_folder, None)
     return True
 
 
 def collect() -> None:
     """Garbage-collect the conversions of folders that have changed, moved or gone."""
-    for home in _all_homes():
-        with suppress(PunaError, OSError), blobs.locked(str(home), _give_up):
-            if _read_record(home) or _is_abandoned(home):
-                _remove_unused(home, _current(home))
+    for tag_folder in _all_tag_folders():
+        with suppress(PunaError, OSError), blobs.locked(str(tag_folder), _give_up):
+            if _read_record(tag_folder) or _is_abandoned(tag_folder):
+                _remove_unused(tag_folder, _current(tag_folder))
 
 
 def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def _homes(folder: Path) -> Path:
+def _tags_folder(folder: Path) -> Path:
     """The store's folder for a user's folder. It has a subfolder for each tag."""
     return blobs.root() / "folders" / digest(folder.resolve())
 
 
-def _all_homes() -> list[Path]:
+def _all_tag_folders() -> list[Path]:
     with suppress(OSError):
         return sorted(blobs.root().glob("folders/*/*"))
     return []
@@ -139,44 +139,44 @@ def _files(file: Path) -> Iterator[Path]:
     return file.parent.glob(f"*{file.name}")
 
 
-def _record(home: Path, folder: Path, sources: list[Path]) -> None:
+def _record(tag_folder: Path, folder: Path, sources: list[Path]) -> None:
     record = _Record(folder=bytes(folder.resolve()), sources=[bytes(source.absolute()) for source in sources])
-    if record != _read_record(home):
-        with blobs.writing(home / _RECORD) as stream:
+    if record != _read_record(tag_folder):
+        with blobs.writing(tag_folder / _RECORD) as stream:
             stream.write(msgspec.json.encode(record))
 
 
-def _read_record(home: Path) -> _Record | None:
+def _read_record(tag_folder: Path) -> _Record | None:
     with suppress(OSError, ValueError):
-        return msgspec.json.decode((home / _RECORD).read_bytes(), type=_Record)
+        return msgspec.json.decode((tag_folder / _RECORD).read_bytes(), type=_Record)
     return None
 
 
-def _current(home: Path) -> Path | None:
+def _current(tag_folder: Path) -> Path | None:
     """The conversion that matches the source folder as it is now, or None if that folder is gone."""
     with suppress(OSError, ValueError):
-        if record := _read_record(home):
-            return home / f"{_state([Path(os.fsdecode(source)) for source in record.sources])}.gguf"
+        if record := _read_record(tag_folder):
+            return tag_folder / f"{_state([Path(os.fsdecode(source)) for source in record.sources])}.gguf"
     return None
 
 
-def _is_abandoned(home: Path) -> bool:
+def _is_abandoned(tag_folder: Path) -> bool:
     """Version 0.1.0 did not record its sources, so such a conversion is judged by when it was last read."""
-    stats = [file.stat() for file in home.glob("*.gguf")]
+    stats = [file.stat() for file in tag_folder.glob("*.gguf")]
     return all(time.time() - max(stat.st_atime, stat.st_mtime) > blobs.ABANDONED_SECONDS for stat in stats)
 
 
-def _remove_unused(home: Path, current: Path | None) -> None:
-    needed = {lease.name.partition(".")[0] for lease in home.glob(f"*{_LEASE}") if _is_held(lease)}
+def _remove_unused(tag_folder: Path, current: Path | None) -> None:
+    needed = {lease.name.partition(".")[0] for lease in tag_folder.glob(f"*{_LEASE}") if _is_held(lease)}
     if current:
         needed.add(current.stem)
-    for file in home.glob("*.gguf"):
+    for file in tag_folder.glob("*.gguf"):
         if file.stem.removeprefix("mmproj-") not in needed:
             file.unlink()
-    if not any(home.glob("*.gguf")):
-        shutil.rmtree(home)
+    if not any(tag_folder.glob("*.gguf")):
+        shutil.rmtree(tag_folder)
         with suppress(OSError):  # It has other tags.
-            home.parent.rmdir()
+            tag_folder.parent.rmdir()
 
 
 def _lease(file: Path) -> None:

@@ -12,9 +12,9 @@ from typing import Protocol
 from puna.errors import ModelFileError, PunaError, ResourceError, UnsupportedError
 from puna.files import sync_folder
 from puna.store import blobs, transfer, weights
-from puna.store.blobs import Part
+from puna.store.blobs import PendingLayer
 from puna.store.manifest import MODEL, Layer
-from puna.store.partial import Partial, Range
+from puna.store.partial import PartialDownload, Range
 from puna.store.progress import CancelledError, ProgressEvent, Report
 from puna.store.transfer import NetworkError
 
@@ -35,7 +35,7 @@ class RemoteFile(Protocol):
         """The bytes from `start`, which may stop before `end` or run past it."""
 
 
-def blob(layer: Layer, connect: Callable[[], RemoteFile], nearby: Iterable[Path], report: Report) -> Part:
+def blob(layer: Layer, connect: Callable[[], RemoteFile], nearby: Iterable[Path], report: Report) -> PendingLayer:
     """A layer whose blob is downloaded, unless one of the `nearby` files of other programs has the same bytes."""
 
     def supply() -> None:
@@ -44,12 +44,12 @@ def blob(layer: Layer, connect: Callable[[], RemoteFile], nearby: Iterable[Path]
                 return
             for file in nearby:
                 with suppress(OSError):
-                    if blobs.measure(file, report) == layer.digest:
+                    if blobs.file_digest(file, report) == layer.digest:
                         blobs.link(file, blobs.path(layer.digest))
                         return
             _Download(layer, connect(), report).run()
 
-    return Part(layer, supply)
+    return PendingLayer(layer, supply)
 
 
 def pulling(layer: Layer, completed: int) -> ProgressEvent:
@@ -63,7 +63,7 @@ class _Download:
         self._layer = layer
         self._remote = remote
         self._report = report
-        self._partial = Partial(blobs.path(layer.digest), layer.size)
+        self._partial = PartialDownload(blobs.path(layer.digest), layer.size)
         self._stopped = threading.Event()
         self._errors: list[Exception] = []
 
@@ -171,7 +171,7 @@ class _Download:
         digest = self._layer.digest
         self._report(pulling(self._layer, self._layer.size))
         if (
-            blobs.measure(self._partial.path, lambda _: self._report(ProgressEvent("verifying sha256 digest")))
+            blobs.file_digest(self._partial.path, lambda _: self._report(ProgressEvent("verifying sha256 digest")))
             != digest
         ):
             self._partial.discard()

@@ -17,9 +17,9 @@ from puna.errors import ModelFileError, ModelNotFoundError
 from puna.models.settings import JsonConfig
 from puna.store import (
     blobs,
-    cache,
+    builder,
     download,
-    making,
+    hf_cache,
     manifest,
     manifest_store,
     names,
@@ -28,7 +28,7 @@ from puna.store import (
     transfer,
     xet,
 )
-from puna.store.blobs import Part
+from puna.store.blobs import PendingLayer
 from puna.store.manifest import Layer
 from puna.store.model import Directives, StoredModel
 from puna.store.names import Name
@@ -54,12 +54,12 @@ def pull(name: Name, report: Report) -> StoredModel:
 
 def convert_cached(name: Name, report: Report) -> StoredModel | None:
     """Convert a checkpoint that is whole in the Hugging Face cache, without the network."""
-    for snapshot in cache.snapshots(cache.folder(name.repository)):
+    for snapshot in hf_cache.snapshots(hf_cache.folder(name.repository)):
         tokenizer = folder.tokenizer_files({path.name for path in snapshot.glob("*")})
         if all((snapshot / file).exists() for file in ["config.json", *tokenizer, *folder.shards(snapshot)]):
             with blobs.locked(name.key, report), blobs.scratch() as scratch:
-                parts = making.converted(snapshot, scratch, _tag(name), name.model, report)
-                return making.assemble(name, parts, Directives(), report)
+                parts = builder.converted(snapshot, scratch, _tag(name), name.model, report)
+                return builder.assemble(name, parts, Directives(), report)
     return None
 
 
@@ -75,7 +75,7 @@ class _Repository:
         self._tag = _tag(name)
         self._report = report
         self._api = huggingface_hub.HfApi()
-        self._cached = cache.folder(name.repository)
+        self._cached = hf_cache.folder(name.repository)
         self._digests: set[str] = set()  # of the large files that have been asked for
         self._commit = self._ask(lambda: self._api.model_info(name.repository, timeout=transfer.SECONDS)).sha
         tree = self._ask(lambda: list(self._api.list_repo_tree(name.repository, revision=self._commit, recursive=True)))
@@ -90,10 +90,10 @@ class _Repository:
             part.stored()
             self._report(download.pulling(part.layer, part.layer.size))
         directives = Directives(template=self._template(parts[: len(shards)]))
-        return making.assemble(self._name, parts, directives, self._report)
+        return builder.assemble(self._name, parts, directives, self._report)
 
-    def _template(self, shards: list[Part]) -> str:
-        weights = manifest_store.gathered([shard.layer for shard in shards], blobs.root())
+    def _template(self, shards: list[PendingLayer]) -> str:
+        weights = manifest_store.weights_path([shard.layer for shard in shards], blobs.root())
         if not (files := repository_template.needed_files(weights, self._files)):
             return ""
         with blobs.scratch() as scratch:
@@ -140,7 +140,7 @@ class _Repository:
         descriptions = folder.descriptions(self._files)
         sources = descriptions + sorted(file for file in self._files if file.endswith(".safetensors"))
         state = blobs.digest_of(ascii([(file, self._files[file].blob_id) for file in sources]).encode())
-        if (entry := manifest_store.own().get(self._name.key)) and entry.is_converted_from(state):
+        if (entry := manifest_store.own_entries().get(self._name.key)) and entry.is_converted_from(state):
             return entry.model()
         with blobs.scratch() as scratch:
             checkpoint = scratch / "checkpoint"
@@ -148,8 +148,8 @@ class _Repository:
             folder.find_converter(JsonConfig.read(checkpoint / "config.json"))
             self._gather(sorted({*folder.tokenizer_files(self._files), *descriptions} - {"config.json"}), checkpoint)
             self._gather(self._weights(checkpoint), checkpoint)
-            parts = making.converted(checkpoint, scratch, self._tag, self._name.model, self._report)
-            model = making.assemble(self._name, parts, Directives(), self._report, converted_from=state)
+            parts = builder.converted(checkpoint, scratch, self._tag, self._name.model, self._report)
+            model = builder.assemble(self._name, parts, Directives(), self._report, converted_from=state)
         manifest_store.release(self._digests)
         return model
 
@@ -160,9 +160,9 @@ class _Repository:
             if self._files[file].lfs:
                 blobs.link(self._part(manifest.MODEL, file).stored(), checkpoint / file)
             else:
-                blobs.made_room_for(checkpoint / file).write_bytes(self._small(file))
+                blobs.with_parents(checkpoint / file).write_bytes(self._small(file))
 
-    def _part(self, media_type: str, file: str) -> Part:
+    def _part(self, media_type: str, file: str) -> PendingLayer:
         if not (lfs := self._files[file].lfs):
             return blobs.from_bytes(media_type, self._small(file))
         sha256 = self._hidden_hash(file) if "*" in lfs.sha256 else lfs.sha256

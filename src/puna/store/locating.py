@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from puna.errors import ModelNotFoundError, RequestError
-from puna.store import cache, catalog, conversions, names, projectors, remote
+from puna.store import catalog, conversions, hf_cache, names, projectors, remote
 from puna.store.model import ModelSource, StoredModel
 from puna.store.progress import ProgressEvent, Report
 
@@ -64,7 +64,7 @@ def as_stored(name: str) -> StoredModel:
     if isinstance(source, StoredModel):
         return source
     projectors = [path.absolute() for path in source.projectors]
-    return replace(cache.model_of(name, [source.path.absolute()], projectors), origin="file")
+    return replace(hf_cache.model_of(name, [source.path.absolute()], projectors), origin="file")
 
 
 def is_name(text: str) -> bool:
@@ -88,7 +88,7 @@ def obtain(text: str, report: Report) -> StoredModel:
         return remote.fetch(name, report)
     except ModelNotFoundError as error:
         offline = isinstance(error, NetworkError) and name.host == names.HUB
-        if offline and (model := hub.convert_cached(name, report) or cache.find(name, offline=True)):
+        if offline and (model := hub.convert_cached(name, report) or hf_cache.find(name, offline=True)):
             return model
         raise type(error)(f"{error}{catalog.nearest(text)}") from error
 

@@ -60,7 +60,7 @@ class Manifest(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
             raise UnsupportedError(f"{name} has a layer of more than {MAX_TEXT} bytes that is not GGUF weights")
 
 
-class Config(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     model_format: str = ""
     model_family: str = ""
     model_families: list[str] | None = None

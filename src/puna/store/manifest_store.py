@@ -16,8 +16,8 @@ from urllib.parse import quote, unquote
 from puna.errors import ModelFileError, PunaError, RequestError, ResourceError
 from puna.files import remove_abandoned
 from puna.store import blobs, manifest, names
-from puna.store.blobs import Part
-from puna.store.manifest import Config, Layer, Manifest, decode
+from puna.store.blobs import PendingLayer
+from puna.store.manifest import Layer, Manifest, ModelConfig, decode
 from puna.store.model import Details, Origin, StoredModel
 from puna.store.names import Name
 from puna.store.permissions import keep_private
@@ -29,7 +29,7 @@ _SHADOW = re.compile("llamacpp:[0-9a-f]{64}")  # Such a name only keeps an older
 
 
 @dataclass(frozen=True)
-class Entry:
+class ManifestEntry:
     """One manifest in one folder."""
 
     name: Name
@@ -47,23 +47,23 @@ class Entry:
         """
         with blobs.disk(), self.file.open("rb") as stream:
             text = stream.read(manifest.MAX_TEXT)
-        return manifest.gguf_variant(text, self.name, lambda digest: blobs.small(digest, [self.folder]))
+        return manifest.gguf_variant(text, self.name, lambda digest: blobs.read_small(digest, [self.folder]))
 
     def is_converted_from(self, state: str) -> bool:
         """Whether it is whole, and was made from a checkpoint in this state."""
         with suppress(PunaError):
             self.model()
-            return bool(self._decoded(self.manifest().config, Config).converted_from == state)
+            return bool(self._decoded(self.manifest().config, ModelConfig).converted_from == state)
         return False
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[PendingLayer]:
         return [blobs.linked(layer, self._path(layer)) for layer in self.manifest().blobs]
 
     def model(self) -> StoredModel:
         text = self.text()
         listed = decode(text, Manifest, self.file)
         listed.require_runnable(self.name)
-        config: Config = self._decoded(listed.config, Config)
+        config: ModelConfig = self._decoded(listed.config, ModelConfig)
         parameters = [self._decoded(layer, dict[str, Any] | None) for layer in listed.of(manifest.PARAMETERS)]
         messages = [self._decoded(layer, list[dict[str, Any]] | None) for layer in listed.of(manifest.MESSAGES)]
         with blobs.disk():
@@ -97,7 +97,7 @@ class Entry:
 
     def _weights(self, layers: list[Layer]) -> Path:
         files = [self._path(layer) for layer in layers]
-        return gathered(layers, self.folder) if len(files) > 1 else files[0]
+        return weights_path(layers, self.folder) if len(files) > 1 else files[0]
 
     def _draft(self, layers: list[Layer]) -> Path | None:
         """The draft's path. The model works without it, so a damaged draft is only detected and left out at load."""
@@ -117,7 +117,7 @@ class Entry:
         return decode(self._read(layer), kind, f"the blob {layer.digest} of {self.name}")
 
 
-def details(config: Config, parent: str = "") -> Details:
+def details(config: ModelConfig, parent: str = "") -> Details:
     return Details(
         parent_model=parent,
         family=config.model_family,
@@ -133,20 +133,20 @@ def ollama_folders() -> list[Path]:
     return [Path.home() / ".ollama" / "models", *map(Path, _SERVICE_FOLDERS)]
 
 
-def own(model: str = "") -> dict[str, Entry]:
+def own_entries(model: str = "") -> dict[str, ManifestEntry]:
     keep_private(blobs.root())
     return _entries(blobs.root(), "puna", model)
 
 
-def everything(model: str = "") -> dict[str, Entry]:
+def all_entries(model: str = "") -> dict[str, ManifestEntry]:
     """Entries by their names' keys, or only those with this `model` part. puna's own hide Ollama's."""
-    found: dict[str, Entry] = {}
+    found: dict[str, ManifestEntry] = {}
     for folder in ollama_folders():
         found = _entries(folder, "ollama", model) | found
-    return found | own(model)
+    return found | own_entries(model)
 
 
-def _entries(folder: Path, origin: Origin, wanted: str = "") -> dict[str, Entry]:
+def _entries(folder: Path, origin: Origin, wanted: str = "") -> dict[str, ManifestEntry]:
     any_case = "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in wanted)
     entries = {}
     for tree in _TREES:
@@ -156,7 +156,7 @@ def _entries(folder: Path, origin: Origin, wanted: str = "") -> dict[str, Entry]
                 with suppress(RequestError):  # such as a file that is still being written
                     name = names.parse(f"{unquote(host)}/{owner}/{model}:{tag}")
                     if origin == "puna" or not _SHADOW.fullmatch(str(name)):
-                        entries[name.key] = Entry(name, file, folder, origin)
+                        entries[name.key] = ManifestEntry(name, file, folder, origin)
     return entries
 
 
@@ -169,7 +169,7 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
         return list(folder.glob(pattern))
 
 
-def gathered(layers: list[Layer], folder: Path) -> Path:
+def weights_path(layers: list[Layer], folder: Path) -> Path:
     """The path from which to read these weight blobs.
 
     Shards are linked under the names by which they find each other.
@@ -190,7 +190,7 @@ def _shard_folder(layers: list[Layer], owner: str = "") -> Path:
     return blobs.root() / "shards" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def publish(name: Name, text: bytes, parts: list[Part]) -> StoredModel:
+def publish(name: Name, text: bytes, parts: list[PendingLayer]) -> StoredModel:
     """Store the blobs and then their manifest, replacing any model of this name."""
     while True:  # another model's removal may take a shared blob before the manifest is there to claim it
         for part in parts:
@@ -198,7 +198,7 @@ def publish(name: Name, text: bytes, parts: list[Part]) -> StoredModel:
         with blobs.locked("the store"):
             if all(blobs.present(part.layer) for part in parts):
                 file = blobs.root().joinpath("manifests", quote(name.host, safe=""), *name[1:])
-                entry = own().get(name.key, Entry(name, file, blobs.root(), "puna"))
+                entry = own_entries().get(name.key, ManifestEntry(name, file, blobs.root(), "puna"))
                 replaced = _manifests([entry])
                 with blobs.writing(entry.file) as stream:
                     stream.write(text)
@@ -206,7 +206,7 @@ def publish(name: Name, text: bytes, parts: list[Part]) -> StoredModel:
                 return entry.model()
 
 
-def remove(entry: Entry) -> None:
+def remove(entry: ManifestEntry) -> None:
     with blobs.locked("the store"), blobs.disk():
         removed = _manifests([entry])
         entry.file.unlink(missing_ok=True)
@@ -222,7 +222,7 @@ def release(digests: Iterable[str]) -> None:
         _sweep({blobs.path(digest) for digest in digests})
 
 
-def _manifests(entries: Iterable[Entry], ignored: type[PunaError] = PunaError) -> list[Manifest]:
+def _manifests(entries: Iterable[ManifestEntry], ignored: type[PunaError] = PunaError) -> list[Manifest]:
     """The readable manifests of these entries. A damaged one must not stop a model from being replaced or removed."""
     readable = []
     for entry in entries:
@@ -239,7 +239,7 @@ def _files(manifests: list[Manifest]) -> set[Path]:
 def _sweep(released: set[Path]) -> None:
     """Garbage-collect files that no model uses: those just released, and those that unfinished jobs left long ago."""
     try:
-        used = _files(_manifests(own().values(), ignored=ModelFileError))
+        used = _files(_manifests(own_entries().values(), ignored=ModelFileError))
     except ResourceError:  # a manifest that cannot be opened just now may name any blob
         return
     for folder in ("blobs", "shards", "scratch"):

@@ -23,11 +23,11 @@ class _Record(msgspec.Struct, kw_only=True):
     missing: list[Range]
 
 
-class Partial:
+class PartialDownload:
     """A partial download. If it has no record of ranges, it was written in order and lacks only its end."""
 
     def __init__(self, target: Path, size: int) -> None:
-        self.path = blobs.made_room_for(target.with_name(f"{target.name}-partial"))
+        self.path = blobs.with_parents(target.with_name(f"{target.name}-partial"))
         self._record = target.with_name(f"{target.name}-partial.json")
         self._size = size
         self._lock = threading.Lock()

@@ -19,8 +19,8 @@ import msgspec
 
 from puna.errors import ModelFileError, ModelNotFoundError, RequestError
 from puna.store import blobs, download, manifest, manifest_store, names, transfer, weights
-from puna.store.blobs import Part
-from puna.store.manifest import Config, Layer, Manifest, decode
+from puna.store.blobs import PendingLayer
+from puna.store.manifest import Layer, Manifest, ModelConfig, decode
 from puna.store.model import StoredModel
 from puna.store.names import Name
 from puna.store.progress import ProgressEvent, Report
@@ -56,9 +56,9 @@ class Registry:
         listed = decode(text, Manifest, f"the manifest of {self.name}")
         listed.require_runnable(self.name)
         config = self._small(listed.config.digest)
-        _check_family(decode(config, Config, f"the configuration of {self.name}"))
+        _check_family(decode(config, ModelConfig, f"the configuration of {self.name}"))
         parts = [self._part(layer) for layer in listed.layers or []]
-        parts.append(Part(listed.config, partial(blobs.write, listed.config.digest, [config])))
+        parts.append(PendingLayer(listed.config, partial(blobs.write, listed.config.digest, [config])))
         # The model may be refused.
         for part in sorted(parts, key=lambda part: part.layer.media_type != manifest.MODEL):
             part.stored()
@@ -66,14 +66,14 @@ class Registry:
         self._report(ProgressEvent("writing manifest"))
         return manifest_store.publish(self.name, text, parts)
 
-    def _part(self, layer: Layer) -> Part:
+    def _part(self, layer: Layer) -> PendingLayer:
         nearby = [blobs.path(layer.digest, folder) for folder in manifest_store.ollama_folders()]
         remote = partial(transfer.HttpFile, partial(self._open, "GET", self._blob_url(layer.digest)), layer.size)
         return download.blob(layer, remote, nearby, self._report)
 
     def _small(self, digest: str) -> bytes:
         """A small blob, such as the config, that is needed before any is stored."""
-        data = blobs.small(digest, [blobs.root(), *manifest_store.ollama_folders()]) or self._get(
+        data = blobs.read_small(digest, [blobs.root(), *manifest_store.ollama_folders()]) or self._get(
             self._blob_url(digest), {}
         )
         if blobs.digest_of(data) != digest:
@@ -83,7 +83,7 @@ class Registry:
     def _get(self, url: str, headers: dict[str, str]) -> bytes:
         return transfer.fetch(partial(self._open, "GET", url, headers), manifest.MAX_TEXT, self._report)
 
-    def push(self, entry: manifest_store.Entry) -> None:
+    def push(self, entry: manifest_store.ManifestEntry) -> None:
         self._report(ProgressEvent("retrieving manifest"))
         entry.model()
         entry.parts()  # This checks that every blob is present, even a draft's.
@@ -185,7 +185,7 @@ class Registry:
         return transfer.NetworkError(f"{self.name.host} answered {response.status_code} for {self.name}: {said}")
 
 
-def _check_family(config: Config) -> None:
+def _check_family(config: ModelConfig) -> None:
     """Ollama records the architecture of a model's first file, which may be its projector."""
     if config.model_family not in ("", "unknown", "clip"):
         weights.check_architecture(config.model_family)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from puna.errors import PunaError
 from puna.models.sentence_settings import FILES
-from puna.store import blobs, cache, manifest, manifest_store, names
+from puna.store import blobs, hf_cache, manifest, manifest_store, names
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def sentence_files(weights: Path, name: str) -> Path | None:
         return kept
     if not (repository := _repository(weights, name)):
         return None
-    for snapshot in cache.snapshots(cache.folder(repository)):
+    for snapshot in hf_cache.snapshots(hf_cache.folder(repository)):
         if any(snapshot.glob("sentence_*_config.json")):
             return snapshot
     return _downloaded(repository, kept)
@@ -33,14 +33,14 @@ def _repository(weights: Path, name: str) -> str | None:
     """The repository that these weights, or those that they were quantized from, were pulled from."""
     if weights.parent != blobs.root() / "blobs":
         return None
-    pulled = [entry for entry in manifest_store.own().values() if entry.name.host == names.HUB]
+    pulled = [entry for entry in manifest_store.own_entries().values() if entry.name.host == names.HUB]
     namesakes = [entry for entry in pulled if entry.name.model.lower() == name.lower()]
     same = [entry for entry in namesakes if _has_weights(entry, weights)]
     repositories = {entry.name.repository for entry in same or namesakes}
     return repositories.pop() if len(repositories) == 1 else None
 
 
-def _has_weights(entry: manifest_store.Entry, weights: Path) -> bool:
+def _has_weights(entry: manifest_store.ManifestEntry, weights: Path) -> bool:
     try:
         return any(blobs.path(layer.digest) == weights for layer in entry.manifest().of(manifest.MODEL))
     except PunaError:
@@ -60,7 +60,7 @@ def _downloaded(repository: str, kept: Path) -> Path | None:
             for file in info.siblings or []:
                 if re.fullmatch(FILES, file.rfilename):
                     api.hf_hub_download(repository, file.rfilename, revision=info.sha, local_dir=folder)
-            folder.rename(blobs.made_room_for(kept))
+            folder.rename(blobs.with_parents(kept))
     except (OSError, ValueError, HTTPError, PunaError) as error:
         log.debug("cannot download the settings of %s: %s", repository, error)
     return kept if kept.is_dir() else None  # another process may have got there first

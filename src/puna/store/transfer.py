@@ -28,7 +28,7 @@ class NetworkError(ModelNotFoundError):
     """The other end could not be reached, or stopped answering."""
 
 
-class BusyError(NetworkError):
+class RemoteBusyError(NetworkError):
     """The other end asks for the request to be made again later."""
 
     def __init__(self, message: str, seconds: float | None = None) -> None:
@@ -59,7 +59,7 @@ def check_not_busy(response: Response) -> None:
     seconds = _retry_after(response.headers.get("Retry-After", ""))
     if response.status_code == 429 or (response.status_code == 503 and seconds is not None):
         when = f"in {seconds:.0f} seconds" if seconds else "later"
-        raise BusyError(
+        raise RemoteBusyError(
             f"{response.url.host} answered {response.status_code}, as it is busy; try again {when}", seconds
         )
 
@@ -78,7 +78,7 @@ def retrying(call: Callable[[], T], report: Report) -> T:
     for attempt in range(_RETRIES):
         try:
             return call()
-        except BusyError as error:
+        except RemoteBusyError as error:
             seconds = 2**attempt if error.seconds is None else error.seconds
             if seconds > _LONGEST_WAIT:
                 raise

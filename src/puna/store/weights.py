@@ -9,16 +9,16 @@ from puna import gguf
 from puna.gguf.header import stated_architecture
 from puna.gguf.ollama import is_translated
 from puna.store import manifest
-from puna.store.manifest import Config
+from puna.store.manifest import ModelConfig
 from puna.workshop.quantize.mixes import MIXES
 
 log = logging.getLogger(__name__)
 
 
-def describe(path: Path, has_projector: bool) -> Config:
+def describe(path: Path, has_projector: bool) -> ModelConfig:
     family, size, file_type = _summary(path, path.stat().st_mtime_ns)
     families = [family, "clip"] if has_projector else [family]
-    return Config(
+    return ModelConfig(
         model_format="gguf", model_family=family, model_families=families, model_type=size, file_type=file_type
     )
 

@@ -10,7 +10,7 @@ from puna.text.vocabulary import damaged
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Encoder:
+class TextEncoder:
     """Encodes with the tokenizers library. It is immutable, so threads can share it."""
 
     def __init__(self, description: dict[str, Any]) -> None:

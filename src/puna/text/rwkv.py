@@ -7,7 +7,7 @@ import re
 
 from puna.text.encoder import well_formed
 from puna.text.specials import SpecialFinder
-from puna.text.vocabulary import Kind, Vocabulary, damaged
+from puna.text.vocabulary import TokenType, Vocabulary, damaged
 
 _LONGEST = 256  # bytes in a token, twice the most in the published vocabulary
 _ESCAPE = re.compile(rb"\\(?:x([0-9a-fA-F]{2})|(.))", re.DOTALL)
@@ -28,7 +28,7 @@ class LongestMatch:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         # Latin-1 has a character for each byte.
-        ids = {unescape(text).decode("latin-1"): token for text, token in vocabulary.of_kind(Kind.NORMAL).items()}
+        ids = {unescape(text).decode("latin-1"): token for text, token in vocabulary.of_kind(TokenType.NORMAL).items()}
         if not all(chr(byte) in ids for byte in range(256)) or max(map(len, ids)) > _LONGEST:
             raise damaged(f"it lacks a token for some byte, or has one of more than {_LONGEST} bytes")
         self._finder = SpecialFinder(ids)

@@ -12,12 +12,12 @@ import numpy as np
 from puna import quota
 from puna.errors import RequestError
 from puna.gguf import Metadata, read_metadata
-from puna.text.encoder import Encoder
+from puna.text.chunks import CHUNK_LENGTH, TextChunk, text_chunks
+from puna.text.encoder import TextEncoder
 from puna.text.rwkv import LongestMatch, unescape
-from puna.text.schemes import SPACE, read_scheme
-from puna.text.segments import SEGMENT, Segment, segments
 from puna.text.specials import Part, SpecialFinder
-from puna.text.vocabulary import PREFIX, Kind
+from puna.text.tokenizer_specs import SPACE, read_spec
+from puna.text.vocabulary import PREFIX, TokenType
 
 # Byte-level vocabularies write a printable Latin-1 byte as itself, and number the others from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -34,35 +34,35 @@ class Tokenizer:
     """Turns text into token ids and back. Threads can share one."""
 
     def __init__(self, metadata: Metadata, *, compiled: bool = True) -> None:
-        self._scheme = scheme = read_scheme(metadata)
+        self._spec = spec = read_spec(metadata)
         if compiled:
             self.compile()
-        self.vocabulary = vocabulary = scheme.vocabulary
+        self.vocabulary = vocabulary = spec.vocabulary
         self.size = len(vocabulary.tokens)
         self.bos = vocabulary.roles.get("bos")
         self.eos = vocabulary.roles.get("eos")
-        self.add_bos = scheme.add_bos and self.bos is not None
-        self.add_eos = scheme.add_eos and self.eos is not None
+        self.add_bos = spec.add_bos and self.bos is not None
+        self.add_eos = spec.add_eos and self.eos is not None
         self.end_tokens = vocabulary.end_tokens
-        self.leading_space = scheme.leading_space
+        self.leading_space = spec.leading_space
         self.opening = [vocabulary.roles["bos"]] if self.add_bos else []
         self.closing = [vocabulary.roles["eos"]] if self.add_eos else []
         separator = vocabulary.roles.get("seperator")  # sic
-        separates = scheme.segment_types == 1 and metadata.flag(PREFIX + "add_sep_token", True)
+        separates = spec.segment_types == 1 and metadata.flag(PREFIX + "add_sep_token", True)
         self._separator = [separator] if separates and separator is not None else []
-        self._segment_types = metadata.integer(PREFIX + "token_type_count", scheme.segment_types, low=0)
+        self._segment_types = metadata.integer(PREFIX + "token_type_count", spec.segment_types, low=0)
         # GGUF has no field for tokens that strip the white space after them (rstrip), as most of Phi-3's special ones
         # do.
-        self._swallowing: set[int] = set()
+        self._rstrip_tokens: set[int] = set()
         if re.search("phi[- ]?3", metadata.text("general.name", "").lower()):
             specials = vocabulary.reserved | vocabulary.phrases
-            self._swallowing = {specials[text] for text in specials.keys() - {"<unk>", "<s>", "<|endoftext|>"}}
+            self._rstrip_tokens = {specials[text] for text in specials.keys() - {"<unk>", "<s>", "<|endoftext|>"}}
 
     def compile(self) -> None:
         """The slow part of making a tokenizer, which another thread may do. Only tokenizing needs it."""
-        scheme = self._scheme
-        self._encoder = LongestMatch(scheme.vocabulary) if scheme.rwkv else Encoder(scheme.description)
-        scheme.description.clear()  # it is large, and the library has its own copy
+        spec = self._spec
+        self._encoder = LongestMatch(spec.vocabulary) if spec.rwkv else TextEncoder(spec.description)
+        spec.description.clear()  # it is large, and the library has its own copy
 
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         """The ids of a text.
@@ -96,7 +96,7 @@ class Tokenizer:
         """The ids of a prompt whose control tokens and markers are given as ids. Its texts can spell neither."""
         split = (piece for part in parts for piece in (self._phrases.split(part) if isinstance(part, str) else [part]))
         # Chat templates often write the space that SentencePiece would add, and then mean only one.
-        return self._encode([self._swallow(split)], double_space=False)[0]
+        return self._encode([self._strip_after_specials(split)], double_space=False)[0]
 
     def detokenize(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of some ids, with control tokens if `special`. Bytes that are not UTF-8 become U+FFFD."""
@@ -111,26 +111,26 @@ class Tokenizer:
             raise RequestError(f"{reprlib.repr(token)} is not a token id; this model's are 0 to {self.size - 1}")
         text = self.vocabulary.tokens[token]
         kind = self.vocabulary.kinds.item(token)
-        if kind in (Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED):
+        if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED):
             return text.encode() if special else b""
-        if self._scheme.rwkv:
+        if self._spec.rwkv:
             return unescape(text)
-        if kind == Kind.USER_DEFINED and self._scheme.byte_level:
+        if kind == TokenType.USER_DEFINED and self._spec.byte_level:
             return text.encode()
-        if kind == Kind.BYTE and (byte := _BYTE_TOKEN.fullmatch(text)):
+        if kind == TokenType.BYTE and (byte := _BYTE_TOKEN.fullmatch(text)):
             return bytes.fromhex(byte[1])
-        if self._scheme.byte_level:
+        if self._spec.byte_level:
             return b"".join([_BYTE_OF.get(character) or character.encode() for character in text])
         return text.replace(SPACE, " ").encode()
 
     def _parts(self, text: str, parse_special: bool) -> Iterator[Part]:
         finder = self._all_specials if parse_special else self._user_defined
-        return self._swallow(finder.split(_checked(text)))
+        return self._strip_after_specials(finder.split(_checked(text)))
 
-    def _swallow(self, parts: Iterable[Part]) -> Iterator[Part]:
+    def _strip_after_specials(self, parts: Iterable[Part]) -> Iterator[Part]:
         previous: Part = ""
         for part in parts:
-            kept = part.lstrip() if isinstance(part, str) and previous in self._swallowing else part
+            kept = part.lstrip() if isinstance(part, str) and previous in self._rstrip_tokens else part
             if kept != "":
                 yield kept
             previous = part
@@ -149,32 +149,32 @@ class Tokenizer:
         self, rows: Iterable[Iterator[Part]], *, double_space: bool
     ) -> Iterator[list[tuple[int, list[int]]]]:
         """The ids of each chunk or special token, with the number of its row. A batch takes bounded memory."""
-        batch: list[tuple[int, Segment | int]] = []
+        batch: list[tuple[int, TextChunk | int]] = []
         length = 0
         for row, parts in enumerate(rows):
-            for part in self._segments(parts, double_space):
+            for part in self._chunks(parts, double_space):
                 batch.append((row, part))
-                length += len(part.text) if isinstance(part, Segment) else 0
-                if length >= SEGMENT or len(batch) >= _BATCH_PARTS:
+                length += len(part.text) if isinstance(part, TextChunk) else 0
+                if length >= CHUNK_LENGTH or len(batch) >= _BATCH_PARTS:
                     yield self._encode_batch(batch, length)
                     batch = []
                     length = 0
         if batch:
             yield self._encode_batch(batch, length)
 
-    def _segments(self, parts: Iterator[Part], double_space: bool) -> Iterator[Segment | int]:
+    def _chunks(self, parts: Iterator[Part], double_space: bool) -> Iterator[TextChunk | int]:
         for part in parts:
             if not isinstance(part, str):
                 yield part
-            elif self._scheme.prepend_space:
-                yield from segments(" " + (part if double_space else part.removeprefix(" ")), self._encoder.encode)
+            elif self._spec.prepend_space:
+                yield from text_chunks(" " + (part if double_space else part.removeprefix(" ")), self._encoder.encode)
             else:
-                yield from segments(part, self._encoder.encode)
+                yield from text_chunks(part, self._encoder.encode)
 
-    def _encode_batch(self, batch: list[tuple[int, Segment | int]], length: int) -> list[tuple[int, list[int]]]:
+    def _encode_batch(self, batch: list[tuple[int, TextChunk | int]], length: int) -> list[tuple[int, list[int]]]:
         with quota.borrowed(_SCRATCH_BYTES * length):
-            encoded = iter(self._encoder.encode([part.text for _, part in batch if isinstance(part, Segment)]))
-        return [(row, next(encoded)[part.repeated :] if isinstance(part, Segment) else [part]) for row, part in batch]
+            encoded = iter(self._encoder.encode([part.text for _, part in batch if isinstance(part, TextChunk)]))
+        return [(row, next(encoded)[part.repeated :] if isinstance(part, TextChunk) else [part]) for row, part in batch]
 
     @cached_property
     def reserved(self) -> SpecialFinder:

@@ -43,7 +43,7 @@ _END_ROLES = {
 }
 
 
-class Kind(IntEnum):
+class TokenType(IntEnum):
     """GGUF's token types."""
 
     UNDEFINED = 0
@@ -69,7 +69,9 @@ class Vocabulary:
         if not 0 < max(map(len, self.tokens), default=0) <= MAX_TOKEN_LENGTH:
             raise damaged(f"it is empty or has a token of more than {MAX_TOKEN_LENGTH} characters")
         self.ids = dict(zip(self.tokens, range(size)))
-        self.kinds = metadata.integers(PREFIX + "token_type", np.full(size, Kind.NORMAL), low=0, high=max(Kind))
+        self.kinds = metadata.integers(
+            PREFIX + "token_type", np.full(size, TokenType.NORMAL), low=0, high=max(TokenType)
+        )
         self.scores = metadata.numbers(PREFIX + "scores", np.zeros(size))
         if not size == len(self.kinds) == len(self.scores):
             raise damaged(f"it has {size} tokens, {len(self.kinds)} token types and {len(self.scores)} scores")
@@ -78,13 +80,13 @@ class Vocabulary:
         self.suppressed = frozenset(() if never_written is None else never_written.tolist())
         listed = metadata.integers(PREFIX + "eos_token_ids", None, low=0, high=size - 1)  # Ollama's key
         self.end_tokens = self._end_tokens().union(() if listed is None else listed.tolist())
-        self.kinds[[self.ids[text] for text in _END_TEXTS if self.ids.get(text) in self.end_tokens]] = Kind.CONTROL
-        self.kinds[[self.ids[text] for text in _STRUCTURE_TEXTS if text in self.ids]] = Kind.CONTROL
+        self.kinds[[self.ids[text] for text in _END_TEXTS if self.ids.get(text) in self.end_tokens]] = TokenType.CONTROL
+        self.kinds[[self.ids[text] for text in _STRUCTURE_TEXTS if text in self.ids]] = TokenType.CONTROL
 
-        self.controls = self.of_kind(Kind.CONTROL) | self.of_kind(Kind.UNKNOWN)
+        self.controls = self.of_kind(TokenType.CONTROL) | self.of_kind(TokenType.UNKNOWN)
         self.markers: dict[str, int] = {}
         self.phrases: dict[str, int] = {}
-        for text, token in self.of_kind(Kind.USER_DEFINED).items():
+        for text, token in self.of_kind(TokenType.USER_DEFINED).items():
             if _CONTROL_SHAPE.fullmatch(text) or token in self.end_tokens or token == self.roles.get("bos"):
                 self.controls[text] = token
             elif _MARKER_SHAPE.fullmatch(text) and not _HTML.fullmatch(text):
@@ -93,7 +95,7 @@ class Vocabulary:
                 self.phrases[text] = token
         self.reserved = self.controls | self.markers  # which users' text must not spell
 
-    def of_kind(self, kind: Kind) -> dict[str, int]:
+    def of_kind(self, kind: TokenType) -> dict[str, int]:
         tokens = self.tokens
         return {tokens[token]: token for token in np.flatnonzero(self.kinds == kind).tolist() if tokens[token]}
 

@@ -13,7 +13,7 @@ Family = TypeVar("Family", bound=type[VisionEncoder])
 Translate = Callable[[Translation], None]
 
 
-class Converter(NamedTuple):
+class ProjectorConverter(NamedTuple):
     kind: str
     rewrite: Rewrite
 
@@ -24,7 +24,7 @@ class Translator(NamedTuple):
 
 
 _families: dict[str, type[VisionEncoder]] = {}
-_converters: dict[str, Converter] = {}
+_converters: dict[str, ProjectorConverter] = {}
 _translators: dict[str, Translator] = {}
 
 
@@ -42,7 +42,7 @@ def converts_projector(kind: str, *classes: str) -> Callable[[Rewrite], Rewrite]
     """Register a function that rewrites whole checkpoints of these Hugging Face classes as a projector."""
 
     def register(rewrite: Rewrite) -> Rewrite:
-        _converters.update(dict.fromkeys(classes, Converter(kind, rewrite)))
+        _converters.update(dict.fromkeys(classes, ProjectorConverter(kind, rewrite)))
         return rewrite
 
     return register
@@ -65,7 +65,7 @@ def family(kind: str) -> type[VisionEncoder]:
     return _families[kind]
 
 
-def converter(model_class: str) -> Converter | None:
+def converter(model_class: str) -> ProjectorConverter | None:
     import_families(vision)
     return _converters.get(model_class)
 

@@ -7,7 +7,7 @@ from typing import Any, get_origin
 
 from puna.errors import RequestError
 from puna.text.grammar import lark as notation
-from puna.text.grammar.gbnf import Tokenizer, read_gbnf
+from puna.text.grammar.gbnf import TokenLookup, read_gbnf
 from puna.text.grammar.isolation import isolated
 from puna.text.grammar.lark import Lark
 from puna.text.grammar.schema import Schema, read_schema
@@ -19,7 +19,7 @@ class Constraint:
     """One of a schema, a regular expression and a GBNF grammar. `rule` is its name in `lark`."""
 
     def __init__(
-        self, tokenizer: Tokenizer, schema: Any = None, regex: Any = None, grammar: Any = None, *, strict: bool = True
+        self, tokenizer: TokenLookup, schema: Any = None, regex: Any = None, grammar: Any = None, *, strict: bool = True
     ) -> None:
         if sum(given is not None for given in (schema, regex, grammar)) > 1:
             raise RequestError("give only one of schema, regex and grammar")

@@ -25,7 +25,7 @@ class Characters:
 
 
 @dataclass(eq=False)
-class Token:
+class TokenId:
     id: int
     negated: bool
 
@@ -41,7 +41,7 @@ class Series:
 
 
 @dataclass(eq=False)
-class Choice:
+class Alternatives:
     parts: list["Node"]
 
 
@@ -52,10 +52,10 @@ class Repeat:
     most: int | None
 
 
-Node = Characters | Token | Reference | Series | Choice | Repeat
+Node = Characters | TokenId | Reference | Series | Alternatives | Repeat
 
 
-class Tokenizer(Protocol):
+class TokenLookup(Protocol):
     """What is needed to read the tokens that a grammar names."""
 
     size: int
@@ -63,14 +63,14 @@ class Tokenizer(Protocol):
     def tokenize(self, text: str, *, parse_special: bool = False) -> list[int]: ...
 
 
-def read_gbnf(source: str, tokenizer: Tokenizer | None = None) -> dict[str, Node]:
+def read_gbnf(source: str, tokenizer: TokenLookup | None = None) -> dict[str, Node]:
     """The rules by name. There is one called root, and one for every reference. Tokens need the tokenizer."""
     check_size(source, "the grammar")
     return _Reader(source.removeprefix("\ufeff"), tokenizer).rules()
 
 
 class _Reader:
-    def __init__(self, source: str, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, source: str, tokenizer: TokenLookup | None) -> None:
         self._source = source
         self._at = 0
         self._tokenizer = tokenizer
@@ -99,7 +99,7 @@ class _Reader:
         parts = [self._series(depth)]
         while self._take("|"):
             parts.append(self._series(depth))
-        return Choice(parts) if len(parts) > 1 else parts[0]
+        return Alternatives(parts) if len(parts) > 1 else parts[0]
 
     def _series(self, depth: int) -> Node:
         space = _SPACE_OR_LINES if depth else _SPACE
@@ -129,7 +129,7 @@ class _Reader:
             ids = [int(token[3])] if token[3] else self._tokenizer.tokenize(token[2], parse_special=True)
             if len(ids) != 1 or ids[0] >= self._tokenizer.size:
                 self._fail(f"{token[2][:100]!r} is not one of the model's tokens")
-            return Token(ids[0], bool(token[1]))
+            return TokenId(ids[0], bool(token[1]))
         if name := self._match(_NAME):
             self._used.setdefault(name[0], name.start())
             return Reference(name[0])

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from puna.text.grammar.tree import Node, Part, Tree
+from puna.text.grammar.tree import Node, SchemaTree, Subschema
 
 T = TypeVar("T", bound=Hashable)
 
@@ -33,7 +33,7 @@ def _endless(needs: Mapping[T, Iterable[Iterable[T]]]) -> set[T]:
     return {item for item, groups in unmet.items() if groups}
 
 
-def end_recursion(tree: Tree, parts: list[Part]) -> None:
+def end_recursion(tree: SchemaTree, parts: list[Subschema]) -> None:
     """Break every endless cycle, at its reference to a later subschema. `parts` must list children first."""
     order = {id(part): number for number, part in enumerate(parts)}
     references = [part for part in parts if "$ref" in part and order.get(id(tree.target(part)), -1) >= order[id(part)]]
@@ -44,18 +44,18 @@ def end_recursion(tree: Tree, parts: list[Part]) -> None:
                 tree.drop(part, "$ref", _ENDLESS)
 
 
-def _needed_ids(tree: Tree, part: Part) -> list[list[int]]:
+def _needed_ids(tree: SchemaTree, part: Subschema) -> list[list[int]]:
     return [list(map(id, group)) for _, group in _needs(tree, part)]
 
 
-def _make_optional(tree: Tree, stuck: list[Part], closing: set[int]) -> bool:
+def _make_optional(tree: SchemaTree, stuck: list[Subschema], closing: set[int]) -> bool:
     """Stops requiring the members that close a cycle. False if there are none."""
     changed = False
     for part in stuck:
         for (keyword, name), group in _needs(tree, part):
             if keyword in ("required", "minItems") and id(group[0]) in closing:
-                place = f"{part.place}/properties/{name}" if name and not tree.lenient else part.place
-                tree.give_up(place, keyword, _ENDLESS)
+                schema_path = f"{part.schema_path}/properties/{name}" if name and not tree.lenient else part.schema_path
+                tree.give_up(schema_path, keyword, _ENDLESS)
                 if keyword == "required":
                     part["required"] = [other for other in part["required"] if other != name]
                 else:
@@ -64,7 +64,7 @@ def _make_optional(tree: Tree, stuck: list[Part], closing: set[int]) -> bool:
     return changed
 
 
-def _needs(tree: Tree, part: dict[str, Any]) -> list[tuple[tuple[str, str], list[Node]]]:
+def _needs(tree: SchemaTree, part: dict[str, Any]) -> list[tuple[tuple[str, str], list[Node]]]:
     """The groups of subschemas of which a value must contain one, each with the keyword and key that require it."""
     needs: list[tuple[tuple[str, str], list[Node]]] = [(("allOf", ""), [each]) for each in part.get("allOf", ())]
     if "$ref" in part:

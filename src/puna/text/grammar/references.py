@@ -19,12 +19,12 @@ class References:
         try:
             if fragment and not fragment.startswith("/"):
                 return self._named[f"#{fragment}"]
-            place, found = self._named[document] if document else ("#", self._root)
+            schema_path, found = self._named[document] if document else ("#", self._root)
             for step in unquote(fragment).split("/")[1:]:
                 found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
         except (LookupError, TypeError, ValueError) as error:
             raise LookupError(f"{reference[:100]} leads nowhere") from error
-        return place + fragment, found
+        return schema_path + fragment, found
 
     @cached_property
     def _named(self) -> dict[str, tuple[str, Any]]:
@@ -32,11 +32,11 @@ class References:
         named: dict[str, tuple[str, Any]] = {}
         pending = [("#", self._root)]
         while pending:
-            place, value = pending.pop()
+            schema_path, value = pending.pop()
             if isinstance(value, dict):
                 for key, prefix in (("$id", ""), ("id", ""), ("$anchor", "#")):
                     if isinstance(name := value.get(key), str):
-                        named.setdefault(prefix + name.removesuffix("#"), (place, value))
+                        named.setdefault(prefix + name.removesuffix("#"), (schema_path, value))
             members = value.items() if isinstance(value, dict) else enumerate(value)
-            pending += [(f"{place}/{key}", member) for key, member in members if isinstance(member, dict | list)]
+            pending += [(f"{schema_path}/{key}", member) for key, member in members if isinstance(member, dict | list)]
         return named

@@ -9,7 +9,7 @@ from typing import Any
 from puna.text.grammar import patterns
 from puna.text.grammar.keywords import BOUNDS, LIMITS, MAPS
 from puna.text.grammar.lark import Lark, fault
-from puna.text.grammar.tree import Node, Part, Tree
+from puna.text.grammar.tree import Node, SchemaTree, Subschema
 
 _LARGEST = 2**63 - 1024  # of the floats that llguidance can turn into a 64-bit integer
 _MAX_ITEMS = 5000  # llguidance has rules for each item that is counted
@@ -17,7 +17,7 @@ _BATCH = 256
 _COMBINING = ("$ref", "anyOf", "oneOf", "allOf")
 
 
-def fault_in(tree: Tree, node: Node) -> str:
+def fault_in(tree: SchemaTree, node: Node) -> str:
     """Why llguidance rejects a subschema, if it does."""
     lark = Lark()
     cause = fault(lark.source(tree.rule(lark, node))).removeprefix("failed to compile JSON schema: ")
@@ -31,7 +31,7 @@ def is_intersection(node: dict[str, Any]) -> bool:
     return len(node.keys() - {"type"}) > 1 and not node.keys().isdisjoint(_COMBINING)
 
 
-def repair_keywords(tree: Tree, parts: Sequence[Part]) -> None:
+def repair_keywords(tree: SchemaTree, parts: Sequence[Subschema]) -> None:
     """Repair the keywords that are rejected in each subschema on its own, ignoring its children."""
     for part in _rejected(tree, [part for part in parts if part.keys() - {"type", *_COMBINING}], _shallow):
         kept: dict[str, Any] = {}
@@ -43,13 +43,13 @@ def repair_keywords(tree: Tree, parts: Sequence[Part]) -> None:
                 kept[keyword] = part[keyword]
 
 
-def repair_combinations(tree: Tree, parts: Sequence[Part]) -> None:
+def repair_combinations(tree: SchemaTree, parts: Sequence[Subschema]) -> None:
     """Repair the subschemas whose keywords are valid alone but not in combination. `parts` must list children first."""
     combining = [part for part in parts if is_intersection(part) or ("type" in part and part.keys() & _COMBINING)]
     for part in _rejected(tree, combining, lambda part: part):
         cause = fault_in(tree, part)
         if "oneOf" in part and "anyOf" not in part:
-            tree.give_up(part.place, "oneOf", cause)
+            tree.give_up(part.schema_path, "oneOf", cause)
             part["anyOf"] = part.pop("oneOf")
         # A reference or a union usually says more than its siblings, unless those list the properties.
         siblings = [keyword for keyword in part if keyword not in _COMBINING]
@@ -59,12 +59,12 @@ def repair_combinations(tree: Tree, parts: Sequence[Part]) -> None:
                 tree.drop(part, keyword, cause)
 
 
-def _repair(tree: Tree, part: Part, keyword: str, kept: dict[str, Any], cause: str) -> None:
+def _repair(tree: SchemaTree, part: Subschema, keyword: str, kept: dict[str, Any], cause: str) -> None:
     """`kept` are the keywords that are known to be valid together."""
     for value, is_enforced in _substitutes(keyword, part[keyword], tree.lenient):
         if not fault_in(tree, _shallow(kept | {keyword: value})):
             if not is_enforced:
-                tree.give_up(part.place, keyword, cause)
+                tree.give_up(part.schema_path, keyword, cause)
             part[keyword] = value
             return
     tree.drop(part, keyword, cause)
@@ -85,7 +85,7 @@ def _substitutes(keyword: str, value: Any, lenient: bool) -> Iterator[tuple[Any,
         yield min(value, _MAX_ITEMS), True
 
 
-def _rejected(tree: Tree, parts: Sequence[Part], form: Callable[[Part], Node]) -> Iterator[Part]:
+def _rejected(tree: SchemaTree, parts: Sequence[Subschema], form: Callable[[Subschema], Node]) -> Iterator[Subschema]:
     """Yield the rejected subschemas in order. The caller may repair each before the search goes on."""
     batches = [parts[start : start + _BATCH] for start in reversed(range(0, len(parts), _BATCH))]
     while batches:

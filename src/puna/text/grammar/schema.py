@@ -4,17 +4,17 @@ import json
 from typing import Any
 
 from puna.errors import RequestError
-from puna.text.grammar.copying import Copier
 from puna.text.grammar.isolation import isolated
 from puna.text.grammar.lark import MAX_SOURCE, check_size
+from puna.text.grammar.normalizer import Normalizer
 from puna.text.grammar.recursion import end_recursion
 from puna.text.grammar.repairs import fault_in, is_intersection, repair_combinations, repair_keywords
 from puna.text.grammar.tasks import BudgetError
-from puna.text.grammar.tree import Part, Tree
+from puna.text.grammar.tree import SchemaTree, Subschema
 from puna.text.grammar.unions import Unions
 
 
-class Schema(Tree):
+class Schema(SchemaTree):
     """A schema prepared for llguidance. `read_schema` builds it from JSON text, in a worker.
 
     With `outline`, only the names and types of the outermost properties are enforced, which is the last resort.
@@ -33,24 +33,24 @@ class Schema(Tree):
     def _prepare(self, given: Any) -> str:
         """Returns what is still wrong with the whole, if anything."""
         self.definitions = {}
-        copier = Copier(self, given)
+        normalizer = Normalizer(self, given)
         if len(json.dumps([self.root, self.definitions])) > 2 * MAX_SOURCE and self.lenient:
             return "it is too large"
-        end_recursion(self, copier.parts)
+        end_recursion(self, normalizer.parts)
         unions = Unions(self)
-        for part in copier.parts:
+        for part in normalizer.parts:
             unions.drop_shared_type(part)
             if part.keys() - {"type"} == {"oneOf"} and part["oneOf"]:
-                unions.tell_apart(part, copier.tags.get(id(part)))
-        self._close_objects(copier.parts)
+                unions.tell_apart(part, normalizer.tags.get(id(part)))
+        self._close_objects(normalizer.parts)
         # llguidance silently skips an optional subschema that nothing satisfies, so a lenient schema is always
         # searched.
         if self.lenient or fault_in(self, self.root):
-            repair_keywords(self, copier.parts)
-            repair_combinations(self, copier.parts)
+            repair_keywords(self, normalizer.parts)
+            repair_combinations(self, normalizer.parts)
         return fault_in(self, self.root)
 
-    def _close_objects(self, parts: list[Part]) -> None:
+    def _close_objects(self, parts: list[Subschema]) -> None:
         """Forbid additional properties, since a model that may invent keys seldom stops.
 
         This is safe except where schemas are intersected.

@@ -11,7 +11,7 @@ from itertools import product
 from operator import or_
 
 from puna.errors import RequestError
-from puna.text.grammar.gbnf import Characters, Choice, Node, Reference, Repeat, Series, Token
+from puna.text.grammar.gbnf import Alternatives, Characters, Node, Reference, Repeat, Series, TokenId
 from puna.text.grammar.lark import IMPOSSIBLE, NOTHING, Lark
 
 MAX_DEPTH = 150
@@ -51,7 +51,7 @@ def _too_deep() -> RequestError:
 
 
 def _parts(node: Node) -> list[Node]:
-    return [node.part] if isinstance(node, Repeat) else node.parts if isinstance(node, Series | Choice) else []
+    return [node.part] if isinstance(node, Repeat) else node.parts if isinstance(node, Series | Alternatives) else []
 
 
 def _then(a: _Shape, b: _Shape) -> _Shape:
@@ -115,7 +115,7 @@ class _Writer:
             self._shapes[node] = None  # this stays the answer if the node is recursive
             inner = [self._shape(part) for part in self._inner(node)]
             shapes = [shape for shape in inner if shape]
-            if len(shapes) == len(inner) and not isinstance(node, Token):
+            if len(shapes) == len(inner) and not isinstance(node, TokenId):
                 height = 1 + max((shape.height for shape in shapes), default=0)
                 if height > MAX_DEPTH:
                     raise _too_deep()
@@ -131,12 +131,12 @@ class _Writer:
                 return _one_of(node)
             case Repeat():
                 return _repeated(shapes[0], node)
-            case Choice():
+            case Alternatives():
                 return reduce(_either, shapes)
         return reduce(_then, shapes, _Shape())
 
     def _is_terminal(self, node: Node) -> bool:
-        return isinstance(node, Characters | Token) or bool(self._shapes[node] and node not in self._broken)
+        return isinstance(node, Characters | TokenId) or bool(self._shapes[node] and node not in self._broken)
 
     def _misread(self) -> set[Node]:
         """The terminals that could swallow the start of the next one, or that share a prefix with an alternative."""
@@ -159,7 +159,7 @@ class _Writer:
                     if (pair := (following[a], following[b])) not in seen:
                         seen.add(pair)
                         rivals.append(pair)
-        return {node for node in misread if not isinstance(node, Characters | Token)}
+        return {node for node in misread if not isinstance(node, Characters | TokenId)}
 
     def _neighbours(self) -> tuple[frozenset[Node], dict[Node, frozenset[Node]]]:
         """The terminals that can come first, and those that can follow each. A rule may return to any of its users."""
@@ -180,7 +180,7 @@ class _Writer:
                 continue
             parts = self._inner(node)
             pending += parts
-            for series in [[part] for part in parts] if isinstance(node, Choice) else [parts]:
+            for series in [[part] for part in parts] if isinstance(node, Alternatives) else [parts]:
                 for a, b in zip([start, *((p, True) for p in series)], [*((p, False) for p in series), end]):
                     links[a].append(b)
             if isinstance(node, Repeat):
@@ -209,7 +209,7 @@ class _Writer:
         match node:
             case Characters():
                 return _class(node)
-            case Token():
+            case TokenId():
                 return f"<[{'^' * node.negated}{node.id}]>"
             case Reference():
                 return self._text(self._rules[node.name])
@@ -229,4 +229,4 @@ class _Writer:
 def _joined(node: Node, texts: list[str]) -> str:
     if isinstance(node, Repeat):
         return NOTHING if node.most == 0 else f"{texts[0]}{{{node.least},{node.most or ''}}}"
-    return (" | " if isinstance(node, Choice) else " ").join(texts) or NOTHING
+    return (" | " if isinstance(node, Alternatives) else " ").join(texts) or NOTHING

@@ -22,18 +22,18 @@ _DEPENDENTS = {
 }
 
 
-class Part(dict[str, Any]):
+class Subschema(dict[str, Any]):
     """A subschema that remembers its path in the caller's schema. Copies made with `|` keep the path."""
 
-    place = "#"
+    schema_path = "#"
 
     def __or__(self, changes: Any) -> Any:
-        copy = Part(self, **changes)
-        copy.place = self.place
+        copy = Subschema(self, **changes)
+        copy.schema_path = self.schema_path
         return copy
 
 
-class Tree:
+class SchemaTree:
     """A normalized schema: it has only the keywords that constrain, and every reference leads to `definitions`.
 
     What cannot be enforced is refused, unless `lenient`. Then it is left out, and `loosened` lists its path.
@@ -52,19 +52,21 @@ class Tree:
         """The paths that are not enforced, such as properties.name.pattern."""
         return list(self._loosened)
 
-    def give_up(self, place: str, keyword: str, cause: str) -> None:
+    def give_up(self, schema_path: str, keyword: str, cause: str) -> None:
         """Refuse the schema, or note that a keyword is not enforced. With no keyword, the whole subschema is not."""
         if not self.lenient:
-            raise RequestError(f"{self.what} cannot be enforced at {place[-300:]}: {cause}; change or remove that part")
-        steps = [*place.split("/")[1:], keyword]
+            raise RequestError(
+                f"{self.what} cannot be enforced at {schema_path[-300:]}: {cause}; change or remove that part"
+            )
+        steps = [*schema_path.split("/")[1:], keyword]
         self._loosened[".".join(filter(None, steps))[-200:] or "type"] = None
 
     def drop(self, node: dict[str, Any], keyword: str, cause: str) -> None:
-        self.give_up(place_of(node), keyword, cause)
+        self.give_up(path_of(node), keyword, cause)
         node.pop(keyword, None)
         dependent = _DEPENDENTS.get(keyword, "")
         if node.pop(dependent, True) is not True:
-            self.give_up(place_of(node), dependent, cause)
+            self.give_up(path_of(node), dependent, cause)
 
     def rule(self, lark: Lark, node: Node, spacing: dict[str, Any] = FIXED_SPACING) -> str:
         """A rule for the JSON values of one subschema."""
@@ -104,8 +106,8 @@ class Tree:
         return list(found.values())
 
 
-def place_of(node: Node) -> str:
-    return getattr(node, "place", "#")
+def path_of(node: Node) -> str:
+    return getattr(node, "schema_path", "#")
 
 
 def _name(node: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ from itertools import islice
 from typing import Any
 
 from puna.text.grammar.keywords import TYPES
-from puna.text.grammar.tree import Node, Tree
+from puna.text.grammar.tree import Node, SchemaTree
 
 _MAX_TAGS = 16  # the properties that are tried as the tag of a union
 _KINDS = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
@@ -13,7 +13,7 @@ Listed = set[tuple[str, Any]]  # values, each with its type, since True equals 1
 
 
 class Unions:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: SchemaTree) -> None:
         self._tree = tree
         self._tags: dict[int, dict[str, Listed]] = {}
 

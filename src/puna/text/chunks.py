@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-SEGMENT = 1 << 15  # characters, after which a cut is looked for
+CHUNK_LENGTH = 1 << 15  # characters, after which a cut is looked for
 # The library's regular expressions give up on a run of about a million characters, so longer runs than this are cut.
 # It is a multiple of 3 and of a high power of 2, which are the sizes in which vocabularies group repeats.
 MAX_RUN = 3 << 15
@@ -22,36 +22,36 @@ _RUN = re.compile(r"\s++|\S++")
 Encode = Callable[[list[str]], list[list[int]]]
 
 
-class Segment(NamedTuple):
+class TextChunk(NamedTuple):
     text: str
     repeated: int = 0  # how many of its first tokens belong to the previous chunk
 
 
-def segments(text: str, encode: Encode) -> Iterator[Segment]:
+def text_chunks(text: str, encode: Encode) -> Iterator[TextChunk]:
     start = 0
-    overlap = Segment("")
+    overlap = TextChunk("")
     while start < len(text):
-        end, following = _cut(text, start, encode) if len(text) - start > SEGMENT else (len(text), overlap)
-        yield Segment(overlap.text + text[start:end], overlap.repeated)
+        end, following = _cut(text, start, encode) if len(text) - start > CHUNK_LENGTH else (len(text), overlap)
+        yield TextChunk(overlap.text + text[start:end], overlap.repeated)
         start = end
         overlap = following
 
 
-def _cut(text: str, start: int, encode: Encode) -> tuple[int, Segment]:
+def _cut(text: str, start: int, encode: Encode) -> tuple[int, TextChunk]:
     """The end of the chunk that begins at `start`, and the overlap with which the next one begins."""
-    head = text[start : start + SEGMENT]
+    head = text[start : start + CHUNK_LENGTH]
     last_run = len(head) - len(head.rstrip()) or len(head.rsplit(maxsplit=1)[-1])
-    end = start + SEGMENT - last_run
+    end = start + CHUNK_LENGTH - last_run
     for _ in range(_TRIES):
         run = _RUN.match(text, end, end + MAX_RUN + 1)
         assert run
         if run.end() - end > MAX_RUN:
-            return end + MAX_RUN, Segment("")
+            return end + MAX_RUN, TextChunk("")
         end = run.end()
         if end == len(text) or end - start > 2 * MAX_RUN:
             break
         before = text[max(start, min(run.start(), end - _OVERLAP)) : end]
         alone, together = encode([before, before + text[end : end + _OVERLAP]])
         if alone and together[: len(alone)] == alone:
-            return end, Segment(before, len(alone))
-    return end, Segment("")
+            return end, TextChunk(before, len(alone))
+    return end, TextChunk("")

@@ -38,7 +38,7 @@ _PROTOCOL = frozenset(
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
-class Shield:
+class SpecialTokenGuard:
     """The characters and names that must be escaped for one template and vocabulary."""
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
@@ -60,10 +60,10 @@ class Shield:
         return "".join(part if isinstance(part, str) else seal + self._tokens[part] + seal for part in parts)
 
 
-class Disguise:
+class Escaper:
     """Escapes one request's text with stand-in characters that do not occur in it, and unescapes the result."""
 
-    def __init__(self, shield: Shield, text: str, seal: str = "") -> None:
+    def __init__(self, shield: SpecialTokenGuard, text: str, seal: str = "") -> None:
         self._shield = shield
         self._seal = seal
         used = shield.characters.union(text)
@@ -85,7 +85,7 @@ class Disguise:
 
     def option(self, value: Any) -> Any:
         """Escape a template variable. A word there selects a behaviour, so it may be the name of a token."""
-        return self._hide(value, self._shield.tags) if isinstance(value, str) else self.value(value)
+        return self._escape(value, self._shield.tags) if isinstance(value, str) else self.value(value)
 
     def value(self, value: Any, *, trusted: bool = False) -> Any:
         if isinstance(value, list):
@@ -95,14 +95,14 @@ class Disguise:
         if not isinstance(value, str) or value in _PROTOCOL:
             return value
         own, *added = value.split(self._seal) if self._seal else [value]
-        hidden = self._hide(own, self._shield.trusted_tags if trusted else self._shield.tags)
-        hidden += "".join(self._hide(piece, self._shield.tags) if i % 2 else piece for i, piece in enumerate(added))
+        hidden = self._escape(own, self._shield.trusted_tags if trusted else self._shield.tags)
+        hidden += "".join(self._escape(piece, self._shield.tags) if i % 2 else piece for i, piece in enumerate(added))
         end = len(value.rstrip())
         if end and _name(value) in self._shield.names and value.strip() not in self._shield.trusted_tags:
             return hidden[:end] + self._stand_in[""] + hidden[end:]
         return hidden
 
-    def reveal(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         for character, stand_in in self._stand_in.items():
             text = text.replace(stand_in, character)
         return text
@@ -110,9 +110,9 @@ class Disguise:
     def parts(self, rendered: str) -> Iterator[str | int]:
         """The template's own special tokens as ids, and the true text between them."""
         for part in self._shield.finder.split(rendered):
-            yield self.reveal(part) if isinstance(part, str) else part
+            yield self.unescape(part) if isinstance(part, str) else part
 
-    def _hide(self, text: str, visible: Container[str]) -> str:
+    def _escape(self, text: str, visible: Container[str]) -> str:
         pieces = []
         done = 0
         for tag in TAG.finditer(text):

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Scan = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _LOOKAHEAD = 256  # the most white space allowed inside a fixed text
@@ -18,13 +18,13 @@ class MismatchError(Exception):
 
 
 @lru_cache(maxsize=256)
-def _finders(marks: tuple[str, ...]) -> tuple[re.Pattern[str], set[str], int]:
-    ordered = sorted(marks, key=len, reverse=True)
-    beginnings = {mark[:n] for mark in marks for n in range(1, len(mark))}
-    return re.compile("|".join(map(re.escape, ordered)) or "(?!)"), beginnings, max(map(len, marks), default=0)
+def _finders(delimiters: tuple[str, ...]) -> tuple[re.Pattern[str], set[str], int]:
+    ordered = sorted(delimiters, key=len, reverse=True)
+    beginnings = {delimiter[:n] for delimiter in delimiters for n in range(1, len(delimiter))}
+    return re.compile("|".join(map(re.escape, ordered)) or "(?!)"), beginnings, max(map(len, delimiters), default=0)
 
 
-class Reader:
+class Scanner:
     """Holds only the text that is still undecided, so the work is linear however the text is cut."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Reader:
         self._at = 0
         self.ended = ended
 
-    def peek(self) -> Reading[str]:
+    def peek(self) -> Scan[str]:
         """The next character, or nothing at the end."""
         while self._at == len(self._text) and not self.ended:
             yield
@@ -56,19 +56,19 @@ class Reader:
         self._text = text + self._text[self._at :]
         self._at = 0
 
-    def run(self, pattern: re.Pattern[str]) -> Reading[str]:
+    def run(self, pattern: re.Pattern[str]) -> Scan[str]:
         """Take all the next characters of one class, given as `[...]*`."""
         parts = []
         while (yield from self.peek()) and (found := pattern.match(self._text, self._at)) and found[0]:
             parts.append(self.take(len(found[0])))
         return "".join(parts)
 
-    def until(self, marks: tuple[str, ...], sink: Sink) -> Reading[str | None]:
+    def until(self, delimiters: tuple[str, ...], sink: Sink) -> Scan[str | None]:
         """Give `sink` the text before the first delimiter.
 
         Returns the delimiter without taking it, or None at the end.
         """
-        finder, beginnings, longest = _finders(marks)
+        finder, beginnings, longest = _finders(delimiters)
         while True:
             text = self._text
             found = finder.search(text, self._at)
@@ -83,7 +83,7 @@ class Reader:
                 return None
             yield
 
-    def choose(self, options: Sequence[str], *, exact: bool = False, take: bool = True) -> Reading[int | None]:
+    def choose(self, options: Sequence[str], *, exact: bool = False, take: bool = True) -> Scan[int | None]:
         """Take the longest option that comes next, and return its index. Unless `exact`, white space may differ."""
         while True:
             lengths = [self._exactly(option) if exact else self._loosely(option) for option in options]
@@ -97,7 +97,7 @@ class Reader:
         self.take(length * take)
         return -index
 
-    def expect(self, *options: str) -> Reading[int]:
+    def expect(self, *options: str) -> Scan[int]:
         if (index := (yield from self.choose(options))) is None:
             raise MismatchError
         return index

@@ -14,7 +14,7 @@ from puna.chat.syntax import KEY, NAME, Calls, Pairs, Wrapping
 from puna.chat.tools import Tool
 from puna.text.grammar.formats import FORMATS
 from puna.text.grammar.lark import ANY_TEXT, IMPOSSIBLE, NOTHING, Lark, fault, quoted, regex
-from puna.text.grammar.tree import Node, Part, place_of
+from puna.text.grammar.tree import Node, Subschema, path_of
 from puna.text.grammar.unions import type_of
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -31,7 +31,7 @@ _PLAIN = {"type"} | _OF_OBJECTS | _OF_ARRAYS | _OF_STRINGS | _OF_NUMBERS
 Member = Callable[[str | None, Node], str]  # the rule for a key and its value; None is any other key
 
 
-class Values:
+class ArgumentGrammar:
     def __init__(self, lark: Lark, tool: Tool, calls: Calls) -> None:
         self._lark = lark
         self._tool = tool
@@ -84,16 +84,16 @@ class Values:
         if choices:
             return choices
         cause = "this model's calls are not JSON, and cannot follow these keywords"
-        if choices is None and isinstance(node, Part):
+        if choices is None and isinstance(node, Subschema):
             target = self._schema.resolved(node)
-            plain = (target if isinstance(target, Part) else node) | {}
+            plain = (target if isinstance(target, Subschema) else node) | {}
             types = self._tool.types(plain)
             kept = {"type", "enum", "const"} if plain.keys() & {"enum", "const"} else _PLAIN
             for keyword in [keyword for keyword in plain if keyword not in kept]:
                 self._schema.drop(plain, keyword, cause)
             choices = [choice for choice in self._choices(plain) or () if self._tool.types(choice) <= types]
         if not choices:
-            self._schema.give_up(place_of(node), "", cause)
+            self._schema.give_up(path_of(node), "", cause)
         return choices or [{"type": name} for name in sorted(self._tool.types(True))]
 
     def _json(self, node: Node) -> str:
@@ -234,7 +234,7 @@ class Values:
             free_end = not re.search(r"(?<!\\)\$\)*$", pattern)
             limits.append(f"({f'{ANY_TEXT} ' * free_start}{regex(pattern)}{f' {ANY_TEXT}' * free_end})")
             if cause := fault(f"start: TEXT\nTEXT: ({' & '.join(limits)}) {closing}"):
-                self._schema.give_up(place_of(choice), "pattern", cause)
+                self._schema.give_up(path_of(choice), "pattern", cause)
                 limits.pop()
         return self._lark.terminal(f"({' & '.join(limits)}) {closing}")
 

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from puna import gguf
 from puna.errors import ModelFileError, ModelNotFoundError, PunaError, RequestError
-from puna.store import blobs, manifest, manifest_store, names, stating, weights
-from puna.store.blobs import Part
+from puna.store import blobs, manifest, manifest_store, model_directives, names, weights
+from puna.store.blobs import PendingLayer
 from puna.store.manifest import Layer, Manifest
 from puna.store.model import Directives, StoredModel
 from puna.store.names import Name
@@ -28,7 +28,7 @@ _MAX_FILE_NAME = 1024
 _NAMED_BY_DIGEST = re.compile(r"(?:sha256-)?([0-9a-f]{64})")
 
 
-def from_model(model: StoredModel, scratch: Path, type: str, report: Report) -> list[Part]:
+def from_model(model: StoredModel, scratch: Path, type: str, report: Report) -> list[PendingLayer]:
     """The weight layers of a stored model. Its blobs are shared, unless `type` asks for quantization."""
     main = gguf.read(model.path)
     parts = _quantized(main, scratch, type, report)
@@ -41,7 +41,7 @@ def from_model(model: StoredModel, scratch: Path, type: str, report: Report) -> 
     for media_type, paths in files.items():
         for path in paths:
             named = _NAMED_BY_DIGEST.fullmatch(path.resolve().name)
-            digest = f"sha256:{named[1]}" if named else blobs.measure(path, report)
+            digest = f"sha256:{named[1]}" if named else blobs.file_digest(path, report)
             parts.append(blobs.linked(Layer(media_type, digest, path.stat().st_size, model.name), path))
     return parts
 
@@ -54,7 +54,7 @@ def _draft_files(model: StoredModel) -> Sequence[Path]:
         return ()
 
 
-def from_path(path: Path, scratch: Path, type: str, name: str, report: Report) -> list[Part]:
+def from_path(path: Path, scratch: Path, type: str, name: str, report: Report) -> list[PendingLayer]:
     """The weights in a GGUF file, a folder of them, or a checkpoint. What is in `scratch` need not be copied."""
     if _is_checkpoint(path):
         return converted(path, scratch, type or None, name, report)
@@ -64,7 +64,7 @@ def from_path(path: Path, scratch: Path, type: str, name: str, report: Report) -
             parts += made
             continue
         for shard in file.paths:
-            layer = Layer(weights.media_type(file), blobs.measure(shard, report), shard.stat().st_size)
+            layer = Layer(weights.media_type(file), blobs.file_digest(shard, report), shard.stat().st_size)
             parts.append(blobs.linked(layer, shard) if scratch in shard.parents else blobs.copied(layer, shard, report))
     return parts
 
@@ -124,7 +124,7 @@ def _relative_path(name: str) -> Path:
     return Path(*(_NOT_ON_WINDOWS.sub(lambda found: quote(found[0]), part) for part in parts))
 
 
-def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, report: Report) -> list[Part]:
+def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, report: Report) -> list[PendingLayer]:
     """Convert a checkpoint. Returns the layers of the model, and of its projector if it has one."""
     from puna.workshop.convert.api import convert
 
@@ -135,7 +135,7 @@ def converted(checkpoint: Path, scratch: Path, type: str | None, name: str, repo
     return [_written(media_type, path, report) for media_type, path in zip((manifest.MODEL, manifest.PROJECTOR), made)]
 
 
-def _quantized(file: gguf.ModelFile, scratch: Path, type: str, report: Report) -> list[Part]:
+def _quantized(file: gguf.ModelFile, scratch: Path, type: str, report: Report) -> list[PendingLayer]:
     """The layer of a language model quantized to `type`, or none if the file can stay as it is."""
     if not type or weights.media_type(file) != manifest.MODEL:
         return []
@@ -152,22 +152,24 @@ def _quantized(file: gguf.ModelFile, scratch: Path, type: str, report: Report) -
     return [_written(manifest.MODEL, out, report)]
 
 
-def _written(media_type: str, path: Path, report: Report) -> Part:
+def _written(media_type: str, path: Path, report: Report) -> PendingLayer:
     make_private(path)
-    return blobs.linked(Layer(media_type, blobs.measure(path, report), path.stat().st_size), path)
+    return blobs.linked(Layer(media_type, blobs.file_digest(path, report), path.stat().st_size), path)
 
 
-def with_draft(parts: list[Part], draft: list[Part]) -> list[Part]:
+def with_draft(parts: list[PendingLayer], draft: list[PendingLayer]) -> list[PendingLayer]:
     if not draft:
         return parts
     models = [part for part in draft if part.layer.media_type == manifest.MODEL]
     if not models:
         raise RequestError("the DRAFT is not a language model")
     kept = [part for part in parts if part.layer.media_type != manifest.DRAFT]
-    return kept + [Part(replace(layer, media_type=manifest.DRAFT), supply) for layer, supply in models]
+    return kept + [PendingLayer(replace(layer, media_type=manifest.DRAFT), supply) for layer, supply in models]
 
 
-def with_adapter(parts: list[Part], path: Path, scratch: Path, report: Report, search: bool) -> list[Part]:
+def with_adapter(
+    parts: list[PendingLayer], path: Path, scratch: Path, report: Report, search: bool
+) -> list[PendingLayer]:
     """Adds the LoRA adapters in a GGUF file, a folder of them or a PEFT folder, once they are known to fit.
 
     With `search`, a PEFT folder may name where its model's settings are.
@@ -189,11 +191,11 @@ def with_adapter(parts: list[Part], path: Path, scratch: Path, report: Report, s
 
 
 def assemble(
-    name: Name, parts: list[Part], directives: Directives, report: Report, converted_from: str = ""
+    name: Name, parts: list[PendingLayer], directives: Directives, report: Report, converted_from: str = ""
 ) -> StoredModel:
     """Store these weight layers and the directives, and publish their manifest."""
     kinds = [part.layer.media_type for part in parts]
-    texts = stating.parts(directives)
+    texts = model_directives.parts(directives)
     model = _only_model(parts)
     for part in parts:
         part.stored()
@@ -213,14 +215,14 @@ def assemble(
     return manifest_store.publish(name, msgspec.json.encode(listed), [*parts, *texts, described])
 
 
-def _only_model(parts: list[Part]) -> Path:
+def _only_model(parts: list[PendingLayer]) -> Path:
     """Store the shards of the one model among the layers, and return its path."""
     shards = [part for part in parts if part.layer.media_type == manifest.MODEL]
     if not shards:
         raise RequestError("the files hold a projector or an adapter, but no model; add the model's own file")
     for shard in shards:
         shard.stored()
-    path = manifest_store.gathered([shard.layer for shard in shards], blobs.root())
+    path = manifest_store.weights_path([shard.layer for shard in shards], blobs.root())
     if len(shards) > 1 and len(gguf.read(path).paths) != len(shards):
         raise ModelFileError("the files hold more than one model; name just one, with its projector if it has one")
     return path

@@ -15,7 +15,7 @@ from puna.errors import UnsupportedError
 from puna.gguf import Metadata
 from puna.text.charsmap import check_charsmap
 from puna.text.pretokenizers import PRETOKENIZERS, Pretokenizer, recognize
-from puna.text.vocabulary import PREFIX, Kind, Vocabulary, damaged
+from puna.text.vocabulary import PREFIX, TokenType, Vocabulary, damaged
 
 SPACE = "▁"
 
@@ -23,7 +23,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Scheme:
+class TokenizerSpec:
     vocabulary: Vocabulary
     description: Json
     add_bos: bool
@@ -35,14 +35,14 @@ class Scheme:
     rwkv: bool = False  # it has no description, and `text.rwkv` reads its tokens
 
 
-def read_scheme(metadata: Metadata) -> Scheme:
+def read_spec(metadata: Metadata) -> TokenizerSpec:
     name = metadata.text(PREFIX + "model")
-    if name not in _SCHEMES:
-        raise UnsupportedError(f"the model's tokenizer is of the kind {name[:80]!r}; puna has {', '.join(_SCHEMES)}")
-    return _SCHEMES[name](metadata)
+    if name not in _READERS:
+        raise UnsupportedError(f"the model's tokenizer is of the kind {name[:80]!r}; puna has {', '.join(_READERS)}")
+    return _READERS[name](metadata)
 
 
-def _gpt2(metadata: Metadata) -> Scheme:
+def _gpt2(metadata: Metadata) -> TokenizerSpec:
     name = metadata.text(PREFIX + "pre", "")
     if name in ("", "default"):  # files from before May 2024 name none, and Ollama's converter knows few
         name = recognize(metadata.texts(PREFIX + "tokens")) or name
@@ -56,20 +56,20 @@ def _gpt2(metadata: Metadata) -> Scheme:
     return _bpe(metadata, PRETOKENIZERS[name])
 
 
-def _gemma4(metadata: Metadata) -> Scheme:
+def _gemma4(metadata: Metadata) -> TokenizerSpec:
     """Many files say that Gemma 4 adds no BOS token, but without one it writes nonsense."""
     return replace(_bpe(metadata, PRETOKENIZERS["gemma4"]), add_bos=True)
 
 
-def _whitespace(metadata: Metadata) -> Scheme:
+def _whitespace(metadata: Metadata) -> TokenizerSpec:
     """BPE on the characters of each word, with the white space between words dropped."""
     vocabulary = Vocabulary(metadata, {})
     normalizers: list[Json] = [{"type": "Lowercase"}] * metadata.flag(PREFIX + "normalizer.lowercase", False)
     description = _description("BPE", _merging(metadata, vocabulary), normalizers, [{"type": "WhitespaceSplit"}])
-    return Scheme(vocabulary, description, *_ends(metadata, False, False))
+    return TokenizerSpec(vocabulary, description, *_ends(metadata, False, False))
 
 
-def _bpe(metadata: Metadata, words: Pretokenizer) -> Scheme:
+def _bpe(metadata: Metadata, words: Pretokenizer) -> TokenizerSpec:
     vocabulary = Vocabulary(metadata, {})
     steps = [_split({"Regex": pattern}, "Isolated") for pattern in words.linear_patterns()]
     if words.byte_level:
@@ -80,7 +80,7 @@ def _bpe(metadata: Metadata, words: Pretokenizer) -> Scheme:
         "byte_fallback": not words.byte_level,
     }
     description = _description("BPE", model, [] if words.byte_level else [_ESCAPE_SPACES], steps)
-    return Scheme(vocabulary, description, *_ends(metadata, words.add_bos, False), byte_level=words.byte_level)
+    return TokenizerSpec(vocabulary, description, *_ends(metadata, words.add_bos, False), byte_level=words.byte_level)
 
 
 def _merging(metadata: Metadata, vocabulary: Vocabulary) -> Json:
@@ -97,7 +97,7 @@ def _can_spell(merges: list[str], texts: set[str]) -> bool:
     return not halves.isdisjoint(merges) or any(len(text) == 1 for text in texts)
 
 
-def _sentencepiece(metadata: Metadata) -> Scheme:
+def _sentencepiece(metadata: Metadata) -> TokenizerSpec:
     vocabulary = Vocabulary(metadata, {"unknown": 0, "bos": 1, "eos": 2})
     ids = _plain_ids(vocabulary)
     # SentencePiece joins any two neighbours that make a token, the best-scoring first: a BPE with all such merges.
@@ -115,10 +115,12 @@ def _sentencepiece(metadata: Metadata) -> Scheme:
     # No Gemma adds a space, but Ollama's files and early GGUF files do not say so.
     space = metadata.flag(PREFIX + "add_space_prefix", vocabulary.tokens[:3] != ["<pad>", "<eos>", "<bos>"])
     description = _description("BPE", model, [_ESCAPE_SPACES], [])
-    return Scheme(vocabulary, description, *_ends(metadata, True, False), leading_space=space, prepend_space=space)
+    return TokenizerSpec(
+        vocabulary, description, *_ends(metadata, True, False), leading_space=space, prepend_space=space
+    )
 
 
-def _wordpiece(metadata: Metadata) -> Scheme:
+def _wordpiece(metadata: Metadata) -> TokenizerSpec:
     vocabulary = Vocabulary(metadata, {"unknown": 100, "bos": 101, "seperator": 102})  # sic
     roles = vocabulary.roles
     roles |= {new: roles[old] for new, old in (("bos", "cls"), ("eos", "seperator")) if old in roles}
@@ -134,10 +136,10 @@ def _wordpiece(metadata: Metadata) -> Scheme:
         "lowercase": lowercase,
     }
     description = _description("WordPiece", model, [normalizer], [{"type": "BertPreTokenizer"}])
-    return Scheme(vocabulary, description, add_bos=True, add_eos=True, leading_space=True, segment_types=2)
+    return TokenizerSpec(vocabulary, description, add_bos=True, add_eos=True, leading_space=True, segment_types=2)
 
 
-def _unigram(metadata: Metadata) -> Scheme:
+def _unigram(metadata: Metadata) -> TokenizerSpec:
     vocabulary = Vocabulary(metadata, {"eos": 1, "unknown": 2})
     normalizers: list[Json] = []
     charsmap = metadata.integers(PREFIX + "precompiled_charsmap", None, low=-128, high=255)
@@ -151,16 +153,16 @@ def _unigram(metadata: Metadata) -> Scheme:
     if space:
         normalizers.append({"type": "Prepend", "prepend": SPACE})
     # Ids are list positions here, so a token is made unreachable by a name with a space, which no escaped text has.
-    normal = vocabulary.of_kind(Kind.NORMAL)
+    normal = vocabulary.of_kind(TokenType.NORMAL)
     texts = [text if normal.get(text) == token else f" {token}" for token, text in enumerate(vocabulary.tokens)]
     model = {"vocab": list(zip(texts, vocabulary.scores.tolist())), "unk_id": _unknown(vocabulary)}
     words = _split({"String": SPACE}, "MergedWithNext")
     description = _description("Unigram", model, [*normalizers, _ESCAPE_SPACES], [words])
-    return Scheme(vocabulary, description, *_ends(metadata, False, True), leading_space=space)
+    return TokenizerSpec(vocabulary, description, *_ends(metadata, False, True), leading_space=space)
 
 
-def _rwkv(metadata: Metadata) -> Scheme:
-    return Scheme(Vocabulary(metadata, {}), {}, *_ends(metadata, False, False), rwkv=True)
+def _rwkv(metadata: Metadata) -> TokenizerSpec:
+    return TokenizerSpec(Vocabulary(metadata, {}), {}, *_ends(metadata, False, False), rwkv=True)
 
 
 def _plain_ids(vocabulary: Vocabulary) -> dict[str, int]:
@@ -206,7 +208,7 @@ def _replace(pattern: Json, content: str) -> Json:
 
 
 _ESCAPE_SPACES = _replace({"String": " "}, SPACE)
-_SCHEMES: dict[str, Callable[[Metadata], Scheme]] = {
+_READERS: dict[str, Callable[[Metadata], TokenizerSpec]] = {
     "gpt2": _gpt2,
     "gemma4": _gemma4,
     "whitespace": _whitespace,

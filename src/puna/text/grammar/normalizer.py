@@ -1,4 +1,4 @@
-"""Normalizes a caller's JSON schema into a `Tree`, within the limits on depth and width."""
+"""Normalizes a caller's JSON schema into a `SchemaTree`, within the limits on depth and width."""
 
 import json
 from contextlib import suppress
@@ -7,40 +7,40 @@ from typing import Any
 from puna.text.grammar import formats, patterns
 from puna.text.grammar.keywords import LIMITS, LISTS, MAPS, SINGLES, TYPES, read_keywords
 from puna.text.grammar.references import References
-from puna.text.grammar.tree import MAX_DEPTH, Node, Part, Tree
+from puna.text.grammar.tree import MAX_DEPTH, Node, SchemaTree, Subschema
 from puna.text.grammar.widths import Widths
 
 _MAX_PATH = 1500  # levels that llguidance may recurse, on a path that passes each recursive definition once
 _TOO_DEEP = f"it nests more than {MAX_DEPTH} levels deep, counting references"
 
 
-class Copier:
+class Normalizer:
     """`parts` are the result's subschemas, children first. `tags` are the discriminators of unions, by object id."""
 
-    def __init__(self, tree: Tree, given: Any) -> None:
+    def __init__(self, tree: SchemaTree, given: Any) -> None:
         self._tree = tree
         self._references = References(given)
         self._widths = Widths()
         self._names: dict[str, str] = {}
         self._heights: dict[str, int] = {}  # of the definitions that are complete
-        self._cycles: list[Part] = []  # references to a definition from within it
-        self.parts: list[Part] = []
+        self._cycles: list[Subschema] = []  # references to a definition from within it
+        self.parts: list[Subschema] = []
         self.tags: dict[int, str] = {}
         tree.root, height = self._copy(given, "#", 0)
         if height * (1 + len({node["$ref"] for node in self._cycles})) > _MAX_PATH:
             for node in self._cycles:
                 tree.drop(node, "$ref", _TOO_DEEP)
 
-    def _copy(self, given: Any, place: str, depth: int) -> tuple[Node, int]:
+    def _copy(self, given: Any, schema_path: str, depth: int) -> tuple[Node, int]:
         """The normalized copy of a subschema, and its height."""
         given = _as_schema(given)
         if isinstance(given, bool):
             return given, 1
         if not isinstance(given, dict) or depth >= MAX_DEPTH:
             cause = _TOO_DEEP if isinstance(given, dict) else "a schema must be an object, true or false"
-            self._tree.give_up(place, "", cause)
+            self._tree.give_up(schema_path, "", cause)
             return True, 1
-        node = self._keywords(given, place)
+        node = self._keywords(given, schema_path)
         height = self._copy_children(node, depth)
         if "$ref" in node:
             height = max(height, self._copy_target(node, depth))
@@ -52,10 +52,10 @@ class Copier:
         self.parts.append(node)
         return node, 1 + height
 
-    def _keywords(self, given: dict[str, Any], place: str) -> Part:
+    def _keywords(self, given: dict[str, Any], schema_path: str) -> Subschema:
         keywords, faults = read_keywords(given)
-        node = Part(keywords)
-        node.place = place
+        node = Subschema(keywords)
+        node.schema_path = schema_path
         match node.get("allOf"):  # older drafts wrap a reference like this to give it siblings
             case [{"$ref": str(reference)} as only] if len(only) == 1 and "$ref" not in node:
                 del node["allOf"]
@@ -68,11 +68,11 @@ class Copier:
             self._tree.drop(node, keyword, cause)
         return node
 
-    def _copy_children(self, node: Part, depth: int) -> int:
+    def _copy_children(self, node: Subschema, depth: int) -> int:
         heights = [0]
 
         def child(part: Any, path: str) -> Node:
-            copied, height = self._copy(part, f"{node.place}/{path}", depth + 1)
+            copied, height = self._copy(part, f"{node.schema_path}/{path}", depth + 1)
             heights.append(height)
             return copied
 
@@ -85,22 +85,22 @@ class Copier:
                 node[key] = child(value, key)
         return max(heights)
 
-    def _copy_target(self, node: Part, depth: int) -> int:
+    def _copy_target(self, node: Subschema, depth: int) -> int:
         """Point a reference at a normalized definition. Returns the definition's height."""
         try:
-            place, target = self._references.find(node["$ref"])
+            schema_path, target = self._references.find(node["$ref"])
         except LookupError as error:
             self._tree.drop(node, "$ref", str(error))
             return 0
-        identity = place
+        identity = schema_path
         if len(node) > 1 and isinstance(target, dict):
-            moved = _move_siblings(node, target, is_cycle=self._is_open(place))
+            moved = _move_siblings(node, target, is_cycle=self._is_open(schema_path))
             target = target | moved
             identity += json.dumps(moved) if moved else ""
         is_cycle = self._is_open(identity)
         if identity not in self._names:
             name = self._names[identity] = f"d{len(self._names)}"
-            self._tree.definitions[name], self._heights[name] = self._copy(target, place, depth + 1)
+            self._tree.definitions[name], self._heights[name] = self._copy(target, schema_path, depth + 1)
         name = self._names[identity]
         node["$ref"] = f"#/$defs/{name}"
         if is_cycle:
@@ -114,7 +114,7 @@ class Copier:
         """Whether a definition is still being copied."""
         return identity in self._names and self._names[identity] not in self._heights
 
-    def _limit_keys(self, node: Part) -> bool:
+    def _limit_keys(self, node: Subschema) -> bool:
         """Express propertyNames with keywords that llguidance supports. Returns False if that is impossible."""
         keys = self._key_keywords(node.pop("propertyNames"))
         if not keys:
@@ -164,7 +164,7 @@ def _as_schema(given: Any) -> Any:
     return given
 
 
-def _move_siblings(node: Part, target: dict[str, Any], is_cycle: bool) -> dict[str, Any]:
+def _move_siblings(node: Subschema, target: dict[str, Any], is_cycle: bool) -> dict[str, Any]:
     """llguidance cannot intersect a definition with anything from within it.
 
     This therefore removes the siblings of a reference that only repeat its target. In a cycle it also removes those

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prompt_toolkit.utils import get_cwidth
 
-from puna.cli.wrapping import WordWrapper
+from puna.cli.word_wrap import WordWrapper
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=100)
 

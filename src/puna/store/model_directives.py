@@ -8,7 +8,7 @@ import msgspec
 from puna import gotemplate
 from puna.errors import RequestError
 from puna.store import blobs, manifest
-from puna.store.blobs import Part
+from puna.store.blobs import PendingLayer
 from puna.store.model import Directives
 from puna.store.modelfile import ROLES
 from puna.store.parameters import checked_parameters
@@ -42,7 +42,7 @@ def inherited(base: Directives, new: Directives) -> Directives:
     return dataclasses.replace(Directives(**stated), parameters=base.parameters | new.parameters, licenses=licenses)
 
 
-def parts(directives: Directives) -> list[Part]:
+def parts(directives: Directives) -> list[PendingLayer]:
     try:
         parameters = msgspec.json.encode(directives.parameters, order="sorted") if directives.parameters else b""
         layers = [
