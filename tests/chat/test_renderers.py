@@ -1,4 +1,4 @@
-"""The stand-ins for Ollama's renderers, against the templates of the models' makers."""
+"""The Jinja equivalents of Ollama's renderers, against the templates of the models' makers."""
 
 from functools import cache
 
@@ -81,7 +81,7 @@ WITH_CALLS = {
     "earlier calls": [SYSTEM, USER, calling(WEATHER, reasoning_content="Hm."), WET, REPLY, USER],
 }
 CONVERSATIONS = PLAIN | WITH_CALLS
-# Each stand-in's makers' template, and the variables that give it the stand-in's defaults.
+# For each renderer, the makers' template and the variables that give it the renderer's defaults.
 MAKERS = {
     "qwen3.5": ("Qwen3.5-4B", {}),
     "qwen3-coder": ("Qwen3-Coder", {}),

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "preadv"), reason="the system le
 
 
 def outcomes(original, folder, use):
-    """With the file cut before its first read, its second, its fourth and so on, until `use` ends before that."""
+    """Run `use` with the file truncated before its first read, its second, its fourth and so on, until it ends first."""
 
     def cut_at(file, wanted):
         reads = itertools.count(1)

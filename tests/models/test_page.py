@@ -1,4 +1,4 @@
-"""docs/families.md tells the truth."""
+"""docs/families.md matches the table of tiny models."""
 
 from pathlib import Path
 

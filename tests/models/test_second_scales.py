@@ -1,4 +1,4 @@
-"""The numbers that multiply whole matrices."""
+"""The per-tensor scales that multiply whole matrices, as in NVFP4."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,7 @@
-"""Kills, full disks and rivals. Nothing stored is lost, nothing half-written is seen, and nothing is left behind."""
+"""Kills, full disks and concurrent jobs.
+
+Nothing stored is lost, nothing half-written is seen, and nothing is left behind.
+"""
 
 import os
 import shutil

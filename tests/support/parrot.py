@@ -16,7 +16,7 @@ _END = len(_PIECES) + 1
 
 
 def write_parrot(folder, says="Hello there.", template=CHATML, weights="model.safetensors", context=4096, cues=None):
-    """`cues` maps control tokens to what it says instead when its prompt ends with one of them."""
+    """`cues` maps control tokens to the text that the model says instead when its prompt ends with one of them."""
     cues = cues or {}
     controls = ["<|im_start|>", "<|im_end|>", *cues]
     added = [*controls, says, *cues.values()]

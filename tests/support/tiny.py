@@ -134,7 +134,7 @@ def save_shapes(variant, settings, folder):
 
 
 def _random(variant, name, usual):
-    """Values that give a tensor a say in the output, which transformers' own small and constant ones do not."""
+    """Values that make a tensor affect the output, which transformers' small or constant initial values do not."""
     noise = torch.randn(usual.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
     if name.endswith(("A_log", "dt_bias")):
         values = noise / 2 - 1  # Slow decay, so that recurrent state lasts for many tokens.

@@ -1,4 +1,4 @@
-"""Images that are attended to, as in Llama 3.2 Vision, rather than read as tokens."""
+"""Cross-attention to images, as in Llama 3.2 Vision, where images are not part of the token sequence."""
 
 import re
 

@@ -18,7 +18,7 @@ from puna.nn.vision import PlaceholderTokens, ProcessedImage, VisionEncoder
 from puna.text import Tokenizer
 
 if TYPE_CHECKING:
-    from puna.chat.images import Shown
+    from puna.chat.images import PromptImages
     from puna.media.images import ImageInput
 
 ANY_IMAGE = "<__media__>"  # llama.cpp's placeholder, for a text that is to suit every model
@@ -104,9 +104,9 @@ class Images:
         self._lock = threading.Lock()
         self._decoding = threading.Lock()  # one image at a time, which bounds the memory that decoding takes
 
-    def attach(self, images: Mapping[str, object]) -> "tuple[Shown, Attached]":
+    def attach(self, images: Mapping[str, object]) -> "tuple[PromptImages, Attached]":
         """The keys say in messages which image is meant."""
-        from puna.chat.images import Shown
+        from puna.chat.images import PromptImages
 
         if not self.vision:
             raise RequestError("this model cannot take images; use one that can, and keep its mmproj file beside it")
@@ -125,7 +125,7 @@ class Images:
                     self._context,
                 )
             attached.add(MultimodalItem(digest, cut.views, rows), cut.parts)
-        return Shown(self.vision.placeholder, attached.parts), attached
+        return PromptImages(self.vision.placeholder, attached.parts), attached
 
     def _cut(self, vision: VisionEncoder, image: object, what: str) -> tuple[bytes, ProcessedImage]:
         from puna.media.images import given

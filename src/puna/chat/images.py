@@ -68,7 +68,7 @@ def _image_of(part: Mapping[str, Any]) -> object:
 
 
 @dataclass(frozen=True)
-class Shown:
+class PromptImages:
     """Each image's part of the prompt. Its texts may spell control tokens, and its ids pass unchanged."""
 
     placeholder: str

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from puna.chat.images import Shown
+from puna.chat.images import PromptImages
 from puna.chat.messages import INSTRUCTING, Json, checked_messages, checked_tools, checked_variables
 from puna.chat.roles import Roles
 from puna.chat.sandbox import Sandbox
@@ -97,7 +97,7 @@ class ChatTemplate:
         checkpoints: bool = False,
         seal: str = "",
         cut_at: str | None = None,
-        images: Shown | None = None,
+        images: PromptImages | None = None,
     ) -> Prompt:
         """Like `prompt`, for messages that are already checked. A token between two `seal`s stays a special token."""
         options = checked_variables(variables, _RESERVED)

@@ -30,14 +30,16 @@ class Sighted:
     model_class: str
     tokens: list[str]  # The control tokens that images add to the vocabulary.
     placeholder: str
-    config: Callable  # From the tokenizer, the whole config. Give it a context of 1024 or more.
+    config: Callable  # Makes the whole config from the tokenizer. Give it a context of 1024 or more.
     image_processor: Callable  # Makes the processor, in its Pillow variant.
-    # From the tokenizer, the image processor, a text and its images, the keywords of the model's `forward`.
+    # Makes the keywords of the model's `forward` from the tokenizer, the image processor, a text and its images.
     inputs: Callable
     template: str  # The family's chat template, or as much of it as bears on images.
-    sizes: tuple = ((70, 45), (33, 90))  # Of the two images, width first. Neither should be the encoder's own.
-    least_size: tuple = (1, 1)  # Of an image that transformers takes.
-    plain_size: tuple | None = None  # Of an image that llama.cpp does not resize, or resizes as transformers does.
+    # The sizes of the two images, width first. Neither should be the encoder's own.
+    sizes: tuple = ((70, 45), (33, 90))
+    least_size: tuple = (1, 1)  # The size of an image that transformers takes.
+    # The size of an image that llama.cpp does not resize, or resizes as transformers does.
+    plain_size: tuple | None = None
     plain_rows: int | None = None  # How many of its first rows to compare, if llama.cpp resizes it for the others.
     rescaled: bool = False  # Whether llama.cpp's rows have the right directions, but other lengths.
     vocabulary: Callable = vocabularies.byte_level
@@ -52,7 +54,7 @@ class Sighted:
 
 
 def text_config(variant, **changes):
-    """The settings of one of `support.variants`, as the language model of one that sees."""
+    """The settings of one of `support.variants`, as the language model of a vision model."""
     usual = {"max_position_embeddings": LONG, "vocab_size": vocabularies.SIZE, "pad_token_id": 0}
     return copy.deepcopy(variant.config) | usual | changes
 
@@ -68,7 +70,7 @@ def template(placeholder):
 
 
 def expanded(tokenizer, text, placeholder, spelt):
-    """The ids of a text in which each placeholder gives way to the next of these texts."""
+    """The ids of a text in which each placeholder is replaced by the next of these texts."""
     first, *rest = text.split(placeholder)
     whole = first + "".join(image + after for image, after in zip(spelt, rest, strict=True))
     return tokenizer(whole, return_tensors="pt").input_ids
@@ -107,13 +109,13 @@ class Model:
 
     @cached_property
     def expected(self):
-        """Of every token, or from llama.cpp of the last."""
+        """The oracle's logits: of every token from transformers, or of the last from llama.cpp."""
         if not self.model:
             return self.from_llama_cpp(self.prompt, self.images)["logits"][None]
         return self.reference(self.prompt, self.images)
 
     def error(self, loaded):
-        """Of a loaded model's logits. It is closed afterwards."""
+        """The error of a loaded model's logits. The model is closed afterwards."""
         with loaded:
             return relative_error(loaded.logits(self.prompt, images=self.images)[-len(self.expected) :], self.expected)
 

@@ -1,4 +1,4 @@
-"""What tiny models there are. Each module here has a dict `VARIANTS`, whose entries join all tests of families."""
+"""The tiny models. Each module here has a dict `VARIANTS`, whose entries join all tests of families."""
 
 import importlib
 import pkgutil
@@ -21,7 +21,7 @@ class Variant:
     shapes: Callable[[dict], dict] | None = None
     adjust: Callable | None = None  # Given each parameter's name and random values, returns values that suit it.
     idle: str = "$^"  # A pattern for the GGUF tensors that have too little effect for a test to notice.
-    architecture: str = ""  # If its settings choose another than its class is registered under.
+    architecture: str = ""  # The GGUF architecture, if its settings choose another than its class is registered under.
 
     # `but` does not carry these over.
     oracle: Literal["both", "transformers", "llama.cpp"] = "both"

@@ -1,4 +1,4 @@
-"""Models that fill in masks. transformers has no classes for them."""
+"""Masked diffusion models. transformers has no classes for them."""
 
 from support.variants import LLAMA
 

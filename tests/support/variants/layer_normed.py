@@ -1,4 +1,4 @@
-"""Decoders with rope and layer norms."""
+"""Decoders with RoPE and layer norms."""
 
 from support import vocabularies
 from support.variants import LLAMA, Variant

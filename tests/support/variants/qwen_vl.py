@@ -1,4 +1,4 @@
-"""Qwen's models that see, on text."""
+"""Qwen's vision models, tested on text alone."""
 
 from support import vocabularies
 from support.variants import LLAMA, Variant
