@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "preadv"), reason="the system le
 
 
 def outcomes(original, folder, use):
-    """Run `use` with the file truncated before its first read, its second, its fourth and so on, until it ends first."""
+    """Run `use` with the file truncated before read 1, 2, 4 and so on, until it ends before that read."""
 
     def cut_at(file, wanted):
         reads = itertools.count(1)

@@ -69,7 +69,7 @@ def run_llama_cpp(name, model, *arguments):
 
 
 def llama_cpp_difference(model, flags, adapters, folder):
-    """The largest difference in any log-probability, between llama.cpp with these flags and puna with these adapters."""
+    """The largest difference in a log-probability between llama.cpp with these flags and puna with these adapters."""
     (folder / "text").write_text(TEXT)
     saving = ["-f", folder / "text", "--chunks", "2", "--save-all-logits", folder / "logits"]
     run_llama_cpp("llama-perplexity", model, *saving, *flags)
