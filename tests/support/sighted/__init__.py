@@ -1,4 +1,4 @@
-"""Tiny random models that see. Each module here has a dict `VARIANTS`, whose entries join all of tests/vision.
+"""Tiny random vision models. Each module here has a dict `VARIANTS`, whose entries join all of tests/vision.
 
 model = sighted("smolvlm")
 model.folder, model.gguf, model.projector   # as transformers saved it, and as puna converted it to F32
