@@ -9,7 +9,7 @@ from puna import gguf
 from puna.engine.loading import load_scheduler
 from puna.engine.prepared_model import prepare
 from puna.engine.runner import Run
-from puna.engine.settings import Settings
+from puna.options.loading import Settings
 from puna.store import locate
 
 

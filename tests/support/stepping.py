@@ -13,10 +13,10 @@ from puna.api.replies import gather
 from puna.engine.jobs import Generation, RequestHandle
 from puna.engine.loading import load_scheduler
 from puna.engine.messages import Generate
-from puna.engine.options import parse_options
 from puna.engine.prepared_model import prepare
 from puna.engine.sampler import Tables
-from puna.engine.settings import Settings
+from puna.options.generation import parse_options
+from puna.options.loading import Settings
 from puna.text import Tokenizer
 
 

@@ -12,14 +12,13 @@ import numpy as np
 
 from puna import gguf
 from puna.api.loading import Name, Progress
-from puna.engine.options import checked
-from puna.engine.settings import Positive
 from puna.errors import RequestError
 from puna.gguf import packing
 from puna.gguf.header import MAX_NAME_LENGTH
 from puna.gguf.writer import Shards, rewrite
 from puna.store import locate
 from puna.tools.arguments import checking_arguments
+from puna.validation import Positive, checked
 
 _SHARD_TENSORS = 128  # as in llama.cpp
 
