@@ -1,6 +1,8 @@
 """The store's verbs."""
 
 import json
+import subprocess
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -11,6 +13,7 @@ from support.stores import put, weights
 
 from puna import store
 from puna.batch.requests import Requests
+from puna.cli import client
 from puna.server.catalog import Catalog
 from puna.server.guards import Guards, Right
 
@@ -74,6 +77,37 @@ def test_a_key_may_end_in_a_line_break_and_is_never_shown(monkeypatch):
         Guards(admin_key="quince\r").check_right(sent, Right.MANAGE)
         monkeypatch.setenv("PUNA_ADMIN_KEY", "quince\njam")
         assert "quince" not in puna_here("ps", status=1)
+
+
+def test_the_key_reaches_neither_a_proxy_nor_the_target_of_a_redirect(monkeypatch):
+    with running(Ollama()) as server, running(Ollama()) as other:
+        monkeypatch.setenv("OLLAMA_HOST", server.host)
+        monkeypatch.setenv("PUNA_API_KEY", "quince")
+        for name in ("http_proxy", "all_proxy"):
+            monkeypatch.setenv(name, other.url)
+        monkeypatch.setenv("no_proxy", "")
+        server.respond = lambda request, path: request.answer(307, b"", {"Location": other.url + path})
+        assert "307" in puna_here("ps", status=1)
+        assert len(server.requests) == 1 and not other.requests
+
+
+def test_progress_is_read_by_lines_of_any_size_up_to_a_limit(monkeypatch):
+    statuses = ["a\u2028b", "c" * 200_000, "success"]
+    body = "\r\n".join(json.dumps({"status": status}, ensure_ascii=False) for status in statuses).encode()
+    with running(Ollama()) as server:
+        monkeypatch.setenv("OLLAMA_HOST", server.host)
+        server.respond = lambda request, path: request.answer(200, body)
+        events = []
+        client.pull("m", events.append)
+        assert [event.status for event in events] == statuses
+        monkeypatch.setattr(client, "_MAX_ANSWER", 1000)
+        assert "does not answer as Ollama's API does" in puna_here("pull", "m", status=1)
+
+
+def test_listing_the_local_store_imports_no_slow_library():
+    script = "import sys, puna.cli; puna.cli.main(['list'], standalone_mode=False); print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "puna.cli.client" in imported and not {"httpx2", "numpy"} & set(imported)
 
 
 def test_a_file_is_shown_with_the_projector_beside_it(tmp_path):

@@ -1,13 +1,12 @@
 """Asks a running server, puna's or Ollama's, through Ollama's API."""
 
-import http.client
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, Generic, TypeVar
 from urllib.parse import SplitResult, urlsplit
 
 import msgspec
@@ -16,11 +15,14 @@ from puna.errors import ModelNotFoundError, PunaError, RequestError
 from puna.store import ProgressEvent, Recipe
 from puna.store.progress import SUCCESS, Report
 
+if TYPE_CHECKING:
+    import httpx2
+
 T = TypeVar("T")
 Body = dict[str, Any] | BinaryIO | None
 
 _PORT = 11434
-_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 _MAX_ANSWER = 1 << 26
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -69,7 +71,7 @@ class _Models(msgspec.Struct, Generic[T]):
     models: list[T]
 
 
-class _Step(msgspec.Struct):
+class _Status(msgspec.Struct):
     status: str = ""
     digest: str = ""
     total: int = 0
@@ -78,7 +80,7 @@ class _Step(msgspec.Struct):
 
 
 def is_named() -> bool:
-    """Whether the store's verbs are for a server, and not for this machine's store."""
+    """Whether OLLAMA_HOST is set, so that commands such as `pull` go to that server instead of the local store."""
     return bool(_setting())
 
 
@@ -160,9 +162,22 @@ def api_key() -> str:
     return _checked_key(os.environ.get("PUNA_API_KEY", ""))
 
 
+def connect(url: str, key: str, timeout: float | None) -> "httpx2.Client":
+    """No proxy is used and no redirect is followed, so the key goes to that server alone."""
+    import httpx2  # only here, since the commands that use the local store also import this module
+
+    headers = {"Accept-Encoding": b"identity"}
+    if key:
+        headers["Authorization"] = f"Bearer {key}".encode()
+    verify = httpx2.create_ssl_context() if url.startswith("https:") else False  # loading certificates takes 20 ms
+    return httpx2.Client(
+        base_url=url, headers=headers, timeout=timeout, verify=verify, trust_env=False, follow_redirects=False
+    )
+
+
 def _ask(method: str, path: str, answer: type[T], body: Body = None) -> T:
     with _open(method, path, body) as response:
-        return msgspec.json.decode(response.read(_MAX_ANSWER), type=answer)
+        return msgspec.json.decode(_body(response), type=answer)
 
 
 def _send(method: str, path: str, body: Body = None) -> None:
@@ -171,32 +186,35 @@ def _send(method: str, path: str, body: Body = None) -> None:
 
 
 def _follow(path: str, body: Body, progress: Report) -> None:
-    """Report the steps of a long job."""
-    step = _Step()
+    """Report the progress events that a long job streams."""
+    event = _Status()
     with _open("POST", path, body) as response:
-        while line := response.readline(_MAX_ANSWER):
-            if (step := msgspec.json.decode(line, type=_Step)).error:
-                raise PunaError(step.error)
-            progress(ProgressEvent(step.status, step.digest, step.total, step.completed))
-    if step.status != SUCCESS.status:
+        for line in _lines(response):
+            if (event := msgspec.json.decode(line, type=_Status)).error:
+                raise PunaError(event.error)
+            progress(ProgressEvent(event.status, event.digest, event.total, event.completed))
+    if event.status != SUCCESS.status:
         raise PunaError("the server stopped before the job was done; try again")
 
 
 @contextmanager
-def _open(method: str, path: str, body: Body) -> Iterator[http.client.HTTPResponse]:
-    """A successful response. No proxy is used and no redirect is followed, so the key goes to that server alone."""
-    url, host, port = server_address()
-    connect = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    headers = {"Content-Type": b"application/json" if isinstance(body, dict) else b"application/octet-stream"}
-    headers |= _authorization()
+def _open(method: str, path: str, body: Body) -> Iterator["httpx2.Response"]:
+    """A successful response, whose body has not been read."""
+    import httpx2
+
+    _, host, port = server_address()
+    key = _checked_key(os.environ.get("PUNA_ADMIN_KEY", "")) or api_key()
+    headers = {"Content-Type": "application/json" if isinstance(body, dict) else "application/octet-stream"}
     content = msgspec.json.encode(body) if isinstance(body, dict) else body
     try:
-        with closing(connect(_ANY_ADDRESS.get(host, host), port, timeout=_SECONDS, blocksize=1 << 20)) as connection:
-            connection.request(method, url.path.rstrip("/") + path, content, headers)
-            if (response := connection.getresponse()).status not in (200, 201):
+        with (
+            connect(server_url(), key, _TIMEOUT_SECONDS) as http,
+            http.stream(method, path, content=content, headers=headers) as response,
+        ):
+            if response.status_code not in (200, 201):
                 raise _refusal(response, f"{host}:{port}")
             yield response
-    except (OSError, http.client.HTTPException) as error:
+    except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
         raise PunaError(
             f"no server answers at {host}:{port}; start one with `puna serve`, or check OLLAMA_HOST"
         ) from error
@@ -204,9 +222,29 @@ def _open(method: str, path: str, body: Body) -> Iterator[http.client.HTTPRespon
         raise PunaError(f"the server at {host}:{port} does not answer as Ollama's API does: {error}") from error
 
 
-def _authorization() -> dict[str, bytes]:
-    key = _checked_key(os.environ.get("PUNA_ADMIN_KEY", "")) or api_key()
-    return {"Authorization": f"Bearer {key}".encode()} if key else {}
+def _lines(response: "httpx2.Response") -> Iterator[bytes]:
+    """The library's own `iter_lines` would buffer a line of any length."""
+    pending = bytearray()
+    for chunk in response.iter_raw():
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield bytes(pending + end)
+            pending.clear()
+        pending += rest
+        if len(pending) > _MAX_ANSWER:
+            break
+    if pending:
+        yield bytes(pending)
+
+
+def _body(response: "httpx2.Response") -> bytearray:
+    """One that is too long is cut off, and so fails to decode."""
+    body = bytearray()
+    for chunk in response.iter_raw():
+        body += chunk
+        if len(body) > _MAX_ANSWER:
+            break
+    return body
 
 
 def _checked_key(key: str) -> str:
@@ -216,9 +254,9 @@ def _checked_key(key: str) -> str:
     return key.strip()
 
 
-def _refusal(response: http.client.HTTPResponse, place: str) -> PunaError:
-    message = f"the server at {place} answered {response.status} {response.reason}"
-    message += "; check PUNA_ADMIN_KEY" * (response.status in (401, 403))
+def _refusal(response: "httpx2.Response", place: str) -> PunaError:
+    message = f"the server at {place} answered {response.status_code} {response.reason_phrase}"
+    message += "; check PUNA_ADMIN_KEY" * (response.status_code in (401, 403))
     with suppress(msgspec.DecodeError):
-        message = msgspec.json.decode(response.read(_MAX_ANSWER), type=_Step).error or message
-    return ModelNotFoundError(message) if response.status == 404 else PunaError(message)
+        message = msgspec.json.decode(_body(response), type=_Status).error or message
+    return ModelNotFoundError(message) if response.status_code == 404 else PunaError(message)

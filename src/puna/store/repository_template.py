@@ -4,7 +4,6 @@ import logging
 from collections.abc import Container
 from pathlib import Path
 
-from puna import gguf
 from puna.errors import ModelFileError
 
 log = logging.getLogger(__name__)
@@ -14,6 +13,8 @@ _FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
 
 def needed_files(weights: Path, files: Container[str]) -> list[str]:
     """Those of a repository's files that may hold a template, unless the weights have their own."""
+    from puna import gguf  # which imports NumPy, and `puna list` needs neither
+
     found = [file for file in _FILES if file in files]
     return found if found and "tokenizer.chat_template" not in gguf.read_metadata(weights) else []
 

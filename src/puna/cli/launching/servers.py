@@ -42,14 +42,15 @@ def serving(model: str, context: int | None, folder: Path) -> Iterator[Endpoint]
             yield _endpoint(url, key, model)
 
 
-def _get(url: str, key: str, timeout: float | None = None, **query: str) -> httpx2.Response:
-    return httpx2.get(url, params=query, headers={"Authorization": f"Bearer {key}"}, timeout=timeout, trust_env=False)
+def _get(url: str, path: str, key: str, timeout: float | None = None, **query: str) -> httpx2.Response:
+    with client.connect(url, key, timeout) as http:
+        return http.get(path, params=query)
 
 
 def _is_puna(url: str, key: str) -> bool:
     """Whether the server at this URL is puna, and not Ollama, which has the same default port."""
     with suppress(httpx2.HTTPError, ValueError, TypeError):
-        return "puna" in _get(f"{url}/api/version", key, _GREETING_SECONDS).json()
+        return "puna" in _get(url, "/api/version", key, _GREETING_SECONDS).json()
     return False
 
 
@@ -61,7 +62,7 @@ def _offered(url: str, key: str, model: str) -> Endpoint | None:
 
 def _endpoint(url: str, key: str, model: str) -> Endpoint:
     try:
-        response = _get(f"{url}/props", key, model=model)
+        response = _get(url, "/props", key, model=model)
         answer = response.json()
         if response.is_error:
             raise (ModelNotFoundError if response.status_code == 404 else PunaError)(answer["error"]["message"])
