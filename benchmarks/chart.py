@@ -12,15 +12,14 @@ PHASES = {"prefill": ("#2a6f97", -0.2), "decode": ("#e08e45", 0.2)}
 def draw(out, paths):
     figures = [figure for path in paths for figure in json.loads(Path(path).read_text())["figures"]]
     figures = [figure for figure in figures if figure["measure"].split(",")[0] in PHASES]
-    rows = list(dict.fromkeys(figure["row"] for figure in figures))
+    figures = [figure for figure in figures if figure["peer"] == "llama.cpp"]
+    rows = list(dict.fromkeys(figure["case"] for figure in figures))
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": ""})
     _, axes = plt.subplots(figsize=(7.5, 1.2 + 0.42 * len(rows)), layout="constrained")
     for phase, (colour, shift) in PHASES.items():
         own = [figure for figure in figures if figure["measure"].startswith(phase)]
-        places = [rows.index(figure["row"]) + shift for figure in own]
-        bars = axes.barh(
-            places, [figure["puna"] / figure["baseline"] for figure in own], 0.38, color=colour, label=phase
-        )
+        places = [rows.index(figure["case"]) + shift for figure in own]
+        bars = axes.barh(places, [figure["ratio"] for figure in own], 0.38, color=colour, label=phase)
         axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
         marks = axes.scatter([figure["target_ratio"] for figure in own], places, marker="|", color="black", zorder=3)
     marks.set_label("target")

@@ -1,15 +1,20 @@
-"""Runs puna and llama.cpp side by side, and prints a Markdown table."""
+"""Runs puna and its peers side by side, and prints a Markdown table. The cases are in `comparison/cases.py`."""
 
 import json
+import tempfile
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 import click
-import numpy as np
-from ceilings import measure_ceilings
-from engines import CACHE, find_peer, model_file
-from rows import ROWS, Row, Trial, generation
+from comparison.cases import CASES, engine_case
+from comparison.engine_cases import generation
+from comparison.engines import LlamaCpp
+from comparison.figures import COLUMNS, table_line
+from comparison.model_files import CACHE
+from comparison.peers import DEFAULT_PEERS, INTERFACES, PEERS
+from comparison.testbed import Testbed
+from comparison.workers.protocol import Unsupported
 
 import puna
 from puna.backends.cpu.target import choose
@@ -18,73 +23,95 @@ from puna.workshop.bench.machine import processor_name
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _COUNT = click.IntRange(min=1)
-_COLUMNS = ("Row", "File", "Measure", "llama.cpp", "puna", "Ratio", "Target", "Met", "Of ceiling: llama.cpp", "puna")
+_NAMES = list(dict.fromkeys(case.name for case in CASES))
 
 
-@click.command(epilog=f"Rows: {', '.join(ROWS)}.")
-@click.argument("names", metavar="[ROW]...", nargs=-1, type=click.Choice(list(ROWS)))
-@click.option("--runs", type=_COUNT, default=3, show_default=True, help="Runs of each engine; the median counts.")
-@click.option("--threads", type=_COUNT, default=usable_cores, help="For both engines. The default is every core.")
+@click.command(epilog=f"Cases: {', '.join(_NAMES)}.")
+@click.argument("names", metavar="[CASE]...", nargs=-1, type=click.Choice(_NAMES))
+@click.option("-i", "--interface", "interfaces", multiple=True, type=click.Choice(INTERFACES), default=INTERFACES)
+@click.option("--peer", "peers", multiple=True, type=click.Choice(PEERS), default=DEFAULT_PEERS, show_default=True)
+@click.option("--alone", is_flag=True, help="Leave out the peers.")
+@click.option(
+    "--program",
+    "programs",
+    multiple=True,
+    type=(click.Choice(PEERS), str),
+    metavar="PEER PATH",
+    help="Where a peer's program is, if not on the path.",
+)
 @click.option("--peer-python", type=_FILE, help="A Python that has llama-cpp-python. By default one is built.")
+@click.option("--runs", type=_COUNT, default=3, show_default=True, help="Runs of each engine; the median counts.")
+@click.option("--threads", type=_COUNT, default=usable_cores, help="For engine and python. By default every core.")
+@click.option("--quick", is_flag=True, help="Leave out the largest size of each feature.")
 @click.option("--models", type=Path, default=CACHE / "models", help="Holds 1.7b-q4_k_m.gguf and so on, or gets them.")
-@click.option("--file", type=_FILE, help="Time this file, or run the given rows on it.")
-@click.option("--prompt", type=_COUNT, default=512, show_default=True, help="Prompt length for --file with no rows.")
-@click.option("--float32", type=_FILE, help="The float32 model for the kl rows on --file.")
+@click.option("--file", type=_FILE, help="Time this file, or run the given engine cases on it.")
+@click.option("--prompt", type=_COUNT, default=512, show_default=True, help="Prompt length for --file with no cases.")
+@click.option("--float32", type=_FILE, help="The float32 model for the kl cases on --file.")
 @click.option("--json", "out", type=click.File("w", lazy=False), help="Also write the figures to this file.")
-def compare(names, runs, threads, peer_python, models, file, prompt, float32, out):
-    """Run some rows, or all, with puna and with llama-cpp-python. Keep the machine otherwise idle.
+def compare(names, interfaces, peers, alone, programs, peer_python, prompt, out, **choices):
+    """Run some cases, or all, with puna and its peers. Keep the machine otherwise idle.
 
-    The engines take turns, each run in a new process. llama.cpp runs with flash attention off and on, and the better
-    counts in each cell. Prompts are 512 random tokens unless the row says otherwise, and 64 tokens are decoded.
+    The interface `engine` measures rates, memory and accuracy, each run in a new process. Prompts are 512 random tokens
+    unless the case says otherwise, and 64 tokens are decoded. llama.cpp runs with flash attention off and on, and the
+    better counts.
+
+    The interfaces `python`, `cli` and `http` time whole jobs on fresh inputs, in fewer runs once an engine has taken
+    two seconds. A ratio above 1 is in puna's favour.
     """
-    if file and not float32 and any(name.startswith("kl-") for name in names):
-        raise click.UsageError("the kl rows need --float32 beside --file")
-    rows = {name: ROWS[name] for name in names or ROWS}
-    if file and not names:
-        rows = {f"prompt {prompt}": Row(file.stem, partial(generation, prompt=prompt))}
-    peer = find_peer(peer_python)
-    ceilings = measure_ceilings(threads)
-    setting = {
-        "processor": processor_name(),
-        "target": choose().name,
-        "threads": threads,
-        "puna": puna.__version__,
-        "llama-cpp-python": peer.run("version")["version"],
-        "runs": runs,
-    }
-    click.echo("; ".join(f"{name}: {value}" for name, value in setting.items()))
-    click.echo(f"\nCeilings: {ceilings}.\n\n{_line(_COLUMNS)}\n{_line(['---'] * len(_COLUMNS))}")
-    figures = []
-    for name, row in rows.items():
-        path = file or model_file(models, row.model, peer)
-        exact = partial(_float32_file, float32, models, row.model, peer)
-        for figure in row.measure(Trial(path, peer, threads, runs, ceilings, exact)):
-            click.echo(_line([name, path.stem, *_cells(figure)]))
-            figures.append({"row": name, "file": path.name, **asdict(figure), "met": figure.met})
+    cases = _chosen(names, interfaces, prompt, choices["file"], choices["float32"])
+    with ExitStack() as stack:
+        bed = Testbed(
+            stack=stack,
+            scratch=Path(stack.enter_context(tempfile.TemporaryDirectory())),
+            interfaces={case.interface for case in cases},
+            peers=() if alone else peers,
+            programs=dict(programs),
+            llama_cpp=LlamaCpp(peer_python),
+            **choices,
+        )
+        setting = _setting(bed)
+        click.echo("; ".join(f"{name}: {value}" for name, value in setting.items()))
+        click.echo(f"\nCeilings: {bed.ceilings}.\n\n{table_line(COLUMNS)}\n{table_line(['---'] * len(COLUMNS))}")
+        figures = [figure for case in cases for figure in _run(case, bed)]
     if out:
-        json.dump({"version": 1, "setting": setting, "ceilings": ceilings._asdict(), "figures": figures}, out, indent=1)
+        report = {"version": 2, "setting": setting, "ceilings": bed.ceilings._asdict(), "figures": figures}
+        json.dump(report, out, indent=1)
 
 
-def _float32_file(given, models, name, peer):
-    return given or model_file(models, f"{name.split('-')[0]}-f32", peer)
+def _chosen(names, interfaces, prompt, file, float32):
+    if file and not names:
+        return [engine_case(f"prompt {prompt}", None, generation, prompt=prompt)]
+    if file and not float32 and any(name.startswith("kl-") for name in names):
+        raise click.UsageError("the kl cases need --float32 beside --file")
+    interfaces = ["engine"] if file else interfaces
+    cases = [case for case in CASES if case.name in (names or _NAMES) and case.interface in interfaces]
+    if missing := set(names) - {case.name for case in cases}:
+        raise click.UsageError(f"{', '.join(sorted(missing))} cannot run through {' or '.join(interfaces)}")
+    return cases
 
 
-def _line(cells):
-    return f"| {' | '.join(cells)} |"
+def _setting(bed):
+    setting = {"processor": processor_name(), "target": choose().name, "threads": bed.threads, "runs": bed.runs}
+    setting |= {"file": bed.file.name} if bed.file else {}
+    setting["puna"] = puna.__version__
+    for interface in sorted(bed.interfaces):
+        for engine in bed.engines(interface)[1:]:
+            with suppress(Unsupported):
+                setting[engine.name] = engine.run("version")["version"]
+    return setting
 
 
-def _number(value):
-    return f"{value:,.0f}" if value >= 100 else np.format_float_positional(value, 3, fractional=False, trim="-")
-
-
-def _cells(figure):
-    both = figure.baseline, figure.puna
-    ratio = f"{figure.puna / figure.baseline:.2f}x" if figure.baseline else ""
-    target = f"{figure.target_ratio}x" if figure.target_ratio else ""
-    limit = f"at most {_number(figure.limit)}" if figure.limit else ""
-    shares = [f"{value / figure.ceiling:.0%}" if figure.ceiling else "" for value in both]
-    met = {True: "yes", False: "**no**", None: ""}[figure.met]
-    return [figure.measure, *map(_number, both), ratio, target or limit, met, *shares]
+def _run(case, bed):
+    """Print each figure as it comes, and yield it for the JSON file."""
+    for figure in case.measure(bed):
+        click.echo(table_line([case.name, case.interface, *figure.cells()]))
+        yield {
+            "case": case.name,
+            "interface": case.interface,
+            **asdict(figure),
+            "ratio": figure.ratio,
+            "met": figure.met,
+        }
 
 
 if __name__ == "__main__":

@@ -1,21 +1,20 @@
 """Times the first token after a photo in puna, llama.cpp and transformers, and prints a Markdown table."""
 
 import statistics
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import click
 import numpy as np
-from engines import CACHE, PUNA, Engine, checkpoint, find_peer
+from comparison.engines import PUNA, LlamaCpp, OneShotWorker
+from comparison.model_files import CACHE, checkpoint, vision_files
 from PIL import Image
 
-import puna
 from puna.system import usable_cores
 
 TEXT = "<|im_start|>User:<image>What is in this picture?<end_of_utterance>\nAssistant:"
-TRANSFORMERS = Engine(Path(sys.executable), "transformers_worker.py")
+TRANSFORMERS = OneShotWorker("transformers", "transformers_engine.py")
 ROWS = (
     *(f"{engine}:{type}" for type in ("q8_0", "bf16") for engine in ("puna", "llama.cpp", "llama.cpp-flash")),
     *("transformers:bf16", "transformers:f32"),
@@ -28,17 +27,6 @@ def write_photo(path):
     noise = np.random.default_rng(0).integers(0, 256, (756, 1008, 3), np.uint8)
     Image.fromarray(noise).resize((4032, 3024)).save(path, quality=90)
     return path
-
-
-def files(models, type, side):
-    """The model, and a projector that states this longest side."""
-    path = models / f"smolvlm-{type}.gguf"
-    projector = models / f"mmproj-smolvlm-{type}-{side}.gguf"
-    if not projector.exists():
-        models.mkdir(parents=True, exist_ok=True)
-        _, made = puna.convert(checkpoint("smolvlm"), path, type)
-        puna.edit(made, projector, set={"clip.vision.preproc_image_size": side})
-    return {"path": path, "projector": projector}
 
 
 @click.command(epilog=f"Rows: {', '.join(ROWS)}.")
@@ -57,10 +45,10 @@ def images(rows, photo, side, runs, threads, peer_python, models):
         def job(engine, type):
             if engine == "transformers":
                 return partial(TRANSFORMERS.run, "see", folder=checkpoint("smolvlm"), type=type, side=side)
-            weights = files(models, type, side)
+            weights = vision_files(models, type, side)
             if engine == "puna":
                 return partial(PUNA.run, "see", **weights)
-            return partial(find_peer(peer_python).run, "see", flash=engine.endswith("flash"), **weights)
+            return partial(LlamaCpp(peer_python).run, "see", flash=engine.endswith("flash"), **weights)
 
         jobs = {row: job(*row.split(":")) for row in rows or ROWS}
         rounds = [{row: run(**shared) for row, run in jobs.items()} for _ in range(runs)]

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import click
-from engines import find_peer
+from comparison.engines import LlamaCpp
 
 import puna
 
@@ -32,9 +32,7 @@ def main(path, text, chunks, threads, peer):
             "puna, KL against saved logits": partial(measure, base=saved),
         }
         seconds = {name: min(timed(job) for _ in range(2)) for name, job in jobs.items()}
-    runs = (
-        find_peer(peer).run("chunks", path=path, threads=threads, flash=flash, rows=rows) for flash in (True, False)
-    )
+    runs = (LlamaCpp(peer).run("chunks", path=path, threads=threads, flash=flash, rows=rows) for flash in (True, False))
     seconds["llama.cpp, the model alone"] = min(run["seconds"] for run in runs)
     for name, taken in seconds.items():
         click.echo(f"{name:<32}{1000 * taken / len(rows):6.0f} ms a chunk")

@@ -14,7 +14,8 @@ from pydoc_data.topics import topics
 import click
 import numpy as np
 import texts
-from engines import CACHE, PUNA, find_peer, model_file
+from comparison.engines import PUNA, LlamaCpp
+from comparison.model_files import CACHE, model_file
 
 import puna
 from puna import gguf
@@ -49,7 +50,7 @@ def held_out_text():
 
 class Bench:
     def __init__(self, model, models, work, peer_python, threads):
-        self.peer = find_peer(peer_python)
+        self.peer = LlamaCpp(peer_python)
         self.threads = threads
         self.work = work / model
         self.source = model_file(models, f"{model}-f16", self.peer)

@@ -1,12 +1,12 @@
-"""Does one job with transformers: `transformers_worker.py JOB < arguments.json > result.json`."""
+"""The job of `images.py`, done with transformers."""
 
-import json
 import sys
 import time
 
 import torch
 import transformers
 from PIL import Image
+from protocol import serve
 
 
 def see(folder, type, threads, text, photo, side):
@@ -24,4 +24,4 @@ def see(folder, type, threads, text, photo, side):
 
 
 if __name__ == "__main__":
-    json.dump({"see": see}[sys.argv[1]](**json.load(sys.stdin)), sys.stdout)
+    serve(sys.modules[__name__])

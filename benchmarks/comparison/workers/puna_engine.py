@@ -1,9 +1,10 @@
-"""Does one job with puna's public interface: `puna_worker.py JOB < arguments.json > result.json`."""
+"""The jobs of the engine cases, done with puna's public interface."""
 
-import json
 import sys
 import time
 from pathlib import Path
+
+from protocol import serve
 
 import puna
 
@@ -70,5 +71,4 @@ def see(path, projector, threads, text, photo):
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (generate, embed, chat, logits, answer, see, quantize)}
-    json.dump(jobs[sys.argv[1]](**json.load(sys.stdin)), sys.stdout)
+    serve(sys.modules[__name__])

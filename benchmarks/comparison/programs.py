@@ -1,4 +1,4 @@
-"""puna and its peers behind each interface. `time(job)` gives seconds and tokens written, or None if it is lacking."""
+"""puna and Ollama as their users reach them: over HTTP and on the command line."""
 
 import base64
 import json
@@ -11,30 +11,13 @@ from pathlib import Path
 import click
 from serving import OLLAMA_SETTINGS, last_line, running_server
 
-from wide.libraries import LOGPROBS, Unsupported, timed
+from comparison.engines import Engine
+from comparison.workers.protocol import Unsupported
 
 _LLAMA_ONLY = {"dry_multiplier", "xtc_probability", "top_n_sigma", "mirostat"}
 
 
-class Worker:
-    def __init__(self, python, library, threads, environment, log):
-        command = [python, Path(__file__).with_name("libraries.py"), library, str(threads)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log.open("w")}
-        self._log = log
-        self.process = subprocess.Popen(command, env=os.environ | environment, text=True, **pipes)
-
-    def time(self, job):
-        print(json.dumps(job), file=self.process.stdin, flush=True)
-        if not (line := self.process.stdout.readline()):
-            raise click.ClickException(f"{self._log.stem} failed:\n{self._log.read_text()[-2000:]}")
-        return json.loads(line)
-
-
-class Side:
-    time = timed
-
-
-class Server(Side):
+class _OllamaApi(Engine):
     """Ollama's routes, which both servers have."""
 
     def __init__(self, stack, program, flags, environment):
@@ -45,6 +28,9 @@ class Server(Side):
 
     def client(self, *arguments, **options):
         return _run([*self.program, *arguments], self.client_environment, **options)
+
+    def version(self):
+        return last_line(self.port, "/api/version")
 
     def start(self, model, prompt):
         with running_server(self._serve, **self._environment) as (port, _):
@@ -59,13 +45,17 @@ class Server(Side):
     def chat(self, model, messages, tools=(), schema="", images=()):
         encoded = [base64.b64encode(Path(path).read_bytes()).decode() for path in images]
         messages = [*messages[:-1], messages[-1] | {"images": encoded}]
-        return self.post("/api/chat", model, messages=messages, tools=tools, format=schema)["eval_count"]
+        return {"generated": self.post("/api/chat", model, messages=messages, tools=tools, format=schema)["eval_count"]}
 
-    def sample(self, model, prompt, tokens, options):
+    def sample(self, model, prompt, tokens, logprobs, options):
         if options.keys() & _LLAMA_ONLY:
             raise Unsupported
-        body = {"prompt": prompt, "raw": True, "logprobs": True, "top_logprobs": LOGPROBS}
-        return self.post("/api/generate", model, options=options | {"num_predict": tokens}, **body)["eval_count"]
+        body = {"prompt": prompt, "raw": True, "logprobs": True, "top_logprobs": logprobs}
+        return {
+            "generated": self.post("/api/generate", model, options=options | {"num_predict": tokens}, **body)[
+                "eval_count"
+            ]
+        }
 
     def embed(self, model, texts):
         assert len(self.post("/api/embed", model, input=texts)["embeddings"]) == len(texts)
@@ -79,7 +69,9 @@ class Server(Side):
         self.client("rm", "converted")
 
 
-class OllamaServer(Server):
+class OllamaServer(_OllamaApi):
+    name = "ollama"
+
     def __init__(self, stack, program, home):
         super().__init__(stack, [program], [], OLLAMA_SETTINGS | {"HOME": str(home), "OLLAMA_MODELS": str(home)})
 
@@ -87,7 +79,9 @@ class OllamaServer(Server):
         _create(self.client, name, lines + ([f'TEMPLATE """{template}"""'] if template else []))
 
 
-class PunaServer(Server):
+class PunaServer(_OllamaApi):
+    name = "puna"
+
     def __init__(self, stack, environment):
         super().__init__(stack, [sys.executable, "-m", "puna"], ["--no-speculate"], environment)
 
@@ -98,22 +92,25 @@ class PunaServer(Server):
     def tokenize(self, model, text):
         self.post("/tokenize", model, content=text)
 
-    def sample(self, model, prompt, tokens, options):
+    def sample(self, model, prompt, tokens, logprobs, options):
         if not options.keys() & _LLAMA_ONLY:
-            return super().sample(model, prompt, tokens, options)
-        body = {"prompt": prompt, "stream": True, "n_predict": tokens, "n_probs": LOGPROBS}
-        return self.post("/completion", model, **body, **options)["tokens_predicted"]
+            return super().sample(model, prompt, tokens, logprobs, options)
+        body = {"prompt": prompt, "stream": True, "n_predict": tokens, "n_probs": logprobs}
+        return {"generated": self.post("/completion", model, **body, **options)["tokens_predicted"]}
 
     def rerank(self, model, query, documents):
         self.post("/v1/rerank", model, query=query, documents=documents)
 
 
-class OllamaCommand(Side):
+class OllamaCommand(Engine):
     """Its server is already running, but loads the model for each command, as `puna run` does."""
+
+    name = "ollama"
 
     def __init__(self, server):
         self._client = server.client
         self.convert = server.convert
+        self.version = server.version
 
     def load(self, model, prompt):
         self._client("run", model["name"], prompt, "--keepalive", "0")
@@ -133,7 +130,9 @@ class OllamaCommand(Side):
         assert self._client("list").count(b"\n") > count
 
 
-class PunaCommand(Side):
+class PunaCommand(Engine):
+    name = "puna"
+
     def __init__(self, environment):
         self._environment = os.environ | environment
         self._environment.pop("OLLAMA_HOST", None)
@@ -143,7 +142,7 @@ class PunaCommand(Side):
 
     def _answer(self, model, prompt, *flags):
         reply = json.loads(self._puna("run", model["name"], prompt, "--no-speculate", "--json", *flags))
-        return reply["usage"]["completion_tokens"]
+        return {"generated": reply["usage"]["completion_tokens"]}
 
     def load(self, model, prompt):
         self._answer(model, prompt)
@@ -157,8 +156,8 @@ class PunaCommand(Side):
         flags = [f"--{name}={json.dumps(value)}" for name, value in structure.items()]
         return self._answer(model, messages[0]["content"], *flags, *(f"--image={path}" for path in images))
 
-    def sample(self, model, prompt, tokens, options):
-        options = options | {"max_tokens": tokens, "logprobs": LOGPROBS}
+    def sample(self, model, prompt, tokens, logprobs, options):
+        options = options | {"max_tokens": tokens, "logprobs": logprobs}
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         return self._answer(model, prompt, "--raw", "--ignore-eos", *flags)
 

@@ -1,15 +1,15 @@
-"""Does one job with llama.cpp's C interface: `peer_worker.py JOB < arguments.json > result.json`.
+"""The jobs of the engine cases, done with llama.cpp's C interface.
 
 It runs in llama-cpp-python's environment, where puna is not installed.
 """
 
 import ctypes
-import json
 import sys
 import time
 
 import llama_cpp as llama
 import numpy as np
+from protocol import serve
 
 BATCH = 2048  # llama.cpp's default; it computes 512 tokens at a time
 
@@ -18,7 +18,7 @@ def _flash_attention(flash):
     return llama.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
 
 
-class Peer:
+class Context:
     def __init__(self, path, threads, flash, length, streams=1, **settings):
         model_settings = llama.llama_model_default_params()
         model_settings.n_gpu_layers = 0
@@ -58,7 +58,7 @@ class Peer:
         return text[:length] if length > 0 else sys.exit("llama.cpp does not know this chat template")
 
     def run(self, streams, position=0, all_outputs=False, skipped=0):
-        """Read some tokens of each stream. Yields the batch index of each output, while that output is there."""
+        """Evaluate some tokens of each stream. Yields the batch index of each output, while that output is there."""
         rows = [
             (token, position + i, stream, (all_outputs and i >= skipped) or i == len(ids) - 1)
             for stream, ids in enumerate(streams)
@@ -75,7 +75,7 @@ class Peer:
                 sys.exit("llama_decode failed")
             yield from (i for i in range(len(part)) if batch.logits[i])
 
-    def forget(self):
+    def clear_kv_cache(self):
         llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
 
     def next_tokens(self, streams, position=0):
@@ -83,7 +83,7 @@ class Peer:
 
     def complete(self, prompts, tokens):
         """Decode some tokens after the first, and return when the first and the last came."""
-        self.forget()
+        self.clear_kv_cache()
         latest = self.next_tokens(prompts)
         first = time.perf_counter()
         for i in range(tokens):
@@ -92,7 +92,7 @@ class Peer:
 
 
 def generate(path, threads, flash, prompt, tokens, streams, sample):
-    peer = Peer(path, threads, flash, prompt + tokens + 1, streams)
+    peer = Context(path, threads, flash, prompt + tokens + 1, streams)
     if sample:
         peer.use_default_sampling()
     prompts = np.random.default_rng().integers(peer.size, size=(streams, prompt)).tolist()
@@ -103,7 +103,7 @@ def generate(path, threads, flash, prompt, tokens, streams, sample):
 
 
 def embed(path, threads, flash, texts, together):
-    peer = Peer(path, threads, flash, 256, together, embeddings=True, kv_unified=True)
+    peer = Context(path, threads, flash, 256, together, embeddings=True, kv_unified=True)
     width = llama.llama_model_n_embd(peer.model)
 
     def embed_all(texts):
@@ -111,7 +111,7 @@ def embed(path, threads, flash, texts, together):
         vectors = []
         for first in range(0, len(rows), together):
             streams = rows[first : first + together]
-            peer.forget()
+            peer.clear_kv_cache()
             list(peer.run(streams, all_outputs=True))
             vectors += [llama.llama_get_embeddings_seq(peer.context, i)[:width] for i in range(len(streams))]
         return sum(map(len, rows))
@@ -123,16 +123,16 @@ def embed(path, threads, flash, texts, together):
 
 def chat(path, threads, flash, messages, tokens):
     words = sum(len(turn["content"].split()) for turn in messages)
-    peer = Peer(path, threads, flash, 2 * words + tokens + 64)
+    peer = Context(path, threads, flash, 2 * words + tokens + 64)
     peer.complete([peer.tokenize(peer.render(messages))], tokens - 1)
     return {"finished": time.time()}
 
 
 def logits(path, threads, flash, ids, out, float32_cache=False):
     cache = {"type_k": llama.GGML_TYPE_F32, "type_v": llama.GGML_TYPE_F32} if float32_cache else {}
-    peer = Peer(path, threads, flash, len(ids), **cache)
+    peer = Context(path, threads, flash, len(ids), **cache)
     list(peer.run([ids], all_outputs=True))
-    peer.forget()
+    peer.clear_kv_cache()
     start = time.perf_counter()
     with open(out, "wb") as file:
         for i in peer.run([ids], all_outputs=True):
@@ -142,10 +142,10 @@ def logits(path, threads, flash, ids, out, float32_cache=False):
 
 def chunks(path, threads, flash, rows):
     """The model's part of llama-perplexity: the logits of each chunk's second half, with no arithmetic on them."""
-    peer = Peer(path, threads, flash, len(rows[0]))
+    peer = Context(path, threads, flash, len(rows[0]))
     times = []
     for ids in rows[:1] + rows:
-        peer.forget()
+        peer.clear_kv_cache()
         list(peer.run([ids], all_outputs=True, skipped=len(ids) // 2))
         llama.llama_synchronize(peer.context)
         times.append(time.perf_counter())
@@ -155,23 +155,23 @@ def chunks(path, threads, flash, rows):
 def see(path, projector, threads, flash, text, photo):
     from llama_cpp import mtmd_cpp as mtmd
 
-    peer = Peer(path, threads, flash, BATCH)
+    peer = Context(path, threads, flash, BATCH)
     options = mtmd.mtmd_context_params_default()
     options.use_gpu = False
     options.n_threads = threads
     options.flash_attn_type = _flash_attention(flash)
-    seeing = mtmd.mtmd_init_from_file(projector.encode(), peer.model, options) or sys.exit(f"cannot load {projector}")
+    vision = mtmd.mtmd_init_from_file(projector.encode(), peer.model, options) or sys.exit(f"cannot load {projector}")
     peer.complete([peer.tokenize(b"Hello")], 0)
-    peer.forget()
+    peer.clear_kv_cache()
     start = time.perf_counter()
     parts = mtmd.mtmd_input_chunks_init()
-    bitmaps = (ctypes.c_void_p * 1)(mtmd.mtmd_helper_bitmap_init_from_file(seeing, photo.encode(), False))
+    bitmaps = (ctypes.c_void_p * 1)(mtmd.mtmd_helper_bitmap_init_from_file(vision, photo.encode(), False))
     marked = text.encode().replace(b"<image>", mtmd.mtmd_default_marker())
     prompt = mtmd.mtmd_input_text(marked, len(marked), False, True)
     end = ctypes.byref(llama.llama_pos())
-    if mtmd.mtmd_tokenize(seeing, parts, ctypes.byref(prompt), bitmaps, 1):
+    if mtmd.mtmd_tokenize(vision, parts, ctypes.byref(prompt), bitmaps, 1):
         sys.exit(f"cannot read {photo}")
-    if mtmd.mtmd_helper_eval_chunks(seeing, peer.context, parts, 0, 0, BATCH, True, end):
+    if mtmd.mtmd_helper_eval_chunks(vision, peer.context, parts, 0, 0, BATCH, True, end):
         sys.exit("mtmd_helper_eval_chunks failed")
     llama.llama_synchronize(peer.context)
     seconds = time.perf_counter() - start
@@ -216,10 +216,9 @@ def encode(rows, out, type_id, block, size, weighted):
 
 
 def version():
-    return {"version": llama.__version__}
+    return {"version": f"llama-cpp-python {llama.__version__}"}
 
 
 if __name__ == "__main__":
     llama.llama_backend_init()
-    jobs = {job.__name__: job for job in (generate, embed, chat, logits, chunks, see, quantize, encode, version)}
-    json.dump(jobs[sys.argv[1]](**json.load(sys.stdin)), sys.stdout)
+    serve(sys.modules[__name__])

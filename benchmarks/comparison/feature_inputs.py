@@ -1,4 +1,4 @@
-"""The models and photos of the wide timing. Each model is a Modelfile that goes into both engines' stores."""
+"""The models and photos of the feature cases. Each model is a Modelfile that goes into the engines' stores."""
 
 import shutil
 from functools import cache
@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 from adapters import random_adapter
-from engines import checkpoint, model_file
-from images import files
 from PIL import Image
 
 import puna
-from wide.features import REPLY_TOKENS
+from comparison.model_files import checkpoint, vision_files
 
 CONTEXT = 8192
+REPLY_TOKENS = 16
 
 # SmolLM2's turns with tools in the system prompt, as Jinja for the file and as a Go template for Ollama.
 _CALL = 'To call one, write <tool_call>{"name": NAME, "arguments": ARGUMENTS}</tool_call>.'
@@ -35,13 +34,13 @@ _GO = (
 _GO_VISION = "<|im_start|>{{ range .Messages }}User:{{ .Content }}<end_of_utterance>\n{{ end }}Assistant:"
 
 
-class Inputs:
+class FeatureInputs:
     """`stores` are the servers."""
 
-    def __init__(self, models, scratch, peer, stores):
-        self._models = models
-        self._scratch = scratch
-        self._peer = peer
+    def __init__(self, bed, stores):
+        self._models = bed.models.absolute()
+        self._scratch = bed.scratch
+        self._file = bed.model
         self._stores = stores
         self.model = cache(self._model)
         self._stocked = 1
@@ -69,16 +68,13 @@ class Inputs:
             case "reranker":
                 return {"path": self._file("marco-f16"), "context": 512, "go": None}
             case "vision":
-                return files(self._models, "q8_0", 512) | {"go": _GO_VISION}
+                return vision_files(self._models, "q8_0", 512) | {"go": _GO_VISION}
             case "adapted":
                 return {
                     "path": small,
                     "adapter": random_adapter(small, int(size), "F16", self._scratch / f"{size}.gguf"),
                 }
         return {"path": small}
-
-    def _file(self, name):
-        return model_file(self._models, name, self._peer).absolute()
 
     def stock(self, count):
         """Bring the stores to this many models."""

@@ -1,13 +1,16 @@
-"""What is timed. A job is plain data: the name of a side's method, and its arguments."""
+"""The jobs of the interfaces `python`, `cli` and `http`, each of which is timed whole, on fresh inputs."""
 
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 
 from texts import CODE, FREE_PROSE, PROSE
 
-REPLY_TOKENS = 16
+from comparison.figures import against_peers
+from comparison.workers.protocol import Unsupported
+
+_ENOUGH_SECONDS = 2
+_LOGPROBS = 5
 _WORDS = sorted({word for word in PROSE.split() if word.isalpha()})
 _PLAIN = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
 SAMPLERS = {
@@ -25,14 +28,26 @@ SAMPLERS = {
 }
 
 
-@dataclass(frozen=True)
-class Feature:
-    """`job` is given the inputs, a size and a source of fresh text. The sizes are small, usual and ten times that."""
+def measure(bed, *, interface, job, sizes, unit, primed):
+    """`job` is given the inputs, a size and a source of fresh text. The sizes are small, usual and ten times that.
 
-    job: Callable[..., dict]
-    unit: str
-    sizes: tuple
-    primed: bool = False  # whether an untimed request of the same size comes first, as in a chat that is going on
+    With `primed`, an untimed request of the same size comes first, as in a chat that is going on.
+    """
+    engines = bed.engines(interface)
+    rng = random.Random()
+    for size in sizes[:-1] if bed.quick else sizes:
+        next_job = partial(job, bed.inputs, size, rng)
+        if primed or size == sizes[0]:
+            _warm_up(engines, next_job())
+        results = bed.medians(engines, next_job, _ENOUGH_SECONDS)
+        label = f"{size:,} {unit}" if unit else size
+        yield from against_peers(f"{label}, s", results, "seconds", lower_is_better=True)
+
+
+def _warm_up(engines, job):
+    for engine in engines:
+        with suppress(Unsupported):
+            engine.run(**job)
 
 
 def _text(rng, words):
@@ -47,11 +62,11 @@ def _story(rng):
     return _user(f"{FREE_PROSE} Use the words: {_text(rng, 3)}.")
 
 
-def _first_token(method, inputs, size, rng):
+def first_token(method, inputs, size, rng):
     return {"method": method, "model": inputs.model(f"first-{size}"), "prompt": "Why is the sky blue?"}
 
 
-def _tokenize(inputs, size, rng):
+def tokenize(inputs, size, rng):
     """Words are shuffled and numbered, since a tokenizer remembers those that it has seen."""
     words = (PROSE + CODE).split(" ")
     text = " ".join(
@@ -60,7 +75,7 @@ def _tokenize(inputs, size, rng):
     return {"method": "tokenize", "model": inputs.model("chat"), "text": text[:size]}
 
 
-def _chat(inputs, turns, rng):
+def chat(inputs, turns, rng):
     fixed = random.Random(turns)
     earlier = [{"role": ("user", "assistant")[i % 2], "content": _text(fixed, 6)} for i in range(turns // 2 * 2)]
     return {"method": "chat", "model": inputs.model("chat"), "messages": [*earlier, _story(rng)]}
@@ -72,7 +87,7 @@ def _object(rng, properties):
     return {"type": "object", "properties": named, "required": list(named)}
 
 
-def _tools(inputs, count, rng):
+def tools(inputs, count, rng):
     fixed = random.Random(count)
     functions = [
         {"name": f"{fixed.choice(_WORDS)}_{i}", "description": _text(fixed, 3), "parameters": _object(fixed, 2)}
@@ -82,58 +97,42 @@ def _tools(inputs, count, rng):
     return {"method": "chat", "model": inputs.model("tools"), "messages": [_story(rng)], "tools": tools}
 
 
-def _schema(inputs, properties, rng):
+def schema(inputs, properties, rng):
     schema = _object(rng, properties)
     return {"method": "chat", "model": inputs.model("chat"), "messages": [_story(rng)], "schema": schema}
 
 
-def _sample(options, inputs, tokens, rng):
+def sample(options, inputs, tokens, rng):
     prompt = f"{_text(rng, 2)}. {PROSE[:120]}"
     options = _PLAIN | options | {"seed": rng.randrange(1 << 30)}
-    return {"method": "sample", "model": inputs.model("chat"), "prompt": prompt, "tokens": tokens, "options": options}
+    job = {"method": "sample", "model": inputs.model("chat"), "prompt": prompt, "tokens": tokens}
+    return job | {"logprobs": _LOGPROBS, "options": options}
 
 
-def _embed(inputs, count, rng):
+def embed(inputs, count, rng):
     texts = [_text(rng, rng.randint(4, 24)) for _ in range(count)]
     return {"method": "embed", "model": inputs.model("embedder"), "texts": texts}
 
 
-def _rerank(inputs, count, rng):
+def rerank(inputs, count, rng):
     documents = [_text(rng, rng.randint(20, 60)) for _ in range(count)]
     return {"method": "rerank", "model": inputs.model("reranker"), "query": _text(rng, 8), "documents": documents}
 
 
-def _images(inputs, count, rng):
+def images(inputs, count, rng):
     photos = [str(inputs.photo(rng)) for _ in range(count)]
     return {"method": "chat", "model": inputs.model("vision"), "messages": [_story(rng)], "images": photos}
 
 
-def _adapter(inputs, rank, rng):
+def adapter(inputs, rank, rng):
     messages = [_user(f"{_text(rng, 100)}. {FREE_PROSE}")]
     return {"method": "chat", "model": inputs.model(f"adapted-{rank}"), "messages": messages}
 
 
-def _convert(inputs, size, rng):
+def convert(inputs, size, rng):
     return {"method": "convert", "folder": str(inputs.folder(size))}
 
 
-def _list(inputs, count, rng):
+def list_models(inputs, count, rng):
     inputs.stock(count)
     return {"method": "list", "count": count}
-
-
-FEATURES = {
-    "list": Feature(_list, "models", (2, 20, 200)),  # first, since the others add to the stores
-    "start": Feature(partial(_first_token, "start"), "", ("135m-q8_0", "1.7b-q4_k_m"), primed=True),
-    "load": Feature(partial(_first_token, "load"), "", ("135m-q8_0", "1.7b-q4_k_m"), primed=True),
-    "tokenize": Feature(_tokenize, "characters", (1_000, 1_000_000, 10_000_000)),
-    "chat": Feature(_chat, "turns", (2, 50, 500), primed=True),
-    "tools": Feature(_tools, "tools", (1, 10, 100), primed=True),
-    "schema": Feature(_schema, "properties", (5, 50, 500)),
-    **{name: Feature(partial(_sample, own), "tokens", (4, 32, 320)) for name, own in SAMPLERS.items()},
-    "embed": Feature(_embed, "texts", (1, 1_000, 10_000)),
-    "rerank": Feature(_rerank, "documents", (1, 100, 1_000)),
-    "images": Feature(_images, "photos", (1, 10)),
-    "adapter": Feature(_adapter, "ranks", (4, 16, 160), primed=True),
-    "convert": Feature(_convert, "", ("135m", "1.7b")),
-}

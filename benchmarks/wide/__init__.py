@@ -1,1 +1,0 @@
-"""The parts of `wide_timing.py`."""
