@@ -23,7 +23,7 @@ from puna.files import replacing
 from puna.gguf import imatrix_file
 from puna.quant import FORMATS
 from puna.system import usable_cores
-from puna.workshop.quantize.encoders import Encoder
+from puna.workshop.quantize.encoders import WeightEncoder
 from puna.workshop.quantize.encoders.methods import METHODS
 from puna.workshop.quantize.mixes import MIXES
 
@@ -203,7 +203,7 @@ def _encoder(bench, name, weights, importance):
     layout = {"type_id": format.id, "block": format.block, "size": format.size}
     theirs = bench.peer.run("encode", rows=bench.work / "rows.npz", out=out, weighted=weighted, **layout)["processor"]
     tensor = gguf.Tensor("slices", weights.shape, FORMATS["F16"], weights.view(np.uint8).ravel())
-    with Encoder(1, unmeasured=not weighted) as encoder:
+    with WeightEncoder(1, guessed_importance=not weighted) as encoder:
         encoder.encode(tensor, format, importance)
         start = time.process_time()
         data = encoder.encode(tensor, format, importance)

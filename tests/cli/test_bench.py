@@ -17,7 +17,9 @@ def mock():
 
 
 def measure(mock, path="/v1", timeout=60):
-    return serving.sweep(serving.Server(mock.url + path, "m", None, timeout, False), [3], [2], tokens=5, requests=2)
+    return serving.sweep(
+        serving.TargetServer(mock.url + path, "m", None, timeout, False), [3], [2], tokens=5, requests=2
+    )
 
 
 def test_a_server_is_loaded_and_drawn(mock, tmp_path):
@@ -45,7 +47,9 @@ def test_events_are_counted_without_usage(mock, caplog):
 
 
 def test_failures_under_load_are_counted(mock, caplog):
-    lines = serving.sweep(serving.Server(mock.url + "/v1", "m", None, 60, False), [3], [1, 2], tokens=5, requests=2)
+    lines = serving.sweep(
+        serving.TargetServer(mock.url + "/v1", "m", None, 60, False), [3], [1, 2], tokens=5, requests=2
+    )
     assert next(lines)["failed"] == 0
     mock.status = 429
     assert next(lines).items() >= {"failed": 4, "tokens/s": 0, "first_p50": None}.items()

@@ -14,7 +14,7 @@ from puna.errors import ModelFileError
 from puna.gguf import Tensor
 from puna.quant import FORMATS
 from puna.quant.format import ArrayBlock
-from puna.workshop.quantize.encoders import Encoder
+from puna.workshop.quantize.encoders import WeightEncoder
 from puna.workshop.quantize.encoders.methods import METHODS
 
 RNG = np.random.default_rng(0)
@@ -30,7 +30,7 @@ def tensor(weights, source="F16"):
 
 
 def encode(weights, name, importance=None, source="F16", threads=1, **options):
-    with Encoder(threads, **options) as encoder:
+    with WeightEncoder(threads, **options) as encoder:
         return encoder.encode(tensor(weights, source), FORMATS[name], importance)
 
 
@@ -78,14 +78,14 @@ def test_the_error_is_less_than_that_of_ggml(name):
     assert ggml().ggml_validate_row_data(FORMATS[name].id, ours.ctypes.data, ours.size)
     assert error(ours, name, IMPORTANCE) < error(theirs(name, IMPORTANCE), name, IMPORTANCE)
     if name != "IQ2_XXS":  # ggml needs importance for it
-        plain = encode(WEIGHTS, name, unmeasured=bool(METHODS[name].quick))
+        plain = encode(WEIGHTS, name, guessed_importance=bool(METHODS[name].quick))
         assert error(plain, name) <= error(theirs(name, None), name) * (1 + 1e-6)  # Q1_0 has one best encoding
 
 
 @pytest.mark.parametrize("name", ["Q3_K", "IQ4_NL", "IQ4_XS"])
 def test_large_weights_are_spared_when_importance_is_unmeasured(name):
     large = np.abs(WEIGHTS) > 0.25
-    spared, plain = (error(encode(WEIGHTS, name, unmeasured=guess), name, large) for guess in (True, False))
+    spared, plain = (error(encode(WEIGHTS, name, guessed_importance=guess), name, large) for guess in (True, False))
     assert spared < 0.8 * plain
 
 
@@ -166,7 +166,7 @@ def test_every_kind_of_source():
     numbers = WEIGHTS.astype(ml_dtypes.bfloat16)
     assert np.array_equal(encode(numbers, "Q8_0", source="BF16"), encode(numbers.astype("f4"), "Q8_0", source="F32"))
     data = encode(WEIGHTS, "Q6_K")
-    with Encoder(1) as encoder:
+    with WeightEncoder(1) as encoder:
         again = encoder.encode(Tensor("w", WEIGHTS.shape, FORMATS["Q6_K"], data), FORMATS["Q8_0"])
         squares = encoder.row_squares(tensor(WEIGHTS[:, :77].copy()))
     assert np.array_equal(again, encode(decode(data, "Q6_K"), "Q8_0", source="F32"))

@@ -147,7 +147,10 @@ def _quantized(file: gguf.ModelFile, scratch: Path, type: str, report: Report) -
     if mix.file_type == file.metadata.integer("general.file_type", None):
         return []
     quantizer.quantize(
-        file, out, quantizer.Request(mix=mix), lambda done, of: report(ProgressEvent("quantizing model", "", of, done))
+        file,
+        out,
+        quantizer.QuantizeOptions(mix=mix),
+        lambda done, of: report(ProgressEvent("quantizing model", "", of, done)),
     )
     return [_written(manifest.MODEL, out, report)]
 

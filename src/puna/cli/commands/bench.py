@@ -84,7 +84,7 @@ def _model(values: dict[str, Any]) -> _Report:
         return load(values["name"], values | {"threads": threads, "speculate": False})
 
     prompts = values["prompt"] or [512]
-    cases = rates.cases(values["threads"], values["streams"], values["depth"], prompts, values["tokens"])
+    cases = rates.workloads(values["threads"], values["streams"], values["depth"], prompts, values["tokens"])
     return rates.heading(values["name"]), rates.sweep(load_with, cases, values["runs"])
 
 
@@ -108,7 +108,7 @@ def _operations(values: dict[str, Any]) -> _Report:
 def _server(values: dict[str, Any]) -> _Report:
     from puna.workshop.bench import plot, serving
 
-    server = serving.Server(*(values[name] for name in ("url", "name", "api_key", "timeout", "ignore_eos")))
+    server = serving.TargetServer(*(values[name] for name in ("url", "name", "api_key", "timeout", "ignore_eos")))
     lines = serving.sweep(server, values["prompt"] or [32], values["streams"], values["tokens"], values["requests"])
     return {"model": server.model}, plot.plotted(lines, values["plot"], server.model) if values["plot"] else lines
 

@@ -22,7 +22,7 @@ Line = dict[str, float | str | None]
 _Rate = Annotated[float, msgspec.Meta(ge=0)]
 
 
-class Case(NamedTuple):
+class Workload(NamedTuple):
     threads: int
     streams: int
     depth: int
@@ -40,7 +40,7 @@ class _Result(msgspec.Struct):
     decode: _Rate
 
 
-class Saved(msgspec.Struct):
+class SavedSweep(msgspec.Struct):
     version: Literal[1]
     model: str
     processor: str
@@ -50,9 +50,10 @@ class Saved(msgspec.Struct):
     def describe(self) -> str:
         return f"{self.model} on {self.processor}, puna {self.puna}"
 
-    def rates(self) -> dict[Case, Rates]:
+    def rates(self) -> dict[Workload, Rates]:
         return {
-            Case(r.threads, r.streams, r.depth, r.prompt, r.tokens): Rates(r.prefill, r.decode) for r in self.results
+            Workload(r.threads, r.streams, r.depth, r.prompt, r.tokens): Rates(r.prefill, r.decode)
+            for r in self.results
         }
 
 
@@ -60,40 +61,41 @@ def heading(model: str) -> dict[str, str]:
     return {"model": model, "processor": processor_name(), "puna": puna.__version__}
 
 
-def cases(
+def workloads(
     threads: list[int] | None, streams: list[int], depths: list[int], prompts: list[int], tokens: int
-) -> list[Case]:
-    return [Case(*numbers, tokens) for numbers in product(threads or [usable_cores()], streams, depths, prompts)]
+) -> list[Workload]:
+    return [Workload(*numbers, tokens) for numbers in product(threads or [usable_cores()], streams, depths, prompts)]
 
 
-def sweep(load: Callable[[int], "Model"], cases: list[Case], runs: int) -> Iterator[Line]:
-    """The median rates of each case, as they are measured. `load` is given a number of threads."""
-    for threads, group in groupby(cases, lambda case: case.threads):
+def sweep(load: Callable[[int], "Model"], workloads: list[Workload], runs: int) -> Iterator[Line]:
+    """The median rates of each workload, as they are measured. `load` is given a number of threads."""
+    for threads, group in groupby(workloads, lambda workload: workload.threads):
         with load(threads) as model:
             time_generation(model, prompt=min(32, model.context // 2), tokens=1)  # warms up
-            for case in group:
+            for workload in group:
                 timed = [
-                    time_generation(model, case.prompt, case.tokens, case.depth, case.streams) for _ in range(runs)
+                    time_generation(model, workload.prompt, workload.tokens, workload.depth, workload.streams)
+                    for _ in range(runs)
                 ]
-                yield case._asdict() | {
+                yield workload._asdict() | {
                     phase: round(median(rates), 2) for phase, rates in zip(Rates._fields, zip(*timed))
                 }
 
 
-def parse(text: str, name: str) -> Saved:
+def parse(text: str, name: str) -> SavedSweep:
     try:
-        return msgspec.json.decode(text, type=Saved)
+        return msgspec.json.decode(text, type=SavedSweep)
     except (msgspec.DecodeError, RecursionError) as error:
         raise RequestError(f"{name} is not a run saved by `puna bench --format json`: {error}") from error
 
 
-def compare(old: Saved, new: Saved) -> Iterator[Line]:
-    """A line for each case of either run. What one of them lacks is None."""
+def compare(old: SavedSweep, new: SavedSweep) -> Iterator[Line]:
+    """A line for each workload of either run. What one of them lacks is None."""
     before = old.rates()
     after = new.rates()
-    for case in before | after:
-        line: Line = case._asdict()
+    for workload in before | after:
+        line: Line = workload._asdict()
         for phase in Rates._fields:
-            a, b = (getattr(rates.get(case), phase, None) for rates in (before, after))
+            a, b = (getattr(rates.get(workload), phase, None) for rates in (before, after))
             line |= {f"{phase}_old": a, f"{phase}_new": b, f"{phase}_ratio": round(b / a, 3) if a and b else None}
         yield line

@@ -18,7 +18,7 @@ from puna.workshop.bench.rates import Line
 
 log = logging.getLogger("puna")
 
-MOST_STREAMS = 4096
+MAX_STREAMS = 4096
 PERCENTILES = (50, 90, 99)
 # Each is one token in nearly every vocabulary.
 _WORDS = ("time", "water", "house", "light", "road", "night", "city", "book", "king", "river", "door", "music", "fire")
@@ -64,7 +64,7 @@ class _Reply:
 
 
 @dataclass(frozen=True)
-class Server:
+class TargetServer:
     url: str
     model: str
     key: str | None
@@ -84,14 +84,14 @@ class Server:
                 asyncio.timeout(self.timeout),
                 client.stream("POST", url, json=body | options, headers=headers) as response,
             ):
-                return await _listen(response, start)
+                return await _read_stream(response, start)
         except TimeoutError as error:
             raise ServerError(f"a request took more than {self.timeout:g} seconds; raise the timeout") from error
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError, msgspec.DecodeError) as error:
             raise ServerError(f"the request failed ({error or type(error).__name__}); check the URL and key") from error
 
 
-async def _listen(response: httpx2.Response, start: float) -> _Reply:
+async def _read_stream(response: httpx2.Response, start: float) -> _Reply:
     if response.status_code != 200:
         remedy = "; check the model's name, and that the URL ends in /v1" if response.status_code == 404 else ""
         raise ServerError(
@@ -115,8 +115,8 @@ async def _listen(response: httpx2.Response, start: float) -> _Reply:
     return reply
 
 
-async def _load(
-    server: Server, streams: int, words: int, tokens: int, requests: int
+async def _run_clients(
+    server: TargetServer, streams: int, words: int, tokens: int, requests: int
 ) -> tuple[list[_Reply], list[ServerError], float]:
     """The replies and failures of some clients that each send one request after another, and the seconds it took."""
     replies = []
@@ -138,14 +138,14 @@ async def _load(
     return replies, failures, time.perf_counter() - start
 
 
-def sweep(server: Server, prompts: list[int], streams: list[int], tokens: int, requests: int) -> Iterator[Line]:
-    if max(streams) > MOST_STREAMS:
-        raise RequestError(f"at most {MOST_STREAMS} streams can run at once; ask for fewer")
-    _, failures, _ = asyncio.run(_load(server, streams=1, words=1, tokens=1, requests=1))  # loads the model
+def sweep(server: TargetServer, prompts: list[int], streams: list[int], tokens: int, requests: int) -> Iterator[Line]:
+    if max(streams) > MAX_STREAMS:
+        raise RequestError(f"at most {MAX_STREAMS} streams can run at once; ask for fewer")
+    _, failures, _ = asyncio.run(_run_clients(server, streams=1, words=1, tokens=1, requests=1))  # loads the model
     if failures:
         raise failures[0]
     for words, count in product(prompts, streams):
-        replies, failures, seconds = asyncio.run(_load(server, count, words, tokens, requests))
+        replies, failures, seconds = asyncio.run(_run_clients(server, count, words, tokens, requests))
         if failures:
             log.warning("%d of %d requests failed; the first: %s", len(failures), count * requests, failures[0])
         if not all(reply.usage for reply in replies):

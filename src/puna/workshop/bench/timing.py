@@ -24,7 +24,7 @@ class Rates(NamedTuple):
 def time_generation(
     model: "Model", prompt: int, tokens: int, depth: int = 0, streams: int = 1, temperature: float = 0
 ) -> Rates:
-    """Each stream, already `depth` tokens long, reads `prompt` fresh random tokens and then decodes `tokens` more."""
+    """Each stream, already `depth` tokens long, prefills `prompt` fresh random tokens and decodes `tokens` more."""
     if (length := depth + prompt + tokens + 1) > model.context:
         raise ContextError(f"this run needs {length} tokens, but the context holds {model.context}; shorten it")
     prompts = np.random.default_rng().integers(model.tokenizer.size, size=(streams, depth + prompt)).tolist()
@@ -45,6 +45,6 @@ def rates(start: float, streams: list[Arrivals]) -> Rates:
     filled = max(stream[0][0] for stream in streams)
     end = max(stream[-1][0] for stream in streams)
     arrivals = [arrival for stream in streams for arrival in stream]
-    read = sum(piece.usage.prompt_tokens - piece.usage.cached_tokens for _, piece in arrivals if piece.usage)
+    prefilled = sum(piece.usage.prompt_tokens - piece.usage.cached_tokens for _, piece in arrivals if piece.usage)
     decoded = sum(len(piece.tokens) for moment, piece in arrivals if moment > filled)
-    return Rates(read / (filled - start), decoded / (end - filled) if decoded else 0.0)
+    return Rates(prefilled / (filled - start), decoded / (end - filled) if decoded else 0.0)

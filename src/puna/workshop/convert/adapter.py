@@ -132,7 +132,7 @@ def _config_of(name: str, revision: str | None) -> Path:
 
 
 def _converted(
-    changes: dict[str, peft.Change], config: JsonConfig, progress: Progress | None
+    changes: dict[str, peft.LoraDelta], config: JsonConfig, progress: Progress | None
 ) -> tuple[str, dict[str, tuple[Array, Array]]]:
     """The architecture, and the two factors of each change, by its GGUF name."""
     loaded: list[str] = []

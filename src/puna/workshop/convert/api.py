@@ -1,4 +1,4 @@
-"""Turns a Hugging Face folder into a GGUF file, and a projector if the model sees, one tensor at a time."""
+"""Turns a Hugging Face folder into a GGUF file, and a projector if the model takes images, one tensor at a time."""
 
 import logging
 import os
@@ -92,8 +92,8 @@ def _metadata(model: Checkpoint, architecture: str, config: JsonConfig) -> dict[
 def _projector(model: Checkpoint) -> Checkpoint | None:
     """None also if the encoder's weights were taken out, as they are of some fine-tuned models."""
     config = model.config
-    sees = "vision_config" in config and model.matching("vision|visual")
-    found = vision.converter(config.get("architectures", list[str])[0]) if sees else None
+    has_vision = "vision_config" in config and model.matching("vision|visual")
+    found = vision.converter(config.get("architectures", list[str])[0]) if has_vision else None
     if "audio_config" in config or (not found and ("text_config" in config or "vision_config" in config)):
         kept = "its text model and its image encoder are" if found else "its text model is"
         log.warning("%s takes more than text; only %s converted", model.folder, kept)

@@ -17,7 +17,7 @@ from puna.models import sentence_settings
 from puna.models.registry import Converter, converter
 from puna.models.settings import JsonConfig
 from puna.workshop.convert import scaled, scripted_vocabulary
-from puna.workshop.convert.schemes import Scheme, read_scheme
+from puna.workshop.convert.schemes import QuantizationScheme, read_scheme
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -39,13 +39,13 @@ _OTHER_WEIGHTS = re.compile(
 
 
 def descriptions(names: Iterable[str]) -> list[str]:
-    """Those of a folder's or repository's files, the main weights aside, that conversion reads."""
+    """The files among these that conversion reads, apart from the main weights."""
     present = set(names)
     return sorted({*filter(_DESCRIPTION.fullmatch, present), *present.intersection(tokenizer_files(present))})
 
 
 def tokenizer_files(names: Container[str]) -> list[str]:
-    """Those that a folder or repository with these files cannot be converted without."""
+    """The tokenizer files that are needed to convert a folder or repository with these files."""
     return scripted_vocabulary.tables(names) or ["tokenizer.json"]
 
 
@@ -91,7 +91,7 @@ def find_converter(config: JsonConfig) -> Converter:
     return converter(classes[0] if classes else "")
 
 
-def read_weights(folder: Path, scheme: Scheme | None) -> tuple[dict[str, LazyTensor], str]:
+def read_weights(folder: Path, scheme: QuantizationScheme | None) -> tuple[dict[str, LazyTensor], str]:
     """The folder's tensors by name, joined with their scales, and the precision of most values that have none."""
     stored: scaled.Stored = {}
     # The projections of a sentence-transformers model have files of their own, whose folder starts their names.

@@ -9,7 +9,7 @@ from puna.gguf.lazy_tensor import LazyTensor
 from puna.gguf.writer import Progress, write_file
 from puna.quant import FORMATS, Format
 from puna.workshop.quantize import mixes
-from puna.workshop.quantize.encoders import Encoder
+from puna.workshop.quantize.encoders import WeightEncoder
 from puna.workshop.quantize.mixes import Mix
 from puna.workshop.quantize.tensors import Recoder
 
@@ -35,7 +35,7 @@ def write(
     chosen = mixes.choose(mix, shapes, Metadata(metadata), imatrix=False)
     formats |= mixes.fitted({name: chosen[name] for name in formats if name in chosen}, shapes)
     mixes.warn_if_coarse(formats.values())
-    with Encoder(unmeasured=True) as encoder:
+    with WeightEncoder(guessed_importance=True) as encoder:
         write_file(out, metadata, tensors | Recoder(tensors, None, encoder).recoded(formats, architecture), progress)
 
 

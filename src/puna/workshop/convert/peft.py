@@ -34,7 +34,7 @@ _MOST_BRANCHES = 4  # in a pattern, which bounds the time that it takes to match
 
 
 @dataclass(frozen=True)
-class Change:
+class LoraDelta:
     """A weight, as its checkpoint holds it, gains the matrix product of two factors."""
 
     shape: tuple[int, ...]
@@ -61,7 +61,7 @@ def read_settings(folder: Path) -> JsonConfig:
     return settings
 
 
-def read_changes(settings: JsonConfig, base: JsonConfig) -> dict[str, Change]:
+def read_changes(settings: JsonConfig, base: JsonConfig) -> dict[str, LoraDelta]:
     """By the name that transformers gives each weight."""
     pairs, tables = _pairs(settings)
     rank_of = _by_pattern(settings, "rank_pattern", Count, settings.count("r"))
@@ -136,7 +136,7 @@ def _experts_flipped(pairs: dict[str, tuple[LazyTensor, LazyTensor]], base: Json
     return input_first
 
 
-def _change(a: LazyTensor, b: LazyTensor, rank: int, scale: float, fused: bool, flipped: bool) -> Change:
+def _change(a: LazyTensor, b: LazyTensor, rank: int, scale: float, fused: bool, flipped: bool) -> LoraDelta:
     stack = (a.shape[0] // rank,) if fused else ()
     sides = (b.shape[0], a.shape[1])
 
@@ -149,4 +149,4 @@ def _change(a: LazyTensor, b: LazyTensor, rank: int, scale: float, fused: bool, 
             left = left.reshape(-1, rank, *stack).transpose(2, 0, 1)
         return (right.swapaxes(-1, -2), left.swapaxes(-1, -2)) if flipped else (left, right)
 
-    return Change((*stack, *(sides[::-1] if flipped else sides)), rank, factors)
+    return LoraDelta((*stack, *(sides[::-1] if flipped else sides)), rank, factors)

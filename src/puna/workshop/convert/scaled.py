@@ -11,7 +11,7 @@ import numpy as np
 from puna.errors import ModelFileError
 from puna.gguf.lazy_tensor import Array, Codes, LazyTensor
 from puna.models import fp4
-from puna.workshop.convert.schemes import Scheme
+from puna.workshop.convert.schemes import QuantizationScheme
 
 log = logging.getLogger("puna")
 
@@ -32,7 +32,7 @@ _TAKES_CODES = re.compile(
 )
 
 
-def join(stored: Stored, scheme: Scheme) -> dict[str, LazyTensor]:
+def join(stored: Stored, scheme: QuantizationScheme) -> dict[str, LazyTensor]:
     """Take the quantized weights and their scales out of `stored`, and return them as tensors of numbers."""
     joined = {}
     for name in list(stored):
@@ -56,7 +56,7 @@ def join(stored: Stored, scheme: Scheme) -> dict[str, LazyTensor]:
 
 
 def repacked(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Under their GGUF names. FP4 weights keep their bits where GGUF can hold them, and otherwise stay numbers."""
+    """FP4 weights keep their bits where GGUF can hold them, and otherwise stay floats. Names must be GGUF's."""
     changed: dict[str, LazyTensor] = {}
     widened = []
     for name, tensor in tensors.items():
@@ -85,7 +85,7 @@ def _values(type: str) -> Array:
     return np.arange(256, dtype=np.uint8).view(BYTES[type]).astype(np.float32)
 
 
-def _fp8(name: str, weights: LazyTensor, scales: LazyTensor, scheme: Scheme) -> LazyTensor:
+def _fp8(name: str, weights: LazyTensor, scales: LazyTensor, scheme: QuantizationScheme) -> LazyTensor:
     shape = weights.shape
     counts = (1,) * len(shape) if math.prod(scales.shape) == 1 else (*scales.shape, 1, 1, 1)[: len(shape)]
     spans = _spans(shape, counts, scheme) if len(shape) > 1 and math.prod(counts) == math.prod(scales.shape) else None
@@ -106,7 +106,7 @@ def _fp8(name: str, weights: LazyTensor, scales: LazyTensor, scheme: Scheme) -> 
     return LazyTensor(shape, load)
 
 
-def _spans(shape: tuple[int, ...], counts: tuple[int, ...], scheme: Scheme) -> tuple[int, int] | None:
+def _spans(shape: tuple[int, ...], counts: tuple[int, ...], scheme: QuantizationScheme) -> tuple[int, int] | None:
     """The rows and columns that share a scale: a stated block, or else the matrix, a row or a column."""
     rows, columns = shape[-2:]
     if any(count not in (1, size) for count, size in zip(counts[:-2], shape)):
@@ -142,7 +142,8 @@ def _fp4(
     if scale_type not in _FP4_FORMATS or len(pairs.shape) != 2:
         raise ModelFileError(f"{name}, of the shape {pairs.shape} with {scale_type} scales, is not MXFP4 or NVFP4")
     (format, group) = _FP4_FORMATS[scale_type]
-    (rows, columns) = (pairs.shape[0], 2 * pairs.shape[1])
+    rows = pairs.shape[0]
+    columns = 2 * pairs.shape[1]
     if scales.shape != (rows, columns / group):
         raise ModelFileError(f"the scales of {name} have the shape {scales.shape}, which does not suit {format}")
 

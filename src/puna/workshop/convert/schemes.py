@@ -14,13 +14,13 @@ _COMPRESSED_FORMATS = {
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantizationScheme:
     """Tensors say the rest by their names, types and shapes."""
 
     blocks: list[tuple[int, int]] = field(default_factory=list)  # the rows and columns that may share an FP8 scale
 
 
-def read_scheme(config: JsonConfig) -> Scheme | None:
+def read_scheme(config: JsonConfig) -> QuantizationScheme | None:
     """None unless some weights have scales beside them. gpt-oss's are left to its own converter."""
     stated = config.section("quantization_config")
     beside = JsonConfig.read(config.path.with_name("hf_quant_config.json"), optional=True).section("quantization")
@@ -32,11 +32,11 @@ def read_scheme(config: JsonConfig) -> Scheme | None:
             return None
         case "fp8" | "fbgemm_fp8":
             block = stated.get("weight_block_size", tuple[Count, Count], None)
-            return Scheme([block] if block else [])
+            return QuantizationScheme([block] if block else [])
         case "modelopt":
             _check_modelopt(stated)
             _check_modelopt(beside)
-            return Scheme()
+            return QuantizationScheme()
         case "compressed-tensors":
             return _compressed(stated)
     raise _unknown(stated, f"the method {method[:80]!r}" if method else "no stated method")
@@ -48,7 +48,7 @@ def _check_modelopt(stated: JsonConfig) -> None:
             raise _unknown(stated, f"ModelOpt's {algorithm[:80]!r}")
 
 
-def _compressed(stated: JsonConfig) -> Scheme:
+def _compressed(stated: JsonConfig) -> QuantizationScheme:
     if stated.section("transform_config").values:
         raise _unknown(stated, "a transform_config")
     if (sparsity := stated.section("sparsity_config").get("format", str, "dense")) != "dense":
@@ -69,7 +69,7 @@ def _compressed(stated: JsonConfig) -> Scheme:
             blocks.append(weights.get("block_structure", tuple[Count, Count]))
         elif bits == 8 and weights.get("strategy", str, "") == "group":
             blocks.append((1, weights.count("group_size")))
-    return Scheme(blocks)
+    return QuantizationScheme(blocks)
 
 
 def _sections(stated: JsonConfig, key: str) -> list[JsonConfig]:

@@ -10,7 +10,7 @@ from puna.models.checkpoint import Checkpoint
 
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 _ARCHITECTURES["mllama"] = gguf.MODEL_ARCH.LLAMA
-# How the names start that these architectures have besides those in gguf's map.
+# The prefixes of the names that these architectures have besides those in gguf's map.
 _OWN_NAMES = {"clip": r"v\.|mm\.", "mllama": r"blk\.\d+\.cross_attn_|image_embd\."}
 
 

@@ -71,7 +71,7 @@ class _Tokenizer:
         self.model = file.section("model")
         self.vocab = self.model.get("vocab", dict[str, Whole] | list[tuple[str, float]])
         pieces = self.vocab if isinstance(self.vocab, dict) else {text: i for i, (text, _) in enumerate(self.vocab)}
-        # Gemma's text models share a tokenizer with those that see, but have no embedding for its image token.
+        # Gemma's text models share a tokenizer with its vision models, but have no embedding for its image token.
         added = [
             token for token in file.get("added_tokens", list[_AddedToken], []) if token.id < size or not token.special
         ]

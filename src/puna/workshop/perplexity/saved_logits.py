@@ -27,7 +27,7 @@ VERSION = 1
 _MAGIC_SIZE = 8
 
 
-class _Facts(NamedTuple):
+class _Header(NamedTuple):
     context: int
     vocabulary: int
     chunks: int
@@ -41,10 +41,10 @@ class _Format(ABC):
     floor = -math.inf  # log-probabilities down here are not kept
 
     @abstractmethod
-    def pack(self, facts: _Facts) -> bytes: ...
+    def pack(self, facts: _Header) -> bytes: ...
 
     @abstractmethod
-    def unpack(self, data: bytes) -> _Facts: ...
+    def unpack(self, data: bytes) -> _Header: ...
 
     @abstractmethod
     def record(self, vocabulary: int) -> np.dtype[Any]: ...
@@ -60,14 +60,14 @@ class _Exact(_Format):
     magic = b"punalogt"
     header = struct.Struct("<5I32s")
 
-    def pack(self, facts: _Facts) -> bytes:
+    def pack(self, facts: _Header) -> bytes:
         return self.header.pack(VERSION, *facts)
 
-    def unpack(self, data: bytes) -> _Facts:
+    def unpack(self, data: bytes) -> _Header:
         version, *facts = self.header.unpack(data)
         if version != VERSION:
             raise UnsupportedError(f"the logits were saved in version {version} of the format; save them again")
-        return _Facts(*facts)
+        return _Header(*facts)
 
     def record(self, vocabulary: int) -> np.dtype[Any]:
         return np.dtype([("logits", "<f4", (vocabulary,))])
@@ -84,14 +84,14 @@ class _LlamaCpp(_Format):
     header = struct.Struct("<3I")
     floor = -16.0
 
-    def pack(self, facts: _Facts) -> bytes:
+    def pack(self, facts: _Header) -> bytes:
         if facts.first != facts.context // 2:
             raise RequestError("llama.cpp's file has no place for a stride; save in puna's format")
         return self.header.pack(*facts[:3])
 
-    def unpack(self, data: bytes) -> _Facts:
+    def unpack(self, data: bytes) -> _Header:
         context, vocabulary, chunks = self.header.unpack(data)
-        return _Facts(context, vocabulary, chunks, context // 2, None)
+        return _Header(context, vocabulary, chunks, context // 2, None)
 
     def record(self, vocabulary: int) -> np.dtype[Any]:
         formats = ["<f4", "<f4", ("<u2", (vocabulary,))]
@@ -169,7 +169,7 @@ def saving(
     path: Path, format: _Format, chunks: Chunks, tokenizer: Tokenizer, pool: Executor
 ) -> Iterator[Callable[[Floats], None]]:
     """Yields a function to give the logits of all scored tokens to, in order."""
-    header = format.pack(_Facts(chunks.context, tokenizer.size, len(chunks.tokens), chunks.first, _digest(tokenizer)))
+    header = format.pack(_Header(chunks.context, tokenizer.size, len(chunks.tokens), chunks.first, _digest(tokenizer)))
 
     def append(logits: Floats) -> None:
         records = np.zeros(len(logits), format.record(tokenizer.size))

@@ -32,12 +32,12 @@ def quantize(
     progress: Progress | None = None,
     measuring: Progress | None = None,
 ) -> Quantization:
-    """Write a model to `out` as a mix such as "Q4_K_M", or in the formats that harm it least within `size` bytes.
+    """Write a model to `out` as a mix such as "Q4_K_M", or in the formats that diverge least within `size` bytes.
 
     `imatrix` is the path of an importance matrix. `overrides` gives formats to the matrices in whose names regular
     expressions are found. `pure` gives all others the mix's main format. `requantize` allows weights that are already
     quantized. A `dry_run` writes nothing, and needs no `out`. `progress` is called with bytes done and their total,
-    and before that, for a `size`, `measuring` with the readings of a short text that are done and their total.
+    and before that, for a `size`, `measuring` with the sensitivity measurements done and their total.
     """
     if (type is None) == (size is None):
         raise RequestError("give either a type, such as Q4_K_M, or a size")
@@ -45,7 +45,7 @@ def quantize(
         raise RequestError("pure has no use with a size; leave out one or the other")
     if out is None and not dry_run:
         raise RequestError("name the file to write, or ask for a dry run")
-    request = quantizer.Request(
+    options = quantizer.QuantizeOptions(
         mix=None if type is None else find_mix(type),
         size=checked([size], list[Positive | None], "size")[0],
         imatrix=None if imatrix is None else Path(imatrix),
@@ -55,4 +55,4 @@ def quantize(
         threads=checked({"threads": threads}, Settings, "setting").threads,
     )
     source = gguf.read(locate(model, progress))
-    return quantizer.quantize(source, None if dry_run or out is None else Path(out), request, progress, measuring)
+    return quantizer.quantize(source, None if dry_run or out is None else Path(out), options, progress, measuring)

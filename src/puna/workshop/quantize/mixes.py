@@ -40,7 +40,7 @@ _FALLBACKS |= {name: "IQ4_NL" for name in FORMATS if name.startswith(("IQ", "NV"
 _FALLBACKS |= dict.fromkeys(["Q1_0", "Q2_0", "Q2_K", "Q3_K", "TQ1_0", "TQ2_0"], "Q4_0")
 
 
-class Place(NamedTuple):
+class TensorPosition(NamedTuple):
     """What a rule may ask about a tensor and its model."""
 
     shape: Shape
@@ -48,11 +48,11 @@ class Place(NamedTuple):
     layer: int
     layers: int
     experts: int
-    grouped: bool  # four or more query heads share a head of keys, so keys and values are cheap
+    grouped: bool  # GQA with four or more query heads to a KV head, so keys and values are cheap
     imatrix: bool
 
 
-Rule = str | Callable[[Place], str | None]  # None leaves the mix's main format
+Rule = str | Callable[[TensorPosition], str | None]  # None leaves the mix's main format
 
 
 @dataclass(frozen=True)
@@ -67,28 +67,28 @@ class Mix:
         return {"general.file_type": self.file_type, "general.quantization_version": 2}
 
 
-def _when(test: Callable[[Place], bool], format: str, otherwise: str | None = None) -> Rule:
+def _when(test: Callable[[TensorPosition], bool], format: str, otherwise: str | None = None) -> Rule:
     return lambda place: format if test(place) else otherwise
 
 
-def _grouped(p: Place) -> bool:
+def _grouped(p: TensorPosition) -> bool:
     return p.grouped
 
 
-def _early(p: Place) -> bool:
+def _early(p: TensorPosition) -> bool:
     return p.layer < p.layers // 8
 
 
-def _inner(p: Place) -> bool:
+def _inner(p: TensorPosition) -> bool:
     return p.layers // 8 <= p.layer < 7 * p.layers // 8
 
 
-def _favoured(p: Place) -> bool:
+def _favoured(p: TensorPosition) -> bool:
     """The first and last eighths of the layers, and every third between."""
     return not _inner(p) or (p.layer - p.layers // 8) % 3 == 2
 
 
-def _eight_experts(p: Place) -> bool:
+def _eight_experts(p: TensorPosition) -> bool:
     return p.experts == 8
 
 
@@ -247,13 +247,13 @@ def choose(mix: Mix, shapes: Mapping[str, Shape], metadata: Metadata, imatrix: b
         order = seen[role]
         layers = values if role == "v" else model.layers
         layer = layer_of(name) if model.experts > 1 and role != "v" else order
-        place = Place(shapes[name], order, layer, layers, model.experts, model.grouped, imatrix)
+        place = TensorPosition(shapes[name], order, layer, layers, model.experts, model.grouped, imatrix)
         chosen[name] = FORMATS[_format(mix, role, place, model.large)]
         seen[role] += 1
     return chosen
 
 
-def _format(mix: Mix, role: str, place: Place, large: bool) -> str:
+def _format(mix: Mix, role: str, place: TensorPosition, large: bool) -> str:
     if role == "head" and place.shape[-1] % mix.main.block:
         return "Q8_0"
     rule = mix.rules.get(role, "Q6_K" if role == "head" else None)

@@ -20,16 +20,16 @@ from puna.gguf.lazy_tensor import LazyTensor
 from puna.gguf.writer import Progress, rewrite, rewritten_size, stored_size
 from puna.quant import FORMATS, Format
 from puna.workshop.quantize import mixes, sensitivity, size_budget
-from puna.workshop.quantize.encoders import FLOAT_TYPES, Encoder, unfit
+from puna.workshop.quantize.encoders import FLOAT_TYPES, WeightEncoder, out_of_range
 from puna.workshop.quantize.mixes import Mix, Shape
-from puna.workshop.quantize.tensors import Recoder, one_ahead
+from puna.workshop.quantize.tensors import Recoder, prefetched
 
 log = logging.getLogger("puna")
 
 _IMATRIX_KEYS = [f"quantize.imatrix.{key}" for key in ("file", "dataset", "entries_count", "chunks_count")]
 
 
-class Change(NamedTuple):
+class TensorChange(NamedTuple):
     shape: Shape
     before: str
     after: str
@@ -41,7 +41,7 @@ class Quantization:
     """What was written, or would be."""
 
     size: int  # of the file, in bytes
-    tensors: dict[str, Change] = field(repr=False)
+    tensors: dict[str, TensorChange] = field(repr=False)
 
     @property
     def bits_per_weight(self) -> float:
@@ -50,7 +50,7 @@ class Quantization:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class QuantizeOptions:
     """The keywords of `puna.quantize`, which explains them."""
 
     mix: Mix | None = None
@@ -65,37 +65,41 @@ class Request:
 def quantize(
     source: gguf.ModelFile,
     out: Path | None,
-    request: Request,
+    options: QuantizeOptions,
     progress: Progress | None = None,
     measuring: Progress | None = None,
 ) -> Quantization:
     """With no `out`, nothing is written."""
-    inputs = [request.imatrix] if request.imatrix else []
-    imatrix = imatrix_file.read(request.imatrix) if request.imatrix else None
+    inputs = [options.imatrix] if options.imatrix else []
+    imatrix = imatrix_file.read(options.imatrix) if options.imatrix else None
     if out:
         check_output(out, [*source.paths, *inputs])
-    with Encoder(request.threads, unmeasured=not imatrix) as encoder:
-        job = _Job(source, request, imatrix, encoder)
-        formats = job.mixed(request.mix) if request.mix else job.sized(measuring)
+    with WeightEncoder(options.threads, guessed_importance=not imatrix) as encoder:
+        quantizer = _Quantizer(source, options, imatrix, encoder)
+        formats = quantizer.mixed(options.mix) if options.mix else quantizer.sized(measuring)
         if not imatrix:
             mixes.warn_if_coarse(formats.values())
-        edits = job.edits(formats)
+        edits = quantizer.edits(formats)
         if out:
-            job.check_kept(edits["tensors"])
+            quantizer.check_kept(edits["tensors"])
             ordered = {name: edits["tensors"][name] for name in source.tensors if name in edits["tensors"]}
             with ThreadPoolExecutor(1) as pool:
-                tensors = edits["tensors"] | one_ahead(ordered, pool)
+                tensors = edits["tensors"] | prefetched(ordered, pool)
                 rewrite(source, out, metadata=edits["metadata"], tensors=tensors, progress=progress, inputs=inputs)
-    return Quantization(rewritten_size(source, **edits), job.changes(edits["tensors"]))
+    return Quantization(rewritten_size(source, **edits), quantizer.changes(edits["tensors"]))
 
 
-class _Job:
+class _Quantizer:
     def __init__(
-        self, source: gguf.ModelFile, request: Request, imatrix: imatrix_file.Imatrix | None, encoder: Encoder
+        self,
+        source: gguf.ModelFile,
+        options: QuantizeOptions,
+        imatrix: imatrix_file.Imatrix | None,
+        encoder: WeightEncoder,
     ) -> None:
         self._source = source
-        self._request = request
-        self._tensors = {name: _whole(tensor, source) for name, tensor in source.tensors.items()}
+        self._options = options
+        self._tensors = {name: _untrimmed(tensor, source) for name, tensor in source.tensors.items()}
         self._shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
         self._matrices = [name for name, shape in self._shapes.items() if mixes.is_quantizable(name, shape)]
         if not self._matrices:
@@ -107,7 +111,7 @@ class _Job:
             self._check_imatrix(imatrix)
 
     def mixed(self, mix: Mix) -> dict[str, Format]:
-        if self._request.pure:
+        if self._options.pure:
             formats = dict.fromkeys(self._matrices, mix.main)
         else:
             formats = mixes.choose(mix, self._shapes, self._source.metadata, bool(self._recoder.imatrix))
@@ -116,56 +120,56 @@ class _Job:
         return formats
 
     def sized(self, progress: Progress | None) -> dict[str, Format]:
-        assert self._request.size
+        assert self._options.size
         fixed = mixes.fitted(self._overridden, self._shapes)
         shapes = {name: self._shapes[name] for name in self._matrices if name not in fixed}
         self._check_sources([*shapes, *self._changed(fixed)])
         smallest = {name: size_budget.candidates(shape)[0] for name, shape in shapes.items()}
         least = rewritten_size(self._source, **self.edits(smallest | fixed))
-        if least > self._request.size:
+        if least > self._options.size:
             raise RequestError(
                 f"this model needs at least {math.ceil(least / 2**20):,} MiB ({least:,} bytes); allow more"
             )
         probes = {name: size_budget.probe(shape) for name, shape in shapes.items()}
-        harms = sensitivity.measure(self._source, self._recoder, probes, self._request.threads, progress)
-        options = {name: self._options(name, harms[name]) for name in shapes}
-        return size_budget.allocate(options, self._request.size - least) | fixed
+        divergences = sensitivity.measure(self._source, self._recoder, probes, self._options.threads, progress)
+        candidates = {name: self._candidates(name, divergences[name]) for name in shapes}
+        return size_budget.allocate(candidates, self._options.size - least) | fixed
 
     def edits(self, formats: Mapping[str, Format]) -> dict[str, Any]:
         """The arguments for `rewrite`."""
         architecture = self._source.metadata.text("general.architecture")
-        metadata = (self._request.mix or self._nearest_mix(formats)).metadata | self._imatrix_metadata()
+        metadata = (self._options.mix or self._nearest_mix(formats)).metadata | self._imatrix_metadata()
         return {"metadata": metadata, "tensors": self._recoder.recoded(self._changed(formats), architecture)}
 
     def check_kept(self, recoded: Mapping[str, LazyTensor]) -> None:
-        """The encoder checks the others."""
+        """Check the tensors that are copied unchanged. The encoder checks the others."""
         for name, tensor in self._tensors.items():
             if name not in recoded and not tensor.format.quantized:
                 if not np.isfinite(tensor.data.view(FLOAT_TYPES[tensor.format])).all():
-                    raise unfit(tensor, tensor.format)
+                    raise out_of_range(tensor, tensor.format)
                 tensor.drop_pages()
 
-    def changes(self, recoded: Mapping[str, LazyTensor]) -> dict[str, Change]:
+    def changes(self, recoded: Mapping[str, LazyTensor]) -> dict[str, TensorChange]:
         before = {name: tensor.format.name for name, tensor in self._tensors.items()}
         return {
-            name: Change(tensor.shape, before.get(name, ""), tensor.encoded or "F32", stored_size(tensor))
+            name: TensorChange(tensor.shape, before.get(name, ""), tensor.encoded or "F32", stored_size(tensor))
             for name, tensor in {**self._recoder.tensors, **recoded}.items()
         }
 
     def _changed(self, formats: Mapping[str, Format]) -> dict[str, Format]:
         return {name: format for name, format in formats.items() if format is not self._tensors[name].format}
 
-    def _options(self, name: str, harm: float) -> dict[Format, tuple[int, float]]:
+    def _candidates(self, name: str, divergence: float) -> dict[Format, tuple[int, float]]:
         alignment = self._source.metadata.integer("general.alignment", 32)
         weights = math.prod(self._shapes[name])
         errors = size_budget.relative_errors(self._recoder, name)
         self._tensors[name].drop_pages()
-        return {f: (-(-weights // f.block * f.size // alignment) * alignment, harm * errors[f]) for f in errors}
+        return {f: (-(-weights // f.block * f.size // alignment) * alignment, divergence * errors[f]) for f in errors}
 
     def _overrides(self) -> dict[str, Format]:
         """The first pattern that is found in a tensor's name gives its format."""
         formats: dict[str, Format] = {}
-        for pattern, type in self._request.overrides.items():
+        for pattern, type in self._options.overrides.items():
             if type.upper() not in FORMATS:
                 raise UnsupportedError(f"there is no format {type[:40]!r}; choose one of {', '.join(FORMATS)}")
             names = [name for name in filter(_searcher(pattern), self._matrices) if name not in formats]
@@ -176,7 +180,7 @@ class _Job:
 
     def _check_sources(self, names: Iterable[str]) -> None:
         for tensor in (self._tensors[name] for name in names):
-            if tensor.format.quantized and not self._request.requantize:
+            if tensor.format.quantized and not self._options.requantize:
                 raise RequestError(
                     f"{tensor.name} is already {tensor.format}, and quantizing twice adds errors;"
                     " start from a file of floats, or pass --requantize to `puna quantize`"
@@ -192,7 +196,7 @@ class _Job:
     def _imatrix_metadata(self) -> dict[str, Any]:
         """None removes what the source said of an earlier one."""
         imatrix = self._recoder.imatrix
-        path = self._request.imatrix
+        path = self._options.imatrix
         if not (imatrix and path):
             return dict.fromkeys(_IMATRIX_KEYS)
         name = path.name.encode(errors="replace").decode()
@@ -214,7 +218,7 @@ def _searcher(pattern: str) -> Callable[[str], object]:
         raise RequestError(f"the override {pattern[:80]!r} is not a regular expression: {error}") from error
 
 
-def _whole(tensor: gguf.Tensor, source: gguf.ModelFile) -> gguf.Tensor:
-    """The reader leaves out spare rows of some of Ollama's tables, and knows such files by those rows."""
+def _untrimmed(tensor: gguf.Tensor, source: gguf.ModelFile) -> gguf.Tensor:
+    """Some of Ollama's embedding tables are read without their spare rows, which must stay to identify such files."""
     stored = source.stored_tensors.get(tensor.name)
     return stored if stored and (stored.mapping, stored.offset) == (tensor.mapping, tensor.offset) else tensor

@@ -25,7 +25,7 @@ def candidates(shape: Shape) -> list[Format]:
 
 
 def probe(shape: Shape) -> Format:
-    """Coarse enough that its harm stands out in a short text, and fine enough that harm is in proportion to error."""
+    """The format that sensitivity is measured in. Its divergence shows on a short text, yet is linear in the error."""
     return fitting(FORMATS["Q3_K"], shape)
 
 
@@ -55,21 +55,21 @@ def _spread(count: int, most: int) -> NDArray[np.intp]:
     return np.linspace(0, count - 1, min(count, most)).astype(int)
 
 
-def allocate(options: Mapping[str, Mapping[Format, tuple[int, float]]], room: int) -> dict[str, Format]:
-    """Given each tensor's size and harm in each format, spend `room` bytes more than the smallest formats need.
+def allocate(options: Mapping[str, Mapping[Format, tuple[int, float]]], budget: int) -> dict[str, Format]:
+    """Given each tensor's size and KL divergence in each format, spend `budget` bytes beyond the smallest formats.
 
-    The next bytes always go where they remove the most harm each, which is the best that can be done until the
+    The next bytes always go where they remove the most divergence per byte. This greedy choice is optimal until the
     last few steps.
     """
     chosen = {name: min(formats, key=formats.__getitem__) for name, formats in options.items()}
     steps: list[tuple[float, str, str, int]] = []
 
     def offer(name: str) -> None:
-        size, harm = options[name][chosen[name]]
+        size, divergence = options[name][chosen[name]]
         better = [
-            ((less - harm) / max(more - size, 1), name, format.name, more - size)
+            ((less - divergence) / max(more - size, 1), name, format.name, more - size)
             for format, (more, less) in options[name].items()
-            if less < harm and more - size <= room
+            if less < divergence and more - size <= budget
         ]
         if better:
             heapq.heappush(steps, min(better))
@@ -78,8 +78,8 @@ def allocate(options: Mapping[str, Mapping[Format, tuple[int, float]]], room: in
         offer(name)
     while steps:
         _, name, format, cost = heapq.heappop(steps)
-        if cost <= room:
+        if cost <= budget:
             chosen[name] = FORMATS[format]
-            room = room - cost
+            budget = budget - cost
         offer(name)
     return chosen

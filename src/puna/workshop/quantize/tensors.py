@@ -12,7 +12,7 @@ from puna import gguf
 from puna.gguf.imatrix_file import Imatrix
 from puna.gguf.lazy_tensor import Array, LazyTensor
 from puna.quant import FORMATS, Format
-from puna.workshop.quantize.encoders import FLOAT_TYPES, Bytes, Encoder, Floats
+from puna.workshop.quantize.encoders import FLOAT_TYPES, Bytes, Floats, WeightEncoder
 
 _FLOAT_FORMATS = {np.dtype(dtype): format for format, dtype in FLOAT_TYPES.items()}
 
@@ -23,7 +23,7 @@ _NVFP4_RANGE = 6 * 448
 
 
 class Recoder:
-    def __init__(self, tensors: Mapping[str, LazyTensor], imatrix: Imatrix | None, encoder: Encoder) -> None:
+    def __init__(self, tensors: Mapping[str, LazyTensor], imatrix: Imatrix | None, encoder: WeightEncoder) -> None:
         self.tensors = tensors
         self.imatrix = imatrix
         self.encoder = encoder
@@ -38,7 +38,7 @@ class Recoder:
         return gguf.Tensor(name, tensor.shape, format, values.view(np.uint8))
 
     def importance(self, name: str) -> Floats | None:
-        """Of each column of each matrix: as measured, else as guessed."""
+        """The importance of each column of each matrix, from the importance matrix or else guessed."""
         measured = self.imatrix.importance(name, self.tensors[name].shape) if self.imatrix else None
         return self._guess(name) if measured is None else measured
 
@@ -87,8 +87,8 @@ class Recoder:
         return np.ldexp(np.float32(1), np.frexp(longest / _NVFP4_RANGE)[1])
 
 
-def one_ahead(tensors: Mapping[str, LazyTensor], pool: Executor) -> dict[str, LazyTensor]:
-    """Loading one starts on the next, since writing a simple format takes about as long as encoding it."""
+def prefetched(tensors: Mapping[str, LazyTensor], pool: Executor) -> dict[str, LazyTensor]:
+    """Loading a tensor starts encoding the next, since writing a simple format takes about as long as encoding it."""
     names = list(tensors)
     started = dict[str, Future[Array]]()
 

@@ -1,4 +1,9 @@
-"""Encodes weights in any format, on many threads. Rows are independent, so the bytes never depend on how many."""
+"""The quantization encoders: they turn floats into the blocks of any weight format, with compiled kernels.
+
+`methods` says how each format is searched, `searches` finds a block's scales, `codebooks` and `lattices` round weights
+to its levels, and `rows` is the kernel that packs the result. Rows are independent, so the bytes never depend on the
+number of threads.
+"""
 
 import ctypes
 import math
@@ -28,16 +33,18 @@ FLOAT_TYPES: dict[Format, Any] = {
     FORMATS["F16"]: np.float16,
     FORMATS["BF16"]: ml_dtypes.bfloat16,
 }
-_PIECE = 1 << 18  # weights that a thread takes at a time
-_MOST_LANES = 16
+_CHUNK = 1 << 18  # weights that a thread takes at a time
+_MAX_LANES = 16
 
 
-class Encoder:
-    """With `unmeasured`, the importance is only a guess, and some formats are searched in another way."""
+class WeightEncoder:
+    """`guessed_importance` means that there is no importance matrix. Some formats are then searched differently."""
 
-    def __init__(self, threads: int | None = None, *, unmeasured: bool = False, target: Target | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, *, guessed_importance: bool = False, target: Target | None = None
+    ) -> None:
         self._pool = ThreadPoolExecutor(threads or usable_cores())
-        self._unmeasured = unmeasured
+        self._unmeasured = guessed_importance
         self._target = target
 
     def __enter__(self) -> Self:
@@ -51,25 +58,27 @@ class Encoder:
     ) -> Bytes:
         """The bytes of a tensor in a format whose blocks divide its rows.
 
-        Each matrix of a stack has a row of `importance`, by which the squared errors in its columns count, and one of
-        `scales`, by which it is divided first.
+        Each matrix of a stack has a row of `importance`, which weights the squared error of each column, and an entry
+        in `scales`, by which the matrix is divided first.
         """
         *stack, rows, width = _shape(tensor)
         out = np.empty((math.prod(stack), rows, width // format.block * format.size), np.uint8)
         if not format.quantized:
-            self._each_piece(tensor, lambda at, data: _convert(tensor, data, out[at], format))
+            self._each_chunk(tensor, lambda at, data: _convert(tensor, data, out[at], format))
             return out.ravel()
-        weights = _levelled(np.ones((len(out), width)) if importance is None else importance.reshape(len(out), width))
+        weights = _normalized(np.ones((len(out), width)) if importance is None else importance.reshape(len(out), width))
         factors = np.ones(len(out), np.float32) if scales is None else 1 / scales.astype(np.float32).reshape(len(out))
-        native = self._native(encode_rows(source=_float_format(tensor), format=format, unmeasured=self._unmeasured))
+        native = self._native(
+            encode_rows(source=_float_format(tensor), format=format, guessed_importance=self._unmeasured)
+        )
 
-        def encode_piece(at: tuple[int, slice], data: Bytes) -> None:
+        def encode_chunk(at: tuple[int, slice], data: Bytes) -> None:
             done = np.zeros(1, np.uint8)
             native(out[at], data, weights[at[0]], len(data), width // format.block, factors[at[0] :], done)
             if not done[0]:
-                raise unfit(tensor, format)
+                raise out_of_range(tensor, format)
 
-        self._each_piece(tensor, encode_piece)
+        self._each_chunk(tensor, encode_chunk)
         return out.ravel()
 
     def row_squares(self, tensor: Tensor) -> Floats:
@@ -77,22 +86,22 @@ class Encoder:
         *stack, rows, width = _shape(tensor)
         out = np.empty((math.prod(stack), rows), np.float32)
         native = self._native(square_rows(source=_float_format(tensor), width=width))
-        self._each_piece(tensor, lambda at, data: native(out[at], data, len(data)))
+        self._each_chunk(tensor, lambda at, data: native(out[at], data, len(data)))
         if not np.isfinite(out).all():
-            raise unfit(tensor, tensor.format)
+            raise out_of_range(tensor, tensor.format)
         return out
 
-    def _each_piece(self, tensor: Tensor, work: Callable[[tuple[int, slice], Bytes], None]) -> None:
-        """`work` is given some rows of one matrix: where they are, and their bytes in a float format."""
+    def _each_chunk(self, tensor: Tensor, work: Callable[[tuple[int, slice], Bytes], None]) -> None:
+        """Call `work` on threads for each chunk of a matrix's rows, with its index and its bytes in a float format."""
         *stack, rows, width = _shape(tensor)
         matrices = tensor.data.reshape(math.prod(stack), rows, -1)
-        step = math.ceil(_PIECE / width / _MOST_LANES) * _MOST_LANES
+        step = math.ceil(_CHUNK / width / _MAX_LANES) * _MAX_LANES
 
         def one(at: tuple[int, slice]) -> None:
             work(at, tensor.format.decode(matrices[at]).view(np.uint8) if tensor.format.quantized else matrices[at])
 
-        pieces = [(matrix, slice(row, row + step)) for matrix in range(len(matrices)) for row in range(0, rows, step)]
-        list(self._pool.map(one, pieces))
+        chunks = [(matrix, slice(row, row + step)) for matrix in range(len(matrices)) for row in range(0, rows, step)]
+        list(self._pool.map(one, chunks))
 
     @cached_property
     def _library(self) -> Library:
@@ -108,7 +117,7 @@ class Encoder:
         return call
 
 
-def unfit(tensor: Tensor, format: Format) -> ModelFileError:
+def out_of_range(tensor: Tensor, format: Format) -> ModelFileError:
     return ModelFileError(
         f"{tensor.name} has values that are not finite or too large for {format}; get the model's weights again"
     )
@@ -125,11 +134,11 @@ def _float_format(tensor: Tensor) -> Format:
 def _convert(tensor: Tensor, data: Bytes, out: Bytes, format: Format) -> None:
     numbers = data.view(FLOAT_TYPES[_float_format(tensor)]).astype(np.float32, copy=False)
     if not np.abs(numbers).max() <= np.finfo(np.float16 if format.name == "F16" else np.float32).max:
-        raise unfit(tensor, format)
+        raise out_of_range(tensor, format)
     out.view(FLOAT_TYPES[format])[:] = numbers
 
 
-def _levelled(importance: NDArray[Any]) -> Floats:
+def _normalized(importance: NDArray[Any]) -> Floats:
     """Scaled so that the searches' sums stay in range. A column that was never used still counts a little."""
     wide = importance.astype(np.float64)
     wide += 0.01 * np.median(wide, axis=1, keepdims=True) + 1e-9 * wide.max(1, keepdims=True) + 1e-300

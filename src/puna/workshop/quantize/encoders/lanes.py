@@ -10,15 +10,15 @@ from puna.kernels.values import Index, Operand, Pointer, Value, Var, as_type, co
 
 
 @dataclass(frozen=True)
-class Vectors:
+class LaneArray:
     start: Pointer
     lanes: int
 
     @classmethod
-    def local(cls, element: Type, count: int, lanes: int) -> "Vectors":
+    def local(cls, element: Type, count: int, lanes: int) -> "LaneArray":
         return cls(local(element * lanes, count).cast(element), lanes)
 
-    def __add__(self, count: Index) -> "Vectors":
+    def __add__(self, count: Index) -> "LaneArray":
         return replace(self, start=self.start + count * self.lanes)
 
     def __getitem__(self, index: Index) -> Value:
@@ -31,7 +31,7 @@ class Vectors:
         return [self[i] for i in range(count)]
 
 
-class Best:
+class ArgMin:
     """In each lane, the values that were offered with the least error. The first offer wins a tie."""
 
     def __init__(self, *defaults: Value) -> None:
@@ -50,16 +50,16 @@ class Best:
 
 
 def clamp(x: Value, low: float, high: float) -> Value:
-    """What is not a number becomes `low`."""
+    """NaN becomes `low`."""
     return minimum(maximum(x, low), high)
 
 
-def whole(x: Value) -> Value:
+def rounded_float(x: Value) -> Value:
     """The nearest whole number, as a float."""
     return nearest(x).to(F32)
 
 
-def ratio(a: Operand, b: Value) -> Value:
+def safe_divide(a: Operand, b: Value) -> Value:
     """Zero where the divisor is next to nothing."""
     return select(abs(b) > 1e-30, a / b, 0.0)
 

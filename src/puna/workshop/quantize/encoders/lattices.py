@@ -15,10 +15,10 @@ from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import gather, loop, minimum, select, table, zeros
 from puna.kernels.values import Value, Var, constant
 from puna.workshop.quantize.encoders.codebooks import Rounded
-from puna.workshop.quantize.encoders.lanes import Best, Vectors
+from puna.workshop.quantize.encoders.lanes import ArgMin, LaneArray
 
-_RUN = 4  # points with the same first half that are tried in one turn of a loop
-_TAG = 255  # the low bits of an error, which are given up to say whose it is
+_UNROLL = 4  # points with the same first half that are tried in one turn of a loop
+_TAG = 255  # the low bits of an error, which are overwritten with the key of its half
 
 
 class _Points:
@@ -39,11 +39,11 @@ class _Points:
         firsts = self._errors(numbers[:half], importance[:half], self._keys[:, 0])
         seconds = self._errors(numbers[half:], importance[half:], self._keys[:, 1])
         runs = self._runs() * lanes
-        best = Best(*[zeros(I32 * lanes)] * 2)
-        for at in loop(0, runs.size, 1 + _RUN):
+        best = ArgMin(*[zeros(I32 * lanes)] * 2)
+        for at in loop(0, runs.size, 1 + _UNROLL):
             places = table(runs) + at
             first = firsts.start.load(places[0], lanes)
-            second = reduce(minimum, [seconds.start.load(places[1 + i], lanes) for i in range(_RUN)])
+            second = reduce(minimum, [seconds.start.load(places[1 + i], lanes) for i in range(_UNROLL)])
             best.offer(first.view(F32) + second.view(F32), first, second)
         first, second = best.values
         return best.error.get(), (first & _TAG | (second & _TAG) << 8).view(U32)
@@ -58,8 +58,8 @@ class _Points:
         indices[keys] = np.arange(len(keys))
         return gather(table(indices), key.view(I32)).to(U32)
 
-    def _errors(self, numbers: list[Value], importance: list[Value], keys: NDArray[np.int64]) -> Vectors:
-        """Of each half that occurs, tagged with its key. Floats that are not negative order as integers do."""
+    def _errors(self, numbers: list[Value], importance: list[Value], keys: NDArray[np.int64]) -> LaneArray:
+        """The error of each distinct half, tagged with its key. Non-negative floats compare as integers do."""
         sums: dict[int, Value] = {}
         for i, (number, weight) in enumerate(zip(numbers, importance)):
             misses = [number - level for level in self.levels]
@@ -67,7 +67,7 @@ class _Points:
             shift = self._bits * i
             starts = np.unique(keys & (1 << shift + self._bits) - 1).tolist()
             sums = {key: errors[key >> shift] + sums[key % (1 << shift)] if i else errors[key] for key in starts}
-        tagged = Vectors.local(I32, _TAG + 1, numbers[0].type.lanes)
+        tagged = LaneArray.local(I32, _TAG + 1, numbers[0].type.lanes)
         for key, error in sums.items():
             tagged[key] = error.view(I32) & ~_TAG | key
         return tagged
@@ -77,24 +77,24 @@ class _Points:
         rows = []
         for first in np.unique(self._keys[:, 0]):
             seconds = self._keys[self._keys[:, 0] == first, 1]
-            rows += [[first, *run] for run in np.resize(seconds, (-(-len(seconds) // _RUN), _RUN))]
+            rows += [[first, *run] for run in np.resize(seconds, (-(-len(seconds) // _UNROLL), _UNROLL))]
         return np.array(rows, np.int32)
 
 
-class Signed:
+class SignedLattice:
     """A point gives magnitudes, and each has a sign. With `even`, an even number of every eight must be negative."""
 
     span = 8
 
     def __init__(self, points: NDArray[np.int32], even: bool) -> None:
         self._points = _Points(abs(points))
-        self._even = even
+        self._uniform = even
 
     def round(self, target: Target, numbers: list[Value], importance: list[Value]) -> Rounded:
         points = self._points
         negative = [number < 0.0 for number in numbers]
-        if self._even:
-            negative = self._evened(negative, numbers, importance)
+        if self._uniform:
+            negative = self._with_even_parity(negative, numbers, importance)
         magnitudes = [select(sign, -number, number) for sign, number in zip(negative, numbers)]
         parts = [slice(start, start + points.size) for start in range(0, self.span, points.size)]
         keys = [points.nearest(magnitudes[part], importance[part])[1] for part in parts]
@@ -108,20 +108,20 @@ class Signed:
             [points.index(key) for key in keys],
         )
 
-    def _evened(self, negative: list[Value], numbers: list[Value], importance: list[Value]) -> list[Value]:
-        """Where the count is odd, turn the sign that costs least, supposing that it then gets the least level."""
+    def _with_even_parity(self, negative: list[Value], numbers: list[Value], importance: list[Value]) -> list[Value]:
+        """Where the count is odd, flip the sign that costs least, assuming that its weight gets the lowest level."""
         least = self._points.levels[0]
-        cheapest = Best(zeros(I32 * numbers[0].type.lanes))
+        cheapest = ArgMin(zeros(I32 * numbers[0].type.lanes))
         for i, (number, weight) in enumerate(zip(numbers, importance)):
             cost = weight * abs(number) * (abs(number) + 3 * least)
             cheapest.offer(cost, constant(I32 * number.type.lanes, i))
         odd = reduce(xor, negative)
-        (turned,) = cheapest.values
-        return [sign ^ odd & (turned == i) for i, sign in enumerate(negative)]
+        (flipped,) = cheapest.values
+        return [sign ^ odd & (flipped == i) for i, sign in enumerate(negative)]
 
 
-class Nudged:
-    """Points of -8, 0 and 8. All those of a span are moved up by 1, or all down."""
+class ShiftedLattice:
+    """The IQ1 lattice, with coordinates of -8, 0 and 8. All those of a span are shifted by a delta of 1 or -1."""
 
     def __init__(self, points: NDArray[np.int32], span: int) -> None:
         self._points = _Points((points + 1) // 8 * 8)
@@ -131,20 +131,20 @@ class Nudged:
         points = self._points
         lanes = target.lanes
         count = self.span // self._points.size
-        kept = Vectors.local(F32, 2 * self.span, lanes)
-        found = Vectors.local(U32, count, lanes)
+        kept = LaneArray.local(F32, 2 * self.span, lanes)
+        found = LaneArray.local(U32, count, lanes)
         for i, value in enumerate(numbers + importance):
             kept[i] = value
-        best = Best(zeros(F32 * lanes), *[zeros(U32 * lanes)] * count)
+        best = ArgMin(zeros(F32 * lanes), *[zeros(U32 * lanes)] * count)
         for direction in loop(-1, 2, 2):
-            nudge = direction.to(F32).repeat(lanes)
+            delta = direction.to(F32).repeat(lanes)
             total = Var(zeros(F32 * lanes))
             for n in loop(count):
                 part = kept + n * points.size
-                moved = [number - nudge for number in part.first(points.size)]
+                moved = [number - delta for number in part.first(points.size)]
                 error, found[n] = points.nearest(moved, (part + self.span).first(points.size))
                 total += error
-            best.offer(total.get(), nudge, *found.first(count))
-        nudge, *keys = best.values
-        levels = [rank.view(I32).to(F32) * 8 - 8 + nudge for key in keys for rank in points.ranks(key)]
-        return Rounded(levels, [(nudge > 0.0).to(U32) << 1] * self.span, [points.index(key) for key in keys])
+            best.offer(total.get(), delta, *found.first(count))
+        delta, *keys = best.values
+        levels = [rank.view(I32).to(F32) * 8 - 8 + delta for key in keys for rank in points.ranks(key)]
+        return Rounded(levels, [(delta > 0.0).to(U32) << 1] * self.span, [points.index(key) for key in keys])

@@ -1,4 +1,4 @@
-"""The error of one scale and offset for a run of weights, and the search for good ones."""
+"""Fits a scale and an offset to a group of weights by weighted least squares."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,19 +12,19 @@ from puna.backends.cpu.target import Target
 from puna.kernels.ir import F32
 from puna.kernels.language import fma, loop, maximum, minimum, select, sqrt, table, zeros
 from puna.kernels.values import Index, Pointer, Value, Var
-from puna.workshop.quantize.encoders.codebooks import Alphabet, Rounded
-from puna.workshop.quantize.encoders.lanes import Best, Vectors, dot, ratio
+from puna.workshop.quantize.encoders.codebooks import Codebook, Rounded
+from puna.workshop.quantize.encoders.lanes import ArgMin, LaneArray, dot, safe_divide
 
 
-class Line(NamedTuple):
+class Affine(NamedTuple):
     """weight = scale * level - offset"""
 
     scale: Value
     offset: Value
 
 
-class Sums(NamedTuple):
-    """Sums over weights, each times its importance, of products of its residual r and its level q."""
+class ErrorSums(NamedTuple):
+    """The terms of the normal equations: importance-weighted sums of products of the residual r and the level q."""
 
     rr: Value
     rq: Value
@@ -33,83 +33,85 @@ class Sums(NamedTuple):
     q: Value
     one: Value
 
-    def of_multiples(self, multiples: Line) -> "Sums":
-        """The sums for a line that is multiplied by these to give the group's."""
+    def of_multiples(self, multiples: Affine) -> "ErrorSums":
+        """The same sums in terms of the block's scale and offset, of which the group's are these multiples."""
         m, n = multiples
-        return Sums(self.rr, self.rq * m, self.qq * m * m, self.r * n, self.q * m * n, self.one * n * n)
+        return ErrorSums(self.rr, self.rq * m, self.qq * m * m, self.r * n, self.q * m * n, self.one * n * n)
 
 
-class Totals:
+class ErrorAccumulator:
     def __init__(self, lanes: int) -> None:
-        self._sums = [Var(zeros(F32 * lanes)) for _ in Sums._fields]
+        self._sums = [Var(zeros(F32 * lanes)) for _ in ErrorSums._fields]
 
-    def add(self, sums: Sums) -> None:
+    def add(self, sums: ErrorSums) -> None:
         for total, term in zip(self._sums, sums):
             total += term
 
-    def get(self) -> Sums:
-        return Sums(*(total.get() for total in self._sums))
+    def get(self) -> ErrorSums:
+        return ErrorSums(*(total.get() for total in self._sums))
 
 
 @dataclass(frozen=True)
-class Run:
-    """Consecutive weights that share a line. What a caller does not use of a result is never computed."""
+class WeightGroup:
+    """Consecutive weights that share a scale and an offset. Results that a kernel does not use are not compiled."""
 
     target: Target
-    alphabet: Alphabet
-    weights: Vectors
+    codebook: Codebook
+    weights: LaneArray
     importance: Pointer  # of each column, so the same in all lanes
     size: int
     offsets: bool
-    stress: Value | None = None  # if given, a weight's importance grows by this times its square
+    magnitude_weight: Value | None = None  # if given, a weight's importance grows by this times its square
 
-    def part(self, number: Index, size: int) -> "Run":
+    def part(self, number: Index, size: int) -> "WeightGroup":
         start = number * size
         return replace(self, weights=self.weights + start, importance=self.importance + start, size=size)
 
-    def stressed(self) -> "Run":
-        """The same, with a weight as large as their root mean square counting twice as much as a zero."""
-        spread = self.spread()
-        return replace(self, stress=1.0 / maximum(spread * spread, 1e-30))
+    def magnitude_weighted(self) -> "WeightGroup":
+        """The same group, in which a weight as large as the root mean square is twice as important as a zero."""
+        rms = self.rms()
+        return replace(self, magnitude_weight=1.0 / maximum(rms * rms, 1e-30))
 
     def numbers(self) -> tuple[list[Value], list[Value]]:
         """The weights, and their importance."""
         weights = self.weights.first(self.size)
         columns = [self.importance[i].repeat(self.target.lanes) for i in range(self.size)]
-        if self.stress is None:
+        if self.magnitude_weight is None:
             return weights, columns
-        return weights, [w * fma(x * x, self.stress, 1.0) for w, x in zip(columns, weights)]
+        return weights, [w * fma(x * x, self.magnitude_weight, 1.0) for w, x in zip(columns, weights)]
 
-    def round(self, line: Line, keep: Callable[[Value, Rounded], None] | None = None) -> Sums:
-        """`keep` is given the number of each span, and what it was rounded to."""
-        inverse = ratio(1.0, line.scale)
-        span = self.alphabet.span
-        totals = Totals(self.target.lanes)
+    def round(self, affine: Affine, store: Callable[[Value, Rounded], None] | None = None) -> ErrorSums:
+        """Quantize with this scale and offset. `store` is given the index and the result of each span."""
+        inverse = safe_divide(1.0, affine.scale)
+        span = self.codebook.span
+        totals = ErrorAccumulator(self.target.lanes)
         for number in loop(self.size // span):
             weights, importance = self.part(number, span).numbers()
-            raised = [x + line.offset if self.offsets else x for x in weights]
-            rounded = self.alphabet.round(self.target, [x * inverse for x in raised], importance)
+            raised = [x + affine.offset if self.offsets else x for x in weights]
+            rounded = self.codebook.round(self.target, [x * inverse for x in raised], importance)
             q = rounded.levels
-            r = [fma(-line.scale, level, x) for level, x in zip(q, raised)]
+            r = [fma(-affine.scale, level, x) for level, x in zip(q, raised)]
             wr, wq = ([w * x for w, x in zip(importance, xs)] for xs in (r, q))
-            totals.add(Sums(dot(wr, r), dot(wr, q), dot(wq, q), *(reduce(add, xs) for xs in (wr, wq, importance))))
-            if keep:
-                keep(number, rounded)
+            totals.add(ErrorSums(dot(wr, r), dot(wr, q), dot(wq, q), *(reduce(add, xs) for xs in (wr, wq, importance))))
+            if store:
+                store(number, rounded)
         return totals.get()
 
-    def refit(self, line: Line, sums: Sums, lowest_offset: float = -np.inf) -> tuple[Line, Value]:
-        """The least-squares line for the levels that gave these sums, and its error."""
+    def refit(self, affine: Affine, sums: ErrorSums, lowest_offset: float = -np.inf) -> tuple[Affine, Value]:
+        """The least-squares scale and offset for the levels that gave these sums, and its error."""
         if not self.offsets:
-            rise = ratio(sums.rq, sums.qq)
-            return Line(line.scale + rise, line.offset), sums.rr - rise * sums.rq
+            rise = safe_divide(sums.rq, sums.qq)
+            return Affine(affine.scale + rise, affine.offset), sums.rr - rise * sums.rq
         determinant = sums.qq * sums.one - sums.q * sums.q
         solvable = determinant > 1e-5 * sums.qq * sums.one  # not if all the levels are the same
-        drop = select(solvable, ratio(sums.rq * sums.q - sums.r * sums.qq, determinant), -ratio(sums.r, sums.one))
-        drop = maximum(drop, lowest_offset - line.offset)
+        drop = select(
+            solvable, safe_divide(sums.rq * sums.q - sums.r * sums.qq, determinant), -safe_divide(sums.r, sums.one)
+        )
+        drop = maximum(drop, lowest_offset - affine.offset)
         slope = fma(drop, sums.q, sums.rq)
-        rise = ratio(slope, sums.qq)
+        rise = safe_divide(slope, sums.qq)
         error = sums.rr + drop * fma(drop, sums.one, 2.0 * sums.r) - rise * slope
-        return Line(line.scale + rise, line.offset + drop), error
+        return Affine(affine.scale + rise, affine.offset + drop), error
 
     def bounds(self) -> tuple[Value, Value]:
         low = Var(self.weights[0])
@@ -120,76 +122,76 @@ class Run:
             high.set(maximum(reduce(maximum, some), high))
         return low.get(), high.get()
 
-    def spread(self) -> Value:
-        """The root mean square, by importance."""
+    def rms(self) -> Value:
+        """The root mean square, weighted by importance."""
         squares, total = (Var(zeros(F32 * self.target.lanes)) for _ in range(2))
         for number in loop(self.size // 8):
             x, w = self.part(number, 8).numbers()
             squares += dot([a * b for a, b in zip(w, x)], x)
             total += reduce(add, w)
-        return sqrt(ratio(squares.get(), total.get()))
+        return sqrt(safe_divide(squares.get(), total.get()))
 
-    def best_line(self, starts: "Starts", lowest_offset: float = -np.inf) -> Line:
-        """Refit each start unless there is only one, and then the best line so far a few times more."""
-        start = starts.lines(self, lowest_offset)
-        count = len(starts.levels)
-        best = Best(*start(0))
-        for trial in loop(count * (count > 1) + starts.refits):
+    def best_affine(self, guesses: "InitialGuesses", lowest_offset: float = -np.inf) -> Affine:
+        """Refit each initial guess, unless there is only one, and then refit the best result a few more times."""
+        start = guesses.candidates(self, lowest_offset)
+        count = len(guesses.levels)
+        best = ArgMin(*start(0))
+        for trial in loop(count * (count > 1) + guesses.refits):
             fresh = start(minimum(trial, count - 1))
-            line = Line(*(select(trial < count, a, b) for a, b in zip(fresh, best.values)))
-            line, error = self.refit(line, self.round(line), lowest_offset)
-            best.offer(error, *line)
-        return Line(*best.values)
+            affine = Affine(*(select(trial < count, a, b) for a, b in zip(fresh, best.values)))
+            affine, error = self.refit(affine, self.round(affine), lowest_offset)
+            best.offer(error, *affine)
+        return Affine(*best.values)
 
 
 @dataclass(frozen=True)
-class Starts:
-    """Lines to start from. Each puts some measure of the run at given levels."""
+class InitialGuesses:
+    """Scales to start from. Each maps a statistic of the group, such as its largest weight, to one of `levels`."""
 
     levels: Sequence[float] | Sequence[tuple[float, float]]
     refits: int = 0
 
-    def lines(self, run: Run, lowest_offset: float) -> Callable[[Index], Line]:
-        measure = self.measure(run)
+    def candidates(self, group: WeightGroup, lowest_offset: float) -> Callable[[Index], Affine]:
+        statistic = self.statistic(group)
         levels = table(np.array(self.levels, np.float32))
-        return lambda trial: Line(measure * (1.0 / levels[trial]), zeros(measure.type))
+        return lambda trial: Affine(statistic * (1.0 / levels[trial]), zeros(statistic.type))
 
-    def measure(self, run: Run) -> Value:
+    def statistic(self, group: WeightGroup) -> Value:
         raise NotImplementedError
 
 
-class Peak(Starts):
-    """The weight of the largest magnitude, with its sign, which the scale then takes."""
+class SignedAbsMax(InitialGuesses):
+    """The weight of the largest magnitude, with its sign. The scale may then be negative."""
 
-    def measure(self, run: Run) -> Value:
-        low, high = run.bounds()
+    def statistic(self, group: WeightGroup) -> Value:
+        low, high = group.bounds()
         return select(high > -low, high, low)
 
 
-class Magnitude(Peak):
+class AbsMax(SignedAbsMax):
     """The largest magnitude."""
 
-    def measure(self, run: Run) -> Value:
-        return abs(super().measure(run))
+    def statistic(self, group: WeightGroup) -> Value:
+        return abs(super().statistic(group))
 
 
-class Spread(Starts):
-    """The root mean square, by importance."""
+class Rms(InitialGuesses):
+    """The root mean square, weighted by importance."""
 
-    def measure(self, run: Run) -> Value:
-        return run.spread()
+    def statistic(self, group: WeightGroup) -> Value:
+        return group.rms()
 
 
-class Ends(Starts):
+class MinMax(InitialGuesses):
     """The least weight and the greatest, with a level for each."""
 
-    def lines(self, run: Run, lowest_offset: float) -> Callable[[Index], Line]:
-        (low, high) = run.bounds()
+    def candidates(self, group: WeightGroup, lowest_offset: float) -> Callable[[Index], Affine]:
+        low, high = group.bounds()
         levels = table(np.array(self.levels, np.float32))
         low = minimum(low, -lowest_offset)
 
-        def line(trial: Index) -> Line:
+        def affine(trial: Index) -> Affine:
             scale = (high - low) * (1.0 / (levels[2 * trial + 1] - levels[2 * trial]))
-            return Line(scale, scale * levels[2 * trial] - low)
+            return Affine(scale, scale * levels[2 * trial] - low)
 
-        return line
+        return affine

@@ -1,4 +1,4 @@
-"""The routine that encodes rows: it turns them into lanes, has each block searched, and packs the symbols."""
+"""The kernel that encodes rows: it transposes them into vector lanes, searches each block, and packs its fields."""
 
 from functools import reduce
 from operator import or_
@@ -25,8 +25,8 @@ from puna.kernels.language import (
 from puna.kernels.values import Pointer, Value, Var
 from puna.quant.format import Format, byte
 from puna.quant.inverse import Inverse, inverse
-from puna.workshop.quantize.encoders.lanes import Vectors
-from puna.workshop.quantize.encoders.least_squares import Run
+from puna.workshop.quantize.encoders.lanes import LaneArray
+from puna.workshop.quantize.encoders.least_squares import WeightGroup
 from puna.workshop.quantize.encoders.methods import METHODS
 from puna.workshop.quantize.encoders.searches import Symbols
 
@@ -47,24 +47,25 @@ def encode_rows(
     *,
     source: Format,
     format: Format,
-    unmeasured: bool,
+    guessed_importance: bool,
 ) -> None:
     """Encode `count` rows of floats, each times `factor`. `done` is not set if a weight is beyond float16's range."""
     lanes = target.lanes
     method = METHODS[format.name]
     layout = inverse(format)
-    weights = Vectors.local(F32, format.block, lanes)
-    alphabet = method.alphabet(layout)
-    search = method.quick if unmeasured and method.quick else method.search
-    stressed = unmeasured and method.stresses and not format.offsets  # with an offset, both ends are kept anyway
-    symbols = {kind: Vectors.local(U32, length, lanes) for kind, length in layout.counts.items()}
+    weights = LaneArray.local(F32, format.block, lanes)
+    codebook = method.codebook(layout)
+    search = method.quick if guessed_importance and method.quick else method.search
+    # With an offset, both ends of the range are kept anyway.
+    magnitude_weighted = guessed_importance and method.weights_by_magnitude and not format.offsets
+    symbols = {kind: LaneArray.local(U32, length, lanes) for kind, length in layout.counts.items()}
     for first in loop(0, count, lanes):
         for b in loop(blocks):
             # Past the last row, lanes repeat it.
             places = [minimum(first + lane, count - 1) * blocks + b for lane in range(lanes)]
-            block = Run(target, alphabet, weights, importance + b * format.block, format.block, format.offsets)
+            block = WeightGroup(target, codebook, weights, importance + b * format.block, format.block, format.offsets)
             _load(block, source, [values + place * (format.block * source.size) for place in places], factor[0])
-            search(block.stressed() if stressed else block, layout, symbols)
+            search(block.magnitude_weighted() if magnitude_weighted else block, layout, symbols)
             packed = _packed(layout, symbols, lanes)
             for lane in loop(lanes):
                 _store(out + (minimum(first + lane, count - 1) * blocks + b) * format.size, packed, lane, format.size)
@@ -86,7 +87,7 @@ def _floats(target: Target, source: Format, start: Pointer, count: int) -> Value
     return source.describe(PackedBlock(target, source, start, 1, 0, count), 0).codes[0]
 
 
-def _load(block: Run, source: Format, rows: list[Pointer], factor: Value) -> None:
+def _load(block: WeightGroup, source: Format, rows: list[Pointer], factor: Value) -> None:
     target = block.target
     lanes = block.target.lanes
     largest = Var(zeros(I32 * lanes))  # as integers, magnitudes order the same way, and a NaN is the largest
@@ -109,10 +110,10 @@ def _transposed(square: list[Value]) -> list[Value]:
     return square
 
 
-def _packed(layout: Inverse, symbols: Symbols, lanes: int) -> Vectors:
+def _packed(layout: Inverse, symbols: Symbols, lanes: int) -> LaneArray:
     """The block's bytes, four to a word."""
     words = layout.words()
-    packed = Vectors.local(U32, len(words), lanes)
+    packed = LaneArray.local(U32, len(words), lanes)
     for i, (moves, flipped) in enumerate(words):
         moved = [_shifted(symbols[kind][number], shift) & mask for (kind, number), shift, mask in moves]
         packed[i] = reduce(or_, moved, zeros(U32 * lanes)) ^ flipped
@@ -128,7 +129,7 @@ def _shifted(word: Value, left: int) -> Value:
     return word << left if left >= 0 else word >> -left
 
 
-def _store(out: Pointer, packed: Vectors, lane: Value, size: int) -> None:
+def _store(out: Pointer, packed: LaneArray, lane: Value, size: int) -> None:
     words = packed.start + lane
     for i in range(size // 4):
         out.cast(U32)[i] = words[i * packed.lanes]
