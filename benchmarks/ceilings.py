@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 import puna
-from puna import gguf
 from puna.backends.cpu.calls import routine
 from puna.backends.cpu.dots import Operands
 from puna.backends.cpu.target import supported
@@ -17,6 +16,7 @@ from puna.kernels.ir import F32, I32
 from puna.kernels.language import fma, loop, pin, zeros
 from puna.kernels.native import compile_object, load_object
 from puna.kernels.values import Var
+from puna.models.model_file import read_model
 from puna.system import Reserved
 
 _MEMORY = 1 << 30  # far more than any cache holds
@@ -103,7 +103,7 @@ class Needs:
     """Prefill counts the layers' matrices alone. Decode counts the weights that it reads, and the cache."""
 
     def __init__(self, path):
-        file = gguf.read(path)
+        file = read_model(path)
         plan = puna.fit(path)
         family = file.metadata.text("general.architecture")
         used, experts = (file.metadata.get(f"{family}.expert_{key}") or 1 for key in ("used_count", "count"))

@@ -5,11 +5,11 @@ from statistics import median
 
 import click
 
-from puna import gguf
 from puna.engine.loading import load_scheduler
 from puna.engine.prepared_model import prepare
 from puna.engine.runner import Run
 from puna.options.loading import Settings
+from puna.models.model_file import read_model
 from puna.store import locate
 
 
@@ -35,7 +35,7 @@ def step_seconds(runner, rows, depth):
 @click.option("--rows", default=64, show_default=True, help="The most rows in a step.")
 @click.option("--depth", default=32768, show_default=True, help="The greatest depth, if the model has it.")
 def sweep(model, rows, depth):
-    runner = load_scheduler(prepare(gguf.read(locate(model)), None, Settings(speculate=False))).runner
+    runner = load_scheduler(prepare(read_model(locate(model)), None, Settings(speculate=False))).runner
     click.echo("rows\tdepth\tms a step\tms a token")
     depths = [1 << power for power in range(8, 25) if 1 << power <= min(depth, runner.context)]
     for count, before in [(n, 0) for n in range(1, rows + 1)] + [(1, length - 1) for length in depths]:

@@ -17,7 +17,7 @@ from fuzz.contents import Contents
 from fuzz.mutations import mutated_bytes
 from puna import store
 from puna.gguf import Metadata, Tensor
-from puna.gguf.ollama import _FIXES
+from puna.models import registry
 from puna.nn.weights import TensorBinder
 from puna.quant import FORMATS
 
@@ -127,7 +127,9 @@ def ollama(case):
     seed = case.seed_file(case.choice(["models/*", "models/seeing-*"]))
     contents = _untemplated(seed)
     old = contents.metadata["general.architecture"]
-    new = case.choice([name for name in _FIXES if name[:4] == old[:4]] or list(_FIXES))
+    registry.import_families()
+    known = sorted(registry._translators)
+    new = case.choice([name for name in known if name[:4] == old[:4]] or known)
     if (path := case.seeds / "projectors" / seed.name).exists():
         inner = Contents.read(path)
         contents = Contents(inner.metadata | contents.metadata, inner.tensors | contents.tensors)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puna import gguf
 from puna.api.adapters import AdapterSet, located, opened
 from puna.api.images import find_projector
 from puna.api.prompts import Prompts
@@ -17,6 +16,7 @@ from puna.engine.prepared_model import prepare
 from puna.engine.sampler import Tables
 from puna.options.generation import parse_options
 from puna.options.loading import Settings
+from puna.models.model_file import read_model
 from puna.text import Tokenizer
 
 
@@ -45,12 +45,12 @@ class Stepper:
 
     def __init__(self, path, draft=None, room=None, speculate=False, projector=None, adapters=(), **settings):
         settings = Settings(speculate=speculate or bool(draft), **settings)
-        file = gguf.read(path)
+        file = read_model(path)
         seeing = projector and find_projector(file, [projector], None)
         adapters = located(adapters, path)
         files = list(map(opened, adapters))
         self.adapter_scales = AdapterSet(adapters, files).adapter_scales()
-        prepared = prepare(file, draft and gguf.read(draft), settings, seeing, files)
+        prepared = prepare(file, draft and read_model(draft), settings, seeing, files)
         if room:
             prepared = replace(prepared, plan=replace(prepared.plan, cache_budget=int(room * prepared.plan.cache)))
         self.scheduler = load_scheduler(prepared)

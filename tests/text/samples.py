@@ -8,8 +8,9 @@ from pathlib import Path
 import gguf
 import pytest
 
+from puna import load_tokenizer
 from puna.gguf import Metadata
-from puna.text import Tokenizer, load_tokenizer
+from puna.text import Tokenizer
 
 NORMAL = 1
 UNKNOWN = 2

@@ -13,7 +13,6 @@ from support.sighted import Model, gemma, picture, sighted
 
 import puna
 from puna import gguf
-from puna.gguf.ollama import normalized
 from puna.quant import FORMATS
 
 _SIZES = {"block_count": 2, "embedding_length": 64, "attention.head_count": 4, "patch_size": 4}
@@ -53,8 +52,8 @@ def combine(monkeypatch, model, keys, encoder):
     keys = {f"vision.{key}": value for key, value in _SIZES.items()} | keys
     stated = {f"{file.metadata['general.architecture']}.{key}": value for key, value in keys.items()}
     more = {name: gguf.Tensor(name, x.shape, FORMATS["F32"], x.ravel().view(np.uint8)) for name, x in encoder.items()}
-    metadata, tensors, embedded = normalized(gguf.Metadata({**file.metadata, **stated}), {**file.tensors, **more})
-    monkeypatch.setattr(gguf, "read", lambda _: replace(file, metadata=metadata, tensors=tensors, embedded=embedded))
+    combined = replace(file, metadata=gguf.Metadata({**file.metadata, **stated}), tensors={**file.tensors, **more})
+    monkeypatch.setattr(gguf, "read", lambda _: combined)
 
 
 @pytest.mark.parametrize("name", _OLLAMA)

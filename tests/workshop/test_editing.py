@@ -12,9 +12,9 @@ from support.command import puna_command, refusal
 from support.tiny import tiny
 
 import puna
-from puna.gguf import read
 from puna.gguf.lazy_tensor import LazyTensor
 from puna.gguf.writer import Shards, rewrite
+from puna.models.model_file import read_model
 
 
 def gguf_split(*arguments):
@@ -85,7 +85,7 @@ def test_tensors_are_replaced_under_the_names_they_are_read_by(odd, tmp_path):
     new = LazyTensor((3, 5), lambda: np.full((3, 5), 7, np.float32))
     seen = []
     changes = {"blk.1.attn_output.weight": new, "more": new}
-    rewrite(read(odd), tmp_path / "out.gguf", tensors=changes, progress=lambda *counts: seen.append(counts))
+    rewrite(read_model(odd), tmp_path / "out.gguf", tensors=changes, progress=lambda *counts: seen.append(counts))
     found = {t.name: t.data.mean() for t in gguf.GGUFReader(tmp_path / "out.gguf").tensors}
     assert found == {"blk.0.attn_out.weight": 0, "blk.1.attn_out.weight": 7, "blk.2.attn_out.weight": 2, "more": 7}
     assert seen == [(30, 180), (90, 180), (120, 180), (180, 180)]
@@ -93,7 +93,7 @@ def test_tensors_are_replaced_under_the_names_they_are_read_by(odd, tmp_path):
 
 def test_a_failure_leaves_no_shard(odd, tmp_path):
     with pytest.raises(ZeroDivisionError):
-        rewrite(read(odd), tmp_path / "out", tensors={"last": LazyTensor((1,), lambda: 1 / 0)}, shards=Shards(1))
+        rewrite(read_model(odd), tmp_path / "out", tensors={"last": LazyTensor((1,), lambda: 1 / 0)}, shards=Shards(1))
     assert list(tmp_path.iterdir()) == [odd]
 
 

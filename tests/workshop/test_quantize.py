@@ -16,6 +16,7 @@ import puna
 from puna.gguf import imatrix_file, read
 from puna.gguf.lazy_tensor import LazyTensor
 from puna.gguf.writer import rewrite
+from puna.models.model_file import read_model
 from puna.quant import FORMATS
 from puna.workshop.quantize import sensitivity
 from puna.workshop.quantize.size_budget import allocate
@@ -146,12 +147,13 @@ def test_a_size_does_not_starve_a_drafting_head(model, out):
 
 
 def test_one_of_ollamas_files_still_reads_as_it_did(out):
-    """The reader cuts this table to the length of the other, and the vocabulary with it."""
+    """Its translation cuts this table to the length of the other, and the vocabulary with it."""
     metadata = {"tokenizer.ggml.tokens": list("abcd"), "tokenizer.ggml.token_type": [1] * 4}
     tensors = {"token_embd.weight": np.ones((4, 32)), "per_layer_token_embd.weight": np.ones((3, 32))}
     puna.quantize(write_gguf(out.with_name("in.gguf"), "gemma3n", metadata, tensors), out, "Q8_0")
-    table = read(out).tensors["token_embd.weight"]
-    assert (table.format.name, table.shape, len(read(out).metadata["tokenizer.ggml.tokens"])) == ("Q8_0", (3, 32), 3)
+    file = read_model(out)
+    table = file.tensors["token_embd.weight"]
+    assert (table.format.name, table.shape, len(file.metadata["tokenizer.ggml.tokens"])) == ("Q8_0", (3, 32), 3)
 
 
 def test_allocation_is_within_a_step_of_the_best():

@@ -24,6 +24,7 @@ from puna.engine.loading import load_scheduler, start
 from puna.engine.memory_plan import Plan
 from puna.engine.prepared_model import PreparedModel, prepare
 from puna.errors import PunaError, RequestError
+from puna.models.model_file import read_model, read_model_metadata
 from puna.options.loading import ClusterKeywords, FitKeywords, LoadKeywords, Settings
 from puna.options.table import documents, rows, struct_of
 from puna.store import ModelSource, resolve
@@ -67,7 +68,7 @@ def _prepare(
     progress: Progress | None,
     **settings: Any,
 ) -> PreparedModel:
-    file = gguf.read(source.path)
+    file = read_model(source.path)
     settings = stored.settings(source, file.metadata, settings)
     chosen = checked(settings, Settings, "setting")
     if projector is None:
@@ -77,7 +78,7 @@ def _prepare(
     files = list(map(opened, adapters))
     with_draft = partial(prepare, file, settings=chosen, projector=image_encoder, adapters=files)
     if draft is not None:
-        return with_draft(gguf.read(_resolve(draft, progress).path))
+        return with_draft(read_model(_resolve(draft, progress).path))
     return _with_optional_draft(with_draft, source.draft if chosen.speculate else None)
 
 
@@ -88,7 +89,7 @@ def _with_optional_draft(
     if draft is None:
         return with_draft(None)
     try:
-        return with_draft(gguf.read(draft))
+        return with_draft(read_model(draft))
     except PunaError as error:
         reason = str(error)
     prepared = with_draft(None)  # If the fault was the model's own, this raises it.
@@ -113,7 +114,7 @@ def portable(source: S, settings: dict[str, Any]) -> tuple[S, dict[str, Any], li
         adapters=[path.absolute() for path in source.adapters],
         projectors=[path.absolute() for path in source.projectors],
     )
-    paths = [*gguf.read(source.path).paths, *source.projectors, source.draft, *map(Path, own.values())]
+    paths = [*read_model(source.path).paths, *source.projectors, source.draft, *map(Path, own.values())]
     paths += [*source.adapters, *(Path(adapter.path) for adapter in adapters)]
     return source, settings | own | {"adapters": adapters}, list(filter(None, paths))
 
@@ -199,4 +200,4 @@ def fit(name: Name | ModelSource, *, progress: Progress | None = None, **keyword
 
 def load_tokenizer(name: Name) -> text.Tokenizer:
     """A model's tokenizer alone. No weights are read."""
-    return text.load_tokenizer(_resolve(name).path)
+    return text.Tokenizer(read_model_metadata(_resolve(name).path))

@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Any, Self
 
 import puna
-from puna import gguf
 from puna.compat import embeddings, loading, shapes
 from puna.compat.dialect import answers
 from puna.compat.grammar import LlamaGrammar
 from puna.errors import ContextError, RequestError, UnsupportedError
+from puna.models.model_file import read_model_metadata
 from puna.nn.batch import POOLINGS
 from puna.server.dialects import openai
 from puna.server.messages import Json
@@ -51,7 +51,7 @@ class Llama:
         self.chat_format = chat_format
         self.last_n_tokens_size = last_n_tokens_size
         self.verbose = kwargs.get("verbose", True)
-        self._metadata = gguf.read_metadata(source.path)
+        self._metadata = read_model_metadata(source.path)
         loading.check_keywords(kwargs, self._metadata)
         self._pooling_type = self._stated("pooling_type") if pooling_type < 0 else pooling_type
         self.set_seed(seed)

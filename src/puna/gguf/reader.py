@@ -4,7 +4,7 @@ import math
 import mmap
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,7 @@ from puna.errors import ModelFileError, ModelNotFoundError, ResourceError, Unsup
 from puna.gguf.header import Header, TensorEntry, damaged
 from puna.gguf.mapping import MappedFile
 from puna.gguf.metadata import Metadata
-from puna.gguf.ollama import normalized
-from puna.quant import BY_ID, Format
+from puna.quant import BY_ID, FORMATS, Format
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _OLLAMAS_FIRST_MXFP4 = 4
@@ -45,6 +44,10 @@ class Tensor:
         """The number of rows in each matrix. A vector has one."""
         return math.prod(self.shape[-2:-1])
 
+    def with_values(self, values: NDArray[np.float32]) -> "Tensor":
+        """A tensor of the same name and shape that holds these in memory."""
+        return replace(self, format=FORMATS["F32"], data=values.ravel().view(np.uint8), mapping=None)
+
     def drop_pages(self) -> None:
         """Stop holding the bytes in memory. They are read from the file again if they are used again."""
         if self.mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
@@ -71,7 +74,7 @@ class ModelFile:
 
 
 def read(path: str | os.PathLike[str]) -> ModelFile:
-    """Open a model, given its file or any of its shards."""
+    """Open a file, or all its shards given any one. Names are as stored; `models.model_file` translates Ollama's."""
     given = _open(Path(path))
     shards = [_open_shard(given, number) for number in range(_shard_count(given))]
     tensors: dict[str, Tensor] = {}
@@ -83,12 +86,12 @@ def read(path: str | os.PathLike[str]) -> ModelFile:
     expected = first.metadata.integer("split.tensors.count", len(tensors))
     if len(shards) > 1 and expected != len(tensors):
         raise damaged(first.path, f"its shards hold {len(tensors)} tensors instead of {expected}")
-    return ModelFile(tuple(shard.path for shard in shards), *normalized(first.metadata, tensors), first.packed, tensors)
+    return ModelFile(tuple(shard.path for shard in shards), first.metadata, tensors, {}, first.packed, tensors)
 
 
 def read_metadata(path: str | os.PathLike[str]) -> Metadata:
     """Read only the metadata of a model, given its file or any of its shards."""
-    return normalized(_open_shard(_open(Path(path)), 0).metadata, {})[0]
+    return _open_shard(_open(Path(path)), 0).metadata
 
 
 def _open(path: Path) -> Header:

@@ -2,10 +2,19 @@
 
 from itertools import count, takewhile
 
-from puna.gguf.ollama import QWEN_HEAD_PARTS
 from puna.models.checkpoint import Checkpoint
 
 _OWN_PARTS = r"eh_proj|enorm|hnorm|embed_tokens|shared_head_\w+"
+# Qwen's names for the parts of a drafting head besides its layer. GGUF's follow DeepSeek's.
+QWEN_HEAD_PARTS = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
+    "embed_tokens": "embed_tokens",
+    "shared_head.norm": "shared_head_norm",
+    "shared_head.head": "shared_head_head",
+}
 
 
 def move_after_stack(model: Checkpoint) -> None:

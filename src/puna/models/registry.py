@@ -9,10 +9,12 @@ from typing import NamedTuple
 from puna.errors import UnsupportedError
 from puna.models import families
 from puna.models.checkpoint import Checkpoint
+from puna.models.ollama import Translation
 from puna.nn import Batch, Config, Value, Weights
 
 Forward = Callable[[Weights, Config, Batch], Value]
 Rewrite = Callable[[Checkpoint], None]
+Translate = Callable[[Translation], None]
 
 
 class Converter(NamedTuple):
@@ -26,6 +28,7 @@ _REMEDY = "upgrade puna, or choose a family in its docs/families.md, such as lla
 
 _families: dict[str, Forward] = {}
 _converters: dict[str, Converter] = {}
+_translators: dict[str, Translate] = {}
 
 
 def family(architecture: str) -> Callable[[Forward], Forward]:
@@ -48,6 +51,19 @@ def converts(architecture: str, *classes: str) -> Callable[[Rewrite], Rewrite]:
     return register
 
 
+def from_ollama(*architectures: str) -> Callable[[Translate], Translate]:
+    """Register a function that gives llama.cpp's names to Ollama's files of these architectures.
+
+    It sees every file that states one of them, so it must leave those of other converters as they are.
+    """
+
+    def register(translate: Translate) -> Translate:
+        _translators.update(dict.fromkeys(architectures, translate))
+        return translate
+
+    return register
+
+
 def import_families(package: ModuleType = families) -> None:
     """Import every file of a package, so that a new family needs no edit elsewhere."""
     for module in pkgutil.iter_modules(package.__path__):
@@ -59,6 +75,11 @@ def forward(architecture: str) -> Forward:
     if architecture not in _families:
         raise UnsupportedError(f"unknown architecture {architecture[:80]!r}; {_REMEDY}")
     return _families[architecture]
+
+
+def translator(architecture: str) -> Translate | None:
+    import_families()
+    return _translators.get(architecture)
 
 
 def converter(model_class: str) -> Converter:

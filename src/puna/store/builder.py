@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from puna import gguf
 from puna.errors import ModelFileError, ModelNotFoundError, PunaError, RequestError
+from puna.models.model_file import read_model
 from puna.store import blobs, manifest, manifest_store, model_directives, names, weights
 from puna.store.blobs import PendingLayer
 from puna.store.manifest import Layer, Manifest
@@ -30,7 +31,7 @@ _NAMED_BY_DIGEST = re.compile(r"(?:sha256-)?([0-9a-f]{64})")
 
 def from_model(model: StoredModel, scratch: Path, type: str, report: Report) -> list[PendingLayer]:
     """The weight layers of a stored model. Its blobs are shared, unless `type` asks for quantization."""
-    main = gguf.read(model.path)
+    main = read_model(model.path)
     parts = _quantized(main, scratch, type, report)
     files = {
         manifest.MODEL: () if parts else main.paths,
@@ -48,7 +49,7 @@ def from_model(model: StoredModel, scratch: Path, type: str, report: Report) -> 
 
 def _draft_files(model: StoredModel) -> Sequence[Path]:
     try:
-        return gguf.read(model.draft).paths if model.draft else ()
+        return read_model(model.draft).paths if model.draft else ()
     except PunaError as error:
         log.warning("the draft of %s is left out: %s", model.name, error)
         return ()
@@ -94,7 +95,7 @@ def _gguf_files(path: Path) -> list[gguf.ModelFile]:
     candidates = [path] if not path.is_dir() else [file for file in sorted(path.iterdir()) if _is_gguf(file)]
     if not candidates:
         raise ModelNotFoundError("the files hold neither GGUF nor safetensors weights")
-    return list({file.path: file for file in map(gguf.read, candidates)}.values())
+    return list({file.path: file for file in map(read_model, candidates)}.values())
 
 
 def _is_gguf(file: Path) -> bool:
@@ -182,7 +183,7 @@ def with_adapter(
     from puna.nn.weights import TensorBinder
     from puna.workshop.convert.adapter import convert_adapter
 
-    model = gguf.read(_only_model(parts))
+    model = read_model(_only_model(parts))
     if _is_checkpoint(path):
         report(ProgressEvent("converting adapter"))
         (path,) = convert_adapter(path, Path(mkdtemp(dir=scratch)) / "adapter.gguf", base=model.path, search=search)

@@ -9,6 +9,7 @@ import numpy as np
 from puna import gguf
 from puna.chat.renderers import stored_template
 from puna.errors import PunaError
+from puna.models.model_file import read_model
 from puna.store import modelfile, parameters, weights
 from puna.store.model import Description, StoredModel, Summary
 
@@ -21,7 +22,7 @@ _summaries: dict[str, Summary] = {}
 
 
 def describe(model: StoredModel, verbose: bool) -> Description:
-    file = gguf.read(model.path)
+    file = read_model(model.path)
     info = _plain(file.metadata, verbose) | {"general.parameter_count": weights.parameter_count(file)}
     lines = [f"{name:<30} {parameters.spelled(value)}" for name, value in parameters.listed(model.parameters)]
     return Description(
@@ -49,7 +50,7 @@ def summarize(model: StoredModel) -> Summary:
 
 
 def _summary(model: StoredModel) -> Summary:
-    file = gguf.read(model.path)
+    file = read_model(model.path)
     architecture = file.metadata.text("general.architecture")
     return Summary(
         capabilities=_capabilities(model, file),

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from puna import gguf
 from puna.gguf.header import stated_architecture
-from puna.gguf.ollama import is_translated
 from puna.store import manifest
 from puna.store.manifest import ModelConfig
 from puna.workshop.quantize.mixes import MIXES
@@ -32,9 +31,9 @@ def media_type(file: gguf.ModelFile) -> str:
 
 def check_architecture(architecture: str) -> None:
     """Refuse a model that no family runs."""
-    from puna.models.registry import forward
+    from puna.models.registry import forward, translator
 
-    if not is_translated(architecture):
+    if not translator(architecture):
         forward(architecture)
 
 
@@ -58,7 +57,9 @@ def parameter_count(file: gguf.ModelFile) -> int:
 
 @lru_cache(1024)  # a server lists the Hugging Face cache again and again
 def _summary(path: Path, modified: int) -> tuple[str, str, str]:
-    file = gguf.read(path)
+    from puna.models.model_file import read_model
+
+    file = read_model(path)
     types = {mix.file_type: name for name, mix in MIXES.items()}
     file_type = types.get(file.metadata.integer("general.file_type", -1)) or "unknown"
     return file.metadata.text("general.architecture"), _rounded(parameter_count(file)), file_type

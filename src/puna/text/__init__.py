@@ -6,8 +6,8 @@ from puna.lazy import exports
 
 if TYPE_CHECKING:
     from puna.text.stream import TextStream
-    from puna.text.tokenizer import Tokenizer, load_tokenizer
+    from puna.text.tokenizer import Tokenizer
 
-__all__ = ["TextStream", "Tokenizer", "load_tokenizer"]
+__all__ = ["TextStream", "Tokenizer"]
 
-__getattr__ = exports(__name__, stream=["TextStream"], tokenizer=["Tokenizer", "load_tokenizer"])
+__getattr__ = exports(__name__, stream=["TextStream"], tokenizer=["Tokenizer"])

@@ -1,6 +1,5 @@
 """A model's tokenizer, built from its GGUF metadata."""
 
-import os
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
@@ -11,7 +10,7 @@ import numpy as np
 
 from puna import quota
 from puna.errors import RequestError
-from puna.gguf import Metadata, read_metadata
+from puna.gguf import Metadata
 from puna.text.chunks import CHUNK_LENGTH, TextChunk, text_chunks
 from puna.text.encoder import TextEncoder
 from puna.text.rwkv import LongestMatch, unescape
@@ -192,11 +191,6 @@ class Tokenizer:
     @cached_property
     def _all_specials(self) -> SpecialFinder:
         return SpecialFinder(self.vocabulary.phrases | self.vocabulary.reserved)
-
-
-def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
-    """The tokenizer of a GGUF file. No weights are read."""
-    return Tokenizer(read_metadata(path))
 
 
 def _checked(text: object) -> str:

@@ -16,6 +16,7 @@ from puna.errors import RequestError
 from puna.gguf import packing
 from puna.gguf.header import MAX_NAME_LENGTH
 from puna.gguf.writer import Shards, rewrite
+from puna.models.model_file import read_model
 from puna.store import locate
 from puna.tools.arguments import checking_arguments
 from puna.validation import Positive, checked
@@ -42,7 +43,7 @@ class Contents:
 @checking_arguments
 def show(model: Name, *, progress: Progress | None = None) -> Contents:
     """A model's metadata and its table of tensors. No weights are read."""
-    file = gguf.read(locate(model, progress))
+    file = read_model(locate(model, progress))
     tensors = {
         name: TensorInfo(t.format.name, t.shape, t.data.size) for name, t in (file.tensors | file.embedded).items()
     }
@@ -64,13 +65,13 @@ def split(
     """
     size, tensors = checked([max_size, max_tensors], list[Positive | None], "max_size or max_tensors")
     shards = Shards(tensors or (math.inf if size else _SHARD_TENSORS), size or math.inf)
-    return rewrite(gguf.read(locate(model, progress)), out, shards=shards, progress=progress)
+    return rewrite(read_model(locate(model, progress)), out, shards=shards, progress=progress)
 
 
 @checking_arguments
 def merge(model: Name, out: Name, *, progress: Progress | None = None) -> None:
     """Write a model as one file, given any of its shards."""
-    rewrite(gguf.read(locate(model, progress)), out, progress=progress)
+    rewrite(read_model(locate(model, progress)), out, progress=progress)
 
 
 @checking_arguments
@@ -96,7 +97,7 @@ def edit(
         values["tokenizer.chat_template"] = _template(chat_template)
     if not values and not removed:
         raise RequestError("there is nothing to change; give a key to set or remove, or a chat template")
-    file = gguf.read(locate(model, progress))
+    file = read_model(locate(model, progress))
     for key in checked([*values, *removed], list[str], "key"):
         _check_key(key)
     for key in removed:

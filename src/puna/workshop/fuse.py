@@ -14,6 +14,7 @@ from puna.errors import RequestError, UnsupportedError
 from puna.gguf.adapters import EMBEDDINGS, HEAD, Lora, Pair, is_table, second_scales
 from puna.gguf.lazy_tensor import Array, LazyTensor
 from puna.gguf.writer import rewrite
+from puna.models.model_file import read_model
 from puna.store import resolve
 from puna.tools.arguments import checking_arguments
 from puna.workshop.convert.adapter import FLOATS, in_floats
@@ -31,7 +32,7 @@ def fuse(model: Name, adapters: Adapters, out: Name, *, progress: Progress | Non
         raise RequestError("a control vector changes no weight, so it cannot be fused; give it to the model at load")
     if not scales:
         raise RequestError("there is nothing to fuse; give an adapter")
-    _write_fused(gguf.read(source.path), scales, out, progress)
+    _write_fused(read_model(source.path), scales, out, progress)
 
 
 def _write_fused(

@@ -1,12 +1,17 @@
 """BERT and XLM-RoBERTa encoders, for embedding and reranking."""
 
+import base64
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from puna import nn
+from puna.errors import ModelFileError
 from puna.models import hugging_face, pooling
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import TOKENIZER, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights
 
@@ -87,3 +92,13 @@ def describe_encoder(model: Checkpoint) -> None:
     model.rename(r"\.gamma$", ".weight")
     model.rename(r"\.beta$", ".bias")
     model.drop(r"^embeddings\.position_ids$")
+
+
+@from_ollama("bert")
+def translate(file: Translation) -> None:
+    """Snowflake's Arctic Embed 2 has its character map in base 64, a letter to an entry."""
+    if isinstance(file.values.get(key := TOKENIZER + "precompiled_charsmap"), list):
+        try:
+            file.values[key] = np.frombuffer(base64.b64decode("".join(file.metadata.texts(key))), np.uint8)
+        except ValueError as error:
+            raise ModelFileError(f"the model's {key} is not base 64; download the model again") from error

@@ -3,7 +3,8 @@
 from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Change, Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import TOKENIZER, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights
 
@@ -68,3 +69,16 @@ def _convert_attention(model: Checkpoint) -> None:
         "v_b_proj": lambda rows: rows.reshape(heads, -1, rank)[:, nope_width:],
     }
     model.split("kv_b_proj", parts)
+
+
+@from_ollama("glm4moelite")
+def translate_glm4_moe_lite(file: Translation) -> None:
+    file.rename_architecture("deepseek2")
+    head = file.count("attention.key_length")
+    latent = file.count("attention.kv_lora_rank")
+    lengths = {"key_length_mla": head, "value_length_mla": head, "value_length": latent, "head_count_kv": 1}
+    for name, value in (lengths | {"key_length": latent + file.count("rope.dimension_count")}).items():
+        file.set(f"attention.{name}", value)
+    file.default("expert_group_count", 1)
+    file.default("expert_group_used_count", 1)
+    file.values[TOKENIZER + "pre"] = "glm4"

@@ -4,7 +4,8 @@ from puna import nn
 from puna.errors import UnsupportedError
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import VISION, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.nn import Batch, Config, Value, Weights
 
 
@@ -30,3 +31,11 @@ def convert(model: Checkpoint) -> None:
     hugging_face.describe_decoder(model)
     hugging_face.describe_deepseek_experts(model, nn.SOFTMAX, grouped=False)
     model.metadata["tokenizer.chat_template"] = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+@from_ollama("deepseekocr")
+def translate(file: Translation) -> None:
+    file.set_aside("s.", *VISION)
+    file.rename_architecture("deepseek2-ocr")
+    file.default("attention.layer_norm_rms_epsilon", 1e-6)
+    file.default_pretokenizer("deepseek-v3")

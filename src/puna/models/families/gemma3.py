@@ -1,10 +1,13 @@
 """Gemma 3, with five sliding-window layers to each global one, and EmbeddingGemma, which is bidirectional."""
 
+import re
+
 from puna import nn
 from puna.models import hugging_face, pooling
 from puna.models.checkpoint import Checkpoint
 from puna.models.families import gemma
-from puna.models.registry import converts, family
+from puna.models.ollama import TOKENIZER, VISION, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.models.settings import JsonConfig
 from puna.nn import Batch, Config, Value, Weights
 
@@ -77,3 +80,43 @@ def _convert_stack(model: Checkpoint) -> None:
     gemma.add_one_to_norms(model)
     hugging_face.describe_windows(model, _PERIOD)
     gemma.fold_query_scalar(model, r"\.q_norm\.", _LARGEST)
+
+
+@from_ollama("gemma3")
+def translate(file: Translation) -> None:
+    if "dense.0.weight" in file.tensors:
+        _translate_embedding(file)
+        return
+    marked = file.has("mm.tokens_per_image", "rope.global.freq_base", "rope.local.freq_base")
+    marked |= any(f"{TOKENIZER}add_{kind}_token" in file.values for kind in ("padding", "unknown"))
+    marked |= file.has("block_count") and not file.has("attention.layer_norm_rms_epsilon")
+    if not file.set_aside(*VISION) and not marked:
+        return
+    file.alias("rope.global.freq_base", "rope.freq_base")
+    file.alias("rope.local.freq_base", "rope.freq_base_swa")
+    file.default("rope.freq_base", 1e6)
+    file.default("rope.freq_base_swa", 1e4)
+    file.default("attention.layer_norm_rms_epsilon", 1e-6)
+    file.alias_yarn_betas()
+    context = file.count("context_length")
+    layers = file.metadata.integer(file.key("block_count"), 0)
+    if file.metadata.integer(file.key("attention.sliding_window"), context) < context:
+        # The 1B model states Gemma 2's soft cap. Only relatives without a window really have one.
+        file.values.pop(file.key("final_logit_softcapping"), None)
+    if context >= 131072 or layers in (34, 48, 62):  # from 4B up, whose first files state a shorter context
+        file.default("rope.scaling.type", "linear")
+        file.default("rope.scaling.factor", 8.0)
+    file.trim_vocabulary(file.rows("token_embd.weight"))
+
+
+def _translate_embedding(file: Translation) -> None:
+    file.rename_architecture("gemma-embedding")
+    for name in ("attention.causal", "attention.sliding_window_pattern"):
+        file.values.pop(file.key(name), None)
+    file.default("rope.freq_base_swa", 1e4)
+    file.rename(r"^norm\.", "output_norm.")
+    for theirs, ours in (("dense.0", "dense_2"), ("dense.1", "dense_3")):
+        if rows := file.rows(f"{theirs}.weight"):
+            file.set(f"{ours}_feat_in", file.tensors[f"{theirs}.weight"].shape[-1])
+            file.set(f"{ours}_feat_out", rows)
+            file.rename(f"^{re.escape(theirs)}", ours)

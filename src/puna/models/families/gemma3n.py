@@ -1,6 +1,7 @@
 """Gemma 3n: AltUp keeps several residual streams. One runs through each layer, and its result corrects the others."""
 
 import math
+import re
 from statistics import NormalDist
 from typing import Annotated
 
@@ -11,13 +12,16 @@ from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
 from puna.models.families import gemma, gemma4
-from puna.models.registry import converts, family
+from puna.models.ollama import TOKENIZER, VISION, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.models.settings import Count
 from puna.nn import Batch, Config, Value, Weights
 
 _PERIOD = 5
 _LAUREL_RANK = 64  # GGUF does not state it
 _TINY = 1e-20
+_NORMAL_TOKEN = 1
+_BYTE_TOKEN = 6
 
 
 @family("gemma3n")
@@ -106,3 +110,22 @@ def convert(model: Checkpoint) -> None:
     model.rename(r"\.altup(_unembed)?_projections(?=\.\d)", r"\g<0>.experts")
     model.stack_experts(streams - 1)
     model.rename(r"\.experts\.", ".")
+
+
+@from_ollama("gemma3n")
+def translate(file: Translation) -> None:
+    file.set_aside("a.", *VISION)
+    size = file.rows("per_layer_token_embd.weight")
+    rows = file.rows("token_embd.weight")
+    if not size or not rows or size >= rows:
+        return
+    file.take_rows("token_embd.weight", 0, size, "token_embd.weight")
+    file.trim_vocabulary(size)
+    tokens = file.metadata.texts(TOKENIZER + "tokens")
+    kinds = file.metadata.integers(TOKENIZER + "token_type")
+    for id, token in enumerate(tokens[: len(kinds)]):
+        if re.fullmatch("<0x..>", token):
+            kinds[id] = _BYTE_TOKEN
+        elif token.startswith("<unused"):
+            kinds[id] = _NORMAL_TOKEN
+    file.values |= {TOKENIZER + "model": "llama", TOKENIZER + "token_type": kinds}

@@ -11,7 +11,8 @@ from puna.gguf.lazy_tensor import Array, LazyTensor
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
 from puna.models.families import gemma
-from puna.models.registry import converts, family
+from puna.models.ollama import TOKENIZER, VISION, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.models.settings import JsonConfig, Whole
 from puna.nn import Batch, Config, Value, Weights
 
@@ -179,3 +180,11 @@ def describe_sharing(model: Checkpoint, period: int) -> None:
 def _padded(table: LazyTensor, rows: int) -> Array:
     values = table.load()
     return np.concat([values, np.zeros((rows - len(values), *values.shape[1:]), values.dtype)])
+
+
+@from_ollama("gemma4")
+def translate(file: Translation) -> None:
+    file.set_aside("a.", "model.vision_tower.", *VISION)
+    if file.metadata.text(TOKENIZER + "model", "") == "llama":
+        file.values[TOKENIZER + "model"] = "gemma4"
+    file.rename(r"\.ffn_gate_inp\.per_expert_scale$", ".ffn_down_exps.scale")

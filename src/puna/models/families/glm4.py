@@ -6,7 +6,8 @@ From 2025 on, GLM-4 has norms on both sides of each block.
 from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import TOKENIZER, VISION, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.nn import Batch, Config, Value, Weights
 
 
@@ -56,3 +57,14 @@ def convert_experts(model: Checkpoint) -> None:
     model.config.assume(norm_topk_prob=True, first_k_dense_replace=1, n_shared_experts=1)
     convert(model)
     hugging_face.describe_deepseek_experts(model, nn.SIGMOID)
+
+
+@from_ollama("glmocr")
+def translate_glm_ocr(file: Translation) -> None:
+    file.rename_architecture("glm4")
+    file.set_aside(*VISION)
+    file.pad_rope_sections("rope.mrope_section")
+    file.values[TOKENIZER + "pre"] = "chatglm-bpe"
+    file.rename(r"\.attn_out\.", ".attn_output.")
+    file.rename(r"\.post_attn_norm\.", ".post_attention_norm.")
+    file.rename(r"\.post_ffn_norm\.", ".post_ffw_norm.")

@@ -7,7 +7,8 @@ from puna.errors import ModelFileError
 from puna.gguf.lazy_tensor import Array, LazyTensor
 from puna.models import fp4, hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import TOKENIZER, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.nn import Batch, Config, Value, Weights
 
 _PERIOD = 2
@@ -71,3 +72,13 @@ def _mxfp4(codes: LazyTensor, scales: LazyTensor) -> LazyTensor:
         return fp4.packed(scales.load(), fp4.unpacked(codes.load()))
 
     return LazyTensor((*scales.shape[:2], 32 * scales.shape[2]), load, encoded="MXFP4")
+
+
+@from_ollama("gptoss")
+def translate(file: Translation) -> None:
+    file.rename_architecture("gpt-oss")
+    file.default("rope.scaling.type", "yarn")
+    file.values[TOKENIZER + "pre"] = "gpt-4o"
+    file.rename(r"\.attn_out\.", ".attn_output.")
+    file.rename(r"\.attn_sinks$", ".attn_sinks.weight")
+    file.rename(r"\.ffn_norm\.", ".post_attention_norm.")

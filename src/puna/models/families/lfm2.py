@@ -3,7 +3,8 @@
 from puna import nn
 from puna.models import hugging_face, recurrence
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import TOKENIZER, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights, recurrent
 
@@ -62,3 +63,12 @@ def _describe(model: Checkpoint) -> None:
     recurrence.place_attention(model, (kind != "conv" for kind in kinds))
     model.metadata["shortconv.l_cache"] = config.count("conv_L_cache", 3)
     model.rearrange(r"\.conv\.conv\.weight$", lambda taps: taps.squeeze(1))
+
+
+@from_ollama("lfm2")
+def translate(file: Translation) -> None:
+    if "output_norm.weight" in file.tensors and "token_embd_norm.weight" not in file.tensors:
+        file.rename(r"^output_norm\.", "token_embd_norm.")
+        file.values[TOKENIZER + "pre"] = "lfm2"
+        if width := file.rows("blk.0.ffn_gate.weight"):
+            file.set("feed_forward_length", width)

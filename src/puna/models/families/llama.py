@@ -1,9 +1,11 @@
 """Llama, and the models that share its layout, such as Mistral, Mixtral and SmolLM."""
 
 from puna import nn
+from puna.errors import UnsupportedError
 from puna.models import hugging_face, rope_settings
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import VISION, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.models.settings import Real
 from puna.nn import Batch, Config, Value, Weights
 
@@ -62,3 +64,22 @@ def convert_mistral3(model: Checkpoint) -> None:
     convert_mistral(model)
     if rate := rope_settings.section(model.config).get("llama_4_scaling_beta", Real, 0):
         model.metadata["attention.temperature_scale"] = rate
+
+
+@from_ollama("llama")
+def translate(file: Translation) -> None:
+    if "blk.0.ffn_up.0.weight" in file.tensors:
+        raise UnsupportedError(
+            "this file has a tensor for each expert, as Mixtral's had until April 2024; pull or download a newer one"
+        )
+
+
+@from_ollama("mistral3")
+def translate_mistral3(file: Translation) -> None:
+    if file.set_aside(*VISION) or file.has(
+        "rope.scaling.beta_fast", "rope.scaling.mscale_all_dim", "rope.scaling_beta"
+    ):
+        file.alias_yarn_betas()
+        file.alias("rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier")
+        file.alias("rope.scaling_beta", "attention.temperature_scale")
+        file.default_pretokenizer("tekken")

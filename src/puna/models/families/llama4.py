@@ -3,7 +3,8 @@
 from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import VISION, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.nn import Batch, Config, Value, Weights
 
 _PERIOD = 4
@@ -67,3 +68,8 @@ def convert(model: Checkpoint) -> None:
     }
     model.rearrange(r"\.experts\.\w+_proj$", lambda matrices: matrices.swapaxes(1, 2))
     hugging_face.gather_experts(model, config.count("num_local_experts"))
+
+
+@from_ollama("llama4")
+def translate(file: Translation) -> None:
+    file.set_aside(*VISION)

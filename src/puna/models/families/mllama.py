@@ -9,7 +9,8 @@ import numpy as np
 from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Change, Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import VISION, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Value, Weights
 from puna.nn.image_attention import ImageCrossAttention
@@ -61,3 +62,16 @@ def convert(model: Checkpoint) -> None:
     hugging_face.interleave_rope(model)
     parts: dict[str, Change] = {r"\g<0>": lambda rows: rows[:size], "image_embd.": lambda rows: rows[size]}
     model.split(r"^model\.embed_tokens\.", parts)
+
+
+@from_ollama("mllama")
+def translate(file: Translation) -> None:
+    """The embeddings go on past the head's rows, and the first of the rest is for the token of an image."""
+    file.set_aside(*VISION)
+    file.default_pretokenizer("llama-bpe")
+    size = file.rows("output.weight")
+    rows = file.rows("token_embd.weight")
+    if size and rows and size < rows:
+        file.take_rows("token_embd.weight", size, size + 1, "image_embd.weight")
+        file.take_rows("token_embd.weight", 0, size, "token_embd.weight")
+        file.trim_vocabulary(size)

@@ -4,7 +4,8 @@ from puna import nn
 from puna.errors import UnsupportedError
 from puna.models import hugging_face, mtp, recurrence
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import VISION, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.nn import Batch, Config, Value, Weights
 
 _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
@@ -107,3 +108,27 @@ def _convert_experts(model: Checkpoint) -> None:
     }
     if "moe_latent_size" in config:
         model.metadata["moe_latent_size"] = config.count("moe_latent_size")
+
+
+@from_ollama("nemotron_h_moe")
+def translate(file: Translation) -> None:
+    if head := file.add_mtp_layer():  # a layer of attention and a layer of experts, which GGUF makes one
+        file.rename(r"^mtp\.layers\.0\.(eh_proj|enorm|hnorm)\.", rf"{head}nextn.\1.")
+        file.rename(r"^mtp\.layers\.1\.final_layernorm\.", f"{head}nextn.shared_head_norm.")
+        file.rename(r"^mtp\.layers\.1\.attn_norm\.", f"{head}post_attention_norm.")
+        file.rename(r"^mtp\.layers\.[01]\.", head)
+    file.set_aside("mtp.")
+    for name in file.tensors:
+        if name.endswith(".ffn_latent_in.weight"):
+            file.default("moe_latent_size", file.rows(name))
+    file.rename(r"\.ffn_latent_in\.", ".ffn_latent_down.")
+    file.rename(r"\.ffn_latent_out\.", ".ffn_latent_up.")
+
+
+@from_ollama("nemotron_h_omni")
+def translate_omni(file: Translation) -> None:
+    file.set_aside("a.", *VISION)
+    file.rename_architecture(
+        "nemotron_h_moe" if file.has("expert_count") and file.count("expert_count") else "nemotron_h"
+    )
+    translate(file)

@@ -3,7 +3,8 @@
 from puna import nn
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.nn import Batch, Config, Value, Weights
 
 _PERIOD = 4
@@ -38,3 +39,8 @@ def convert(model: Checkpoint) -> None:
     model.config.require(hidden_act="silu")
     hugging_face.describe_decoder(model)
     hugging_face.describe_windows(model, _PERIOD)
+
+
+@from_ollama("olmo3")
+def translate(file: Translation) -> None:
+    file.rename_architecture("olmo2")

@@ -1,14 +1,17 @@
 """Qwen3-Next: gated delta nets with gated attention every few layers, and experts."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
 
 from puna import nn
+from puna.gguf import fetch
 from puna.gguf.lazy_tensor import Array
 from puna.models import hugging_face, mtp, recurrence
 from puna.models.checkpoint import Checkpoint
-from puna.models.registry import converts, family
+from puna.models.ollama import KV_HEADS, VISION, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.nn import Batch, Config, Value, Weights
 
 
@@ -92,3 +95,25 @@ def convert_experts(model: Checkpoint) -> None:
         "expert_feed_forward_length": config.count("moe_intermediate_size"),
         "expert_shared_feed_forward_length": config.count("shared_expert_intermediate_size"),
     }
+
+
+@from_ollama("qwen3next", "qwen35", "qwen35moe")
+def translate(file: Translation) -> None:
+    if head := file.add_mtp_layer():
+        _translate_mtp_layer(file, head)
+    file.set_aside("mtp.", *VISION)
+    file.pad_rope_sections("rope.dimension_sections")
+    if any(name.endswith(".ssm_dt") for name in file.tensors):
+        file.rename(r"\.ssm_dt$", ".ssm_dt.bias")
+        if isinstance(file.values.get(key := file.key(KV_HEADS)), np.ndarray):
+            file.values[key] = int(file.metadata.integers(key).max(initial=0))  # the recurrent layers state none
+
+
+def _translate_mtp_layer(file: Translation, head: str) -> None:
+    file.rename(r"^mtp\.layers\.0\.", head)
+    for theirs, ours in mtp.QWEN_HEAD_PARTS.items():
+        file.rename(rf"^mtp\.{re.escape(theirs)}\.", f"{head}nextn.{ours}.")
+    for name, tensor in file.tensors.items():
+        if name.startswith(head) and name.endswith("norm.weight") and len(tensor.shape) == 1:
+            # Ollama adds the 1 to a norm's gain only in the main stack.
+            file.tensors[name] = tensor.with_values(tensor.format.decode(fetch(tensor.data)) + 1)

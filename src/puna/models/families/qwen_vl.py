@@ -2,12 +2,15 @@
 
 from functools import partial
 
+import numpy as np
+
 from puna import nn
 from puna.gguf.lazy_tensor import Array
 from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
 from puna.models.families import qwen
-from puna.models.registry import converts, family
+from puna.models.ollama import VISION, Translation
+from puna.models.registry import converts, family, from_ollama
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Task, Value, Weights
 from puna.nn.batch import POOLINGS, Framing
@@ -77,3 +80,19 @@ def _keep_qwen3(model: Checkpoint) -> None:
     model.metadata["n_deepstack_layers"] = len(taps)
     hugging_face.keep_text_model(model)
     model.config.assume(mrope_section=[24, 20, 20], rope_theta=5e5)
+
+
+@from_ollama("qwen25vl")
+def translate_qwen2(file: Translation) -> None:
+    file.rename_architecture("qwen2vl")
+    file.set_aside(*VISION)
+    file.pad_rope_sections("rope.mrope_section")
+    file.default("rope.dimension_sections", np.array([16, 24, 24, 0]))
+
+
+@from_ollama("qwen3vl", "qwen3vlmoe")
+def translate_qwen3(file: Translation) -> None:
+    file.set_aside(*VISION)
+    file.pad_rope_sections("rope.mrope_section")
+    file.default("rope.dimension_sections", np.array([24, 20, 20, 0]))
+    file.default("n_deepstack_layers", len(file.metadata.integers(file.key("vision.deepstack_visual_indexes"), ())))

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from puna import nn
-from puna.gguf.ollama import Translation
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
+from puna.models.ollama import Translation
 from puna.models.settings import JsonConfig
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector

@@ -3,9 +3,9 @@
 import numpy as np
 
 from puna import nn
-from puna.gguf.ollama import Translation
 from puna.media import shaping, tiling
 from puna.models.checkpoint import Checkpoint
+from puna.models.ollama import Translation
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector
 from puna.nn import Batch, Config, Value, Weights, vit

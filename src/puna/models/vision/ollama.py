@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puna.gguf.ollama import Translation
+from puna.models.ollama import Translation
 from puna.models.vision.colours import Colours
 
 _LAYER_PARTS = {

@@ -7,10 +7,10 @@ import numpy as np
 
 from puna import nn
 from puna.errors import ModelFileError
-from puna.gguf.ollama import Translation
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
 from puna.models.hugging_face import interleave_rope
+from puna.models.ollama import Translation
 from puna.models.settings import JsonConfig
 from puna.models.vision import colours, hugging_face, ollama
 from puna.models.vision.registry import converts_projector, from_ollama, projector

@@ -2,7 +2,7 @@
 
 from puna.errors import ModelFileError, UnsupportedError
 from puna.gguf import Metadata, ModelFile
-from puna.gguf.ollama import Translation
+from puna.models.ollama import Translation
 from puna.models.vision import registry
 from puna.nn import Config, Weights
 from puna.nn.vision import VisionEncoder

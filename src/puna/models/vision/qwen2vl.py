@@ -3,9 +3,9 @@
 import numpy as np
 
 from puna import nn
-from puna.gguf.ollama import Translation
 from puna.models.checkpoint import Checkpoint
 from puna.models.hugging_face import equal_parts
+from puna.models.ollama import Translation
 from puna.models.settings import Whole
 from puna.models.vision import colours, ollama, qwen
 from puna.models.vision.registry import converts_projector, from_ollama, projector

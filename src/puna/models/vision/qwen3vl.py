@@ -8,9 +8,9 @@ import numpy as np
 
 from puna import nn
 from puna.gguf import fetch
-from puna.gguf.ollama import Translation
 from puna.media import shaping
 from puna.models.checkpoint import Checkpoint
+from puna.models.ollama import Translation
 from puna.models.settings import Whole
 from puna.models.vision import colours, ollama, qwen
 from puna.models.vision.registry import converts_projector, from_ollama, projector

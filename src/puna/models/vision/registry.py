@@ -4,13 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from puna.errors import UnsupportedError
-from puna.gguf.ollama import Translation
 from puna.models import vision
-from puna.models.registry import Rewrite, import_families
+from puna.models.registry import Rewrite, Translate, import_families
 from puna.nn.vision import VisionEncoder
 
 Family = TypeVar("Family", bound=type[VisionEncoder])
-Translate = Callable[[Translation], None]
 
 
 class ProjectorConverter(NamedTuple):

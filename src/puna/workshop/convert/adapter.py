@@ -15,13 +15,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from puna import gguf
 from puna.errors import ModelFileError, ModelNotFoundError, PunaError, RequestError, UnsupportedError
 from puna.files import check_output
 from puna.gguf.adapters import is_table
 from puna.gguf.lazy_tensor import Array, LazyTensor
 from puna.gguf.writer import Progress, write_file
 from puna.models.checkpoint import Checkpoint
+from puna.models.model_file import read_model_metadata
 from puna.models.settings import JsonConfig, Real
 from puna.nn import Config
 from puna.workshop.convert import peft
@@ -106,7 +106,7 @@ def _base_config(settings: JsonConfig, base: Path | None, search: bool) -> JsonC
 
 
 def _config_in(path: Path) -> JsonConfig | None:
-    metadata = gguf.read_metadata(path)
+    metadata = read_model_metadata(path)
     c = Config(metadata, metadata.text("general.architecture"))
     if c.architecture not in _SELF_DESCRIBING or c.key("expert_count") in metadata:
         return None

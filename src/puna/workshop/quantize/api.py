@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from puna import gguf
 from puna.engine.options import checked
 from puna.engine.settings import Positive, Settings
 from puna.errors import RequestError
 from puna.gguf.writer import Progress
+from puna.models.model_file import read_model
 from puna.store import locate
 from puna.tools.arguments import checking_arguments
 from puna.workshop.quantize import quantizer
@@ -54,5 +54,5 @@ def quantize(
         requantize=requantize,
         threads=checked({"threads": threads}, Settings, "setting").threads,
     )
-    source = gguf.read(locate(model, progress))
+    source = read_model(locate(model, progress))
     return quantizer.quantize(source, None if dry_run or out is None else Path(out), options, progress, measuring)
