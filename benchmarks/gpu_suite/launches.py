@@ -34,7 +34,7 @@ class Spy:
 
     def load(self, key, trace):
         kernel = self._load(key, trace)
-        self._names[id(kernel)] = " + ".join(re.findall(r"gpu\.([\w.]+)", key.partition("]")[0]))
+        self._names[id(kernel)] = " + ".join(re.findall(r"backends\.\w+\.([\w.]+)", key.partition("]")[0]))
         return kernel
 
     def record(self, launches):

@@ -2,9 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from puna.kernels.ir import F32, F64, I32, I64, U16, U32, for_gpu
 from puna.kernels.language import fma, maximum, minimum, select
+from puna.kernels.threads import constants
 from puna.kernels.values import Value, apply, constant
 
 LARGEST_HALF = 65504.0
@@ -69,12 +74,30 @@ def erf(x: Value) -> Value:
 
 
 def cosine_and_sine(angle: Value) -> tuple[Value, Value]:
-    """For angles that are not negative. Whole turns are removed in float64, so large ones lose nothing."""
+    """For angles that are not negative. Whole turns are removed exactly, so large angles lose no precision."""
+    if for_gpu.get():
+        return _from_half_angle(_turn_fraction(angle).to(F32) * (math.pi * 2.0**-32))
     turns = angle.to(F64) * (0.5 / math.pi)
-    return from_half_angle((turns - (turns + 0.5).to(I64).to(F64)) * math.pi)
+    return _from_half_angle((turns - (turns + 0.5).to(I64).to(F64)) * math.pi)
 
 
-def from_half_angle(half: Value) -> tuple[Value, Value]:
+def _turn_fraction(angle: Value) -> Value:
+    """Range reduction without float64. The result counts 2**-32 of a turn, so whole turns overflow and drop out."""
+    bits = angle.view(U32)
+    mantissa = bits & 0x7FFFFF | 0x800000
+    unit = constants(_turns_per_ulp()) + (bits >> 23 & 255).view(I32) * 2
+    return (mantissa * unit[1] + (mantissa.to(F32) * unit[0].to(F32) * 2.0**-32).to(U32)).view(I32)
+
+
+@cache
+def _turns_per_ulp() -> NDArray[np.uint32]:
+    """For each exponent of a float32, the fraction of a turn in the last place of its mantissa, as two words."""
+    per_radian = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410  # 2**192 / 2 pi
+    fractions = [(per_radian << exponent) >> 150 + 128 & 2**64 - 1 for exponent in range(256)]
+    return np.array(fractions, "<u8").view(np.uint32)
+
+
+def _from_half_angle(half: Value) -> tuple[Value, Value]:
     """The cosine and sine of twice an angle that is within a quarter of a turn of zero."""
     series = [(-1) ** (n // 2) / math.factorial(n) for n in range(14)]
     cosine = polynomial(half * half, series[0::2])

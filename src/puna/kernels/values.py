@@ -7,7 +7,7 @@ converted unasked.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import numpy as np
 
@@ -115,8 +115,21 @@ def as_type(type: Type, operand: Operand) -> Value:
     return operand.repeat(type.lanes)
 
 
+def index_type() -> Type:
+    """The type of loop counters and of plain integers in the kernel being traced."""
+    return I32 if for_gpu.get() else I64
+
+
+@overload
+def to_index(number: Value) -> Value: ...
+@overload
+def to_index(number: int) -> int: ...
+def to_index(number: Index) -> Index:
+    return number.to(index_type()) if isinstance(number, Value) else number
+
+
 def alike(*operands: Operand) -> list[Value]:
-    types = [x.type for x in operands if isinstance(x, Value)] or [I32 if for_gpu.get() else I64]
+    types = [x.type for x in operands if isinstance(x, Value)] or [index_type()]
     type = max(types, key=lambda t: t.lanes)
     return [as_type(type, operand) for operand in operands]
 

@@ -3,12 +3,11 @@
 import functools
 import logging
 import threading
-from typing import Any
 
 from puna.backends import Memory
-from puna.backends.cpu import attention, matmul, recurrent, rows, sampling  # noqa: F401
+from puna.backends.cpu import attention, matmul, recurrent, sampling  # noqa: F401
 from puna.backends.cpu.calls import Library
-from puna.backends.cpu.lowering import Lowering, lower
+from puna.backends.cpu.lowering import CpuLowering, lower
 from puna.backends.cpu.program import CpuProgram
 from puna.backends.cpu.target import Target, choose, supported
 from puna.backends.cpu.weights import WeightStore
@@ -16,7 +15,6 @@ from puna.backends.cpu.workers import Workers
 from puna.errors import UnsupportedError
 from puna.graph.build import Graph
 from puna.graph.step import Step
-from puna.graph.value import Value
 from puna.system import Reserved
 
 log = logging.getLogger("puna")
@@ -55,11 +53,9 @@ class CpuBackend:
 
     def _compile(self, graph: Graph, step: Step, memory: Memory) -> CpuProgram:
         self._weights.load(graph.tensors)
-        to = Lowering(self._weights, step, memory)
-        results = dict[Value | None, Any]({None: None})
-        for to.value in graph.values:
-            results[to.value] = lower(to.value.op, to, *(results[x] for x in to.value.inputs))
+        to = CpuLowering(graph, step, self._weights, memory)
+        result = to.lower_graph(lower)
         width = graph.result.width if graph.result else 0
         # Nothing outlasts a run of a graph with no result, so the many like segments of a model can share memory.
         reserve = Reserved if graph.result else self._shared_arena
-        return CpuProgram(to.schedule, self._library, self._workers, results[graph.result], width, reserve)
+        return CpuProgram(to.schedule, self._library, self._workers, result, width, reserve)

@@ -15,10 +15,11 @@ import numpy as np
 
 from puna.backends.cpu.attention_plan import BLOCK, SPARE_PARTIALS, Plan
 from puna.backends.cpu.cache import Cached, Paged
-from puna.backends.cpu.calls import Buffer, Matrix, buffer, kernel
-from puna.backends.cpu.lowering import Lowering, lower
+from puna.backends.cpu.calls import buffer
+from puna.backends.cpu.lowering import CpuLowering, lower
 from puna.backends.cpu.prefetching import Rotation
 from puna.backends.cpu.target import Target
+from puna.backends.shared.calls import Buffer, Matrix, kernel
 from puna.graph import ops
 from puna.graph.layout import PAGE, Head
 from puna.kernels import maths
@@ -294,7 +295,7 @@ def _finish(
 
 
 @lower.register
-def _lower_attention(op: ops.Attention, to: Lowering, queries: Buffer, stored: Buffer | None = None) -> Buffer:
+def _lower_attention(op: ops.Attention, to: CpuLowering, queries: Buffer, stored: Buffer | None = None) -> Buffer:
     head = op.region.head
     heads = to.value.width // op.region.head.value_width
     bias = None

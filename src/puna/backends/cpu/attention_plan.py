@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puna.backends.cpu.calls import buffer, kernel
-from puna.backends.cpu.lowering import Lowering
+from puna.backends.cpu.calls import buffer
+from puna.backends.cpu.lowering import CpuLowering
 from puna.backends.cpu.program import ONCE
 from puna.backends.cpu.target import Target
+from puna.backends.shared.calls import kernel
 from puna.backends.shared.sight import seen_keys
 from puna.graph.layout import PAGE
 from puna.graph.ops import AttentionMask
@@ -31,7 +32,7 @@ class Plan(NamedTuple):
     length: Any  # the number of items
 
     @classmethod
-    def of(cls, to: Lowering, attention_mask: AttentionMask, together: int) -> "Plan":
+    def of(cls, to: CpuLowering, attention_mask: AttentionMask, together: int) -> "Plan":
         """An item has up to `together` tokens. Layers that agree on both arguments share a plan."""
         step = to.step
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puna.backends.cpu.calls import Buffer, Matrix, kernel
-from puna.backends.cpu.lowering import Lowering, lower
+from puna.backends.cpu.lowering import CpuLowering, lower
 from puna.backends.cpu.target import Target
 from puna.backends.shared.cache import HALF_GROUP, codes_of, group_scale
+from puna.backends.shared.calls import Buffer, Matrix, kernel
 from puna.graph import ops
 from puna.graph.layout import KV_GROUP, PAGE, Head, Region
 from puna.kernels.ir import F32, I8, I32, I64, U8, U16
@@ -92,7 +92,7 @@ class Cached(NamedTuple):
     heads: Any
 
     @classmethod
-    def of(cls, to: Lowering, region: Region) -> "Cached":
+    def of(cls, to: CpuLowering, region: Region) -> "Cached":
         tables = to.step.pages[region.cache]
         return cls(tables, tables.shape[1], to.memory.pages[region.cache], region.offset, region.heads)
 
@@ -123,5 +123,5 @@ def _store(
 
 
 @lower.register
-def _lower_store(op: ops.WriteKVCache, to: Lowering, keys: Buffer, values: Buffer | None = None) -> Buffer:
+def _lower_store(op: ops.WriteKVCache, to: CpuLowering, keys: Buffer, values: Buffer | None = None) -> Buffer:
     return to.each_row(_store, keys, values, to.step.tokens, Cached.of(to, op.region), head=op.region.head)

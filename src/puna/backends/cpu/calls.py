@@ -1,23 +1,23 @@
 """Native functions, and how Python objects reach them as arguments.
 
-A routine has a plain signature and is called by address. A kernel is a routine that the workers call with a tile
-number; its other arguments are stored in a table. In both, keyword arguments are fixed when it is compiled.
+A routine has a plain signature and is called by address. A kernel is compiled to a routine that the thread pool calls
+with a tile number, and whose other arguments are stored in a table. Both are specialized on their keyword arguments.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends.cpu.target import Target
-from puna.backends.shared.arguments import leaves, mapped
+from puna.backends.shared.calls import Buffer, Call, Matrix, leaves, tree_map
 from puna.kernels.cache import ObjectCache
 from puna.kernels.ir import ADDRESS, I64, U8, Function, Type
 from puna.kernels.language import trace
 from puna.kernels.native import LLVM_VERSION, compile_object, load_object
-from puna.kernels.values import Index, Pointer, Records, Value, element_of
+from puna.kernels.values import Pointer, Records, Value, element_of
 
 Count = NDArray[np.int64]  # one number, which a step or an earlier kernel sets
 
@@ -36,14 +36,14 @@ def routine(*parameters: Type | None) -> Callable[[Callable[..., None]], Callabl
     """Each parameter after the target is a pointer to elements of the given type, or an int64 if that is None."""
 
     def decorate(function: Callable[..., None]) -> Callable[..., Routine]:
-        def specialize(**fixed: Any) -> Routine:
+        def specialize(**constants: Any) -> Routine:
             def traced(target: Target) -> Function:
                 def body(*values: Value) -> None:
-                    function(target, *(Pointer(x.op, p) if p else x for x, p in zip(values, parameters)), **fixed)
+                    function(target, *(Pointer(x.op, p) if p else x for x, p in zip(values, parameters)), **constants)
 
                 return trace(body, [ADDRESS if parameter else I64 for parameter in parameters])
 
-            return Routine(_key(function, fixed), traced)
+            return Routine(_key(function, constants), traced)
 
         return specialize
 
@@ -81,36 +81,8 @@ class Storage:
     thread_stride: int = 0
 
 
-@dataclass(frozen=True)
-class Buffer:
-    storage: Storage
-    dtype: np.dtype[Any]
-    offset: int = 0
-
-    def __add__(self, elements: int) -> "Buffer":
-        return replace(self, offset=self.offset + elements * self.dtype.itemsize)
-
-
 def buffer(rows: int, width: int, dtype: Any = np.float32) -> Buffer:
     return Buffer(Storage(width * np.dtype(dtype).itemsize, rows), np.dtype(dtype))
-
-
-class Matrix:
-    """A buffer or a two-dimensional array inside a kernel. `matrix[row]` is a pointer."""
-
-    def __init__(self, start: Pointer, stride: Value, dtype: np.dtype[Any]) -> None:
-        self._start = start
-        self._stride = stride
-        self._dtype = dtype
-
-    def __getitem__(self, row: Index) -> Pointer:
-        return self._row(row).cast(element_of(self._dtype))
-
-    def records(self) -> Records:
-        return Records(self._start.op, self._dtype)
-
-    def _row(self, row: Index) -> Pointer:
-        return self._start + self._stride * (row.to(I64) if isinstance(row, Value) else row)
 
 
 class _Passing(NamedTuple):
@@ -130,7 +102,8 @@ def _passing(argument: Any) -> _Passing:
                 "routine", lambda library: [library.address(argument)], lambda slots, _: _next(slots).address
             )
         case Buffer(rows, dtype, offset):
-            return _as_matrix(dtype, lambda _: [rows.address + offset, rows.thread_stride, rows.row_stride])
+            start = offset * dtype.itemsize
+            return _as_matrix(dtype, lambda _: [rows.address + start, rows.thread_stride, rows.row_stride])
         case np.ndarray(ndim=2):
             return _as_matrix(argument.dtype, lambda _: [argument.ctypes.data, 0, argument.strides[0]])
         case np.ndarray():
@@ -160,36 +133,27 @@ def _as_array(array: NDArray[Any]) -> _Passing:
     return _Passing(("array", array.dtype.descr), lambda _: [array.ctypes.data], receive)
 
 
-@dataclass(frozen=True, eq=False)
-class Call:
-    routine: Routine
-    storages: list[Storage]  # of the buffers among its arguments
-    arguments: list[_Passing]  # flat; they keep the arrays alive
+class NativeCall:
+    """A kernel call as a routine and the slots of its argument table.
 
-    def slots(self, library: Library) -> list[int]:
-        return [slot for argument in self.arguments for slot in argument.store(library)]
-
-
-def kernel(function: Callable[..., None]) -> Callable[..., Call]:
-    """The function takes the target, a tile number, and then what each argument becomes in a kernel.
-
-    Buffers and two-dimensional arrays become `Matrix`, other arrays `Pointer` or `Records`, integers and routines
-    `Value`. Lists, named tuples and None stay what they are.
+    In the kernel, buffers and two-dimensional arrays become `Matrix`, other arrays `Pointer` or `Records`, and integers
+    and routines `Value`.
     """
 
-    def bind(*arguments: Any, **fixed: Any) -> Call:
-        def traced(target: Target) -> Function:
-            def body(table: Value, tile: Value, thread: Value) -> None:
-                slots = (Pointer(table.op, I64) + i for i in range(1 << 16))
-                received = mapped(arguments, lambda leaf: _passing(leaf).receive(slots, thread))
-                function(target, tile, *received, **fixed)
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._passed = [_passing(leaf) for leaf in leaves(call.arguments)]
+        kinds = (argument.kind for argument in self._passed)
+        key = _key(call.function, tree_map(call.arguments, lambda _: next(kinds)), call.constants)
+        self.routine = Routine(key, self._trace)
 
-            return trace(body, [ADDRESS, I64, I64])
+    def slots(self, library: Library) -> list[int]:
+        return [slot for argument in self._passed for slot in argument.store(library)]
 
-        flat = leaves(arguments)
-        passed = [_passing(leaf) for leaf in flat]
-        kinds = (argument.kind for argument in passed)
-        key = _key(function, mapped(arguments, lambda _: next(kinds)), fixed)
-        return Call(Routine(key, traced), [leaf.storage for leaf in flat if isinstance(leaf, Buffer)], passed)
+    def _trace(self, target: Target) -> Function:
+        def body(table: Value, tile: Value, thread: Value) -> None:
+            slots = (Pointer(table.op, I64) + i for i in range(1 << 16))
+            received = tree_map(self._call.arguments, lambda leaf: _passing(leaf).receive(slots, thread))
+            self._call.function(target, tile, *received, **self._call.constants)
 
-    return bind
+        return trace(body, [ADDRESS, I64, I64])

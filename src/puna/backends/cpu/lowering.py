@@ -1,53 +1,70 @@
-"""What the modules that turn operations into kernel calls share."""
+"""Lowering for the CPU, whose kernels read the step's arrays in place."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import singledispatch
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from puna.backends import Memory
-from puna.backends.cpu.calls import Buffer, Call, Count, Routine, buffer
+from puna.backends.cpu.calls import Count, Routine, buffer
 from puna.backends.cpu.program import Schedule
 from puna.backends.cpu.weights import WeightStore
-from puna.backends.shared.once import Once
+from puna.backends.shared.calls import Buffer, Call
+from puna.backends.shared.lowering import Lowering
+from puna.backends.shared.rows import LOWERINGS, concat
+from puna.graph.build import Graph
 from puna.graph.step import Step
-from puna.graph.value import Op, RowKind, Value
+from puna.graph.value import Op, RowKind
 
 
-class Lowering:
-    """One graph on its way to a schedule. `value` is the one whose turn it is."""
-
-    value: Value
-
-    def __init__(self, weights: WeightStore, step: Step, memory: Memory) -> None:
+class CpuLowering(Lowering):
+    def __init__(self, graph: Graph, step: Step, weights: WeightStore, memory: Memory) -> None:
+        super().__init__(graph, step)
         self.weights = weights
         self.target = weights.library.target
-        self.step = step
         self.memory = memory
         self.schedule = Schedule()
-        self.once = Once()
 
     @property
     def count(self) -> Count:
         """How many rows the value has in a step."""
-        return self.step.output_count if self.value.rows is RowKind.OUTPUTS else self.step.token_count
-
-    def rows(self, width: int | None = None, dtype: Any = "f4") -> Buffer:
-        return buffer(self.step.capacity, self.value.width if width is None else width, dtype)
-
-    def each_row(self, kernel: Callable[..., Call], *arguments: Any, **fixed: Any) -> Buffer:
-        """Make the value with a kernel that takes a row number, its result, and then these arguments."""
-        result = self.rows()
-        self.schedule.each_row(self.count, kernel(result, *arguments, **fixed))
-        return result
+        return self.step.output_count if self.kind is RowKind.OUTPUTS else self.step.token_count
 
     def addresses(self, routines: Iterable[Routine]) -> NDArray[np.int64]:
         return np.array([self.weights.library.address(routine) for routine in routines], np.int64)
 
+    def rows(self, width: int | None = None, dtype: DTypeLike = "f4") -> Buffer:
+        return buffer(self.step.capacity, self.value.width if width is None else width, dtype)
+
+    def chain(self, call: Call, work: int | None = None) -> None:
+        self.schedule.each_row(self.count, call)
+
+    def broadcast(self, row: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.lib.stride_tricks.as_strided(row, (2, row.size), (0, 4))
+
+    def table(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def records(self, name: Literal["tokens", "outputs"]) -> NDArray[Any]:
+        return getattr(self.step, name)
+
+    def input_embeddings(self, first: int) -> NDArray[np.float32]:
+        return self.step.input_embeddings[:, first:]
+
+    def read_rows(self, array: NDArray[np.float32]) -> Buffer:
+        return self.each_row(concat, [array], widths=array.shape[1:])
+
+    def write_rows(self, x: Buffer, array: NDArray[np.float32]) -> None:
+        self.chain(concat(array, [x], widths=array.shape[1:]))
+
 
 @singledispatch
-def lower(op: Op, to: Lowering, *inputs: Any) -> Any:
+def lower(op: Op, to: CpuLowering, *inputs: Any) -> Any:
     """Schedule an operation, and return the buffer or array that will hold its result."""
     raise NotImplementedError(type(op).__name__)
+
+
+for _lowering in LOWERINGS:
+    lower.register(_lowering)

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from puna.backends.cpu.calls import Buffer, Count, Matrix, buffer, kernel
-from puna.backends.cpu.lowering import Lowering, lower
+from puna.backends.cpu.calls import Count, buffer
+from puna.backends.cpu.lowering import CpuLowering, lower
 from puna.backends.cpu.packing import Activations, PackedBlock, quantize, tile_of
 from puna.backends.cpu.program import ONCE
 from puna.backends.cpu.stripes import Stripes, multiply
 from puna.backends.cpu.target import Target, Tile
+from puna.backends.shared.calls import Buffer, Matrix, kernel
 from puna.graph import ops
 from puna.kernels.ir import F32, I32, I64, U8
 from puna.kernels.language import loop, minimum, when
@@ -92,7 +93,7 @@ def _sort_by_expert(
             place[0] += 1
 
 
-def _activations(to: Lowering, x: Buffer, format: Format, depth: int) -> tuple[Buffer, int]:
+def _activations(to: CpuLowering, x: Buffer, format: Format, depth: int) -> tuple[Buffer, int]:
     """x as a format's tiles read it, and the bytes that `depth` of its columns take."""
     if not format.quantized:
         return x, 4 * depth
@@ -101,14 +102,14 @@ def _activations(to: Lowering, x: Buffer, format: Format, depth: int) -> tuple[B
 
     def quantized() -> Buffer:
         result = to.rows(blocks * layout.size, "u1")
-        to.schedule.each_row(to.count, quantize(result, x, blocks, layout=layout))
+        to.chain(quantize(result, x, blocks, layout=layout))
         return result
 
     return to.once((to.value.inputs[0], layout), quantized), depth // format.block * layout.size
 
 
 @lower.register
-def _matmul(op: ops.MatMul, to: Lowering, x: Buffer) -> Buffer:
+def _matmul(op: ops.MatMul, to: CpuLowering, x: Buffer) -> Buffer:
     weight = to.weights[op.weight]
     result = to.rows()
     x, _ = _activations(to, x, op.weight.format, op.weight.shape[-1])
@@ -118,7 +119,7 @@ def _matmul(op: ops.MatMul, to: Lowering, x: Buffer) -> Buffer:
 
 
 @lower.register
-def _expert_matmul(op: ops.ExpertMatMul, to: Lowering, x: Buffer, choices: Buffer) -> Buffer:
+def _expert_matmul(op: ops.ExpertMatMul, to: CpuLowering, x: Buffer, choices: Buffer) -> Buffer:
     weight = to.weights[op.weight]
     result = to.rows()
     depth = op.weight.shape[-1]
@@ -172,7 +173,7 @@ def _embed(
 
 
 @lower.register
-def _lower_embed(op: ops.Embed, to: Lowering) -> Buffer:
+def _lower_embed(op: ops.Embed, to: CpuLowering) -> Buffer:
     weight = to.weights[op.table]
     stripes = weight.stripes
     height = weight.height

@@ -8,8 +8,9 @@ summed across lanes. Activations are quantized to 8 bits, each token by itself, 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from puna.backends.cpu.calls import Matrix, kernel, routine
+from puna.backends.cpu.calls import routine
 from puna.backends.cpu.target import Target, Tile
+from puna.backends.shared.calls import Matrix, kernel
 from puna.kernels.ir import F32, I8, I32, U8, U32, Type
 from puna.kernels.language import call, loop, maximum, minimum, reduce, select, table, total
 from puna.kernels.maths import nearest

@@ -8,8 +8,9 @@ from itertools import groupby, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.backends.cpu.calls import Buffer, Call, Count, Library, Storage
+from puna.backends.cpu.calls import Count, Library, NativeCall, Storage
 from puna.backends.cpu.workers import JOB, PHASE, Workers
+from puna.backends.shared.calls import Buffer, Call, storages_in
 from puna.graph.arena import Lifetime, plan
 from puna.system import Reserved
 
@@ -69,11 +70,11 @@ class Schedule:
         )
 
     def _writers(self, call: Call) -> list[Job]:
-        return [self.users[storage][0] for storage in call.storages if storage in self.users]
+        return [self.users[storage][0] for storage in storages_in(call.arguments) if storage in self.users]
 
     def _add(self, job: Job, call: Call) -> None:
         job.calls.append(call)
-        for storage in call.storages:
+        for storage in storages_in(call.arguments):
             self.users[storage].append(job)
 
 
@@ -124,11 +125,11 @@ class CpuProgram:
         self._result: NDArray[np.float32] = np.zeros((0, 0), np.float32)
         if result:
             place = result.storage
-            offset = result.storage.address + result.offset - self.memory.ctypes.data
+            offset = place.address + 4 * result.offset - self.memory.ctypes.data
             self._result = np.ndarray((place.rows, width), np.float32, self.memory, offset, (place.row_stride, 4))
 
     def _write_table(self, jobs: list[Job], library: Library) -> None:
-        calls = [call for job in jobs for call in job.calls]
+        calls = [NativeCall(call) for job in jobs for call in job.calls]
         slots = [call.slots(library) for call in calls]
         self._slots = np.array([slot for some in slots for slot in some], np.int64)
         self._calls = np.empty((len(calls), 2), np.int64)

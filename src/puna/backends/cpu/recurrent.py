@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from puna.backends.cpu.calls import Buffer, Matrix, buffer, kernel
-from puna.backends.cpu.lowering import Lowering, lower
+from puna.backends.cpu.calls import buffer
+from puna.backends.cpu.lowering import CpuLowering, lower
 from puna.backends.cpu.target import Target
+from puna.backends.shared.calls import Buffer, Matrix, kernel
 from puna.backends.shared.recurrent import Filter, rows_of
 from puna.graph.recurrent import CausalConv, LinearRecurrence
 from puna.graph.step import NONE
@@ -61,12 +62,12 @@ def _convolve(
             filter.run(out, x, run, tokens.__getitem__, lambda slot: _saved(slots, slot, offset))
 
 
-def _state(to: Lowering, offset: int) -> tuple[Any, ...]:
+def _state(to: CpuLowering, offset: int) -> tuple[Any, ...]:
     return to.step.tokens, to.step.runs, to.memory.slots, offset
 
 
 @lower.register
-def _lower_convolve(op: CausalConv, to: Lowering, x: Buffer) -> Buffer:
+def _lower_convolve(op: CausalConv, to: CpuLowering, x: Buffer) -> Buffer:
     result = to.rows()
     (length, width) = op.taps.shape
     lanes, pieces = _pieces(to.target, width)
@@ -184,7 +185,7 @@ class _SplitSum:
 
 
 @lower.register
-def _lower_recur(op: LinearRecurrence, to: Lowering, *inputs: Buffer) -> Buffer:
+def _lower_recur(op: LinearRecurrence, to: CpuLowering, *inputs: Buffer) -> Buffer:
     _, keys, values, decays, heads, *_ = (x.width for x in to.value.inputs)
     result = to.rows()
     scratch = buffer(0, op.key_width * values // heads)

@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from puna.backends.cpu.calls import Buffer, Matrix, buffer, kernel
-from puna.backends.cpu.lowering import Lowering, lower
+from puna.backends.cpu.calls import buffer
+from puna.backends.cpu.lowering import CpuLowering, lower
 from puna.backends.cpu.target import Target
+from puna.backends.shared.calls import Buffer, Matrix, kernel
 from puna.backends.shared.sampling import NEVER, Candidates, Function, itself, penalties, pick
 from puna.graph import ops
 from puna.graph.step import NONE
@@ -178,7 +179,7 @@ def _copy(logits: Pointer, raw: Pointer, vocabulary: Value, padded: Value) -> Va
 
 
 @lower.register
-def _lower_sample(op: ops.Sample, to: Lowering, logits: Buffer) -> Buffer:
+def _lower_sample(op: ops.Sample, to: CpuLowering, logits: Buffer) -> Buffer:
     step = to.step
     vocabulary = to.value.inputs[0].width
     padded = -(-vocabulary // _HANDS) * _HANDS

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from puna.backends.cpu import tiles
 from puna.backends.cpu.calls import Routine, buffer
-from puna.backends.cpu.lowering import Lowering
+from puna.backends.cpu.lowering import CpuLowering
 from puna.backends.cpu.packing import Activations, Source, tile_of
 from puna.backends.cpu.target import Target, Tile
 from puna.backends.cpu.weights import Weight
@@ -42,7 +42,7 @@ class _Panel(NamedTuple):
     tiles: _Tiles
 
 
-def _routines(to: Lowering, tile: Callable[..., Routine], counts: range, **fixed: Any) -> NDArray[np.int64]:
+def _routines(to: CpuLowering, tile: Callable[..., Routine], counts: range, **fixed: Any) -> NDArray[np.int64]:
     """Only the tiles for these numbers of tokens are compiled."""
 
     def compiled() -> NDArray[np.int64]:
@@ -51,7 +51,7 @@ def _routines(to: Lowering, tile: Callable[..., Routine], counts: range, **fixed
     return to.once((tile, counts, *fixed.values()), compiled)
 
 
-def _panel(to: Lowering, weight: Weight, tokens: int) -> _Panel:
+def _panel(to: CpuLowering, weight: Weight, tokens: int) -> _Panel:
     format = weight.tensor.format
     most = to.target.integer_tile.tokens
     shape = tiles.Product.for_format(to.target, format)
@@ -78,7 +78,7 @@ class Stripes(NamedTuple):
     source: Source | None  # if each must be repacked when it is used
 
     @classmethod
-    def of(cls, to: Lowering, weight: Weight) -> "Stripes":
+    def of(cls, to: CpuLowering, weight: Weight) -> "Stripes":
         target = to.target
         format = weight.tensor.format
         most = tile_of(target, format.quantized).tokens

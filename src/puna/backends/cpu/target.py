@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from puna.backends.cpu import dots
+from puna.backends.cpu.simd import VectorUnit
 from puna.errors import UnsupportedError
 from puna.kernels import maths
 from puna.kernels.ir import F16, F32, I32, U8, U16, U32
@@ -24,7 +25,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(VectorUnit):
     name: str
     needs: frozenset[str]
     lanes: int  # of 32 bits

@@ -2,15 +2,15 @@
 
 from typing import Any, Literal, NamedTuple
 
-from puna.backends.gpu.calls import Buffer, Matrix, kernel
-from puna.backends.gpu.lowering import Lowering
+from puna.backends.gpu.lowering import GpuLowering
 from puna.backends.gpu.packing import RUN
 from puna.backends.gpu.team import Team, tree
+from puna.backends.shared.calls import Buffer, Matrix, kernel
 from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import maximum, minimum, select, when, zeros
 from puna.kernels.maths import nearest
 from puna.kernels.threads import QUAD, Words, dot_bytes, four_bytes, two_halves
-from puna.kernels.values import Index, Value, Var, constant
+from puna.kernels.values import Index, Pointer, Value, Var, constant
 from puna.quant.format import ONES
 
 _PADDING = 128
@@ -45,7 +45,7 @@ class Activations(NamedTuple):
     def factor(self, row: Index) -> Words:
         return self.rows[row].cast(F32) + self.parts * self.part_words
 
-    def numbers(self, x: Words, column: Value, count: int) -> list[Value]:
+    def numbers(self, x: Pointer, column: Value, count: int) -> list[Value]:
         """Of the input's row, by their columns once each part is padded."""
         part = x + column // self.padded * self.depth
         at = column % self.padded
@@ -82,10 +82,10 @@ def _floats(team: Team, row: Value, out: Activations, x: Matrix) -> None:
 
 def _halves(team: Team, row: Value, out: Activations, x: Matrix) -> None:
     peak = Var(constant(F32, 1e-30))
-    for column in team.each(out.parts * out.depth):
+    for column in team.strided(out.parts * out.depth):
         peak.set(maximum(abs(x[row][column]), peak))
     # A power of two, so that scaling rounds nothing.
-    factor = (team.combined(maximum, peak).view(U32) & 0x7F800000).view(F32) * (1 / _LARGEST_HALF)
+    factor = (team.reduce(maximum, peak).view(U32) & 0x7F800000).view(F32) * (1 / _LARGEST_HALF)
     with when(team.thread == 0):
         out.factor(row)[0] = factor
     inverse = 1 / factor
@@ -93,13 +93,13 @@ def _halves(team: Team, row: Value, out: Activations, x: Matrix) -> None:
         out.rows[row][column // 2] = two_halves(*(number * inverse for number in out.numbers(x[row], column, 2)))
 
 
-def prepared(to: Lowering, x: Buffer, depth: int, form: Form, sizes: range) -> Activations:
+def prepared(to: GpuLowering, x: Buffer, depth: int, form: Form, sizes: range) -> Activations:
     """The value's first input in a form, in steps of these sizes."""
     width = to.value.inputs[0].width
 
     def make() -> Activations:
         shape = Activations(None, form, depth, width // depth)
-        out = shape._replace(rows=to.rows(shape.parts * shape.part_words + QUAD, U32))
+        out = shape._replace(rows=to.rows(shape.parts * shape.part_words + QUAD, "u4"))
         function = {"codes": _codes, "floats": _floats, "halves": _halves}[form]
         columnwise = form != "halves" and (shape.parts == 1 or depth == shape.padded)
         to.chain(kernel(function, columnwise)(out, x).only(sizes), width)

@@ -7,18 +7,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from puna.backends.gpu.cache import Cached, Paged
-from puna.backends.gpu.calls import ANY_SIZE, Buffer, Matrix, columnwise, kernel
 from puna.backends.gpu.descriptor import PARTIALS, Descriptor, splits
-from puna.backends.gpu.lowering import Lowering, lower
-from puna.backends.gpu.team import Combine, Team, power_of_two, tree
+from puna.backends.gpu.lowering import GpuLowering, lower
+from puna.backends.gpu.team import Team, power_of_two, tree
+from puna.backends.shared.calls import ANY_SIZE, Buffer, Matrix, columnwise, kernel
 from puna.backends.shared.sight import seen_keys
+from puna.backends.shared.simd import Combine
 from puna.graph import ops
 from puna.graph.layout import PAGE
 from puna.kernels.ir import F32
 from puna.kernels.language import fma, loop, maximum, minimum, return_if, select, when, zeros
 from puna.kernels.maths import exp, tanh
-from puna.kernels.threads import QUAD, Words, barrier, shared, team_number
-from puna.kernels.values import Value, Var, constant
+from puna.kernels.threads import QUAD, barrier, shared, team_number
+from puna.kernels.values import Pointer, Value, Var, constant
 
 _APART = 64  # in steps of up to this many tokens, each token has teams of its own
 _MOST_QUERIES, _QUERY_WORDS = 32, 4096  # of a team
@@ -41,7 +42,7 @@ class _Layer(NamedTuple):
         token = self.step.token(row)
         return seen_keys(self.attention_mask, token, self.step.run(token.run), row)
 
-    def partial(self, partials: Matrix, row: Value, split: Value, head: Value) -> Words:
+    def partial(self, partials: Matrix, row: Value, split: Value, head: Value) -> Pointer:
         """Weighted values, then the peak of the scores and the sum of the weights."""
         return partials[row * self.step.header.splits + split] + head * (self.cache.head.value_width + 2)
 
@@ -94,7 +95,7 @@ class _Sweep:
 
     def load(self, x: Matrix) -> None:
         width = self.head.key_width
-        for at in self.team.each(self.count * self.width):
+        for at in self.team.strided(self.count * self.width):
             query = self.query(at // self.width)
             line = at % self.width
             number = x[query.row][query.head * width + minimum(line, width - 1)]
@@ -227,14 +228,14 @@ def _merge(team: Team, row: Value, out: Matrix, partials: Matrix, layer: _Layer,
 
 
 @lower.register
-def _lower_attention(op: ops.Attention, to: Lowering, x: Buffer, *stored: None) -> Buffer:
+def _lower_attention(op: ops.Attention, to: GpuLowering, x: Buffer, *stored: None) -> Buffer:
     cache = Cached.of(to, op.region)
     width = op.region.head.value_width
     bias, reach = (
         (None, 0) if op.relative_bias is None else (to.constant(op.relative_bias), op.relative_bias.shape[1] // 2)
     )
-    layer = _Layer(cache, to.step, to.value.width // width, op.scale, op.attention_mask, op.softcap, bias, reach)
-    partials = to.scratch(max(PARTIALS, to.host.capacity), layer.heads * (width + 2))
+    layer = _Layer(cache, to.descriptor, to.value.width // width, op.scale, op.attention_mask, op.softcap, bias, reach)
+    partials = to.scratch(max(PARTIALS, to.step.capacity), layer.heads * (width + 2))
 
     def add(share: _Share, sizes: range) -> None:
         across = cache.heads * -(-layer.heads // cache.heads // share.heads)

@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from puna.backends.gpu.calls import Buffer, Matrix, kernel
 from puna.backends.gpu.descriptor import Descriptor
-from puna.backends.gpu.lowering import Lowering, lower
+from puna.backends.gpu.lowering import GpuLowering, lower
 from puna.backends.gpu.state import head_words, planes_of
 from puna.backends.gpu.team import Team, tree
 from puna.backends.shared.cache import HALF_GROUP, codes_of, group_scale
+from puna.backends.shared.calls import Buffer, Matrix, kernel
 from puna.graph import ops
 from puna.graph.layout import KV_GROUP, PAGE, Head, Region
 from puna.kernels.ir import F32, I32, U32
@@ -66,7 +66,7 @@ class Cached(NamedTuple):
     head: Head
 
     @classmethod
-    def of(cls, to: Lowering, region: Region) -> "Cached":
+    def of(cls, to: GpuLowering, region: Region) -> "Cached":
         return cls(to.state.pages(region), region.cache, region.heads, region.head)
 
     def page(self, step: Descriptor, run: Value, number: Value, head: Value) -> Paged:
@@ -79,7 +79,7 @@ def _store(team: Team, row: Value, cache: Cached, inputs: list[Matrix], step: De
     together = 2 if cache.head.bits == 16 else KV_GROUP
     for name, x, width in zip(("keys", "values"), inputs, (cache.head.key_width, cache.head.value_width)):
         pieces = -(-width // together)
-        for at in team.each(cache.heads * pieces):
+        for at in team.strided(cache.heads * pieces):
             head = at // pieces
             line = at % pieces * together
             numbers = [x[row][head * width + minimum(line + i, width - 1)] for i in range(together)]
@@ -87,5 +87,5 @@ def _store(team: Team, row: Value, cache: Cached, inputs: list[Matrix], step: De
 
 
 @lower.register
-def _lower_store(op: ops.WriteKVCache, to: Lowering, *inputs: Buffer) -> None:
-    to.chain(_store(Cached.of(to, op.region), list(inputs), to.step), to.value.inputs[0].width)
+def _lower_store(op: ops.WriteKVCache, to: GpuLowering, *inputs: Buffer) -> None:
+    to.chain(_store(Cached.of(to, op.region), list(inputs), to.descriptor), to.value.inputs[0].width)

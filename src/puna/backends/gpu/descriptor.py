@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.backends.gpu.calls import Buffer
 from puna.backends.gpu.device import Heap
 from puna.backends.gpu.team import power_of_two
+from puna.backends.shared.calls import Buffer
 from puna.graph.step import MAX_RUNS, OUTPUT, RUN, SAMPLING, TOKEN, Step
 from puna.graph.value import RowKind
-from puna.kernels.ir import I32
 from puna.kernels.threads import Fields, Words
 from puna.kernels.values import Index, Value
 
@@ -46,28 +45,28 @@ class Descriptor(NamedTuple):
     words: Any
     capacity: int
 
-    def _record(self, name: str, index: Index) -> Fields:
+    def record(self, name: str, index: Index) -> Fields:
         dtype, offset = _fixed(self.capacity).fields[name]  # type: ignore[index, misc]
         return Fields(self.words[0] + offset // 4, dtype.base, index)
 
     @property
     def header(self) -> Fields:
-        return self._record("header", 0)
+        return self.record("header", 0)
 
     def row_count(self, rows: RowKind) -> Value:
         return self.header.outputs if rows is RowKind.OUTPUTS else self.header.tokens
 
     def token(self, row: Index) -> Fields:
-        return self._record("tokens", row)
+        return self.record("tokens", row)
 
     def output(self, row: Index) -> Fields:
-        return self._record("outputs", row)
+        return self.record("outputs", row)
 
     def run(self, number: Index) -> Fields:
-        return self._record("runs", number)
+        return self.record("runs", number)
 
     def sampling(self, run: Index) -> Fields:
-        return self._record("sampling", run)
+        return self.record("sampling", run)
 
     def pages(self, cache: int, run: Value) -> Words:
         start = _fixed(self.capacity).itemsize // 4
@@ -75,7 +74,17 @@ class Descriptor(NamedTuple):
 
     def extra(self, name: str, run: Value) -> Words:
         """A run's part of the step's array of this name. For masks, the rows of all outputs count from here."""
-        return self.words[0] + getattr(self._record("extras", run), name)
+        return self.words[0] + getattr(self.record("extras", run), name)
+
+
+class StepRecords(NamedTuple):
+    """One of the descriptor's structured arrays, which a kernel indexes as it would the CPU's `Records`."""
+
+    descriptor: Descriptor
+    name: str
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.descriptor.record(self.name, index)
 
 
 class Uploader:
@@ -84,7 +93,7 @@ class Uploader:
         self._step = step
         self._fixed = np.zeros((), _fixed(step.capacity))
         self._block = heap.block(self._fixed.nbytes + sum(table.nbytes for table in step.pages) + (64 << 10))
-        self.descriptor = Descriptor(Buffer(self._block, element=I32), step.capacity)
+        self.descriptor = Descriptor(Buffer(self._block, np.dtype(np.int32)), step.capacity)
 
     def upload(self) -> None:
         step = self._step

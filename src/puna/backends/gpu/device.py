@@ -93,6 +93,7 @@ class Block:
 
     size: int
     handle: Any = None
+    stride: int = 0  # words from one row to the next; with 0, every row is the same one
 
 
 class Heap:
@@ -103,14 +104,14 @@ class Heap:
         self.moves = 0
         self._scratch: dict[Hashable, Block] = {}
 
-    def block(self, size: int) -> Block:
+    def block(self, size: int, stride: int = 0) -> Block:
         size = max(16, -(-size // 16) * 16)
         if size > self.device.largest_block:
             raise ResourceError(
                 f"the model needs {size >> 20} MiB in one piece, but {self.device.name} "
                 f"allows {self.device.largest_block >> 20} MiB; set a smaller context, or use the device 'cpu'"
             )
-        return Block(size, self.device.allocate(size))
+        return Block(size, self.device.allocate(size), stride)
 
     def scratch(self, key: Hashable, size: int) -> Block:
         """Programs run one at a time, so all that ask with the same key get the same block."""
@@ -119,8 +120,8 @@ class Heap:
         self.grow(self._scratch[key], size, size)
         return self._scratch[key]
 
-    def holding(self, data: NDArray[Any]) -> Block:
-        block = self.block(data.nbytes)
+    def upload(self, data: NDArray[Any]) -> Block:
+        block = self.block(data.nbytes, data.shape[1] if data.ndim == 2 else 0)
         self.device.write(block.handle, 0, data)
         return block
 

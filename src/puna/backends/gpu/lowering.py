@@ -1,29 +1,30 @@
-"""What the modules that turn operations into kernel calls share."""
+"""Lowering for a GPU, which also lists what must be copied to and from the device in each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import singledispatch
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from puna.backends.gpu.calls import Buffer, Call
-from puna.backends.gpu.descriptor import Uploader
+from puna.backends.gpu.descriptor import StepRecords, Uploader
 from puna.backends.gpu.device import Block, Heap
-from puna.backends.gpu.schedule import Schedule, Temporary
+from puna.backends.gpu.schedule import Schedule, TableBuffer, Temporary
 from puna.backends.gpu.state import State
 from puna.backends.gpu.weights import WeightStore
-from puna.backends.shared.once import Once
+from puna.backends.shared.calls import Buffer, Call
+from puna.backends.shared.lowering import Lowering
+from puna.backends.shared.rows import LOWERINGS, concat
 from puna.errors import UnsupportedError
 from puna.graph.build import Graph
 from puna.graph.step import Step
-from puna.graph.value import Op, RowKind, Value
-from puna.kernels.ir import F32, Type
-from puna.kernels.values import element_of
+from puna.graph.value import Op, RowKind
+
+_MAX_TOP_K_WIDTH = 4096  # since its work grows with the square of the width
 
 
 class Transfer(NamedTuple):
-    """The live rows of an array, which a block holds without gaps."""
+    """A copy between a step's rows of a host array and a block, which holds them without gaps."""
 
     block: Block
     array: NDArray[Any]
@@ -31,66 +32,94 @@ class Transfer(NamedTuple):
     needed: Callable[[], bool] = lambda: True
 
 
-class Lowering:
-    """One graph on its way to a schedule. `value` is the one whose turn it is."""
-
-    value: Value
-
-    def __init__(self, graph: Graph, heap: Heap, weights: WeightStore, state: State, step: Step) -> None:
-        self.graph = graph
+class GpuLowering(Lowering):
+    def __init__(self, graph: Graph, step: Step, heap: Heap, weights: WeightStore, state: State) -> None:
+        super().__init__(graph, step)
         self.heap = heap
         self.weights = weights
         self.state = state
-        self.host = step
         self.traits = heap.device.traits
         self.uploader = Uploader(heap, step)
-        self.step = self.uploader.descriptor
-        self.schedule = Schedule(heap.device, self.step)
+        self.descriptor = self.uploader.descriptor
+        self.schedule = Schedule(heap.device, self.descriptor)
         self.uploads: list[Transfer] = []
         self.downloads: list[Transfer] = []
-        self.once = Once()
 
-    @property
-    def kind(self) -> RowKind:
-        """Which count of the step is the value's number of rows."""
-        return RowKind.OUTPUTS if self.value.rows is RowKind.OUTPUTS else RowKind.TOKENS
-
-    def rows(self, width: int | None = None, element: Type = F32) -> Buffer:
+    def rows(self, width: int | None = None, dtype: DTypeLike = "f4") -> Buffer:
         width = self.value.width if width is None else width
-        return Buffer(Temporary(4 * width, rows=self.kind), width, 0, element)
+        return Buffer(Temporary(4 * width, stride=width, rows=self.kind), np.dtype(dtype))
 
-    def scratch(self, rows: int, width: int, element: Type = F32) -> Buffer:
-        """A buffer whose size is the same in every step."""
-        return Buffer(Temporary(4 * rows * width), width, 0, element)
+    def scratch(self, rows: int, width: int, dtype: DTypeLike = "f4") -> Buffer:
+        """A temporary buffer whose size is the same in every step."""
+        return Buffer(Temporary(4 * rows * width, stride=width), np.dtype(dtype))
+
+    def chain(self, call: Call, work: int | None = None) -> None:
+        self.schedule.each_row(self.kind, call, work or self.value.width)
 
     def constant(self, array: NDArray[Any]) -> Buffer:
-        """An array of 32-bit numbers. If it has one axis, it stands for every row."""
-        block = self.heap.holding(np.ascontiguousarray(array))
-        return Buffer(block, array.shape[1] if array.ndim == 2 else 0, 0, element_of(array.dtype))
+        """An array of 32-bit numbers on the device. If it has one axis, every row of the buffer is that array."""
+        return Buffer(self.heap.upload(np.ascontiguousarray(array)), array.dtype)
 
-    def chain(self, call: Call, width: int | None = None) -> None:
-        self.schedule.each_row(self.kind, call, width or self.value.width)
+    def broadcast(self, row: NDArray[np.float32]) -> Buffer:
+        return self.constant(row)
 
-    def each_row(self, kernel: Callable[..., Call], *arguments: Any) -> Buffer:
-        """Make the value with a kernel that takes a row number, its result, and then these arguments."""
-        result = self.rows()
-        self.chain(kernel(result, *arguments))
-        return result
+    def table(self, array: NDArray[Any]) -> Buffer:
+        return TableBuffer(self.constant(array).storage, array.dtype)
 
-    def uploaded(self, array: NDArray[np.float32], needed: Callable[[], bool] = lambda: True) -> Buffer:
-        """The rows of an array as they are at the start of each step."""
+    def records(self, name: Literal["tokens", "outputs"]) -> StepRecords:
+        return StepRecords(self.descriptor, name)
+
+    def input_embeddings(self, first: int) -> Buffer:
+        step = self.step
+
+        def needed() -> bool:
+            return bool(step.tokens["has_embeddings"][: step.token_count[0]].any())
+
+        return self.once("input embeddings", lambda: self.read_rows(step.input_embeddings, needed)) + first
+
+    def read_rows(self, array: NDArray[np.float32], needed: Callable[[], bool] = lambda: True) -> Buffer:
         rows = self.rows(array.shape[1])
-        self.uploads.append(Transfer(rows.block, array, self.kind, needed))
+        self.uploads.append(Transfer(rows.storage, array, self.kind, needed))
         return rows
+
+    def write_rows(self, x: Buffer, array: NDArray[np.float32], needed: Callable[[], bool] = lambda: True) -> None:
+        width = array.shape[1]
+        if x.storage.stride == width:
+            self.downloads.append(Transfer(x.storage, array, self.kind, needed))
+        else:
+            self.chain(concat(self.downloaded(array, needed), [x], widths=(width,)), width)
 
     def downloaded(self, array: NDArray[Any], needed: Callable[[], bool] = lambda: True) -> Buffer:
-        """Rows that are copied to an array at the end of each step."""
-        rows = self.rows(array.shape[1], element_of(array.dtype))
-        self.downloads.append(Transfer(rows.block, array, self.kind, needed))
+        """A new buffer whose rows are copied to a host array at the end of each step."""
+        rows = self.rows(array.shape[1], array.dtype)
+        self.downloads.append(Transfer(rows.storage, array, self.kind, needed))
         return rows
+
+    def bindable(self, inputs: Sequence[Buffer], others: int) -> list[Buffer]:
+        """A kernel may bind only a few arrays, so the inputs beyond that are first copied into one."""
+        room = self.traits.arrays - others
+        if len({x.storage for x in inputs}) <= room:
+            return list(inputs)
+        widths = [x.width for x in self.value.inputs[room - 1 :]]
+        joined = self.rows(sum(widths))
+        copies = [joined + sum(widths[:i]) for i in range(len(widths))]
+        for copy, x, width in zip(copies, inputs[room - 1 :], widths):
+            self.chain(concat(copy, [x], widths=(width,)))
+        return [*inputs[: room - 1], *copies]
+
+    def top_k_work(self, width: int) -> int:
+        if width > _MAX_TOP_K_WIDTH:
+            raise UnsupportedError(
+                f"a GPU chooses among at most {_MAX_TOP_K_WIDTH} experts, not {width}; use the device 'cpu'"
+            )
+        return 4 * width  # which asks for a thread for each column
 
 
 @singledispatch
-def lower(op: Op, to: Lowering, *inputs: Any) -> Any:
+def lower(op: Op, to: GpuLowering, *inputs: Any) -> Any:
     """Schedule an operation, and return the buffer that will hold its result."""
     raise UnsupportedError(f"the operation {type(op).__name__} has no GPU kernel; use the device 'cpu'")
+
+
+for _lowering in LOWERINGS:
+    lower.register(_lowering)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from puna.backends.gpu import dots
 from puna.backends.gpu.activations import Activations, prepared
-from puna.backends.gpu.calls import ANY_SIZE, Buffer, Matrix, kernel
 from puna.backends.gpu.descriptor import Descriptor
-from puna.backends.gpu.lowering import Lowering, lower
+from puna.backends.gpu.lowering import GpuLowering, lower
 from puna.backends.gpu.packing import RUN, STRIPE, Chunk
 from puna.backends.gpu.team import Team
 from puna.backends.gpu.tiles import Shape, tile_product
 from puna.backends.gpu.weights import padded_rows
+from puna.backends.shared.calls import ANY_SIZE, Buffer, Matrix, kernel
 from puna.gguf import Tensor
 from puna.graph import ops
 from puna.graph import value as symbolic
@@ -109,7 +109,7 @@ def _route(
     team: Team, routes: _Routes, choices: Matrix, chosen: int, step: Descriptor, rows: RowKind, tile: int
 ) -> None:
     """No token chooses an expert twice, so none has more pairs than the step has rows."""
-    for expert in team.each(routes.experts + 1):
+    for expert in team.strided(routes.experts + 1):
         routes.counts[0][expert] = 0
     barrier(storage=True)
     for pair in loop(team.thread, step.row_count(rows) * chosen, team.threads):
@@ -122,11 +122,11 @@ def _route(
             listed[1] = place
 
 
-def _shapes(to: Lowering, tensor: Tensor) -> tuple[Shape, Shape]:
+def _shapes(to: GpuLowering, tensor: Tensor) -> tuple[Shape, Shape]:
     return TENSOR_TILES if to.traits.tensor_cores and tensor.format.name != "F32" else FLOAT_TILES
 
 
-def _operands(to: Lowering, x: Buffer, tensor: Tensor, few: int) -> tuple[Activations, Activations]:
+def _operands(to: GpuLowering, x: Buffer, tensor: Tensor, few: int) -> tuple[Activations, Activations]:
     """For streaming, and for tiles."""
     forms: Any = "codes" if tensor.format.quantized else "floats", _shapes(to, tensor)[0].form
     sizes = (ANY_SIZE, ANY_SIZE) if forms[0] == forms[1] else (range(1, few + 1), range(few + 1, ANY_SIZE.stop))
@@ -134,7 +134,7 @@ def _operands(to: Lowering, x: Buffer, tensor: Tensor, few: int) -> tuple[Activa
     return streamed, tiled
 
 
-def _add_stream(to: Lowering, out: Buffer, product: _Product, choices: Buffer | None, sizes: range) -> None:
+def _add_stream(to: GpuLowering, out: Buffer, product: _Product, choices: Buffer | None, sizes: range) -> None:
     together = _TOGETHER if sizes.start > 1 else 1
     call = _stream(out, product, choices, together).only(sizes)
     stripes = product.chunk.stripes
@@ -142,7 +142,7 @@ def _add_stream(to: Lowering, out: Buffer, product: _Product, choices: Buffer | 
 
 
 def _add_tiles(
-    to: Lowering, out: Buffer, product: _Product, routes: _Routes | None, shape: Shape, sizes: range
+    to: GpuLowering, out: Buffer, product: _Product, routes: _Routes | None, shape: Shape, sizes: range
 ) -> None:
     down = -(-product.chunk.stripes * STRIPE // shape.rows)
     experts = routes.experts if routes else 1
@@ -157,7 +157,7 @@ def _tiles(pairs: int, experts: int, shape: Shape) -> int:
     return (pairs + min(pairs, experts) * (shape.tokens - 1)) // shape.tokens
 
 
-def _siblings(to: Lowering) -> dict[symbolic.Value, list[tuple[symbolic.Value, Tensor]]]:
+def _siblings(to: GpuLowering) -> dict[symbolic.Value, list[tuple[symbolic.Value, Tensor]]]:
     """The plain products of each input."""
     products = defaultdict(list)
     for value in to.graph.values:
@@ -166,7 +166,7 @@ def _siblings(to: Lowering) -> dict[symbolic.Value, list[tuple[symbolic.Value, T
     return products
 
 
-def _multiply_all(to: Lowering, x: Buffer) -> dict[symbolic.Value, Buffer]:
+def _multiply_all(to: GpuLowering, x: Buffer) -> dict[symbolic.Value, Buffer]:
     """Matrices that have the same input and format are joined, so that one launch reads them all."""
     siblings = to.once(_siblings, lambda: _siblings(to))[to.value.inputs[0]]
     results: dict[symbolic.Value, Buffer] = {}
@@ -178,7 +178,7 @@ def _multiply_all(to: Lowering, x: Buffer) -> dict[symbolic.Value, Buffer]:
         (streamed, tiled) = _operands(to, x, tensors[0], FEW)
         (small, large) = _shapes(to, tensors[0])
         for chunk in to.weights.chunks(list(tensors)):
-            product = _Product(streamed, chunk, out.stride, 1, to.step, to.kind)
+            product = _Product(streamed, chunk, out.storage.stride, 1, to.descriptor, to.kind)
             for sizes in (range(1, 2), range(2, FEW + 1)):
                 _add_stream(to, out, product, None, sizes)
             for shape, sizes in ((small, range(FEW + 1, _LARGE_FROM)), (large, range(_LARGE_FROM, ANY_SIZE.stop))):
@@ -187,31 +187,31 @@ def _multiply_all(to: Lowering, x: Buffer) -> dict[symbolic.Value, Buffer]:
 
 
 @lower.register
-def _matmul(op: ops.MatMul, to: Lowering, x: Buffer) -> Buffer:
+def _matmul(op: ops.MatMul, to: GpuLowering, x: Buffer) -> Buffer:
     return to.once((_multiply_all, to.value.inputs[0]), lambda: _multiply_all(to, x))[to.value]
 
 
 @lower.register
-def _expert_matmul(op: ops.ExpertMatMul, to: Lowering, x: Buffer, choices: Buffer) -> Buffer:
+def _expert_matmul(op: ops.ExpertMatMul, to: GpuLowering, x: Buffer, choices: Buffer) -> Buffer:
     out = to.rows()
     (experts, width, _) = op.weight.shape
     chosen = to.value.inputs[1].width
     few, shape = max(FEW, 2 * experts // chosen), _shapes(to, op.weight)[0]  # until tokens begin to share experts
     many = range(few + 1, ANY_SIZE.stop)
-    capacity = to.host.capacity
+    capacity = to.step.capacity
 
     def route() -> _Routes:
         sizes = (1, experts + 1), (experts, capacity), (_tiles(capacity * chosen, experts, shape), 2)
-        counts, pairs, tiles = (to.scratch(*size, I32) for size in sizes)
+        counts, pairs, tiles = (to.scratch(*size, "i4") for size in sizes)
         routes = _Routes(counts, pairs, tiles, experts)
-        call = _route(routes, choices, chosen, to.step, to.kind, shape.tokens).only(many)
+        call = _route(routes, choices, chosen, to.descriptor, to.kind, shape.tokens).only(many)
         to.schedule.spread(to.kind, call, _ROUTING_THREADS, lambda size: (1, 1, 1))
         return routes
 
     streamed, tiled = _operands(to, x, op.weight, few)
     routes = to.once((to.value.inputs[1], to.kind, experts, shape.tokens), route)
     for chunk in to.weights.chunks([op.weight]):
-        product = _Product(streamed, chunk, width, chosen, to.step, to.kind)
+        product = _Product(streamed, chunk, width, chosen, to.descriptor, to.kind)
         _add_stream(to, out, product, choices, range(1, few + 1))
         _add_tiles(to, out, product._replace(x=tiled), routes, shape, many)
     return out
@@ -222,15 +222,15 @@ def _embed(team: Team, row: Value, out: Matrix, step: Descriptor, field: str, ch
     entry = minimum(getattr(step.token(row), field), entries - 1) - chunk.first
     depth = chunk.packing.depth
     with when((entry >= 0) & (entry < chunk.stripes * STRIPE)):
-        for run in team.each(-(-depth // RUN)):
+        for run in team.strided(-(-depth // RUN)):
             for i, weight in enumerate(chunk.decode(0, entry, run)):
                 with when(run * RUN + i < depth) if 0 < depth % RUN <= i else nullcontext():
                     out[row][run * RUN + i] = weight
 
 
 @lower.register
-def _lower_embed(op: ops.Embed, to: Lowering) -> Buffer:
+def _lower_embed(op: ops.Embed, to: GpuLowering) -> Buffer:
     out = to.rows()
     for chunk in to.weights.chunks([op.table]):
-        to.chain(_embed(out, to.step, op.field, chunk, math.prod(op.table.shape[:-1])))
+        to.chain(_embed(out, to.descriptor, op.field, chunk, math.prod(op.table.shape[:-1])))
     return out

@@ -8,24 +8,24 @@ from numpy.typing import NDArray
 
 from puna.backends.gpu.descriptor import PARTIALS, bucket
 from puna.backends.gpu.device import Block, Launch
-from puna.backends.gpu.lowering import Lowering, Transfer
+from puna.backends.gpu.lowering import GpuLowering, Transfer
 from puna.backends.gpu.schedule import Planned
 from puna.graph.step import MAX_RUNS
 from puna.graph.value import RowKind
 
 
 class GpuProgram:
-    def __init__(self, to: Lowering, result: NDArray[np.float32]) -> None:
+    def __init__(self, to: GpuLowering, result: NDArray[np.float32]) -> None:
         self._to = to
         self._heap = to.heap
-        self._step = to.host
+        self._step = to.step
         self._result = result
         self._homes = to.schedule.homes({transfer.block for transfer in (*to.uploads, *to.downloads)})
         self._memory: dict[Block, Block] = {}
         self._planned: dict[tuple[int, int], list[Planned]] = {}
         self._recorded: dict[tuple[int, int], Callable[[], None]] = {}
         self._moves = 0
-        self._make_room(bucket(PARTIALS, to.host.capacity), bucket(MAX_RUNS, to.host.capacity))
+        self._make_room(bucket(PARTIALS, to.step.capacity), bucket(MAX_RUNS, to.step.capacity))
 
     def run(self) -> NDArray[np.float32]:
         to = self._to

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from puna.backends.gpu.calls import Buffer, Matrix, kernel
 from puna.backends.gpu.descriptor import Descriptor
-from puna.backends.gpu.lowering import Lowering, lower
-from puna.backends.gpu.rows import in_few_blocks
+from puna.backends.gpu.lowering import GpuLowering, lower
 from puna.backends.gpu.team import Team, power_of_two, tree
+from puna.backends.shared.calls import Buffer, Matrix, kernel
 from puna.backends.shared.recurrent import Filter, rows_of
 from puna.graph.recurrent import CausalConv, LinearRecurrence
 from puna.graph.step import MAX_RUNS, NONE
@@ -16,8 +15,8 @@ from puna.graph.storage import slot_span
 from puna.kernels.ir import F32
 from puna.kernels.language import fma, minimum, return_if, select, when, zeros
 from puna.kernels.maths import exp
-from puna.kernels.threads import Words, team_number
-from puna.kernels.values import Value, Var
+from puna.kernels.threads import team_number
+from puna.kernels.values import Pointer, Value, Var
 
 _THREADS = 128
 _MOST_LINES = 32  # of a state's column, in one thread
@@ -44,11 +43,11 @@ def _convolve(
 
 
 @lower.register
-def _lower_convolve(op: CausalConv, to: Lowering, x: Buffer) -> Buffer:
+def _lower_convolve(op: CausalConv, to: GpuLowering, x: Buffer) -> Buffer:
     out = to.rows()
     (length, width) = op.taps.shape
     slots = to.state.slots(slot_span(to.value))
-    call = _convolve(out, x, to.constant(op.taps), slots, to.step, length, width)
+    call = _convolve(out, x, to.constant(op.taps), slots, to.descriptor, length, width)
     to.schedule.spread(to.kind, call, _THREADS, lambda size: (min(size, MAX_RUNS), -(-width // _THREADS), 1))
     return out
 
@@ -90,7 +89,7 @@ def _recur(team: Team, out: Matrix, inputs: list[Matrix], slots: Matrix, step: D
     cells = [(head * key_width + line) * value_width + column for line in lines]
     state = _initial(slots, select(real, run.slot, NONE), cells)
 
-    def weighted(weights: Words) -> Value:
+    def weighted(weights: Pointer) -> Value:
         terms = [number * weights[line] for number, line in zip(state, lines)]
         return team.total(tree(Value.__add__, [*terms[:-1], select(whole, terms[-1], 0.0)]), heads.hands, heads.columns)
 
@@ -122,13 +121,13 @@ def _recur(team: Team, out: Matrix, inputs: list[Matrix], slots: Matrix, step: D
 
 
 @lower.register
-def _lower_recur(op: LinearRecurrence, to: Lowering, *inputs: Buffer) -> Buffer:
+def _lower_recur(op: LinearRecurrence, to: GpuLowering, *inputs: Buffer) -> Buffer:
     _, keys, values, decays, count, *_ = (x.width for x in to.value.inputs)
     out = to.rows()
     rates = None if op.rates is None else to.constant(op.rates.ravel())
     heads = _Heads(op.key_width, values // count, decays // count, count * op.key_width // keys, op.delta, rates)
     slots = to.state.slots(slot_span(to.value))
-    call = _recur(out, in_few_blocks(to, inputs, others=4 if rates else 3), slots, to.step, heads)
+    call = _recur(out, to.bindable(inputs, others=4 if rates else 3), slots, to.descriptor, heads)
     across = -(-heads.value_width // heads.columns)
     to.schedule.spread(to.kind, call, heads.hands * heads.columns, lambda size: (min(size, MAX_RUNS), count, across))
     return out

@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puna.backends.gpu.calls import Buffer, Matrix, kernel
 from puna.backends.gpu.descriptor import Descriptor
-from puna.backends.gpu.lowering import Lowering, lower
-from puna.backends.gpu.team import Combine, Team, power_of_two
+from puna.backends.gpu.lowering import GpuLowering, lower
+from puna.backends.gpu.team import Team, power_of_two
+from puna.backends.shared.calls import Buffer, Matrix, kernel
 from puna.backends.shared.sampling import NEVER, Candidates, Function, itself, penalties, pick
+from puna.backends.shared.simd import Combine
 from puna.graph import ops
 from puna.graph.build import Graph
 from puna.graph.step import NONE, PICK
 from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import loop, maximum, select, when, zeros
 from puna.kernels.threads import Fields, Words, barrier, team_number
-from puna.kernels.values import Value, Var, constant
+from puna.kernels.values import Pointer, Value, Var, constant
 
 _TEAMS = 32  # which take the rows in turn, since each needs scratch for several vocabularies
 _SCRATCH = 5  # rows of the size of the vocabulary, for each team
@@ -36,7 +37,7 @@ class _Candidates(Candidates):
         return ((at, self.logits[at]) for at in loop(self.team.thread, self._end.get(), self.team.threads))
 
     def reduce(self, combine: Combine, x: Value) -> Value:
-        return self.team.combined(combine, x)
+        return self.team.reduce(combine, x)
 
     def size(self) -> Value:
         return self.sum(lambda x: constant(F32, 1))
@@ -108,7 +109,7 @@ def _adjust(team: Team, logits: Words, marks: Words, step: Descriptor, row: Valu
     breakers = step.extra("breakers", run)
 
     def penalize(span: tuple[Value, Value], mark: Function | None, change: Callable[[Value, Value], Value]) -> None:
-        for token in team.each(vocabulary):
+        for token in team.strided(vocabulary):
             marks[token] = 0
         barrier(storage=True)
         for place in loop(span[0] + team.thread, span[1], team.threads):
@@ -117,7 +118,7 @@ def _adjust(team: Team, logits: Words, marks: Words, step: Descriptor, row: Valu
             else:
                 marks.add_atomically(history[place], 1)
         barrier(storage=True)
-        for token in team.each(vocabulary):
+        for token in team.strided(vocabulary):
             with when(marks[token] > 0):
                 logits[token] = change(logits[token], marks[token].to(F32))
 
@@ -128,12 +129,12 @@ def _adjust(team: Team, logits: Words, marks: Words, step: Descriptor, row: Valu
     penalties(penalize, settings, history, step.output(row).seen, lambda id: breakers[id // 4] >> id % 4 * 8 & 255 != 0)
     with when(settings.masked != 0):
         mask = step.extra("masks", run) + row * -(-vocabulary // 32)
-        for token in team.each(vocabulary):
+        for token in team.strided(vocabulary):
             logits[token] = select(mask[token // 32] >> token % 32 & 1 != 0, logits[token], NEVER)
     barrier(storage=True)
 
 
-def _sample_row(team: Team, out: _Rows, raw: Words, step: Descriptor, row: Value, vocabulary: int) -> None:
+def _sample_row(team: Team, out: _Rows, raw: Pointer, step: Descriptor, row: Value, vocabulary: int) -> None:
     # That is the team's number. Given it directly, ptxas computes all addresses before the first row, and spills them.
     logits, kept_ids, kept_logits, weights, marks = (scratch[row % _TEAMS] for scratch in out[3:])
     settings = step.sampling(step.token(step.output(row).token).run)
@@ -144,7 +145,7 @@ def _sample_row(team: Team, out: _Rows, raw: Words, step: Descriptor, row: Value
     shift = Var(zeros(F32))
     token = Var(NONE)
     surprise = Var(zeros(F32))
-    for at in team.each(vocabulary):
+    for at in team.strided(vocabulary):
         logits[at] = x = raw[at]
         faults += select(x.view(U32) & 0x7F800000 == 0x7F800000, 1, 0)
     with when(team.total(faults) == 0):
@@ -177,18 +178,20 @@ def scratch_bytes(graph: Graph) -> int:
 
 
 @lower.register
-def _lower_sample(op: ops.Sample, to: Lowering, logits: Buffer) -> None:
-    host = to.host
+def _lower_sample(op: ops.Sample, to: GpuLowering, logits: Buffer) -> None:
+    step = to.step
     vocabulary = to.value.inputs[0].width
 
     def reports() -> bool:
-        return bool((host.sampling["top_logprobs"][: host.run_count[0]] > 0).any())
+        return bool((step.sampling["top_logprobs"][: step.run_count[0]] > 0).any())
 
-    picks = to.downloaded(host.picks.view(np.int32).reshape(len(host.picks), -1))
-    top_ids, top_logprobs = (to.downloaded(array, reports) for array in (host.top_ids, host.top_logprobs))
+    picks = to.downloaded(step.picks.view(np.int32).reshape(len(step.picks), -1))
+    top_ids, top_logprobs = (to.downloaded(array, reports) for array in (step.top_ids, step.top_logprobs))
     every, kept = (to.scratch(_TEAMS, 2 * vocabulary) for _ in range(2))
-    kept_ids = replace(kept + vocabulary, element=I32)
-    marks = to.scratch(_TEAMS, vocabulary, I32)
+    kept_ids = replace(kept + vocabulary, dtype=np.dtype(np.int32))
+    marks = to.scratch(_TEAMS, vocabulary, "i4")
     out = _Rows(picks, top_ids, top_logprobs, every, kept_ids, kept, every + vocabulary, marks)
     threads = min(to.traits.threads, power_of_two(max(32, vocabulary // 16)))
-    to.schedule.spread(to.kind, _sample(out, logits, to.step, vocabulary), threads, lambda n: (min(n, _TEAMS), 1, 1))
+    to.schedule.spread(
+        to.kind, _sample(out, logits, to.descriptor, vocabulary), threads, lambda n: (min(n, _TEAMS), 1, 1)
+    )

@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from puna.backends.gpu.calls import Call, Matrix, blocks_in, replaced
 from puna.backends.gpu.descriptor import Descriptor
 from puna.backends.gpu.device import Block, Device, Grid
 from puna.backends.gpu.team import SLICE, Team, power_of_two
+from puna.backends.shared.calls import Buffer, Call, Matrix, storages_in, tree_map
 from puna.graph.value import RowKind
 from puna.kernels.ir import Op
 from puna.kernels.language import return_if
-from puna.kernels.threads import barrier, team_number, trace_kernel
+from puna.kernels.threads import Words, barrier, team_number, trace_kernel
+from puna.kernels.values import Pointer, element_of
 
 _SLICE_THREADS = 128
 _FEWEST_THREADS = 32
@@ -23,6 +24,19 @@ class Temporary(Block):
     """Its size is that of one row, unless `rows` is None."""
 
     rows: RowKind | None = None
+
+
+class TableBuffer(Buffer):
+    """A buffer of one row, which reaches a kernel as a pointer to that row."""
+
+
+def _receive(array: Op, buffer: Buffer) -> Matrix | Pointer:
+    start = Words(array, element_of(buffer.dtype), buffer.offset)
+    return start if isinstance(buffer, TableBuffer) else Matrix(start, buffer.storage.stride, buffer.dtype)
+
+
+def _map_buffers(argument: Any, change: Callable[[Buffer], Any]) -> Any:
+    return tree_map(argument, lambda leaf: change(leaf) if isinstance(leaf, Buffer) else leaf)
 
 
 @dataclass(eq=False)
@@ -53,7 +67,7 @@ class Schedule:
 
     def each_row(self, rows: RowKind, call: Call, width: int) -> None:
         """Join the earliest chain that the call's inputs allow."""
-        ready = max((self._written.get(block, 0) for block in blocks_in(call.arguments)), default=0)
+        ready = max((self._written.get(block, 0) for block in storages_in(call.arguments)), default=0)
         for number in range(ready, len(self.stages)):
             if self.stages[number].grid is None and self.stages[number].rows is rows:
                 break
@@ -69,8 +83,8 @@ class Schedule:
 
     def _add(self, number: int, call: Call, width: int) -> None:
         self.stages[number].calls.append((call, width))
-        self.stages[number].blocks.update(dict.fromkeys(blocks_in(call.arguments)))
-        for block in blocks_in(call.arguments[0]):
+        self.stages[number].blocks.update(dict.fromkeys(storages_in(call.arguments)))
+        for block in storages_in(call.arguments[0]):
             self._written[block] = max(number, self._written.get(block, 0))
 
     def homes(self, lasting: set[Block]) -> dict[Block, Temporary]:
@@ -94,7 +108,7 @@ class Schedule:
             calls: list[Call] = []
             for call in (call for call, _ in stage.calls if counts[stage.rows] in call.sizes):
                 arguments = self._step, [each.arguments for each in (*calls, call)]
-                if calls and len(set(blocks_in(arguments))) > self._device.traits.arrays:
+                if calls and len(set(storages_in(arguments))) > self._device.traits.arrays:
                     yield self._launch(stage, calls, counts[stage.rows])
                     calls = []
                 calls.append(call)
@@ -114,25 +128,25 @@ class Schedule:
             threads = min(self._device.traits.threads, max(_FEWEST_THREADS, power_of_two(max(widths) // 4)))
             grid = size, 1, 1
         arguments = [call.arguments for call in calls], None if stage.grid else self._step
-        numbers = {block: i for i, block in enumerate(dict.fromkeys(blocks_in(arguments)))}
+        numbers = {block: i for i, block in enumerate(dict.fromkeys(storages_in(arguments)))}
 
         def body(arrays: list[Op]) -> None:
-            received, step = replaced(arguments, lambda buffer: Matrix(arrays[numbers[buffer.block]], buffer))
+            received, step = _map_buffers(arguments, lambda buffer: _receive(arrays[numbers[buffer.storage]], buffer))
             team = Team(threads, sliced)
             if step is None:
-                calls[0].function(team, *received[0])
+                calls[0].function(team, *received[0], **calls[0].constants)
                 return
             return_if((row := team_number(0)) >= step.row_count(stage.rows))
             unseen: set[Block] = set()  # what has been written since the last barrier
             for call, some in zip(calls, received):
-                if not unseen.isdisjoint(blocks_in(call.arguments[1:])):
+                if not unseen.isdisjoint(storages_in(call.arguments[1:])):
                     barrier(storage=True)
                     unseen.clear()
-                call.function(team, row, *some)
-                unseen.update(blocks_in(call.arguments[0]))
+                call.function(team, row, *some, **call.constants)
+                unseen.update(storages_in(call.arguments[0]))
 
         names = [f"{call.function.__module__}.{call.function.__name__}" for call in calls]
-        fixed = replaced(arguments, lambda b: (numbers[b.block], b.stride, b.offset, b.element))
-        key = repr((names, fixed, stage.rows.name, threads, sliced))
+        layouts = _map_buffers(arguments, lambda b: (numbers[b.storage], b.storage.stride, b.offset, b.dtype.str))
+        key = repr((names, layouts, [call.constants for call in calls], stage.rows.name, threads, sliced))
         loaded = self._device.load(key, lambda: trace_kernel(body, len(numbers), threads))
         return Planned(loaded, list(numbers), grid)

@@ -6,12 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends import Memory
-from puna.backends.gpu.calls import Buffer
 from puna.backends.gpu.device import Heap
+from puna.backends.shared.calls import Buffer
 from puna.graph.layout import PAGE, Head, Region
 from puna.graph.step import Step
 from puna.graph.storage import SLOTS
-from puna.kernels.ir import U32
 from puna.kernels.threads import QUAD
 
 _FIRST_BYTES = 4 << 20  # of a layer's block; growing makes programs record their launches again
@@ -55,12 +54,12 @@ class _Part:
         self._heap = heap
         self._size = size
         self._limit = min(most * size, heap.device.largest_block)
-        self.buffer = Buffer(heap.block(min(self._limit, max(size, _FIRST_BYTES))), size // 4)
+        self.block = heap.block(min(self._limit, max(size, _FIRST_BYTES)), size // 4)
 
     def reach(self, piece: int) -> Any:
         """The handle, once the block holds this piece."""
-        self._heap.grow(self.buffer.block, (piece + 1) * self._size, self._limit)
-        return self.buffer.block.handle
+        self._heap.grow(self.block, (piece + 1) * self._size, self._limit)
+        return self.block.handle
 
     def copy(self, to: int, source: int) -> None:
         handle = self.reach(max(to, source))
@@ -118,13 +117,12 @@ class State:
     def pages(self, region: Region) -> Buffer:
         if region not in self._parts[region.cache]:
             self._add(region.cache, region, _PagePart(self._heap, region, len(self._memory.pages[region.cache])))
-        part = self._parts[region.cache][region]
-        return Buffer(part.buffer.block, part.buffer.stride, element=U32)
+        return Buffer(self._parts[region.cache][region].block, np.dtype(np.uint32))
 
     def slots(self, span: slice) -> Buffer:
         if span.start not in self._parts[SLOTS]:
             self._add(SLOTS, span.start, _Part(self._heap, span, span.stop - span.start, len(self._memory.slots)))
-        return self._parts[SLOTS][span.start].buffer
+        return Buffer(self._parts[SLOTS][span.start].block, np.dtype(np.float32))
 
     def _add(self, pool: int, key: Any, part: _Part) -> None:
         self._parts[pool][key] = part

@@ -1,17 +1,16 @@
-"""The threads that work on one part of a launch, inside a kernel."""
+"""A workgroup (CUDA's thread block) inside a kernel: strided loops over its threads, and reductions across them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
+from puna.backends.shared.simd import Combine, LaneGroup, Simd, Term
 from puna.kernels.ir import U32
-from puna.kernels.language import loop, when
-from puna.kernels.threads import agreed, barrier, shared, team_number, thread_number
-from puna.kernels.values import Index, Value
+from puna.kernels.language import loop, minimum, select, when
+from puna.kernels.threads import WARP, agreed, barrier, shared, team_number, thread_number
+from puna.kernels.values import Index, Value, Var
 
-SLICE = 512  # columns of a row that one team takes, where a row is shared out
-_FAN = 16  # values that a thread combines between two barriers
-
-Combine = Callable[[Value, Value], Value]
+SLICE = 512  # the columns that one workgroup takes, when a row is split among several
+_FAN_IN = 16  # values that a thread combines between two barriers
 
 
 def power_of_two(least: int) -> int:
@@ -23,59 +22,104 @@ def tree(combine: Combine, values: Sequence[Value]) -> Value:
     return combine(tree(combine, values[:half]), tree(combine, values[half:])) if half else values[0]
 
 
-def dealt(count: int, hand: Value, hands: int) -> Iterator[Value]:
-    """One hand's share of the numbers under `count`. The loop has a fixed length, so that compilers can unroll it."""
-    firsts: Iterator[Index] = loop(0, count, hands) if count > hands else iter([0])
+def dealt(count: int, thread: Value, threads: int) -> Iterator[Value]:
+    """`range(thread, count, threads)`, as a loop of fixed length so that compilers can unroll it."""
+    firsts: Sequence[Index] | Iterator[Index] = loop(0, count, threads) if count > threads else [0] if count else []
     for first in firsts:
-        number = hand + first
-        with when(number < count) if count % hands else nullcontext():
+        number = thread + first
+        with when(number < count) if count % threads else nullcontext():
             yield number
 
 
-class Team:
+class Team(Simd):
     def __init__(self, threads: int, sliced: bool = False) -> None:
         self.threads = threads
         self.thread = thread_number()
         self._sliced = sliced
         self._scratch = shared(U32, threads)
 
-    def each(self, count: int) -> Iterator[Value]:
-        """Neighbouring threads take neighbouring numbers, so their loads coalesce."""
+    def strided(self, count: int) -> Iterator[Value]:
+        """A loop over the numbers under `count`. Adjacent threads take adjacent numbers, so their loads coalesce."""
         return dealt(count, self.thread, self.threads)
 
     def columns(self, width: int, step: int = 1) -> Iterator[Value]:
-        """Every `step`th column of the row, or of this team's slice of it."""
+        """A strided loop over every `step`th column of the row, or of this workgroup's slice of it."""
         if not self._sliced:
-            yield from (at * step for at in self.each(width // step))
+            yield from (at * step for at in self.strided(width // step))
             return
-        for at in self.each(SLICE // step):
+        for at in self.strided(SLICE // step):
             with when((column := team_number(1) * SLICE + at * step) < width):
                 yield column
 
-    def combined(self, combine: Combine, x: Value, width: int | None = None, apart: int = 1) -> Value:
-        """The values of all threads, or of each `width` threads that are `apart`, combined in a fixed order.
+    def vector_lanes(self, unroll: int) -> int:
+        return 1
 
-        The whole team must call it, and `width` is a power of two.
+    def vectors(self, width: int, unroll: int = 1) -> Iterator[tuple[Index, int]]:
+        return ((column, 1) for column in self.columns(width))
+
+    def reduce(self, combine: Combine, x: Value, size: int | None = None, stride: int = 1) -> Value:
+        """A tree reduction in shared memory over all threads, or within each set of `size` that are `stride` apart.
+
+        Every thread of the workgroup must call it, and `size` is a power of two.
         """
-        width = width or self.threads
-        if width == 1:
+        size = size or self.threads
+        if size == 1:
             return x
-        whole = width == self.threads
+        whole = size == self.threads
         scratch = self._scratch.cast(x.type)
-        lane = self.thread // apart % width
+        lane = self.thread // stride % size
         scratch[self.thread] = x
-        while width > (1 if whole else _FAN):
-            fan = min(_FAN, width)
-            width = max(1, width // _FAN)
+        while size > (1 if whole else _FAN_IN):
+            fan_in = min(_FAN_IN, size)
+            size = max(1, size // _FAN_IN)
             barrier()
-            with when(lane < width):
-                scratch[self.thread] = tree(combine, [scratch[self.thread + i * width * apart] for i in range(fan)])
+            with when(lane < size):
+                scratch[self.thread] = tree(combine, [scratch[self.thread + i * size * stride] for i in range(fan_in)])
         if whole:
             return agreed(scratch)
         barrier()
-        result = tree(combine, [scratch[self.thread - lane * apart + i * apart] for i in range(width)])
+        result = tree(combine, [scratch[self.thread - lane * stride + i * stride] for i in range(size)])
         barrier()
         return result
 
-    def total(self, x: Value, width: int | None = None, apart: int = 1) -> Value:
-        return self.combined(Value.__add__, x, width, apart)
+    def total(self, x: Value, size: int | None = None, stride: int = 1) -> Value:
+        return self.reduce(Value.__add__, x, size, stride)
+
+    def split(self, stop: Index, step: int, width: int) -> Iterator[tuple[Value, LaneGroup]]:
+        """Narrow parts are done side by side, each by a few adjacent threads."""
+        assert isinstance(stop, int)
+        count = stop // step
+        size = min(power_of_two(width), max(self.threads // power_of_two(count), min(self.threads, WARP)))
+        for first in loop(0, count, self.threads // size):
+            part = first + self.thread // size
+            yield minimum(part, count - 1) * step, _ThreadGroup(self, size, part < count)
+
+    def top_k(self, width: int, count: Index, keys: Term) -> Iterator[tuple[Value, Value]]:
+        """A column's rank is the number of columns that beat it, which its thread can count with no barrier."""
+        for column in self.strided(width):
+            own = keys(column, 1)
+            rank = Var(0)
+            for other in loop(width):
+                key = keys(other, 1)
+                rank += select((key > own) | (key == own) & (other < column), 1, 0)
+            with when(rank < count):
+                yield rank, column
+
+
+class _ThreadGroup(LaneGroup):
+    """Adjacent threads of a workgroup. Those that are not `active` skip the loops, but still reach every barrier."""
+
+    def __init__(self, team: Team, size: int, active: Value) -> None:
+        self._team = team
+        self._size = size
+        self._active = active
+
+    def vector_lanes(self, unroll: int) -> int:
+        return 1
+
+    def vectors(self, width: int, unroll: int = 1) -> Iterator[tuple[Index, int]]:
+        with when(self._active):
+            yield from ((column, 1) for column in dealt(width, self._team.thread % self._size, self._size))
+
+    def reduce(self, combine: Combine, x: Value) -> Value:
+        return self._team.reduce(combine, x, self._size)

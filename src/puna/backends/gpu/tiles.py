@@ -140,7 +140,7 @@ def tile_product(
     hand = team.thread % hands
     numbers = inputs(token)
     for first in loop(0, runs, shape.runs):
-        for at in team.each(shape.rows * shape.runs):
+        for at in team.strided(shape.rows * shape.runs):
             run = at // shape.rows
             row = at % shape.rows
             place = minimum(first_row + row, chunk.stripes * STRIPE - 1), minimum(first + run, runs - 1)

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.backends.gpu.calls import Buffer
 from puna.backends.gpu.device import Heap
 from puna.backends.gpu.packing import STRIPE, Chunk, Packing
+from puna.backends.shared.calls import Buffer
 from puna.errors import ResourceError
 from puna.gguf import Tensor, fetch
-from puna.kernels.ir import U32
 from puna.system import usable_cores
 
 _PIECE_BYTES = 8 << 20  # repacked by one thread at a time
@@ -56,7 +55,7 @@ class WeightStore:
             pieces = list(_pieces(tensors, range(first, first + stripes), max(1, _PIECE_BYTES // size)))
             for (stripe, _), packed in zip(pieces, _packed(packing, [rows for _, rows in pieces])):
                 device.write(block.handle, stripe * size, packed)
-            yield Chunk(Buffer(block, element=U32), packing, first * STRIPE, stripes)
+            yield Chunk(Buffer(block, np.dtype(np.uint32)), packing, first * STRIPE, stripes)
 
 
 def _pieces(tensors: list[Tensor], stripes: range, most: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:

@@ -1,16 +1,13 @@
 """The part of recurrent layers that is the same everywhere."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from puna.backends.shared.calls import Matrix
 from puna.graph.step import NONE
 from puna.kernels.ir import F32
 from puna.kernels.language import fma, loop, when, zeros
-from puna.kernels.values import Index, Pointer, Record, Value, Var
-
-
-class Matrix(Protocol):
-    def __getitem__(self, row: Index) -> Pointer: ...
+from puna.kernels.values import Pointer, Record, Value, Var
 
 
 def rows_of(run: Record) -> Iterator[Value]:
