@@ -10,7 +10,7 @@ import numpy as np
 
 import puna
 from puna.backends.cpu.calls import routine
-from puna.backends.cpu.dots import Operands
+from puna.backends.cpu.dot_products import Operands
 from puna.backends.cpu.target import supported
 from puna.kernels.ir import F32, I32
 from puna.kernels.language import fma, loop, pin, zeros

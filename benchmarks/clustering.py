@@ -89,7 +89,7 @@ def hop(file, runs):
 def stages(file, runs):
     """Two stages against one process: their bits, their memory, and how well they overlap."""
     with puna.load(file, cluster="local", stages=2, **_SETTINGS) as two, puna.load(file, **_SETTINGS) as one:
-        workers = [each for each in psutil.Process().children(True) if each.name().startswith("ray::Stage")]
+        workers = [each for each in psutil.Process().children(True) if each.name().startswith("ray::PipelineStage")]
         sizes = " and ".join(str(each.memory_full_info().uss >> 20) for each in workers)
         click.echo(f"{one.plan.weights >> 20} MiB of weights; the stages' processes hold {sizes} MiB")
         prompt = _prompt(64)

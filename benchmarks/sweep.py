@@ -7,26 +7,26 @@ import click
 
 from puna.engine.loading import load_scheduler
 from puna.engine.prepared_model import prepare
-from puna.engine.runner import Run
-from puna.options.loading import Settings
+from puna.engine.runs import Run
 from puna.models.model_file import read_model
+from puna.options.loading import Settings
 from puna.store import locate
 
 
 def step_seconds(runner, rows, depth):
     """One step, with logits for every row. The earlier keys are zeros, which take as long as any."""
-    sequence = runner.store.empty()
-    assert runner.store.reserve(sequence, depth + rows), "the depth does not fit in memory"
-    for pool, pages in zip(runner.store.pools, sequence.pages):
+    sequence = runner.kv_cache.empty()
+    assert runner.kv_cache.reserve(sequence, depth + rows), "the depth does not fit in memory"
+    for pool, pages in zip(runner.kv_cache.page_pools, sequence.pages):
         for page in pages:
             pool.memory[page] = 0
     run = Run(sequence, [0] * (depth + rows), depth, depth + rows, range(depth, depth + rows))
     times = []
     for _ in range(3):
         start = time.perf_counter()
-        runner.decode([run])
+        runner.run([run])
         times.append(time.perf_counter() - start)
-    runner.store.release(sequence)
+    runner.kv_cache.release(sequence)
     return median(times)
 
 

@@ -7,33 +7,33 @@ from unittest import mock
 
 from gpu_suite import checks, launches, models
 from gpu_suite.runner import Part
-from puna.backends.gpu.matmul import TENSOR_TILES
-from puna.backends.gpu.packing import STRIPE
+from puna.backends.gpu.matmul import MMA_TILES
+from puna.backends.gpu.packing import PANEL
 
 _MODEL = "4 layers of 7B Q4_0"
 
 
 def _gemv_threads(threads):
-    return {"dots.THREADS": threads, "dots._HANDS": threads // STRIPE}
+    return {"gemv.THREADS": threads, "gemv._THREADS_PER_ROW": threads // PANEL}
 
 
 def _large_tile(**changes):
-    return {"matmul.TENSOR_TILES": (TENSOR_TILES[0], TENSOR_TILES[1]._replace(**changes))}
+    return {"matmul.MMA_TILES": (MMA_TILES[0], MMA_TILES[1]._replace(**changes))}
 
 
 VARIANTS = {
     "as it is": {},
     "GEMV with 128 threads": _gemv_threads(128),
     "GEMV with 512 threads": _gemv_threads(512),
-    "GEMV with 8 rows a pass": {"matmul._TOGETHER": 8},
-    "GEMM from 5 rows": {"matmul.FEW": 4},
+    "GEMV with 8 rows a pass": {"matmul._GEMV_BATCH": 8},
+    "GEMM from 5 rows": {"matmul.MAX_GEMV_ROWS": 4},
     "large tiles from 33 rows": {"matmul._LARGE_FROM": 33},
     "small tiles throughout": {"matmul._LARGE_FROM": 513},
-    "tensor tiles of 128 by 64": _large_tile(tokens=64),
-    "tensor tiles of 64 by 64": _large_tile(rows=64, tokens=64, runs=4),
-    "tensor tiles 32 deep": _large_tile(runs=1),
-    "attention in 8 splits": {"descriptor._MOST_SPLITS": 8},
-    "attention shared from 9 tokens": {"attention._APART": 8},
+    "MMA tiles of 128 by 64": _large_tile(tokens=64),
+    "MMA tiles of 64 by 64": _large_tile(rows=64, tokens=64, subblocks=4),
+    "MMA tiles 32 deep": _large_tile(subblocks=1),
+    "attention in 8 splits": {"descriptor._MAX_SPLITS": 8},
+    "attention shared from 9 tokens": {"attention._MAX_DECODE_TOKENS": 8},
 }
 
 
@@ -55,5 +55,5 @@ def variant(setup, name):
 
 
 def variant_parts(setup):
-    names = [name for name in VARIANTS if setup.driver == "cuda" or not name.startswith("tensor")]
+    names = [name for name in VARIANTS if setup.driver == "cuda" or not name.startswith("MMA")]
     return [Part(name, "variants.variant", [name]) for name in names]

@@ -19,7 +19,7 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Usage:
-    """`cached_tokens` of the prompt were not read again, and `drafted_tokens` of the reply were guessed ahead.
+    """`cached_tokens` of the prompt came from the prefix cache, and `drafted_tokens` of the reply from speculation.
 
     `prompt_seconds` is the time until the first token, any wait included, and `completion_seconds` the time after it.
     """
@@ -30,6 +30,12 @@ class Usage:
     drafted_tokens: int = 0
     prompt_seconds: float = field(default=0.0, compare=False)
     completion_seconds: float = field(default=0.0, compare=False)
+    reasoning_tokens: int = 0  # those of the completion up to the end of its reasoning
+
+    @property
+    def uncached_tokens(self) -> int:
+        """The tokens of the prompt that were prefilled."""
+        return self.prompt_tokens - self.cached_tokens
 
 
 FinishReason = Literal["stop", "length", "tool_calls"]

@@ -4,7 +4,7 @@ import errno
 import os
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -15,6 +15,7 @@ T = TypeVar("T")
 MAX_INT32 = 2**31 - 1
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_INT32)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+Flag = bool | int | None  # Not a text, since "false" is true.
 
 
 def checked(value: object, type: type[T], what: str) -> T:
@@ -23,6 +24,11 @@ def checked(value: object, type: type[T], what: str) -> T:
         return msgspec.convert(msgspec.to_builtins(value, enc_hook=_plain, builtin_types=[bytes]), type)
     except (msgspec.ValidationError, TypeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"invalid {what}: {error}".replace("`$.", "`")) from error
+
+
+def check_each(type: Any, /, **arguments: object) -> None:
+    for name, value in arguments.items():
+        checked(value, type, name)
 
 
 def _plain(value: object) -> object:

@@ -11,13 +11,13 @@ import puna
 @pytest.mark.parametrize(
     ("name", "given", "said"),
     [
-        ("merge", {"out": None}, "out must be of the type str or PathLike, not NoneType"),
+        ("merge", {"out": None}, "out must be a text or a path, not NoneType"),
         ("merge", {"out": "a\0b"}, "out cannot be 'a.x00b'"),
         ("merge", {"out": "a" * 5000}, "too long"),
-        ("split", {"out": "out", "progress": 1}, "progress must be of the type Callable"),
-        ("edit", {"out": "out", "set": 1}, "set must be of the type Mapping"),
+        ("split", {"out": "out", "progress": 1}, "progress must be a function"),
+        ("edit", {"out": "out", "set": 1}, "set must be a dict"),
         ("fuse", {"out": "out", "adapters": ["a" * 5000]}, "an adapter's path cannot be"),
-        ("quantize", {"out": "out", "type": "Q8_0", "pure": "false"}, "pure must be of the type bool"),
+        ("quantize", {"out": "out", "type": "Q8_0", "pure": "false"}, "invalid pure"),
         ("perplexity", {"text": "a", "threads": "\udcff"}, "invalid setting"),
         ("evaluate", {"questions": 1}, "questions must be"),
         ("evaluate", {"questions": "~nobody-has-this-name/a"}, "cannot read"),

@@ -20,7 +20,7 @@ from support.tiny import long, tiny
 import puna
 from puna import cli
 from puna.backends.cpu import calls
-from puna.backends.cpu.weights import WeightStore
+from puna.backends.cpu.weights import CpuWeights
 from puna.engine import prepared_model
 from puna.kernels import native
 from puna.state import saved
@@ -88,7 +88,7 @@ def test_an_interrupt_stops_a_load_at_once(path, monkeypatch):
         went_on.append(True)
 
     went_on = []
-    monkeypatch.setattr(WeightStore, "load", interrupted)
+    monkeypatch.setattr(CpuWeights, "load", interrupted)
     with pytest.raises(KeyboardInterrupt):
         puna.load(path, threads=1)
     assert not went_on
@@ -107,7 +107,7 @@ def test_a_terminated_command_leaves_nothing(path, tmp_path):
 )
 def test_kernels_that_could_not_be_stored_are_compiled_again(fault, status, loads_and_agrees, tmp_path, monkeypatch):
     def forget_two():
-        for key in [key for key in calls._loaded if "_lead" in key[1] or "_follow" in key[1]]:
+        for key in [key for key in calls._loaded if "_run_as_" in key[1]]:
             del calls._loaded[key]
 
     monkeypatch.setenv("PUNA_HOME", str(tmp_path))

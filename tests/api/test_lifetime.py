@@ -82,14 +82,14 @@ def test_an_abandoned_call_runs_no_further_step(abandon):
         runner = model._runtime.engine._scheduler.runner
         permits = threading.Semaphore()
         lengths = []
-        decode = runner.decode
+        run = runner.run
 
-        def held_decode(runs):
+        def held_run(runs):
             assert permits.acquire(timeout=60)
-            lengths.extend(run.end for run in runs)
-            return decode(runs)
+            lengths.extend(each.end for each in runs)
+            return run(runs)
 
-        runner.decode = held_decode
+        runner.run = held_run
         abandon(model)
         permits.release(10_000)
         model.generate([7], max_tokens=3, ignore_eos=True)
@@ -109,7 +109,12 @@ def test_closing_or_dropping_frees_threads_process_and_memory(closes):
         model.chat("Hello", n=2, **OPTIONS)
         runner = model._runtime.engine._scheduler.runner
         held = [
-            weakref.ref(x) for x in (runner.store.pools[0].memory, runner._decoder, runner.model.graphs[0].tensors[0])
+            weakref.ref(x)
+            for x in (
+                runner.kv_cache.page_pools[0].memory,
+                runner.programs["decoder"],
+                runner.model.graphs[0].tensors[0],
+            )
         ]
         started = set(threading.enumerate()) - threads
         assert len(started) == 3 and set(process.children()) - children

@@ -9,7 +9,7 @@ import pytest
 from support import relative_error
 from support.kernels import SAMPLER, results, routines, tolerance
 
-from puna.backends.cpu import CpuBackend, dots, lookups
+from puna.backends.cpu import CpuBackend, dot_products, lookups
 from puna.backends.cpu.target import TARGETS, supported
 from puna.backends.reference import ReferenceBackend
 from puna.kernels.ir import ADDRESS, I32, U16, U32, Deferred
@@ -101,7 +101,7 @@ def vpdpbusd(total, w, x):
 def emulated(name):
     # A triple other than the host's turns off the pinning of registers, which may be too narrow here.
     lesser = next(target.processor for target in supported() if target.lanes <= 8 and "vnni" not in target.name)
-    dot = dots.Stepwise(vpdpbusd, TARGETS[name].dot.signed)
+    dot = dot_products.Stepwise(vpdpbusd, TARGETS[name].dot.signed)
     return replace(TARGETS[name], name=f"emulated {name}", dot=dot, processor=replace(lesser, triple=LINUX))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import relative_error
 
-from puna.backends.cases import CASES, Trial
+from puna.backends.cases import CASES, CompiledCase
 from puna.backends.cpu import CpuBackend
 from puna.backends.cpu.target import supported
 from puna.backends.reference import ReferenceBackend
@@ -40,26 +40,26 @@ PAIRS = [(case, name) for case in CASES for name in TARGETS if is_run(case, name
 
 @cache
 def expected(case):
-    trial = Trial(case, ReferenceBackend())
-    return [trial.run(spans) for spans in STEPS]
+    compiled = CompiledCase(case, ReferenceBackend())
+    return [compiled.run(spans) for spans in STEPS]
 
 
 @pytest.mark.parametrize(("case", "target"), PAIRS, ids=str)
 def test_matches_the_reference_and_writes_nowhere_else(case, target):
-    trial = Trial(case, CpuBackend(TARGETS[target], threads=2))
-    arena = trial.program.memory
+    compiled = CompiledCase(case, CpuBackend(TARGETS[target], threads=2))
+    arena = compiled.program.memory
     for spans, wanted in zip(STEPS, expected(case)):
         arena[:] = 255  # not a number, so that reading what was never written shows too
-        assert relative_error(trial.run(spans), wanted) <= case.tolerance
-        assert (arena[~writable(trial, rows=len(wanted))] == 255).all()
+        assert relative_error(compiled.run(spans), wanted) <= case.tolerance
+        assert (arena[~writable(compiled, rows=len(wanted))] == 255).all()
 
 
-def writable(trial, rows):
-    arena = trial.program.memory
-    allowed = np.zeros(len(trial.program.memory), bool)
-    for storage in trial.program.schedule.users:
+def writable(compiled, rows):
+    arena = compiled.program.memory
+    allowed = np.zeros(len(compiled.program.memory), bool)
+    for storage in compiled.program.schedule.users:
         stride = storage.row_stride or storage.thread_stride
-        count = 2 if storage.thread_stride else rows if storage.rows == trial.step.capacity else storage.rows
+        count = 2 if storage.thread_stride else rows if storage.rows == compiled.step.capacity else storage.rows
         start = storage.address - arena.ctypes.data
         np.lib.stride_tricks.as_strided(allowed[start:], (count, storage.row_bytes), (stride, 1))[:] = True
     return allowed
@@ -70,14 +70,14 @@ CAUSAL = [c for c in CASES if not any(word in c.variant for word in ("bidirectio
 
 @pytest.mark.parametrize("case", [case for case in CAUSAL if case.operation not in ("Embed", "SelectOutputs")], ids=str)
 def test_bits_do_not_depend_on_threads_chunks_neighbours_or_mapping(case):
-    whole = Trial(case, CpuBackend(TARGETS[BEST], threads=1)).run([range(300)])
-    trial = Trial(case, CpuBackend(TARGETS[BEST], threads=3, mapped=True))
+    whole = CompiledCase(case, CpuBackend(TARGETS[BEST], threads=1)).run([range(300)])
+    compiled = CompiledCase(case, CpuBackend(TARGETS[BEST], threads=3, mapped=True))
     cuts = [0, 1, 3, 6, 10, 15, 21, 28, 50, 250, 255, 256, 257, 270, 300]
-    pieces = [trial.run([range(a, b), range(i, i + 1)])[: b - a] for i, (a, b) in enumerate(pairwise(cuts))]
+    pieces = [compiled.run([range(a, b), range(i, i + 1)])[: b - a] for i, (a, b) in enumerate(pairwise(cuts))]
     np.testing.assert_array_equal(np.concatenate(pieces), whole)
 
 
 def test_every_operation_has_a_case():
     kinds = {*Op.__subclasses__(), *ops.SequenceOp.__subclasses__()} - {ops.SequenceOp}
-    used = {type(value.op) for case in CASES for value in Trial(case, ReferenceBackend()).graph.values}
+    used = {type(value.op) for case in CASES for value in CompiledCase(case, ReferenceBackend()).graph.values}
     assert kinds - used == {ops.Sample, ops.GraphInput, ops.GraphOutput}  # which have tests of their own

@@ -45,7 +45,7 @@ def test_no_line_of_a_long_sequence_is_missed(fetched, streams, step):
 @pytest.mark.parametrize("size", [32, 128])
 def test_a_rotation_covers_as_many_pages_as_are_read(fetched, count, size):
     def read(memory):
-        rotation = prefetching.Rotation([memory + 16384 * i for i in range(4)], constant(I64, count), 8192)
+        rotation = prefetching.RoundRobinPrefetcher([memory + 16384 * i for i in range(4)], constant(I64, count), 8192)
         for _ in loop(count * 8192 // size):
             rotation.fetch(size)
 

@@ -8,7 +8,7 @@ import transformers
 from support.gpus import web
 
 from puna.backends import Memory
-from puna.backends.cases.rig import Rig
+from puna.backends.cases.harness import CaseBuilder
 from puna.backends.cpu import CpuBackend
 from puna.backends.cpu.target import supported
 from puna.backends.gpu import GpuBackend
@@ -47,7 +47,7 @@ BEST = supported()[0].name
 
 @cache
 def compiled(backend):
-    logits = Value(SelectOutputs(), (Rig().rows(LOGITS),), VOCABULARY, RowKind.OUTPUTS)
+    logits = Value(SelectOutputs(), (CaseBuilder().rows(LOGITS),), VOCABULARY, RowKind.OUTPUTS)
     step = Step(Layout(), ROWS, len(HISTORY), VOCABULARY)
     memory = Memory([], np.zeros((1, 0), np.float32))
     return step, BACKENDS[backend]().compile(build(logits, [derive(Sample(), logits, width=0)]), step, memory)

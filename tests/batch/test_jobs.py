@@ -21,7 +21,7 @@ import puna
 from puna.batch import job, requests, results
 from puna.batch.requests import Requests
 from puna.batch.runner import BatchRunner
-from puna.server.pool.model_pool import LoadPreferences
+from puna.server.pool.loaded_model import LoadPreferences
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,5 @@
 import re
+from itertools import pairwise
 
 import pexpect
 import psutil
@@ -111,6 +112,7 @@ def test_a_conversation_that_outgrows_the_context_carries_on(start, path):
     screens = [chat.say("the sky") for _ in range(8)]
     assert all("Reply:" in screen for screen in screens)
     assert "outgrew the context" not in screens[1] and any("outgrew the context" in screen for screen in screens)
+    assert not any("outgrew" in first and "outgrew" in second for first, second in pairwise(screens))
     assert "Not sent" in chat.say("sky " * 200)
     assert "Reply:" in chat.say("the sky")
     chat.leave("\x04")

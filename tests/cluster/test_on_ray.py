@@ -80,9 +80,9 @@ def killer_of_the_busiest(model):
     """One replica may have finished its share by the time that the other has begun."""
     import ray
 
-    links = model._runtime.engine._links
-    pids = {link: ray.get(link.actor.__ray_call__.remote(lambda _: os.getpid())) for link in links}
-    return lambda: psutil.Process(pids[max(links, key=lambda link: len(link.orders))]).kill()
+    replicas = model._runtime.engine._replicas
+    pids = {each: ray.get(each.connection.actor.__ray_call__.remote(lambda _: os.getpid())) for each in replicas}
+    return lambda: psutil.Process(pids[max(replicas, key=lambda each: len(each.requests))]).kill()
 
 
 def test_replicas_keep_conversations_and_outlive_a_worker(cluster, path, alone, caplog):
@@ -92,7 +92,7 @@ def test_replicas_keep_conversations_and_outlive_a_worker(cluster, path, alone, 
         talks = [ids(700, seed) for seed in range(4)]
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda talk: model.generate(talk, max_tokens=300, ignore_eos=True), talks))
-        assert all(link._tokens for link in model._runtime.engine._links)
+        assert all(replica._tokens for replica in model._runtime.engine._replicas)
         assert all(model.generate(talk + ids(5), max_tokens=1).usage.cached_tokens >= 700 for talk in talks)
 
         assert streams_through(model, 1200, killer_of_the_busiest(model)) == streams_through(alone, 1200)
@@ -100,7 +100,7 @@ def test_replicas_keep_conversations_and_outlive_a_worker(cluster, path, alone, 
         eventually(lambda: len(model._runtime.engine._ready) == 2)
         for _ in model.stream(ids(5), n=64, ignore_eos=True):
             break
-        eventually(lambda: not any(link.jobs for link in model._runtime.engine._links))
+        eventually(lambda: not any(replica.jobs for replica in model._runtime.engine._replicas))
         with pytest.raises(puna.RequestError, match="no token can be picked"):
             model.generate("a", logit_bias=dict.fromkeys(range(model.tokenizer.size), -np.inf))
         with pytest.raises(puna.UnsupportedError, match="on a cluster"):
@@ -111,13 +111,13 @@ def test_replicas_keep_conversations_and_outlive_a_worker(cluster, path, alone, 
 def test_stages_outlive_a_worker_and_a_node(cluster, path, alone, caplog):
     undisturbed = streams_through(alone, 200)
     with puna.load(path, cluster=cluster.address, stages=2) as model:
-        first, second = cluster.workers("Stage")
+        first, second = cluster.workers("PipelineStage")
         assert first.ppid() != second.ppid()
         assert streams_through(model, 200, second.kill) == undisturbed and resumed(caplog)
         caplog.clear()
         cluster.add_a_node()
         assert streams_through(model, 200, cluster.lose_a_node) == undisturbed and resumed(caplog)
-    eventually(lambda: not cluster.workers("Stage"))
+    eventually(lambda: not cluster.workers("PipelineStage"))
 
 
 @pytest.mark.parametrize("name", ["gemma3n", "qwen3next"])  # windows, shared keys and recurrent slots

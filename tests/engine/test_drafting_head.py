@@ -69,8 +69,8 @@ def test_the_heads_logits_are_those_of_transformers_layers(name, device):
     stepper = Stepper(model.gguf, speculate=True, device=device)
     seen = []
     drafter = stepper.scheduler._speculator._drafter
-    decode = drafter._runner.decode
-    drafter._runner.decode = lambda runs: seen.append(decode(runs)[: len(runs[0].outputs)].copy())
+    run = drafter._runner.run
+    drafter._runner.run = lambda runs: seen.append(run(runs).values[: len(runs[0].outputs)].copy())
     stepper.submit(ids(100), temperature=0)
     stepper.runner.step_tokens = 70  # so that the head reads some of the prompt early
     for _ in range(2):
@@ -91,8 +91,8 @@ def first_logits_of_head(path, draft=None):
     stepper = Stepper(path, draft, speculate=True, device="reference")
     seen = []
     drafter = stepper.scheduler._speculator._drafter
-    decode = drafter._runner.decode
-    drafter._runner.decode = lambda runs: seen.append(decode(runs)[:1].copy())
+    run = drafter._runner.run
+    drafter._runner.run = lambda runs: seen.append(run(runs).values[:1].copy())
     stepper.submit(ids(20), temperature=0)
     stepper.scheduler.step()
     (job,) = stepper.scheduler.running
@@ -197,8 +197,8 @@ def test_each_head_drafts_a_token_and_the_last_drafts_the_rest():
     (job,) = stepper.scheduler.running
     drafter = stepper.scheduler._speculator._drafter
     seen = []
-    decode = drafter._next._runner.decode
-    drafter._next._runner.decode = lambda runs: seen.append(decode(runs)[:1].copy())
+    run = drafter._next._runner.run
+    drafter._next._runner.run = lambda runs: seen.append(run(runs).values[:1].copy())
     draft = drafter.draft([job], 3)[job]
 
     with torch.no_grad():
@@ -225,7 +225,7 @@ def test_a_head_changes_no_bit(name):
     assert busy.tokens_drafted
     drafter = busy.scheduler._speculator._drafter
     for head in filter(None, [drafter, drafter._next]):
-        assert_no_leak(head._runner.store)
+        assert_no_leak(head._runner.kv_cache)
 
 
 @cache

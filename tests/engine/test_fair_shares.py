@@ -8,9 +8,10 @@ from support.sighted import VARIANTS, sighted
 from support.stepping import Stepper, assert_no_leak, bits, ids
 from support.tiny import long
 
-from puna.engine import costs, priorities, scheduler, tasks
+from puna.engine import costs, long_tasks, priorities, scheduler
 from puna.engine.batching import LONE_BUDGET, SHARED_BUDGET
-from puna.engine.jobs import Reading, Restoring, Saving, Scoring
+from puna.engine.jobs.saved_states import Restoring, Saving
+from puna.engine.jobs.scoring import Scoring
 from puna.engine.messages import Restore, Score, TokenizedPrompt
 from puna.graph.step import MAX_RUNS
 
@@ -49,7 +50,7 @@ def test_a_request_with_many_choices_holds_up_neither_streams_nor_newcomers(hog,
     assert max(map(len, engine.steps)) <= MAX_RUNS
     assert bits(newcomer.reply) == alone(name, ids(30, seed=2))
     assert bits(calls[0].reply)[0] == alone(name, ids(20, seed=9 * (len(calls) > 1)), max_tokens=30)[0]
-    assert_no_leak(engine.store)
+    assert_no_leak(engine.kv_cache)
 
 
 def test_two_requests_with_many_choices_halve_the_places_and_lose_no_work():
@@ -112,7 +113,7 @@ def test_chunks_get_shorter_deep_in_a_prompt(costly, with_stream):
         costly.step()
     chunks = [run for runs in costly.steps for run in runs if len(run.tokens) >= 2000]
     budget = SHARED_BUDGET if with_stream else LONE_BUDGET
-    spent = [costly.runner.costs.prefill(run.start, run.end - run.start) for run in chunks]
+    spent = [costly.scheduler.costs.prefill(run.start, run.end - run.start) for run in chunks]
     assert 0.7 * budget < min(spent[2:-1]) <= max(spent) <= 1.01 * budget
     assert chunks[-2].end - chunks[-2].start < (chunks[0].end - chunks[0].start) / 2
 
@@ -155,7 +156,7 @@ def test_an_image_is_encoded_in_slices_with_the_same_bits(name, monkeypatch):
     options = {"images": model.images[:1], "max_tokens": 3}
     engine = Stepper(model.gguf, projector=model.projector, threads=2)
     wanted = bits(engine.generate("What is it?", salt="other", **options))
-    monkeypatch.setattr(tasks, "_ROWS_IN_A_SLICE", 8)
+    monkeypatch.setattr(long_tasks, "_ROWS_IN_A_SLICE", 8)
     engine.take_single_slices()
     stream = engine.submit(ids(5, seed=1), max_tokens=100)
     engine.step()
@@ -184,7 +185,7 @@ def test_a_cancelled_image_ends_its_thread_and_can_be_encoded_again():
 
 def test_a_stream_and_a_newcomer_run_while_the_encoder_is_paused_in_a_long_text():
     engine = Stepper(long("t5").gguf)
-    engine.runner.spare().result()
+    engine.scheduler.executor.spare().result()
     engine.take_single_slices()
     stream = engine.submit(ids(5, seed=1), max_tokens=20)
     engine.step(2)
@@ -192,12 +193,12 @@ def test_a_stream_and_a_newcomer_run_while_the_encoder_is_paused_in_a_long_text(
     assert_streams(engine, stream, 3)
     newcomer = engine.submit(ids(9, seed=2))
     engine.step(2)
-    assert newcomer.events and engine.scheduler.running[1].mid_pass
+    assert newcomer.events and engine.scheduler.executor._paused
     engine.finish()
     assert bits(big.reply) == alone("t5", ids(1500))
     assert bits(newcomer.reply) == alone("t5", ids(9, seed=2))
     assert bits(stream.reply) == alone("t5", ids(5, seed=1), max_tokens=20)
-    assert_no_leak(engine.store)
+    assert_no_leak(engine.kv_cache)
 
 
 def test_many_texts_to_encode_take_turns_with_other_requests():
@@ -224,7 +225,7 @@ def test_a_state_is_saved_and_restored_a_page_at_a_time():
     assert_streams(engine, engine.submit(ids(5, seed=1)), 12)
     assert not saving.events
     engine.finish()
-    assert_no_leak(engine.store)
+    assert_no_leak(engine.kv_cache)
     restoring = engine.add(lambda handle: Restoring(handle, Restore("state", saving.events[0].arrays)))
     assert_streams(engine, engine.submit(ids(5, seed=1)), 12)
     assert not restoring.events
@@ -237,11 +238,9 @@ def test_a_stream_goes_on_while_a_program_is_compiled():
     engine = Stepper(long("llama").gguf)
 
     def reading(handle):
-        job = Reading(handle, Score(TokenizedPrompt(ids(9))))
-        job.values = (engine.runner.model.unfused.stacks[0].final,)
-        return job
+        return Scoring(handle, Score(TokenizedPrompt(ids(9))), (engine.runner.model.unfused.stacks[0].final,))
 
-    with engine.runner._backend.compiler_lock:
+    with engine.runner.backend.compiler_lock:
         call = engine.add(reading)
         assert_streams(engine, engine.submit(ids(5, seed=1)), 12)
         assert not call.events

@@ -15,12 +15,12 @@ def test_a_smaller_cache_preempts_and_a_larger_one_goes_on(drafts):
     for _ in range(4):
         engine.scheduler.step()
     needs = engine.scheduler.cache_needs()
-    assert len(needs) == 3 and sum(needs) >= engine.store.used_bytes / engine.store.full_budget > max(needs)
+    assert len(needs) == 3 and sum(needs) >= engine.kv_cache.used_bytes / engine.kv_cache.full_budget > max(needs)
 
     for share in (max(needs), max(needs) / 2, 0):
         engine.scheduler.resize_cache(share)
         for _ in range(3):
-            assert engine.store.used_bytes <= round(share * engine.store.full_budget)
+            assert engine.kv_cache.used_bytes <= round(share * engine.kv_cache.full_budget)
             engine.scheduler.step()
     assert not any(None in call.events for call in calls)
 
@@ -28,4 +28,4 @@ def test_a_smaller_cache_preempts_and_a_larger_one_goes_on(drafts):
         engine.scheduler.resize_cache(max(engine.scheduler.cache_needs()))
         engine.scheduler.step()
     assert [bits(call.reply) for call in calls] == [bits(alone.generate(each, max_tokens=40)) for each in prompts]
-    assert_no_leak(engine.store)
+    assert_no_leak(engine.kv_cache)

@@ -112,7 +112,7 @@ def test_with_a_draft_model(name, options):
     engine.finish()
     assert 10 < sum(call.reply.usage.drafted_tokens for call in calls) < engine.tokens_drafted
     assert [bits(call.reply) for call in calls] == [alone(name, prompt, **options) for prompt in (PROMPT, ids(3))]
-    assert_no_leak(engine.scheduler._speculator._drafter._runner.store)
+    assert_no_leak(engine.scheduler._speculator._drafter._runner.kv_cache)
 
 
 @each_family

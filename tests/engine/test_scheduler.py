@@ -42,7 +42,7 @@ def test_simultaneous_requests_share_a_prefix(name):
 def test_windowed_layers_keep_only_their_window():
     engine = Stepper(long("gemma2").gguf)
     engine.submit(ids(1500), max_tokens=300, cache=False)
-    windowed, full = engine.store.pools
+    windowed, full = engine.kv_cache.page_pools
     while not engine.scheduler.idle:
         assert len(windowed.holders) <= 70 // PAGE + 2
         most = len(full.holders)
@@ -73,7 +73,7 @@ def test_cancelling_frees_the_work_within_a_step(name, steps):
     call.handle.cancelled = True
     ran = len(engine.steps)
     engine.scheduler.step()
-    assert engine.scheduler.idle and len(engine.steps) == ran and engine.store.used_bytes == 0
+    assert engine.scheduler.idle and len(engine.steps) == ran and engine.kv_cache.used_bytes == 0
 
 
 def test_a_request_that_fails_leaves_the_others_alone():
@@ -83,7 +83,7 @@ def test_a_request_that_fails_leaves_the_others_alone():
     engine.finish()
     assert ["no token can be picked" in str(event) for event in bad.events] == [True]
     assert bits(good.reply) == bits(engine.generate(ids(9)))
-    assert_no_leak(engine.store)
+    assert_no_leak(engine.kv_cache)
 
 
 @each_family
@@ -102,11 +102,11 @@ def test_random_admit_cancel_fork_and_evict(name, seed, room):
         elif dice < 0.22 and calls:
             calls.pop(chance.randrange(len(calls)))[0].handle.cancelled = True
         elif dice < 0.25:
-            engine.store._evict()
+            engine.kv_cache._evict()
         engine.scheduler.step()
-        assert engine.store.used_bytes <= engine.store.budget
+        assert engine.kv_cache.used_bytes <= engine.kv_cache.budget
     engine.finish()
-    assert_no_leak(engine.store)
+    assert_no_leak(engine.kv_cache)
     plain = Stepper(path, context=256)
     for call, prompt, options in calls:
         assert bits(call.reply) == bits(plain.generate(prompt, cache=False, **options))

@@ -66,8 +66,8 @@ def test_messages_prompts_and_replies_are_shared_to_their_ends():
     assert cached(engine, prompt) == 40
     assert cached(engine, prompt + reply[:1] + [200] * 5) == 41
     assert cached(engine, prompt + reply + [200] * 5) == 44
-    assert_no_leak(engine.store)
-    assert not engine.store._ends
+    assert_no_leak(engine.kv_cache)
+    assert not engine.kv_cache._ends
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3next", "t5"])
@@ -85,7 +85,7 @@ def test_salts_keep_a_draft_models_caches_apart():
     engine = Stepper(path, path)
     engine.generate(ids(100), salt="a")
     engine.generate(ids(100), salt="b")
-    assert len(engine.scheduler._speculator._drafter._runner.store.tree.values) == 2
+    assert len(engine.scheduler._speculator._drafter._runner.kv_cache.tree.values) == 2
 
 
 def test_the_salt_in_python(tmp_path):

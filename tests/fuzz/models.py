@@ -224,7 +224,7 @@ def sizes(case):
     _make_to_fit(files, settings)
     for expected, actual in zip(*run(case, "model", **settings), strict=True):
         if np.isfinite(expected).all():
-            assert np.median(abs(actual - expected)) <= 0.02 * abs(expected).mean(), "the kernels differ from NumPy"
+            assert abs(actual - expected).max() <= 0.02 * abs(expected).mean(), "the kernels differ from NumPy"
 
 
 def _make_to_fit(files, settings):

@@ -1,6 +1,7 @@
 """A short run of the fuzzer, on a few models."""
 
 import pytest
+from support.sweeps import sweep
 
 from fuzz import campaign, seeds
 from fuzz.worker import TARGETS
@@ -17,7 +18,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [name for name in TARGETS if name != "growth"])
+@pytest.mark.parametrize("name", sweep([name for name in TARGETS if name != "growth"], quick=["model", "sizes"]))
 def test_every_input_gives_a_result_or_a_refusal(name, folder):
     count = _FEWER.get(name, _CASES)
     for first in range(0, 100, count):

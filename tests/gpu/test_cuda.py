@@ -14,18 +14,18 @@ from support.cuda import RESULT, stand_in
 from support.gpus import BY_NAME, EVERY_SIZE, FEW, HALF_ROUNDING, LARGE, MIDDLE, ONE, assert_matches
 
 from puna.backends import devices
-from puna.backends.cases import CASES, Trial, rig
+from puna.backends.cases import CASES, CompiledCase, harness
 from puna.backends.gpu import GpuBackend, check, cuda, weights
-from puna.backends.gpu.team import Team
+from puna.backends.gpu.workgroup import Workgroup
 from puna.backends.reference import ReferenceBackend
 from puna.errors import DeviceError, ResourceError
 from puna.kernels.ir import F32
 from puna.kernels.ptx import compile_ptx
-from puna.kernels.threads import Words, barrier, shared, team_number, trace_kernel
+from puna.kernels.threads import Words, barrier, shared, trace_kernel, workgroup_id
 from puna.quant import FORMATS
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_120")
-MOST_SPILLED = 64  # bytes of a thread, at the 128 registers that let two teams share a multiprocessor
+MOST_SPILLED = 64  # bytes of a thread, at the 128 registers that let two workgroups share a multiprocessor
 # Attention's options change a few lines of one kernel, and the tests of WebGPU have them all.
 OPERATIONS = [
     *(case for case in CASES if case.operation not in ("Embed", "MatMul", "ExpertMatMul", "Attention")),
@@ -76,20 +76,20 @@ def test_formats(card, name, tmp_path):
     run_and_assemble(card, BY_NAME[f"MatMul {name}"], [MIDDLE, ONE], tmp_path)
 
 
-def exchange(team, out, wait):
-    scratch = shared(F32, 32) if team.threads > 1 else out
-    scratch[own := team.thread + team_number(0)] = 1.0
+def exchange(workgroup, out, wait):
+    scratch = shared(F32, 32) if workgroup.threads > 1 else out
+    scratch[own := workgroup.thread + workgroup_id(0)] = 1.0
     if wait:
         barrier()
     out[32 + own] = scratch[own ^ 1]
 
 
-@pytest.mark.parametrize(("teams", "threads", "wait"), [(1, 32, False), (1, 32, True), (32, 1, True)])
-def test_the_interpreter_finds_races(teams, threads, wait):
-    """A barrier orders the threads of one team, and nothing orders teams."""
-    kernel = trace_kernel(lambda arrays: exchange(Team(threads), Words(arrays[0], F32), wait), 1, threads)
-    with nullcontext() if wait and teams == 1 else pytest.raises(AssertionError, match="a race"):
-        ptx.Kernel(compile_ptx(kernel)).launch((teams, 1, 1), threads, [1 << 32], {1: np.zeros(256, np.uint8)})
+@pytest.mark.parametrize(("workgroups", "threads", "wait"), [(1, 32, False), (1, 32, True), (32, 1, True)])
+def test_the_interpreter_finds_races(workgroups, threads, wait):
+    """A barrier orders the threads of one workgroup, and nothing orders workgroups."""
+    kernel = trace_kernel(lambda arrays: exchange(Workgroup(threads), Words(arrays[0], F32), wait), 1, threads)
+    with nullcontext() if wait and workgroups == 1 else pytest.raises(AssertionError, match="a race"):
+        ptx.Kernel(compile_ptx(kernel)).launch((workgroups, 1, 1), threads, [1 << 32], {1: np.zeros(256, np.uint8)})
 
 
 def test_sampling(tmp_path):
@@ -104,10 +104,10 @@ def test_sampling(tmp_path):
     ids=str,
 )
 def test_kernels_of_a_real_size_keep_to_their_registers(case, tmp_path, monkeypatch):
-    monkeypatch.setattr(rig, "random_weights", lambda *arguments: np.zeros(0, np.uint8))
+    monkeypatch.setattr(harness, "random_weights", lambda *arguments: np.zeros(0, np.uint8))
     monkeypatch.setattr(weights, "_pieces", lambda *arguments: [])
     driver = stand_in()
-    program = Trial(case, GpuBackend(cuda.devices()[0]), large=True).program
+    program = CompiledCase(case, GpuBackend(cuda.devices()[0]), large=True).program
     for rows in (1, 4, 32, 512):
         program.recorded(rows, rows)
     assert assemble(driver.texts, tmp_path) <= (MOST_SPILLED if case is check.SAMPLE else 0)  # 1,024 threads sample
@@ -115,10 +115,11 @@ def test_kernels_of_a_real_size_keep_to_their_registers(case, tmp_path, monkeypa
 
 def test_a_step_is_one_graph_that_is_replayed_from_any_thread():
     driver = stand_in()
-    trial, right = (Trial(BY_NAME["Norm centred"], b) for b in (GpuBackend(cuda.devices()[0]), ReferenceBackend()))
-    trial.run(FEW)
+    compiled = CompiledCase(BY_NAME["Norm centred"], GpuBackend(cuda.devices()[0]))
+    right = CompiledCase(BY_NAME["Norm centred"], ReferenceBackend())
+    compiled.run(FEW)
     results = []
-    (thread := threading.Thread(target=lambda: results.append(trial.run([range(9, 15)])))).start()
+    (thread := threading.Thread(target=lambda: results.append(compiled.run([range(9, 15)])))).start()
     thread.join()
     np.testing.assert_allclose(results[0], right.run([range(9, 15)]), atol=1e-5)
     assert len(driver.launched) == 2 and len(set(driver.launched)) == 1
@@ -126,7 +127,7 @@ def test_a_step_is_one_graph_that_is_replayed_from_any_thread():
 
 def test_memory_and_graphs_are_given_back():
     driver = stand_in()
-    Trial(BY_NAME["CausalConv"], GpuBackend(cuda.devices()[0])).run(ONE)
+    CompiledCase(BY_NAME["CausalConv"], GpuBackend(cuda.devices()[0])).run(ONE)
     gc.collect()
     assert not driver.memory[0] and {kind.__name__ for _, kind, _ in driver.objects.values()} == {
         "CUmodule",
@@ -143,21 +144,21 @@ def test_an_old_card_does_not_hide_a_new_one(caplog):
 @pytest.mark.filterwarnings("error")  # as an exception in a finalizer becomes
 def test_a_fault_is_reported_once_and_memory_may_run_out_in_any_call():
     driver = stand_in()
-    trial = Trial(BY_NAME["Softmax"], GpuBackend(cuda.devices()[0]))
+    compiled = CompiledCase(BY_NAME["Softmax"], GpuBackend(cuda.devices()[0]))
     driver.failure = RESULT.CUDA_ERROR_OUT_OF_MEMORY
     with pytest.raises(ResourceError, match="has run out of memory; close"):
-        trial.program.recorded(1, 1)
+        compiled.program.recorded(1, 1)
     driver.failure = RESULT.CUDA_ERROR_ILLEGAL_ADDRESS
     with pytest.raises(DeviceError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
-        trial.run(ONE)
-    del trial
+        compiled.run(ONE)
+    del compiled
     gc.collect()
 
 
 def test_failures_name_their_cause():
     stand_in(memory=100_000)
     with pytest.raises(ResourceError, match="Stand-in 0 through CUDA has run out of memory"):
-        Trial(BY_NAME["MatMul Q4_0"], GpuBackend(cuda.devices()[0]))
+        CompiledCase(BY_NAME["MatMul Q4_0"], GpuBackend(cuda.devices()[0]))
     stand_in(old=[0])
     with pytest.raises(DeviceError, match=r"compute capability 7\.5, and puna needs 8\.0"):
         devices.find("cuda", named=True)

@@ -15,7 +15,7 @@ from support.tiny import long, tiny
 
 import puna
 from puna.backends.gpu import state
-from puna.backends.gpu.matmul import FEW
+from puna.backends.gpu.matmul import MAX_GEMV_ROWS
 
 OPTIONS = {"max_tokens": 12, "logit_bias": dict.fromkeys([20, 21], 30), "frequency_penalty": 0.1, "temperature": 0.5}
 pytestmark = pytest.mark.usefixtures("webgpu")
@@ -47,9 +47,9 @@ def test_an_adapter_of_experts():
 def in_small_steps(name, **settings):
     """Such steps give the same bits, however they are made up."""
     engine = Stepper(long(name).gguf, device="webgpu", **settings)
-    engine.runner.step_tokens = FEW
+    engine.runner.step_tokens = MAX_GEMV_ROWS
     if speculator := engine.scheduler._speculator:
-        speculator._room = FEW
+        speculator._room = MAX_GEMV_ROWS
     return engine
 
 
@@ -67,8 +67,8 @@ def test_alone_is_as_batched_drafted_and_cached_and_as_on_the_cpu(name, monkeypa
     again = busy.generate(prompts[1], **OPTIONS)
     assert again.usage.cached_tokens > 60 and bits(again) == bits(expected[1])
     assert [cpu.generate(prompt, **OPTIONS).tokens for prompt in prompts] == [reply.tokens for reply in expected]
-    assert_no_leak(busy.store)
-    assert not any(pool.memory[:8].any() for pool in (*busy.store.pools, busy.store.slots))  # all was on the device
+    assert_no_leak(busy.kv_cache)
+    assert not any(pool.memory[:8].any() for pool in busy.kv_cache.pools)  # all was on the device
 
 
 def test_a_draft_model_and_a_grammar():
@@ -132,6 +132,6 @@ def test_smollm2():
                 few = model.logits(model.tokenize(text)[:4])
                 written = model.generate(text, max_tokens=3, temperature=0).text
     right = logits["reference"]
-    assert len(right) > FEW and relative_error(logits["webgpu"], right) < 1e-3
+    assert len(right) > MAX_GEMV_ROWS and relative_error(logits["webgpu"], right) < 1e-3
     assert relative_error(few, right[:4]) < 2 * relative_error(logits["cpu"][:4], right[:4])
     assert written == " France is Paris"

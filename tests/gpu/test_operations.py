@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 from support.gpus import BY_NAME, FEW, HALF_ROUNDING, MIDDLE, ONE, assert_matches, web
 
-from puna.backends.cases import CASES, Case, Trial
-from puna.backends.gpu import GpuBackend, tiles
+from puna.backends.cases import CASES, Case, CompiledCase
+from puna.backends.gpu import GpuBackend, gemm
 from puna.backends.gpu.lowering import lower
 from puna.backends.reference.operations import compute
 from puna.graph import ops
 from puna.graph.value import constant, derive
 from puna.kernels.ir import F32, U32
 from puna.kernels.language import loop
-from puna.kernels.threads import barrier, half_of, shared, thread_number
+from puna.kernels.threads import barrier, half_of, shared, thread_id
 from puna.kernels.values import Var
 from puna.quant import FORMATS
 
@@ -44,21 +44,21 @@ def test_products_of_every_size(case):
     assert_matches(case, web())
 
 
-def many_inputs(rig):
-    halves = [sum((rig.input(83) for _ in range(5)), constant(rig.normal(83))) for _ in range(2)]
-    return halves[0] * halves[1] + rig.input(1)
+def many_inputs(builder):
+    halves = [sum((builder.input(83) for _ in range(5)), constant(builder.normal(83))) for _ in range(2)]
+    return halves[0] * halves[1] + builder.input(1)
 
 
 def test_a_formula_may_have_more_inputs_than_a_kernel_has_arrays():
     case = Case("Elementwise", "many inputs", many_inputs)
-    assert max(len(value.inputs) for value in Trial(case, GpuBackend(web())).graph.values) > web().traits.arrays
+    assert max(len(value.inputs) for value in CompiledCase(case, GpuBackend(web())).graph.values) > web().traits.arrays
     assert_matches(case, web(), [FEW])
 
 
-def joined(rig):
-    x = rig.exact_input(96)
+def joined(builder):
+    x = builder.exact_input(96)
     formats = [FORMATS[name] for name in ("Q4_0", "F16", "Q4_0")]
-    parts = [derive(ops.MatMul(rig.weight(f, rows, 96)), x, width=rows) for f, rows in zip(formats, (70, 5, 90))]
+    parts = [derive(ops.MatMul(builder.weight(f, rows, 96)), x, width=rows) for f, rows in zip(formats, (70, 5, 90))]
     return derive(ops.Concat(), *parts, width=165)
 
 
@@ -68,8 +68,8 @@ def test_a_weight_may_be_larger_than_a_binding(case):
     backend._weights._heap = copy.copy(backend._heap)
     backend._weights._heap.device = small = copy.copy(device)
     small.largest_block = 16 * 96 * 4  # one stripe of the inputs
-    whole = Trial(case, GpuBackend(device))
-    cut = Trial(case, backend)
+    whole = CompiledCase(case, GpuBackend(device))
+    cut = CompiledCase(case, backend)
     for spans in (MIDDLE, FEW):
         np.testing.assert_array_equal(cut.run(spans), whole.run(spans))
     assert all(len(chunks) > 1 for (first, *_), chunks in backend._weights._chunks.values() if first.format.quantized)
@@ -81,16 +81,16 @@ def test_a_weight_may_be_larger_than_a_binding(case):
 )
 def test_bits_do_not_depend_on_the_batch_in_small_steps(name):
     def pieces(cuts, others):
-        trial = Trial(BY_NAME[name], GpuBackend(web()))
+        compiled = CompiledCase(BY_NAME[name], GpuBackend(web()))
         steps = [[range(a, b), range(i * others, (i + 1) * others)] for i, (a, b) in enumerate(pairwise(cuts))]
-        return np.concatenate([trial.run(spans)[: len(spans[0])] for spans in steps])
+        return np.concatenate([compiled.run(spans)[: len(spans[0])] for spans in steps])
 
     np.testing.assert_array_equal(pieces([0, 1, 3, *range(7, 80, 12)], 4), pieces(range(80), 0))
 
 
 def emulated(scratch, a, b, sums):
-    """`multiply_tiles`, as its description has it, through shared memory."""
-    thread = thread_number()
+    """`mma`, as its description has it, through shared memory."""
+    thread = thread_id()
     for i, word in enumerate((*a, *b)):
         scratch[thread * 6 + i] = word
     barrier()
@@ -108,14 +108,14 @@ def emulated(scratch, a, b, sums):
 
 
 def test_the_tensor_core_product_with_its_instruction_emulated(monkeypatch):
-    begin = tiles._TensorTile.__init__
+    begin = gemm._MmaTile.__init__
 
-    def with_scratch(tile, team, shape):
-        scratch = shared(U32, 6 * team.threads)
-        monkeypatch.setattr(tiles, "multiply_tiles", lambda *operands: emulated(scratch, *operands))
-        begin(tile, team, shape)
+    def with_scratch(tile, workgroup, shape):
+        scratch = shared(U32, 6 * workgroup.threads)
+        monkeypatch.setattr(gemm, "mma", lambda *operands: emulated(scratch, *operands))
+        begin(tile, workgroup, shape)
 
-    monkeypatch.setattr(tiles._TensorTile, "__init__", with_scratch)
+    monkeypatch.setattr(gemm._MmaTile, "__init__", with_scratch)
     monkeypatch.setattr(web(), "traits", web().traits._replace(tensor_cores=True))
     assert_matches(BY_NAME["MatMul Q6_K"], web(), [MIDDLE], tolerance=2 * HALF_ROUNDING)  # WebGPU may round down
-    assert tiles.multiply_tiles.__name__ == "<lambda>"
+    assert gemm.mma.__name__ == "<lambda>"

@@ -15,7 +15,7 @@ from support.tiny import VARIANTS, build, long, tiny
 
 import puna
 from puna.backends import devices
-from puna.backends.gpu import check, cuda, dots
+from puna.backends.gpu import check, cuda, gemv
 from puna.engine import placement
 from puna.errors import DeviceError, RequestError, ResourceError
 from puna.workshop.bench import machine
@@ -123,18 +123,18 @@ def test_the_context_and_the_cache_keep_to_the_largest_block(no_reserve, monkeyp
     monkeypatch.setattr(cuda, "LARGEST_BLOCK", 5 << 18)
     wide = VARIANTS["llama"].but(max_position_embeddings=1 << 20)
     engine = Stepper(build(wide).gguf, device="cuda")
-    (pool,) = engine.store.pools
-    assert engine.runner.context == 64 * pool.count == 64 * ((5 << 18) // (pool.piece_bytes // 2))
-    assert engine.store.reserve(engine.store.empty(), engine.runner.context)
-    assert not engine.store.reserve(engine.store.empty(), 1)
+    (pool,) = engine.kv_cache.page_pools
+    assert engine.runner.context == 64 * pool.count == 64 * ((5 << 18) // (pool.page_bytes // 2))
+    assert engine.kv_cache.reserve(engine.kv_cache.empty(), engine.runner.context)
+    assert not engine.kv_cache.reserve(engine.kv_cache.empty(), 1)
 
 
 def test_each_pool_has_its_share_of_a_gpu(no_reserve):
     stand_in()
     path = long("granitehybrid").gguf
     (gpu,) = planned(path).gpus
-    store = Stepper(path, device="cuda", context=CONTEXT, gpu_memory=need(gpu) + 5 * gpu.cache).store
-    assert 5 * gpu.cache < sum(pool.count * pool.piece_bytes for pool in (*store.pools, store.slots)) <= 6 * gpu.cache
+    store = Stepper(path, device="cuda", context=CONTEXT, gpu_memory=need(gpu) + 5 * gpu.cache).kv_cache
+    assert 5 * gpu.cache < sum(pool.count * pool.page_bytes for pool in store.pools) <= 6 * gpu.cache
 
 
 def test_auto_takes_a_real_gpu_but_never_an_imitation_or_cuda(monkeypatch, caplog):
@@ -168,7 +168,7 @@ def test_a_gpu_that_gives_wrong_results_is_not_used(monkeypatch, caplog, tmp_pat
     monkeypatch.setattr(check, "_CHECKS", ["MatMul MXFP4"])
     monkeypatch.setattr(device, "_pipelines", {k: v for k, v in device._pipelines.items() if "_stream" not in k})
     monkeypatch.setattr(check, "_STEPS", [[range(1)]])
-    monkeypatch.setattr(dots, "dot_bytes", lambda a, b, total: total)
+    monkeypatch.setattr(gemv, "dp4a", lambda a, b, total: total)
     with pytest.raises(DeviceError, match=r"gives wrong results \(MatMul MXFP4\)"):
         puna.load(path, device="webgpu")
     with puna.load(path) as model:

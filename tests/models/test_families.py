@@ -5,14 +5,16 @@ import re
 import numpy as np
 import pytest
 from support import llama_cpp, relative_error
-from support.edits import arrays, disturbed, loaded_with
+from support.edits import arrays, dequantized, disturbed, loaded_with
 from support.outputs import puna_output
+from support.sweeps import sweep
 from support.tiny import FAMILIES, STATES, VARIANTS, build, tiny
 
 import puna
 from puna.gguf import read
 
 BOTH = [name for name, variant in VARIANTS.items() if variant.oracle == "both"]
+QUANTIZED = [name for name in FAMILIES if VARIANTS[name].output != "scores"]
 
 
 def llama_cpp_output(model, path=None):
@@ -22,13 +24,13 @@ def llama_cpp_output(model, path=None):
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", sweep(VARIANTS, quick=FAMILIES))
 def test_puna_agrees_with_the_oracle(name, device):
     model = tiny(name)
     assert relative_error(puna_output(model, puna.load(model.gguf, device=device)), model.expected) < 1e-3
 
 
-@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize("name", sweep(BOTH, quick=lambda name: name in STATES))
 def test_llama_cpp_agrees_with_transformers(name):
     model = tiny(name)
     assert relative_error(llama_cpp_output(model), model.expected) < 1e-3
@@ -65,28 +67,29 @@ def test_experts_saved_in_transformers_own_layout_give_the_same_file(name):
     np.testing.assert_array_equal(llama_cpp_output(fused), llama_cpp_output(tiny(name)))
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if VARIANTS[name].output != "scores"])
+@pytest.mark.parametrize("name", sweep(QUANTIZED, quick=["llama", "qwen3moe"]))
 def test_a_quantized_mix_is_as_close_to_the_oracle_as_in_llama_cpp(name, tmp_path):
     model = tiny(name, wide=True)
     path = llama_cpp.quantize(model.gguf, tmp_path / "mix.gguf", "Q4_K_M")
     assert {tensor.format.name.upper() for tensor in read(path).tensors.values()} >= {"Q4_K", "Q6_K"}
-    stands_in = model.variant.oracle == "transformers"  # for llama.cpp, the back end that rounds no activations
-    theirs = puna_output(model, puna.load(path, device="reference")) if stands_in else llama_cpp_output(model, path)
+    exact = puna_output(model, loaded_with(model.gguf, tensors=dequantized(path), device="reference"))
+    assert relative_error(puna_output(model, puna.load(path, device="reference")), exact) < 1e-3
+
+    # The CPU also rounds activations, as llama.cpp does.
+    theirs = exact if model.variant.oracle == "transformers" else llama_cpp_output(model, path)
     loss = relative_error(theirs, model.expected)
-    assert not stands_in or loss < 0.4
-    for device in ["cpu", "reference"] if name in STATES and not stands_in else ["cpu"]:
-        ours = puna_output(model, puna.load(path, device=device))
+    for ours in (exact, puna_output(model, puna.load(path))):
         assert relative_error(ours, model.expected) < 1.1 * loss and relative_error(ours, theirs) < loss / 2
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "llama-biases", "llama-llama3", "gemma4-experts"])
+@pytest.mark.parametrize("name", sweep([*FAMILIES, "llama-biases", "llama-llama3", "gemma4-experts"], ["llama"]))
 def test_disturbing_any_one_tensor_is_noticed(name):
     model = tiny(name)
     random = np.random.default_rng(0)
     tensors = arrays(model.gguf)
-    # Layers are alike, so each kind of tensor is tried in the first layer that has it.
+    # Layers are alike, so most families try each kind of tensor in the first layer that has it.
     kinds = {re.sub(r"blk\.\d+", "", key): key for key in reversed(tensors)}
-    for key in kinds.values():
+    for key in tensors if name in STATES else kinds.values():
         if re.search(model.variant.idle, key):
             continue
         output = puna_output(model, loaded_with(model.gguf, tensors={key: disturbed(tensors[key], random)}))

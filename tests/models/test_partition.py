@@ -11,12 +11,14 @@ from support.variants import diffusion
 from puna import gguf
 from puna.backends import Memory
 from puna.engine.loading import open_backend
-from puna.engine.runner import Run, Runner
+from puna.engine.runner import Runner
+from puna.engine.runs import Run
 from puna.graph.ops import ExpertMatMul
 from puna.graph.partition import layers, partition, with_own_state
-from puna.models.trace import trace
+from puna.models.trace import DECODER, ENCODER, trace
 from puna.nn.weights import TensorBinder
 from puna.options.loading import Settings
+from puna.state.kv_cache import KVCacheManager
 
 DECODERS = [name for name in FAMILIES if VARIANTS[name].output == "logits" and name not in diffusion.VARIANTS]
 PLACINGS = {
@@ -71,20 +73,20 @@ class Scattered:
 
 def logits(model, backend):
     """Of two sequences in the same steps: a prompt in two chunks, then single tokens."""
-    runner = Runner(model, backend, 128, 1 << 24)
+    runner = Runner(model, backend, 128, KVCacheManager(model.layout, 1 << 24))
     texts = [ids(80), ids(80, seed=1)]
     results = []
-    store = runner.store
-    sequences = [store.empty() for _ in texts]
-    if model.encoder:
-        assert all(store.reserve_source(sequence, 9) for sequence in sequences)
-        runner.encode([Run(sequence, text, 0, 9) for sequence, text in zip(sequences, texts)])
+    kv_cache = runner.kv_cache
+    sequences = [kv_cache.empty() for _ in texts]
+    if ENCODER in model.programs:
+        assert all(kv_cache.reserve_source(sequence, 9) for sequence in sequences)
+        runner.run([Run(sequence, text, 0, 9, program=ENCODER) for sequence, text in zip(sequences, texts)])
     for start, end in [(0, 30), (30, 70), (70, 71), (71, 72)]:
-        assert all(store.reserve(sequence, end) for sequence in sequences)
+        assert all(kv_cache.reserve(sequence, end) for sequence in sequences)
         runs = [Run(sequence, text, start, end, range(end - 1, end)) for sequence, text in zip(sequences, texts)]
-        results.append(runner.decode(runs)[:2].copy())
+        results.append(runner.run(runs).values[:2].copy())
         for sequence in sequences:
-            store.commit(sequence, end)
+            kv_cache.commit(sequence, end)
     return np.array(results)
 
 
@@ -101,7 +103,7 @@ def test_segments_give_the_bits_of_the_whole(name, device):
 
 @pytest.mark.parametrize("name", DECODERS)
 def test_layers_in_order_give_each_place_one_segment_with_its_own_weights(name):
-    graph = traced(name).decoder
+    graph = traced(name).programs[DECODER]
     numbers = layers(graph)
     segments = cut(graph, PLACINGS["a place for each layer"]).segments
     assert [segment.place - 1 for segment in segments] == sorted(set(numbers.values()))
@@ -112,7 +114,7 @@ def test_layers_in_order_give_each_place_one_segment_with_its_own_weights(name):
 
 def test_an_ordinary_model_passes_one_row_and_shares_out_its_state():
     model = traced("llama")
-    first, second = cut(model.decoder, lambda value, layer: layer > 0).segments
+    first, second = cut(model.programs[DECODER], lambda value, layer: layer > 0).segments
     assert (first.passed, second.passed) == ([slice(0, model.config.width)], [])
     for segment in (first, second):
         _, layout = with_own_state([segment.graph], model.layout)

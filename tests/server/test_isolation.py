@@ -15,16 +15,17 @@ from support.serving import eventually, gone, serving
 from support.variants import LONG
 
 import puna
-from puna import quota, store
+from puna import store
 from puna.engine.engine import Engine
 from puna.engine.messages import Rows
 from puna.errors import PunaError
 from puna.graph.step import MAX_RUNS
+from puna.rpc import in_process
 from puna.server.memory import OWN_BYTES
-from puna.server.messages import Complete, Detokenize, Load
+from puna.server.messages import Complete, Detokenize, Load, ModelInfo, ServedPiece
 from puna.server.pool import supervisor
-from puna.server.pool.model_pool import LoadPreferences, ModelPool
-from puna.server.worker.call_quota import CallQuota
+from puna.server.pool.loaded_model import LoadPreferences
+from puna.server.pool.model_pool import ModelPool
 from puna.server.worker.service import ModelService
 
 MIB = 1 << 20
@@ -65,7 +66,7 @@ def test_a_model_has_the_same_context_beside_another(small, model, thinker):
     assert [each["context_length"] for each in small.http.client.get("/api/ps").json()["models"]] == [LONG, LONG]
 
 
-def test_wishes_for_speed_do_not_load_a_second_copy_beside_a_busy_one(model):
+def test_preferences_for_speed_do_not_load_a_second_copy_beside_a_busy_one(model):
     async def run():
         pool = ModelPool({}, {}, 60)
         stored = store.as_stored(model)
@@ -158,7 +159,7 @@ def test_a_long_history_loses_the_same_turns_as_a_short_one(server, model):
 def test_the_prompts_of_a_call_are_one_request_and_their_logits_come_a_few_at_a_time(model, monkeypatch):
     handles = []
     rows = []
-    events = []
+    pieces = []
     submit = Engine.submit
 
     def watched(engine, request, emit):
@@ -170,13 +171,12 @@ def test_the_prompts_of_a_call_are_one_request_and_their_logits_come_a_few_at_a_
         return handles[-1]
 
     async def run():
-        quota.current.set(own := CallQuota(lambda size: None, 0, Complete, False))
-        own.grant(1000 * MIB)
         service = ModelService()
-        await service.answer(Load(model=store.as_stored(model), settings={"threads": 1}), lambda info: None)
+        client = in_process.connect(service.handle, asyncio.get_running_loop())
+        await client.ask(Load(model=store.as_stored(model), settings={"threads": 1}), ModelInfo)
         for _ in range(2):
             call = Complete(prompts=[[9] * 300] * 3, options={"max_tokens": 1, "logprobs": 1}, score_prompt=True)
-            await service.answer(call, events.append)
+            pieces.extend([piece async for piece in client.stream(call, ServedPiece)])
         service._model.close()
 
     monkeypatch.setattr(Engine, "submit", watched)
@@ -184,7 +184,23 @@ def test_the_prompts_of_a_call_are_one_request_and_their_logits_come_a_few_at_a_
     assert list(Counter(handle.group for handle in handles).values()) == [6, 6]
     assert (max(rows), sum(rows)) == (MAX_RUNS, 6 * 300)
     assert sum(handle.rows_taken for handle in handles) == len(rows)
-    assert [len(event.start.logprobs) for event in events] == [300] * 6
+    assert [len(piece.prompt_info.logprobs) for piece in pieces] == [300] * 6
+
+
+def test_a_worker_gives_the_pieces_of_the_python_interface(model):
+    options = {"max_tokens": 5, "logprobs": 2, "seed": 1, "temperature": 1, "cache": False}
+    call = Complete(prompts=["Hi"], options=options, stream=True, with_prompt=True, logprob_format=None)
+
+    async def run():
+        pool = ModelPool({"threads": 1}, {}, 60)
+        try:
+            async with pool.use(store.as_stored(model), LoadPreferences()) as loaded:
+                return [piece async for piece in loaded.process.client.stream(call, puna.Piece)]
+        finally:
+            await pool.close()
+
+    with puna.load(model, threads=1) as local:
+        assert asyncio.run(asyncio.wait_for(run(), 120)) == list(local.stream("Hi", **options))
 
 
 def test_a_stopped_process_is_ended_and_another_started(model, monkeypatch):
@@ -192,10 +208,10 @@ def test_a_stopped_process_is_ended_and_another_started(model, monkeypatch):
         async with pool.use(store.as_stored(model), LoadPreferences()) as loaded:
             process = psutil.Process(loaded.process._child.pid)
             if not stop:
-                return await loaded.process.ask(Detokenize(tokens=[]), str)
+                return await loaded.process.client.ask(Detokenize(tokens=[]), str)
             process.suspend()
             monkeypatch.setattr(supervisor, "POLL_SECONDS", 0.001)
-            asking = asyncio.create_task(loaded.process.ask(Detokenize(tokens=[]), str))
+            asking = asyncio.create_task(loaded.process.client.ask(Detokenize(tokens=[]), str))
             while not pool.supervisor.stalled:
                 await asyncio.sleep(0)
             with pytest.raises(PunaError, match="hung"):

@@ -155,12 +155,12 @@ def test_the_slowest_upload_makes_way(lacks, monkeypatch):
         budget = MemoryBudget(OWN_BYTES + 32 * MIB)
         slow = [asyncio.create_task(upload(ClientState(queue, budget), MIB, b"{")) for _ in range(2)]
         await turns()
-        assert (len(queue.placed), budget.leased) == (2, 16 * MIB)
+        assert (len(queue.admitted), budget.leased) == (2, 16 * MIB)
         monkeypatch.setattr(admission, f"_LAG_FOR_{lacks.upper()}", 0)
         assert len(await upload(ClientState(queue, budget), 20_000, bytes(20_000), b"")) == 20_000
         with pytest.raises(BusyError, match="make way"):
             await slow[0]
-        assert not slow[1].done() and (len(queue.placed), budget.leased) == (1, 8 * MIB)
+        assert not slow[1].done() and (len(queue.admitted), budget.leased) == (1, 8 * MIB)
 
     asyncio.run(run())
 

@@ -102,7 +102,7 @@ def test_hand_edited_files_with_a_right_checksum_are_refused(name, path):
         save_file(arrays, path, header | {"version": "2"})
         with pytest.raises(puna.ModelFileError, match="this version"):
             model.load_state(path)
-        assert_no_leak(model._runtime.engine._scheduler.store)
+        assert_no_leak(model._runtime.engine._scheduler.kv_cache)
 
 
 @pytest.mark.parametrize("name", GENERATORS)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import gguf as gguf_package
 import numpy as np
 import safetensors.torch
 
@@ -42,6 +43,16 @@ def agrees(model, **edits):
 
 def arrays(path):
     return {name: t.format.decode(t.data).reshape(t.shape) for name, t in gguf.read(path).tensors.items()}
+
+
+def dequantized(path):
+    """A file's tensors as the gguf package decodes them, times their second scales if they have any."""
+    tensors = {t.name: gguf_package.dequantize(t.data, t.tensor_type) for t in gguf_package.GGUFReader(path).tensors}
+    for name in [name for name in tensors if name.endswith(".scale")]:
+        weight = name.removesuffix("scale") + "weight"
+        if weight in tensors and tensors[weight].ndim > 1:
+            tensors[weight] = tensors[weight] * tensors.pop(name).reshape(*tensors[weight].shape[:-2], 1, 1)
+    return tensors
 
 
 def disturbed(values, random):

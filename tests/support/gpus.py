@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from puna.backends.cases import CASES, Trial
+from puna.backends.cases import CASES, CompiledCase
 from puna.backends.gpu import GpuBackend, webgpu
 from puna.backends.reference import ReferenceBackend
 from support import relative_error
@@ -28,12 +28,12 @@ def web():
 
 @cache
 def _expected(case, steps):
-    trial = Trial(case, ReferenceBackend())
-    return [trial.run(spans) for spans in steps]
+    compiled = CompiledCase(case, ReferenceBackend())
+    return [compiled.run(spans) for spans in steps]
 
 
 def assert_matches(case, device, steps=EVERY_SIZE, tolerance=None):
-    trial = Trial(case, GpuBackend(device))
+    compiled = CompiledCase(case, GpuBackend(device))
     for spans, wanted in zip(steps, _expected(case, tuple(map(tuple, steps)))):
-        actual = trial.run(spans)
+        actual = compiled.run(spans)
         assert np.array_equal(actual, wanted) or relative_error(actual, wanted) <= (tolerance or case.tolerance)

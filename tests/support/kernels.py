@@ -6,12 +6,12 @@ from unittest.mock import patch
 import numpy as np
 
 from puna.backends import Memory
-from puna.backends.cases import CASES, Trial
-from puna.backends.cases.rig import Rig
+from puna.backends.cases import CASES, CompiledCase
+from puna.backends.cases.harness import CaseBuilder
 from puna.backends.cpu import CpuBackend
 from puna.backends.cpu.calls import Library
 from puna.backends.cpu.target import TARGETS
-from puna.backends.cpu.workers import Workers
+from puna.backends.cpu.thread_pool import ThreadPool
 from puna.graph.build import build
 from puna.graph.layout import Layout
 from puna.graph.ops import Sample, SelectOutputs
@@ -31,8 +31,8 @@ def results(name, backend):
     """What a back end makes of a case, or of the sampler, as an array for each step."""
     if name == SAMPLER:
         return _sampled(backend)
-    trial = Trial(_CASES[name], backend)
-    return [trial.run(spans) for spans in _STEPS]
+    compiled = CompiledCase(_CASES[name], backend)
+    return [compiled.run(spans) for spans in _STEPS]
 
 
 def tolerance(name):
@@ -40,8 +40,8 @@ def tolerance(name):
 
 
 def _sampled(backend, rows=32, vocabulary=1003):
-    rig = Rig()
-    logits = Value(SelectOutputs(), (rig.rows(3 * rig.normal(rows, vocabulary)),), vocabulary, RowKind.OUTPUTS)
+    builder = CaseBuilder()
+    logits = Value(SelectOutputs(), (builder.rows(3 * builder.normal(rows, vocabulary)),), vocabulary, RowKind.OUTPUTS)
     step = Step(Layout(), rows, 8, vocabulary)
     memory = Memory([], np.zeros((1, 0), np.float32))
     program = backend.compile(build(logits, [derive(Sample(), logits, width=0)]), step, memory)
@@ -72,7 +72,7 @@ def routines(target, processor, names):
         found[routine.key] = routine
         return 1
 
-    with patch.object(Library, "address", note), patch.object(Workers, "run", lambda *_: None):
+    with patch.object(Library, "address", note), patch.object(ThreadPool, "run", lambda *_: None):
         for name in names:
             results(name, CpuBackend(target, threads=1))
     return target, list(found.values())

@@ -1,8 +1,8 @@
 """Runs PTX in NumPy, by the meaning that NVIDIA's manual gives the instructions that puna's kernels come out as.
 
 All threads go at once. An access that is misaligned or outside its array is an error, as is a barrier that only some
-threads of a team reach, and a race: two threads that use a word, one to write it, with no barrier between them. WebGPU
-hides all of these.
+threads of a workgroup reach, and a race: two threads that use a word, one to write it, with no barrier between them.
+WebGPU hides all of these.
 """
 
 import operator
@@ -89,30 +89,34 @@ class Kernel:
 
     def launch(self, grid, threads, arguments, memory):
         assert threads <= self.most_threads and len(arguments) == len(self.parameters) and max(grid[1:]) < 1 << 16
-        teams = np.indices(grid).reshape(3, -1)
+        workgroups = np.indices(grid).reshape(3, -1)
         together = max(1, _THREADS_AT_ONCE // threads)
         uses = {}
         with np.errstate(all="ignore"):
-            for first in range(0, teams.shape[1], together):
-                _Machine(self, teams[:, first : first + together], threads, arguments, memory).run(first, uses)
+            for first in range(0, workgroups.shape[1], together):
+                _Machine(self, workgroups[:, first : first + together], threads, arguments, memory).run(first, uses)
 
 
 class _Machine:
-    def __init__(self, kernel, teams, threads, arguments, memory):
+    def __init__(self, kernel, workgroups, threads, arguments, memory):
         self.kernel = kernel
         self.threads = threads
-        self.count = teams.shape[1] * threads
-        self.team, thread = np.divmod(np.arange(self.count, dtype=np.uint32), threads)
+        self.count = workgroups.shape[1] * threads
+        self.workgroup, thread = np.divmod(np.arange(self.count, dtype=np.uint32), threads)
         self.registers = {"%tid.x": thread}
-        self.registers |= {f"%ctaid.{axis}": row.astype(np.uint32)[self.team] for axis, row in zip("xyz", teams)}
-        own = kernel.tables | {name: np.full((teams.shape[1], size), 255, "u1") for name, size in kernel.shared.items()}
+        self.registers |= {
+            f"%ctaid.{axis}": row.astype(np.uint32)[self.workgroup] for axis, row in zip("xyz", workgroups)
+        }
+        own = kernel.tables | {
+            name: np.full((workgroups.shape[1], size), 255, "u1") for name, size in kernel.shared.items()
+        }
         self.memory = memory | dict(enumerate(own.values(), 1 << 20))
         self.symbols = {name: number << 32 for number, name in enumerate(own, 1 << 20)}
         self.symbols |= dict(zip(kernel.parameters, arguments))
 
-    def run(self, first_team, uses):
+    def run(self, first_workgroup, uses):
         """The threads that are furthest behind go first, so that those that parted meet again."""
-        self.stamps = self.team.astype(np.int64) + first_team + 1 << 36 | self.registers["%tid.x"]
+        self.stamps = self.workgroup.astype(np.int64) + first_workgroup + 1 << 36 | self.registers["%tid.x"]
         self.uses = {"global": uses, "shared": {}}
         self.ready = defaultdict(list, {0: [np.arange(self.count)]})
         self.waiting = defaultdict(list)
@@ -121,7 +125,9 @@ class _Machine:
             if not self.ready:
                 self.ready, self.waiting = self.waiting, self.ready
                 for parts in self.ready.values():
-                    assert set(np.bincount(self.team[np.concatenate(parts)])) <= {0, self.threads}, "a split barrier"
+                    assert set(np.bincount(self.workgroup[np.concatenate(parts)])) <= {0, self.threads}, (
+                        "a split barrier"
+                    )
             at = min(self.ready)
             self.choose(np.sort(np.concatenate(self.ready.pop(at))))
             while self.step(at, *self.kernel.code[at]):
@@ -254,7 +260,7 @@ class _Machine:
         assert (array.ndim == 2) == (name[1] == "shared")
         assert offsets.min() >= 0 and offsets.max() + count * dtype.itemsize <= array.shape[-1], "outside its array"
         assert not (offsets % (count * dtype.itemsize)).any(), "misaligned"
-        offsets += self.team[self.active].astype(int) * array.shape[1] if array.ndim == 2 else 0
+        offsets += self.workgroup[self.active].astype(int) * array.shape[1] if array.ndim == 2 else 0
         if "nc" not in name:  # those loads are of arrays that the kernel never writes
             self._note(name, int(addresses[0]) >> 32, offsets // 4, -(-count * dtype.itemsize // 4))
         return array.reshape(-1).view(dtype), offsets // dtype.itemsize

@@ -9,14 +9,15 @@ from puna.api.adapters import AdapterSet, located, opened
 from puna.api.images import find_projector
 from puna.api.prompts import Prompts
 from puna.api.replies import gather
-from puna.engine.jobs import Generation, RequestHandle
+from puna.engine.jobs import RequestHandle
+from puna.engine.jobs.dispatch import make_jobs
 from puna.engine.loading import load_scheduler
 from puna.engine.messages import Generate
 from puna.engine.prepared_model import prepare
 from puna.engine.sampler import Tables
+from puna.models.model_file import read_model
 from puna.options.generation import parse_options
 from puna.options.loading import Settings
-from puna.models.model_file import read_model
 from puna.text import Tokenizer
 
 
@@ -54,7 +55,7 @@ class Stepper:
         if room:
             prepared = replace(prepared, plan=replace(prepared.plan, cache_budget=int(room * prepared.plan.cache)))
         self.scheduler = load_scheduler(prepared)
-        self.store = self.scheduler.store
+        self.kv_cache = self.scheduler.kv_cache
         self.runner = self.scheduler.runner
         self.steps = []
         self.prompts = Prompts(prepared.models[0], Tokenizer(prepared.file.metadata), prepared.plan.context, None)
@@ -81,15 +82,11 @@ class Stepper:
         handle = RequestHandle(events.append, self.adapter_scales, salt, group)
         tables = Tables.of(options, tokenizer)
         request = Generate(self.prompts.completion(prompt, images), options, continues=True, tables=tables)
-        jobs = [
-            Generation(handle, request, tables, options.seed, i, tokenizer, self.runner.context)
-            for i in range(options.n)
-        ]
-        self.scheduler.add(handle, jobs)
+        self.scheduler.add(handle, make_jobs(request, handle, self.runner, tokenizer, []))
         return Call(handle, events)
 
     def add(self, make):
-        """A request of another kind, whose one job `make` gives for a ticket."""
+        """A request of another kind, whose one job `make` gives for a handle."""
         events = []
         handle = RequestHandle(events.append, self.adapter_scales)
         self.scheduler.add(handle, [make(handle)])
@@ -117,8 +114,8 @@ class Stepper:
         return call.reply
 
 
-def assert_no_leak(store):
-    """With nothing running, only remembered prefixes may hold memory."""
-    while store._evict():
+def assert_no_leak(kv_cache):
+    """With nothing running, only cached prefixes may hold memory."""
+    while kv_cache._evict():
         pass
-    assert (store.used_bytes, store._live, store.tree._root.children) == (0, set(), {})
+    assert (kv_cache.used_bytes, kv_cache._live, kv_cache.tree._root.children) == (0, set(), {})

@@ -21,7 +21,8 @@ from text.test_constraints import TOKENIZER
 
 import puna
 from puna import quota
-from puna.server.messages import Failure
+from puna.rpc.encoding import HEADER, decode_worker_message, encode
+from puna.rpc.protocol import End
 from puna.text import guide as guides
 from puna.text.grammar import isolation, pool, repairs, schema
 from puna.text.grammar.callers import in_own_thread
@@ -261,7 +262,8 @@ def test_masks_that_stay_slow_end_the_reply(monkeypatch):
 
 
 def test_the_server_takes_a_budget_error_for_a_bad_request():
-    assert type(Failure.of(BudgetError("too much")).error()) is puna.RequestError
+    sent = encode(End(0, BudgetError("too much")))
+    assert type(decode_worker_message(sent[HEADER.size :]).error) is puna.RequestError
 
 
 def test_an_optional_grammar_that_fails_is_left_behind(caplog):

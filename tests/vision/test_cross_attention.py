@@ -44,12 +44,12 @@ def test_turns_that_add_or_change_an_image_keep_what_came_before(model):
     turns = [(f"{opening}{IMAGE}And this?", [IMAGES[0], image]) for image in IMAGES[1:]]
     turns += [(f"{opening}\nWhy?", IMAGES[:1]), (f"{turns[0][0]}\nWhy?", turns[0][1])]
     for text, images in turns:
-        engine.runner.encoder_runner._latest.clear()
+        engine.runner.encoder_runner._cache.clear()
         reply = engine.generate(text, images=images)
         assert reply.usage.cached_tokens >= length
-        assert len(engine.runner.encoder_runner._latest) == text.endswith("this?")  # only a new image was encoded
+        assert len(engine.runner.encoder_runner._cache) == text.endswith("this?")  # only a new image was encoded
         assert bits(reply) == bits(engine.generate(text, images=images, cache=False))
-    assert_no_leak(engine.store)
+    assert_no_leak(engine.kv_cache)
 
 
 def test_choices_share_an_image(model):

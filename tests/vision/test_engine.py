@@ -56,7 +56,7 @@ def test_among_texts_and_other_images(name):
     engine.finish()
     assert any({bool(run.placeholders) for run in runs} == {True, False} for runs in engine.steps)
     assert [bits(call.reply) for call in calls] == [alone(name, p, images=x, max_tokens=300) for p, x in requests]
-    assert_no_leak(engine.store)
+    assert_no_leak(engine.kv_cache)
 
 
 def test_a_follow_up_reads_no_image_again_and_another_image_never_hits(name):
@@ -65,7 +65,7 @@ def test_a_follow_up_reads_no_image_again_and_another_image_never_hits(name):
     first = engine.generate(model.prompt, images=model.images)
     views = engine.views
     text = engine.prompts.completion(model.prompt, model.images)
-    engine.runner.encoder_runner._latest.clear()
+    engine.runner.encoder_runner._cache.clear()
     again = engine.generate(model.prompt, images=[image.copy() for image in model.images])
     assert (engine.views, again.usage.cached_tokens) == (views, len(text.tokens) - 1)
     assert bits(again) == bits(first)
@@ -123,6 +123,6 @@ def test_a_saved_state_knows_its_images(name, tmp_path):
         reply = second.chat(later, **options)
         assert reply.usage.cached_tokens == saved.prompt_tokens
         assert (
-            not second._runtime.engine._scheduler.runner.encoder_runner._stages
+            not second._runtime.engine._scheduler.runner.encoder_runner._compiled
         )  # the encoder was never even compiled
         assert bits(reply) == bits(first.chat(later, cache=False, **options))

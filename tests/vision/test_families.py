@@ -2,30 +2,30 @@
 
 import copy
 import re
-from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
-from support import relative_error
+from support import relative_error, worst_row_error
 from support.edits import arrays, disturbed, loaded_with
 from support.sighted import VARIANTS, picture, sighted
+from support.sweeps import sweep
 
 import puna
 from puna.gguf import read
 
 ENCODERS = [name for name, variant in VARIANTS.items() if variant.own_encoder]
-each_encoder = pytest.mark.parametrize("name", ENCODERS)
+each_encoder = pytest.mark.parametrize("name", sweep(ENCODERS, quick=["smolvlm"]))
 IN_TRANSFORMERS = [name for name, variant in VARIANTS.items() if not variant.shapes]
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("device", sweep(["cpu", "reference"], quick=["cpu"]))
 @pytest.mark.parametrize("name", VARIANTS)
 def test_puna_agrees_with_the_oracle(name, device):
     assert sighted(name).error(puna.load(sighted(name).gguf, device=device)) < 1e-3
 
 
-@pytest.mark.parametrize("name", IN_TRANSFORMERS)
+@pytest.mark.parametrize("name", sweep(IN_TRANSFORMERS, quick=["smolvlm", "qwen3vl"]))
 def test_images_of_awkward_shapes(name):
     model = sighted(name)
     with puna.load(model.gguf) as loaded:
@@ -64,7 +64,7 @@ def test_llama_cpp_encodes_the_same_from_punas_files(name):
     theirs = model.from_llama_cpp(text, [image])["rows"]
     with puna.load(model.gguf) as loaded:
         loaded.logits(text, images=[image])
-        (encoded,) = loaded._engine._scheduler.runner.encoder_runner._latest.values()
+        (encoded,) = loaded._runtime.engine._scheduler.runner.encoder_runner._cache.values()
     assert encoded.rows.shape == theirs.shape
     rows = slice(model.variant.plain_rows)
     ours = encoded.rows[rows]
@@ -102,7 +102,7 @@ def rounding(model):
     return model
 
 
-@pytest.mark.parametrize("name", IN_TRANSFORMERS)
+@pytest.mark.parametrize("name", sweep(IN_TRANSFORMERS, quick=["smolvlm"]))
 def test_eight_bits_cost_no_more_than_the_same_rounding_in_transformers(name, tmp_path):
     """Random models differ twofold in how they magnify rounding, and a few tokens far more, so no one bound suits."""
     model = sighted(name)
@@ -111,22 +111,33 @@ def test_eight_bits_cost_no_more_than_the_same_rounding_in_transformers(name, tm
     with puna.load(path, threads=1) as loaded, torch.no_grad():
         ours = loaded.logits(model.prompt, images=model.images)
         theirs = rounding(model.model)(**model.inputs(model.prompt, model.images)).logits[0].numpy()
-    ours, theirs = (np.median(np.linalg.norm(logits - model.expected, axis=1)) for logits in (ours, theirs))
-    assert ours < 1.5 * theirs
+    for error in (relative_error, worst_row_error):
+        assert error(ours, model.expected) < 1.5 * error(theirs, model.expected)
 
 
 @each_encoder
 def test_damaged_settings_are_refused_or_harmless(name):
     model = sighted(name)
 
-    def runs(key, wrong):
+    def outcome(key, wrong):
+        """The logits, or the message of a refusal."""
         edits = {"metadata": {key: wrong}, "edited": model.projector, "projector": model.projector}
-        with suppress(puna.PunaError), loaded_with(model.gguf, **edits) as loaded:
-            return loaded.logits(model.variant.placeholder, images=model.images[:1]).size > 0
-        return False
+        try:
+            with loaded_with(model.gguf, **edits) as loaded:
+                logits = loaded.logits(model.variant.placeholder, images=model.images[:1])
+        except puna.PunaError as error:
+            return str(error)
+        assert np.isfinite(logits).all(), (key, wrong)
+        return logits
 
-    assert runs("general.name", "x")
+    sound = outcome("general.name", "x")
+    assert isinstance(sound, np.ndarray)
     for key, value in read(model.projector).metadata.items():
-        if key.startswith("clip.") and not runs(key, "x"):  # or else nothing reads it
-            for wrong in [None, 0, 1, 2**31] + ([value + 1] if type(value) is int else []):
-                runs(key, wrong)
+        if not key.startswith("clip."):
+            continue
+        if isinstance(result := outcome(key, "x"), np.ndarray):
+            assert np.array_equal(result, sound), key  # so nothing reads it
+            continue
+        assert isinstance(value, str) or key in result
+        for wrong in [None, 0, 1, 2**31] + ([value + 1] if type(value) is int else []):
+            outcome(key, wrong)

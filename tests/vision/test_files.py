@@ -100,7 +100,7 @@ def test_it_is_planned_for_but_compiled_only_for_an_image(model, tmp_path):
     assert with_it.weights > without.weights and with_it.scratch > without.scratch
     with puna.load(model.gguf) as loaded:
         loaded.generate("Why", max_tokens=1)
-        assert not loaded._runtime.engine._scheduler.runner.encoder_runner._stages
+        assert not loaded._runtime.engine._scheduler.runner.encoder_runner._compiled
 
 
 def test_an_encoder_within_the_models_own_file(model, tmp_path, monkeypatch):

@@ -27,12 +27,18 @@ def pixels(image):
 
 
 def distance(image, expected):
-    return np.abs(pixels(image).astype(int) - np.asarray(expected)).mean()
+    return np.abs(pixels(image).astype(int) - np.asarray(expected)).max()
+
+
+def decoded(data):
+    """What is left of a picture in a lossy format."""
+    return Image.open(io.BytesIO(data)).convert("RGB")
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])
 def test_formats(kind):
-    assert distance(saved(PHOTO, kind), PHOTO) < (12 if kind in ("JPEG", "WEBP", "GIF", "AVIF") else 1e-9)
+    data = saved(PHOTO, kind)
+    assert distance(data, decoded(data) if kind in ("JPEG", "WEBP", "GIF", "AVIF") else PHOTO) == 0
 
 
 def test_every_way_of_giving_an_image(tmp_path):
@@ -54,7 +60,8 @@ def test_a_photo_is_turned_upright(kind, orientation, turns):
     exif[0x0112] = orientation
     data = saved(PHOTO, kind, exif=exif)
     opened = Image.open(io.BytesIO(data))
-    assert distance(data, np.rot90(PHOTO, turns)) == distance(opened, np.rot90(PHOTO, turns)) < 12
+    upright = np.rot90(decoded(saved(PHOTO, kind)), turns)
+    assert distance(data, upright) == distance(opened, upright) == 0
     assert opened.size == PHOTO.size  # the caller's own is left alone
 
 
@@ -72,8 +79,9 @@ def test_grey_cmyk_sixteen_bits_and_animations():
     real = Image.fromarray(grey.astype(np.float32) / 255)
     for data in (saved(PHOTO.convert("L")), saved(deep), saved(deep, "TIFF")):
         assert distance(data, grey[..., None]) == 0
-    assert distance(saved(real, "TIFF"), grey[..., None]) < 1
-    assert distance(saved(PHOTO.convert("CMYK"), "JPEG"), PHOTO) < 12
+    assert distance(saved(real, "TIFF"), grey[..., None]) == 0
+    cmyk = saved(PHOTO.convert("CMYK"), "JPEG")
+    assert distance(cmyk, decoded(cmyk)) == 0
     assert distance(saved(Image.new("1", (1, 1), 1)), 255) == 0
     assert distance(saved(PHOTO, "PNG", save_all=True, append_images=[picture(48, 32, 1)]), PHOTO) == 0
 
@@ -91,7 +99,10 @@ def test_a_large_image_is_halved_in_strips_and_then_turned(kind, monkeypatch):
     exif = Image.Exif()
     exif[0x0112] = 6
     odd = picture(47, 33)
-    assert distance(saved(odd, kind, exif=exif), np.rot90(odd.reduce(2), -1)) < (1e-9 if kind == "PNG" else 12)
+    stored = Image.open(io.BytesIO(saved(odd, kind)))
+    stored.draft("RGB", (23, 16))  # only a JPEG decoder can halve an image itself
+    halved = stored if kind == "JPEG" else stored.reduce(2)
+    assert distance(saved(odd, kind, exif=exif), np.rot90(halved, -1)) == 0
 
 
 def claiming(width, height):

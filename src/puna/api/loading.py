@@ -28,7 +28,7 @@ from puna.models.model_file import read_model, read_model_metadata
 from puna.options.loading import ClusterKeywords, FitKeywords, LoadKeywords, Settings
 from puna.options.table import documents, rows, struct_of
 from puna.store import ModelSource, resolve
-from puna.validation import check_callback, check_optional_paths, check_path, checked, refuse_unknown
+from puna.validation import check_optional_paths, checked, refuse_unknown
 
 log = logging.getLogger("puna")
 
@@ -53,11 +53,7 @@ def _checked_settings(given: Mapping[str, Any], table: type) -> dict[str, Any]:
 
 
 def _resolve(name: Name | ModelSource, progress: Progress | None = None) -> ModelSource:
-    check_callback(progress)
-    if isinstance(name, ModelSource):
-        return name
-    check_path(name, "name")
-    return resolve(name, progress)
+    return name if isinstance(name, ModelSource) else resolve(name, progress)
 
 
 def _prepare(

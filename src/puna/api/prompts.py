@@ -13,7 +13,7 @@ from puna.api.images import ANY_IMAGE, Attached, Images, listed
 from puna.engine.engine import refuse_closed
 from puna.engine.messages import TokenizedPrompt
 from puna.errors import PunaError, RequestError
-from puna.models.trace import TracedModel
+from puna.models.trace import DECODER, ENCODER, TracedModel
 from puna.nn import Task
 from puna.nn.batch import Framing
 from puna.state.prefix_tree import shared_length
@@ -56,16 +56,17 @@ class Prompts:
         self._formats: dict[str, ChatFormat] = {}  # by source
         stated = config.metadata.text("tokenizer.chat_template.rerank", None) if self.task is Task.RERANK else None
         self.framing = model.framing or (Framing(stated) if stated else None)
-        self.width = model.encoder.result.width if model.encoder and model.encoder.result else 0  # of an embedding
+        encoder = model.programs.get(ENCODER)
+        self.width = encoder.result.width if encoder and encoder.result else 0  # of an embedding
         self.architecture = config.architecture
         self.unfused = model.unfused
-        self.has_encoder = bool(model.encoder)
+        self.has_encoder = bool(encoder)
         self._lock = threading.Lock()
         self._closed = False
         self.images = Images(model.vision, context)
         self._wants_checkpoints = not model.layout.cuts_anywhere
         self._start: int | None = None  # the token that an encoder-decoder model's decoder begins with
-        if model.encoder and model.decoder:
+        if encoder and DECODER in model.programs:
             self._start = config.count("decoder_start_token_id", tokenizer.bos or 0, low=0, high=tokenizer.size - 1)
 
     def require(self, task: Task) -> None:

@@ -13,7 +13,7 @@ from puna.graph.storage import PageStorage
 
 
 class Memory(NamedTuple):
-    """Where sequences keep their state."""
+    """The KV caches and the recurrent state of all sequences."""
 
     pages: Sequence[NDArray[np.uint8]]  # [page, byte] for each cache
     slots: NDArray[np.float32]  # [slot, number]
@@ -23,7 +23,7 @@ class Memory(NamedTuple):
 
 class Program(Protocol):
     def run(self) -> NDArray[np.float32]:
-        """Do the step as it now stands. The graph's result has a row for each output, and lasts until the next run."""
+        """Run the step as it is filled in. The result has a row for each output, and is valid until the next run."""
 
 
 @runtime_checkable
@@ -31,7 +31,7 @@ class Pausable(Protocol):
     """A program that can stop in mid-step, while others run."""
 
     def slices(self, parts: int) -> Generator[None, None, NDArray[np.float32]]:
-        """`run`, pausing after each of so many parts of each phase."""
+        """Like `run`, but splits each phase into `parts` and yields after each."""
 
 
 @runtime_checkable

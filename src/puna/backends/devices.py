@@ -23,7 +23,7 @@ def installed(driver: str) -> bool:
 
 
 def find(driver: str, named: bool) -> Sequence[Device]:
-    """At least one GPU. A driver that only imitates one on the processor counts if it was asked for by name."""
+    """At least one GPU. A software driver counts only if the user named the driver."""
     if not installed(driver):
         raise DeviceError(f"the device {driver!r} needs an extra; install it with: pip install '.[{driver}]'")
     found: Sequence[Device]

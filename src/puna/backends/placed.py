@@ -1,4 +1,4 @@
-"""Run a graph on several back ends in turn. What crosses between them goes through the processor's memory."""
+"""Run a graph that is split among several back ends. Values pass between them through host memory."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -17,9 +17,9 @@ HOST = 0  # the place whose back end keeps its state in the arrays of a `Memory`
 
 
 class PlacedProgram:
-    def __init__(self, programs: list[Program], answering: int, step: Step, wider: Step) -> None:
+    def __init__(self, programs: list[Program], result_index: int, step: Step, wider: Step) -> None:
         self._programs = programs
-        self._answering = answering
+        self._result_index = result_index
         self._step = step
         self._states = wider.states[:, : step.states.shape[1]]
 
@@ -28,11 +28,11 @@ class PlacedProgram:
         self._states[rows] = self._step.states[rows]
         results = [program.run() for program in self._programs]
         self._step.states[rows] = self._states[rows]
-        return results[self._answering]
+        return results[self._result_index]
 
 
 class PlacedBackend:
-    """`places` gives the number of a back end for at least each operation that has weights or state."""
+    """`places` maps each value that has weights or state, and perhaps others, to the key of a back end."""
 
     def __init__(self, backends: Mapping[int, Backend], places: Mapping[Value, int]) -> None:
         self._backends = backends
@@ -50,8 +50,8 @@ class PlacedBackend:
         wider = copy.copy(step)
         wider.states = np.zeros((step.capacity, cut.state_width), np.float32)
         programs = [self._compile(segment.place, segment.graph, wider, memory) for segment in cut.segments]
-        answering = next((i for i, segment in enumerate(cut.segments) if segment.graph.result), -1)
-        return PlacedProgram(programs, answering, step, wider)
+        result_index = next((i for i, segment in enumerate(cut.segments) if segment.graph.result), -1)
+        return PlacedProgram(programs, result_index, step, wider)
 
     def _compile(self, place: int, graph: Graph, step: Step, memory: Memory) -> Program:
         if place == HOST and memory.storages:

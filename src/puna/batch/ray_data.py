@@ -1,4 +1,4 @@
-"""A job on a cluster. Ray Data deals out the requests, and deals again those of a worker that dies."""
+"""A job on a cluster. Ray Data distributes the requests, and retries those of a worker that dies."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ import ray.data
 from puna.api.loading import portable
 from puna.batch.requests import Request
 from puna.batch.results import Result
-from puna.batch.runner import AT_ONCE, BatchRunner
+from puna.batch.runner import MAX_IN_FLIGHT, BatchRunner
 from puna.chat.named import template_source
 from puna.cluster.nodes import Nodes
 from puna.errors import PunaError, ResourceError
@@ -51,7 +51,7 @@ def answers(model: StoredModel, settings: Json, requests: Iterable[Request]) -> 
         fn_constructor_args=(model, own),
         num_cpus=math.floor(cores) or cores,
         compute=ray.data.ActorPoolStrategy(
-            size=len(seats), max_concurrent_calls_per_actor=AT_ONCE // _BLOCK, enable_true_multi_threading=True
+            size=len(seats), max_concurrent_calls_per_actor=MAX_IN_FLIGHT // _BLOCK, enable_true_multi_threading=True
         ),
     )
     for block in results.iter_batches(batch_size=None, prefetch_batches=0):

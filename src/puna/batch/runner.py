@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import threading
 from collections.abc import AsyncIterator, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
 from contextlib import asynccontextmanager
@@ -13,16 +12,18 @@ import httpx2
 from puna.batch import results
 from puna.batch.requests import Request
 from puna.batch.results import Result
+from puna.rpc.worker import start_loop
 from puna.server.app import application
 from puna.server.catalog import Catalog
 from puna.server.errors import log
 from puna.server.guards import Guards
-from puna.server.messages import SLOTS, Json
-from puna.server.pool.model_pool import LoadPreferences, ModelPool
+from puna.server.messages import Json
+from puna.server.pool.loaded_model import LoadPreferences
+from puna.server.pool.model_pool import ModelPool
 from puna.server.request_context import Server
 from puna.store import StoredModel
 
-AT_ONCE = 2 * SLOTS  # for each copy of the model, so that a full step of requests always waits
+MAX_IN_FLIGHT = 128  # requests for each replica: twice what one step holds, so that a full step always waits
 _TRIES_ALONE = 2  # the process may also end for a reason of its own, such as a lack of memory
 
 
@@ -35,8 +36,8 @@ class _OneModel(Catalog):
         return self._model
 
 
-class _Gate:
-    """Lets requests run together, or one run alone."""
+class _ReadWriteLock:
+    """Many requests may hold it together, or one alone."""
 
     def __init__(self) -> None:
         self._alone = asyncio.Lock()  # it is fair, and the others only pass through it
@@ -67,15 +68,14 @@ class BatchRunner:
 
     def __init__(self, model: StoredModel, settings: Json) -> None:
         self._model = model
-        self._at_once = AT_ONCE * settings.get("replicas", 1)
+        self._max_in_flight = MAX_IN_FLIGHT * settings.get("replicas", 1)
         self._pool = ModelPool(settings, {}, math.inf)
         self._unused = set[str]()
-        server = Server(_OneModel(model), self._pool, Guards(), max_requests=2 * self._at_once)
+        server = Server(_OneModel(model), self._pool, Guards(), max_requests=2 * self._max_in_flight)
         transport = httpx2.ASGITransport(application(server))
         self._client = httpx2.AsyncClient(transport=transport, base_url="http://localhost", trust_env=False)
-        self._gate = _Gate()
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="puna batch", daemon=True).start()
+        self._lock = _ReadWriteLock()
+        self._loop = start_loop("puna batch")
 
     def answers(self, requests: Iterable[Request]) -> Generator[Result, None, None]:
         """In the order in which they finish. Closing the generator cancels the rest."""
@@ -83,7 +83,7 @@ class BatchRunner:
         try:
             for request in requests:
                 running.add(asyncio.run_coroutine_threadsafe(self._answer(request), self._loop))
-                if len(running) >= self._at_once:
+                if len(running) >= self._max_in_flight:
                     done, running = wait(running, return_when=FIRST_COMPLETED)
                     yield from (future.result() for future in done)
             yield from (future.result() for future in as_completed(running))
@@ -95,12 +95,12 @@ class BatchRunner:
         asyncio.run_coroutine_threadsafe(self._pool.close(), self._loop).result()
 
     async def _answer(self, request: Request) -> Result:
-        """One request can end the model's process under all, so each that the server fails is tried again alone."""
-        async with self._gate.together():
+        """One request can kill the worker and so fail all the others, so each that fails is tried again alone."""
+        async with self._lock.together():
             response = await self._post(request)
         for _ in range(_TRIES_ALONE):
             if results.is_transient(response.status_code):
-                async with self._gate.alone():
+                async with self._lock.alone():
                     response = await self._post(request)
         named = response.headers.get_list("Puna-Unused-Fields", split_commas=True)
         unused = [*request.unused, *(f"body.{unquote(name)}" for name in named)]

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 Turns = list[dict[str, Any]]
 
+_FILL_AFTER_TRUNCATION = 0.5  # so that the next turns drop nothing, and find their prefix in the cache
+
 
 @dataclass(kw_only=True)
 class Asker:
@@ -36,8 +38,19 @@ class Asker:
     def stream(self, turns: Turns) -> Generator["Piece", None, None]:
         if self.raw:
             return self.model.stream(turns[-1]["content"], images=turns[-1]["images"], **self.options)
-        opening = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return self.model.chat([*opening, *turns], stream=True, **self.options)
+        return self.model.chat([*self._system_messages(), *turns], stream=True, **self.options)
+
+    def truncate(self, turns: Turns) -> Turns:
+        """The turns without the oldest, if they have outgrown the context."""
+        from puna.api.history_truncation import truncate_history
+
+        if self.raw:
+            return turns
+        system = self._system_messages()
+        return truncate_history(self.model, [*system, *turns], self.options, _FILL_AFTER_TRUNCATION)[len(system) :]
+
+    def _system_messages(self) -> Turns:
+        return [] if self.system is None else [{"role": "system", "content": self.system}]
 
     def reply(self, turns: Turns) -> "Reply":
         from puna.api.replies import gather

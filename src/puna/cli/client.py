@@ -166,9 +166,9 @@ def connect(url: str, key: str, timeout: float | None) -> "httpx2.Client":
     """No proxy is used and no redirect is followed, so the key goes to that server alone."""
     import httpx2  # only here, since the commands that use the local store also import this module
 
-    headers = {"Accept-Encoding": b"identity"}
+    headers = {b"Accept-Encoding": b"identity"}
     if key:
-        headers["Authorization"] = f"Bearer {key}".encode()
+        headers[b"Authorization"] = f"Bearer {key}".encode()
     verify = httpx2.create_ssl_context() if url.startswith("https:") else False  # loading certificates takes 20 ms
     return httpx2.Client(
         base_url=url, headers=headers, timeout=timeout, verify=verify, trust_env=False, follow_redirects=False

@@ -15,7 +15,7 @@ from puna.cli.editor import QUOTES, Editor, unquoted
 from puna.cli.ollama_flags import LEVELS, thinking
 from puna.cli.session import Session
 from puna.cli.terminal import note, write
-from puna.errors import ContextError, PunaError, RequestError
+from puna.errors import PunaError, RequestError
 
 _SETTINGS = (
     "system TEXT, parameter NAME VALUE, [no]think, format json, noformat, [no]wordwrap, [no]history, verbose or quiet"
@@ -42,7 +42,7 @@ def converse(session: Session) -> None:
         if verb in ("bye", "exit", "quit"):
             return
         try:
-            if not (command and _obey(verb, command[2] or "", session, editor)):
+            if not (command and _run_command(verb, command[2] or "", session, editor)):
                 _send(unquoted(entry), session)
         except PunaError as error:
             outcome = {"set": "Not set", "load": "Not loaded", "save": "Could not save"}.get(verb, "Error")
@@ -51,7 +51,7 @@ def converse(session: Session) -> None:
             note("Stopped.")
 
 
-def _obey(verb: str, argument: str, session: Session, editor: Editor) -> bool:
+def _run_command(verb: str, argument: str, session: Session, editor: Editor) -> bool:
     """False if it is a message that only begins like a command."""
     match verb:
         case "clear":
@@ -157,30 +157,22 @@ def _send(message: str, session: Session) -> None:
     images = session.images
     session.images = []
     try:
-        session.turns = _exchange(session.turns, session.asker.question(message, images), session.asker)
+        session.turns = _next_turn(session.turns, session.asker.question(message, images), session.asker)
     except RequestError as error:
         note(f"Not sent: {error}.")
 
 
-def _exchange(earlier: Turns, question: dict[str, Any], asker: Asker) -> Turns:
+def _next_turn(earlier: Turns, question: dict[str, Any], asker: Asker) -> Turns:
     """The conversation after one more message. If nothing of a reply comes, it stays as it was."""
-    kept = earlier
     printer = asker.printer()
     try:
-        while True:
-            try:
-                pieces = asker.stream([*kept, question])
-                break
-            except ContextError:
-                if not kept:
-                    raise
-                # Half goes at once, which leaves room for replies and keeps the cache of use for the next turns.
-                kept = kept[len(kept) - len(kept) // 4 * 2 :]
-        if lost := len(earlier) - len(kept):
+        kept = asker.truncate([*earlier, question])
+        pieces = asker.stream(kept)
+        if lost := len(earlier) + 1 - len(kept):
             note(f"The conversation outgrew the context, so its first {lost} messages are forgotten.")
         printer.stream(pieces)
     except KeyboardInterrupt:
         note("Stopped.")
         if not printer.text:
             return earlier
-    return [*kept, question, {"role": "assistant", "content": printer.text}]
+    return [*kept, {"role": "assistant", "content": printer.text}]

@@ -1,75 +1,62 @@
 """The Ray actor that holds one copy of a model, whole or through stages. Prompts reach it as tokens."""
 
-import queue
-import threading
 from functools import partial
 
 from ray.exceptions import RayError
 
 from puna.cluster.nodes import Placement
-from puna.cluster.pipeline import Pipeline
+from puna.cluster.pipeline import PipelineExecutor
 from puna.cluster.stage_split import Preparing, check_context
 from puna.engine.engine import Engine
-from puna.engine.jobs import RequestHandle
 from puna.engine.loading import load_scheduler, start
 from puna.engine.messages import Event, Request
 from puna.results import Piece
+from puna.rpc.protocol import Cancel, End, WorkerMessage
+from puna.rpc.ray_actor import ActorWorker
+from puna.rpc.worker import OpenCall
 from puna.text import Tokenizer
 
-_SECONDS_BETWEEN_DELIVERIES = 0.05  # each takes about a millisecond of processor time
-_SECONDS_OF_SILENCE = 0.5  # after which it asks what has been cancelled
 
-
-class Replica:
-    """`take` is always being called, and waits in one thread while another takes requests."""
+class Replica(ActorWorker):
+    """Each call is one request for its engine."""
 
     _engine: Engine  # once loaded
 
     def __init__(self) -> None:
-        self._pipeline: Pipeline | None = None
-        self._handles: dict[int, RequestHandle] = {}
-        self._events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
-        self._urgent = threading.Event()
-        self._lock = threading.Lock()
+        super().__init__(self._submit)
+        self._pipeline: PipelineExecutor | None = None
 
-    def load(self, preparing: Preparing, seats: list[Placement]) -> None:
-        preparing = partial(preparing, threads=seats[0].threads, memory=sum(seat.memory for seat in seats))
+    def load(self, preparing: Preparing, placements: list[Placement]) -> None:
+        memory = sum(placement.memory for placement in placements)
+        preparing = partial(preparing, threads=placements[0].threads, memory=memory)
         prepared = preparing()
-        if len(seats) > 1:
-            self._pipeline = Pipeline(preparing, seats, prepared.settings.speculate)
+        if len(placements) > 1:
+            self._pipeline = PipelineExecutor(preparing, placements)
+            scheduler = self._pipeline.make_scheduler(prepared.settings.speculate)
         else:
             check_context(prepared.plan)
-        scheduler = self._pipeline.scheduler if self._pipeline else load_scheduler(prepared)
+            scheduler = load_scheduler(prepared)
         self._engine = start(prepared, scheduler, Tokenizer(prepared.file.metadata))
 
-    def submit(self, number: int, request: Request) -> None:
-        with self._lock:  # so that its last event finds its ticket
-            self._handles[number] = self._engine.submit(request, partial(self._emit, number))
+    def poll(self, cancellations: list[Cancel]) -> list[WorkerMessage]:
+        """Raises Ray's error if a pipeline stage has been lost, so that the whole replica is replaced."""
+        batch = super().poll(cancellations)
+        for message in batch:
+            if isinstance(message, End) and isinstance(message.error, RayError):
+                raise message.error
+        if self._pipeline and not batch and not self._worker.has_calls:
+            self._pipeline.check()
+        return batch
 
-    def take(self, cancelled: list[int]) -> list[tuple[int, Event]]:
-        """The events since the last call. Raises Ray's error if a stage has been lost."""
-        for handle in self._pop(cancelled):
-            handle.cancelled = True
-        self._urgent.wait(_SECONDS_BETWEEN_DELIVERIES)
-        self._urgent.clear()
-        try:
-            events = [self._events.get(timeout=_SECONDS_OF_SILENCE)]
-        except queue.Empty:
-            if self._pipeline and not self._handles:
-                self._pipeline.check()
-            return []
-        events += [self._events.get() for _ in range(self._events.qsize())]
-        for _, event in events:
-            if isinstance(event, RayError):
-                raise event
-        self._pop([number for number, event in events if event is None or isinstance(event, Exception)])
-        return events
+    def _submit(self, request: Request, call: OpenCall) -> None:
+        handle = self._engine.submit(request, partial(self._emit, call))
+        call.on_cancel = partial(setattr, handle, "cancelled", True)
 
-    def _emit(self, number: int, event: Event) -> None:
-        self._events.put((number, event))
+    def _emit(self, call: OpenCall, event: Event) -> None:
+        """Only the pieces that follow a choice's first wait for their batch to fill."""
+        if event is None or isinstance(event, Exception):
+            call.end(event)
+        else:
+            call.send(event)
         if not isinstance(event, Piece) or event.prompt:
-            self._urgent.set()
-
-    def _pop(self, numbers: list[int]) -> list[RequestHandle]:
-        with self._lock:
-            return [self._handles.pop(number) for number in numbers if number in self._handles]
+            self.flush()

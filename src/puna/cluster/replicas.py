@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any, NoReturn
 
@@ -20,6 +21,8 @@ from puna.engine.engine import refuse_closed
 from puna.engine.jobs import RequestHandle
 from puna.engine.messages import Encode, Event, Generate, Request
 from puna.errors import PunaError, RequestError, ResourceError, UnsupportedError
+from puna.rpc.protocol import End, Output, WorkerMessage
+from puna.rpc.ray_actor import ACTOR_THREADS, ActorConnection
 
 log = logging.getLogger("puna")
 
@@ -28,33 +31,40 @@ _STARTS = 3  # that may fail before requests stop waiting, since Ray takes a whi
 _SECONDS_BETWEEN_STARTS = 2
 
 
+class _ReplicaLostError(Exception):
+    """Ends the calls of a replica that has died. Their requests go on elsewhere."""
+
+
 @dataclass(eq=False)
-class _Order:
+class _RoutedRequest:
     handle: RequestHandle
-    work: Resumable
-    losses: int = 0
+    resumable: Resumable
+    losses: int = 0  # of replicas, since its last result
 
     @property
     def jobs(self) -> int:
-        request = self.work.request
+        request = self.resumable.request
         if isinstance(request, Encode):
             return len(request.texts)
         return request.options.n if isinstance(request, Generate) else 1
 
 
-class _Link(routing.Destination):
-    """One replica's life, as the front sees it."""
+class _RemoteReplica(routing.Destination):
+    """One replica's actor, as the driver sees it."""
 
-    def __init__(self, seats: list[Placement]) -> None:
+    def __init__(self, placements: list[Placement]) -> None:
         super().__init__()
-        self.seats = seats
-        self.actor: Any = ray.remote(Replica).options(max_concurrency=2, **on(seats[0].node.id)).remote()
-        self.orders: dict[int, _Order] = {}
-        self.unconfirmed: list[Any] = []  # submissions
+        self.placements = placements
+        options = on(placements[0].node.id) | {"max_concurrency": ACTOR_THREADS}
+        self.connection = ActorConnection(ray.remote(Replica).options(**options).remote())
+        self.requests: dict[int, _RoutedRequest] = {}  # by the id of their call
+
+    def forget(self, call_id: int) -> None:
+        self.jobs -= self.requests.pop(call_id).jobs
 
 
 class Replicas:
-    """`groups` has the seats of each replica. Events are emitted from a thread for each."""
+    """`groups` has the placements of each replica's workers. Each replica's events come from a thread of its own."""
 
     def __init__(self, preparing: Preparing, nodes: Nodes, groups: list[list[Placement]], diffusion: bool) -> None:
         self._preparing = preparing
@@ -62,120 +72,115 @@ class Replicas:
         self._diffusion = diffusion
         self._lock = threading.RLock()
         self._closed = threading.Event()
-        self._numbers = count()
-        self._links = [_Link(seats) for seats in groups]
-        self._ready: list[_Link] = []
-        self._waiting: list[_Order] = []  # while none is ready
+        self._replicas = [_RemoteReplica(placements) for placements in groups]
+        self._ready: list[_RemoteReplica] = []
+        self._waiting: list[_RoutedRequest] = []  # while none is ready
         self._threads: list[threading.Thread] = []
         atexit.register(self.close)  # before Ray shuts down
         try:
-            for loading in [self._load(link) for link in self._links]:
-                _finish(loading)
+            for loading in [self._load(replica) for replica in self._replicas]:
+                _wait_until_loaded(loading)
         except BaseException:
             self.close()
             raise
-        self._ready = list(self._links)
+        self._ready = list(self._replicas)
         for index in range(len(groups)):
-            self._threads.append(threading.Thread(target=self._tend, args=(index,), name="puna replica", daemon=True))
-            self._threads[-1].start()
+            thread = threading.Thread(target=self._supervise, args=(index,), name="puna replica", daemon=True)
+            self._threads.append(thread)
+            thread.start()
 
     def fingerprint(self) -> NoReturn:
         raise UnsupportedError("a state cannot be saved or loaded on a cluster; load the model on one machine for that")
 
     def submit(self, request: Request, emit: Callable[[Event], None]) -> RequestHandle:
-        order = _Order(RequestHandle(emit), Resumable(request, self._diffusion))
+        routed = _RoutedRequest(RequestHandle(emit), Resumable(request, self._diffusion))
         with self._lock:
             if self._closed.is_set():
                 refuse_closed()
-            self._send(order)
-        return order.handle
+            self._route(routed)
+        return routed.handle
 
     def close(self) -> None:
         """Requests that have not finished end with an error."""
+        error = RequestError("the model was closed before this request finished")
         with self._lock:
             if self._closed.is_set():
                 return
             self._closed.set()
-            for link in self._links:
-                self._waiting += self._drop(link)
-            self._fail_waiting(RequestError("the model was closed before this request finished"))
+            for replica in self._replicas:
+                replica.connection.close(error)
+            self._fail_waiting(error)
         atexit.unregister(self.close)
         for thread in set(self._threads) - {threading.current_thread()}:
             thread.join()
 
-    def _send(self, order: _Order) -> None:
+    def _route(self, routed: _RoutedRequest) -> None:
         if not self._ready:
-            self._waiting.append(order)
+            self._waiting.append(routed)
             return
-        request = order.work.rest()
-        number = next(self._numbers)
-        link = routing.choose(self._ready, routing.key_of(request))
-        link.unconfirmed.append(link.actor.submit.remote(number, request))
-        link.orders[number] = order
-        link.jobs += order.jobs
+        request = routed.resumable.rest()
+        replica = routing.choose(self._ready, routing.key_of(request))
+        call_id = replica.connection.client.open(request, partial(self._on_message, replica))
+        replica.requests[call_id] = routed
+        replica.jobs += routed.jobs
 
-    def _tend(self, index: int) -> None:
+    def _on_message(self, replica: _RemoteReplica, message: WorkerMessage) -> None:
+        with self._lock:
+            if not (routed := replica.requests.get(message.call_id)):  # the model was closed meanwhile
+                return
+            if isinstance(message, Output):
+                for event in routed.resumable.fresh(message.value):
+                    routed.losses = 0
+                    routed.handle.emit(event)
+            elif isinstance(message, End):
+                replica.forget(message.call_id)
+                if isinstance(message.error, _ReplicaLostError):
+                    self._fail_over(routed)
+                else:
+                    routed.handle.emit(message.error)
+
+    def _fail_over(self, routed: _RoutedRequest) -> None:
+        routed.losses += 1
+        if routed.losses < _MOST_LOSSES:
+            self._route(routed)
+        else:
+            routed.handle.emit(ResourceError(f"{_MOST_LOSSES} workers in turn were lost with this request"))
+
+    def _supervise(self, index: int) -> None:
         while not self._closed.is_set():
-            link = self._links[index]
+            replica = self._replicas[index]
             try:
-                self._listen(link)
+                self._pass_on_cancellations(replica)
+                replica.connection.poll()
             except RayError as error:
-                self._lose(link, error)
+                self._drop(replica, error)
                 self._replace(index)
 
-    def _listen(self, link: _Link) -> None:
-        events: list[tuple[int, Event]] = []
-        while not self._closed.is_set():
-            with self._lock:
-                unwanted = [number for number, event in events if number not in link.orders and event is not None]
-                for number in [number for number, order in link.orders.items() if order.handle.cancelled]:
-                    link.jobs -= link.orders.pop(number).jobs
-                    unwanted.append(number)
-                submissions = link.unconfirmed
-                link.unconfirmed = []
-            events, *_ = ray.get([link.actor.take.remote(unwanted), *submissions])
-            with self._lock:
-                for number, event in events:
-                    self._deliver(link, number, event)
+    def _pass_on_cancellations(self, replica: _RemoteReplica) -> None:
+        with self._lock:
+            for call_id in [call_id for call_id, routed in replica.requests.items() if routed.handle.cancelled]:
+                replica.connection.client.cancel(call_id)
+                replica.forget(call_id)
 
-    def _deliver(self, link: _Link, number: int, event: Event) -> None:
-        if order := link.orders.get(number):
-            if event is None or isinstance(event, Exception):
-                link.jobs -= link.orders.pop(number).jobs
-            for fresh in order.work.fresh(event):
-                order.losses = 0
-                order.handle.emit(fresh)
-
-    def _drop(self, link: _Link) -> list[_Order]:
-        """Its stages end with it. Returns the requests that it had."""
-        ray.kill(link.actor)
-        self._ready = [other for other in self._ready if other is not link]
-        orders = list(link.orders.values())
-        link.orders = {}
-        return orders
-
-    def _lose(self, link: _Link, error: RayError) -> None:
+    def _drop(self, replica: _RemoteReplica, error: RayError) -> None:
+        """Its pipeline stages end with it."""
         with self._lock:
             if self._closed.is_set():
                 return
-            orders = self._drop(link)
-            log.warning("a worker was lost (%s); it is replaced, and %d requests resume", cause(error), len(orders))
-            for order in orders:
-                order.losses += 1
-                if order.losses < _MOST_LOSSES:
-                    self._send(order)
-                else:
-                    order.handle.emit(ResourceError(f"{_MOST_LOSSES} workers in turn were lost with this request"))
+            resumed = len(replica.requests)
+            log.warning("a worker was lost (%s); it is replaced, and %d requests resume", cause(error), resumed)
+            self._ready.remove(replica)
+            replica.connection.close(_ReplicaLostError())
 
     def _replace(self, index: int) -> None:
         """Goes on trying, since a node may yet join."""
-        seats = self._links[index].seats
+        placements = self._replicas[index].placements
         for attempt in count(1):
             if self._closed.wait(0 if attempt == 1 else _SECONDS_BETWEEN_STARTS):
                 return
             try:
-                seats = self._nodes.renewed(seats)
-                self._restart(index, seats)
+                placements = self._nodes.renewed(placements)
+                self._restart(index, placements)
                 return
             except PunaError as error:
                 if attempt == _STARTS:
@@ -184,34 +189,35 @@ class Replicas:
                     if attempt >= _STARTS:
                         self._fail_waiting(ResourceError(f"the model has no worker left: {error}"))
 
-    def _restart(self, index: int, seats: list[Placement]) -> None:
+    def _restart(self, index: int, placements: list[Placement]) -> None:
         with self._lock:
             if self._closed.is_set():
                 return
-            link = self._links[index] = _Link(seats)
+            replica = self._replicas[index] = _RemoteReplica(placements)
         try:
-            _finish(self._load(link))
-        except PunaError:
-            ray.kill(link.actor)
+            _wait_until_loaded(self._load(replica))
+        except PunaError as error:
+            replica.connection.close(error)
             raise
         with self._lock:
-            self._ready.append(link)
-            waiting = self._waiting
-            self._waiting = []
-            for order in waiting:
-                self._send(order)
+            self._ready.append(replica)
+            for routed in self._take_waiting():
+                self._route(routed)
 
-    def _load(self, link: _Link) -> Any:
-        return link.actor.load.remote(self._preparing, link.seats)
+    def _load(self, replica: _RemoteReplica) -> Any:
+        return replica.connection.actor.load.remote(self._preparing, replica.placements)
 
-    def _fail_waiting(self, error: PunaError) -> None:
+    def _take_waiting(self) -> list[_RoutedRequest]:
         waiting = self._waiting
         self._waiting = []
-        for order in waiting:
-            order.handle.emit(error)
+        return waiting
+
+    def _fail_waiting(self, error: PunaError) -> None:
+        for routed in self._take_waiting():
+            routed.handle.emit(error)
 
 
-def _finish(loading: Any) -> None:
+def _wait_until_loaded(loading: Any) -> None:
     try:
         ray.get(loading)
     except RayError as error:

@@ -1,4 +1,4 @@
-"""The Ray actor that holds some layers of a model: their weights, and their part of every page and slot."""
+"""The Ray actor that holds some layers of a model: their weights, and their part of every page and state slot."""
 
 from typing import Literal
 
@@ -12,7 +12,8 @@ from puna.cluster.stage_split import Preparing, Split, shares
 from puna.engine.loading import open_backend
 from puna.engine.memory_plan import capacity
 from puna.graph.step import Step
-from puna.state.kv_cache import piece_bytes
+from puna.models.trace import DECODER
+from puna.state.kv_cache import page_sizes
 from puna.state.pool import PagePool
 
 # The number of a pool, one of its methods, and the arguments.
@@ -23,16 +24,15 @@ class PipelineStage:
     """It decides nothing. Steps come in the same order to every stage, each with the changes to the pools before it."""
 
     def load(self, preparing: Preparing, split: Split, index: int, counts: list[int]) -> None:
-        """`counts` are the numbers of pieces in the pools."""
+        """`counts` are the numbers of pages in the pools."""
         prepared = preparing()
         context = split.whole.context
         model, self._passed = shares(prepared.models[0], split.cuts)[index]
-        assert model.decoder
-        self._pools = [PagePool(size, size * count) for size, count in zip(piece_bytes(model.layout), counts)]
+        self._pools = [PagePool(size, size * count) for size, count in zip(page_sizes(model.layout), counts)]
         *pages, slots = (pool.memory for pool in self._pools)
         self._step = Step(model.layout, capacity(model, context), context, model.config.vocabulary)
         backend = open_backend(prepared.settings, split.stages[index].mapped)
-        self._program = backend.compile(model.decoder, self._step, Memory(pages, slots.view(np.float32)))
+        self._program = backend.compile(model.programs[DECODER], self._step, Memory(pages, slots.view(np.float32)))
 
     def relay(self, changes: list[Change], *given: Patch) -> Patch:
         self._run(changes, given)
@@ -47,7 +47,7 @@ class PipelineStage:
 
     def _run(self, changes: list[Change], given: tuple[Patch, ...]) -> NDArray[np.float32]:
         for number, method, arguments in changes:
-            if self._pools[number].piece_bytes:
+            if self._pools[number].page_bytes:
                 getattr(self._pools[number], method)(*arguments)
         for patch in given:
             patches.apply(self._step, patch)

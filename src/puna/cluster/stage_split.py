@@ -13,8 +13,8 @@ from puna.errors import RequestError, ResourceError, UnsupportedError
 from puna.graph.build import Graph, tensors_of
 from puna.graph.layout import Layout
 from puna.graph.partition import layers, partition, with_own_state
-from puna.models.trace import TracedModel
-from puna.state.kv_cache import bytes_for, piece_bytes
+from puna.models.trace import DECODER, TracedModel
+from puna.state.kv_cache import bytes_for, page_sizes
 
 # Prepares the model, with the settings that it is given in place of the caller's.
 Preparing = partial[PreparedModel]
@@ -35,9 +35,9 @@ class Split:
 
 
 def split(model: TracedModel, context: int | None, memories: list[int]) -> Split:
-    if model.encoder or model.cross_kv or not model.decoder:
+    if model.programs.keys() != {DECODER}:
         raise UnsupportedError("only a decoder that writes from left to right can be split into stages; use replicas")
-    cuts = _cuts(model.decoder, memories)
+    cuts = _cuts(model.programs[DECODER], memories)
     parts = [share.model for share in shares(model, cuts)]
     plans = [plan_memory([part], context, memory) for part, memory in zip(parts, memories)]
     # Any one pool may take the whole budget, so a stage must be able to hold its part of each.
@@ -62,16 +62,16 @@ def split(model: TracedModel, context: int | None, memories: list[int]) -> Split
 
 def shares(model: TracedModel, cuts: list[int]) -> list[Share]:
     """The first stage's node also encodes images."""
-    assert model.decoder
-    places = {value: bisect_right(cuts, layer) for value, layer in layers(model.decoder).items()}
-    whole = partition(model.decoder, places, model.layout.state_width)
+    decoder = model.programs[DECODER]
+    places = {value: bisect_right(cuts, layer) for value, layer in layers(decoder).items()}
+    whole = partition(decoder, places, model.layout.state_width)
     assert [segment.place for segment in whole.segments] == list(range(len(cuts) + 1))
     parts = []
     for segment in whole.segments:
         (graph,), layout = with_own_state([segment.graph], model.layout)
         layout.state_width = whole.state_width
         vision = None if segment.place else model.vision
-        parts.append(Share(replace(model, decoder=graph, layout=layout, vision=vision), segment.passed))
+        parts.append(Share(replace(model, programs={DECODER: graph}, layout=layout, vision=vision), segment.passed))
     return parts
 
 
@@ -97,4 +97,4 @@ def _cuts(graph: Graph, memories: list[int]) -> list[int]:
 
 
 def _largest_part(own: Layout, whole: Layout) -> float:
-    return max(part / size for part, size in zip(piece_bytes(own), piece_bytes(whole)) if size)
+    return max(part / size for part, size in zip(page_sizes(own), page_sizes(whole)) if size)

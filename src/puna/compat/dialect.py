@@ -3,26 +3,22 @@
 import asyncio
 import logging
 import os
-import queue
-import sys
-import threading
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AsyncExitStack, aclosing
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
 import puna
-from puna import quota
 from puna.errors import RequestError
+from puna.rpc import in_process
+from puna.rpc.worker import OpenCall, start_loop
 from puna.server import fields
-from puna.server.messages import Complete, Event, Json
-from puna.server.request_context import Handler
-from puna.server.worker.call_quota import CallQuota
-from puna.server.worker.generation import generate
-from puna.server.worker.slots import Slots
+from puna.server.messages import Complete, Json, ServedPiece
+from puna.server.request_context import Handler, Pieces
+from puna.server.worker.service import ModelService
 
 log = logging.getLogger("puna")
 
@@ -36,14 +32,7 @@ def answers(
     body, unused = fields.read(msgspec.json.encode(request, enc_hook=_plain), kind)
     if unused:
         log.warning("these fields have no effect: %s", ", ".join(unused))
-    inbox = queue.SimpleQueue[Json | None]()
-    work = asyncio.run_coroutine_threadsafe(_answer(model, handler, body, inbox), _loop(os.getpid()))
-    work.add_done_callback(lambda _: inbox.put(None))
-    try:
-        yield from iter(inbox.get, None)
-        work.result()
-    finally:
-        work.cancel()
+    yield from in_process.connect(partial(_answer, model, handler), _loop(os.getpid())).iterate(body, Json)
 
 
 def _plain(value: object) -> Any:
@@ -55,22 +44,17 @@ def _plain(value: object) -> Any:
 @cache
 def _loop(process: int) -> asyncio.AbstractEventLoop:
     """It has its own thread, since the caller's may be running a loop. A forked process needs a new one."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="puna compat", daemon=True).start()
-    return loop
+    return start_loop("puna compat")
 
 
-async def _answer(
-    model: puna.Model, handler: Handler, body: fields.Fields, inbox: queue.SimpleQueue[Json | None]
-) -> None:
-    quota.current.set(_unlimited_quota())
+async def _answer(model: puna.Model, handler: Handler, body: fields.Fields, call: OpenCall) -> None:
     async with AsyncExitStack() as held:
-        reply: Any = await handler(_LocalExchange(model, held), body)
+        reply: Any = await handler(_LocalContext(model, held), body)
         if isinstance(reply, AsyncGenerator):
             async for chunk in await held.enter_async_context(aclosing(reply)):
-                inbox.put(_as_sent(chunk))
+                call.send(_as_sent(chunk))
         else:
-            inbox.put(_as_sent(reply))
+            call.send(_as_sent(reply))
 
 
 def _as_sent(reply: object) -> Json:
@@ -78,33 +62,15 @@ def _as_sent(reply: object) -> Json:
     return msgspec.json.decode(msgspec.json.encode(reply), type=Json)
 
 
-def _unlimited_quota() -> CallQuota:
-    """No server shares out memory here, so the call is granted all of it at once."""
-    unlimited = CallQuota(lambda _: None, 0, Complete, images=False)
-    unlimited.grant(sys.maxsize)
-    return unlimited
-
-
-class _LocalExchange:
-    """The methods of the server's Exchange that those handlers use, if the request names its model."""
+class _LocalContext:
+    """The methods of the server's RequestContext that those handlers use, if the request names its model."""
 
     def __init__(self, model: puna.Model, held: AsyncExitStack) -> None:
-        self._model = model
+        self._worker = in_process.connect(ModelService(model).handle, asyncio.get_running_loop())
         self._held = held
 
     async def work(self, function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)
 
-    async def generate(self, name: str, call: Complete) -> AsyncGenerator[Event, None]:
-        return await self._held.enter_async_context(aclosing(self._events(call)))
-
-    async def _events(self, call: Complete) -> AsyncGenerator[Event, None]:
-        inbox = asyncio.Queue[Event | None]()
-        task = asyncio.create_task(generate(self._model, Slots(), call, inbox.put_nowait))
-        task.add_done_callback(lambda _: inbox.put_nowait(None))
-        try:
-            while event := await inbox.get():
-                yield event
-            task.result()
-        finally:
-            task.cancel()
+    async def generate(self, name: str, call: Complete) -> Pieces:
+        return await self._held.enter_async_context(aclosing(self._worker.stream(call, ServedPiece)))

@@ -9,6 +9,7 @@ import puna
 from puna import store
 from puna.errors import ModelNotFoundError, RequestError, UnsupportedError
 from puna.gguf import Metadata
+from puna.options.loading import KV_TYPES, KVType
 
 log = logging.getLogger("puna")
 
@@ -95,10 +96,10 @@ def projector(chat_handler: object) -> str | None:
     return getattr(chat_handler, "clip_model_path", None)
 
 
-def kv_type(type_k: int | None, type_v: int | None) -> str:
+def kv_type(type_k: int | None, type_v: int | None) -> KVType:
     """Keys and values share a type here, which is never less precise than either that was asked for."""
     asked = {_KV_TYPES.get(number or 0, "f16") for number in (type_k, type_v)}
-    return next(name for name in ("f16", "q8_0", "q4_0") if name in asked)
+    return next(name for name in KV_TYPES if name in asked)
 
 
 def adapters(lora_path: str | None, lora_scale: float) -> list[puna.Adapter] | None:

@@ -1,4 +1,8 @@
-"""Which jobs are in a step, and how many tokens each gets. Requests share it, however many jobs each has."""
+"""Which jobs are in a step, and how many tokens each gets.
+
+Decodes go first. Long prompts are cut into chunks (chunked prefill) to keep each step within a budget, so that streams
+do not stall. Requests share a step equally, however many jobs each has.
+"""
 
 from bisect import bisect_right
 from collections.abc import Collection, Hashable, Iterable
@@ -32,12 +36,15 @@ def in_turns(jobs: Collection[Job]) -> list[list[Job]]:
 
 
 class ScheduledBatch:
-    """Every request that decodes gets a token. Its other choices, prefill and drafts share the step's budget."""
+    """`counts` has the tokens of each job.
+
+    Every request that decodes gets one. Its other choices, prefill and drafts share the step's budget.
+    """
 
     def __init__(self, ready: list[Job], costs: Costs, budget: float, most_tokens: int) -> None:
         self._costs = costs
         self._budget = budget
-        first, *later = in_turns([job for job in ready if job.unread == 1]) or [[]]
+        first, *later = in_turns([job for job in ready if job.uncomputed == 1]) or [[]]
         self.counts = dict.fromkeys(first, 1)
         if len(first) == len(ready):
             return
@@ -45,13 +52,28 @@ class ScheduledBatch:
         room = min(most_tokens - len(first) - len(choices), _TOKENS_BESIDE_DECODES if first else most_tokens)
         kept = min(sum(choices.values()), budget / 2)
         self._budget -= kept
-        self._add_prompts([job for job in ready if job.unread > 1], max(1, room))
+        self._add_prefills([job for job in ready if job.uncomputed > 1], max(1, room))
         self._budget += kept
         self._add_choices(choices)
 
     def draft_room(self) -> float:
         """How many drafted tokens the rest of the budget pays for."""
         return max(0, self._budget) / max(map(self._decode_cost, self.counts))
+
+    def keep_spans_whole(self, capacity: int) -> None:
+        """Tokens that attend to each other must share a step, so a chunk takes all of such a span or none of it.
+
+        The step's `capacity` has room for the oldest job's.
+        """
+        spare = capacity - sum(self.counts.values())
+        for job, count in list(self.counts.items()):
+            length = job.sequence.length
+            before, after = (end - length for end in job.chunk_ends_around(length + count))
+            if (kept := after if after - count <= spare else before) > 0:
+                self.counts[job] = kept
+                spare -= kept - count
+            else:
+                del self.counts[job]
 
     def _decode_cost(self, job: Job) -> float:
         return self._costs.decode(job.sequence.length) + job.output_cost
@@ -63,13 +85,13 @@ class ScheduledBatch:
             self.counts[job] = 1
             self._budget -= cost
 
-    def _add_prompts(self, prompts: list[Job], room: int) -> None:
+    def _add_prefills(self, prompts: list[Job], room: int) -> None:
         """The oldest prompt always advances, and then the requests with the least left to prefill go first."""
         if not prompts or len(self.counts) == MAX_RUNS:
             return
         room -= self._extend(prompts[0], max(1, room // 4), self._budget / 4, least=1)
         for jobs in sorted(by_request(prompts), key=_work_left):
-            for job in sorted(jobs, key=attrgetter("unread")):
+            for job in sorted(jobs, key=attrgetter("uncomputed")):
                 if room and (job in self.counts or len(self.counts) < MAX_RUNS):
                     room -= self._extend(job, room, self._budget)
 
@@ -82,7 +104,7 @@ class ScheduledBatch:
             outputs = job.outputs_between(start, start + count)
             return self._costs.prefill(start, count, outputs) + outputs * job.output_cost
 
-        count = max(least, bisect_right(range(1, min(room, job.unread - had) + 1), budget, key=cost))
+        count = max(least, bisect_right(range(1, min(room, job.uncomputed - had) + 1), budget, key=cost))
         if count:
             self.counts[job] = had + count
             self._budget -= cost(count)
@@ -92,4 +114,4 @@ class ScheduledBatch:
 def _work_left(jobs: list[Job]) -> int:
     """A request's tokens to prefill, or fewer if another request waits to share the start of one of its prompts."""
     awaited = [length - job.sequence.length for job in jobs for length in job.awaited if length > job.sequence.length]
-    return min([sum(job.unread for job in jobs), *awaited])
+    return min([sum(job.uncomputed for job in jobs), *awaited])

@@ -1,8 +1,7 @@
-"""What a step costs, estimated from the model's graph, so that the scheduler can bound how long it takes.
+"""What a step costs: estimated from the model's graph to bound its time, and measured to size drafts."""
 
-Costs are in tokens: one is the prefill of a token at the start of a text.
-"""
-
+import math
+from bisect import bisect_right
 from collections import Counter
 
 from puna.graph import ops
@@ -15,9 +14,12 @@ _PREFILL_ATTENTION = 3
 _DECODE_ATTENTION = 6
 # A model with fewer multiply-adds to a token than SmolLM2 135M is so quick that its steps may hold more.
 _LEAST_UNIT = 1e8
+_KNOTS = (1, 2, 4, 8, 16, 32, 64, 128, 1024)  # rows in a step
 
 
 class Costs:
+    """Estimates, in tokens: one is the prefill of a token at the start of a text."""
+
     def __init__(self, graph: Graph | None) -> None:
         values = graph.values if graph else []
         products = [(value.rows, *_product(value)) for value in values]
@@ -59,3 +61,37 @@ def _attention(values: list[Value]) -> Counter[int | None]:
                 value.width // head.value_width * (head.key_width + head.value_width)
             )
     return sizes
+
+
+class CostCurve:
+    """The seconds that a step takes for its number of rows, learnt from the steps that have run.
+
+    Its logarithm is a level, which follows the depth and the machine's load, plus a shape that is linear between knots.
+    """
+
+    def __init__(self) -> None:
+        self._level: float | None = None
+        self._shape = [math.log(0.88 + 0.12 * rows) for rows in _KNOTS]
+
+    @property
+    def known(self) -> bool:
+        return self._level is not None
+
+    def __call__(self, rows: int) -> float:
+        knot, share = self._place(rows)
+        return math.exp((self._level or 0) + self._shape[knot] * (1 - share) + self._shape[knot + 1] * share)
+
+    def observe(self, rows: int, seconds: float) -> None:
+        error = math.log(max(seconds, 1e-9) / self(rows))
+        knot, share = self._place(rows)
+        if self._level is None:
+            self._level = error
+            return
+        error = max(-0.4, min(0.4, error))  # one stalled step must not teach much
+        self._level += 0.2 * error
+        self._shape[knot] += 0.3 * error * (1 - share)
+        self._shape[knot + 1] += 0.3 * error * share
+
+    def _place(self, rows: int) -> tuple[int, float]:
+        knot = min(bisect_right(_KNOTS, rows), len(_KNOTS) - 1) - 1
+        return knot, math.log(rows / _KNOTS[knot]) / math.log(_KNOTS[knot + 1] / _KNOTS[knot])

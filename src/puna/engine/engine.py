@@ -1,32 +1,17 @@
 """The thread that owns all of a model's mutable state."""
 
 import queue
-import secrets
 import threading
 from collections.abc import Callable
 from contextvars import copy_context
-from itertools import repeat
 from typing import NoReturn, Protocol
 
-from puna.engine.diffusion import Denoising
 from puna.engine.file_watch import FileWatch
-from puna.engine.jobs import Encoding, Generation, Job, Reading, RequestHandle, Restoring, Saving, Scoring
-from puna.engine.messages import (
-    Activity,
-    Encode,
-    Event,
-    Generate,
-    Read,
-    Request,
-    ResizeCache,
-    Restore,
-    Save,
-    Score,
-    TokenizedPrompt,
-)
-from puna.engine.sampler import Tables
+from puna.engine.jobs import RequestHandle
+from puna.engine.jobs.dispatch import make_jobs
+from puna.engine.messages import Activity, Event, Generate, Request, ResizeCache
 from puna.engine.scheduler import Scheduler
-from puna.errors import RequestError, UnsupportedError
+from puna.errors import RequestError
 from puna.nn import Task
 from puna.text import Tokenizer
 from puna.text.grammar.pool import shared_pool
@@ -101,7 +86,7 @@ class Engine:
     def activity(self) -> Activity:
         """It does not wait for the engine's thread, so it also tells when that is stuck."""
         scheduler = self._scheduler
-        used = scheduler.store.used_bytes / max(1, scheduler.store.full_budget)
+        used = scheduler.kv_cache.used_bytes / max(1, scheduler.kv_cache.full_budget)
         return Activity(not (scheduler.idle and self._inbox.empty()), self._steps, used, scheduler.cache_needs())
 
     def close(self) -> None:
@@ -135,56 +120,19 @@ class Engine:
                 return False
             request, handle, guides = message
             try:
-                jobs = self._jobs(request, handle, guides)
-                if any(
-                    job.placeholders or job.values for job in jobs
-                ):  # their programs are made from the files on demand
-                    self._files.check()
-                self._scheduler.add(handle, jobs)
-                received += len(jobs)
+                received += self._add(request, handle, guides)
             except Exception as error:
                 handle.emit(error)
         return True
 
-    def _jobs(self, request: Request, handle: RequestHandle, guides: list[Guide]) -> list[Job]:
-        runner = self._scheduler.runner
-        match request:
-            case Generate(options=options):
-                seed = secrets.randbits(64) if options.seed is None else options.seed
-                choices = range(options.n) if request.written is None else request.written
-                tables = Tables.of(options, self._tokenizer)
-                if runner.model.diffusion:
-                    if guides:
-                        raise RequestError("a diffusion model cannot be held to a grammar; leave out what asks for one")
-                    return [Denoising(handle, request, tables, seed, i, self._tokenizer, runner) for i in choices]
-                return [
-                    Generation(
-                        handle, request, tables, seed, i, self._tokenizer, runner.context, guides[i] if guides else None
-                    )
-                    for i in choices
-                ]
-            case Score(text) if runner.model.diffusion:
-                return [Encoding(handle, 0, TokenizedPrompt([], text.tokens), None, "none")]
-            case Score():
-                return [Scoring(handle, request)]
-            case Read(text) if text.tokens and not runner.model.decoder:
-                raise UnsupportedError("hidden states cannot be read from a model in stages; load it without them")
-            case Read(text, numbers):
-                assert runner.model.unfused
-                job = Reading(handle, Score(text)) if text.tokens else Encoding(handle, 0, text, None, "none")
-                job.values = runner.model.unfused.numbered(numbers)
-                return [job]
-            case Encode(texts, pooling, segments, placeholders):
-                return [
-                    Encoding(handle, i, TokenizedPrompt([], ids, placeholders=own), kinds, pooling)
-                    for i, (ids, kinds, own) in enumerate(
-                        zip(texts, segments or repeat(None), placeholders or repeat(()))
-                    )
-                ]
-            case ResizeCache(share):
-                self._scheduler.resize_cache(share)
-                return []
-            case Save(text):
-                return [Saving(handle, text)]
-            case Restore():
-                return [Restoring(handle, request)]
+    def _add(self, request: Request, handle: RequestHandle, guides: list[Guide]) -> int:
+        """Returns how many jobs it has."""
+        jobs = []
+        if isinstance(request, ResizeCache):
+            self._scheduler.resize_cache(request.share)
+        else:
+            jobs = make_jobs(request, handle, self._scheduler.runner, self._tokenizer, guides)
+        if any(job.placeholders or job.values for job in jobs):  # their programs are compiled from the files on demand
+            self._files.check()
+        self._scheduler.add(handle, jobs)
+        return len(jobs)

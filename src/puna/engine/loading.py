@@ -5,15 +5,19 @@ import math
 from functools import cache, partial
 
 from puna.backends import Backend, devices
+from puna.engine.batching import LONE_BUDGET
+from puna.engine.costs import Costs
+from puna.engine.drafters import HeadDrafter, ModelDrafter
 from puna.engine.engine import Engine
+from puna.engine.executor import LocalExecutor
 from puna.engine.memory_plan import NO_LIMITS, STEP_TOKENS, Limits, Plan
 from puna.engine.prepared_model import PreparedModel
 from puna.engine.runner import Runner
 from puna.engine.scheduler import Scheduler
-from puna.engine.settings import Settings
-from puna.engine.speculation import HeadDrafter, ModelDrafter, Speculator
-from puna.models.trace import TracedModel
-from puna.state.kv_cache import bytes_for, piece_bytes
+from puna.engine.speculation import Speculator
+from puna.models.trace import DECODER, TracedModel
+from puna.options.loading import Settings
+from puna.state.kv_cache import SHARED_BLOCK, KVCacheManager, bytes_for, page_sizes
 from puna.system import usable_cores
 from puna.text import Tokenizer
 
@@ -59,8 +63,13 @@ def warn_of(plan: Plan) -> None:
 def _budget(model: TracedModel, plan: Plan, limits: Limits) -> int:
     """A model's share of the processor's memory or, if that holds none of the cache, all that the GPUs do."""
     if plan.gpus and not plan.cache:
-        return sum(size * (count or 0) for size, count in zip(piece_bytes(model.layout), limits.pieces))
+        return sum(size * (count or 0) for size, count in zip(page_sizes(model.layout), limits.pages))
     return bytes_for(model.layout, plan.context, STEP_TOKENS) * plan.cache_budget // max(1, plan.cache)
+
+
+def _runner(model: TracedModel, backend: Backend, plan: Plan, limits: Limits) -> Runner:
+    kv_cache = KVCacheManager(model.layout, _budget(model, plan, limits), limits.pages, SHARED_BLOCK)
+    return Runner(model, backend, plan.context, kv_cache, limits.step_tokens)
 
 
 def load_scheduler(prepared: PreparedModel, backend: Backend | None = None) -> Scheduler:
@@ -70,16 +79,13 @@ def load_scheduler(prepared: PreparedModel, backend: Backend | None = None) -> S
     warn_of(plan)
     backend = backend or _planned_backend(prepared)
     limits = prepared.placement.limits if prepared.placement else [NO_LIMITS] * len(prepared.models)
-    runner, *drafts = (
-        Runner(model, backend, plan.context, _budget(model, plan, own), own)
-        for model, own in zip(prepared.models, limits)
-    )
+    runner, *drafts = (_runner(model, backend, plan, own) for model, own in zip(prepared.models, limits))
     prepared.watch.check()  # a file that was overwritten meanwhile gave weights from two models
     drafter = (HeadDrafter if runner.model.heads else ModelDrafter)(*drafts) if drafts else None
-    scheduler = Scheduler(runner, Speculator(runner, drafter) if settings.speculate else None, drafts)
-    if plan.gpus or plan.mapped:  # a smaller step would leave a GPU idle, or read all the weights for fewer tokens
-        scheduler.lone_budget = math.inf
-    return scheduler
+    speculator = Speculator(runner, drafter) if settings.speculate else None
+    # A smaller step would leave a GPU idle, or read all the weights from their file for fewer tokens.
+    lone_budget = math.inf if plan.gpus or plan.mapped else LONE_BUDGET
+    return Scheduler(LocalExecutor(runner), Costs(runner.model.programs.get(DECODER)), speculator, lone_budget)
 
 
 def start(prepared: PreparedModel, scheduler: Scheduler, tokenizer: Tokenizer) -> Engine:

@@ -11,7 +11,7 @@ from puna.graph.build import Graph, tensors_of
 from puna.graph.step import MAX_RUNS
 from puna.graph.storage import state_of
 from puna.graph.value import RowKind, Value
-from puna.models.trace import TracedModel
+from puna.models.trace import DECODER, ENCODER, TEXT_ONLY, TracedModel
 from puna.nn.vision import EncoderGraph
 from puna.state.kv_cache import bytes_for
 
@@ -25,13 +25,13 @@ _USEFUL_CONTEXT = 2048  # weights stay in their file rather than leave less than
 
 def capacity(model: TracedModel, context: int) -> int:
     """The most tokens in a step. An encoder must have its whole text in one, and a decoder a whole span."""
-    return max(STEP_TOKENS, context) if model.encoder else STEP_TOKENS + model.layout.longest_span
+    return max(STEP_TOKENS, context) if ENCODER in model.programs else STEP_TOKENS + model.layout.longest_span
 
 
 class Limits(NamedTuple):
     """What GPUs allow a model."""
 
-    pieces: list[int | None]  # of each cache, and then of the slots
+    pages: list[int | None]  # of each pool of the KV cache
     step_tokens: int
 
 
@@ -83,8 +83,12 @@ def _scratch(graph: Graph, tokens: int, outputs: int) -> int:
 def scratch_bytes(models: list[TracedModel], context: int) -> int:
     steps = [(m, capacity(m, context)) for m in models]
     # Short texts run beside a long one that is paused.
-    steps += [(m, STEP_TOKENS) for m in models if m.encoder and context > STEP_TOKENS]
-    sizes = [(g, size, MAX_RUNS if g is m.decoder or g is m.text_only else size) for m, size in steps for g in m.graphs]
+    steps += [(m, STEP_TOKENS) for m in models if ENCODER in m.programs and context > STEP_TOKENS]
+    sizes = [
+        (graph, size, MAX_RUNS if name in (DECODER, TEXT_ONLY) else size)
+        for model, size in steps
+        for name, graph in model.programs.items()
+    ]
     input_embeddings = sum(4 * capacity(m, context) * m.layout.input_embedding_width for m in models)
     return input_embeddings + sum(_scratch(*size) for size in sizes)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from puna.backends import Backend
 from puna.backends.gpu import GpuBackend
-from puna.backends.gpu.device import MOST_TEAMS, Device
+from puna.backends.gpu.device import MAX_WORKGROUPS, Device
 from puna.backends.gpu.sampling import scratch_bytes as sampling_bytes
 from puna.backends.gpu.state import head_words
 from puna.backends.gpu.weights import device_bytes
@@ -31,9 +31,9 @@ from puna.graph.partition import layers
 from puna.graph.step import MAX_RUNS
 from puna.graph.storage import state_of
 from puna.graph.value import RowKind, Value
-from puna.models.trace import TracedModel
+from puna.models.trace import DECODER, TracedModel
 from puna.nn.vision import EncoderGraph
-from puna.state.kv_cache import pieces_for
+from puna.state.kv_cache import pages_for
 
 log = logging.getLogger("puna")
 
@@ -49,7 +49,7 @@ class _Load:
 
     values: list[Value] = field(default_factory=list)
     weights: dict[Hashable, int] = field(default_factory=dict)
-    state: dict[tuple[int, int, Hashable], int] = field(default_factory=dict)  # bytes a piece, by model, pool and part
+    state: dict[tuple[int, int, Hashable], int] = field(default_factory=dict)  # bytes a page, by model, pool and part
     layers: int = 0  # of the main model
     expert_layers: int = 0
 
@@ -119,18 +119,18 @@ class _Gpu:
 
     def parts(self, load: _Load, tokens: int) -> list[int]:
         """The bytes of each layer's state for one sequence."""
-        pieces = [pieces_for(model.layout, tokens, STEP_TOKENS) for model in self.models]
-        return [size * pieces[model][pool] for (model, pool, _), size in load.state.items()]
+        pages = [pages_for(model.layout, tokens, STEP_TOKENS) for model in self.models]
+        return [size * pages[model][pool] for (model, pool, _), size in load.state.items()]
 
     def spare(self, load: _Load, tokens: int) -> int:
         return self.room - sum(load.weights.values()) - self.scratch(tokens) - sum(self.parts(load, tokens))
 
     def takes_rows(self, rows: int, row_bytes: int) -> bool:
-        return rows < MOST_TEAMS - 16 and (rows + 16) * row_bytes <= self.device.largest_block
+        return rows < MAX_WORKGROUPS - 16 and (rows + 16) * row_bytes <= self.device.largest_block
 
     def allows(self, tokens: int) -> bool:
         """Whether its load fits with a context, in all and in each block."""
-        steps = [(capacity(m, tokens), _widest(m.graphs, outputs=not m.decoder)) for m in self.models]
+        steps = [(capacity(m, tokens), _widest(m.graphs, outputs=DECODER not in m.programs)) for m in self.models]
         largest = max(self.parts(self.load, tokens), default=0)
         fits = largest <= self.device.largest_block and all(self.takes_rows(*step) for step in steps)
         return fits and self.spare(self.load, tokens) >= 0
@@ -194,7 +194,7 @@ def _share_out(gpus: list[_Gpu], models: list[TracedModel], tokens: int) -> list
 
 def _limits(gpus: list[_Gpu], models: list[TracedModel], tokens: int) -> list[Limits]:
     """Each pool has room for one sequence, and an equal share of what a GPU has to spare."""
-    least = [pieces_for(model.layout, tokens, STEP_TOKENS) for model in models]
+    least = [pages_for(model.layout, tokens, STEP_TOKENS) for model in models]
     most: dict[tuple[int, int], list[int]] = defaultdict(list)
     for gpu in gpus:
         sizes: Counter[tuple[int, int]] = Counter()

@@ -16,7 +16,7 @@ from puna.engine.memory_plan import Plan, plan_memory
 from puna.errors import DeviceError, RequestError, ResourceError, UnsupportedError
 from puna.gguf import Metadata, ModelFile, fetch
 from puna.gguf.adapters import AdapterFile
-from puna.models.trace import TracedModel, trace
+from puna.models.trace import ENCODER, TracedModel, trace
 from puna.nn import Config, Task
 from puna.nn.vision import VisionEncoder
 from puna.nn.weights import TensorBinder
@@ -147,7 +147,7 @@ def _joined(file: ModelFile, heads: ModelFile) -> ModelFile:
 def _check_draft(*models: TracedModel, settings: Settings) -> None:
     if not settings.speculate:
         raise RequestError("a draft model has no use with speculation off; leave out one or the other")
-    if any(model.task is not Task.GENERATE or model.encoder for model in models):
+    if any(model.task is not Task.GENERATE or ENCODER in model.programs for model in models):
         raise UnsupportedError("a model and its draft model must both be decoders that write from left to right")
     main, draft = (model.config.metadata.texts("tokenizer.ggml.tokens") for model in models)
     if main[: len(draft)] != draft[: len(main)]:

@@ -1,4 +1,4 @@
-"""Which jobs may run, and which are preempted first, when places or the KV cache run short.
+"""Which jobs may run, and which are preempted first, when places in the batch or the KV cache run short.
 
 Every request's first job comes before any request's second, so that one with many choices or texts gets all that is
 free, and no more than its share once others want some.
@@ -14,15 +14,21 @@ from numpy.typing import NDArray
 from puna.engine.jobs import Job
 from puna.engine.memory_plan import STEP_TOKENS
 from puna.graph.step import MAX_RUNS
-from puna.state.kv_cache import KVCacheManager, pieces_for
+from puna.state.kv_cache import KVCacheManager, page_sizes, pages_for
 
 PATIENCE = 4096  # steps for which a request gives way to smaller ones that came later
 
 
-def pieces_needed(job: Job, store: KVCacheManager) -> NDArray[np.int64]:
-    """Of each pool, for the tokens that it has so far."""
-    longest = max(len(job.tokens), len(job.source), job.placeholders.attended)
-    return np.array(pieces_for(store.layout, longest, STEP_TOKENS), np.int64)
+def pages_needed(job: Job, kv_cache: KVCacheManager) -> NDArray[np.int64]:
+    """From each pool, for the tokens that it has so far."""
+    longest = max(len(job.tokens), job.source_length)
+    return np.array(pages_for(kv_cache.layout, longest, STEP_TOKENS), np.int64)
+
+
+def cache_share(job: Job, kv_cache: KVCacheManager) -> float:
+    """The share of the KV cache's planned budget that it needs, with a page to grow."""
+    size = int((pages_needed(job, kv_cache) + 1) @ page_sizes(kv_cache.layout))
+    return min(1.0, size / max(1, kv_cache.full_budget))
 
 
 class Rank(NamedTuple):
@@ -33,10 +39,10 @@ class Rank(NamedTuple):
 
 
 class Priorities:
-    """Of the running jobs, at one moment."""
+    """The ranks of the running jobs, at one moment."""
 
-    def __init__(self, running: list[Job], store: KVCacheManager) -> None:
-        self._store = store
+    def __init__(self, running: list[Job], kv_cache: KVCacheManager) -> None:
+        self._kv_cache = kv_cache
         self._counts = Counter[Hashable]()
         self._ranks: dict[Job, Rank] = {}
         self._places = Counter[int]()  # how many jobs have each
@@ -45,7 +51,7 @@ class Priorities:
             self.add(job)
 
     def add(self, job: Job) -> None:
-        need = pieces_needed(job, self._store)
+        need = pages_needed(job, self._kv_cache)
         rank = self._ranks[job] = self._rank(job, need)
         self._counts[job.handle.group] += 1
         self._places[rank.place] += 1
@@ -58,10 +64,10 @@ class Priorities:
 
     def has_memory(self, job: Job) -> bool:
         """Whether it fits beside the jobs that it could not preempt."""
-        need = pieces_needed(job, self._store)
+        need = pages_needed(job, self._kv_cache)
         rank = self._rank(job, need)
         ahead = [promised for other, promised in self._promised.items() if other <= rank]
-        return not ahead or self._store.could_hold(sum(ahead, need).tolist())
+        return not ahead or self._kv_cache.could_hold(sum(ahead, need).tolist())
 
     def is_first(self, job: Job) -> bool:
         """Whether it is, or would be, the first running job of its request."""
@@ -72,5 +78,5 @@ class Priorities:
         return sorted(self._ranks, key=self._ranks.__getitem__)
 
     def _rank(self, job: Job, need: NDArray[np.int64]) -> Rank:
-        large = job.handle.delayed < PATIENCE and not self._store.could_hold((2 * need).tolist())
+        large = job.handle.delayed < PATIENCE and not self._kv_cache.could_hold((2 * need).tolist())
         return Rank(self._counts[job.handle.group], large)

@@ -1,1 +1,1 @@
-"""A small typed language for kernels: Python functions are traced to a neutral form, printed, compiled and cached."""
+"""A small typed language for kernels. Python functions are traced to an IR, printed, compiled and cached."""

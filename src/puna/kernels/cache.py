@@ -1,6 +1,7 @@
-"""Compiled kernels on disk. The process will execute them, so the folder is private and each file has a checksum.
+"""The on-disk cache of compiled kernels.
 
-The checksum also stands in for locks and renaming: what is half-written is only built again.
+The process executes them, so the folder is private and each file has a checksum. The checksum also makes locks and
+atomic renames unnecessary, since a half-written file is just compiled again.
 """
 
 import hashlib
@@ -21,7 +22,7 @@ _DIGEST = hashlib.sha256().digest_size
 
 @cache
 def _source_digest() -> bytes:
-    """Of the code that this process runs, which need not be what is on the disk by now."""
+    """A digest of the source that this process imported, which may no longer be what is on the disk."""
     digest = hashlib.sha256(__version__.encode())
     for name, source in sources.pinned().items():
         digest.update(f"\0{name} {len(source)}\0".encode() + source)
@@ -66,7 +67,7 @@ class ObjectCache:
 
 @cache
 def _warn(cause: str) -> None:
-    """Once for each cause."""
+    """Warns once for each cause."""
     log.warning("new kernels will be compiled on every start (%s); set PUNA_HOME to a folder of your own", cause)
 
 

@@ -1,4 +1,4 @@
-"""The neutral form of a kernel: typed operations in nested blocks, with nothing particular to LLVM or a processor."""
+"""The kernel IR: typed operations in nested blocks. It is printed as LLVM IR for CPUs and PTX, or as WGSL."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-ENTRY = "kernel"  # the name of the function, whatever it is printed as
+ENTRY = "kernel"  # the name of the kernel's function in every printed form
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def nested(name: str, *operands: Op) -> list[Op]:
 
 
 class Deferred:
-    """Operations without side effects, traced early but emitted only when needed, so that few values are live."""
+    """Pure operations that are traced early but emitted at their first use, which lowers register pressure."""
 
     def __init__(self) -> None:
         self._waiting: set[Op] = set()

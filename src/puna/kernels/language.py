@@ -24,11 +24,11 @@ def when(condition: Value) -> AbstractContextManager[None]:
 
 
 def forever() -> AbstractContextManager[None]:
-    """Repeat until `leave_if`."""
+    """An endless loop, which `break_if` leaves."""
     return inside(nested("loop"))
 
 
-def leave_if(condition: Value) -> None:
+def break_if(condition: Value) -> None:
     """Leave the nearest loop."""
     with when(condition):
         emit("break", None)
@@ -44,7 +44,7 @@ def loop(first: Index, stop: Index | None = None, step: Index = 1) -> Iterator[V
     start, stop, step = alike(*((0, first) if stop is None else (first, stop)), step)
     index = Var(start)
     with forever():
-        leave_if(index >= stop)
+        break_if(index >= stop)
         yield index.get()
         index += step
 
@@ -63,11 +63,12 @@ def zeros(type: Type) -> Value:
 
 
 def lane_numbers(type: Type) -> Value:
+    """The vector 0, 1, 2 and so on."""
     return constant(type, list(range(type.lanes)))
 
 
 def local(element: Type, count: int) -> Pointer:
-    """A small array that lasts for this call."""
+    """A small array on the stack."""
     return Pointer(emit("local", ADDRESS, detail=(element, count)), element)
 
 
@@ -113,7 +114,7 @@ def interleave(a: Value, b: Value) -> Value:
 
 
 def pad(x: Value, lanes: int, filler: float = 0) -> Value:
-    """A vector lengthened with a number."""
+    """A vector padded to `lanes` with a constant."""
     have = x.type.lanes
     return x if have == lanes else join(x, constant(x.type, filler)).pick([min(i, have) for i in range(lanes)])
 
@@ -143,7 +144,7 @@ def prefetch(pointer: Pointer) -> None:
 
 
 def pin(x: Value) -> Value:
-    """Compute a vector here and now. Otherwise LLVM reorders long integer sums into trees that spill registers."""
+    """An optimization barrier. Without it, LLVM reorders long integer sums into trees that spill registers."""
     return apply("pin", x)
 
 
@@ -168,5 +169,5 @@ def atomic_add(pointer: Pointer, amount: Index) -> Value:
 
 
 def compare_and_swap(pointer: Pointer, expected: Value, new: Value) -> Value:
-    """Store `new` if the place holds `expected`, and return what was there before."""
+    """Store `new` if the address holds `expected`, and return what was there before."""
     return Value(emit("compare_and_swap", pointer.element, pointer.op, expected.op, new.op))

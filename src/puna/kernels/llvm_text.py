@@ -1,4 +1,4 @@
-"""Print the neutral form as LLVM's textual IR."""
+"""Print the kernel IR as LLVM's textual IR."""
 
 import struct
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ _ARITHMETIC = {
 _FLOAT_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma"}
 # Nothing may become a call to the C library. The one outside call is Windows's own probe for a frame over a page.
 _ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-_ATTRIBUTES += ' "frame-pointer"="all" alignstack(64)'  # or spilled vectors straddle cache lines, and sometimes pages
+_ATTRIBUTES += ' "frame-pointer"="all" alignstack(64)'  # keeps spilled vectors from straddling cache lines and pages
 
 
 def type_name(type: Type | None) -> str:
@@ -71,7 +71,7 @@ def _suffix(type: Type) -> str:
     return (f"v{type.lanes}" if type.lanes > 1 else "") + ("f" if type.kind == "float" else "i") + str(type.bits)
 
 
-class Printer:
+class LlvmPrinter:
     """Each `_op_*` method returns the instruction for one kind of operation."""
 
     alignment = ", align 64"  # of local arrays
@@ -223,15 +223,15 @@ class Printer:
 
     def _op_gather(self, op: Op) -> str:
         type = _type(op)
-        places = Op("places", Type("pointer", 64, type.lanes))
-        self.names[places] = self._define(f"getelementptr {type_name(type * 1)}, {self._list(op.operands)}")
+        addresses = Op("addresses", Type("pointer", 64, type.lanes))
+        self.names[addresses] = self._define(f"getelementptr {type_name(type * 1)}, {self._list(op.operands)}")
         if type.lanes == 1:
-            return f"load {type_name(type)}, {self._typed(places)}"
-        operands = [places, Op("constant", BOOL * type.lanes, detail=1), Op("constant", type, detail=0)]
+            return f"load {type_name(type)}, {self._typed(addresses)}"
+        operands = [addresses, Op("constant", BOOL * type.lanes, detail=1), Op("constant", type, detail=0)]
         return self._call(f"masked.gather.{_suffix(type)}.v{type.lanes}p0", type, operands)
 
     def _op_prefetch(self, op: Op) -> str:
-        hints = [Op("constant", I32, detail=hint) for hint in (0, 3, 1)]  # to read, into every level, data
+        hints = [Op("constant", I32, detail=hint) for hint in (0, 3, 1)]  # a read of data, into every cache level
         return self._call("prefetch.p0", None, [*op.operands, *hints])
 
     def _op_pin(self, op: Op) -> str:

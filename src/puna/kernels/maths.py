@@ -1,4 +1,4 @@
-"""Elementary functions of float32 values, from arithmetic alone, so that every lane of every kernel rounds alike."""
+"""Elementary float32 functions, built from plain arithmetic so that every kernel rounds them the same way."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def nearest(x: Value) -> Value:
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The lowest power comes first."""
+    """Horner's rule. The coefficient of the lowest power comes first."""
     result = constant(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = fma(result, x, coefficient)
@@ -32,7 +32,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def exp(x: Value) -> Value:
     """Exactly 1 at 0, exactly 0 below -87, and finite above 88."""
     bounded = minimum(88.0, x)
-    if for_gpu.get():  # whose compilers would also simplify the rounding away
+    if for_gpu.get():  # a GPU's compiler would optimize the rounding trick below away
         return select(x < -87.0, 0.0, apply("exp2", bounded * (1 / math.log(2))))
     shifted = fma(bounded, 1 / math.log(2), _ROUNDER)
     power = shifted - _ROUNDER
@@ -106,12 +106,12 @@ def _from_half_angle(half: Value) -> tuple[Value, Value]:
 
 
 def within_half(x: Value) -> Value:
-    """The nearest number in float16's range, and the lowest for one that is not a number."""
+    """Clamp to float16's finite range. NaN becomes the lowest value."""
     return minimum(maximum(x, -LARGEST_HALF), LARGEST_HALF)
 
 
 def widen_half(bits: Value) -> Value:
-    """The float32 for the bits of a float16, without an instruction for it."""
+    """Convert the bits of a float16 to float32, for processors with no instruction for it."""
     word = bits.to(U32)
     magnitude = (word & 0x7FFF) << 13
     finite = (magnitude.view(F32) * 2.0**112).view(U32)

@@ -1,4 +1,4 @@
-"""Compile the neutral form to object code, and load object code into this process."""
+"""Compile the kernel IR to object code with LLVM, and load object code into this process."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from puna.kernels.ir import ENTRY, Function
-from puna.kernels.llvm_text import Printer
+from puna.kernels.llvm_text import LlvmPrinter
 from puna.system import arm_features
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
@@ -78,7 +78,7 @@ def _machine(processor: Processor) -> Any:
 def _optimized(function: Function, processor: Processor) -> Any:
     # LLVM aborts on inline assembly, even if empty, for an architecture other than the host's.
     pin = {"x86_64": "v", "aarch64": "w"}.get(processor.architecture) if processor.triple == host().triple else None
-    module = llvm.parse_assembly(Printer(processor.fused, pin).module(function))
+    module = llvm.parse_assembly(LlvmPrinter(processor.fused, pin).module(function))
     module.triple = processor.triple
     module.data_layout = str(_machine(processor).target_data)
     module.verify()

@@ -6,7 +6,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from puna.kernels.ir import ENTRY, I32, U32, Op
-from puna.kernels.llvm_text import Printer, type_name
+from puna.kernels.llvm_text import LlvmPrinter, type_name
 from puna.kernels.native import llvm_lock
 from puna.kernels.threads import QUAD, Kernel
 
@@ -14,10 +14,10 @@ OLDEST = 8, 0  # the compute capability that the PTX is for
 _TRIPLE = "nvptx64-nvidia-cuda"
 _GLOBAL = "addrspace(1)"
 _SHARED = "addrspace(3)"
-_TEAM_THREADS = 512  # of the teams that should fit a multiprocessor at once, which bounds the registers of each
+_RESIDENT_THREADS = 512  # resident threads to aim for on a multiprocessor, which bounds the registers of each
 
 
-class _Printer(Printer):
+class _PtxPrinter(LlvmPrinter):
     alignment = ""
 
     def __init__(self) -> None:
@@ -41,9 +41,8 @@ class _Printer(Printer):
         ]
         # An array that is written may not be `noalias`, which would let its loads and stores cross barriers.
         arrays = (f"ptr {_GLOBAL} {'' if op in written else 'noalias readonly'} {self.names[op]}" for op in parameters)
-        bounds = (
-            f'"nvvm.maxntid"="{kernel.threads}" "nvvm.minctasm"="{max(1, _TEAM_THREADS // max(kernel.threads, 256))}"'
-        )
+        resident = max(1, _RESIDENT_THREADS // max(kernel.threads, 256))
+        bounds = f'"nvvm.maxntid"="{kernel.threads}" "nvvm.minctasm"="{resident}"'
         head = f"define ptx_kernel void @{ENTRY}({', '.join(arrays)}) nounwind convergent {bounds} {{"
         body = [head, *self.locals, *self.lines, "ret void", "}"]
         return "\n".join([*tables, *self.shared, *self.declarations.values(), *body])
@@ -62,42 +61,42 @@ class _Printer(Printer):
     def _op_store(self, op: Op) -> str:
         return f"store {self._list(reversed(op.operands))}"
 
-    def _place(self, op: Op) -> str:
+    def _address(self, op: Op) -> str:
         array, index = op.operands[:2]
         pointer = f"ptr {_SHARED if array.name == 'shared' else _GLOBAL}"
         return f"{pointer} {self._define(f'getelementptr i32, {pointer} {self._name(array)}, {self._typed(index)}')}"
 
     def _op_read(self, op: Op) -> str:
-        return f"load {type_name(op.type)}, {self._place(op)}, align {(op.type or U32).size}"
+        return f"load {type_name(op.type)}, {self._address(op)}, align {(op.type or U32).size}"
 
     def _op_write(self, op: Op) -> str:
         words = op.operands[2:]
-        stored = self._typed(words[0]) if len(words) == 1 else self._gathered("i32", [self._name(x) for x in words])
-        return f"store {stored}, {self._place(op)}, align {4 * len(words)}"
+        stored = self._typed(words[0]) if len(words) == 1 else self._build_vector("i32", [self._name(x) for x in words])
+        return f"store {stored}, {self._address(op)}, align {4 * len(words)}"
 
-    def _gathered(self, element: str, names: list[str]) -> str:
+    def _build_vector(self, element: str, names: list[str]) -> str:
         type = f"<{len(names)} x {element}>"
         vector = "poison"
         for i, name in enumerate(names):
             vector = self._define(f"insertelement {type} {vector}, {element} {name}, i32 {i}")
         return f"{type} {vector}"
 
-    def _op_add_atomically(self, op: Op) -> str:
-        return f"atomicrmw add {self._place(op)}, {self._typed(op.operands[2])} monotonic"
+    def _op_atomic_add(self, op: Op) -> str:
+        return f"atomicrmw add {self._address(op)}, {self._typed(op.operands[2])} monotonic"
 
-    def _op_raise_atomically(self, op: Op) -> str:
-        return f"atomicrmw umax {self._place(op)}, {self._typed(op.operands[2])} monotonic"
+    def _op_atomic_max(self, op: Op) -> str:
+        return f"atomicrmw umax {self._address(op)}, {self._typed(op.operands[2])} monotonic"
 
     def _op_thread(self, op: Op) -> str:
         return self._call("nvvm.read.ptx.sreg.tid.x", I32, [])
 
-    def _op_team(self, op: Op) -> str:
+    def _op_workgroup(self, op: Op) -> str:
         return self._call(f"nvvm.read.ptx.sreg.ctaid.{'xyz'[op.detail]}", I32, [])
 
     def _op_barrier(self, op: Op) -> str:
         return self._call("nvvm.barrier.cta.sync.aligned.all", None, [Op("constant", I32, detail=0)])
 
-    def _op_agreed(self, op: Op) -> str:
+    def _op_uniform_load(self, op: Op) -> str:
         self.lines.append(self._op_barrier(op))
         word = self._define(f"load i32, ptr {_SHARED} {self._name(op.operands[0])}")
         self.lines.append(self._op_barrier(op))
@@ -106,7 +105,7 @@ class _Printer(Printer):
     def _op_exp2(self, op: Op) -> str:
         return self._call("nvvm.ex2.approx.f32", op.type, op.operands)
 
-    def _op_dot_bytes(self, op: Op) -> str:
+    def _op_dp4a(self, op: Op) -> str:
         return self._call("nvvm.idp4a.s.s", I32, op.operands)
 
     def _halves(self, word: Op) -> str:
@@ -116,7 +115,7 @@ class _Printer(Printer):
         return f"fpext half {self._define(f'extractelement {self._halves(op.operands[0])}, i32 {op.detail}')} to float"
 
     def _op_two_halves(self, op: Op) -> str:
-        pair = self._gathered("float", [self._name(x) for x in op.operands])
+        pair = self._build_vector("float", [self._name(x) for x in op.operands])
         return f"bitcast <2 x half> {self._define(f'fptrunc {pair} to <2 x half>')} to i32"
 
     def _permute(self, a: int | str, b: int | str, selector: int | str) -> str:
@@ -134,13 +133,13 @@ class _Printer(Printer):
         upper = define(f"and i32 {define(f'lshr i32 {nibbles}, 1')}, {0x4444}")
         return self._permute(low, high, define(f"or i32 {upper}, {0x3210}"))
 
-    def _op_multiply_tiles(self, op: Op) -> str:
+    def _op_mma(self, op: Op) -> str:
         name = "@llvm.nvvm.mma.m16n8k16.row.col.f32.f32"
         result = "{float, float, float, float}"
         self.declarations[name] = f"declare {result} {name}({', '.join(['<2 x half>'] * 6 + ['float'] * QUAD)})"
         arguments = [*map(self._halves, op.operands[:6]), *map(self._typed, op.operands[6:])]
         sums = self._define(f"call {result} {name}({', '.join(arguments)})")
-        vector = self._gathered("float", [self._define(f"extractvalue {result} {sums}, {i}") for i in range(QUAD)])
+        vector = self._build_vector("float", [self._define(f"extractvalue {result} {sums}, {i}") for i in range(QUAD)])
         return f"bitcast {vector} to {type_name(op.type)}"
 
 
@@ -154,7 +153,7 @@ def _machine() -> Any:
 
 
 def compile_ptx(kernel: Kernel) -> str:
-    text = _Printer().kernel(kernel)
+    text = _PtxPrinter().kernel(kernel)
     with llvm_lock:
         module = llvm.parse_assembly(text)
         module.triple = _TRIPLE

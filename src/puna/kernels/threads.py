@@ -1,7 +1,7 @@
-"""The kernel language on a GPU, where many threads run one function on scalars, in teams that share some memory.
+"""The kernel language on a GPU, where the threads of a workgroup run one function on scalars and share some memory.
 
 Only what both CUDA and WebGPU have is here. All memory is arrays of 32-bit words, there are no 64-bit numbers, and an
-integer that is divided is never negative. Nothing depends on how a GPU groups its threads, except `multiply_tiles`.
+integer that is divided is never negative. Only `mma` depends on warps.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +15,9 @@ from puna.kernels.ir import ADDRESS, F32, I32, U32, Function, Op, Type, emit, fo
 from puna.kernels.language import trace
 from puna.kernels.values import Index, Operand, Pointer, Record, Value, as_type, element_of
 
-QUAD = 4  # words in the widest load
-WARP = 32  # threads that multiply tiles together
-WRITES = ("write", "add_atomically", "raise_atomically")  # the operations that change the array that is their operand
+QUAD = 4  # words in the widest load, of 16 bytes
+WARP = 32  # threads that execute one MMA together
+WRITES = ("write", "atomic_add", "atomic_max")  # the operations that change the array that is their operand
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Kernel:
     """Each parameter of the function is an array."""
 
     function: Function
-    threads: int  # in a team
+    threads: int  # in a workgroup
 
     def operations(self) -> Iterator[Op]:
         waiting = list(self.function.body)
@@ -46,7 +46,7 @@ def trace_kernel(body: Callable[[list[Op]], None], arrays: int, threads: int) ->
 
 
 class Words(Pointer):
-    """A place in an array. A store of several words, or a load, must start at a multiple of their number."""
+    """A pointer into an array. An access of several words must be aligned to their number."""
 
     def __init__(self, op: Op, element: Type, start: Index = 0) -> None:
         super().__init__(op, element)
@@ -79,15 +79,15 @@ class Words(Pointer):
     def cast(self, element: Type) -> "Words":
         return Words(self.op, element, self.start)
 
-    def add_atomically(self, index: Index, amount: Index) -> Value:
+    def atomic_add(self, index: Index, amount: Index) -> Value:
         """Add to an integer, and return what was there before."""
-        return self._atomically("add_atomically", index, amount)
+        return self._atomic("atomic_add", index, amount)
 
-    def raise_atomically(self, index: Index, least: Index) -> Value:
-        """The same for the larger of two integers that are not negative."""
-        return self._atomically("raise_atomically", index, least)
+    def atomic_max(self, index: Index, least: Index) -> Value:
+        """Take the maximum of two integers that are not negative, and return what was there before."""
+        return self._atomic("atomic_max", index, least)
 
-    def _atomically(self, name: str, index: Index, x: Index) -> Value:
+    def _atomic(self, name: str, index: Index, x: Index) -> Value:
         return Value(emit(name, U32, self.op, self._index(index), as_type(I32, x).view(U32).op)).view(I32)
 
 
@@ -108,7 +108,7 @@ class Fields(Record):
 
 
 def shared(element: Type, count: int) -> Words:
-    """An array for the threads of one team."""
+    """An array in the workgroup's shared memory."""
     return Words(emit("shared", ADDRESS, detail=-(-count // QUAD) * QUAD), element)
 
 
@@ -116,23 +116,23 @@ def constants(array: NDArray[np.uint32]) -> Words:
     return Words(Op("table", ADDRESS, detail=array.tobytes()), U32)
 
 
-def thread_number() -> Value:
+def thread_id() -> Value:
     return Value(emit("thread", I32))
 
 
-def team_number(axis: int) -> Value:
-    """The team's place along one of the three axes of its launch."""
-    return Value(emit("team", I32, detail=axis))
+def workgroup_id(axis: int) -> Value:
+    """The workgroup's index along one of the three axes of the launch's grid."""
+    return Value(emit("workgroup", I32, detail=axis))
 
 
 def barrier(storage: bool = False) -> None:
-    """Wait for the whole team, and see its writes to shared arrays or, with `storage`, to all arrays."""
+    """Wait for the whole workgroup, and see its writes to shared arrays or, with `storage`, to all arrays."""
     emit("barrier", None, detail=storage)
 
 
-def agreed(array: Words) -> Value:
-    """A shared array's first word, read between two barriers. WebGPU lets a barrier depend on no other shared word."""
-    return Value(emit("agreed", U32, array.op)).view(array.element)
+def uniform_load(array: Words) -> Value:
+    """Read a shared array's first word between two barriers. WebGPU lets only such a value control a barrier."""
+    return Value(emit("uniform_load", U32, array.op)).view(array.element)
 
 
 def four_bytes(numbers: Sequence[Value]) -> Value:
@@ -141,9 +141,9 @@ def four_bytes(numbers: Sequence[Value]) -> Value:
     return a | b | c | d
 
 
-def dot_bytes(a: Value, b: Value, total: Value) -> Value:
+def dp4a(a: Value, b: Value, total: Value) -> Value:
     """A total plus the products of the four signed bytes of two words."""
-    return Value(emit("dot_bytes", I32, a.op, b.op, total.op))
+    return Value(emit("dp4a", I32, a.op, b.op, total.op))
 
 
 def half_of(word: Value, which: int = 0) -> Value:
@@ -157,15 +157,15 @@ def two_halves(low: Value, high: Value) -> Value:
 
 
 def translate(table: Sequence[int], word: Value) -> Value:
-    """Each byte, which is under 16, replaced by its entry of 16."""
+    """Replace each byte, which is under 16, by its entry in a table of 16."""
     return Value(emit("translate", U32, word.op, detail=np.array(table, np.uint8).view("<u4").tolist()))
 
 
-def multiply_tiles(a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
-    """Sums [16, 8] plus a [16, 16] times the transpose of b [8, 16], on NVIDIA's tensor cores.
+def mma(a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
+    """A tensor core's matrix multiply-accumulate (MMA): sums [16, 8] + a [16, 16] times b [8, 16] transposed.
 
     Thread 4 * g + t of a warp has words of two float16. Its `a` are words t of rows g and g + 8, then words t + 4 of
     those rows. Its `b` are words t and t + 4 of row g. Its sums are columns 2t and 2t + 1 of row g, then of row g + 8.
     """
-    result = Value(emit("multiply_tiles", F32 * 4, *(x.op for x in (*a, *b, *sums))))
+    result = Value(emit("mma", F32 * 4, *(x.op for x in (*a, *b, *sums))))
     return [result[i] for i in range(4)]

@@ -51,7 +51,8 @@ class Value:
     __rmul__ = _binary("mul", swap=True)
     __truediv__ = _binary("div")
     __rtruediv__ = _binary("div", swap=True)
-    __floordiv__, __rfloordiv__ = _binary("div"), _binary("div", swap=True)  # rounds toward zero
+    __floordiv__ = _binary("div")  # rounds toward zero
+    __rfloordiv__ = _binary("div", swap=True)
     __mod__ = _binary("rem")
     __and__ = _binary("and")
     __or__ = _binary("or")
@@ -62,7 +63,8 @@ class Value:
     __le__ = _comparison("le")
     __gt__ = _comparison("gt")
     __ge__ = _comparison("ge")
-    __eq__, __ne__ = _comparison("eq"), _comparison("ne")  # type: ignore[assignment]
+    __eq__ = _comparison("eq")  # type: ignore[assignment]
+    __ne__ = _comparison("ne")  # type: ignore[assignment]
 
     def __neg__(self) -> Value:
         return apply("neg", self)
@@ -80,11 +82,11 @@ class Value:
         return self.pick([lane])
 
     def pick(self, lanes: Sequence[int]) -> Value:
-        """The given lanes, in the given order."""
+        """A shuffle: the given lanes, in the given order."""
         return Value(emit("pick", self.type * len(lanes), self.op, detail=tuple(lanes)))
 
     def repeat(self, lanes: int) -> Value:
-        """A scalar in every lane."""
+        """Broadcast a scalar to every lane."""
         return self if self.type.lanes == lanes else self.pick([0] * lanes)
 
     def to(self, element: Type) -> Value:
@@ -93,7 +95,7 @@ class Value:
         return self if type == self.type else Value(emit("convert", type, self.op))
 
     def view(self, element: Type) -> Value:
-        """The same bits, read as elements of another type."""
+        """A bitcast to elements of another type."""
         type = element * (self.type.bits * self.type.lanes // element.bits)
         return self if type == self.type else Value(emit("view", type, self.op))
 
@@ -129,6 +131,7 @@ def to_index(number: Index) -> Index:
 
 
 def alike(*operands: Operand) -> list[Value]:
+    """Promote operands to one type."""
     types = [x.type for x in operands if isinstance(x, Value)] or [index_type()]
     type = max(types, key=lambda t: t.lanes)
     return [as_type(type, operand) for operand in operands]

@@ -31,7 +31,7 @@ def _literal(type: Type, value: float) -> str:
 
 
 def _element(uses: list[Op]) -> str:
-    """An array is of quads if that helps, unless single words are written, which would race with their neighbours."""
+    """An array's element type. It is vec4 for wide accesses, unless single words are written, which would race."""
     if any(op.name in WRITES[1:] for op in uses):
         return "atomic<u32>"
     written = {len(op.operands) - 2 for op in uses if op.name == "write"}
@@ -39,7 +39,7 @@ def _element(uses: list[Op]) -> str:
     return "vec4<u32>" if wide and 1 not in written else "u32"
 
 
-class _Printer:
+class _WgslPrinter:
     """Each `_op_*` method returns the expression or statement for one kind of operation."""
 
     def __init__(self, kernel: Kernel) -> None:
@@ -63,7 +63,7 @@ class _Printer:
             self._bind(i, self.names[op], "read_write" if op in written else "read", self.elements.get(op, "u32"))
         if self.tables:
             self._bind(len(parameters), "tables", "read", "u32")
-        builtins = "@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) team: vec3<u32>"
+        builtins = "@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) workgroup: vec3<u32>"
         head = f"@compute @workgroup_size({self.kernel.threads}) fn {ENTRY}({builtins}) {{"
         text = "\n".join([*self.globals, head, *self.locals, *self.lines, "}"])
         return Shader(text, [op in written for op in parameters], b"".join(self.tables))
@@ -104,7 +104,7 @@ class _Printer:
         return op.name if op.name in ("break", "return") else getattr(self, f"_op_{op.name}")(op)
 
     def _arithmetic(self, op: Op) -> str:
-        (a, b) = self._all(op)
+        a, b = self._all(op)
         sign = "!=" if (op.name, op.type) == ("xor", BOOL) else _OPERATORS[op.name]
         return f"i32(u32({a}) {sign} u32({b}))" if op.type == I32 and sign in "/%" else f"{a} {sign} {b}"
 
@@ -132,7 +132,7 @@ class _Printer:
     def _op_store(self, op: Op) -> str:
         return " = ".join(self._all(op))
 
-    def _places(self, op: Op, count: int) -> list[str]:
+    def _elements(self, op: Op, count: int) -> list[str]:
         """The elements of an array that hold some words."""
         array = op.operands[0]
         index = f"u32({self._name(op.operands[1])})"
@@ -144,37 +144,37 @@ class _Printer:
         return [f"{self.names[array]}[{index} >> 2u]" + (f"[{index} & 3u]" if count == 1 else "")]
 
     def _op_read(self, op: Op) -> str:
-        places = self._places(op, (op.type or U32).lanes)
+        elements = self._elements(op, (op.type or U32).lanes)
         if self.elements[op.operands[0]] == "atomic<u32>":
-            places = [f"atomicLoad(&{place})" for place in places]
-        return places[0] if len(places) == 1 else f"vec4({', '.join(places)})"
+            elements = [f"atomicLoad(&{element})" for element in elements]
+        return elements[0] if len(elements) == 1 else f"vec4({', '.join(elements)})"
 
     def _op_write(self, op: Op) -> str:
         words = [self._name(x) for x in op.operands[2:]]
-        places = self._places(op, len(words))
-        words = words if len(places) == len(words) else [f"vec4({', '.join(words)})"]
+        elements = self._elements(op, len(words))
+        words = words if len(elements) == len(words) else [f"vec4({', '.join(words)})"]
         form = "atomicStore(&{}, {})" if self.elements[op.operands[0]] == "atomic<u32>" else "{} = {}"
-        return "; ".join(map(form.format, places, words))
+        return "; ".join(map(form.format, elements, words))
 
-    def _op_add_atomically(self, op: Op) -> str:
-        return f"atomicAdd(&{self._places(op, 1)[0]}, {self._name(op.operands[2])})"
+    def _op_atomic_add(self, op: Op) -> str:
+        return f"atomicAdd(&{self._elements(op, 1)[0]}, {self._name(op.operands[2])})"
 
-    def _op_raise_atomically(self, op: Op) -> str:
-        return f"atomicMax(&{self._places(op, 1)[0]}, {self._name(op.operands[2])})"
+    def _op_atomic_max(self, op: Op) -> str:
+        return f"atomicMax(&{self._elements(op, 1)[0]}, {self._name(op.operands[2])})"
 
     def _op_thread(self, op: Op) -> str:
         return "i32(thread)"
 
-    def _op_team(self, op: Op) -> str:
-        return f"i32(team[{op.detail}])"
+    def _op_workgroup(self, op: Op) -> str:
+        return f"i32(workgroup[{op.detail}])"
 
     def _op_barrier(self, op: Op) -> str:
         return "storageBarrier(); " * op.detail + "workgroupBarrier()"
 
-    def _op_agreed(self, op: Op) -> str:
+    def _op_uniform_load(self, op: Op) -> str:
         return f"workgroupUniformLoad(&{self._name(op.operands[0])}[0])"
 
-    def _op_dot_bytes(self, op: Op) -> str:
+    def _op_dp4a(self, op: Op) -> str:
         return "dot4I8Packed({}, {}) + {}".format(*self._all(op))
 
     def _op_half_of(self, op: Op) -> str:
@@ -193,4 +193,4 @@ class _Printer:
 
 
 def shader(kernel: Kernel) -> Shader:
-    return _Printer(kernel).shader()
+    return _WgslPrinter(kernel).shader()

@@ -21,6 +21,12 @@ from puna.nn.weights import HeadWeights, TensorBinder
 
 LONGEST_MODEL_DRAFT = 7  # tokens from a draft model or from heads, of which no more are then of use
 
+# The names of a model's programs.
+ENCODER = "encoder"  # runs whole texts
+DECODER = "decoder"  # runs a few tokens at a time, and samples
+CROSS_KV = "cross_kv"  # turns a multimodal item's rows into the keys and values that the decoder attends to
+TEXT_ONLY = "text_only"  # the decoder, for steps in which no token attends to such an item
+
 
 @dataclass(frozen=True)
 class TracedModel:
@@ -28,21 +34,17 @@ class TracedModel:
     task: Task
     pooling: str
     layout: Layout
-    decoder: Graph | None  # runs a few tokens at a time, and samples
-    encoder: Graph | None  # runs whole texts
+    programs: dict[str, Graph]
     diffusion: Diffusion | None = None  # then the encoder samples, and there is no decoder
-    heads: tuple[
-        "TracedModel", ...
-    ] = ()  # from a hidden state and the token picked from it, each drafts the next token
+    # From a hidden state and the token picked from it, each of these drafts the next token.
+    heads: tuple["TracedModel", ...] = ()
     vision: VisionEncoder | None = None
     unfused: UnfusedGraph | None = None  # of any but a drafting head
     framing: Framing | None = None
-    cross_kv: Graph | None = None  # turns an image's rows into the keys and values that the decoder attends to
-    text_only: Graph | None = None  # the decoder, for steps in which no token attends to an image
 
     @property
     def graphs(self) -> list[Graph]:
-        return [graph for graph in (self.encoder, self.decoder, self.cross_kv, self.text_only) if graph]
+        return list(self.programs.values())
 
 
 def trace(
@@ -71,21 +73,20 @@ def trace(
         unfused = unfused.mapped(new)
         outcome.state = outcome.state and new[outcome.state]
         batch.layout.adapters = len(adapters)
-    traced = TracedModel(
-        config, outcome.task, outcome.pooling, batch.layout, None, None, vision=vision, unfused=unfused
-    )
+    traced = TracedModel(config, outcome.task, outcome.pooling, batch.layout, {}, vision=vision, unfused=unfused)
     if outcome.task is not Task.GENERATE:
-        return replace(traced, encoder=build(result), framing=outcome.framing)
+        return replace(traced, programs={ENCODER: build(result)}, framing=outcome.framing)
     if outcome.diffusion:
-        return replace(traced, encoder=_sampling(result, batch), diffusion=outcome.diffusion)
+        return replace(traced, programs={ENCODER: _sampling(result, batch)}, diffusion=outcome.diffusion)
     require(batch.holds == "tokens", "it generates text, yet its attention is not causal")
     heads = tuple(_trace_heads(config, source, kv_type)) if with_head and outcome.state else ()
     decoder = _sampling(result, batch, keep=bool(heads))
     stores = source_stores(result)
     if stores and vision:
-        text_only = None if adapters else _sampling(bypassed(result, outcome.without_images), batch)
-        return replace(traced, decoder=decoder, cross_kv=build(None, stores), text_only=text_only)
-    return replace(traced, decoder=decoder, encoder=build(None, stores) if stores else None, heads=heads)
+        text_only = {} if adapters else {TEXT_ONLY: _sampling(bypassed(result, outcome.without_images), batch)}
+        return replace(traced, programs={DECODER: decoder, CROSS_KV: build(None, stores), **text_only})
+    encoder = {ENCODER: build(None, stores)} if stores else {}
+    return replace(traced, programs={**encoder, DECODER: decoder}, heads=heads)
 
 
 def _sampling(logits: Value, batch: Batch, keep: bool = False) -> Graph:
@@ -112,4 +113,4 @@ def _trace_heads(config: Config, source: TensorBinder, kv_type: str) -> Iterator
         except PunaError as error:
             logging.getLogger("puna").warning("the model's drafting head is not used: %s", error)
             return
-        yield TracedModel(config, Task.GENERATE, "none", batch.layout, _sampling(logits, batch, keep=True), None)
+        yield TracedModel(config, Task.GENERATE, "none", batch.layout, {DECODER: _sampling(logits, batch, keep=True)})

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Name = str | os.PathLike[str]
 Device = Literal["auto", "cpu", "cuda", "webgpu", "reference"]
 KVType = Literal["f16", "q8_0", "q4_0"]
-KV_TYPES: tuple[str, ...] = get_args(KVType)  # The most precise is first, and is the default.
+KV_TYPES: tuple[KVType, ...] = get_args(KVType)  # The most precise is first, and is the default.
 
 
 # fmt: off

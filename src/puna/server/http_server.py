@@ -1,4 +1,4 @@
-"""Runs the application on a socket."""
+"""Checks the server's settings, opens its socket and runs the application with uvicorn."""
 
 import asyncio
 import errno
@@ -71,7 +71,7 @@ def serve(
 
 
 async def _run(running: uvicorn.Server, listener: socket.socket, pool: ModelPool) -> None:
-    pool.stand_by()
+    pool.prewarm()
     await running.serve([listener])
 
 

@@ -24,9 +24,9 @@ _RETRY_SECONDS = 0.25
 
 @dataclass(eq=False)
 class ModelAccount:
-    """A model's account, in bytes. `resize` starts to change its cache's limit; the budget's `resized` ends that."""
+    """One model's memory, in bytes. `resize` starts to change its KV cache's limit, and `resized` confirms that."""
 
-    fixed: int
+    fixed: int  # its weights and all else but its KV cache
     resize: Callable[[int], None]
     most: int = 0  # that its cache can hold
     limit: int = 0  # that its cache may hold now; while it is being resized, the greater of the old and the new
@@ -62,7 +62,7 @@ def cache_limits(room: int, accounts: list[ModelAccount]) -> dict[ModelAccount, 
     limits = dict.fromkeys(accounts, 0)
     in_turn = sorted(accounts, key=lambda account: account.busy_since)
     for account in in_turn:
-        if account.least <= room or len(accounts) == 1:  # a model that is alone has its plan's word
+        if account.least <= room or len(accounts) == 1:  # a model that is alone was planned to fit
             limits[account] = account.least
             room -= account.least
     for account in in_turn:
@@ -106,7 +106,7 @@ class MemoryBudget:
 
     @property
     def cache_room(self) -> int:
-        """What the caches may have together. Requests that wait get nothing from running sequences."""
+        """What the caches may have together. No running sequence is preempted for a request that waits for memory."""
         room = self.total - self.planned - self.unplanned
         reserve = self.for_one_model // _REQUEST_SHARE - self.leased - self.unplanned
         wanted = max(reserve, _HEADROOM + sum(self._waiting.values()))

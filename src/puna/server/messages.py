@@ -1,27 +1,22 @@
-"""What the server and a model's process say to each other. Every dialect translates to and from these.
+"""The calls that a model's worker answers, and their results. Every dialect translates to and from these.
 
-On the pipe, a message is four bytes of length and then MessagePack: the number of a call, and the call or one of its
-results. None cancels a call, or ends its results. A third item may be the call's failure, or a size of memory that it
-asks for.
+Calls hold text and messages, since templates and the tokenizer run in the worker. It turns them into the requests of
+`puna.engine.messages`, which hold tokens. `puna.rpc` carries them.
 """
 
-import os
-import struct
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from puna import errors
-from puna.server.errors import InternalError
+from puna.results import Piece
 from puna.store import StoredModel
-from puna.tool_calls import ToolCallDelta
 
 Json = dict[str, Any]
 Prompt = str | list[str | int]  # text, or text mixed with token ids
 
-SLOTS = 64
-LENGTH = struct.Struct("<I")
+SLOTS = 64  # llama-server's slots, for each API key
 
 
 class _Message(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -33,7 +28,7 @@ class WorkerCall(_Message, tag=True):
 
 
 class CacheCall(WorkerCall):
-    """One that uses the prefix cache or the slots. The exchange fills in whose they are."""
+    """A call that uses the prefix cache or the slots. The request's context fills in whose they are."""
 
     owner: int = 0  # the number of an API key
     cache_salt: str = ""
@@ -45,13 +40,15 @@ class CacheCall(WorkerCall):
 
 
 class Fit(WorkerCall):
-    """Gives the Footprint that Load would."""
+    """Gives the ModelInfo that Load would."""
 
     model: StoredModel
     settings: Json
 
 
 class Load(Fit):
+    """Loads the one model of this worker. Gives its ModelInfo."""
+
     lora: list[Json] | None = None  # as Adapters takes it
 
 
@@ -62,23 +59,23 @@ class Adapters(WorkerCall):
 
 
 class Complete(CacheCall, kw_only=True):
-    """Continues `prompts`, or else answers `messages`, with the options of the Python interface. Gives Events."""
+    """Continues `prompts`, or else answers `messages`, with the options of the Python interface. Gives ServedPieces."""
 
     options: Json
     prompts: list[Prompt] = []
     messages: list[Json] = []
-    stream: bool = False  # if not, each choice comes as one Event, in order
-    earlier: list[int] = []  # tokens to put before the messages
-    drop_turns: bool = False  # whether old turns may go to make room
+    stream: bool = False  # if not, each choice comes as one piece, in order
+    prefix_tokens: list[int] = []  # to put before the messages
+    truncate_history: bool = False  # whether old turns may be dropped to make room
     unlimited: bool = False  # whether the model's own max_tokens is lifted
-    with_prompt: bool = False
-    score_prompt: bool = False
-    top_by_text: bool = False  # whether a token's alternatives are an object from texts to log-probabilities
+    with_prompt: bool = False  # whether the prompt's tokens and text come back
+    score_prompt: bool = False  # whether its log-probabilities do
+    logprob_format: Literal["chat", "completions"] | None = "chat"  # None leaves them in `Piece.logprobs`
     slot: int | None = None
 
 
 class Render(WorkerCall):
-    """Gives the prompt for some messages as a Start."""
+    """Applies the chat template. Gives a PromptInfo."""
 
     messages: list[Json]
     options: Json
@@ -93,7 +90,7 @@ class PoolingCall(WorkerCall):
 
 
 class EmbedInputs(PoolingCall, kw_only=True):
-    """Gives Vectors."""
+    """Gives Embeddings."""
 
     inputs: list[Prompt | Json]
     dimensions: int | None = None
@@ -102,7 +99,7 @@ class EmbedInputs(PoolingCall, kw_only=True):
 
 
 class Rerank(PoolingCall, kw_only=True):
-    """Gives Scores."""
+    """Gives RerankScores."""
 
     query: str | Json
     documents: list[str | Json]
@@ -142,17 +139,11 @@ class RestoreSlot(CacheCall, kw_only=True):
 
 
 class GetStatus(WorkerCall):
-    """Gives the Status, without waiting for the engine."""
+    """Gives the WorkerStatus, without waiting for the engine."""
 
 
 class LimitCache(WorkerCall):
     """Gives True once the KV cache is within so many bytes."""
-
-    size: int
-
-
-class Granted(WorkerCall):
-    """No call of its own, but the answer to one that asked for memory."""
 
     size: int
 
@@ -173,11 +164,12 @@ AnyCall = (
     | RestoreSlot
     | GetStatus
     | LimitCache
-    | Granted
 )
 
 
 class ModelInfo(_Message):
+    """The memory that a model takes, and what the dialects need to know of it."""
+
     size: int  # in bytes, with one full sequence
     context: int
     wanted_context: int
@@ -193,6 +185,8 @@ class ModelInfo(_Message):
 
 
 class WorkerStatus(_Message):
+    """What the supervisor polls. Sizes are in bytes."""
+
     busy: bool = False  # whether the engine has work
     steps: int = 0
     overhead: float = 0  # the processor's seconds that have gone on answering calls like this one
@@ -200,60 +194,38 @@ class WorkerStatus(_Message):
     cache_needs: list[int] = []  # of each sequence that runs or is next
 
 
-class Token(_Message, gc=False):
-    id: int
-    data: bytes = b""
-    logprob: float | None = None
-    top: bytes = b"[]"  # its alternatives as JSON, since a reply may have millions, too many for the event loop
+class LogprobJson(_Message, gc=False):
+    """A `Logprob` as an HTTP API writes it.
 
-    @property
-    def text(self) -> str:
-        return self.data.decode(errors="replace")
+    The worker renders these, since it has the tokenizer, and a reply may have millions of alternatives, which are too
+    many for the server's event loop. `json` is the token's whole entry in the format "chat", and only its alternatives
+    in the format "completions".
+    """
 
-    def spelled(self) -> Json:
-        """As OpenAI's chat, Ollama and llama-server all write one."""
-        return {"id": self.id, "token": self.text, "logprob": self.logprob, "bytes": list(self.data)}
+    text: str
+    logprob: float | None = None  # the first token of a prompt has none
+    json: bytes = b"null"
 
 
-class Start(_Message):
-    """`tokens` and `text` are the prompt's, if asked for."""
+class PromptInfo(_Message):
+    """What the worker made of a prompt. Its `text` and `logprobs` are there if the call asked for them."""
 
-    prompt_tokens: int
-    tokens: list[int] = []
+    length: int  # in tokens
     text: str = ""
-    logprobs: list[Token] = []
-    dropped: int = 0  # messages
+    logprobs: list[LogprobJson] = []
+    dropped_messages: int = 0
     slot: int = -1
-    unused: list[str] = []  # the parts of schemas that are not enforced
 
 
-class End(_Message):
-    reason: Literal["stop", "length", "tool_calls"]
-    stop_text: str | None
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    reasoning_tokens: int
-    drafted_tokens: int
-    prompt_seconds: float  # neither time is ever 0
-    completion_seconds: float
+@dataclass(frozen=True)
+class ServedPiece(Piece):
+    """A piece with what only the worker can add for an HTTP API. The choices of several prompts are numbered through.
 
-    @property
-    def read_tokens(self) -> int:
-        return self.prompt_tokens - self.cached_tokens
+    `parsed` is left out, since it may be any Python object. Neither time in `usage` is 0, since clients divide by them.
+    """
 
-
-class Event(_Message):
-    """Some more of one choice. The choices of several prompts are numbered through."""
-
-    choice: int = 0
-    start: Start | None = None
-    reasoning: str = ""
-    text: str = ""
-    calls: list[ToolCallDelta] = []
-    tokens: list[int] = []
-    logprobs: list[Token] = []
-    end: End | None = None
+    prompt_info: PromptInfo | None = None  # in the first piece of each choice
+    logprobs_json: list[LogprobJson] = field(default_factory=list)
 
 
 class Embeddings(_Message):
@@ -266,35 +238,3 @@ class RerankScores(_Message):
     scores: list[float]
     tokens: int
     truncated: dict[int, int] = {}
-
-
-_KINDS = {each for each in vars(errors).values() if isinstance(each, type)} - {errors.PunaError}
-
-
-class Failure(_Message):
-    kind: str
-    message: str
-    counts: list[int] = []  # of a ContextError
-
-    @classmethod
-    def of(cls, error: errors.PunaError) -> "Failure":
-        counts = [error.tokens, error.context] if isinstance(error, errors.ContextError) else []
-        kind = next((each for each in type(error).__mro__ if each in _KINDS), type(error))
-        return cls(kind=kind.__name__, message=str(error), counts=counts)
-
-    def error(self) -> errors.PunaError:
-        return getattr(errors, self.kind, InternalError)(self.message, *self.counts)
-
-
-def encode(number: int, body: object, note: Failure | int | None = None) -> bytes:
-    data = msgspec.msgpack.encode((number, body, note), enc_hook=os.fsencode)
-    return LENGTH.pack(len(data)) + data
-
-
-def decode_call(data: bytes) -> tuple[int, AnyCall | None, None]:
-    kind = tuple[int, AnyCall | None, None]
-    return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, name: Path(os.fsdecode(name)))
-
-
-# A result stays undecoded until it reaches the caller, who knows its type.
-decode_result = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw, Failure | int | None]).decode

@@ -1,4 +1,4 @@
-"""One request from first to last: the rights, the body, the model, the answer, and a client that leaves."""
+"""The life of one HTTP request: authorization, its body, its model, its response, and a client that disconnects."""
 
 import asyncio
 import time
@@ -22,23 +22,24 @@ from puna.server.admission import AdmissionControl, ClientState
 from puna.server.catalog import Catalog
 from puna.server.errors import BusyError, expected
 from puna.server.guards import Guards, Right
-from puna.server.messages import CacheCall, Complete, Event, WorkerCall
+from puna.server.messages import CacheCall, Complete, ServedPiece, WorkerCall
 from puna.server.metrics import Metrics
-from puna.server.pool.model_pool import LoadedModel, LoadPreferences, ModelPool
+from puna.server.pool.loaded_model import LoadedModel, LoadPreferences
+from puna.server.pool.model_pool import ModelPool
 from puna.server.streams import Stream
 from puna.server.wire_formats import error_response, json_response, wire_format_of
 from puna.store import StoredModel
 
 T = TypeVar("T")
-Events = AsyncIterator[Event]
+Pieces = AsyncIterator[ServedPiece]
 Handler = Callable[..., Awaitable[object]]
 
 MAX_CHOICES = 512  # of all the prompts of one request
 _MAX_NAMES = 40
 _MAX_NAME = 90
 _WRITE_BYTES = 1 << 18  # that go to a socket at once
-# A request's lease tells how much work it is. That of a light one is done on the event loop. The heavy ones, and those
-# between, each have one thread, since every thread that runs Python makes the loop wait for the interpreter's lock.
+# The size of a request's lease tells how much work it is. Light requests are handled on the event loop. Medium and
+# heavy ones have only one thread each, since every thread that runs Python makes the loop wait for the GIL.
 _LIGHT_BYTES = 1 << 20
 _HEAVY_BYTES = 32 << 20
 _THREADS = [ThreadPoolExecutor(1, "puna work") for _ in range(2)]
@@ -53,11 +54,11 @@ class Server:
     metrics: Metrics = field(default_factory=Metrics)
 
     def __post_init__(self) -> None:
-        self.queue = AdmissionControl(self.max_requests)
+        self.admission = AdmissionControl(self.max_requests)
 
 
 class RequestContext:
-    """What a handler works with. Whatever it takes is given back when the response ends, or the client leaves."""
+    """What a handler works with. All that it acquires is released when the response ends or the client leaves."""
 
     loaded: LoadedModel  # once it uses a model
 
@@ -65,7 +66,7 @@ class RequestContext:
         self.request = request
         self.held = held
         self.server: Server = request.app.state.server
-        self.client = ClientState(self.server.queue, self.server.pool.budget)
+        self.client = ClientState(self.server.admission, self.server.pool.budget)
         held.callback(self.client.leave)
         self.headers: dict[str, str] = {}
         self.owner = 0  # the number of its API key
@@ -82,12 +83,13 @@ class RequestContext:
         return await asyncio.to_thread(self.server.catalog.find, name)
 
     async def work(self, function: Callable[..., T], *arguments: Any) -> T:
-        """For all that takes longer for a larger request or reply, which must not hold up the event loop."""
+        """Run a function whose time grows with the request or the reply, so that it does not block the event loop."""
         if (size := self.client.lease.size) <= _LIGHT_BYTES:
             return function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(_THREADS[size > _HEAVY_BYTES], function, *arguments)
 
     async def use(self, name: str, preferences: LoadPreferences | None = None) -> LoadedModel:
+        """Admit the request, and keep its model loaded until it ends."""
         server = self.server
         self.client.admit()
         with server.metrics.deferred.track_inprogress():
@@ -99,37 +101,42 @@ class RequestContext:
         return self.loaded
 
     async def ask(self, name: str, call: WorkerCall, result: type[T], preferences: LoadPreferences | None = None) -> T:
-        return await (await self.use(name, preferences)).process.ask(self._owned(call), result, self.client.lease)
+        worker = (await self.use(name, preferences)).process.client
+        return await worker.ask(self._owned(call), result, self._hold_for_worker)
 
     async def stream(
         self, name: str, call: WorkerCall, result: type[T], preferences: LoadPreferences | None = None
     ) -> AsyncIterator[T]:
-        results = (await self.use(name, preferences)).process.stream(self._owned(call), result, self.client.lease)
+        worker = (await self.use(name, preferences)).process.client
+        results = worker.stream(self._owned(call), result, self._hold_for_worker)
         return await self.held.enter_async_context(aclosing(results))
+
+    async def _hold_for_worker(self, size: int) -> None:
+        await self.client.lease.hold("worker", size)
 
     def _owned(self, call: WorkerCall) -> WorkerCall:
         return replace(call, owner=self.owner, cache_salt=self.cache_salt) if isinstance(call, CacheCall) else call
 
-    async def generate(self, name: str, call: Complete, preferences: LoadPreferences | None = None) -> Events:
-        """Waits for the first event, so that a request which cannot start fails with a status of its own."""
+    async def generate(self, name: str, call: Complete, preferences: LoadPreferences | None = None) -> Pieces:
+        """Waits for the first piece, so that a request which cannot start fails with a status of its own."""
         if len(call.prompts) * call.options.get("n", 1) > MAX_CHOICES:
             raise RequestError(f"the request asks for more than {MAX_CHOICES} choices; send fewer prompts or lower n")
-        events = await self.stream(name, call, Event, preferences)
-        first = await anext(events)
-        self.unused += first.start.unused if first.start else []
-        return await self.held.enter_async_context(aclosing(self._counted(first, events)))
+        pieces = await self.stream(name, call, ServedPiece, preferences)
+        first = await anext(pieces)
+        self.unused += first.unenforced
+        return await self.held.enter_async_context(aclosing(self._counted(first, pieces)))
 
-    async def _counted(self, first: Event, rest: Events) -> AsyncGenerator[Event, None]:
-        event: Event | None = first
-        while event:
-            if event.end:
-                self.server.metrics.count(event.end)
-            yield event
-            event = await anext(rest, None)
+    async def _counted(self, first: ServedPiece, rest: Pieces) -> AsyncGenerator[ServedPiece, None]:
+        piece: ServedPiece | None = first
+        while piece:
+            if piece.usage:
+                self.server.metrics.count(piece.usage)
+            yield piece
+            piece = await anext(rest, None)
 
 
 def route(method: str, path: str, handler: Handler, right: Right = Right.USE) -> Route:
-    """A handler takes the Exchange and, if it has a typed `body`, that. It gives JSON, Frames or a Response."""
+    """A handler takes the RequestContext and, if it has a typed `body`, that. It gives JSON, Frames or a Response."""
     return Route(path, _Endpoint(path, handler, right), methods=[method], name=path)
 
 
@@ -193,7 +200,7 @@ class _Endpoint:
 
 
 async def _send(send: Send, client: ClientState, message: Message) -> None:
-    """A long body goes in slices. A client that holds memory and does not read may have to make way."""
+    """A long body goes in slices. A client that holds memory and does not read may be evicted."""
     body = message.get("body", b"")
     if len(body) <= _WRITE_BYTES and not client.lease.size:
         return await send(message)

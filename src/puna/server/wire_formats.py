@@ -1,4 +1,4 @@
-"""How each dialect writes an error and frames a stream. The path decides, so that any refusal has the right shape."""
+"""How each dialect writes an error and frames a stream. The path alone decides, so that early errors fit it too."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

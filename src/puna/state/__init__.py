@@ -1,1 +1,1 @@
-"""What sequences remember between steps: pages of keys and values, recurrent slots, and a tree of shared prefixes."""
+"""What sequences keep between steps: the KV cache, recurrent state slots, the prefix cache and saved states."""

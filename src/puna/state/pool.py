@@ -1,4 +1,4 @@
-"""Equal pieces of memory, counted by reference."""
+"""A pool of equal pages of memory, counted by reference."""
 
 from collections import Counter
 
@@ -12,14 +12,14 @@ _KEPT_FREE = 32  # one part in this many of a pool stays in memory when free, si
 
 
 class PagePool:
-    """It has addresses for a whole budget, but takes memory only for the pieces in use."""
+    """It has addresses for a whole budget, but takes memory only for the pages in use."""
 
-    def __init__(self, piece_bytes: int, budget: int, most: int | None = None) -> None:
-        fitting = max(1, budget // max(1, piece_bytes))
-        self.piece_bytes = piece_bytes
+    def __init__(self, page_bytes: int, budget: int, most: int | None = None) -> None:
+        fitting = max(1, budget // max(1, page_bytes))
+        self.page_bytes = page_bytes
         self.count = min(fitting, most or fitting)
-        self._reserved = Sparse(self.count * piece_bytes)
-        self.memory = self._reserved.bytes.reshape(self.count, piece_bytes)
+        self._reserved = Sparse(self.count * page_bytes)
+        self.memory = self._reserved.bytes.reshape(self.count, page_bytes)
         self.storages: list[PageStorage] = []  # if back ends add any, the bytes are with those instead
         self.holders: Counter[int] = Counter()
         self._warm: list[int] = []
@@ -28,55 +28,55 @@ class PagePool:
 
     @property
     def used_bytes(self) -> int:
-        return len(self.holders) * self.piece_bytes
+        return len(self.holders) * self.page_bytes
 
     def take(self) -> int:
         free = self._warm or self._cold
-        piece = free[-1] if free else len(self.holders)
-        assert piece < self.count
-        self._reserved.claim(piece * self.piece_bytes, (piece + 1) * self.piece_bytes)  # may fail, so comes first
+        page = free[-1] if free else len(self.holders)
+        assert page < self.count
+        self._reserved.claim(page * self.page_bytes, (page + 1) * self.page_bytes)  # may fail, so comes first
         del free[-1:]
-        self.holders[piece] = 1
-        return piece
+        self.holders[page] = 1
+        return page
 
-    def share(self, piece: int) -> int:
-        self.holders[piece] += 1
-        return piece
+    def share(self, page: int) -> int:
+        self.holders[page] += 1
+        return page
 
     def copy(self, to: int, source: int) -> None:
         for storage in self._storages():
             storage.copy(to, source)
 
-    def read(self, piece: int) -> NDArray[np.uint8]:
+    def read(self, page: int) -> NDArray[np.uint8]:
         """A copy."""
-        data = np.zeros(self.piece_bytes, np.uint8)
+        data = np.zeros(self.page_bytes, np.uint8)
         for storage in self._storages():
-            data[storage.span] = storage.read(piece)
+            data[storage.span] = storage.read(page)
         return data
 
-    def write(self, piece: int, data: NDArray[np.uint8]) -> None:
+    def write(self, page: int, data: NDArray[np.uint8]) -> None:
         for storage in self._storages():
-            storage.write(piece, data[storage.span])
+            storage.write(page, data[storage.span])
 
     def _storages(self) -> list[PageStorage]:
         return self.storages or [HostStorage(self.memory, slice(None))]
 
-    def drop(self, piece: int) -> None:
-        self.holders[piece] -= 1
-        if self.holders[piece]:
+    def drop(self, page: int) -> None:
+        self.holders[page] -= 1
+        if self.holders[page]:
             return
-        del self.holders[piece]
+        del self.holders[page]
         if len(self._warm) <= self._most_warm:
-            self._warm.append(piece)
+            self._warm.append(page)
         else:
-            self._give_back(piece)
+            self._give_back(page)
 
     def resize(self, share: float) -> None:
-        """Keep free pieces in memory as a pool of this share of its size would."""
+        """Keep free pages in memory as a pool of this share of its size would."""
         self._most_warm = int(share * self.count) // _KEPT_FREE
         while len(self._warm) > self._most_warm + 1:
             self._give_back(self._warm.pop())
 
-    def _give_back(self, piece: int) -> None:
-        self._reserved.give_back(piece * self.piece_bytes, (piece + 1) * self.piece_bytes)
-        self._cold.append(piece)
+    def _give_back(self, page: int) -> None:
+        self._reserved.give_back(page * self.page_bytes, (page + 1) * self.page_bytes)
+        self._cold.append(page)

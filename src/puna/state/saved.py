@@ -1,11 +1,11 @@
 """A sequence's state as a file.
 
-Version 1 is a safetensors file. It holds the source and the tokens, with an image's as the prefix tree knows them, each
-cache's pages from the first that is still in its window, and the recurrent slot. Its metadata names the format, the
-model and any adapters, and has a SHA-256 of the arrays. If the source is rows of images, `attended` has a zero
-for each.
+Version 1 is a safetensors file. It holds the source and the tokens, with an image's as the prefix cache knows them,
+each group's pages from the first that is still in its window, and the state slot. Its metadata names the format, the
+model and any adapters, and has a SHA-256 of the arrays. If the source is rows of images, `attended` has a zero for
+each.
 
-Only `copied` and `restore` touch the store, so that the engine's thread never waits for a disk. They
+Only `copied` and `restore` touch the KV cache, and they do no I/O, so the engine's thread never waits for a disk. They
 pause after each page, so that other requests can have their steps.
 """
 
@@ -47,28 +47,28 @@ def _checksum(arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def _pieces(store: KVCacheManager, sequence: Sequence) -> dict[str, tuple[PagePool, int]]:
+def _locations(kv_cache: KVCacheManager, sequence: Sequence) -> dict[str, tuple[PagePool, int]]:
     """Where each part of the state is. Pages are numbered back from the last."""
-    pieces = {"slot": [(store.slots, slot) for slot in sequence.slots.values()]}
-    for c, (pool, table) in enumerate(zip(store.pools, sequence.pages)):
-        pieces[f"cache {c}"] = [(pool, page) for page in table if page != NONE]
-    return {f"{name}, {len(some) - i}": piece for name, some in pieces.items() for i, piece in enumerate(some)}
+    pages = {"slot": [(kv_cache.state_slots, slot) for slot in sequence.state_slots.values()]}
+    for c, (pool, table) in enumerate(zip(kv_cache.page_pools, sequence.pages)):
+        pages[f"cache {c}"] = [(pool, page) for page in table if page != NONE]
+    return {f"{name}, {len(some) - i}": page for name, some in pages.items() for i, page in enumerate(some)}
 
 
 def copied(
-    store: KVCacheManager, sequence: Sequence, source: list[int], tokens: list[int]
+    kv_cache: KVCacheManager, sequence: Sequence, source: list[int], tokens: list[int]
 ) -> Generator[None, None, Arrays]:
     """All that a file holds."""
-    pieces = _pieces(store, sequence)
-    if (size := sum(pool.piece_bytes for pool, _ in pieces.values())) > available_memory():
+    pages = _locations(kv_cache, sequence)
+    if (size := sum(pool.page_bytes for pool, _ in pages.values())) > available_memory():
         raise ResourceError(f"saving this state takes {size >> 20} MiB of free memory; close other programs")
     arrays: Arrays = {"source": np.array(source, np.int64), "tokens": np.array(tokens, np.int64)}
-    for name, (pool, piece) in pieces.items():
-        arrays[name] = pool.read(piece)
+    for name, (pool, page) in pages.items():
+        arrays[name] = pool.read(page)
         yield
     if sequence.source_length > len(source):
         arrays["attended"] = np.zeros(sequence.source_length, np.uint8)
-    for c, cache in enumerate(store.layout.caches):
+    for c, cache in enumerate(kv_cache.layout.caches):
         # The rest of the last page may hold someone else's conversation.
         if sequence.pages[c] and (used := (sequence.source_length if cache.holds == "source" else len(tokens)) % PAGE):
             for region in cache.regions:
@@ -115,9 +115,9 @@ def read(path: Path, origin: Origin) -> Arrays:
 
 
 def restore(
-    path: str, arrays: Arrays, store: KVCacheManager, context: int, adapters: bytes, salt: bytes
+    path: str, arrays: Arrays, kv_cache: KVCacheManager, context: int, adapters: bytes, salt: bytes
 ) -> Generator[None, None, int]:
-    """Put what was read from a file in the prefix tree, and return the length of its source, or else its own."""
+    """Put what was read from a file in the prefix cache, and return the length of its source, or else its own."""
     damaged = ModelFileError(f"the saved state {path} does not have the arrays that this model needs")
     texts = [arrays.pop(name, np.zeros(())) for name in ("source", "tokens")]
     if any(text.ndim != 1 or text.dtype != np.int64 for text in texts):
@@ -128,33 +128,33 @@ def restore(
     source_length = len(source) or arrays.pop("attended", np.zeros(0)).size
     if source_length > context:
         raise RequestError(f"{path} holds {source_length} tokens of images, but the context holds {context}")
-    if source_length and not any(cache.holds == "source" for cache in store.layout.caches):
+    if source_length and not any(cache.holds == "source" for cache in kv_cache.layout.caches):
         raise damaged
-    sequence = store.empty()
+    sequence = kv_cache.empty()
     try:
-        if not _make_room(store, sequence, source_length, len(tokens)):
+        if not _reserve(kv_cache, sequence, source_length, len(tokens)):
             raise ResourceError(f"there is no room in the cache for {path} just now; try again when fewer requests run")
-        pieces = _pieces(store, sequence)
-        wanted = {name: ((pool.piece_bytes,), np.dtype(np.uint8)) for name, (pool, _) in pieces.items()}
+        pages = _locations(kv_cache, sequence)
+        wanted = {name: ((pool.page_bytes,), np.dtype(np.uint8)) for name, (pool, _) in pages.items()}
         if {name: (array.shape, array.dtype) for name, array in arrays.items()} != wanted:
             raise damaged
-        for name, (pool, piece) in pieces.items():
-            pool.write(piece, arrays[name])
+        for name, (pool, page) in pages.items():
+            pool.write(page, arrays[name])
             yield
-        store.remember(sequence, scope_of(adapters, salt, source), tokens, [len(tokens)])
+        kv_cache.cache_prefix(sequence, scope_of(adapters, salt, source), tokens, [len(tokens)])
     finally:
-        store.release(sequence)
+        kv_cache.release(sequence)
     return len(source or tokens)
 
 
-def _make_room(store: KVCacheManager, sequence: Sequence, source_length: int, length: int) -> bool:
+def _reserve(kv_cache: KVCacheManager, sequence: Sequence, source_length: int, length: int) -> bool:
     """A page at a time, so that windows are dropped on the way."""
-    if not store.reserve_source(sequence, source_length):
+    if not kv_cache.reserve_source(sequence, source_length):
         return False
-    store.commit(sequence, 0)
+    kv_cache.commit(sequence, 0)
     while sequence.length < length:
         end = min(sequence.length + PAGE, length)
-        if not store.reserve(sequence, end):
+        if not kv_cache.reserve(sequence, end):
             return False
-        store.commit(sequence, end)
+        kv_cache.commit(sequence, end)
     return True

@@ -10,6 +10,7 @@ from puna.errors import ModelNotFoundError, RequestError
 from puna.store import catalog, conversions, hf_cache, names, projectors, remote
 from puna.store.model import ModelSource, StoredModel
 from puna.store.progress import ProgressEvent, Report
+from puna.validation import check_callback, check_path
 
 Progress = Callable[[int, int], None]
 
@@ -19,6 +20,8 @@ def resolve(name: str | os.PathLike[str], progress: Progress | None = None) -> M
 
     While something is downloaded or converted, `progress` is called with the bytes done and their total.
     """
+    check_path(name, "the model's name")
+    check_callback(progress)
     name = os.fspath(name)
     if os.path.isfile(path := os.path.expanduser(name)):
         return _with_projector(Path(path))

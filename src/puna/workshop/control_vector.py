@@ -16,8 +16,7 @@ from puna.gguf.adapters import CONTROL_VECTOR
 from puna.gguf.lazy_tensor import LazyTensor
 from puna.gguf.writer import write_file
 from puna.graph.value import Value
-from puna.tools.arguments import checking_arguments
-from puna.validation import checked
+from puna.validation import check_callback, check_each, check_path, checked
 from puna.workshop.inference import opened
 
 Method = Literal["pca", "mean"]
@@ -26,7 +25,6 @@ _MOST_ITERATIONS = 1000
 _SETTLED = 1e-6
 
 
-@checking_arguments
 def control_vector(
     model: Name | Model,
     positive: Sequence[str],
@@ -42,6 +40,9 @@ def control_vector(
     The prompts get no template, and may spell control tokens. `progress` is called with the pairs and layers done and
     their total. `settings` are those of `load`.
     """
+    check_path(out, "out")
+    check_each(str, method=method)
+    check_callback(progress)
     positive, negative = checked([positive, negative], list[list[str]], "prompts")
     if method not in ("pca", "mean"):
         raise RequestError(f"the method {method[:80]!r} is unknown; use pca or mean")

@@ -18,8 +18,7 @@ from puna.gguf.header import MAX_NAME_LENGTH
 from puna.gguf.writer import Shards, rewrite
 from puna.models.model_file import read_model
 from puna.store import locate
-from puna.tools.arguments import checking_arguments
-from puna.validation import Positive, checked
+from puna.validation import Positive, check_path, checked
 
 _SHARD_TENSORS = 128  # as in llama.cpp
 
@@ -40,7 +39,6 @@ class Contents:
         return f"<{self.paths[0]}: {len(self.metadata)} keys, {len(self.tensors)} tensors>"
 
 
-@checking_arguments
 def show(model: Name, *, progress: Progress | None = None) -> Contents:
     """A model's metadata and its table of tensors. No weights are read."""
     file = read_model(locate(model, progress))
@@ -50,7 +48,6 @@ def show(model: Name, *, progress: Progress | None = None) -> Contents:
     return Contents(file.paths, dict(file.metadata), tensors)
 
 
-@checking_arguments
 def split(
     model: Name,
     out: Name,
@@ -63,18 +60,18 @@ def split(
 
     No file has more than `max_size` bytes or `max_tensors` tensors. With neither, the limit is 128 tensors.
     """
+    check_path(out, "out")
     size, tensors = checked([max_size, max_tensors], list[Positive | None], "max_size or max_tensors")
     shards = Shards(tensors or (math.inf if size else _SHARD_TENSORS), size or math.inf)
     return rewrite(read_model(locate(model, progress)), out, shards=shards, progress=progress)
 
 
-@checking_arguments
 def merge(model: Name, out: Name, *, progress: Progress | None = None) -> None:
     """Write a model as one file, given any of its shards."""
+    check_path(out, "out")
     rewrite(read_model(locate(model, progress)), out, progress=progress)
 
 
-@checking_arguments
 def edit(
     model: Name,
     out: Name,
@@ -89,6 +86,11 @@ def edit(
     A key that the file has keeps its type, and text given for one that is not text is read as JSON. A new key's type
     is that of its value, which may be a NumPy one; plain whole numbers get 32 bits, as llama.cpp expects.
     """
+    check_path(out, "out")
+    if not isinstance(set, Mapping | None) or not isinstance(remove, Iterable):
+        raise RequestError("set must be a dict of keys and values, and remove a list of keys")
+    if not isinstance(chat_template, str | None):  # a text may be the template itself
+        check_path(chat_template, "chat_template")
     values = dict(set or {})
     removed = [remove] if isinstance(remove, str) else list(remove)
     if chat_template is not None:

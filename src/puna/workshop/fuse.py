@@ -16,15 +16,15 @@ from puna.gguf.lazy_tensor import Array, LazyTensor
 from puna.gguf.writer import rewrite
 from puna.models.model_file import read_model
 from puna.store import resolve
-from puna.tools.arguments import checking_arguments
+from puna.validation import check_path
 from puna.workshop.convert.adapter import FLOATS, in_floats
 
 _CHUNK = 1 << 22  # numbers worked on at a time
 
 
-@checking_arguments
 def fuse(model: Name, adapters: Adapters, out: Name, *, progress: Progress | None = None) -> None:
     """Write a copy of a model whose weights include these LoRA adapters, and any that it is stored with."""
+    check_path(out, "out")
     source = resolve(model, progress)
     files = {opened(adapter): adapter for adapter in stored_with(source) + located(adapters, model, progress)}
     scales = {file: adapter.scale for file, adapter in files.items() if isinstance(file, Lora)}

@@ -19,15 +19,13 @@ from puna.gguf.imatrix_file import Entry, Imatrix
 from puna.graph.build import tensors_of
 from puna.graph.value import Constant, RowKind, Value
 from puna.text.encoder import well_formed
-from puna.tools.arguments import checking_arguments
-from puna.validation import Positive, checked
+from puna.validation import Flag, Positive, check_callback, check_each, check_path, checked
 from puna.workshop import text_chunks
 from puna.workshop.inference import opened
 
 _CONTEXT = 512  # as in llama.cpp
 
 
-@checking_arguments
 def imatrix(
     model: Name | Model,
     text: str,
@@ -46,6 +44,10 @@ def imatrix(
     `with_head` measures the output matrix too. With `parse_special` the text may spell control tokens. `dataset` is
     recorded as the text's name. `progress` is called with chunks done and their total. `settings` are those of `load`.
     """
+    check_path(out, "out")
+    check_each(str, text=text, dataset=dataset)
+    check_each(Flag, with_head=with_head, parse_special=parse_special)
+    check_callback(progress)
     context, limit = checked([context, chunks], list[Positive | None], "context or chunks")
     context = context or _CONTEXT
     with opened(model, settings, context) as loaded:

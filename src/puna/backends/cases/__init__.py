@@ -1,8 +1,8 @@
 """One table of cases for every operation and weight format. It drives the tests, the timings and the support page."""
 
 from puna.backends.cases import attention, recurrent, rows, weights
-from puna.backends.cases.rig import Case, Trial
+from puna.backends.cases.harness import Case, CompiledCase
 
 CASES = [*weights.CASES, *rows.CASES, *attention.CASES, *recurrent.CASES]
 
-__all__ = ["CASES", "Case", "Trial"]
+__all__ = ["CASES", "Case", "CompiledCase"]

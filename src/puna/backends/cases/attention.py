@@ -1,16 +1,16 @@
-"""Each option of attention."""
+"""Cases for each option of attention."""
 
 from collections.abc import Callable
 from functools import partial
 
-from puna.backends.cases.rig import Case, Rig
+from puna.backends.cases.harness import Case, CaseBuilder
 from puna.graph import ops
 from puna.graph.layout import KV_BITS
 from puna.graph.value import Value, derive
 
 
 def _attention(
-    rig: Rig,
+    builder: CaseBuilder,
     attention_mask: ops.AttentionMask,
     group: int = 3,
     widths: tuple[int, int] = (20, 83),
@@ -20,22 +20,22 @@ def _attention(
     sinks: bool = False,
     latent: bool = False,
 ) -> Value:
-    heads = rig.size(2, 8)
-    (key_width, value_width) = (rig.size(width, 128) for width in widths)
-    rig.layout.kv_type = kv_type
-    region = rig.layout.add_region("tokens", None, heads, key_width, value_width, latent)
-    inputs = [rig.input(heads * width) for width in ([key_width] if latent else [key_width, value_width])]
+    heads = builder.size(2, 8)
+    key_width, value_width = (builder.size(width, 128) for width in widths)
+    builder.layout.kv_type = kv_type
+    region = builder.layout.add_region("tokens", None, heads, key_width, value_width, latent)
+    inputs = [builder.input(heads * width) for width in ([key_width] if latent else [key_width, value_width])]
     stored = derive(ops.WriteKVCache(region), *inputs, width=0)
-    rig.stores.append(stored)
-    bias = rig.normal(heads * group, 2 * reach + 1) if reach else None
+    builder.stores.append(stored)
+    bias = builder.normal(heads * group, 2 * reach + 1) if reach else None
     attention = ops.Attention(
-        region, key_width**-0.5, attention_mask, softcap, bias, rig.normal(heads * group) * 3 if sinks else None
+        region, key_width**-0.5, attention_mask, softcap, bias, builder.normal(heads * group) * 3 if sinks else None
     )
-    return derive(attention, rig.input(heads * group * key_width), stored, width=heads * group * value_width)
+    return derive(attention, builder.input(heads * group * key_width), stored, width=heads * group * value_width)
 
 
 _CAUSAL = ops.AttentionMask()
-_ATTENTIONS: dict[str, Callable[[Rig], Value]] = {
+_ATTENTIONS: dict[str, Callable[[CaseBuilder], Value]] = {
     "causal": partial(_attention, attention_mask=_CAUSAL),
     "one query a key head": partial(_attention, attention_mask=_CAUSAL, group=1, widths=(64, 64)),
     "many queries a key head": partial(_attention, attention_mask=_CAUSAL, group=13),

@@ -1,4 +1,4 @@
-"""The CPU back end: kernels compiled for this processor, run by native threads, one native call a step."""
+"""The CPU back end. Kernels are compiled for this processor, and a thread pool runs each step in one native call."""
 
 import functools
 import logging
@@ -10,8 +10,8 @@ from puna.backends.cpu.calls import Library
 from puna.backends.cpu.lowering import CpuLowering, lower
 from puna.backends.cpu.program import CpuProgram
 from puna.backends.cpu.target import Target, choose, supported
-from puna.backends.cpu.weights import WeightStore
-from puna.backends.cpu.workers import Workers
+from puna.backends.cpu.thread_pool import ThreadPool
+from puna.backends.cpu.weights import CpuWeights
 from puna.errors import UnsupportedError
 from puna.graph.build import Graph
 from puna.graph.step import Step
@@ -42,8 +42,8 @@ def checked_target() -> Target:
 class CpuBackend:
     def __init__(self, target: Target, threads: int, mapped: bool = False) -> None:
         self._library = Library(target)
-        self._workers = Workers(self._library, threads)
-        self._weights = WeightStore(self._library, self._workers, mapped)
+        self._pool = ThreadPool(self._library, threads)
+        self._weights = CpuWeights(self._library, self._pool, mapped)
         self._shared_arena = functools.cache(Reserved)
         self.compiler_lock = threading.Lock()
 
@@ -58,4 +58,4 @@ class CpuBackend:
         width = graph.result.width if graph.result else 0
         # Nothing outlasts a run of a graph with no result, so the many like segments of a model can share memory.
         reserve = Reserved if graph.result else self._shared_arena
-        return CpuProgram(to.schedule, self._library, self._workers, result, width, reserve)
+        return CpuProgram(to.schedule, self._library, self._pool, result, width, reserve)

@@ -54,7 +54,7 @@ _loaded: dict[tuple[str, str], int] = {}
 
 
 class Library:
-    """The routines of one target: from this process, else from disk, else compiled."""
+    """The compiled routines of one target, cached in this process and on disk."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -72,7 +72,7 @@ class Library:
 
 @dataclass(eq=False)
 class Storage:
-    """Temporary rows. The first call that is given them writes them. With no rows, each thread has one of its own."""
+    """Temporary rows, which the first call that is given them writes. With `rows` 0, each thread has one row."""
 
     row_bytes: int
     rows: int
@@ -89,7 +89,7 @@ class _Passing(NamedTuple):
     """How an argument goes through a kernel's table."""
 
     kind: Any  # all that the kernel's code depends on
-    store: Callable[[Library], list[int]]  # gives its slots, once buffers have their places
+    store: Callable[[Library], list[int]]  # gives its slots, once buffers have their addresses
     receive: Callable[[Iterator[Pointer], Value], Any]  # reads those in the kernel, given the thread's number
 
 

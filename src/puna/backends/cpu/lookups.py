@@ -47,7 +47,7 @@ class Lookups:
         (self._permute if self._permutes else self._blend)(len(self._indices) * self._target.lanes)
 
     def _blend(self, count: int) -> None:
-        """An entry is loaded into every lane, which takes no arithmetic unit, and one of those is kept."""
+        """Broadcast each entry from memory, which takes no arithmetic unit, and blend it into its lane."""
         entries = table(self._entries())
         lanes = self._target.lanes
         for first in loop(0, count, _TOGETHER):
@@ -73,7 +73,7 @@ class Lookups:
 
 @cache
 def _folded(entries: Table) -> tuple[NDArray[np.uint16], int, int]:
-    """Entries whose high halves are shifted into the gaps in their low ones, that shift, and the bits that they use."""
+    """Entries folded into 16 bits by shifting their high half into the gaps of the low, that shift, and a mask."""
     used = int(np.bitwise_or.reduce(entries()))
     shift = next(n for n in range(16, 0, -1) if used >> n < 1 << 16 and not used & used >> n)
     return (entries() | entries() >> shift).astype(np.uint16), shift, used

@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from puna.backends import Memory
 from puna.backends.cpu.calls import Count, Routine, buffer
-from puna.backends.cpu.program import Schedule
-from puna.backends.cpu.weights import WeightStore
+from puna.backends.cpu.program import PhaseSchedule
+from puna.backends.cpu.weights import CpuWeights
 from puna.backends.shared.calls import Buffer, Call
 from puna.backends.shared.lowering import Lowering
 from puna.backends.shared.rows import LOWERINGS, concat
@@ -20,12 +20,12 @@ from puna.graph.value import Op, RowKind
 
 
 class CpuLowering(Lowering):
-    def __init__(self, graph: Graph, step: Step, weights: WeightStore, memory: Memory) -> None:
+    def __init__(self, graph: Graph, step: Step, weights: CpuWeights, memory: Memory) -> None:
         super().__init__(graph, step)
         self.weights = weights
         self.target = weights.library.target
         self.memory = memory
-        self.schedule = Schedule()
+        self.schedule = PhaseSchedule()
 
     @property
     def count(self) -> Count:
@@ -62,7 +62,7 @@ class CpuLowering(Lowering):
 
 @singledispatch
 def lower(op: Op, to: CpuLowering, *inputs: Any) -> Any:
-    """Schedule an operation, and return the buffer or array that will hold its result."""
+    """PhaseSchedule an operation, and return the buffer or array that will hold its result."""
     raise NotImplementedError(type(op).__name__)
 
 

@@ -1,13 +1,13 @@
-"""Matrix products, plain and by expert, and the reading of single rows of a weight."""
+"""Lowers matrix products, plain and mixture-of-experts, to a tile of work for each panel. Also embedding lookups."""
 
 import numpy as np
 
 from puna.backends.cpu.calls import Count, buffer
+from puna.backends.cpu.gemm import GemmWeight, multiply_panel
 from puna.backends.cpu.lowering import CpuLowering, lower
-from puna.backends.cpu.packing import Activations, PackedBlock, quantize, tile_of
+from puna.backends.cpu.packing import ActivationLayout, PackedBlock, quantize, tile_of
 from puna.backends.cpu.program import ONCE
-from puna.backends.cpu.stripes import Stripes, multiply
-from puna.backends.cpu.target import Target, Tile
+from puna.backends.cpu.target import RegisterTile, Target
 from puna.backends.shared.calls import Buffer, Matrix, kernel
 from puna.graph import ops
 from puna.kernels.ir import F32, I32, I64, U8
@@ -15,48 +15,50 @@ from puna.kernels.language import loop, minimum, when
 from puna.kernels.values import Pointer, Records, Value, Var
 from puna.quant import Format
 
-_GRAIN = 8  # a tile has up to 2**8 tokens, whose activations stay in the cache from one stripe to the next
+_GRAIN = 8  # a tile has up to 2**8 tokens, whose activations stay in the cache from one panel to the next
 
 # The tokens that chose one expert are `count` entries of the order, from `first` on.
-_SHARE = np.dtype([("expert", "i8"), ("first", "i8"), ("count", "i8")])
+_EXPERT_BATCH = np.dtype([("expert", "i8"), ("first", "i8"), ("count", "i8")])
 
 
 @kernel
-def _multiply(
-    target: Target, tile: Value, out: Matrix, x: Matrix, count: Pointer, weight: Stripes, *, shape: Tile
+def _matmul_tile(
+    target: Target, tile: Value, out: Matrix, x: Matrix, count: Pointer, weight: GemmWeight, *, shape: RegisterTile
 ) -> None:
     first = tile // weight.per_expert << _GRAIN
     tokens = minimum(1 << _GRAIN, count[0] - first)
-    multiply(target, shape, weight, tile % weight.per_expert, tokens, lambda t: (x[first + t], out[first + t]))
+    multiply_panel(target, shape, weight, tile % weight.per_expert, tokens, lambda t: (x[first + t], out[first + t]))
 
 
 @kernel
-def _multiply_experts(
+def _expert_matmul_tile(
     target: Target,
     tile: Value,
     out: Matrix,
     x: Matrix,
     part: Value,
-    shares: Matrix,
+    batches: Matrix,
     order: Matrix,
-    weight: Stripes,
+    weight: GemmWeight,
     *,
-    shape: Tile,
+    shape: RegisterTile,
 ) -> None:
-    share = shares.records()[tile // weight.per_expert]
+    batch = batches.records()[tile // weight.per_expert]
 
-    def places(t: Value) -> tuple[Pointer, Pointer]:
-        row, choice = (order[0][2 * (share.first + t) + i].to(I64) for i in range(2))
+    def token_rows(t: Value) -> tuple[Pointer, Pointer]:
+        row, choice = (order[0][2 * (batch.first + t) + i].to(I64) for i in range(2))
         return x[row].cast(U8) + choice * part, out[row] + choice * weight.rows
 
-    multiply(target, shape, weight, share.expert * weight.per_expert + tile % weight.per_expert, share.count, places)
+    multiply_panel(
+        target, shape, weight, batch.expert * weight.per_expert + tile % weight.per_expert, batch.count, token_rows
+    )
 
 
 @kernel
 def _sort_by_expert(
     target: Target,
     tile: Value,
-    shares: Matrix,
+    batches: Matrix,
     order: Matrix,
     active: Pointer,
     scratch: Matrix,
@@ -65,7 +67,7 @@ def _sort_by_expert(
     experts: Value,
     chosen: Value,
 ) -> None:
-    """The order lists (row, choice) pairs. Only experts that were chosen get a share."""
+    """A counting sort of (row, choice) pairs into `order`. Each expert that was chosen gets a batch."""
     places = scratch[0]
     listed = Var(0)
     first = Var(0)
@@ -77,10 +79,10 @@ def _sort_by_expert(
     for expert in loop(experts):
         size = places[expert]
         with when(size > 0):
-            share = shares.records()[listed]
-            share.expert = expert
-            share.first = first
-            share.count = size
+            batch = batches.records()[listed]
+            batch.expert = expert
+            batch.first = first
+            batch.count = size
             places[expert] = first
             listed += 1
             first += size
@@ -94,10 +96,10 @@ def _sort_by_expert(
 
 
 def _activations(to: CpuLowering, x: Buffer, format: Format, depth: int) -> tuple[Buffer, int]:
-    """x as a format's tiles read it, and the bytes that `depth` of its columns take."""
+    """x as the format's microkernels read it, and the bytes that `depth` of its columns take."""
     if not format.quantized:
         return x, 4 * depth
-    layout = Activations.for_format(to.target, format)
+    layout = ActivationLayout.for_format(to.target, format)
     blocks = to.value.inputs[0].width // format.block
 
     def quantized() -> Buffer:
@@ -109,38 +111,40 @@ def _activations(to: CpuLowering, x: Buffer, format: Format, depth: int) -> tupl
 
 
 @lower.register
-def _matmul(op: ops.MatMul, to: CpuLowering, x: Buffer) -> Buffer:
+def _lower_matmul(op: ops.MatMul, to: CpuLowering, x: Buffer) -> Buffer:
     weight = to.weights[op.weight]
     result = to.rows()
     x, _ = _activations(to, x, op.weight.format, op.weight.shape[-1])
-    call = _multiply(result, x, to.count, Stripes.of(to, weight), shape=tile_of(to.target, op.weight.format.quantized))
-    to.schedule.spread(to.count, call, weight.stripe_count, _GRAIN, weight.stripes)
+    call = _matmul_tile(
+        result, x, to.count, GemmWeight.of(to, weight), shape=tile_of(to.target, op.weight.format.quantized)
+    )
+    to.schedule.parallel_for(to.count, call, weight.panel_count, _GRAIN, weight.panels)
     return result
 
 
 @lower.register
-def _expert_matmul(op: ops.ExpertMatMul, to: CpuLowering, x: Buffer, choices: Buffer) -> Buffer:
+def _lower_expert_matmul(op: ops.ExpertMatMul, to: CpuLowering, x: Buffer, choices: Buffer) -> Buffer:
     weight = to.weights[op.weight]
     result = to.rows()
     depth = op.weight.shape[-1]
     chosen = to.value.inputs[1].width
 
     def sort() -> tuple[Buffer, Buffer, Count]:
-        shares = buffer(1, weight.experts, _SHARE)
+        batches = buffer(1, weight.experts, _EXPERT_BATCH)
         order = buffer(1, 2 * chosen * to.step.capacity, "i4")
         active = np.zeros(1, np.int64)
         scratch = buffer(0, weight.experts, "i8")
-        to.schedule.spread(
-            ONCE, _sort_by_expert(shares, order, active, scratch, choices, to.count, weight.experts, chosen)
+        to.schedule.parallel_for(
+            ONCE, _sort_by_expert(batches, order, active, scratch, choices, to.count, weight.experts, chosen)
         )
-        return shares, order, active
+        return batches, order, active
 
-    shares, order, active = to.once(to.value.inputs[1], sort)
+    batches, order, active = to.once(to.value.inputs[1], sort)
     x, part_bytes = _activations(to, x, op.weight.format, depth)
     part_bytes *= to.value.inputs[0].width > depth
     shape = tile_of(to.target, op.weight.format.quantized)
-    call = _multiply_experts(result, x, part_bytes, shares, order, Stripes.of(to, weight), shape=shape)
-    to.schedule.spread(active, call, weight.stripe_count)
+    call = _expert_matmul_tile(result, x, part_bytes, batches, order, GemmWeight.of(to, weight), shape=shape)
+    to.schedule.parallel_for(active, call, weight.panel_count)
     return result
 
 
@@ -150,7 +154,7 @@ def _embed(
     row: Value,
     out: Matrix,
     tokens: Records,
-    stripes: Matrix,
+    panels: Matrix,
     rows: Value,
     blocks: Value,
     *,
@@ -161,7 +165,7 @@ def _embed(
     entry = minimum(getattr(tokens[row], field).to(I64), rows - 1)
     for b in loop(blocks):
         block = PackedBlock(
-            target, format, stripes[entry // height] + b * (format.size * height), height, entry % height, 1
+            target, format, panels[entry // height] + b * (format.size * height), height, entry % height, 1
         )
         for g in range(format.block // format.group):
             group = format.describe(block, g)
@@ -175,10 +179,10 @@ def _embed(
 @lower.register
 def _lower_embed(op: ops.Embed, to: CpuLowering) -> Buffer:
     weight = to.weights[op.table]
-    stripes = weight.stripes
+    panels = weight.panels
     height = weight.height
-    if stripes is None:
-        stripes = op.table.data.reshape(weight.rows, -1)
+    if panels is None:
+        panels = op.table.data.reshape(weight.rows, -1)
         height = 1
-    arguments = to.step.tokens, stripes, weight.rows, weight.blocks
+    arguments = to.step.tokens, panels, weight.rows, weight.blocks
     return to.each_row(_embed, *arguments, field=op.field, format=op.table.format, height=height)

@@ -1,15 +1,15 @@
-"""The layouts of a matrix product's operands.
+"""Packing of a GEMM's operands.
 
-Weights are repacked, without loss or growth, into stripes. A stripe holds the rows of one register tile with every
-field interleaved, so that a vector load gives the same word of many rows, a row in each lane, and nothing is ever
-summed across lanes. Activations are quantized to 8 bits, each token by itself, in blocks as long as the weights'.
+Weights are repacked, without loss or growth, into panels. A panel holds the rows of one register tile with every field
+interleaved, so that a vector load gives the same word of many rows, one in each lane. Activations are quantized to 8
+bits, each token by itself, in blocks as long as the weights'.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from puna.backends.cpu.calls import routine
-from puna.backends.cpu.target import Target, Tile
+from puna.backends.cpu.target import RegisterTile, Target
 from puna.backends.shared.calls import Matrix, kernel
 from puna.kernels.ir import F32, I8, I32, U8, U32, Type
 from puna.kernels.language import call, loop, maximum, minimum, reduce, select, table, total
@@ -18,11 +18,11 @@ from puna.kernels.values import Index, Pointer, Value
 from puna.quant.format import Field, Format, Table
 
 
-def tile_of(target: Target, quantized: bool) -> Tile:
+def tile_of(target: Target, quantized: bool) -> RegisterTile:
     return target.integer_tile if quantized else target.float_tile
 
 
-def stripe_rows(target: Target, format: Format) -> int:
+def panel_rows(target: Target, format: Format) -> int:
     return tile_of(target, format.quantized).vectors * target.lanes
 
 
@@ -31,9 +31,9 @@ def _unit(field: Field) -> Type:
 
 
 @routine(U8, U8, None, None)
-def pack_stripe(target: Target, stripe: Pointer, rows: Pointer, count: Value, blocks: Value, *, format: Format) -> None:
-    """Where there are fewer rows than a stripe holds, the last is repeated."""
-    height = stripe_rows(target, format)
+def pack_panel(target: Target, panel: Pointer, rows: Pointer, count: Value, blocks: Value, *, format: Format) -> None:
+    """Where there are fewer rows than a panel holds, the last is repeated."""
+    height = panel_rows(target, format)
     together = max(1, 64 // format.size)
     for first in loop(0, blocks, together):  # about a cache line of each row at a time
         for row in loop(height):
@@ -41,19 +41,19 @@ def pack_stripe(target: Target, stripe: Pointer, rows: Pointer, count: Value, bl
                 source = rows + (minimum(row, count - 1) * blocks + block) * format.size
                 for name, field in format.fields.items():
                     words = (source + format.locate(name)).cast(_unit(field))
-                    places = (stripe + (block * format.size + format.locate(name)) * height).cast(_unit(field)) + row
+                    places = (panel + (block * format.size + format.locate(name)) * height).cast(_unit(field)) + row
                     for i in range(field.length):
                         places[i * height] = words[i]
     for block in loop(blocks):
         for name, field in format.fields.items():
-            places = (stripe + (block * format.size + format.locate(name)) * height).cast(_unit(field))
+            places = (panel + (block * format.size + format.locate(name)) * height).cast(_unit(field))
             for at in loop(0, field.length * height, target.lanes) if field.arrange else ():
                 assert field.arrange
                 places[at] = field.arrange(places.load(at, target.lanes))
 
 
-class Source(NamedTuple):
-    """A weight as it lies in its file."""
+class FileWeight(NamedTuple):
+    """A weight in its file's layout, as a kernel's argument."""
 
     pack: Any  # the routine
     data: Any
@@ -61,17 +61,17 @@ class Source(NamedTuple):
     blocks: Any
     row_bytes: Any
 
-    def pack_into(self, stripe: Pointer, number: Value, height: Index) -> None:
-        stripes = (self.rows + height - 1) // height
-        expert = number // stripes
-        first = number % stripes * height
+    def pack_into(self, panel: Pointer, number: Value, height: Index) -> None:
+        panels = (self.rows + height - 1) // height
+        expert = number // panels
+        first = number % panels * height
         start = self.data + (expert * self.rows + first) * self.row_bytes
-        call(self.pack, stripe, start, minimum(height, self.rows - first), self.blocks)
+        call(self.pack, panel, start, minimum(height, self.rows - first), self.blocks)
 
 
 @kernel
-def pack(target: Target, stripe: Value, stripes: Matrix, source: Source, height: Value) -> None:
-    source.pack_into(stripes[stripe], stripe, height)
+def pack(target: Target, panel: Value, panels: Matrix, source: FileWeight, height: Value) -> None:
+    source.pack_into(panels[panel], panel, height)
 
 
 class _Words:
@@ -100,7 +100,7 @@ def _look_up_one(entries: Table, index: Value) -> Value:
 
 
 class PackedBlock:
-    """One block of `lanes` rows from `row` on, for a description to read. A height of 1 is the file's layout."""
+    """One block of `lanes` rows from `row` on, for `Format.describe` to read. A height of 1 is the file's layout."""
 
     def __init__(
         self,
@@ -137,11 +137,12 @@ class PackedBlock:
         return self._target.translate(table, word)
 
 
-class Activations(NamedTuple):
-    """A block of quantized activations: the codes and a word for each group, then a float32 scale.
+class ActivationLayout(NamedTuple):
+    """A block of quantized activations: for each group its codes and one word, and then a float32 scale.
 
-    The word is what a group's sum contributes: as a float to be multiplied by the weights' offset, or as an integer
-    that corrects for the weights' zero point. If `split`, the codes are magnitudes and then masks, as `dots` explains.
+    The word is derived from the sum of the group's codes. It is either a float to be multiplied by the weights' offset,
+    or an integer that corrects for their zero point. If `split`, the codes are magnitudes and then sign masks, for
+    `Maddubs`.
     """
 
     block: int
@@ -151,7 +152,7 @@ class Activations(NamedTuple):
     split: bool
 
     @classmethod
-    def for_format(cls, target: Target, format: Format) -> "Activations":
+    def for_format(cls, target: Target, format: Format) -> "ActivationLayout":
         zero = 0 if target.dot.signed else format.zero
         return cls(format.block, format.group, format.offsets, zero, target.dot.splits(format.top))
 
@@ -192,7 +193,7 @@ class Activations(NamedTuple):
 
 
 @kernel
-def quantize(target: Target, row: Value, out: Matrix, x: Matrix, blocks: Value, *, layout: Activations) -> None:
+def quantize(target: Target, row: Value, out: Matrix, x: Matrix, blocks: Value, *, layout: ActivationLayout) -> None:
     for b in loop(blocks):
         numbers = x[row] + b * layout.block
         block = out[row] + b * layout.size

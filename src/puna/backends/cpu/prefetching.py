@@ -1,7 +1,7 @@
 """Prefetching in several streams at once.
 
-Zen 3 has only so many lines on their way for each ascending stream of addresses that it sees, and so reads several
-streams up to half as fast again as one.
+Zen 3 limits the cache misses in flight for each ascending stream of addresses, so it reads several streams up to 1.5
+times as fast as one.
 """
 
 from puna.backends.cpu.target import Target
@@ -13,15 +13,15 @@ _CHUNK = 8 << 10
 
 
 def fetches(target: Target, size: int) -> int:
-    """How many cover some bytes. Each takes a line of every stream."""
+    """How many fetches cover `size` bytes. Each prefetches one cache line of every stream."""
     return -(-size // (64 * target.streams))
 
 
 class Prefetcher:
-    """For one long sequence. It goes on by `step` bytes at a time, and misses nothing if a fetch covers that many.
+    """Prefetches one long range. Each fetch advances by `step` bytes, and skips nothing if it covers that many.
 
-    The next few chunks are its streams: while one chunk is read, the last share of the next is fetched, the share
-    before that of the one after, and so on.
+    The streams are the next few chunks. While one chunk is read, the last part of the next is fetched, the part before
+    that of the one after, and so on.
     """
 
     def __init__(self, target: Target, start: Pointer, step: Value) -> None:
@@ -40,8 +40,8 @@ class Prefetcher:
             self._place += self._step
 
 
-class Rotation:
-    """Fetches from the first `count` of some places in turn, up to `size` bytes of each."""
+class RoundRobinPrefetcher:
+    """Prefetches from the first `count` of some addresses in turn, up to `size` bytes from each."""
 
     def __init__(self, places: list[Pointer], count: Value, size: int) -> None:
         self._places = local(ADDRESS, len(places))
@@ -53,7 +53,7 @@ class Rotation:
             self._places[i] = place.address
 
     def fetch(self, size: int) -> None:
-        """As many bytes as have just been read."""
+        """Prefetch `size` bytes, which should be as many as the caller has just read."""
         start = self._places.follow(self._turn, U8) + self._offset
         round_ends = self._turn == self._last
         for line in range(0, size, 64):

@@ -10,7 +10,7 @@ from puna.backends.cpu.calls import buffer
 from puna.backends.cpu.lowering import CpuLowering, lower
 from puna.backends.cpu.target import Target
 from puna.backends.shared.calls import Buffer, Matrix, kernel
-from puna.backends.shared.recurrent import Filter, rows_of
+from puna.backends.shared.recurrent import ConvColumns, rows_of
 from puna.graph.recurrent import CausalConv, LinearRecurrence
 from puna.graph.step import NONE
 from puna.kernels.ir import F32
@@ -30,12 +30,12 @@ def _pieces(target: Target, width: int) -> tuple[int, int]:
 
 
 def _saved(slots: Matrix, slot: Value, offset: Value) -> Pointer:
-    """Where a slot's part starts. For NONE it is some address that is safe to read."""
+    """The layer's part of a state slot. For NONE it is some address that is safe to read."""
     return slots[maximum(slot, 0)] + offset
 
 
 @kernel
-def _convolve(
+def _causal_conv(
     target: Target,
     tile: Value,
     out: Matrix,
@@ -58,8 +58,8 @@ def _convolve(
             at = piece * lanes
             before = _saved(slots, run.slot, offset) + at
             earlier = [Var(select(run.slot == NONE, 0.0, before.load(i * width, lanes))) for i in range(length - 1)]
-            filter = Filter(taps, width, at, lanes, earlier)
-            filter.run(out, x, run, tokens.__getitem__, lambda slot: _saved(slots, slot, offset))
+            columns = ConvColumns(taps, width, at, lanes, earlier)
+            columns.run(out, x, run, tokens.__getitem__, lambda slot: _saved(slots, slot, offset))
 
 
 def _state(to: CpuLowering, offset: int) -> tuple[Any, ...]:
@@ -67,17 +67,17 @@ def _state(to: CpuLowering, offset: int) -> tuple[Any, ...]:
 
 
 @lower.register
-def _lower_convolve(op: CausalConv, to: CpuLowering, x: Buffer) -> Buffer:
+def _lower_causal_conv(op: CausalConv, to: CpuLowering, x: Buffer) -> Buffer:
     result = to.rows()
-    (length, width) = op.taps.shape
+    length, width = op.taps.shape
     lanes, pieces = _pieces(to.target, width)
-    convolve = _convolve(result, x, op.taps, *_state(to, op.slot_offset), length=length, width=width)
-    to.schedule.spread(to.step.run_count, convolve, -(-pieces // (_CHANNELS // lanes)))
+    convolve = _causal_conv(result, x, op.taps, *_state(to, op.slot_offset), length=length, width=width)
+    to.schedule.parallel_for(to.step.run_count, convolve, -(-pieces // (_CHANNELS // lanes)))
     return result
 
 
 @kernel
-def _recur(
+def _linear_recurrence(
     target: Target,
     tile: Value,
     out: Matrix,
@@ -118,16 +118,16 @@ def _recur(
         for at in loop(0, value_width, lanes):
             strip = _Strip(old + at, key_width, value_width, lanes)
             decay = strip.decay(decays[row] + head * decay_width, decay_width, at, rates[head] if rates else None)
-            news = values[row].load(head * value_width + at, lanes)
+            update = values[row].load(head * value_width + at, lanes)
             if delta and decay_width == 1:  # one factor for all lines can wait until they are summed
-                news = news - strip.weighted(key.__getitem__) * decay(0)
+                update = update - strip.weighted(key.__getitem__) * decay(0)
             elif delta:
-                news = news - strip.weighted(lambda i: key[i] * decay(i))
+                update = update - strip.weighted(lambda i: key[i] * decay(i))
             recalled = strip.weighted(pair[0].__getitem__) if pair else None
-            news = news * strength
+            update = update * strength
             result = _SplitSum(lanes)
             for i, half in result.terms(key_width):
-                line = fma(news, key[i], strip[i] * decay(i))
+                line = fma(update, key[i], strip[i] * decay(i))
                 if recalled is not None:
                     line = fma(recalled, pair[1][i], line)
                 new[i * value_width + at] = line
@@ -138,7 +138,7 @@ def _recur(
 
 @dataclass
 class _Strip:
-    """As many columns of a head's state as fit in a few registers, with a line for each number of a key."""
+    """As many columns of a head's state matrix as fit in a few registers. It has a line for each element of a key."""
 
     start: Pointer
     lines: int
@@ -185,12 +185,12 @@ class _SplitSum:
 
 
 @lower.register
-def _lower_recur(op: LinearRecurrence, to: CpuLowering, *inputs: Buffer) -> Buffer:
+def _lower_linear_recurrence(op: LinearRecurrence, to: CpuLowering, *inputs: Buffer) -> Buffer:
     _, keys, values, decays, heads, *_ = (x.width for x in to.value.inputs)
     result = to.rows()
     scratch = buffer(0, op.key_width * values // heads)
     rates = None if op.rates is None else np.ascontiguousarray(op.rates).reshape(heads, -1)
     arguments = result, scratch, list(inputs), rates, *_state(to, op.slot_offset), heads, heads * op.key_width // keys
     sizes = {"key_width": op.key_width, "value_width": values // heads, "decay_width": decays // heads}
-    to.schedule.spread(to.step.run_count, _recur(*arguments, delta=op.delta, **sizes), heads)
+    to.schedule.parallel_for(to.step.run_count, _linear_recurrence(*arguments, delta=op.delta, **sizes), heads)
     return result

@@ -9,7 +9,7 @@ from puna.backends.cpu.calls import buffer
 from puna.backends.cpu.lowering import CpuLowering, lower
 from puna.backends.cpu.target import Target
 from puna.backends.shared.calls import Buffer, Matrix, kernel
-from puna.backends.shared.sampling import NEVER, Candidates, Function, itself, penalties, pick
+from puna.backends.shared.sampling import NEVER, Candidates, Unary, identity, penalties, pick
 from puna.graph import ops
 from puna.graph.step import NONE
 from puna.kernels.ir import F32, I32, I64, U16, U32
@@ -29,12 +29,13 @@ from puna.kernels.language import (
 )
 from puna.kernels.values import Pointer, Records, Value, Var, constant
 
-_LANES, _FLAGS = 16, U16  # a bit for each lane
-_HANDS = 256
+_LANES = 16
+_FLAGS = U16  # a bit for each lane
+_BUCKETS = 256
 
 
-class _Candidates(Candidates):
-    """They are in order of id, and padded to whole vectors with logits that never count."""
+class _VectorCandidates(Candidates):
+    """Candidates in order of id, padded to whole vectors with NEVER."""
 
     lanes = _LANES
 
@@ -53,16 +54,16 @@ class _Candidates(Candidates):
     def size(self) -> Value:
         return self.count.to(F32)
 
-    def keep_from(self, level: Value, rank: Function = itself, every: Candidates | None = None) -> None:
+    def keep_from(self, threshold: Value, rank: Unary = identity, all_tokens: Candidates | None = None) -> None:
         kept = Var(0)
-        source = every or self
+        source = all_tokens or self
         for at, x in source.vectors():
-            good = ~(rank(x) < level) & (x > NEVER)
+            good = ~(rank(x) < threshold) & (x > NEVER)
             with when(any_lane(good)):
                 flags = good.view(_FLAGS).to(I64)
                 ids = local(I32, _LANES)
                 logits = local(F32, _LANES)
-                ids[0] = lane_numbers(I32 * _LANES) + at.to(I32) if every else self.ids.load(at, _LANES)
+                ids[0] = lane_numbers(I32 * _LANES) + at.to(I32) if all_tokens else self.ids.load(at, _LANES)
                 logits[0] = x
                 for lane in loop(_LANES):
                     self.ids[kept] = ids[lane]
@@ -71,44 +72,46 @@ class _Candidates(Candidates):
         self.count.set(kept)
         self.logits[kept] = constant(F32 * _LANES, NEVER)
 
-    def hands(self) -> Candidates:
-        hands = _Candidates(self.ids, local(F32, _HANDS), constant(I64, _HANDS))
-        for at in loop(0, _HANDS, _LANES):
-            hands.logits[at] = self.logits.load(at, _LANES)
-        for start in loop(_HANDS, self.count, _HANDS):
-            for i in range(0, _HANDS, _LANES):
-                hands.logits[i] = maximum(self.logits.load(start + i, _LANES), hands.logits.load(i, _LANES))
-        return hands
+    def bucket_maxima(self) -> Candidates:
+        buckets = _VectorCandidates(self.ids, local(F32, _BUCKETS), constant(I64, _BUCKETS))
+        for at in loop(0, _BUCKETS, _LANES):
+            buckets.logits[at] = self.logits.load(at, _LANES)
+        for start in loop(_BUCKETS, self.count, _BUCKETS):
+            for i in range(0, _BUCKETS, _LANES):
+                buckets.logits[i] = maximum(self.logits.load(start + i, _LANES), buckets.logits.load(i, _LANES))
+        return buckets
 
 
 def _penalize(
     logits: Pointer,
-    marks: Pointer,
+    counts: Pointer,
     history: Pointer,
     span: tuple[Value, Value],
-    mark: Function | None,
+    measure: Unary | None,
     change: Callable[[Value, Value], Value],
 ) -> None:
     for place in loop(*span):
-        marks[history[place]] = 0
+        counts[history[place]] = 0
     for place in loop(*span):
-        marks[history[place]] = maximum(marks[history[place]], mark(place)) if mark else marks[history[place]] + 1
+        counts[history[place]] = (
+            maximum(counts[history[place]], measure(place)) if measure else counts[history[place]] + 1
+        )
     for place in loop(*span):
         token = history[place]
-        with when(marks[token] > 0):
-            logits[token] = change(logits[token], marks[token].to(F32))
-            marks[token] = 0
+        with when(counts[token] > 0):
+            logits[token] = change(logits[token], counts[token].to(F32))
+            counts[token] = 0
 
 
-def _report_top(left: _Candidates, count: Value, shift: Value, ids: Pointer, logprobs: Pointer) -> None:
-    """Ties at the last place are cut by id."""
-    last = -left.peak(lambda x: -x)
+def _report_top(candidates: _VectorCandidates, count: Value, shift: Value, ids: Pointer, logprobs: Pointer) -> None:
+    """Write the top log-probabilities. A tie for the last place goes to the lowest ids."""
+    last = -candidates.max(lambda x: -x)
     listed = Var(zeros(I32))
     for tied in (False, True):
-        for i in loop(left.count):
-            with when(((left.logits[i] == last) == tied) & (listed < count)):
-                ids[listed] = left.ids[i]
-                logprobs[listed] = left.logits[i] - shift
+        for i in loop(candidates.count):
+            with when(((candidates.logits[i] == last) == tied) & (listed < count)):
+                ids[listed] = candidates.ids[i]
+                logprobs[listed] = candidates.logits[i] - shift
                 listed += 1
 
 
@@ -134,20 +137,20 @@ def _sample(
     picked = picks[row]
     settings = sampling[run]
     raw = x[row]
-    (history, bias_ids, bias_values, breakers) = (rows[run] for rows in by_run)
+    history, bias_ids, bias_values, breakers = (rows[run] for rows in by_run)
     return_if(settings.sample == 0)
     logits, kept_logits, weights, kept_ids = (scratch[0] + i * (padded + _LANES) for i in range(4))
-    every = _Candidates(kept_ids, logits, padded)
-    left = _Candidates(kept_ids.cast(I32), kept_logits, zeros(I64))
+    all_tokens = _VectorCandidates(kept_ids, logits, padded)
+    candidates = _VectorCandidates(kept_ids.cast(I32), kept_logits, zeros(I64))
 
     picked.token = NONE
     return_if(_copy(logits, raw, vocabulary, padded) != 0)
     shift = Var(zeros(F32))
     with when(settings.top_logprobs >= 0):
-        shift.set(every.log_mass())
+        shift.set(all_tokens.log_sum_exp())
         with when(settings.top_logprobs > 0):
-            left.keep_best(every, settings.top_logprobs)
-            _report_top(left, settings.top_logprobs, shift, top_ids[row], top_logprobs[row])
+            candidates.keep_top_k(all_tokens, settings.top_logprobs)
+            _report_top(candidates, settings.top_logprobs, shift, top_ids[row], top_logprobs[row])
 
     for i in loop(settings.biases):
         logits[bias_ids[i]] += bias_values[i]
@@ -159,13 +162,13 @@ def _sample(
             logits[at] = select(allowed != 0, logits.load(at, _LANES), NEVER)
 
     key = outputs[row].random.to(U32), (outputs[row].random >> 32).to(U32)
-    token, picked.surprise = pick(every, left, weights, settings, key, vocabulary.to(F32))
+    token, picked.surprise = pick(all_tokens, candidates, weights, settings, key, vocabulary.to(F32))
     picked.token = token
     picked.logprob = raw[maximum(token, 0)] - shift
 
 
 def _copy(logits: Pointer, raw: Pointer, vocabulary: Value, padded: Value) -> Value:
-    """Returns zero if all are finite."""
+    """Copy and pad the logits. Returns zero if all are finite."""
     whole = vocabulary & -_LANES
     faults = Var(zeros(F32 * _LANES))
     for at in loop(0, whole, _LANES):
@@ -182,7 +185,7 @@ def _copy(logits: Pointer, raw: Pointer, vocabulary: Value, padded: Value) -> Va
 def _lower_sample(op: ops.Sample, to: CpuLowering, logits: Buffer) -> Buffer:
     step = to.step
     vocabulary = to.value.inputs[0].width
-    padded = -(-vocabulary // _HANDS) * _HANDS
+    padded = -(-vocabulary // _BUCKETS) * _BUCKETS
     by_run = [step.history, step.bias_ids, step.bias_values, step.breakers]
     results = step.picks, step.top_ids, step.top_logprobs
     arguments = (

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puna.backends.cpu import dots
+from puna.backends.cpu import dot_products
 from puna.backends.cpu.simd import VectorUnit
 from puna.errors import UnsupportedError
 from puna.kernels import maths
@@ -17,8 +17,8 @@ from puna.kernels.native import Processor, host
 from puna.kernels.values import Value, constant
 
 
-class Tile(NamedTuple):
-    """What one pass of a matrix product holds in registers."""
+class RegisterTile(NamedTuple):
+    """The shape of the accumulators that a GEMM microkernel holds in registers."""
 
     vectors: int  # of weight rows
     tokens: int
@@ -29,9 +29,9 @@ class Target(VectorUnit):
     name: str
     needs: frozenset[str]
     lanes: int  # of 32 bits
-    dot: dots.Dot
-    integer_tile: Tile
-    float_tile: Tile
+    dot: dot_products.Dot
+    integer_tile: RegisterTile
+    float_tile: RegisterTile
     streams: int  # in which weights are prefetched
     processor: Processor
 
@@ -53,7 +53,7 @@ class Target(VectorUnit):
         return x.to(F16).view(U16) if self._converts_halves else maths.narrow_half(x)
 
     def translate(self, entries: Sequence[int], word: Value) -> Value:
-        """Each byte, which is under 16, replaced by its entry of 16."""
+        """Replace each byte, which is under 16, by its entry in a table of 16."""
         indices = word.view(U8)
         for feature, size, name in _SHUFFLES:
             if feature in self.processor.features and size == indices.type.lanes:
@@ -85,26 +85,28 @@ _SHUFFLES = (
 )
 _AVX2 = "avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
-_VNNI = dots.Stepwise(dots.vnni)
-_SDOT = dots.Stepwise(dots.sdot, signed=True)
+_VNNI = dot_products.Stepwise(dot_products.vnni)
+_SDOT = dot_products.Stepwise(dot_products.sdot, signed=True)
 
 # The best comes first.
 TARGETS = {
-    name: Target(name, frozenset(needs.split()), lanes, dot, Tile(*integer), Tile(*floating), streams, host())
+    name: Target(
+        name, frozenset(needs.split()), lanes, dot, RegisterTile(*integer), RegisterTile(*floating), streams, host()
+    )
     for name, needs, lanes, dot, integer, floating, streams in (
         ("avx512-vnni", f"{_AVX512} avx512vnni", 16, _VNNI, (2, 6), (4, 6), 1),
-        ("avx512", _AVX512, 16, dots.Paired(), (2, 6), (4, 6), 1),
+        ("avx512", _AVX512, 16, dot_products.Maddubs(), (2, 6), (4, 6), 1),
         ("avx-vnni", f"{_AVX2} avxvnni", 8, _VNNI, (2, 5), (2, 6), 8),
-        ("avx2", _AVX2, 8, dots.Paired(), (2, 4), (2, 6), 8),
-        ("neon-i8mm", "neon dotprod i8mm", 4, dots.MatrixMultiply(), (2, 6), (4, 5), 1),
+        ("avx2", _AVX2, 8, dot_products.Maddubs(), (2, 4), (2, 6), 8),
+        ("neon-i8mm", "neon dotprod i8mm", 4, dot_products.Smmla(), (2, 6), (4, 5), 1),
         ("neon-dotprod", "neon dotprod", 4, _SDOT, (2, 6), (4, 5), 1),
-        ("portable", "", 4, dots.Stepwise(dots.portable, signed=True), (2, 3), (2, 4), 1),
+        ("portable", "", 4, dot_products.Stepwise(dot_products.portable, signed=True), (2, 3), (2, 4), 1),
     )
 }
 
 
 def supported() -> list[Target]:
-    """The targets that this processor can run. A lesser one is denied the features of those above it."""
+    """The targets that this processor can run. All but the best are limited to the features that they need."""
     usable = [target for target in TARGETS.values() if target.needs <= host().features]
     return [usable[0], *map(_confined, usable[1:])]
 

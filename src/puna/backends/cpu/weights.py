@@ -10,23 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends.cpu.calls import Library
-from puna.backends.cpu.packing import Source, pack, pack_stripe, stripe_rows
-from puna.backends.cpu.program import ONCE, CpuProgram, Schedule
-from puna.backends.cpu.workers import Workers
+from puna.backends.cpu.packing import FileWeight, pack, pack_panel, panel_rows
+from puna.backends.cpu.program import ONCE, CpuProgram, PhaseSchedule
+from puna.backends.cpu.thread_pool import ThreadPool
 from puna.gguf import Tensor
 from puna.gguf.mapping import Bytes, fetch
 from puna.system import Reserved
 
 _PIECE_BYTES = 1 << 20  # read from the file in one call
 _GROUP_BYTES = 4 << 20  # for each thread: read, and then repacked while they are in the processor's cache
-_MOST_READERS = 8
+_MAX_READERS = 8
 
 
 @dataclass
 class Weight:
     tensor: Tensor
-    height: int  # of a stripe
-    stripes: NDArray[np.uint8] | None = None  # None while it stays in the file
+    height: int  # the rows in a panel
+    panels: NDArray[np.uint8] | None = None  # None while it stays in the file
 
     @property
     def experts(self) -> int:
@@ -41,84 +41,86 @@ class Weight:
         return self.tensor.shape[-1] // self.tensor.format.block
 
     @property
-    def stripe_count(self) -> int:
-        """Of one expert."""
+    def panel_count(self) -> int:
+        """The number of panels in one expert."""
         return -(-self.rows // self.height)
 
     @property
-    def stripe_bytes(self) -> int:
+    def panel_bytes(self) -> int:
         return self.height * self.blocks * self.tensor.format.size
 
     @property
     def size(self) -> int:
-        return self.experts * self.stripe_count * self.stripe_bytes
+        return self.experts * self.panel_count * self.panel_bytes
 
     @property
-    def source(self) -> Source:
+    def source(self) -> FileWeight:
         format = self.tensor.format
-        return Source(pack_stripe(format=format), self.tensor.data, self.rows, self.blocks, self.blocks * format.size)
+        return FileWeight(
+            pack_panel(format=format), self.tensor.data, self.rows, self.blocks, self.blocks * format.size
+        )
 
 
 class _Piece(NamedTuple):
-    """A part of a weight, and the stripes that it becomes."""
+    """A part of a weight, and the panels that it becomes."""
 
-    stripes: Bytes
-    source: Source
+    panels: Bytes
+    source: FileWeight
     height: int
 
 
-class WeightStore:
-    """With `mapped`, weights stay in their file, and each stripe is repacked whenever it is used."""
+class CpuWeights:
+    """With `mapped`, weights stay in their file, and each panel is repacked whenever it is used."""
 
-    def __init__(self, library: Library, workers: Workers, mapped: bool) -> None:
+    def __init__(self, library: Library, pool: ThreadPool, mapped: bool) -> None:
         self.library = library
-        self._workers = workers
+        self._pool = pool
         self._mapped = mapped
         self._weights: dict[Tensor, Weight] = {}
 
     def __getitem__(self, tensor: Tensor) -> Weight:
         if tensor not in self._weights:
-            self._weights[tensor] = Weight(tensor, stripe_rows(self.library.target, tensor.format))
+            self._weights[tensor] = Weight(tensor, panel_rows(self.library.target, tensor.format))
         return self._weights[tensor]
 
     def load(self, tensors: list[Tensor]) -> None:
-        waiting = [self[tensor] for tensor in dict.fromkeys(tensors) if self[tensor].stripes is None]
+        waiting = [self[tensor] for tensor in dict.fromkeys(tensors) if self[tensor].panels is None]
         if self._mapped or not waiting:
             return
         starts = np.cumsum([0] + [-(-weight.size // 64) * 64 for weight in waiting])
         memory = Reserved(int(starts[-1])).bytes
-        stripes = [memory[start : start + w.size].reshape(-1, w.stripe_bytes) for w, start in zip(waiting, starts)]
-        pieces = [piece for weight, own in zip(waiting, stripes) for piece in _pieces(weight, own)]
-        threads = min(self._workers.threads, _MOST_READERS)
+        panels = [memory[start : start + w.size].reshape(-1, w.panel_bytes) for w, start in zip(waiting, starts)]
+        pieces = [piece for weight, own in zip(waiting, panels) for piece in _pieces(weight, own)]
+        threads = min(self._pool.threads, _MAX_READERS)
         buffer = Reserved(threads * _GROUP_BYTES + max(piece.source.data.size for piece in pieces)).bytes
         with ThreadPoolExecutor(threads) as readers:
             for group in _groups(pieces, threads * _GROUP_BYTES):
                 self._repack(group, buffer, readers)
-        for weight, own in zip(waiting, stripes):  # only now, so that a load that failed leaves none half made
-            weight.stripes = own
+        for weight, own in zip(waiting, panels):  # set last, so that a failed load leaves no weight half packed
+            weight.panels = own
             weight.tensor.drop_pages()
 
     def _repack(self, pieces: list[_Piece], buffer: Bytes, readers: ThreadPoolExecutor) -> None:
         stored = [piece.source.data for piece in pieces]
         places = (buffer[start:] for start in accumulate((data.size for data in stored), initial=0))
-        schedule = Schedule()
+        schedule = PhaseSchedule()
         for piece, data in zip(pieces, readers.map(fetch, stored, places)):
-            schedule.spread(
-                ONCE, pack(piece.stripes, piece.source._replace(data=data), piece.height), len(piece.stripes)
+            schedule.parallel_for(
+                ONCE, pack(piece.panels, piece.source._replace(data=data), piece.height), len(piece.panels)
             )
-        CpuProgram(schedule, self.library, self._workers).run()
+        CpuProgram(schedule, self.library, self._pool).run()
 
 
-def _pieces(weight: Weight, stripes: Bytes) -> Iterator[_Piece]:
-    """Several whole experts at a time, or else some stripes of one."""
+def _pieces(weight: Weight, panels: Bytes) -> Iterator[_Piece]:
+    """Several whole experts at a time, or else some panels of one."""
     source = weight.source
     stored = weight.tensor.data.reshape(weight.experts, weight.rows, -1)
-    packed = stripes.reshape(weight.experts, weight.stripe_count, -1)
-    most = max(1, _PIECE_BYTES // weight.stripe_bytes)
-    together = max(1, most // weight.stripe_count)
-    for expert, first in product(range(0, weight.experts, together), range(0, weight.stripe_count, most)):
+    packed = panels.reshape(weight.experts, weight.panel_count, -1)
+    most = max(1, _PIECE_BYTES // weight.panel_bytes)
+    together = max(1, most // weight.panel_count)
+    for expert, first in product(range(0, weight.experts, together), range(0, weight.panel_count, most)):
         rows = stored[expert : expert + together, first * weight.height : (first + most) * weight.height]
-        own = packed[expert : expert + together, first : first + most].reshape(-1, weight.stripe_bytes)
+        own = packed[expert : expert + together, first : first + most].reshape(-1, weight.panel_bytes)
         yield _Piece(own, source._replace(data=rows.ravel(), rows=rows.shape[1]), weight.height)
 
 

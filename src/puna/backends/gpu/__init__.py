@@ -7,8 +7,8 @@ from puna.backends.gpu import attention, matmul, recurrent, sampling  # noqa: F4
 from puna.backends.gpu.device import Device, Heap
 from puna.backends.gpu.lowering import GpuLowering, lower
 from puna.backends.gpu.program import GpuProgram
-from puna.backends.gpu.state import State
-from puna.backends.gpu.weights import WeightStore
+from puna.backends.gpu.state import DeviceState
+from puna.backends.gpu.weights import GpuWeights
 from puna.graph.build import Graph
 from puna.graph.ops import Sample
 from puna.graph.step import Step
@@ -17,11 +17,11 @@ from puna.graph.step import Step
 class GpuBackend:
     def __init__(self, device: Device) -> None:
         self._heap = Heap(device)
-        self._weights = WeightStore(self._heap)
-        self._states: dict[int, State] = {}  # by the memory that each stands in for, and keeps alive
+        self._weights = GpuWeights(self._heap)
+        self._states: dict[int, DeviceState] = {}  # by the memory that each stands in for, and keeps alive
 
     def compile(self, graph: Graph, step: Step, memory: Memory) -> GpuProgram:
-        state = self._states.setdefault(id(memory), State(self._heap, memory))
+        state = self._states.setdefault(id(memory), DeviceState(self._heap, memory))
         to = GpuLowering(graph, step, self._heap, self._weights, state)
         rows = to.lower_graph(lower)
         result = np.zeros((step.capacity, graph.result.width if graph.result else 0), np.float32)

@@ -1,22 +1,22 @@
-"""The forms in which matrix products read their input. Each is aligned, and padded with zeros to whole steps."""
+"""The formats in which GEMV and GEMM read their input. Each is aligned, and padded with zeros."""
 
 from typing import Any, Literal, NamedTuple
 
 from puna.backends.gpu.lowering import GpuLowering
-from puna.backends.gpu.packing import RUN
-from puna.backends.gpu.team import Team, tree
+from puna.backends.gpu.packing import SUBBLOCK
+from puna.backends.gpu.workgroup import Workgroup, tree_reduce
 from puna.backends.shared.calls import Buffer, Matrix, kernel
 from puna.kernels.ir import F32, I32, U32
 from puna.kernels.language import maximum, minimum, select, when, zeros
 from puna.kernels.maths import nearest
-from puna.kernels.threads import QUAD, Words, dot_bytes, four_bytes, two_halves
+from puna.kernels.threads import QUAD, Words, dp4a, four_bytes, two_halves
 from puna.kernels.values import Index, Pointer, Value, Var, constant
 from puna.quant.format import ONES
 
 _PADDING = 128
 _LARGEST_HALF = 2.0**14  # what the largest number of a row becomes
 
-# Codes: 8 bits each, then for each run a scale and a word with the sums of its two halves.
+# Codes: 8 bits each, then for each subblock a scale and a word with the sums of its two halves.
 # Halves: float16, which a model's activations can overflow, so the row is scaled and its factor follows it.
 Form = Literal["codes", "floats", "halves"]
 
@@ -33,7 +33,11 @@ class Activations(NamedTuple):
 
     @property
     def part_words(self) -> int:
-        words = {"codes": self.padded // 4 + 2 * self.padded // RUN, "floats": self.padded, "halves": self.padded // 2}
+        words = {
+            "codes": self.padded // 4 + 2 * self.padded // SUBBLOCK,
+            "floats": self.padded,
+            "halves": self.padded // 2,
+        }
         return words[self.form]
 
     def part(self, row: Index, choice: Index) -> Words:
@@ -46,7 +50,7 @@ class Activations(NamedTuple):
         return self.rows[row].cast(F32) + self.parts * self.part_words
 
     def numbers(self, x: Pointer, column: Value, count: int) -> list[Value]:
-        """Of the input's row, by their columns once each part is padded."""
+        """Some elements of an input row, at columns that count the padding of each part."""
         part = x + column // self.padded * self.depth
         at = column % self.padded
         if self.depth == self.padded:
@@ -54,47 +58,47 @@ class Activations(NamedTuple):
         return [select(at + i < self.depth, part[minimum(at + i, self.depth - 1)], 0.0) for i in range(count)]
 
 
-def _codes(team: Team, row: Value, out: Activations, x: Matrix) -> None:
-    for column in team.columns(out.parts * out.padded, RUN):
-        numbers = out.numbers(x[row], column, RUN)
+def _codes(workgroup: Workgroup, row: Value, out: Activations, x: Matrix) -> None:
+    for column in workgroup.columns(out.parts * out.padded, SUBBLOCK):
+        numbers = out.numbers(x[row], column, SUBBLOCK)
         part = out.part(row, column // out.padded)
         at = column % out.padded
         # As integers, magnitudes order the same way, and a NaN is the largest, so it is not lost.
-        largest = tree(maximum, [number.view(I32) & 0x7FFFFFFF for number in numbers]).view(F32)
+        largest = tree_reduce(maximum, [number.view(I32) & 0x7FFFFFFF for number in numbers]).view(F32)
         inverse = select(largest > 1e-30, 127 / largest, 0.0)
         codes = [nearest(number * inverse) for number in numbers]
-        words = [four_bytes(codes[i : i + 4]) for i in range(0, RUN, 4)]
+        words = [four_bytes(codes[i : i + 4]) for i in range(0, SUBBLOCK, 4)]
         sums = []
         for first in (0, QUAD):
             part.put(at // 4 + first, words[first : first + QUAD])
             sums.append(zeros(I32))
             for word in words[first : first + QUAD]:
-                sums[-1] = dot_bytes(word, constant(U32, ONES), sums[-1])
-        terms = out.terms(part) + at // RUN * 2
+                sums[-1] = dp4a(word, constant(U32, ONES), sums[-1])
+        terms = out.terms(part) + at // SUBBLOCK * 2
         terms.cast(F32)[0] = largest * (1 / 127)
         terms.cast(I32)[1] = sums[0] & 0xFFFF | sums[1] << 16
 
 
-def _floats(team: Team, row: Value, out: Activations, x: Matrix) -> None:
-    for column in team.columns(out.parts * out.padded):
+def _floats(workgroup: Workgroup, row: Value, out: Activations, x: Matrix) -> None:
+    for column in workgroup.columns(out.parts * out.padded):
         out.rows[row].cast(F32)[column] = out.numbers(x[row], column, 1)[0]
 
 
-def _halves(team: Team, row: Value, out: Activations, x: Matrix) -> None:
+def _halves(workgroup: Workgroup, row: Value, out: Activations, x: Matrix) -> None:
     peak = Var(constant(F32, 1e-30))
-    for column in team.strided(out.parts * out.depth):
+    for column in workgroup.strided(out.parts * out.depth):
         peak.set(maximum(abs(x[row][column]), peak))
     # A power of two, so that scaling rounds nothing.
-    factor = (team.reduce(maximum, peak).view(U32) & 0x7F800000).view(F32) * (1 / _LARGEST_HALF)
-    with when(team.thread == 0):
+    factor = (workgroup.reduce(maximum, peak).view(U32) & 0x7F800000).view(F32) * (1 / _LARGEST_HALF)
+    with when(workgroup.thread == 0):
         out.factor(row)[0] = factor
     inverse = 1 / factor
-    for column in team.columns(out.parts * out.padded, 2):
+    for column in workgroup.columns(out.parts * out.padded, 2):
         out.rows[row][column // 2] = two_halves(*(number * inverse for number in out.numbers(x[row], column, 2)))
 
 
 def prepared(to: GpuLowering, x: Buffer, depth: int, form: Form, sizes: range) -> Activations:
-    """The value's first input in a form, in steps of these sizes."""
+    """The value's first input, converted to `form` in steps whose number of rows is in `sizes`."""
     width = to.value.inputs[0].width
 
     def make() -> Activations:

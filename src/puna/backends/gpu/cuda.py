@@ -124,7 +124,7 @@ class CudaDevice:
         self._call("cuMemcpyDtoD", to.handle + at, source.handle + start, size)
 
     def load(self, key: str, trace: Callable[[], Kernel]) -> tuple[Any, int]:
-        """The function, and the threads in its teams."""
+        """The function, and the threads in its workgroups."""
 
         def build() -> bytes:
             kernel = trace()

@@ -1,4 +1,4 @@
-"""The step on the device: one block, which is written once a step."""
+"""The step's descriptor on the device: one block with its tokens, runs and page tables, uploaded once a step."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends.gpu.device import Heap
-from puna.backends.gpu.team import power_of_two
+from puna.backends.gpu.workgroup import power_of_two
 from puna.backends.shared.calls import Buffer
 from puna.graph.step import MAX_RUNS, OUTPUT, RUN, SAMPLING, TOKEN, Step
 from puna.graph.value import RowKind
 from puna.kernels.threads import Fields, Words
 from puna.kernels.values import Index, Value
 
-PARTIALS = 512  # results of attention that a step may have, unless it has more tokens
-_MOST_SPLITS = 32
+PARTIALS = 512  # partial results of attention that a step may have, unless it has more tokens
+_MAX_SPLITS = 32
 
 _HEADER = np.dtype([(name, "i4") for name in ("tokens", "outputs", "runs", "splits", "table_width", "padding")])
 # Where the arrays that a run's sampler needs start, after the page tables.
@@ -23,13 +23,13 @@ _EXTRAS = np.dtype([(name, "i4") for name in ("bias_ids", "bias_values", "histor
 
 
 def bucket(count: int, capacity: int) -> int:
-    """The number of rows for which a step's launches are recorded. Teams beyond the true number do nothing."""
+    """Round a number of rows up to a size for which launches are recorded. Surplus workgroups do nothing."""
     return min(power_of_two(count), -(-capacity // 16) * 16) if count else 0
 
 
 def splits(tokens: int) -> int:
-    """Among how many teams a token's pages are dealt, in a step of this bucket."""
-    return max(1, min(_MOST_SPLITS, PARTIALS // tokens))
+    """How many workgroups share a token's pages in attention, in a step of this bucket."""
+    return max(1, min(_MAX_SPLITS, PARTIALS // tokens))
 
 
 @cache
@@ -40,7 +40,7 @@ def _fixed(capacity: int) -> np.dtype[Any]:
 
 
 class Descriptor(NamedTuple):
-    """As a kernel's argument."""
+    """The descriptor as a kernel's argument."""
 
     words: Any
     capacity: int

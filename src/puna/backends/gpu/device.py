@@ -11,7 +11,7 @@ from puna.errors import DeviceError, ResourceError
 from puna.kernels.threads import Kernel
 
 LARGEST_BLOCK = (2 << 30) - 256  # bytes; every API takes this much, and its words are counted in 32 bits
-MOST_TEAMS = 65535  # along an axis
+MAX_WORKGROUPS = 65535  # along an axis
 
 Grid = tuple[int, int, int]
 Opened = TypeVar("Opened")
@@ -20,7 +20,7 @@ Opened = TypeVar("Opened")
 class Traits(NamedTuple):
     """All that kernels depend on in a device."""
 
-    threads: int  # in the largest team
+    threads: int  # in the largest workgroup
     arrays: int  # that a kernel may have besides its tables; at least 7
     tensor_cores: bool
 
@@ -39,10 +39,10 @@ class Device(Protocol):
     traits: Traits
     largest_block: int
     shares_memory: bool  # with the processor
-    imitated: bool  # by a driver that runs on the processor
+    imitated: bool  # a software driver, which runs on the processor
 
     def free_memory(self, enough: int | None = None) -> int:
-        """A driver that must take memory to learn this stops at `enough`."""
+        """The free bytes. A driver that must allocate memory to find out stops at `enough`."""
 
     def allocate(self, size: int) -> Any:
         """A handle to zeroed memory, which is freed with the handle."""
@@ -64,7 +64,7 @@ class Device(Protocol):
 
 
 def opened(open: Callable[[Any], Opened], cards: Iterable[Any]) -> list[Opened]:
-    """One that cannot be used, such as an old card that drives the display, is an error only if there is no other."""
+    """Open the usable cards. An unusable one, such as an old display card, is an error only if it is alone."""
     found = []
     errors = []
     for card in cards:
@@ -89,7 +89,7 @@ def out_of_memory(device: str, size: int = 0) -> ResourceError:
 
 @dataclass(eq=False)
 class Block:
-    """Memory on a device. A temporary one gets its handle when its program is placed, and may share it."""
+    """Memory on a device."""
 
     size: int
     handle: Any = None

@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from puna.backends.gpu.descriptor import StepRecords, Uploader
 from puna.backends.gpu.device import Block, Heap
-from puna.backends.gpu.schedule import Schedule, TableBuffer, Temporary
-from puna.backends.gpu.state import State
-from puna.backends.gpu.weights import WeightStore
+from puna.backends.gpu.schedule import LaunchSchedule, TableBuffer, Temporary
+from puna.backends.gpu.state import DeviceState
+from puna.backends.gpu.weights import GpuWeights
 from puna.backends.shared.calls import Buffer, Call
 from puna.backends.shared.lowering import Lowering
 from puna.backends.shared.rows import LOWERINGS, concat
@@ -33,7 +33,7 @@ class Transfer(NamedTuple):
 
 
 class GpuLowering(Lowering):
-    def __init__(self, graph: Graph, step: Step, heap: Heap, weights: WeightStore, state: State) -> None:
+    def __init__(self, graph: Graph, step: Step, heap: Heap, weights: GpuWeights, state: DeviceState) -> None:
         super().__init__(graph, step)
         self.heap = heap
         self.weights = weights
@@ -41,7 +41,7 @@ class GpuLowering(Lowering):
         self.traits = heap.device.traits
         self.uploader = Uploader(heap, step)
         self.descriptor = self.uploader.descriptor
-        self.schedule = Schedule(heap.device, self.descriptor)
+        self.schedule = LaunchSchedule(heap.device, self.descriptor)
         self.uploads: list[Transfer] = []
         self.downloads: list[Transfer] = []
 
@@ -117,7 +117,7 @@ class GpuLowering(Lowering):
 
 @singledispatch
 def lower(op: Op, to: GpuLowering, *inputs: Any) -> Any:
-    """Schedule an operation, and return the buffer that will hold its result."""
+    """LaunchSchedule an operation, and return the buffer that will hold its result."""
     raise UnsupportedError(f"the operation {type(op).__name__} has no GPU kernel; use the device 'cpu'")
 
 

@@ -1,6 +1,6 @@
 """How weights lie on a device, and how a kernel reads them through their format's description.
 
-A row is cut into spans of a few blocks, whose fields are regrouped so that none crosses a word. A stripe interleaves 16
+A row is cut into spans of a few blocks, whose fields are regrouped so that none crosses a word. A panel interleaves 16
 rows a quad at a time, so threads with a row each make aligned, coalesced loads. Spans grow by at most three bytes.
 """
 
@@ -17,8 +17,8 @@ from puna.kernels.threads import QUAD, Words
 from puna.kernels.values import Index, Value, Var
 from puna.quant.format import Format, Group, Table
 
-STRIPE = 16  # rows
-RUN = 32  # consecutive weights that are unpacked together, and activations that share a scale
+PANEL = 16  # rows
+SUBBLOCK = 32  # consecutive weights that are unpacked together, and activations that share a scale
 
 
 class Packing(NamedTuple):
@@ -27,7 +27,7 @@ class Packing(NamedTuple):
 
     @property
     def span(self) -> int:
-        return max(self.format.block, 128 if self.depth % 128 == 0 else 64) if self.format.quantized else RUN
+        return max(self.format.block, 128 if self.depth % 128 == 0 else 64) if self.format.quantized else SUBBLOCK
 
     @property
     def spans(self) -> int:
@@ -39,12 +39,12 @@ class Packing(NamedTuple):
 
     @property
     def words(self) -> int:
-        """Of one row's span."""
+        """The words in one span of one row."""
         return -(-self.blocks * self.format.size // 4)
 
     @property
-    def stripe_words(self) -> int:
-        return STRIPE * self.spans * self.words
+    def panel_words(self) -> int:
+        return PANEL * self.spans * self.words
 
     def starts(self) -> dict[str, int]:
         """The byte of a span at which each field of all its blocks starts."""
@@ -53,21 +53,22 @@ class Packing(NamedTuple):
         return {name: sum(sizes[:i]) for i, (name, _) in enumerate(fields)}
 
     def pack(self, rows: NDArray[np.uint8]) -> NDArray[np.uint32]:
-        """Rows as they lie in a file. Zeros fill up the last stripe and span."""
+        """Pack rows that are in the file's layout. The last panel and span are padded with zeros."""
         format = self.format
-        count = -(-len(rows) // STRIPE) * STRIPE
+        count = -(-len(rows) // PANEL) * PANEL
         missing = count - len(rows), self.spans * self.blocks * format.size - rows.shape[1]
         rows = np.pad(rows, [(0, more) for more in missing]) if any(missing) else rows
         blocks = rows.reshape(-1, self.blocks, format.size)
         spans = np.zeros((len(blocks), 4 * self.words), np.uint8)
         for name, start in self.starts().items():
             unit, length, arrange = format.fields[name]
-            whole, at = f"V{unit * length}", format.locate(name)  # NumPy copies such items faster than their bytes
+            at = format.locate(name)
+            whole = f"V{unit * length}"  # NumPy copies such items faster than their bytes
             field = spans[:, start : start + self.blocks * unit * length]
             field.view(whole)[:] = blocks[:, :, at : at + unit * length].view(whole)[..., 0]
             if arrange:
                 field.view(np.uint32)[:] = arrange(np.ascontiguousarray(field).view(np.uint32))
-        words = spans.view(np.uint32).reshape(-1, STRIPE, self.spans, self.words)
+        words = spans.view(np.uint32).reshape(-1, PANEL, self.spans, self.words)
         wide = self.words // QUAD * QUAD
         parts = [part.transpose(0, 2, 3, 1).copy() for part in (words[..., :wide].view("V16"), words[..., wide:])]
         return np.concatenate([part.reshape(len(words), self.spans, -1).view(np.uint32) for part in parts], -1)
@@ -88,15 +89,17 @@ class Span:
         number, byte = divmod(self._starts[name] + (block * length + index) * unit, 4)
         if number not in self._words:
             if (first := number // QUAD * QUAD) + QUAD <= self._packing.words:
-                self._words.update(enumerate(self._start.quad(self._row * QUAD + first * STRIPE), first))
+                self._words.update(enumerate(self._start.quad(self._row * QUAD + first * PANEL), first))
             else:
-                self._words[number] = self._start[self._row + number * STRIPE]
+                self._words[number] = self._start[self._row + number * PANEL]
         return self._words[number] if unit == 4 else self._words[number] >> 8 * byte & (1 << 8 * unit) - 1
 
-    def groups(self, run: int) -> list[Group]:
-        """Those of one run of weights. In a float format, each weight is one."""
+    def groups(self, subblock: int) -> list[Group]:
+        """The quantization groups of one subblock. In a float format, each weight is a group."""
         format = self._packing.format
-        places = (divmod(at, format.block) for at in range(run * RUN, (run + 1) * RUN, format.group))
+        places = (
+            divmod(at, format.block) for at in range(subblock * SUBBLOCK, (subblock + 1) * SUBBLOCK, format.group)
+        )
         return [format.describe(_Block(self, block), at // format.group) for block, at in places]
 
 
@@ -134,34 +137,34 @@ class _Block:
 
 
 class Chunk(NamedTuple):
-    """The stripes of a matrix from its row `first` on, for each expert. It fits one block."""
+    """As many of a matrix's panels as fit one block of device memory, from row `first` on, for every expert."""
 
     words: Any
     packing: Packing
     first: int
-    stripes: int  # of one expert
+    panels: int  # of one expert
 
     def span(self, expert: Index, row: Value, number: Value) -> Span:
-        stripe = expert * self.stripes + row // STRIPE
+        panel = expert * self.panels + row // PANEL
         packing = self.packing
-        return Span(packing, self.words[0] + (stripe * packing.spans + number) * (STRIPE * packing.words), row % STRIPE)
+        return Span(packing, self.words[0] + (panel * packing.spans + number) * (PANEL * packing.words), row % PANEL)
 
-    def decode(self, expert: Index, row: Value, run: Value, by_bits: bool = False) -> list[Value]:
-        """The weights of one run of a row.
+    def decode(self, expert: Index, row: Value, subblock: Value, by_bits: bool = False) -> list[Value]:
+        """The weights of one subblock of a row.
 
         `by_bits` spares the slow conversion of integers, but only CUDA can be trusted not to rearrange its arithmetic.
         """
         format = self.packing.format
-        runs = self.packing.span // RUN
+        subblocks = self.packing.span // SUBBLOCK
         if not format.quantized:
-            return [group.codes[0] for group in self.span(expert, row, run).groups(0)]
+            return [group.codes[0] for group in self.span(expert, row, subblock).groups(0)]
         groups = [
             Group([Var(zeros(U32)) for _ in range(format.group // 4)], Var(zeros(F32)), Var(zeros(F32)))
-            for _ in range(RUN // format.group)
+            for _ in range(SUBBLOCK // format.group)
         ]
-        for i in range(runs):  # a description wants the number of its group while it is traced
-            with when(run % runs == i):
-                for kept, group in zip(groups, self.span(expert, row, run // runs).groups(i)):
+        for i in range(subblocks):  # `Format.describe` needs the group's number at trace time
+            with when(subblock % subblocks == i):
+                for kept, group in zip(groups, self.span(expert, row, subblock // subblocks).groups(i)):
                     for variable, value in zip([*kept.codes, *kept[1:]], [*group.codes, *group[1:]]):
                         variable.set(0 if value is None else value)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from puna.backends.gpu.descriptor import PARTIALS, bucket
 from puna.backends.gpu.device import Block, Launch
 from puna.backends.gpu.lowering import GpuLowering, Transfer
-from puna.backends.gpu.schedule import Planned
+from puna.backends.gpu.schedule import PlannedLaunch
 from puna.graph.step import MAX_RUNS
 from puna.graph.value import RowKind
 
@@ -20,19 +20,19 @@ class GpuProgram:
         self._heap = to.heap
         self._step = to.step
         self._result = result
-        self._homes = to.schedule.homes({transfer.block for transfer in (*to.uploads, *to.downloads)})
+        self._aliases = to.schedule.aliases({transfer.block for transfer in (*to.uploads, *to.downloads)})
         self._memory: dict[Block, Block] = {}
-        self._planned: dict[tuple[int, int], list[Planned]] = {}
+        self._planned: dict[tuple[int, int], list[PlannedLaunch]] = {}
         self._recorded: dict[tuple[int, int], Callable[[], None]] = {}
         self._moves = 0
-        self._make_room(bucket(PARTIALS, to.step.capacity), bucket(MAX_RUNS, to.step.capacity))
+        self._allocate(bucket(PARTIALS, to.step.capacity), bucket(MAX_RUNS, to.step.capacity))
 
     def run(self) -> NDArray[np.float32]:
         to = self._to
         device = self._heap.device
         step = self._step
         counts = {RowKind.TOKENS: int(step.token_count[0]), RowKind.OUTPUTS: int(step.output_count[0])}
-        to.state.make_room(step)
+        to.state.grow(step)
         to.uploader.upload()
         start = self.recorded(*(bucket(count, step.capacity) for count in counts.values()))
 
@@ -53,10 +53,11 @@ class GpuProgram:
     def recorded(self, tokens: int, outputs: int) -> Callable[[], None]:
         """The launches for buckets of these sizes. They are recorded again whenever a block has grown."""
         if (sizes := (tokens, outputs)) not in self._planned:
-            self._make_room(tokens, outputs)
+            self._allocate(tokens, outputs)
             self._planned[sizes] = list(self._to.schedule.launches({RowKind.TOKENS: tokens, RowKind.OUTPUTS: outputs}))
         if self._moves != self._heap.moves:
-            self._recorded, self._moves = {}, self._heap.moves
+            self._recorded = {}
+            self._moves = self._heap.moves
         if sizes not in self._recorded:
             launches = [
                 Launch(kernel, [*map(self._handle, blocks)], grid) for kernel, blocks, grid in self._planned[sizes]
@@ -65,11 +66,11 @@ class GpuProgram:
         return self._recorded[sizes]
 
     def _handle(self, block: Block) -> object:
-        return (self._memory[self._homes[block]] if block in self._homes else block).handle
+        return (self._memory[self._aliases[block]] if block in self._aliases else block).handle
 
-    def _make_room(self, tokens: int, outputs: int) -> None:
+    def _allocate(self, tokens: int, outputs: int) -> None:
         taken: Counter[tuple[RowKind | None, int]] = Counter()
-        for home in dict.fromkeys(self._homes.values()):
-            taken[kind := (home.rows, home.size)] += 1
-            size = home.size * {RowKind.TOKENS: tokens, RowKind.OUTPUTS: outputs, None: 1}[home.rows]
-            self._memory[home] = self._heap.scratch((kind, taken[kind]), size)
+        for owner in dict.fromkeys(self._aliases.values()):
+            taken[kind := (owner.rows, owner.size)] += 1
+            size = owner.size * {RowKind.TOKENS: tokens, RowKind.OUTPUTS: outputs, None: 1}[owner.rows]
+            self._memory[owner] = self._heap.scratch((kind, taken[kind]), size)

@@ -6,24 +6,24 @@ from typing import Any, NamedTuple
 
 from puna.backends.gpu.descriptor import Descriptor
 from puna.backends.gpu.lowering import GpuLowering, lower
-from puna.backends.gpu.team import Team, power_of_two, tree
+from puna.backends.gpu.workgroup import Workgroup, power_of_two, tree_reduce
 from puna.backends.shared.calls import Buffer, Matrix, kernel
-from puna.backends.shared.recurrent import Filter, rows_of
+from puna.backends.shared.recurrent import ConvColumns, rows_of
 from puna.graph.recurrent import CausalConv, LinearRecurrence
 from puna.graph.step import MAX_RUNS, NONE
 from puna.graph.storage import slot_span
 from puna.kernels.ir import F32
 from puna.kernels.language import fma, minimum, return_if, select, when, zeros
 from puna.kernels.maths import exp
-from puna.kernels.threads import team_number
+from puna.kernels.threads import workgroup_id
 from puna.kernels.values import Pointer, Value, Var
 
 _THREADS = 128
-_MOST_LINES = 32  # of a state's column, in one thread
+_MAX_LINES = 32  # of a state's column, in one thread
 
 
 def _initial(slots: Matrix, slot: Value, cells: list[Value]) -> list[Var]:
-    """Some numbers of the state that a run starts from."""
+    """Load some elements of the state that a run starts from."""
     state = [Var(zeros(F32)) for _ in cells]
     with when(slot != NONE):
         for number, cell in zip(state, cells):
@@ -32,28 +32,28 @@ def _initial(slots: Matrix, slot: Value, cells: list[Value]) -> list[Var]:
 
 
 @kernel
-def _convolve(
-    team: Team, out: Matrix, x: Matrix, taps: Matrix, slots: Matrix, step: Descriptor, length: int, width: int
+def _causal_conv(
+    workgroup: Workgroup, out: Matrix, x: Matrix, taps: Matrix, slots: Matrix, step: Descriptor, length: int, width: int
 ) -> None:
-    at = team_number(1) * team.threads + team.thread
-    return_if((team_number(0) >= step.header.runs) | (at >= width))
-    run = step.run(team_number(0))
+    at = workgroup_id(1) * workgroup.threads + workgroup.thread
+    return_if((workgroup_id(0) >= step.header.runs) | (at >= width))
+    run = step.run(workgroup_id(0))
     earlier = _initial(slots, run.slot, [at + i * width for i in range(length - 1)])
-    Filter(taps, width, at, 1, earlier).run(out, x, run, step.token, slots.__getitem__)
+    ConvColumns(taps, width, at, 1, earlier).run(out, x, run, step.token, slots.__getitem__)
 
 
 @lower.register
-def _lower_convolve(op: CausalConv, to: GpuLowering, x: Buffer) -> Buffer:
+def _lower_causal_conv(op: CausalConv, to: GpuLowering, x: Buffer) -> Buffer:
     out = to.rows()
-    (length, width) = op.taps.shape
+    length, width = op.taps.shape
     slots = to.state.slots(slot_span(to.value))
-    call = _convolve(out, x, to.constant(op.taps), slots, to.descriptor, length, width)
-    to.schedule.spread(to.kind, call, _THREADS, lambda size: (min(size, MAX_RUNS), -(-width // _THREADS), 1))
+    call = _causal_conv(out, x, to.constant(op.taps), slots, to.descriptor, length, width)
+    to.schedule.add_launch(to.kind, call, _THREADS, lambda size: (min(size, MAX_RUNS), -(-width // _THREADS), 1))
     return out
 
 
 class _Heads(NamedTuple):
-    """A team has some `columns` of one head's state, and `hands` of its threads share the lines of each."""
+    """A workgroup holds some `columns` of one head's state matrix, each split among `threads_per_column` threads."""
 
     key_width: int
     value_width: int
@@ -63,35 +63,41 @@ class _Heads(NamedTuple):
     rates: Any
 
     @property
-    def hands(self) -> int:
-        return power_of_two(-(-self.key_width // _MOST_LINES))
+    def threads_per_column(self) -> int:
+        return power_of_two(-(-self.key_width // _MAX_LINES))
 
     @property
     def columns(self) -> int:
-        return min(power_of_two(self.value_width), _THREADS // self.hands)
+        return min(power_of_two(self.value_width), _THREADS // self.threads_per_column)
 
 
 @kernel
-def _recur(team: Team, out: Matrix, inputs: list[Matrix], slots: Matrix, step: Descriptor, heads: _Heads) -> None:
-    return_if(team_number(0) >= step.header.runs)
+def _linear_recurrence(
+    workgroup: Workgroup, out: Matrix, inputs: list[Matrix], slots: Matrix, step: Descriptor, heads: _Heads
+) -> None:
+    return_if(workgroup_id(0) >= step.header.runs)
     queries, keys, values, decays, strengths, *erasing = inputs
-    run = step.run(team_number(0))
-    head = team_number(1)
-    (key_width, value_width, decay_width, *_) = heads
-    hand = team.thread // heads.columns
-    column = team_number(2) * heads.columns + team.thread % heads.columns
-    real = column < value_width
+    run = step.run(workgroup_id(0))
+    head = workgroup_id(1)
+    key_width, value_width, decay_width, *_ = heads
+    first_line = workgroup.thread // heads.columns
+    column = workgroup_id(2) * heads.columns + workgroup.thread % heads.columns
+    valid = column < value_width
     column = minimum(column, value_width - 1)
-    wanted = [hand + first for first in range(0, key_width, heads.hands)]
+    wanted = [first_line + first for first in range(0, key_width, heads.threads_per_column)]
     # Only a thread's last line can be past the end. It repeats another, and counts for nothing.
     lines = [*wanted[:-1], minimum(wanted[-1], key_width - 1)]
     whole = wanted[-1] < key_width
     cells = [(head * key_width + line) * value_width + column for line in lines]
-    state = _initial(slots, select(real, run.slot, NONE), cells)
+    state = _initial(slots, select(valid, run.slot, NONE), cells)
 
     def weighted(weights: Pointer) -> Value:
         terms = [number * weights[line] for number, line in zip(state, lines)]
-        return team.total(tree(Value.__add__, [*terms[:-1], select(whole, terms[-1], 0.0)]), heads.hands, heads.columns)
+        return workgroup.total(
+            tree_reduce(Value.__add__, [*terms[:-1], select(whole, terms[-1], 0.0)]),
+            heads.threads_per_column,
+            heads.columns,
+        )
 
     def change(function: Callable[[Value, Value, Value], Value]) -> None:
         for number, line, cell in zip(state, lines, cells):
@@ -105,29 +111,31 @@ def _recur(team: Team, out: Matrix, inputs: list[Matrix], slots: Matrix, step: D
             change(lambda number, line, cell: number * exp(decay[column] * heads.rates[0][cell]))
         else:
             change(lambda number, line, cell: number * decay[line if decay_width > 1 else 0])
-        news = values[row][head * value_width + column]
-        news = (news - weighted(key) if heads.delta else news) * strengths[row][head]
-        change(lambda number, line, cell: fma(news, key[line], number))
+        update = values[row][head * value_width + column]
+        update = (update - weighted(key) if heads.delta else update) * strengths[row][head]
+        change(lambda number, line, cell: fma(update, key[line], number))
         if recalled is not None:
             change(lambda number, line, cell: fma(recalled, pair[1][line], number))
         result = weighted(query)
         save = step.token(row).save
-        with when(real & (hand == 0)):
+        with when(valid & (first_line == 0)):
             out[row][head * value_width + column] = result
-        with when(real & (save != NONE)):
+        with when(valid & (save != NONE)):
             for number, cell in zip(state, cells):
                 with when(whole) if cell is cells[-1] else nullcontext():
                     slots[save][cell] = number
 
 
 @lower.register
-def _lower_recur(op: LinearRecurrence, to: GpuLowering, *inputs: Buffer) -> Buffer:
+def _lower_linear_recurrence(op: LinearRecurrence, to: GpuLowering, *inputs: Buffer) -> Buffer:
     _, keys, values, decays, count, *_ = (x.width for x in to.value.inputs)
     out = to.rows()
     rates = None if op.rates is None else to.constant(op.rates.ravel())
     heads = _Heads(op.key_width, values // count, decays // count, count * op.key_width // keys, op.delta, rates)
     slots = to.state.slots(slot_span(to.value))
-    call = _recur(out, to.bindable(inputs, others=4 if rates else 3), slots, to.descriptor, heads)
+    call = _linear_recurrence(out, to.bindable(inputs, others=4 if rates else 3), slots, to.descriptor, heads)
     across = -(-heads.value_width // heads.columns)
-    to.schedule.spread(to.kind, call, heads.hands * heads.columns, lambda size: (min(size, MAX_RUNS), count, across))
+    to.schedule.add_launch(
+        to.kind, call, heads.threads_per_column * heads.columns, lambda size: (min(size, MAX_RUNS), count, across)
+    )
     return out

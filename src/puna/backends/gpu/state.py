@@ -1,4 +1,4 @@
-"""Pages and slots on a device. Each layer has a block of its own, which grows with the number of pieces in use."""
+"""The KV cache and recurrent state on a device. Each layer has a block, which grows as pages or slots are used."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from puna.kernels.threads import QUAD
 _FIRST_BYTES = 4 << 20  # of a layer's block; growing makes programs record their launches again
 
 
-class Plane(NamedTuple):
+class DevicePlane(NamedTuple):
     """A plane of one head in a page. Unlike in `graph.layout` no two tokens share a word, since threads would race.
 
     Keys lie as [quad, token, word], so that threads with a token each read together. Values lie as [token, word].
@@ -34,11 +34,13 @@ class Plane(NamedTuple):
         return self.offset + token * self.words + word
 
 
-def planes_of(head: Head) -> dict[str, Plane]:
-    planes: dict[str, Plane] = {}
+def planes_of(head: Head) -> dict[str, DevicePlane]:
+    planes: dict[str, DevicePlane] = {}
     for name, plane in head.planes.items():
         size = plane.lines * (4 if name.endswith("scales") else np.dtype(plane.dtype).itemsize)
-        planes[name] = Plane(PAGE * sum(p.words for p in planes.values()), -(-size // 16) * QUAD, plane.tokens_last)
+        planes[name] = DevicePlane(
+            PAGE * sum(p.words for p in planes.values()), -(-size // 16) * QUAD, plane.tokens_last
+        )
     return planes
 
 
@@ -46,7 +48,7 @@ def head_words(head: Head) -> int:
     return PAGE * sum(plane.words for plane in planes_of(head).values())
 
 
-class _Part:
+class _LayerState:
     """A layer's part of every slot."""
 
     def __init__(self, heap: Heap, span: slice, size: int, most: int) -> None:
@@ -57,7 +59,7 @@ class _Part:
         self.block = heap.block(min(self._limit, max(size, _FIRST_BYTES)), size // 4)
 
     def reach(self, piece: int) -> Any:
-        """The handle, once the block holds this piece."""
+        """Grow the block until it holds this page or slot, and return its handle."""
         self._heap.grow(self.block, (piece + 1) * self._size, self._limit)
         return self.block.handle
 
@@ -74,63 +76,63 @@ class _Part:
         self._heap.device.write(self.reach(piece), piece * self._size, data)
 
 
-class _PagePart(_Part):
+class _LayerPages(_LayerState):
     """A layer's part of every page of a cache."""
 
     def __init__(self, heap: Heap, region: Region, most: int) -> None:
         super().__init__(heap, slice(region.offset, region.end), 4 * region.heads * head_words(region.head), most)
         self._region = Region(region.cache, 0, region.heads, region.head)
 
-    def _pairs(self, here: NDArray[np.uint8], there: NDArray[np.uint8]) -> list[tuple[NDArray[Any], Any, Any]]:
-        """For each plane, its numbers in the usual layout, and the array and the places of the same on the device."""
+    def _pairs(self, host: NDArray[np.uint8], device: NDArray[np.uint8]) -> list[tuple[NDArray[Any], Any, Any]]:
+        """For each plane: its array in the host's layout, the device's array, and where the one is in the other."""
         pairs = []
         heads = np.arange(self._region.heads)[:, None] * head_words(self._region.head)
-        for (name, plane), usual in zip(planes_of(self._region.head).items(), self._region.view(here).values()):
-            apart = 4 // usual.itemsize
-            word, within = np.divmod(np.arange(usual.shape[2]), 1 if name.endswith("scales") else apart)
+        for (name, plane), plain in zip(planes_of(self._region.head).items(), self._region.view(host).values()):
+            apart = 4 // plain.itemsize
+            word, within = np.divmod(np.arange(plain.shape[2]), 1 if name.endswith("scales") else apart)
             places = (plane.place(np.arange(PAGE)[:, None, None], word) + heads) * apart + within
-            pairs.append((usual, there.view(usual.dtype), places))
+            pairs.append((plain, device.view(plain.dtype), places))
         return pairs
 
     def read(self, piece: int) -> NDArray[np.uint8]:
         data = np.empty(self._region.end, np.uint8)
-        for usual, numbers, places in self._pairs(data, super().read(piece)):
-            usual[:] = numbers[places]
+        for plain, numbers, places in self._pairs(data, super().read(piece)):
+            plain[:] = numbers[places]
         return data
 
     def write(self, piece: int, data: NDArray[np.uint8]) -> None:
         stored = np.zeros(self._size, np.uint8)
-        for usual, numbers, places in self._pairs(data, stored):
-            numbers[places] = usual
+        for plain, numbers, places in self._pairs(data, stored):
+            numbers[places] = plain
         super().write(piece, stored)
 
 
-class State:
+class DeviceState:
     """Stands in for the arrays of a `Memory`, which are never touched."""
 
     def __init__(self, heap: Heap, memory: Memory) -> None:
         self._heap = heap
         self._memory = memory
-        self._parts: dict[int, dict[Any, _Part]] = {pool: {} for pool in (*range(len(memory.pages)), SLOTS)}
+        self._parts: dict[int, dict[Any, _LayerState]] = {pool: {} for pool in (*range(len(memory.pages)), SLOTS)}
         self._reached = dict.fromkeys(self._parts, -1)
 
     def pages(self, region: Region) -> Buffer:
         if region not in self._parts[region.cache]:
-            self._add(region.cache, region, _PagePart(self._heap, region, len(self._memory.pages[region.cache])))
+            self._add(region.cache, region, _LayerPages(self._heap, region, len(self._memory.pages[region.cache])))
         return Buffer(self._parts[region.cache][region].block, np.dtype(np.uint32))
 
     def slots(self, span: slice) -> Buffer:
         if span.start not in self._parts[SLOTS]:
-            self._add(SLOTS, span.start, _Part(self._heap, span, span.stop - span.start, len(self._memory.slots)))
+            self._add(SLOTS, span.start, _LayerState(self._heap, span, span.stop - span.start, len(self._memory.slots)))
         return Buffer(self._parts[SLOTS][span.start].block, np.dtype(np.float32))
 
-    def _add(self, pool: int, key: Any, part: _Part) -> None:
+    def _add(self, pool: int, key: Any, part: _LayerState) -> None:
         self._parts[pool][key] = part
         self._reached[pool] = -1
         if self._memory.storages and part.span.stop > part.span.start:
             self._memory.storages[pool].append(part)
 
-    def make_room(self, step: Step) -> None:
+    def grow(self, step: Step) -> None:
         for pool, parts in self._parts.items():
             used = (
                 step.tokens["save"][: step.token_count[0]] if pool == SLOTS else step.pages[pool][: step.run_count[0]]

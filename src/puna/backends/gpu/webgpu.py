@@ -17,7 +17,8 @@ from puna.kernels.wgsl import shader
 from puna.system import available_memory
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")  # the best is first
-_BINDINGS, _MOST_BINDINGS = "max-storage-buffers-per-shader-stage", 24  # Metal may have only the 8 that WebGPU promises
+_BINDINGS = "max-storage-buffers-per-shader-stage"
+_MAX_BINDINGS = 24  # Metal may have only the 8 that WebGPU promises
 _NEEDS = {
     _BINDINGS: 8,
     "max-compute-workgroup-storage-size": 32 << 10,
@@ -29,7 +30,7 @@ _SUBMITTED_TOGETHER = 32  # launches; the GPU starts on these while the next are
 _STAGED = 256 << 20  # bytes of uploads that may wait in the processor's memory
 _NO_MEMORY = "Not enough memory"  # wgpu-native says so in an error of validation
 _PROBE = 128 << 20
-_MOST_PROBED = 256 << 30
+_MAX_PROBED = 256 << 30
 
 
 class _Pipeline(NamedTuple):
@@ -72,7 +73,7 @@ class WebGpuDevice:
         for limit, least in _NEEDS.items():
             if limits[limit] < least:
                 raise DeviceError(f"{self.name} has a {limit} of {limits[limit]}, and puna needs {least}")
-        taken = _NEEDS | {size: limits[size] for size in _SIZES} | {_BINDINGS: min(limits[_BINDINGS], _MOST_BINDINGS)}
+        taken = _NEEDS | {size: limits[size] for size in _SIZES} | {_BINDINGS: min(limits[_BINDINGS], _MAX_BINDINGS)}
         self.traits = Traits(threads=256, arrays=taken[_BINDINGS] - 1, tensor_cores=False)
         self.largest_block = min(LARGEST_BLOCK, *(limits[size] for size in _SIZES))
         self.shares_memory = info["adapter_type"] != "DiscreteGPU"
@@ -100,7 +101,7 @@ class WebGpuDevice:
             return available_memory() * 3 // 4  # systems keep about a quarter from the GPU
         taken: list[Any] = []
         with suppress(ResourceError):
-            while len(taken) * _PROBE < (enough or _MOST_PROBED):
+            while len(taken) * _PROBE < (enough or _MAX_PROBED):
                 taken.append(self.allocate(_PROBE))
         for buffer in taken:
             buffer.destroy()

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.backends.gpu.device import Heap
-from puna.backends.gpu.packing import STRIPE, Chunk, Packing
+from puna.backends.gpu.packing import PANEL, Chunk, Packing
 from puna.backends.shared.calls import Buffer
 from puna.errors import ResourceError
 from puna.gguf import Tensor, fetch
@@ -18,21 +18,21 @@ _PIECE_BYTES = 8 << 20  # repacked by one thread at a time
 
 
 def padded_rows(tensor: Tensor) -> int:
-    return -(-tensor.rows // STRIPE) * STRIPE
+    return -(-tensor.rows // PANEL) * PANEL
 
 
 def device_bytes(tensor: Tensor) -> int:
-    stripes = tensor.matrices * padded_rows(tensor) // STRIPE
-    return 4 * stripes * Packing(tensor.format, tensor.shape[-1]).stripe_words
+    panels = tensor.matrices * padded_rows(tensor) // PANEL
+    return 4 * panels * Packing(tensor.format, tensor.shape[-1]).panel_words
 
 
-class WeightStore:
+class GpuWeights:
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
         self._chunks: dict[tuple[Any, ...], tuple[list[Tensor], list[Chunk]]] = {}
 
     def chunks(self, tensors: list[Tensor]) -> list[Chunk]:
-        """Matrices of one format and depth, one below another, each from the start of a stripe."""
+        """Upload matrices of one format and depth as one, stacked so that each starts a new panel."""
         key = tuple((tensor.data.ctypes.data, tensor.shape, tensor.format) for tensor in tensors)
         if key not in self._chunks:
             self._chunks[key] = tensors, list(self._upload(tensors))
@@ -44,29 +44,29 @@ class WeightStore:
         device = self._heap.device
         packing = Packing(tensors[0].format, tensors[0].shape[-1])
         experts = tensors[0].matrices
-        size = 4 * packing.stripe_words
-        total = sum(map(padded_rows, tensors)) // STRIPE
+        size = 4 * packing.panel_words
+        total = sum(map(padded_rows, tensors)) // PANEL
         most = device.largest_block // (experts * size)
         if not most:
             raise ResourceError(f"{tensors[0].name} has too many experts for {device.name}; use the device 'cpu'")
         for first in range(0, total, most):
-            stripes = min(most, total - first)
-            block = self._heap.block(experts * stripes * size)
-            pieces = list(_pieces(tensors, range(first, first + stripes), max(1, _PIECE_BYTES // size)))
-            for (stripe, _), packed in zip(pieces, _packed(packing, [rows for _, rows in pieces])):
-                device.write(block.handle, stripe * size, packed)
-            yield Chunk(Buffer(block, np.dtype(np.uint32)), packing, first * STRIPE, stripes)
+            panels = min(most, total - first)
+            block = self._heap.block(experts * panels * size)
+            pieces = list(_pieces(tensors, range(first, first + panels), max(1, _PIECE_BYTES // size)))
+            for (panel, _), packed in zip(pieces, _packed(packing, [rows for _, rows in pieces])):
+                device.write(block.handle, panel * size, packed)
+            yield Chunk(Buffer(block, np.dtype(np.uint32)), packing, first * PANEL, panels)
 
 
-def _pieces(tensors: list[Tensor], stripes: range, most: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-    """The rows of a chunk, a few stripes at a time, each with the place of its first stripe in the chunk."""
+def _pieces(tensors: list[Tensor], panels: range, most: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    """The rows of a chunk, a few panels at a time, each with the place of its first panel in the chunk."""
     start = 0
     for tensor in tensors:
-        end = start + padded_rows(tensor) // STRIPE
+        end = start + padded_rows(tensor) // PANEL
         for expert, rows in enumerate(tensor.data.reshape(tensor.matrices, tensor.rows, -1)):
-            for first in range(max(start, stripes.start), min(end, stripes.stop), most):
-                own = slice((first - start) * STRIPE, (min(first + most, stripes.stop) - start) * STRIPE)
-                yield expert * len(stripes) + first - stripes.start, rows[own]
+            for first in range(max(start, panels.start), min(end, panels.stop), most):
+                own = slice((first - start) * PANEL, (min(first + most, panels.stop) - start) * PANEL)
+                yield expert * len(panels) + first - panels.start, rows[own]
         start = end
 
 

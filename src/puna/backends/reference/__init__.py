@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from puna.backends import Memory
 from puna.backends.reference import attention, recurrent, sampling  # noqa: F401
-from puna.backends.reference.operations import Scene, compute
+from puna.backends.reference.operations import OpContext, compute
 from puna.graph.build import Graph
 from puna.graph.step import Step
 from puna.graph.value import Value
@@ -20,9 +20,9 @@ class ReferenceProgram:
     def run(self) -> NDArray[np.float32]:
         results: dict[Value | None, NDArray[np.float32]] = {None: np.zeros((0, 0), np.float32)}
         for value in self.graph.values:
-            scene = Scene(self.step, self.memory, value.width, value.rows)
+            context = OpContext(self.step, self.memory, value.width, value.rows)
             with np.errstate(over="ignore"):
-                result = compute(value.op, scene, *map(results.get, value.inputs))
+                result = compute(value.op, context, *map(results.get, value.inputs))
             results[value] = result.astype(np.float32)
         return results[self.graph.result]
 

@@ -1,11 +1,11 @@
-"""The cache of keys and values, and attention, in NumPy."""
+"""The KV cache and attention, in NumPy."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from puna.backends.reference.operations import Array, Scene, compute, softmax
+from puna.backends.reference.operations import Array, OpContext, compute, softmax
 from puna.graph import ops
 from puna.graph.layout import KV_GROUP, PAGE
 
@@ -38,17 +38,17 @@ def _read(planes: dict[str, Array], name: str, bits: int) -> Array:
 
 
 @compute.register
-def _store(op: ops.WriteKVCache, scene: Scene, *inputs: Array) -> Array:
-    for token, *rows in zip(scene.tokens, *inputs):
-        planes = scene.cached(op.region, token["run"], token["index"] // PAGE)
+def _write_kv_cache(op: ops.WriteKVCache, context: OpContext, *inputs: Array) -> Array:
+    for token, *rows in zip(context.tokens, *inputs):
+        planes = context.cached(op.region, token["run"], token["index"] // PAGE)
         for name, x in zip(("keys", "values"), rows):
             _write(planes, name, token["index"] % PAGE, x.reshape(op.region.heads, -1), op.region.head.bits)
     return inputs[0][:, :0]
 
 
-def _visible(attention_mask: ops.AttentionMask, scene: Scene, token: Any) -> Array:
-    run = scene.step.runs[token["run"]]
-    last = scene.tokens[scene.rows_of(run)[-1]]
+def _visible(attention_mask: ops.AttentionMask, context: OpContext, token: Any) -> Array:
+    run = context.step.runs[token["run"]]
+    last = context.tokens[context.rows_of(run)[-1]]
     ends = {"earlier": token["index"] + 1, "all": last["index"] + 1, "source": run["source_length"]}
     indices = np.arange(ends[attention_mask.keys])
     if attention_mask.spans and attention_mask.keys != "earlier":
@@ -60,14 +60,14 @@ def _visible(attention_mask: ops.AttentionMask, scene: Scene, token: Any) -> Arr
 
 
 @compute.register
-def _attention(op: ops.Attention, scene: Scene, queries: Array, *stored: Array) -> Array:
+def _attention(op: ops.Attention, context: OpContext, queries: Array, *stored: Array) -> Array:
     region = op.region
-    result = np.zeros((len(queries), scene.width))
-    for row, token in enumerate(scene.tokens):
-        indices = _visible(op.attention_mask, scene, token)
+    result = np.zeros((len(queries), context.width))
+    for row, token in enumerate(context.tokens):
+        indices = _visible(op.attention_mask, context, token)
         if not len(indices):
             continue
-        pages = [scene.cached(region, token["run"], page) for page in np.unique(indices // PAGE)]
+        pages = [context.cached(region, token["run"], page) for page in np.unique(indices // PAGE)]
         keys, values = (
             np.concatenate([_read(page, name, region.head.bits) for page in pages])[indices - indices[0] // PAGE * PAGE]
             for name in ("keys", "keys" if region.head.latent else "values")

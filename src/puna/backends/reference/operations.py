@@ -34,8 +34,8 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
 
 
 @dataclass
-class Scene:
-    """What an operation sees besides its inputs."""
+class OpContext:
+    """What an operation needs besides its inputs."""
 
     step: Step
     memory: Memory
@@ -78,44 +78,44 @@ def _decode(tensor: Tensor, rows: Any = slice(None)) -> Array:
 
 
 @singledispatch
-def compute(op: Op, scene: Scene, *inputs: Any) -> Array:
+def compute(op: Op, context: OpContext, *inputs: Any) -> Array:
     raise NotImplementedError(type(op).__name__)
 
 
 @compute.register
-def _constant(op: Constant, scene: Scene) -> Array:
+def _constant(op: Constant, context: OpContext) -> Array:
     return op.row[None]
 
 
 @compute.register
-def _map(op: Elementwise, scene: Scene, *inputs: Array) -> Array:
+def _elementwise(op: Elementwise, context: OpContext, *inputs: Array) -> Array:
     return np.asarray(evaluate(op.formula, inputs, FUNCTIONS))
 
 
 @compute.register
-def _columns(op: Columns, scene: Scene, x: Array) -> Array:
+def _columns(op: Columns, context: OpContext, x: Array) -> Array:
     return x[:, op.indices]
 
 
 @compute.register
-def _embed(op: ops.Embed, scene: Scene) -> Array:
-    return _decode(op.table, np.minimum(scene.tokens[op.field], math.prod(op.table.shape[:-1]) - 1))
+def _embed(op: ops.Embed, context: OpContext) -> Array:
+    return _decode(op.table, np.minimum(context.tokens[op.field], math.prod(op.table.shape[:-1]) - 1))
 
 
 @compute.register
-def _matmul(op: ops.MatMul, scene: Scene, x: Array) -> Array:
+def _matmul(op: ops.MatMul, context: OpContext, x: Array) -> Array:
     return x @ _decode(op.weight).T
 
 
 @compute.register
-def _expert_matmul(op: ops.ExpertMatMul, scene: Scene, x: Array, choices: Array) -> Array:
+def _expert_matmul(op: ops.ExpertMatMul, context: OpContext, x: Array, choices: Array) -> Array:
     depth = op.weight.shape[-1]
     parts = x.reshape(len(x), x.shape[1] // depth, depth, 1)
-    return np.matmul(_decode(op.weight)[choices.astype(int)], parts).reshape(len(x), scene.width)
+    return np.matmul(_decode(op.weight)[choices.astype(int)], parts).reshape(len(x), context.width)
 
 
 @compute.register
-def _norm(op: ops.Norm, scene: Scene, x: Array) -> Array:
+def _norm(op: ops.Norm, context: OpContext, x: Array) -> Array:
     groups = x.reshape(-1, op.group)
     if op.centred:
         groups = groups - groups.mean(1, keepdims=True)
@@ -123,47 +123,47 @@ def _norm(op: ops.Norm, scene: Scene, x: Array) -> Array:
 
 
 @compute.register
-def _join(op: ops.Concat, scene: Scene, *parts: Array) -> Array:
+def _concat(op: ops.Concat, context: OpContext, *parts: Array) -> Array:
     return np.hstack(parts)
 
 
 @compute.register
-def _softmax(op: ops.Softmax, scene: Scene, x: Array) -> Array:
+def _softmax(op: ops.Softmax, context: OpContext, x: Array) -> Array:
     return softmax(x)
 
 
 @compute.register
-def _top_k(op: ops.TopK, scene: Scene, x: Array) -> Array:
-    return np.argsort(-x, axis=1, kind="stable")[:, : scene.width]
+def _top_k(op: ops.TopK, context: OpContext, x: Array) -> Array:
+    return np.argsort(-x, axis=1, kind="stable")[:, : context.width]
 
 
 @compute.register
-def _take(op: ops.Gather, scene: Scene, x: Array, numbers: Array) -> Array:
-    width = scene.width // numbers.shape[1]
+def _gather(op: ops.Gather, context: OpContext, x: Array, numbers: Array) -> Array:
+    width = context.width // numbers.shape[1]
     parts = x.reshape(len(x), x.shape[1] // width, width)
-    return np.take_along_axis(parts, numbers.astype(int)[..., None], axis=1).reshape(len(numbers), scene.width)
+    return np.take_along_axis(parts, numbers.astype(int)[..., None], axis=1).reshape(len(numbers), context.width)
 
 
 @compute.register
-def _mix(op: ops.WeightedSum, scene: Scene, parts: Array, weights: Array) -> Array:
-    return np.asarray((parts.reshape(len(parts), weights.shape[1], scene.width) * weights[..., None]).sum(1))
+def _weighted_sum(op: ops.WeightedSum, context: OpContext, parts: Array, weights: Array) -> Array:
+    return np.asarray((parts.reshape(len(parts), weights.shape[1], context.width) * weights[..., None]).sum(1))
 
 
 @compute.register
-def _angles(op: ops.RopeAngles, scene: Scene) -> Array:
-    tokens = scene.tokens[:, None]
+def _rope_angles(op: ops.RopeAngles, context: OpContext) -> Array:
+    tokens = context.tokens[:, None]
     offsets = 0 if op.axes is None else np.choose(op.axes, [0, tokens["mrope_height"], tokens["mrope_width"]])
     angles = ((tokens["position"] + offsets).astype(np.float32) * op.frequencies).astype(float)
     return np.hstack([np.cos(angles), np.sin(angles)]) * op.magnitude
 
 
 @compute.register
-def _by_position(op: ops.PositionLookup, scene: Scene) -> Array:
-    return op.table.take((scene.tokens["position"][:, None] + op.offset) // op.period, mode="clip")
+def _position_lookup(op: ops.PositionLookup, context: OpContext) -> Array:
+    return op.table.take((context.tokens["position"][:, None] + op.offset) // op.period, mode="clip")
 
 
 @compute.register
-def _rotate(op: ops.ApplyRope, scene: Scene, x: Array, angles: Array) -> Array:
+def _apply_rope(op: ops.ApplyRope, context: OpContext, x: Array, angles: Array) -> Array:
     cosine, sine = np.split(angles[:, None], 2, axis=-1)
     turned = angles.shape[1]
     first, second = (np.s_[0:turned:2], np.s_[1:turned:2]) if op.interleaved else np.split(np.arange(turned), 2)
@@ -176,24 +176,24 @@ def _rotate(op: ops.ApplyRope, scene: Scene, x: Array, angles: Array) -> Array:
 
 
 @compute.register
-def _select(op: ops.SelectOutputs, scene: Scene, x: Array) -> Array:
-    return x[scene.outputs["token"]]
+def _select_outputs(op: ops.SelectOutputs, context: OpContext, x: Array) -> Array:
+    return x[context.outputs["token"]]
 
 
 @compute.register
-def _input_embeddings(op: ops.InputEmbeddings, scene: Scene, others: Array | float = 0) -> Array:
-    rows = scene.step.input_embeddings[: len(scene.tokens), op.first : op.first + scene.width]
-    return np.where(scene.tokens["has_embeddings"][:, None], rows, others)
+def _input_embeddings(op: ops.InputEmbeddings, context: OpContext, others: Array | float = 0) -> Array:
+    rows = context.step.input_embeddings[: len(context.tokens), op.first : op.first + context.width]
+    return np.where(context.tokens["has_embeddings"][:, None], rows, others)
 
 
 @compute.register
-def _given(op: ops.GraphInput, scene: Scene) -> Array:
-    count = len(scene.outputs if scene.rows is RowKind.OUTPUTS else scene.tokens)
-    rows: Array = getattr(scene.step, op.array)
-    return rows[:count, op.column : op.column + scene.width]
+def _graph_input(op: ops.GraphInput, context: OpContext) -> Array:
+    count = len(context.outputs if context.rows is RowKind.OUTPUTS else context.tokens)
+    rows: Array = getattr(context.step, op.array)
+    return rows[:count, op.column : op.column + context.width]
 
 
 @compute.register
-def _keep(op: ops.GraphOutput, scene: Scene, x: Array) -> Array:
-    scene.step.states[: len(x), op.column : op.column + x.shape[1]] = x
+def _graph_output(op: ops.GraphOutput, context: OpContext, x: Array) -> Array:
+    context.step.states[: len(x), op.column : op.column + x.shape[1]] = x
     return x[:, :0]

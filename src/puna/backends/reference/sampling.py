@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from puna.backends.reference.operations import Array, Scene, compute, softmax
+from puna.backends.reference.operations import Array, OpContext, compute, softmax
 from puna.graph.ops import Sample
 from puna.graph.random import XTC_DRAW, uniform
 from puna.graph.step import DRY_LONGEST, MIROSTAT_SAMPLE, NONE, Step
 
 
 @compute.register
-def _sample(op: Sample, scene: Scene, logits: Array) -> Array:
-    step = scene.step
-    for row, output in enumerate(scene.outputs):
-        run = scene.tokens["run"][output["token"]]
+def _sample(op: Sample, context: OpContext, logits: Array) -> Array:
+    step = context.step
+    for row, output in enumerate(context.outputs):
+        run = context.tokens["run"][output["token"]]
         settings = step.sampling[run]
         if not settings["sample"]:
             continue
@@ -55,7 +55,7 @@ def _adjust(logits: Array, step: Step, run: int, row: int) -> Array:
 
 
 def _repetitions(history: Array, breakers: Array) -> list[tuple[int, int]]:
-    """Each token that once followed the end of the history, and the longest such end."""
+    """For DRY: each token that once followed a suffix of the history, and the length of the longest such suffix."""
     longest: dict[int, int] = {}
     for place, token in enumerate(history):
         length = 0
@@ -69,7 +69,7 @@ def _repetitions(history: Array, breakers: Array) -> list[tuple[int, int]]:
 
 
 def _best(ranks: Array, weights: Array, goal: float) -> Array:
-    """Whether each is among the best, which are the fewest whose weights reach the goal."""
+    """A mask of the fewest top-ranked candidates whose weights reach the goal."""
     order = np.argsort(-ranks)
     last = min(len(order) - 1, int(np.searchsorted(np.cumsum(weights[order]), goal)))
     return np.asarray(ranks >= ranks[order[last]])

@@ -1,1 +1,1 @@
-"""Kernel logic that the CPU and GPU back ends share. A value is a vector on the one, and a scalar on the other."""
+"""What the CPU and GPU back ends share. In these kernels a value is a vector on the CPU, and a scalar on a GPU."""

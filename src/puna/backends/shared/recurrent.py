@@ -1,4 +1,4 @@
-"""The part of recurrent layers that is the same everywhere."""
+"""The causal convolution of recurrent layers, which the CPU and the GPU share."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -14,8 +14,8 @@ def rows_of(run: Record) -> Iterator[Value]:
     return loop(run.first, run.first + run.length)
 
 
-class Filter(NamedTuple):
-    """`lanes` columns of a convolution, from `at` on."""
+class ConvColumns(NamedTuple):
+    """A depthwise convolution over `lanes` channels, from channel `at` on."""
 
     taps: Matrix
     width: int
@@ -26,7 +26,7 @@ class Filter(NamedTuple):
     def run(
         self, out: Matrix, x: Matrix, run: Record, token: Callable[[Value], Record], saved: Callable[[Value], Pointer]
     ) -> None:
-        """`saved` gives the layer's part of a slot."""
+        """Convolve a run token by token. `saved` maps a state slot to the layer's part of it."""
         taps, width, at, lanes, earlier = self
         for row in rows_of(run):
             window = [*(old.get() for old in earlier), x[row].load(at, lanes)]

@@ -1,4 +1,8 @@
-"""Sampling, without sorting. Every cut is a threshold, found by bisection over the candidates that are left."""
+"""Sampling without sorting, written once for the CPU and the GPU.
+
+Top-k, top-p and the other truncations each keep the candidates above a threshold, which is found by bisection on the
+bits of a float. The token is then drawn by the Gumbel-max trick.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,24 +13,24 @@ import numpy as np
 from puna.graph.random import XTC_DRAW, uniform
 from puna.graph.step import DRY_LONGEST, MIROSTAT_SAMPLE, NONE
 from puna.kernels.ir import F32, I32, U32
-from puna.kernels.language import forever, leave_if, loop, maximum, minimum, select, sqrt, when, zeros
+from puna.kernels.language import break_if, forever, loop, maximum, minimum, select, sqrt, when, zeros
 from puna.kernels.maths import exp, log
 from puna.kernels.values import Pointer, Record, Value, Var, constant
 
-NEVER = float(np.finfo(np.float32).min)  # the compilers of GPUs may take it that nothing is infinite
+NEVER = float(np.finfo(np.float32).min)  # stands for -inf, since a GPU's compiler may assume that nothing is infinite
 
-Function = Callable[[Value], Value]
-# Marks each token in a span of the history with the largest value of a function of its places, or else with their
-# number. Then it changes the logit of each token that has a mark, by a function of the two.
-Penalize = Callable[[tuple[Value, Value], Function | None, Callable[[Value, Value], Value]], None]
+Unary = Callable[[Value], Value]
+# penalize(span, measure, change) counts each token in a span of the history or, given `measure`, takes the largest
+# measure of its positions. Each token with a positive count then gets the logit change(logit, count).
+Penalize = Callable[[tuple[Value, Value], Unary | None, Callable[[Value, Value], Value]], None]
 
 
-def itself(x: Value) -> Value:
+def identity(x: Value) -> Value:
     return x
 
 
 class Candidates(ABC):
-    """Tokens and their logits, dealt to the lanes of a vector or to the threads of a team."""
+    """Tokens and their logits, strided over the lanes of a vector or the threads of a workgroup."""
 
     lanes: int
     ids: Pointer
@@ -34,7 +38,7 @@ class Candidates(ABC):
 
     @abstractmethod
     def vectors(self) -> Iterator[tuple[Value, Value]]:
-        """A loop over places and their logits."""
+        """A loop that yields the index and the logits of each vector."""
 
     @abstractmethod
     def reduce(self, combine: Callable[[Value, Value], Value], x: Value) -> Value:
@@ -45,99 +49,99 @@ class Candidates(ABC):
         """How many have been kept, as a float."""
 
     @abstractmethod
-    def keep_from(self, level: Value, rank: Function = itself, every: "Candidates | None" = None) -> None:
-        """Keep those that do not rank below a level, of these or of `every` token."""
+    def keep_from(self, threshold: Value, rank: Unary = identity, all_tokens: "Candidates | None" = None) -> None:
+        """Keep the candidates whose rank reaches a threshold. With `all_tokens`, choose among those instead."""
 
     @abstractmethod
-    def hands(self) -> "Candidates":
-        """The peaks of a few hundred hands into which these are dealt. The kth best bounds the kth best logit."""
+    def bucket_maxima(self) -> "Candidates":
+        """The maxima of a few hundred buckets. The kth largest is a cheap lower bound on the kth largest logit."""
 
-    def sum(self, term: Function) -> Value:
+    def sum(self, term: Unary) -> Value:
         sums = Var(zeros(F32 * self.lanes))
         for _, x in self.vectors():
             sums += select(x > NEVER, term(x), 0.0)
         return self.reduce(Value.__add__, sums)
 
-    def peak(self, rank: Function = itself) -> Value:
-        peaks = Var(constant(F32 * self.lanes, NEVER))
+    def max(self, rank: Unary = identity) -> Value:
+        maxima = Var(constant(F32 * self.lanes, NEVER))
         for _, x in self.vectors():
-            peaks.set(maximum(select(x > NEVER, rank(x), NEVER), peaks))
-        return self.reduce(maximum, peaks)
+            maxima.set(maximum(select(x > NEVER, rank(x), NEVER), maxima))
+        return self.reduce(maximum, maxima)
 
-    def log_mass(self) -> Value:
-        peak = self.peak()
-        return peak + log(self.sum(lambda x: exp(x - peak)))
+    def log_sum_exp(self) -> Value:
+        largest = self.max()
+        return largest + log(self.sum(lambda x: exp(x - largest)))
 
-    def probability(self, scale: Value | float = 1.0) -> Function:
-        peak = self.peak()
-        mass = self.sum(lambda x: exp((x - peak) * scale))
-        return lambda x: exp((x - peak) * scale) / mass
+    def probability(self, scale: Value | float = 1.0) -> Unary:
+        largest = self.max()
+        denominator = self.sum(lambda x: exp((x - largest) * scale))
+        return lambda x: exp((x - largest) * scale) / denominator
 
-    def level(self, goal: Value, rank: Function = itself, weights: Pointer | None = None) -> Value:
-        """The highest rank at which the candidates from there up weigh `goal`, or NEVER if all together weigh less."""
+    def threshold(self, goal: Value, rank: Unary = identity, weights: Pointer | None = None) -> Value:
+        """The highest rank such that the candidates at or above it weigh at least `goal`, or NEVER if none does."""
         key = Var(constant(U32, 0))  # floats in their order, as unsigned integers
 
         def number(key: Value) -> Value:
             return select(key.view(I32) < 0, key ^ 1 << 31, ~key).view(F32)
 
         for bit in loop(32):
-            trial = key | constant(U32, 1 << 31) >> bit.to(U32)
+            guess = key | constant(U32, 1 << 31) >> bit.to(U32)
             sums = Var(zeros(F32 * self.lanes))
             for at, x in self.vectors():
                 weight = 1.0 if weights is None else weights.load(at, self.lanes)
-                sums += select(rank(x) >= number(trial), weight, zeros(F32))
-            key.set(select(self.reduce(Value.__add__, sums) >= goal, trial, key))
+                sums += select(rank(x) >= number(guess), weight, zeros(F32))
+            key.set(select(self.reduce(Value.__add__, sums) >= goal, guess, key))
         return select(key < 1 << 23, NEVER, number(key))
 
-    def keep_mass(self, goal: Value, weights: Pointer, rank: Function = itself) -> None:
+    def keep_top_p(self, goal: Value, weights: Pointer, rank: Unary = identity) -> None:
         probability = self.probability()
         for at, x in self.vectors():
             weights[at] = probability(x)
-        self.keep_from(self.level(goal, rank, weights), rank)
+        self.keep_from(self.threshold(goal, rank, weights), rank)
 
-    def keep_best(self, every: "Candidates", count: Value, floor: Value | float = NEVER) -> None:
-        """Become the `count` best of every token that reach a floor, or all of those if `count` is 0."""
-        hands = every.hands()
+    def keep_top_k(self, all_tokens: "Candidates", count: Value, floor: Value | float = NEVER) -> None:
+        """Keep the `count` best of `all_tokens` that reach `floor`, or all that reach it if `count` is 0."""
+        buckets = all_tokens.bucket_maxima()
         bound = Var(constant(F32, NEVER))
         with when(count == 1):
-            bound.set(hands.peak())
+            bound.set(buckets.max())
         with when(count > 1):
-            bound.set(hands.level(count.to(F32)))
-        self.keep_from(maximum(bound, floor), every=every)
+            bound.set(buckets.threshold(count.to(F32)))
+        self.keep_from(maximum(bound, floor), all_tokens=all_tokens)
         with when((count > 1) & (self.size() > count.to(F32))):
-            self.keep_from(self.level(count.to(F32)))
+            self.keep_from(self.threshold(count.to(F32)))
 
-    def winner(self, score: Callable[[Value, Value], Value]) -> Value:
-        """The id with the highest score, given ids and logits. The lowest wins a tie, and NONE if there are none."""
+    def argmax(self, score: Callable[[Value, Value], Value]) -> Value:
+        """The id with the highest score(id, logit), or NONE if there are no candidates. The lowest id wins a tie."""
         best = Var(constant(F32 * self.lanes, NEVER))
-        winners = Var(constant(I32 * self.lanes, NONE))
+        best_ids = Var(constant(I32 * self.lanes, NONE))
         for at, x in self.vectors():
             ids = self.ids.load(at, self.lanes)
             scores = select(x > NEVER, score(ids, x), NEVER)
-            winners.set(select(scores > best, ids, winners))
+            best_ids.set(select(scores > best, ids, best_ids))
             best.set(maximum(scores, best))
-        return self.reduce(minimum, select(best == self.reduce(maximum, best), winners, 2**31 - 1))
+        return self.reduce(minimum, select(best == self.reduce(maximum, best), best_ids, 2**31 - 1))
 
 
-def penalties(penalize: Penalize, settings: Record, history: Pointer, seen: Value, breaks: Function) -> None:
+def penalties(penalize: Penalize, settings: Record, history: Pointer, seen: Value, breaks: Unary) -> None:
     window_start = maximum(0, seen - settings.repeat_last_n)
     with when(settings.repeat_penalty != 1):
         factor = settings.repeat_penalty
         penalize((window_start, seen), None, lambda x, _: select(x > 0, x / factor, x * factor))
     with when((settings.frequency_penalty != 0) | (settings.presence_penalty != 0)):
-        each = settings.frequency_penalty
-        once = settings.presence_penalty
+        frequency = settings.frequency_penalty
+        presence = settings.presence_penalty
         start = select(settings.windowed_penalties != 0, window_start, settings.reply_start)
-        penalize((start, seen), None, lambda x, n: x - (n * each + once))
+        penalize((start, seen), None, lambda x, n: x - (n * frequency + presence))
     with when(settings.dry_multiplier != 0):
         first = maximum(0, seen - settings.dry_last_n)
 
         def longest(place: Value) -> Value:
             length = Var(zeros(I32))
             with forever():
-                leave_if(length >= minimum(place - first, DRY_LONGEST))
+                break_if(length >= minimum(place - first, DRY_LONGEST))
                 last = history[seen - 1 - length]
-                leave_if((history[place - 1 - length] != last) | breaks(last))
+                break_if((history[place - 1 - length] != last) | breaks(last))
                 length += 1
             return select(breaks(history[place]), 0, length)
 
@@ -151,9 +155,14 @@ def penalties(penalize: Penalize, settings: Record, history: Pointer, seen: Valu
 
 
 def pick(
-    every: Candidates, left: Candidates, weights: Pointer, settings: Record, key: tuple[Value, Value], vocabulary: Value
+    all_tokens: Candidates,
+    candidates: Candidates,
+    weights: Pointer,
+    settings: Record,
+    key: tuple[Value, Value],
+    vocabulary: Value,
 ) -> tuple[Value, Value]:
-    """A token or NONE, and its surprise. `left` and `weights` are scratch."""
+    """A token or NONE, and its surprise. `candidates` and `weights` are scratch."""
 
     def chance(counter: Value) -> Value:
         return uniform(counter.view(U32), *key).view(I32).to(F32) * 2**-24
@@ -163,38 +172,40 @@ def pick(
     token = Var(constant(I32, NONE))
     surprise = Var(zeros(F32))
     with when(~greedy & (settings.mirostat == 1)):
-        left.keep_best(every, constant(I32, MIROSTAT_SAMPLE))
-        count.set(_zipf_count(left, vocabulary, settings))
-    left.keep_best(every, count.get(), _sigma_floor(every, settings.top_n_sigma))
+        candidates.keep_top_k(all_tokens, constant(I32, MIROSTAT_SAMPLE))
+        count.set(_zipf_count(candidates, vocabulary, settings))
+    candidates.keep_top_k(all_tokens, count.get(), _sigma_floor(all_tokens, settings.top_n_sigma))
     with when(greedy):
-        token.set(left.winner(lambda ids, x: x))
+        token.set(candidates.argmax(lambda ids, x: x))
     with when(~greedy):
-        _cut(left, weights, settings, chance(constant(U32, XTC_DRAW)))
+        _truncate(candidates, weights, settings, chance(constant(U32, XTC_DRAW)))
         scale = 1 / settings.temperature
-        peak = left.peak()
+        largest = candidates.max()
         # The largest of the logits plus Gumbel noise is a draw from their softmax.
-        token.set(left.winner(lambda ids, x: select(x < peak, (x - peak) * scale, 0.0) - log(-log(chance(ids)))))
-        surprise.set(log(left.probability(scale)(every.logits[maximum(token, 0)])) * (-1 / math.log(2)))
+        token.set(
+            candidates.argmax(lambda ids, x: select(x < largest, (x - largest) * scale, 0.0) - log(-log(chance(ids))))
+        )
+        surprise.set(log(candidates.probability(scale)(all_tokens.logits[maximum(token, 0)])) * (-1 / math.log(2)))
     return token.get(), select(token == NONE, 0.0, surprise)
 
 
-def _sigma_floor(every: Candidates, sigmas: Value) -> Value:
+def _sigma_floor(all_tokens: Candidates, sigmas: Value) -> Value:
     floor = Var(constant(F32, NEVER))
     with when(sigmas > 0):
-        count = every.sum(lambda x: constant(x.type, 1))
-        mean = every.sum(itself) / count
-        floor.set(every.peak() - sigmas * sqrt(every.sum(lambda x: (x - mean) * (x - mean)) / count))
+        count = all_tokens.sum(lambda x: constant(x.type, 1))
+        mean = all_tokens.sum(identity) / count
+        floor.set(all_tokens.max() - sigmas * sqrt(all_tokens.sum(lambda x: (x - mean) * (x - mean)) / count))
     return floor
 
 
 def _zipf_count(top: Candidates, vocabulary: Value, settings: Record) -> Value:
-    """How many tokens to keep for the surprise limit, if probabilities follow Zipf's law."""
-    logit = Var(top.peak())
+    """Mirostat 1: how many tokens to keep for the surprise limit, if probabilities follow Zipf's law."""
+    logit = Var(top.max())
     products = Var(zeros(F32))
     squares = Var(zeros(F32))
     for place in loop(constant(F32, 1), minimum(top.size(), MIROSTAT_SAMPLE)):
         tied = top.sum(lambda x: select(x >= logit, constant(F32, 1), 0)) > place
-        following = select(tied, logit, top.peak(lambda x: select(x < logit, x, NEVER)))
+        following = select(tied, logit, top.max(lambda x: select(x < logit, x, NEVER)))
         step = log(1 + 1 / place)
         products += step * (logit - following) / settings.temperature
         squares += step * step
@@ -205,21 +216,21 @@ def _zipf_count(top: Candidates, vocabulary: Value, settings: Record) -> Value:
     return select((ratio > 0) & (count > 1), minimum(count, vocabulary), 1.0).to(I32)
 
 
-def _cut(left: Candidates, weights: Pointer, settings: Record, xtc_chance: Value) -> None:
+def _truncate(candidates: Candidates, weights: Pointer, settings: Record, xtc_chance: Value) -> None:
     with when(settings.typical_p < 1):
-        probability = left.probability()
-        typical = left.sum(lambda x: probability(x) * x)
-        left.keep_mass(settings.typical_p, weights, lambda x: -abs(x - typical))
+        probability = candidates.probability()
+        typical = candidates.sum(lambda x: probability(x) * x)
+        candidates.keep_top_p(settings.typical_p, weights, lambda x: -abs(x - typical))
     with when(settings.top_p < 1):
-        left.keep_mass(maximum(settings.top_p, 1e-30), weights)
+        candidates.keep_top_p(maximum(settings.top_p, 1e-30), weights)
     with when(settings.min_p > 0):
-        left.keep_from(left.peak() + log(settings.min_p))
+        candidates.keep_from(candidates.max() + log(settings.min_p))
     with when(xtc_chance < settings.xtc_probability):
-        probability = left.probability()
-        least = left.peak(lambda x: select(probability(x) >= settings.xtc_threshold, -x, NEVER))
-        left.keep_from(least, lambda x: -x)
+        probability = candidates.probability()
+        least = candidates.max(lambda x: select(probability(x) >= settings.xtc_threshold, -x, NEVER))
+        candidates.keep_from(least, lambda x: -x)
     with when(settings.mirostat == 2):
-        peak = left.peak()
-        probability = left.probability(1 / settings.temperature)
+        largest = candidates.max()
+        probability = candidates.probability(1 / settings.temperature)
         least = exp(settings.surprise_limit * -math.log(2))
-        left.keep_from(least, lambda x: select(x == peak, -NEVER, probability(x)))
+        candidates.keep_from(least, lambda x: select(x == largest, -NEVER, probability(x)))

@@ -1,1 +1,1 @@
-"""Each module translates some routes to the calls and events of `server.messages`, and lists them as `routes`."""
+"""Each module translates some routes to the calls and results of `server.messages`, and lists them as `routes`."""

@@ -6,14 +6,15 @@ from typing import Literal
 
 import msgspec
 
+from puna.results import Usage
 from puna.server.dialects import chats, common, tools
 from puna.server.dialects.anthropic_content import Message, Text, Tool, signature
-from puna.server.dialects.blocks import Block, Closed, Grew, Opened, steps
+from puna.server.dialects.blocks import Block, Closed, Finished, Grew, Opened, steps
 from puna.server.dialects.common import stated
 from puna.server.dialects.tools import Toolbox
 from puna.server.fields import EMPTY, NEVER, AllBut, Count, Fields
-from puna.server.messages import Complete, End, Json, Render, Start
-from puna.server.request_context import Events, RequestContext, route
+from puna.server.messages import Complete, Json, PromptInfo, Render
+from puna.server.request_context import Pieces, RequestContext, route
 from puna.server.streams import Frames
 
 _DELTAS = {
@@ -132,24 +133,24 @@ class Request(Conversation):
 async def create(ctx: RequestContext, body: Request) -> Json | Frames:
     prompt = await ctx.work(body.render)
     call = Complete(messages=prompt.messages, options=prompt.options | body.options(), stream=body.stream)
-    events = await ctx.generate(body.model, call)
+    pieces = await ctx.generate(body.model, call)
     message: Json = {"id": common.new_id("msg_"), "type": "message", "role": "assistant", "model": body.model}
     message |= {"content": [], "stop_reason": None, "stop_sequence": None}
     if body.stream:
-        return _stream(message, body, events)
-    async for step in steps(events):
+        return _stream(message, body, pieces)
+    async for step in steps(pieces):
         if isinstance(step, Closed):
             message["content"].append(_content(step.block, body))
-        elif isinstance(step, End):
-            message |= _stop(body, step) | {"usage": _usage(step)}
+        elif isinstance(step, Finished):
+            message |= _stop(body, step) | {"usage": _usage(step.usage)}
     return message
 
 
-async def _stream(message: Json, body: Request, events: Events) -> Frames:
-    async for step in steps(events):
+async def _stream(message: Json, body: Request, pieces: Pieces) -> Frames:
+    async for step in steps(pieces):
         match step:
-            case Start():
-                usage = {"input_tokens": step.prompt_tokens, "output_tokens": 0}
+            case PromptInfo():
+                usage = {"input_tokens": step.length, "output_tokens": 0}
                 yield {"type": "message_start", "message": message | {"usage": usage}}
             case Opened(block):
                 yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, body)}
@@ -163,8 +164,8 @@ async def _stream(message: Json, body: Request, events: Events) -> Frames:
                     delta = {"type": "signature_delta", "signature": signature(block.text)}
                     yield {"type": "content_block_delta", "index": block.index, "delta": delta}
                 yield {"type": "content_block_stop", "index": block.index}
-            case End():
-                yield {"type": "message_delta", "delta": _stop(body, step), "usage": _usage(step)}
+            case Finished():
+                yield {"type": "message_delta", "delta": _stop(body, step), "usage": _usage(step.usage)}
                 yield {"type": "message_stop"}
 
 
@@ -187,26 +188,26 @@ def _content(block: Block, body: Request) -> Json:
     return {"type": "text", "text": block.text}
 
 
-def _stop(body: Request, end: End) -> Json:
+def _stop(body: Request, end: Finished) -> Json:
     if end.reason == "stop" and end.stop_text in (body.stop_sequences or ()):
         return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_text}
-    limit = "max_tokens" if end.completion_tokens == body.max_tokens else "model_context_window_exceeded"
+    limit = "max_tokens" if end.usage.completion_tokens == body.max_tokens else "model_context_window_exceeded"
     reason = {"stop": "end_turn", "tool_calls": "tool_use", "length": limit}[end.reason]
     return {"stop_reason": reason, "stop_sequence": None}
 
 
-def _usage(end: End) -> Json:
+def _usage(usage: Usage) -> Json:
     return {
-        "input_tokens": end.read_tokens,
-        "cache_read_input_tokens": end.cached_tokens,
+        "input_tokens": usage.uncached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
-        "output_tokens": end.completion_tokens,
+        "output_tokens": usage.completion_tokens,
     }
 
 
 async def count_tokens(ctx: RequestContext, body: Conversation) -> Json:
-    start = await ctx.ask(body.model, await ctx.work(body.render), Start)
-    return {"input_tokens": start.prompt_tokens}
+    prompt = await ctx.ask(body.model, await ctx.work(body.render), PromptInfo)
+    return {"input_tokens": prompt.length}
 
 
 routes = [route("POST", "/v1/messages", create), route("POST", "/v1/messages/count_tokens", count_tokens)]

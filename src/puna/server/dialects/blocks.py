@@ -7,8 +7,9 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from puna.server.messages import End, Event, Start, Token
-from puna.server.request_context import Events
+from puna.results import FinishReason, Piece, Usage
+from puna.server.messages import LogprobJson, PromptInfo
+from puna.server.request_context import Pieces
 from puna.tool_calls import ToolCallDelta
 
 Kind = Literal["reasoning", "text", "call"]
@@ -20,7 +21,7 @@ class Block:
     kind: Kind
     call: ToolCallDelta | None  # the first part
     parts: list[str] = field(default_factory=list)
-    logprobs: list[Token] = field(default_factory=list)
+    logprobs: list[LogprobJson] = field(default_factory=list)
     whole: bool = True  # a call may be cut short
 
     @property
@@ -37,7 +38,7 @@ class Opened:
 class Grew:
     block: Block
     text: str
-    logprobs: list[Token]
+    logprobs: list[LogprobJson]
 
 
 @dataclass
@@ -45,13 +46,21 @@ class Closed:
     block: Block
 
 
-async def steps(events: Events) -> AsyncIterator[Start | Opened | Grew | Closed | End]:
-    block, unspent = None, list[Token]()  # a token may come before its text is certain
-    async for event in events:
-        if event.start:
-            yield event.start
-        unspent += event.logprobs
-        for kind, text, part in _parts(event):
+@dataclass
+class Finished:
+    reason: FinishReason
+    stop_text: str | None
+    usage: Usage
+
+
+async def steps(pieces: Pieces) -> AsyncIterator[PromptInfo | Opened | Grew | Closed | Finished]:
+    block = None
+    pending = list[LogprobJson]()  # a token may come before its text is certain
+    async for piece in pieces:
+        if piece.prompt_info:
+            yield piece.prompt_info
+        pending += piece.logprobs_json
+        for kind, text, part in _parts(piece):
             if block is None or block.kind != kind or (part and part.id):
                 if block:
                     yield Closed(block)
@@ -60,20 +69,20 @@ async def steps(events: Events) -> AsyncIterator[Start | Opened | Grew | Closed 
             block.whole = part is None or part.done
             if text:
                 block.parts.append(text)
-                block.logprobs += unspent
-                yield Grew(block, text, unspent)
-                unspent = []
-        if event.end:
+                block.logprobs += pending
+                yield Grew(block, text, pending)
+                pending = []
+        if piece.finish_reason and piece.usage:
             if block:
                 yield Closed(block)
-            yield event.end
+            yield Finished(piece.finish_reason, piece.stop_text, piece.usage)
 
 
-def _parts(event: Event) -> Iterator[tuple[Kind, str, ToolCallDelta | None]]:
+def _parts(piece: Piece) -> Iterator[tuple[Kind, str, ToolCallDelta | None]]:
     """In the order that they were written: text comes after the rest of an open call, and before a new one."""
-    if event.reasoning:
-        yield "reasoning", event.reasoning, None
-    yield from (("call", part.arguments, part) for part in event.calls if not part.id)
-    if event.text:
-        yield "text", event.text, None
-    yield from (("call", part.arguments, part) for part in event.calls if part.id)
+    if piece.reasoning:
+        yield "reasoning", piece.reasoning, None
+    yield from (("call", part.arguments, part) for part in piece.tool_calls if not part.id)
+    if piece.text:
+        yield "text", piece.text, None
+    yield from (("call", part.arguments, part) for part in piece.tool_calls if part.id)

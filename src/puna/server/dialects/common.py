@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from puna.errors import RequestError
-from puna.server.messages import End, Json, Prompt, Token
+from puna.results import Usage
+from puna.server.messages import Json, LogprobJson, Prompt
 
 
 def stated(**values: Any) -> Json:
@@ -28,19 +29,19 @@ def prompts_of(given: str | list[Any]) -> list[Prompt]:
     return [given]
 
 
-def logprob(token: Token) -> Json:
-    return token.spelled() | {"top_logprobs": msgspec.Raw(token.top)}
+def logprobs(tokens: list[LogprobJson]) -> list[msgspec.Raw]:
+    return [msgspec.Raw(token.json) for token in tokens]
 
 
-def timings(end: End) -> Json:
-    figures: Json = {"cache_n": end.cached_tokens}
+def timings(usage: Usage) -> Json:
+    figures: Json = {"cache_n": usage.cached_tokens}
     phases = {
-        "prompt": (end.read_tokens, end.prompt_seconds),
-        "predicted": (end.completion_tokens, end.completion_seconds),
+        "prompt": (usage.uncached_tokens, usage.prompt_seconds),
+        "predicted": (usage.completion_tokens, usage.completion_seconds),
     }
     for name, (count, seconds) in phases.items():
         figures[f"{name}_n"] = count
         figures[f"{name}_ms"] = 1000 * seconds
         figures[f"{name}_per_token_ms"] = 1000 * seconds / max(count, 1)
         figures[f"{name}_per_second"] = count / seconds
-    return figures | stated(draft_n_accepted=end.drafted_tokens or None)
+    return figures | stated(draft_n_accepted=usage.drafted_tokens or None)

@@ -5,15 +5,15 @@ import re
 from dataclasses import replace
 
 from puna.server.dialects.tools import Toolbox
-from puna.server.request_context import Events
+from puna.server.request_context import Pieces
 from puna.tool_calls import ToolCallDelta
 
 _OPENING = '{"input": "'  # the parser writes all arguments with this spacing
 _WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB]..\\u.{4}|\\u(?![dD][89abAB]).{4})*+')
 
 
-async def with_text_input(events: Events, toolbox: Toolbox) -> Events:
-    """The same events, but the `arguments` of a custom tool's call are its text."""
+async def with_text_input(pieces: Pieces, toolbox: Toolbox) -> Pieces:
+    """The same pieces, but the `arguments` of a custom tool's call are its text."""
     readers: dict[tuple[int, int], _InputReader] = {}
 
     def unwrapped(choice: int, part: ToolCallDelta) -> ToolCallDelta:
@@ -22,9 +22,9 @@ async def with_text_input(events: Events, toolbox: Toolbox) -> Events:
         reader = readers.get((choice, part.index))
         return replace(part, arguments=reader.feed(part.arguments)) if reader else part
 
-    async for event in events:
-        event.calls = [unwrapped(event.choice, part) for part in event.calls]
-        yield event
+    async for piece in pieces:
+        calls = [unwrapped(piece.choice, part) for part in piece.tool_calls]
+        yield replace(piece, tool_calls=calls) if calls else piece
 
 
 class _InputReader:

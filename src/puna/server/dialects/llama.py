@@ -20,8 +20,8 @@ from puna.server.dialects.sampling import SAMPLERS, LlamaSampling, Lora
 from puna.server.errors import BusyError
 from puna.server.fields import Fields, Listing
 from puna.server.guards import Right
-from puna.server.messages import SLOTS, Event, Json, Start
-from puna.server.request_context import Events, RequestContext, route
+from puna.server.messages import SLOTS, Json, PromptInfo, ServedPiece
+from puna.server.request_context import Pieces, RequestContext, route
 from puna.server.streams import Frames, list_response
 
 # The options that llama-server calls something else.
@@ -116,46 +116,48 @@ async def _answer(
     return choices if len(choices) > 1 else choices[0]
 
 
-async def _results(ctx: RequestContext, body: Request, options: Json, events: Events) -> Frames:
+async def _results(ctx: RequestContext, body: Request, options: Json, pieces: Pieces) -> Frames:
     loaded = ctx.loaded
-    starts = dict[int, Start]()
-    written = dict[int, int]()
-    broken = set[int]()  # the choices that have more than one line
+    prompts = dict[int, PromptInfo]()
+    predicted = dict[int, int]()
+    multiline = set[int]()  # the choices that have more than one line
     settings = _settings(ctx, options)
     brief = await ctx.work(_without_large_values, settings)
-    async for event in events:
-        if "\n" in event.text:
-            broken.add(event.choice)
-        start = starts[event.choice] = event.start or starts[event.choice]
-        written[event.choice] = written.get(event.choice, 0) + len(event.tokens)
+    async for piece in pieces:
+        if "\n" in piece.text:
+            multiline.add(piece.choice)
+        prompt = prompts[piece.choice] = piece.prompt_info or prompts[piece.choice]
+        predicted[piece.choice] = predicted.get(piece.choice, 0) + len(piece.tokens)
         counts = {
-            "id_slot": start.slot,
-            "tokens_predicted": written[event.choice],
-            "tokens_evaluated": start.prompt_tokens,
+            "id_slot": prompt.slot,
+            "tokens_predicted": predicted[piece.choice],
+            "tokens_evaluated": prompt.length,
         }
-        if body.stream and (event.text or event.tokens):
-            yield _said(event, with_tokens=True) | counts | {"stop": False}
-        if end := event.end:
-            result = _said(Event(choice=event.choice) if body.stream else event, body.return_tokens) | counts
+        if body.stream and (piece.text or piece.tokens):
+            yield _content(piece, with_tokens=True) | counts | {"stop": False}
+        if usage := piece.usage:
+            result = (
+                _content(ServedPiece("", [], [], piece.choice) if body.stream else piece, body.return_tokens) | counts
+            )
             result |= {
                 "stop": True,
                 "model": body.model or loaded.model.name,
                 "generation_settings": settings,
-                "prompt": start.text,
-                "truncated": end.prompt_tokens + end.completion_tokens > loaded.info.context,
-                "stop_type": "limit" if end.reason == "length" else "word" if end.stop_text else "eos",
-                "has_new_line": event.choice in broken,
-                "stopping_word": end.stop_text or "",
-                "tokens_cached": end.cached_tokens,
-                "timings": common.timings(end),
+                "prompt": prompt.text,
+                "truncated": usage.prompt_tokens + usage.completion_tokens > loaded.info.context,
+                "stop_type": "limit" if piece.finish_reason == "length" else "word" if piece.stop_text else "eos",
+                "has_new_line": piece.choice in multiline,
+                "stopping_word": piece.stop_text or "",
+                "tokens_cached": usage.cached_tokens,
+                "timings": common.timings(usage),
             }
             settings = brief
             yield await ctx.work(_picked, result, body.response_fields) if body.response_fields else result
 
 
-def _said(event: Event, with_tokens: bool) -> Json:
-    said = {"index": event.choice, "content": event.text, "tokens": event.tokens if with_tokens else []}
-    return said | common.stated(completion_probabilities=list(map(common.logprob, event.logprobs)) or None)
+def _content(piece: ServedPiece, with_tokens: bool) -> Json:
+    content = {"index": piece.choice, "content": piece.text, "tokens": piece.tokens if with_tokens else []}
+    return content | common.stated(completion_probabilities=common.logprobs(piece.logprobs_json) or None)
 
 
 def _settings(ctx: RequestContext, options: Json) -> Json:
@@ -187,7 +189,7 @@ async def detokenize(ctx: RequestContext, body: Tokens) -> Json:
 
 
 async def apply_template(ctx: RequestContext, body: Chat) -> Json:
-    return {"prompt": (await ctx.ask(body.model, await ctx.work(body.render), Start)).text}
+    return {"prompt": (await ctx.ask(body.model, await ctx.work(body.render), PromptInfo)).text}
 
 
 async def props(ctx: RequestContext) -> Json:

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Annotated, Literal
@@ -11,6 +12,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from puna.errors import RequestError
+from puna.results import FinishReason, Usage
 from puna.server.dialects import chats, common
 from puna.server.dialects.chats import ToolCall
 from puna.server.dialects.common import stated
@@ -18,9 +20,9 @@ from puna.server.dialects.sampling import Sampling, TopCount
 from puna.server.dialects.tools import Tool, Toolbox
 from puna.server.durations import seconds
 from puna.server.fields import EMPTY, Count, Fields
-from puna.server.messages import Complete, End, Event, Json, Start
-from puna.server.pool.model_pool import LoadPreferences
-from puna.server.request_context import Events, RequestContext, route
+from puna.server.messages import Complete, Json, PromptInfo, ServedPiece
+from puna.server.pool.loaded_model import LoadPreferences
+from puna.server.request_context import Pieces, RequestContext, route
 from puna.server.streams import Frames
 from puna.tool_calls import ToolCallDelta, merged
 
@@ -122,7 +124,7 @@ class Prompt(Request):
             messages = [{"role": "system", "content": self.system}] if self.system else []
             messages.append({"role": "user", "content": self.prompt})
             options = self.chat_options() | stated(images=images or None)
-            return Complete(messages=messages, options=options, earlier=self.context, with_prompt=not images)
+            return Complete(messages=messages, options=options, prefix_tokens=self.context, with_prompt=not images)
         if self.system or self.context:
             raise RequestError("system and context need the template, so they cannot go with raw or suffix")
         prompt = re.sub(r"\[img-\d+\]", "<__media__>", self.prompt) if images else self.prompt
@@ -166,13 +168,15 @@ class Chat(Request, dict=True):
 
     def call(self) -> Complete:
         options = self.chat_options() | self.toolbox.options("auto", parallel=True)
-        return Complete(messages=[each.plain() for each in self.messages], options=options, drop_turns=self.truncate)
+        return Complete(
+            messages=[each.plain() for each in self.messages], options=options, truncate_history=self.truncate
+        )
 
 
 async def generate(ctx: RequestContext, body: Prompt) -> Json | Frames:
     if not (body.prompt or body.suffix or body.images):
         return await _load_or_unload(ctx, body) | {"response": ""}
-    return await _answer(ctx, body, lambda event: stated(response=event.text, thinking=event.reasoning or None))
+    return await _answer(ctx, body, lambda piece: stated(response=piece.text, thinking=piece.reasoning or None))
 
 
 async def chat(ctx: RequestContext, body: Chat) -> Json | Frames:
@@ -181,12 +185,12 @@ async def chat(ctx: RequestContext, body: Chat) -> Json | Frames:
     return await _answer(ctx, body, _message)
 
 
-def _message(event: Event) -> Json:
+def _message(piece: ServedPiece) -> Json:
     calls = [
         {"id": call.id, "function": {"index": call.index, "name": call.name, "arguments": msgspec.Raw(call.arguments)}}
-        for call in event.calls
+        for call in piece.tool_calls
     ]
-    message = stated(role="assistant", content=event.text, thinking=event.reasoning or None, tool_calls=calls or None)
+    message = stated(role="assistant", content=piece.text, thinking=piece.reasoning or None, tool_calls=calls or None)
     return {"message": message}
 
 
@@ -198,7 +202,7 @@ async def _load_or_unload(ctx: RequestContext, body: Request) -> Json:
     return _head(body) | {"done": True, "done_reason": "unload" if unloads else "load"}
 
 
-async def _answer(ctx: RequestContext, body: Prompt | Chat, content: Callable[[Event], Json]) -> Json | Frames:
+async def _answer(ctx: RequestContext, body: Prompt | Chat, content: Callable[[ServedPiece], Json]) -> Json | Frames:
     call = msgspec.structs.replace(await ctx.work(body.call), stream=body.stream, unlimited=body.options.unlimited)
     lines = _lines(ctx, body, await ctx.generate(body.model, call, body.preferences), content)
     if (body.options.num_ctx or 0) > ctx.loaded.info.context:
@@ -206,39 +210,43 @@ async def _answer(ctx: RequestContext, body: Prompt | Chat, content: Callable[[E
     return lines if body.stream else [line async for line in lines][-1]
 
 
-async def _lines(ctx: RequestContext, body: Request, events: Events, content: Callable[[Event], Json]) -> Frames:
+async def _lines(ctx: RequestContext, body: Request, pieces: Pieces, content: Callable[[ServedPiece], Json]) -> Frames:
     """Ollama gives a tool call whole, and ends a stream with a line that has only the figures."""
-    start = Start(prompt_tokens=0)
-    tokens = list[int]()
+    prompt = PromptInfo(length=0)
+    prompt_ids = list[int]()
+    reply_ids = list[int]()
     unfinished = list[ToolCallDelta]()
-    async for event in events:
-        start = event.start or start
-        calls = merged(unfinished + event.calls)
-        event.calls = [call for call in calls if call.done]
-        unfinished = [call for call in calls if not call.done]
-        tokens += event.tokens
-        said = content(event) | stated(logprobs=list(map(common.logprob, event.logprobs)) or None)
-        if body.stream and (event.text or event.reasoning or event.calls or event.logprobs):
-            yield _head(body) | said | {"done": False}
-        if event.end:
+    async for piece in pieces:
+        prompt = piece.prompt_info or prompt
+        prompt_ids += piece.prompt
+        reply_ids += piece.tokens
+        if piece.tool_calls:
+            calls = merged(unfinished + piece.tool_calls)
+            unfinished = [call for call in calls if not call.done]
+            piece = replace(piece, tool_calls=[call for call in calls if call.done])
+        line = content(piece) | stated(logprobs=common.logprobs(piece.logprobs_json) or None)
+        if body.stream and (piece.text or piece.reasoning or piece.tool_calls or piece.logprobs_json):
+            yield _head(body) | line | {"done": False}
+        if piece.finish_reason and piece.usage:
+            line = content(ServedPiece("", [], [])) if body.stream else line
             more = stated(
-                context=start.tokens + tokens if start.tokens else None, dropped_messages=start.dropped or None
+                context=prompt_ids + reply_ids if prompt_ids else None, dropped_messages=prompt.dropped_messages or None
             )
-            yield _head(body) | (content(Event()) if body.stream else said) | _figures(ctx, event.end) | more
+            yield _head(body) | line | _figures(ctx, piece.finish_reason, piece.usage) | more
 
 
 def _head(body: Request) -> Json:
     return {"model": body.model, "created_at": datetime.now(UTC)}
 
 
-def _figures(ctx: RequestContext, end: End) -> Json:
+def _figures(ctx: RequestContext, reason: FinishReason, usage: Usage) -> Json:
     return durations(ctx) | {
         "done": True,
-        "done_reason": "length" if end.reason == "length" else "stop",
-        "prompt_eval_count": end.prompt_tokens,
-        "prompt_eval_duration": _nanoseconds(end.prompt_seconds),
-        "eval_count": end.completion_tokens,
-        "eval_duration": _nanoseconds(end.completion_seconds),
+        "done_reason": "length" if reason == "length" else "stop",
+        "prompt_eval_count": usage.prompt_tokens,
+        "prompt_eval_duration": _nanoseconds(usage.prompt_seconds),
+        "eval_count": usage.completion_tokens,
+        "eval_duration": _nanoseconds(usage.completion_seconds),
     }
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from puna.errors import RequestError, UnsupportedError
+from puna.results import Usage
 from puna.server.dialects import chats, common
 from puna.server.dialects.chats import Arguments, Part, ToolCall
 from puna.server.dialects.common import stated
@@ -19,8 +20,8 @@ from puna.server.dialects.custom_calls import with_text_input
 from puna.server.dialects.sampling import LlamaSampling, TopCount
 from puna.server.dialects.tools import HOSTED, Mode, Tool, Toolbox, ToolChoice
 from puna.server.fields import EMPTY, NEVER, Count, Fields, Positive
-from puna.server.messages import Complete, End, Event, Json, Prompt, Render, Start, Token
-from puna.server.request_context import Events, RequestContext, route
+from puna.server.messages import Complete, Json, LogprobJson, Prompt, PromptInfo, Render, ServedPiece
+from puna.server.request_context import Pieces, RequestContext, route
 from puna.server.streams import Frames
 from puna.store import StoredModel
 from puna.tool_calls import ToolCallDelta, call_entry
@@ -184,12 +185,12 @@ class Completion(Request):
 async def chat(ctx: RequestContext, body: Chat) -> Json | Frames:
     messages = await ctx.work(lambda: [message.plain() for message in body.messages])
     call = Complete(messages=messages, options=await ctx.work(body.options), stream=body.stream, slot=body.slot)
-    events = await ctx.generate(body.model, call)
-    events = with_text_input(events, body.toolbox) if body.tools else events
+    pieces = await ctx.generate(body.model, call)
+    pieces = with_text_input(pieces, body.toolbox) if body.tools else pieces
     head = _head(ctx, body, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion")
     if body.stream:
-        return _chunks(head, body, call, events, partial(_deltas, body, set()))
-    return await _reply(head, call, events, partial(_message, body))
+        return _chunks(head, body, call, pieces, partial(_deltas, body, set()))
+    return await _reply(head, call, pieces, partial(_message, body))
 
 
 async def complete(ctx: RequestContext, body: Completion) -> Json | Frames:
@@ -202,15 +203,15 @@ async def complete(ctx: RequestContext, body: Completion) -> Json | Frames:
         stream=body.stream,
         with_prompt=body.echo,
         score_prompt=scored,
-        top_by_text=True,
+        logprob_format="completions",
         slot=body.slot,
     )
-    events = await ctx.generate(body.model, call)
+    pieces = await ctx.generate(body.model, call)
     head = _head(ctx, body, "cmpl-", "text_completion")
     choice = _Texts(prompts, options.get("n", 1), body.echo)
     if body.stream:
-        return _chunks(head, body, call, events, lambda event: [choice(event)])
-    return await _reply(head, call, events, choice)
+        return _chunks(head, body, call, pieces, lambda piece: [choice(piece)])
+    return await _reply(head, call, pieces, choice)
 
 
 def _head(ctx: RequestContext, body: Request, prefix: str, kind: str) -> Json:
@@ -218,77 +219,77 @@ def _head(ctx: RequestContext, body: Request, prefix: str, kind: str) -> Json:
     return {"id": common.new_id(prefix), "object": kind, "created": int(time.time()), "model": model}
 
 
-async def _reply(head: Json, call: Complete, events: Events, choice: Callable[[Event], Json]) -> Json:
+async def _reply(head: Json, call: Complete, pieces: Pieces, choice: Callable[[ServedPiece], Json]) -> Json:
     choices = []
-    ends: dict[int, End] = {}
-    async for event in events:
-        choices.append(choice(event))
-        if event.end:
-            ends[event.choice] = event.end
+    usages: dict[int, Usage] = {}
+    async for piece in pieces:
+        choices.append(choice(piece))
+        if piece.usage:
+            usages[piece.choice] = piece.usage
     return head | {
         "choices": choices,
-        "usage": _usage(call, ends),
-        "timings": common.timings(ends[0]),
+        "usage": _usage(call, usages),
+        "timings": common.timings(usages[0]),
     }
 
 
 async def _chunks(
-    head: Json, body: Request, call: Complete, events: Events, choices: Callable[[Event], list[Json]]
+    head: Json, body: Request, call: Complete, pieces: Pieces, choices: Callable[[ServedPiece], list[Json]]
 ) -> Frames:
-    ends: dict[int, End] = {}
+    usages: dict[int, Usage] = {}
     head = head | {"usage": None} if body.stream_options.include_usage else head
-    async for event in events:
-        for choice in choices(event):
-            timings = {"timings": common.timings(event.end)} if event.end and choice["finish_reason"] else {}
+    async for piece in pieces:
+        for choice in choices(piece):
+            timings = {"timings": common.timings(piece.usage)} if piece.usage and choice["finish_reason"] else {}
             yield head | {"choices": [choice]} | timings
-        if event.end:
-            ends[event.choice] = event.end
+        if piece.usage:
+            usages[piece.choice] = piece.usage
     if body.stream_options.include_usage:
-        yield head | {"choices": [], "usage": _usage(call, ends), "timings": common.timings(ends[0])}
+        yield head | {"choices": [], "usage": _usage(call, usages), "timings": common.timings(usages[0])}
 
 
-def _usage(call: Complete, ends: dict[int, End]) -> Json:
+def _usage(call: Complete, usages: dict[int, Usage]) -> Json:
     """Each prompt counts once, however many choices it has."""
-    firsts = [end for choice, end in ends.items() if choice % call.options.get("n", 1) == 0]
-    read = sum(end.prompt_tokens for end in firsts)
-    written = sum(end.completion_tokens for end in ends.values())
+    firsts = [usage for choice, usage in usages.items() if choice % call.options.get("n", 1) == 0]
+    prompt_tokens = sum(usage.prompt_tokens for usage in firsts)
+    completion_tokens = sum(usage.completion_tokens for usage in usages.values())
     return {
-        "prompt_tokens": read,
-        "completion_tokens": written,
-        "total_tokens": read + written,
-        "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in firsts)},
-        "completion_tokens_details": {"reasoning_tokens": sum(end.reasoning_tokens for end in ends.values())},
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in firsts)},
+        "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages.values())},
     }
 
 
-def _choice(event: Event, tokens: list[Token], reason: str | None, **content: Json) -> Json:
-    logprobs = {"content": list(map(common.logprob, tokens)), "refusal": None} if tokens else None
-    return {"index": event.choice, **content, "logprobs": logprobs, "finish_reason": reason}
+def _choice(piece: ServedPiece, tokens: list[LogprobJson], reason: str | None, **content: Json) -> Json:
+    logprobs = {"content": common.logprobs(tokens), "refusal": None} if tokens else None
+    return {"index": piece.choice, **content, "logprobs": logprobs, "finish_reason": reason}
 
 
-def _message(body: Chat, event: Event) -> Json:
-    calls = _calls(body, [_call(body, call) for call in event.calls])
-    message = {"role": "assistant", "content": event.text or (None if calls else ""), "refusal": None}
-    message |= stated(reasoning_content=event.reasoning or None) | calls
-    return _choice(event, event.logprobs, _finish_reason(body, event), message=message)
+def _message(body: Chat, piece: ServedPiece) -> Json:
+    calls = _calls(body, [_call(body, call) for call in piece.tool_calls])
+    message = {"role": "assistant", "content": piece.text or (None if calls else ""), "refusal": None}
+    message |= stated(reasoning_content=piece.reasoning or None) | calls
+    return _choice(piece, piece.logprobs_json, _finish_reason(body, piece), message=message)
 
 
-def _deltas(body: Chat, custom_calls: set[tuple[int, int]], event: Event) -> list[Json]:
+def _deltas(body: Chat, custom_calls: set[tuple[int, int]], piece: ServedPiece) -> list[Json]:
     """`custom_calls` gathers the choice and index of each call of a custom tool, whose later parts have no name."""
     calls = []
-    for part in event.calls:
-        key = event.choice, part.index
+    for part in piece.tool_calls:
+        key = piece.choice, part.index
         if part.id:
             calls.append({"index": part.index} | _call(body, part))
             custom_calls |= {key} if "custom" in calls[-1] else set()
         elif part.arguments:
             kind, name = ("custom", "input") if key in custom_calls else ("function", "arguments")
             calls.append({"index": part.index, kind: {name: part.arguments}})
-    delta = stated(reasoning_content=event.reasoning or None, content=event.text or None) | _calls(body, calls)
-    choices = [_choice(event, [], None, delta={"role": "assistant", "content": ""})] if event.start else []
-    if delta or event.logprobs:
-        choices.append(_choice(event, event.logprobs, None, delta=delta))
-    return [*choices, _choice(event, [], _finish_reason(body, event), delta={})] if event.end else choices
+    delta = stated(reasoning_content=piece.reasoning or None, content=piece.text or None) | _calls(body, calls)
+    choices = [_choice(piece, [], None, delta={"role": "assistant", "content": ""})] if piece.prompt_info else []
+    if delta or piece.logprobs_json:
+        choices.append(_choice(piece, piece.logprobs_json, None, delta=delta))
+    return [*choices, _choice(piece, [], _finish_reason(body, piece), delta={})] if piece.usage else choices
 
 
 def _call(body: Chat, call: ToolCallDelta) -> Json:
@@ -304,8 +305,8 @@ def _calls(body: Chat, calls: list[Json]) -> Json:
     return {"function_call": calls[0]["function"]} if body.functions else {"tool_calls": calls}
 
 
-def _finish_reason(body: Chat, event: Event) -> str | None:
-    reason = event.end.reason if event.end else None
+def _finish_reason(body: Chat, piece: ServedPiece) -> str | None:
+    reason = piece.finish_reason
     return "function_call" if body.functions and reason == "tool_calls" else reason
 
 
@@ -318,36 +319,36 @@ class _Texts:
         self._echo = echo
         self._offsets = Counter[int]()
 
-    def __call__(self, event: Event) -> Json:
-        text = event.text
-        tokens = event.logprobs
-        if event.start and self._echo:
-            prompt = self._prompts[event.choice // self._n]
-            text = (prompt if isinstance(prompt, str) else event.start.text) + text
-            tokens = event.start.logprobs + tokens
-        logprobs = self._logprobs(event.choice, tokens) if tokens else None
+    def __call__(self, piece: ServedPiece) -> Json:
+        text = piece.text
+        tokens = piece.logprobs_json
+        if piece.prompt_info and self._echo:
+            prompt = self._prompts[piece.choice // self._n]
+            text = (prompt if isinstance(prompt, str) else piece.prompt_info.text) + text
+            tokens = piece.prompt_info.logprobs + tokens
+        logprobs = self._logprobs(piece.choice, tokens) if tokens else None
         return {
-            "index": event.choice,
+            "index": piece.choice,
             "text": text,
             "logprobs": logprobs,
-            "finish_reason": event.end.reason if event.end else None,
+            "finish_reason": piece.finish_reason,
         }
 
-    def _logprobs(self, choice: int, tokens: list[Token]) -> Json:
+    def _logprobs(self, choice: int, tokens: list[LogprobJson]) -> Json:
         *offsets, self._offsets[choice] = accumulate(
             (len(token.text) for token in tokens), initial=self._offsets[choice]
         )
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [None if token.logprob is None else msgspec.Raw(token.top) for token in tokens],
+            "top_logprobs": common.logprobs(tokens),
             "text_offset": offsets,
         }
 
 
 async def input_tokens(ctx: RequestContext, body: Chat) -> Json:
-    start = await ctx.ask(body.model, await ctx.work(body.render), Start)
-    return {"object": "response.input_tokens", "input_tokens": start.prompt_tokens}
+    prompt = await ctx.ask(body.model, await ctx.work(body.render), PromptInfo)
+    return {"object": "response.input_tokens", "input_tokens": prompt.length}
 
 
 def _listed(model: StoredModel) -> Json:

@@ -10,16 +10,16 @@ import msgspec
 
 from puna.errors import PunaError
 from puna.server.dialects import chats, common
-from puna.server.dialects.blocks import Block, Closed, Grew, Opened, steps
+from puna.server.dialects.blocks import Block, Closed, Finished, Grew, Opened, steps
 from puna.server.dialects.chats import Part
 from puna.server.dialects.common import stated
 from puna.server.dialects.custom_calls import with_text_input
 from puna.server.dialects.openai import CacheOptions, Format, StreamOptions
 from puna.server.dialects.sampling import TopCount
-from puna.server.dialects.tools import HOSTED, SEARCH, Mode, Offer, Tool, Toolbox, ToolChoice
+from puna.server.dialects.tools import HOSTED, SEARCH, Mode, OfferedTool, Tool, Toolbox, ToolChoice
 from puna.server.fields import EMPTY, NEVER, Fields, Positive
-from puna.server.messages import Complete, End, Json, Render, Start
-from puna.server.request_context import Events, RequestContext, route
+from puna.server.messages import Complete, Json, PromptInfo, Render
+from puna.server.request_context import Pieces, RequestContext, route
 from puna.server.streams import Frames
 from puna.tool_calls import call_entry
 
@@ -189,8 +189,10 @@ _ECHOED = (
 async def create(ctx: RequestContext, body: Request) -> Json | Frames:
     prompt = await ctx.work(body.render)
     options = prompt.options | body.options()
-    call = Complete(messages=prompt.messages, options=options, stream=body.stream, drop_turns=body.truncation == "auto")
-    events = with_text_input(await ctx.generate(body.model, call), body.toolbox)
+    call = Complete(
+        messages=prompt.messages, options=options, stream=body.stream, truncate_history=body.truncation == "auto"
+    )
+    pieces = with_text_input(await ctx.generate(body.model, call), body.toolbox)
     response: Json = {name: getattr(body, name) for name in _ECHOED} | {
         "id": common.new_id("resp_"),
         "object": "response",
@@ -201,7 +203,7 @@ async def create(ctx: RequestContext, body: Request) -> Json | Frames:
         "output": [],
         **dict.fromkeys(["error", "incomplete_details", "usage"]),
     }
-    frames = _frames(response, events, body.toolbox, body.reasoning.summarizes)
+    frames = _frames(response, pieces, body.toolbox, body.reasoning.summarizes)
     return _numbered(response, frames) if body.stream else [frame async for frame in frames][-1]["response"]
 
 
@@ -215,13 +217,13 @@ async def _numbered(response: Json, frames: Frames) -> Frames:
         yield {"type": "response.failed", "response": failed, "sequence_number": next(numbers)}
 
 
-async def _frames(response: Json, events: Events, toolbox: Toolbox, summarizes: bool) -> Frames:
+async def _frames(response: Json, pieces: Pieces, toolbox: Toolbox, summarizes: bool) -> Frames:
     output: list[Json] = []
-    async for step in steps(events):
-        if isinstance(step, Start):
+    async for step in steps(pieces):
+        if isinstance(step, PromptInfo):
             yield {"type": "created", "response": response}
             yield {"type": "in_progress", "response": response}
-        elif isinstance(step, End):
+        elif isinstance(step, Finished):
             ended = response | _ending(step) | {"output": output}
             yield {"type": ended["status"], "response": ended}
         else:
@@ -253,7 +255,7 @@ def _text_frames(step: Opened | Grew | Closed, id_: str) -> Iterator[Json]:
     item: Json = {"id": id_, "status": _status(step)}
     item |= {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
     scored = step if isinstance(step, Grew) else block
-    logprobs = {"logprobs": list(map(common.logprob, scored.logprobs))} if block.kind == "text" else {}
+    logprobs = {"logprobs": common.logprobs(scored.logprobs)} if block.kind == "text" else {}
     match step:
         case Opened():
             yield {"type": "output_item.added", "item": item | {"content": []}}
@@ -266,7 +268,7 @@ def _text_frames(step: Opened | Grew | Closed, id_: str) -> Iterator[Json]:
             yield {"type": "output_item.done", "item": item | {"content": [_part(block)]}}
 
 
-def _call_frames(step: Opened | Grew | Closed, id_: str, tool: Offer) -> Iterator[Json]:
+def _call_frames(step: Opened | Grew | Closed, id_: str, tool: OfferedTool) -> Iterator[Json]:
     stream, key = (
         ("custom_tool_call_input", "input") if tool.kind == "custom" else ("function_call_arguments", "arguments")
     )
@@ -279,7 +281,7 @@ def _call_frames(step: Opened | Grew | Closed, id_: str, tool: Offer) -> Iterato
         yield {"type": "output_item.done", "item": _call(step, id_, tool)}
 
 
-def _call(step: Opened | Closed, id_: str, tool: Offer) -> Json:
+def _call(step: Opened | Closed, id_: str, tool: OfferedTool) -> Json:
     block = step.block
     item = {"id": id_, "status": _status(step), "call_id": block.call and block.call.id}
     if tool.kind == SEARCH:
@@ -300,17 +302,17 @@ def _status(step: Opened | Grew | Closed) -> str:
 def _part(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
-    logprobs = list(map(common.logprob, block.logprobs))
+    logprobs = common.logprobs(block.logprobs)
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
 
 
-def _ending(end: End) -> Json:
+def _ending(end: Finished) -> Json:
     usage = {
-        "input_tokens": end.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": end.cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": end.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
-        "total_tokens": end.prompt_tokens + end.completion_tokens,
+        "input_tokens": end.usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": end.usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": end.usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": end.usage.reasoning_tokens},
+        "total_tokens": end.usage.prompt_tokens + end.usage.completion_tokens,
     }
     if end.reason == "length":
         return {"usage": usage, "status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
@@ -318,8 +320,8 @@ def _ending(end: End) -> Json:
 
 
 async def input_tokens(ctx: RequestContext, body: Request) -> Json:
-    start = await ctx.ask(body.model, await ctx.work(body.render), Start)
-    return {"object": "response.input_tokens", "input_tokens": start.prompt_tokens}
+    prompt = await ctx.ask(body.model, await ctx.work(body.render), PromptInfo)
+    return {"object": "response.input_tokens", "input_tokens": prompt.length}
 
 
 routes = [route("POST", "/v1/responses", create), route("POST", "/v1/responses/input_tokens", input_tokens)]

@@ -107,7 +107,7 @@ class ToolChoice(Choice):
 
 
 @dataclass
-class Offer:
+class OfferedTool:
     """A tool under the client's name. `definition` has the name that the model calls it by."""
 
     kind: str
@@ -123,12 +123,12 @@ class Toolbox:
 
     def __init__(self, tools: Iterable[Tool], *, defers: bool = False) -> None:
         self._defers = defers
-        self._offers: dict[str, Offer] = {}
+        self._offers: dict[str, OfferedTool] = {}
         self._flat_names: dict[tuple[str, str | None], str] = {}
         self.unused: list[str] = []
         self.add(tools)
 
-    def __getitem__(self, flat_name: str | None) -> Offer:
+    def __getitem__(self, flat_name: str | None) -> OfferedTool:
         return self._offers[flat_name or ""]
 
     def add(self, tools: Iterable[Tool], *, deferred: bool = False) -> list[str]:
@@ -146,7 +146,7 @@ class Toolbox:
         name = SEARCH if kind == SEARCH else function.name
         flat_name = self.flat_name(name, namespace)
         definition = _custom(function) if kind == "custom" else _plain(function)
-        offer = Offer(kind, name, namespace, {"name": flat_name, **definition}, deferred)
+        offer = OfferedTool(kind, name, namespace, {"name": flat_name, **definition}, deferred)
         offer.is_deferred |= self._defers and function.defer_loading
         if earlier := self._offers.get(flat_name):
             offer.is_deferred &= earlier.is_deferred
@@ -247,5 +247,5 @@ def _custom(function: Function) -> Json:
     return definition
 
 
-def _offered(offer: Offer) -> Json:
+def _offered(offer: OfferedTool) -> Json:
     return offer.definition | {"listed": False} if offer.is_deferred else offer.definition

@@ -1,4 +1,4 @@
-"""A model in memory, and the wishes that decide which copy of a model a request gets."""
+"""A model in memory, and the preferences that decide which copy of a model a request gets."""
 
 import asyncio
 import math
@@ -25,26 +25,26 @@ class LoadPreferences:
     parameters: Json = field(default_factory=dict)
 
     def variant(self, model: StoredModel, settings: Json) -> Variant:
-        """Only the wishes that need a load of their own. The server's settings win over all of them."""
-        wished = self.parameters
+        """The parameters that need a separate copy of the model. The server's settings override all of them."""
+        wanted = self.parameters
         stated = model.parameters
         changes: Json = {}
         # A request holds itself to its num_ctx, so one copy without the Modelfile's limit serves every larger value.
         limit = stated.get("num_ctx")
-        if "context" not in settings and isinstance(limit, int) and 0 < limit < wished.get("num_ctx", 0):
+        if "context" not in settings and isinstance(limit, int) and 0 < limit < wanted.get("num_ctx", 0):
             changes["num_ctx"] = 0
-        if "threads" not in settings and wished.get("num_thread") not in (None, stated.get("num_thread")):
-            changes["num_thread"] = wished["num_thread"]
-        if settings.get("device", "auto") == "auto" and wished.get("num_gpu") not in (None, stated.get("num_gpu")):
-            changes["num_gpu"] = wished["num_gpu"]
+        if "threads" not in settings and wanted.get("num_thread") not in (None, stated.get("num_thread")):
+            changes["num_thread"] = wanted["num_thread"]
+        if settings.get("device", "auto") == "auto" and wanted.get("num_gpu") not in (None, stated.get("num_gpu")):
+            changes["num_gpu"] = wanted["num_gpu"]
         drafts = bool(stated.get("draft_num_predict", 1))
-        if settings.get("speculate", True) and bool(wished.get("draft_num_predict", drafts)) != drafts:
+        if settings.get("speculate", True) and bool(wanted.get("draft_num_predict", drafts)) != drafts:
             changes["draft_num_predict"] = int(not drafts)
         return tuple(changes.items())
 
 
 class LoadedModel:
-    """A model that is in memory or on its way. Once it has left the pool, it lasts until its requests finish."""
+    """A model that is loaded or loading. Once it has left the pool, it lasts until its requests finish."""
 
     process: WorkerProcess
     info: ModelInfo
@@ -55,13 +55,13 @@ class LoadedModel:
         self.model = model
         self.key = (model.name, variant)
         self.keep_alive = keep_alive
-        self.arrivals: list[float] = []  # of the requests that use it, in order
+        self.arrivals: list[float] = []  # the times at which its current requests came, in order
         self.used_at = time.time()
         self.timer: asyncio.TimerHandle | None = None
         self.watchdog = Watchdog()
         self.status: WorkerStatus | None = None  # the latest, until the watchdog has seen it
         self.polling: asyncio.Task[None] | None = None
-        self.crowded_by: list[LoadedModel] = []  # those whose use of a GPU left it less than it would have had
+        self.crowded_by: list[LoadedModel] = []  # the models that held GPU memory which it could have used
 
     @property
     def users(self) -> int:

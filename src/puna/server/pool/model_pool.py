@@ -17,26 +17,24 @@ from puna.server.pool.worker_process import PrewarmedWorker, WorkerProcess
 from puna.store import StoredModel
 from puna.system import available_memory
 
-__all__ = ["LoadPreferences", "LoadedModel", "ModelPool"]
-
 _AMPLE_CONTEXT = 16384  # no model leaves a GPU to give another more than this, unless a setting asks for more
 _FIRST_TOKENS = 2048  # a model is loaded beside others only if its KV cache can have room for so many
-_STEADY = 0.1  # the share by which the machine's free memory may change before contexts follow it
+_MEMORY_TOLERANCE = 0.1  # the share by which the machine's free memory may change before contexts follow it
 
 
 class ModelPool:
-    """`settings` are keywords of `puna.load`, of which `memory` is shared. `own_settings` are more, by model."""
+    """`settings` are keywords of `puna.load` for all models, which share `memory`. `own_settings` adds some by name."""
 
     def __init__(self, settings: Json, own_settings: dict[str, Json], keep_alive: float) -> None:
         self._settings = settings
         self._own_settings = own_settings
         self._keep_alive = keep_alive
         self.models: dict[tuple[str, Variant], LoadedModel] = {}
-        # The scales that were set for a name and digest, which outlast an unloading.
+        # The LoRA scales that were set for a model's name and digest. They outlast an unloading.
         self.lora: dict[tuple[str, str], list[Json]] = {}
-        self._running: list[LoadedModel] = []  # those with a process, also after they have left
-        self._spare = PrewarmedWorker()
-        self._stands_by = False
+        self._running: list[LoadedModel] = []  # those with a process, which may have left `models`
+        self._prewarmed = PrewarmedWorker()
+        self._prewarms = False
         self._loading = asyncio.Lock()  # one at a time, so that each sees what the last one took
         self.budget = MemoryBudget(settings.get("memory") or available_memory(), lambda: self.supervisor.unload_idle())
         self.supervisor: Supervisor = Supervisor(self.budget, self._running, self._retire)
@@ -57,23 +55,23 @@ class ModelPool:
             loaded.arrivals.remove(arrival)
             loaded.used_at = time.time()
             if not loaded.users:
-                self._rest(loaded)
+                self._on_idle(loaded)
 
     def unload(self, name: str) -> None:
         for loaded in self._copies(name):
             self._retire(loaded)
 
-    def stand_by(self) -> None:
-        """From now on, keep a process ready for the next model. It is replaced only when a model falls idle."""
-        self._stands_by = True
-        self._spare.start()
+    def prewarm(self) -> None:
+        """From now on, keep a prewarmed worker for the next model. It is replaced only when a model falls idle."""
+        self._prewarms = True
+        self._prewarmed.start()
 
     async def close(self) -> None:
         self.models.clear()
-        self._stands_by = False
-        if spare := await self._spare.take():
-            spare.kill()
-            await spare.ended
+        self._prewarms = False
+        if prewarmed := await self._prewarmed.take():
+            prewarmed.kill()
+            await prewarmed.ended
         for loaded in list(self._running):
             loaded.process.kill()
             await loaded.process.ended
@@ -83,14 +81,14 @@ class ModelPool:
         return [loaded for loaded in self.models.values() if loaded.model.name == name]
 
     def _find_or_load(self, model: StoredModel, preferences: LoadPreferences) -> LoadedModel:
-        """A request that wants other load parameters gets a copy of its own, so that it changes nobody else's.
+        """A request that wants other load parameters gets a copy of its own, so that other requests' answers stay.
 
         It joins a busy copy that gives the same answers, since a second would take that one's memory and cores.
         """
         variant = preferences.variant(model, self._settings_of(model))
         alike = (other for other in self._copies(model.name) if other.users and other.answers_like(variant))
         loaded = self.models.get((model.name, variant)) or next(alike, None)
-        if loaded and loaded.model.digest == model.digest and not self._was_crowded(loaded):
+        if loaded and loaded.model.digest == model.digest and not self._can_gain_gpu_memory(loaded):
             return loaded
         for other in self._copies(model.name):
             _, differs = other.key
@@ -101,31 +99,33 @@ class ModelPool:
         self.models[loaded.key] = loaded
         return loaded
 
-    def _was_crowded(self, loaded: LoadedModel) -> bool:
-        """A GPU's memory is divided at load, so a model is loaded again once those that took some of it have gone."""
+    def _can_gain_gpu_memory(self, loaded: LoadedModel) -> bool:
+        """A GPU's memory is divided at load, so a model is reloaded once the others that held some of it have gone."""
         return bool(loaded.crowded_by) and not any(other in self._running for other in loaded.crowded_by)
 
-    def _holds(self, loaded: LoadedModel) -> bool:
+    def _is_current(self, loaded: LoadedModel) -> bool:
         return self.models.get(loaded.key) is loaded
 
-    def _rest(self, loaded: LoadedModel) -> None:
-        if self._stands_by:
-            self._spare.start()
-        if not loaded.is_ready or not loaded.keep_alive or not self._holds(loaded):
+    def _on_idle(self, loaded: LoadedModel) -> None:
+        """Its last request has ended, so it is unloaded now or when its keep-alive runs out."""
+        if self._prewarms:
+            self._prewarmed.start()
+        if not loaded.is_ready or not loaded.keep_alive or not self._is_current(loaded):
             self._retire(loaded)
         elif loaded.keep_alive < math.inf:
             loaded.timer = asyncio.get_running_loop().call_later(loaded.keep_alive, self._retire, loaded)
 
     def _retire(self, loaded: LoadedModel) -> None:
-        if self._holds(loaded):
+        """It gets no new requests, and its process ends once it has none."""
+        if self._is_current(loaded):
             del self.models[loaded.key]
         if not loaded.users:
             loaded.ready.cancel()
             if loaded in self._running:
                 loaded.process.kill()
 
-    def _forget(self, loaded: LoadedModel) -> None:
-        if self._holds(loaded):
+    def _on_exit(self, loaded: LoadedModel) -> None:
+        if self._is_current(loaded):
             log.warning("the process of %s ended; the next request starts another", loaded.model.name)
         elif loaded.is_ready:
             log.info("unloaded %s", loaded.model.name)
@@ -136,16 +136,17 @@ class ModelPool:
     async def _load(self, loaded: LoadedModel) -> None:
         async with self._loading:
             await self._measure_memory()
-            loaded.process = await self._spare.take() or await WorkerProcess.start()
+            loaded.process = await self._prewarmed.take() or await WorkerProcess.start()
             self._running.append(loaded)
-            self.supervisor.enrol(loaded)
+            self.supervisor.open_account(loaded)
             self.supervisor.watch()
-            loaded.process.ended.add_done_callback(lambda _: self._forget(loaded))
-            await self._make_room(loaded)
+            loaded.process.ended.add_done_callback(lambda _: self._on_exit(loaded))
+            await self._evict_for(loaded)
             info = await self._ask_to_load(loaded)
             account = loaded.account
             account.fixed = info.fixed
-            account.limit = account.most = info.cache_budget
+            account.most = info.cache_budget
+            account.limit = info.cache_budget
             loaded.info = info
             loaded.watchdog.set_limits(info)
             await self.budget.settle()
@@ -153,9 +154,9 @@ class ModelPool:
 
     async def _ask_to_load(self, loaded: LoadedModel) -> ModelInfo:
         lora = self.lora.get((loaded.model.name, loaded.model.digest))
-        load = Load(model=loaded.model, settings=self._as_if_alone(loaded.model), lora=lora)
+        load = Load(model=loaded.model, settings=self._load_settings(loaded.model), lora=lora)
         try:
-            return await loaded.process.ask(load, ModelInfo)
+            return await loaded.process.client.ask(load, ModelInfo)
         except ResourceError as error:
             if "memory" not in self._settings:
                 raise
@@ -165,33 +166,33 @@ class ModelPool:
         """Without a setting, the budget is what other programs leave."""
         if "memory" not in self._settings:
             total = sum(sample.private for sample in await self.supervisor.samples()) + available_memory()
-            if not math.isclose(total, self.budget.total, rel_tol=_STEADY):
+            if not math.isclose(total, self.budget.total, rel_tol=_MEMORY_TOLERANCE):
                 self.budget.total = total
 
-    async def _make_room(self, loaded: LoadedModel) -> None:
-        """Idle models make way for memory or a GPU, the longest idle first. Busy ones are awaited only for memory."""
+    async def _evict_for(self, loaded: LoadedModel) -> None:
+        """Evict idle models for memory or a GPU, least recently used first. Busy ones are awaited only for memory."""
         plan = None
         while others := [other for other in self._running if other.is_ready and other is not loaded]:
             on_gpus = [other for other in others if other.info.on_gpus]
             plan = await self._plan(loaded)
             if plan is None:  # it would fail alone too, unless it lacks a GPU's memory
-                in_the_way = on_gpus
+                evictable = on_gpus
             elif not self.budget.has_room(plan.fixed + plan.cache * min(_FIRST_TOKENS, plan.context) // plan.context):
-                in_the_way = others
+                evictable = others
             else:
-                in_the_way = [other for other in on_gpus if not other.users and self._is_cramped(loaded, plan)]
+                evictable = [other for other in on_gpus if not other.users and self._lacks_gpu_memory(loaded, plan)]
                 loaded.crowded_by = on_gpus if plan.uses_cpu or plan.context < plan.wanted_context else []
-            if not in_the_way:
+            if not evictable:
                 break
-            oldest = min(in_the_way, key=lambda other: (other.users > 0, self._holds(other), other.used_at))
+            oldest = min(evictable, key=lambda other: (other.users > 0, self._is_current(other), other.used_at))
             self._retire(oldest)
             loaded.crowded_by = []
             await asyncio.shield(oldest.process.ended)
-        if plan:  # the others' caches shrink before its weights come
+        if plan:  # the other models' KV caches shrink before these weights are loaded
             loaded.account.fixed = plan.fixed
             await self.budget.settle()
 
-    def _is_cramped(self, loaded: LoadedModel, plan: ModelInfo) -> bool:
+    def _lacks_gpu_memory(self, loaded: LoadedModel, plan: ModelInfo) -> bool:
         """Whether more of a GPU would be worth unloading an idle model for."""
         if self._settings_of(loaded.model).get("device") == "cpu" or loaded.model.parameters.get("num_gpu") == 0:
             return False
@@ -199,15 +200,15 @@ class ModelPool:
 
     async def _plan(self, loaded: LoadedModel) -> ModelInfo | None:
         with suppress(ResourceError):
-            return await loaded.process.ask(
-                Fit(model=loaded.model, settings=self._as_if_alone(loaded.model)), ModelInfo
+            return await loaded.process.client.ask(
+                Fit(model=loaded.model, settings=self._load_settings(loaded.model)), ModelInfo
             )
         return None
 
     def _settings_of(self, model: StoredModel) -> Json:
         return self._settings | self._own_settings.get(model.name, {})
 
-    def _as_if_alone(self, model: StoredModel) -> Json:
+    def _load_settings(self, model: StoredModel) -> Json:
         """The settings to load with, which do not depend on other models. On a cluster, `memory` is each node's."""
         settings = self._settings_of(model)
         return settings if "cluster" in settings else settings | {"memory": self.budget.for_one_model}

@@ -1,4 +1,4 @@
-"""Watches the models' processes while any is at work: it shares out memory anew, and ends those that hang."""
+"""Polls the workers while any is busy, to rebalance their memory and to kill those that hang."""
 
 import asyncio
 import os
@@ -17,8 +17,8 @@ from puna.server.pool.watchdog import HUNG_CHECKS, ProcessStats, ProcessTree
 
 POLL_SECONDS = 0.25
 _POLLS_A_CHECK = 4
-_STARVED_POLLS = 20  # for which a sequence may lack memory before other busy models must make way
-_SPARE_BYTES = 40 << 20  # of the prewarmed process
+_STARVED_POLLS = 20  # for which a sequence may lack memory before other busy models are unloaded
+_PREWARMED_BYTES = 40 << 20  # of the prewarmed process
 _ROUNDING = 8 << 20  # of measured memory, so that caches are not resized for noise
 
 
@@ -44,25 +44,25 @@ class Supervisor:
         if self._watching:
             self._watching.cancel()
 
-    def enrol(self, loaded: LoadedModel) -> None:
-        """Open a model's account, which lasts as long as its process."""
+    def open_account(self, loaded: LoadedModel) -> None:
+        """Open a model's account in the memory budget, which lasts as long as its process."""
         loaded.account = ModelAccount(0, partial(self._resize, loaded))
         self._budget.accounts.append(loaded.account)
 
     @property
     def stalled(self) -> list[str]:
-        """The models that are well on their way to being found hung."""
+        """The models that have made no progress for half the time after which they count as hung."""
         return [each.model.name for each in self._running if each.watchdog.idle_checks >= HUNG_CHECKS // 2]
 
     def unload_idle(self) -> None:
-        """If memory is short, the model that has been idle the longest makes way, one at a time."""
+        """If memory is short, unload the least recently used idle model, unless one is already exiting."""
         idle = [each for each in self._running if each.is_ready and not each.users]
         leaving = any(each.process.killed for each in self._running)
         if idle and len(self._running) > 1 and not leaving and self._budget.short:
             self._retire(min(idle, key=lambda each: each.used_at))
 
     async def samples(self) -> list[ProcessStats]:
-        """Of each running model in order, and then of the server itself."""
+        """The figures of each running model in order, and then those of the server itself."""
         trees = [*(each.process.tree for each in self._running), self._server]
         return await asyncio.to_thread(lambda: [tree.sample() for tree in trees])
 
@@ -71,8 +71,8 @@ class Supervisor:
             await asyncio.sleep(POLL_SECONDS)
             if poll % _POLLS_A_CHECK == 0:
                 await self._check()
-            self._share()
-            if not any(each.users or each.process.has_calls for each in self._running):
+            self._rebalance()
+            if not any(each.users or each.process.client.has_calls for each in self._running):
                 return
             for loaded in self._running:
                 if not loaded.polling or loaded.polling.done():
@@ -80,11 +80,11 @@ class Supervisor:
 
     async def _poll(self, loaded: LoadedModel) -> None:
         with suppress(PunaError):  # the process has ended
-            loaded.status = status = await loaded.process.ask(GetStatus(), WorkerStatus)
+            loaded.status = status = await loaded.process.client.ask(GetStatus(), WorkerStatus)
             loaded.account.used = status.cache_used
             loaded.account.needs = status.cache_needs
 
-    def _share(self) -> None:
+    def _rebalance(self) -> None:
         for loaded in self._running:
             loaded.account.busy_since = loaded.busy_since
             loaded.account.requests = loaded.users
@@ -118,22 +118,22 @@ class Supervisor:
                 loaded.process.kill(InternalError("the model's process ended, since it hung; send the request again"))
         steady = models == list(self._running) and all(each.status and each.is_ready for each in models)
         if steady and sys.platform == "linux":
-            self._measured(models, samples)
+            self._record_unplanned(models, samples)
         for loaded in models:
             loaded.status = None
 
-    def _measured(self, models: list[LoadedModel], samples: list[ProcessStats]) -> None:
-        """Plans are estimates. Other systems count freed pages and mapped files as a process's own, and mislead."""
+    def _record_unplanned(self, models: list[LoadedModel], samples: list[ProcessStats]) -> None:
+        """Correct the plans, which are estimates. Other systems than Linux count freed and mapped pages as private."""
         *workers, server = samples
         libraries = [sample.shared for sample, each in zip(workers, models) if not each.info.mapped]
-        total = _SPARE_BYTES + sum(sample.private for sample in samples) + max([server.shared, *libraries])
+        total = _PREWARMED_BYTES + sum(sample.private for sample in samples) + max([server.shared, *libraries])
         excess = total - self._budget.planned - sum(each.account.used for each in models)
         self._budget.unplanned = max(0, -(-excess // _ROUNDING) * _ROUNDING)
 
     def _resize(self, loaded: LoadedModel, size: int) -> None:
         async def resize() -> None:
             with suppress(PunaError):  # the process has ended, and its account with it
-                await loaded.process.ask(LimitCache(size=size), bool)
+                await loaded.process.client.ask(LimitCache(size=size), bool)
                 self._budget.resized(loaded.account, size)
 
         task = asyncio.create_task(resize())

@@ -1,42 +1,28 @@
-"""The server's side of a model's process."""
+"""A model's worker process, as the server sees it."""
 
 import asyncio
 import sys
-import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
-from copy import copy
-from itertools import count
-from typing import Self, TypeVar
+from contextlib import suppress
+from typing import Self
 
-import msgspec
-
-from puna.errors import PunaError, RequestError, ResourceError
+from puna.errors import PunaError, ResourceError
+from puna.rpc.byte_stream import AsyncConnection
 from puna.server.errors import InternalError
-from puna.server.memory import Lease
-from puna.server.messages import LENGTH, Failure, Granted, WorkerCall, decode_result, encode
 from puna.server.pool.watchdog import ProcessTree
-
-T = TypeVar("T")
-
-_NO_MORE = msgspec.Raw(msgspec.msgpack.encode(None))
-_TURN_SECONDS = 0.01  # for which one caller may take results that have piled up, before others get the event loop
 
 
 class WorkerProcess:
-    """`ended` is done once the process is gone and every open call has had its error."""
+    """`client` makes calls over its pipes. `ended` is done once it is gone and every open call has had its error."""
 
     def __init__(self, child: asyncio.subprocess.Process) -> None:
         assert child.stdin and child.stdout
         self._child = child
-        self._input = child.stdin
-        self._output = child.stdout
-        self._numbers = count()
-        self.killed = False
+        self._connection = AsyncConnection(child.stdout, child.stdin)
         self._cause: PunaError | None = None
+        self.client = self._connection.client
+        self.killed = False
         self.tree = ProcessTree(child.pid)
-        self._inboxes: dict[int, asyncio.Queue[msgspec.Raw | PunaError | int]] = {}
-        self.ended = asyncio.create_task(self._listen())
+        self.ended = asyncio.create_task(self._run())
 
     @classmethod
     async def start(cls) -> Self:
@@ -48,10 +34,6 @@ class WorkerProcess:
         except OSError as error:
             raise ResourceError(f"cannot start a process for the model: {error.strerror or error}") from error
 
-    @property
-    def has_calls(self) -> bool:
-        return bool(self._inboxes)
-
     def kill(self, cause: PunaError | None = None) -> None:
         """Its open calls fail with `cause`."""
         if not self.killed:  # a second kill would take the dead process's status from asyncio, which then complains
@@ -60,64 +42,11 @@ class WorkerProcess:
             with suppress(ProcessLookupError):
                 self._child.kill()
 
-    async def ask(self, call: WorkerCall, result: type[T], lease: Lease | None = None) -> T:
-        async with aclosing(self.stream(call, result, lease)) as results:
-            (only,) = [each async for each in results]
-        return only
-
-    async def stream(self, call: WorkerCall, result: type[T], lease: Lease | None = None) -> AsyncGenerator[T, None]:
-        """Closing the generator cancels the call. The memory that it asks for comes from `lease`."""
-        if self.ended.done():
-            raise self._death()
-        number = next(self._numbers)
-        try:
-            self._input.write(encode(number, call))
-        except (OverflowError, RecursionError) as error:
-            raise RequestError("the request has an integer of more than 64 bits, or nests too deeply") from error
-        inbox = self._inboxes[number] = asyncio.Queue()
-        try:
-            turn_ends = 0.0
-            while (item := await inbox.get()) != _NO_MORE:
-                if isinstance(item, PunaError):
-                    raise item
-                if isinstance(item, int):
-                    await self._grant(number, item, lease)
-                else:
-                    yield msgspec.msgpack.decode(item, type=result)
-                if not inbox.empty() and time.perf_counter() > turn_ends:  # `get` would let no other task run
-                    await asyncio.sleep(0)
-                    turn_ends = time.perf_counter() + _TURN_SECONDS
-        finally:
-            if self._inboxes.pop(number, None):
-                self._tell(number, None)
-
-    async def _grant(self, number: int, size: int, lease: Lease | None) -> None:
-        """A negative size is one to which the call has shrunk, and needs no answer."""
-        if lease:
-            await lease.hold("work", abs(size))
-        if size > 0:
-            self._tell(number, Granted(size=size))
-
-    def _tell(self, number: int, message: WorkerCall | None) -> None:
-        if not self._input.is_closing():
-            self._input.write(encode(number, message))
-
-    async def _listen(self) -> None:
-        with suppress(asyncio.IncompleteReadError):
-            while True:
-                (length,) = LENGTH.unpack(await self._output.readexactly(LENGTH.size))
-                number, body, note = decode_result(await self._output.readexactly(length))
-                take = self._inboxes.pop if body == _NO_MORE and not isinstance(note, int) else self._inboxes.get
-                if inbox := take(number, None):
-                    inbox.put_nowait(note.error() if isinstance(note, Failure) else note or body)
-        self._input.close()
-        await self._child.wait()
-        for inbox in self._inboxes.values():
-            inbox.put_nowait(self._death())
-
-    def _death(self) -> PunaError:
-        message = f"the model's process ended with status {self._child.returncode}; send the request again"
-        return copy(self._cause) if self._cause else InternalError(message)
+    async def _run(self) -> None:
+        await self._connection.listen()
+        status = await self._child.wait()
+        message = f"the model's process ended with status {status}; send the request again"
+        self.client.close(self._cause or InternalError(message))
 
 
 class PrewarmedWorker:

@@ -5,6 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from itertools import chain
 from typing import Any
 
@@ -15,14 +16,15 @@ import puna
 from puna import quota
 from puna.api.model import runtime_of
 from puna.errors import RequestError, ResourceError
+from puna.options import FitKeywords
+from puna.options.table import rows
+from puna.rpc.worker import OpenCall
 from puna.server import messages as m
-from puna.server.worker.call_quota import current_quota
-from puna.server.worker.generation import charge_for_rendering, generate, has_images, token_ids
+from puna.server.worker.call_quota import CallQuota, current_quota
+from puna.server.worker.generation import CompletionRun, charge_for_rendering, has_images, token_ids
 from puna.server.worker.slots import Slots
 from puna.store import StoredModel
 
-# The settings that `fit` takes.
-_PLANNED = {"context", "memory", "device", "gpu_memory", "draft", "adapters", "kv_type", "projector", "image_tokens"}
 _LARGEST = 32760  # llama-server's, which fits 16 bits
 _CLUSTER_BYTES = 256 << 20  # that a model on a cluster takes here, for its tokenizer and for Ray's client
 # The memory that a reply takes in both processes, for each byte of its text and of its vectors.
@@ -34,16 +36,24 @@ _IDS_AT_ONCE = 1 << 15
 class ModelService:
     _model: puna.Model  # once loaded
 
-    def __init__(self) -> None:
+    def __init__(self, model: puna.Model | None = None) -> None:
+        """Without a model, it waits for a `Load`."""
         self._slots = defaultdict[int, Slots](Slots)  # by API key
-        self._loaded = False
+        self._loaded = model is not None
+        if model is not None:
+            self._model = model
 
-    async def answer(self, call: m.AnyCall, give: Callable[[object], None]) -> None:
+    async def handle(self, request: m.AnyCall, call: OpenCall) -> None:
+        with closing(CallQuota(call, type(request), _brings_images(request))) as own:
+            quota.current.set(own)
+            await self._answer(request, call.send)
+
+    async def _answer(self, call: m.AnyCall, give: Callable[[object], None]) -> None:
         match call:
             case m.Complete():
                 lora = call.options.pop("lora", None)
                 model = puna.Model(runtime_of(_with_lora(self._model, lora)).as_one_request())
-                await generate(model, self._slots[call.owner], call, give)
+                await CompletionRun(model, self._slots[call.owner], call, give).run()
             case m.Adapters():
                 self._model = _with_lora(self._model, call.lora)
                 loras = _loras(self._model).values()
@@ -75,9 +85,7 @@ class ModelService:
             case m.Render():
                 charge_for_rendering(call)
                 tokens = self._model.chat_tokens(call.messages, **call.options)
-                return m.Start(
-                    prompt_tokens=len(tokens), text=self._model.apply_template(call.messages, **call.options)
-                )
+                return m.PromptInfo(length=len(tokens), text=self._model.apply_template(call.messages, **call.options))
             case m.Detokenize():
                 return self._detokenize(call.tokens)
             case m.SaveSlot():
@@ -168,7 +176,7 @@ class ModelService:
         return {"truncate": call.truncate, "max_length": max_length, "prompt_name": call.prompt_name, "counts": True}
 
 
-def brings_images(call: m.WorkerCall) -> bool:
+def _brings_images(call: m.WorkerCall) -> bool:
     match call:
         case m.Complete() | m.Render():
             return has_images(call)
@@ -185,11 +193,11 @@ def _with_piece(id_: int, data: bytes) -> m.Json:
     return {"id": id_, "piece": text if text.encode() == data else list(data)}
 
 
-def _packed(rows: Any, norm: int) -> list[bytes]:
-    if len(rows) and norm >= 0:
-        lengths = np.linalg.norm(rows.astype(float), norm or np.inf, axis=1, keepdims=True)
-        rows = rows / np.maximum(lengths, 1e-12) * (1 if norm else _LARGEST)
-    return [row.astype("<f4").tobytes() for row in rows]
+def _packed(vectors: Any, norm: int) -> list[bytes]:
+    if len(vectors) and norm >= 0:
+        lengths = np.linalg.norm(vectors.astype(float), norm or np.inf, axis=1, keepdims=True)
+        vectors = vectors / np.maximum(lengths, 1e-12) * (1 if norm else _LARGEST)
+    return [vector.astype("<f4").tobytes() for vector in vectors]
 
 
 def _loras(model: puna.Model) -> dict[int, puna.Adapter]:
@@ -217,7 +225,7 @@ def _settings(call: m.Fit) -> m.Json:
 
 
 def _plan(model: StoredModel, settings: m.Json) -> puna.Plan:
-    return puna.fit(model, **{name: settings[name] for name in settings.keys() & _PLANNED})
+    return puna.fit(model, **{name: settings[name] for name in settings.keys() & rows(FitKeywords)})
 
 
 def _resizable(plan: puna.Plan) -> int:

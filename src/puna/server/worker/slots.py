@@ -1,4 +1,4 @@
-"""llama-server's slots. The cache is shared, so here a slot is only a name for the tokens of its last request."""
+"""llama-server's slots. The KV cache is shared, so here a slot is only a name for the tokens of its last request."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from puna.server.messages import SLOTS
 
 
 class Slots:
-    """Those of one API key. A slot looks empty to a request with another salt than the one that filled it."""
+    """The slots of one API key. A slot looks empty to a request with another salt than the one that filled it."""
 
     def __init__(self) -> None:
         self._tokens: dict[int, tuple[str, list[int]]] = {}

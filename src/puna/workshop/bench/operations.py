@@ -8,8 +8,8 @@ from statistics import median
 from typing import Any
 
 from puna.backends import Program
-from puna.backends.cases import CASES, Case, Trial
-from puna.backends.cases.rig import DISTINCT_ROWS
+from puna.backends.cases import CASES, Case, CompiledCase
+from puna.backends.cases.harness import DISTINCT_ROWS
 from puna.engine.loading import open_backend
 from puna.engine.memory_plan import STEP_TOKENS
 from puna.errors import RequestError
@@ -43,19 +43,19 @@ def sweep(
     for case, cores in product(cases, threads or [usable_cores()]):
         # A back end keeps the weights that it has seen, so each case gets a new one.
         backend = open_backend(Settings(**settings, threads=cores), mapped=False)
-        trial = Trial(case, backend, sequences=1, context=max(depths) + max(counts), large=True)
+        compiled = CompiledCase(case, backend, sequences=1, context=max(depths) + max(counts), large=True)
         for depth, tokens in product(depths, counts):
-            trial.prepare([range(depth, depth + tokens)])
-            trial.program.run()  # warms up
-            seconds = median(_seconds(trial.program) for _ in range(runs))
+            compiled.prepare([range(depth, depth + tokens)])
+            compiled.program.run()  # warms up
+            seconds = median(_seconds(compiled.program) for _ in range(runs))
             yield {
                 "case": repr(case),
                 "threads": cores,
                 "depth": depth,
                 "tokens": tokens,
                 "microseconds": round(1e6 * seconds, 1),
-                "GB/s": round(_bytes_touched(trial, tokens, depth) / seconds / 1e9, 2),
-                "GMAC/s": round(trial.rig.multiplies * tokens / seconds / 1e9, 2) or None,
+                "GB/s": round(_bytes_touched(compiled, tokens, depth) / seconds / 1e9, 2),
+                "GMAC/s": round(compiled.builder.multiplies * tokens / seconds / 1e9, 2) or None,
             }
 
 
@@ -70,13 +70,13 @@ def _seconds(program: Program) -> float:
     return elapsed / steps
 
 
-def _bytes_touched(trial: Trial, tokens: int, depth: int) -> float:
-    result = trial.graph.values[-1]
-    layout = trial.rig.layout
+def _bytes_touched(compiled: CompiledCase, tokens: int, depth: int) -> float:
+    result = compiled.graph.values[-1]
+    layout = compiled.builder.layout
     rows = 4 * tokens * sum(value.width for value in (result, *result.inputs))
     state = sum(cache.page_bytes for cache in layout.caches) * (depth + tokens) / PAGE + 8 * layout.slot_floats
-    weights = [tensor for tensor in trial.graph.tensors if tensor.name == "weight"]
+    weights = [tensor for tensor in compiled.graph.tensors if tensor.name == "weight"]
     # A token uses all of a dense weight, but a random share of the experts.
-    share = trial.rig.multiplies / max(1, sum(math.prod(tensor.shape) for tensor in weights))
+    share = compiled.builder.multiplies / max(1, sum(math.prod(tensor.shape) for tensor in weights))
     used = 1 - (1 - min(1, share)) ** min(tokens, DISTINCT_ROWS)
     return rows + state + used * sum(tensor.data.size for tensor in weights)

@@ -15,7 +15,7 @@ from puna.models.checkpoint import Checkpoint
 from puna.models.sentence_settings import SentenceSettings
 from puna.models.settings import JsonConfig, Real, Whole
 from puna.models.vision import registry as vision
-from puna.tools.arguments import checking_arguments
+from puna.validation import check_callback, check_each, check_optional_paths, check_path
 from puna.workshop.convert import peft
 from puna.workshop.convert.adapter import convert_adapter
 from puna.workshop.convert.folder import find_converter, read_weights, sources
@@ -32,7 +32,6 @@ _UNPREFIXED = ("tokenizer.", "diffusion.")
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
-@checking_arguments
 def convert(
     folder: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -48,6 +47,11 @@ def convert(
     `progress` is called with the bytes of a file's weights written and their total. `name` defaults to the folder's.
     A PEFT folder becomes an adapter's file, by default in F32; `base` is its model's folder or GGUF file.
     """
+    check_path(folder, "folder")
+    check_path(out, "out")
+    check_optional_paths(base=base)
+    check_each(str | None, type=type, name=name)
+    check_callback(progress)
     folder = Path(folder)
     out = Path(out)
     if peft.is_adapter(folder):

@@ -14,8 +14,7 @@ from puna.api.loading import Name, Progress
 from puna.api.model import Model
 from puna.errors import RequestError
 from puna.state.prefix_tree import shared_length
-from puna.tools.arguments import checking_arguments
-from puna.validation import check_length
+from puna.validation import check_callback, check_each, check_length, check_path
 from puna.workshop.evaluate import questions as reading
 from puna.workshop.evaluate.questions import Question
 from puna.workshop.inference import finite, opened, spans
@@ -44,7 +43,6 @@ class Evaluation:
     questions: list[Answered] = field(repr=False)
 
 
-@checking_arguments
 def evaluate(
     model: Name | Model,
     questions: Name | Iterable[Mapping[str, Any]],
@@ -58,8 +56,13 @@ def evaluate(
     `answers` says how they name a choice: "letter", "from-0", "from-1" or "text". It is needed only where more than
     one would do. `progress` is called with questions done and their total. `settings` are those of `load`.
     """
+    check_each(str | None, answers=answers)
+    check_callback(progress)
     if isinstance(questions, str | os.PathLike):
+        check_path(questions, "questions")
         asked = reading.parse(reading.rows_of(Path(os.path.expanduser(questions))), answers)
+    elif not isinstance(questions, Iterable):
+        raise RequestError(f"questions must be a path or a list, not {type(questions).__name__}")
     else:
         asked = reading.parse(((f"question {number}", row) for number, row in enumerate(questions, 1)), answers)
     results = []

@@ -19,8 +19,7 @@ from puna.api.prompts import Input
 from puna.errors import RequestError
 from puna.options.loading import Settings
 from puna.system import usable_cores
-from puna.tools.arguments import checking_arguments
-from puna.validation import Positive, check_ids, checked
+from puna.validation import Positive, check_callback, check_each, check_ids, check_optional_paths, checked
 from puna.workshop import text_chunks
 from puna.workshop.inference import finite, opened, spans
 from puna.workshop.logprobs import Floats, Mean, log_softmax, score
@@ -54,7 +53,6 @@ class Perplexity:
     base: Comparison | None
 
 
-@checking_arguments
 def perplexity(
     model: Name | Model,
     text: Input | None = None,
@@ -75,6 +73,9 @@ def perplexity(
     writes such a file, in the format "puna" or "llama.cpp". `progress` is called with chunks done and their total.
     `settings` are those of `load`; a base model gets only `threads` and `device`.
     """
+    check_optional_paths(save=save, base=None if isinstance(base, Model) else base)
+    check_each(str, save_format=save_format)
+    check_callback(progress)
     context, stride, limit = checked([context, stride, chunks], list[Positive | None], "context, stride or chunks")
     if save_format not in saved_logits.FORMATS:
         raise RequestError(f"the format {save_format!r} is unknown; use {' or '.join(saved_logits.FORMATS)}")

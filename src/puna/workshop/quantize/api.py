@@ -4,19 +4,17 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from puna.engine.options import checked
-from puna.engine.settings import Positive, Settings
 from puna.errors import RequestError
 from puna.gguf.writer import Progress
 from puna.models.model_file import read_model
+from puna.options.loading import Settings
 from puna.store import locate
-from puna.tools.arguments import checking_arguments
+from puna.validation import Flag, Positive, check_callback, check_each, check_optional_paths, checked
 from puna.workshop.quantize import quantizer
 from puna.workshop.quantize.mixes import find_mix
 from puna.workshop.quantize.quantizer import Quantization
 
 
-@checking_arguments
 def quantize(
     model: str | os.PathLike[str],
     out: str | os.PathLike[str] | None,
@@ -39,6 +37,10 @@ def quantize(
     quantized. A `dry_run` writes nothing, and needs no `out`. `progress` is called with bytes done and their total,
     and before that, for a `size`, `measuring` with the sensitivity measurements done and their total.
     """
+    check_optional_paths(out=out, imatrix=imatrix)
+    check_each(str | None, type=type)
+    check_each(Flag, pure=pure, requantize=requantize, dry_run=dry_run)
+    check_callback(measuring, "measuring")
     if (type is None) == (size is None):
         raise RequestError("give either a type, such as Q4_K_M, or a size")
     if pure and type is None:

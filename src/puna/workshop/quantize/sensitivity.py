@@ -23,10 +23,11 @@ import numpy as np
 from puna import gguf
 from puna.engine.loading import load_scheduler, open_backend
 from puna.engine.prepared_model import prepare
-from puna.engine.runner import Run
+from puna.engine.runs import Run
 from puna.errors import ModelFileError, ResourceError
 from puna.files import home, replacing
 from puna.gguf.writer import Progress
+from puna.models.trace import ENCODER
 from puna.nn import Task
 from puna.options.loading import Settings
 from puna.quant import Format
@@ -100,7 +101,7 @@ class _Reader:
         self._file = file
         self._settings = Settings(threads=threads, device="cpu", speculate=False)
         model = prepare(file, None, self._settings).models[0]
-        self._predicts = model.task is Task.GENERATE and not model.encoder
+        self._predicts = model.task is Task.GENERATE and ENCODER not in model.programs
         self._layers = model.config.depth
         self._settings = msgspec.structs.replace(self._settings, context=min(_TOKENS, model.config.context))
 
@@ -128,10 +129,10 @@ class _Reader:
         prepared = prepare(replace(self._file, tensors={**self._file.tensors, **tensors}), None, self._settings)
         prepared = replace(prepared, plan=replace(prepared.plan, mapped=False))  # which would warn at each reading
         runner = load_scheduler(prepared, open_backend(self._settings, mapped=True)).runner
-        sequence = runner.store.empty()
+        sequence = runner.kv_cache.empty()
         count = len(self._tokens)
-        runner.store.reserve(sequence, count)
-        return log_softmax(runner.decode([Run(sequence, self._tokens, 0, count, range(count))])[:count])
+        runner.kv_cache.reserve(sequence, count)
+        return log_softmax(runner.run([Run(sequence, self._tokens, 0, count, range(count))]).values[:count])
 
 
 class _Record:

@@ -28,7 +28,10 @@ class Operands:
     weights: Callable[[int], list[Value]]  # the vectors of a step
     activations: Sequence[Pointer]  # each token's words
 
-    def sweep(self, steps: Iterable[int], step: Step, sums: dict[Cell, Value], parts: int = 1) -> dict[Cell, Value]:
+    def accumulate(
+        self, steps: Iterable[int], step: Step, sums: dict[Cell, Value], parts: int = 1
+    ) -> dict[Cell, Value]:
+        """Run some steps for every cell of the register tile."""
         for i in steps:
             vectors = [pin(vector) for vector in self.weights(i)]
             for t, words in enumerate(self.activations):
@@ -41,7 +44,7 @@ class Operands:
 class Dot(Protocol):
     @property
     def signed(self) -> bool:
-        """Whether it takes weights less their zero point. If not, the sums start at a correction for it."""
+        """Whether weights have their zero point subtracted first. If not, the sums get a correction for it."""
 
     @property
     def accumulates(self) -> bool:
@@ -63,7 +66,7 @@ class Stepwise(Dot):
     signed: bool = False
 
     def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]:
-        return operands.sweep(range(operands.steps), self.step, sums)
+        return operands.accumulate(range(operands.steps), self.step, sums)
 
 
 def _instruction(name: str, result: Type, *operands: Value) -> Value:
@@ -85,8 +88,8 @@ def portable(total: Value, w: Value, x: Value) -> Value:
     return total + (pairs << 16 >> 16) + (pairs >> 16)
 
 
-class Paired(Dot):
-    """x86 without VNNI multiplies into sums of pairs in 16 bits, which are widened just before they could overflow."""
+class Maddubs(Dot):
+    """On x86 without VNNI, vpmaddubsw sums pairs of products in 16 bits. They are widened before they can overflow."""
 
     signed = accumulates = False
 
@@ -96,18 +99,18 @@ class Paired(Dot):
     def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]:
         safe = self._safe_steps(operands.top)
         if safe == 0:
-            return operands.sweep(range(operands.steps), self._split_step, sums, parts=2)
+            return operands.accumulate(range(operands.steps), self._split_step, sums, parts=2)
         if safe <= 2:
             return self._add_singly(operands, sums, safe)
         for first in range(0, operands.steps, safe):
             steps = range(first, min(first + safe, operands.steps))
             short = dict.fromkeys(sums, zeros(I16 * (2 * operands.lanes)))
-            short = operands.sweep(steps, lambda s, w, x: s + self._pairs(w, x), short)
+            short = operands.accumulate(steps, lambda s, w, x: s + self._pairs(w, x), short)
             sums = {cell: total + self._widen(short[cell]) for cell, total in sums.items()}
         return sums
 
     def _add_singly(self, operands: Operands, sums: dict[Cell, Value], safe: int) -> dict[Cell, Value]:
-        """Each short sum is finished before the next begins, since there are not registers for both kinds of sum."""
+        """Finish each 16-bit sum before the next begins, since the registers cannot hold both widths of sum."""
         for first in range(0, operands.steps, safe):
             steps = range(first, first + safe)
             rows = list(zip(*([pin(vector) for vector in operands.weights(i)] for i in steps)))
@@ -137,7 +140,7 @@ class Paired(Dot):
         return _instruction(name, I32, pairs, constant(pairs.type, 1))
 
 
-class MatrixMultiply(Dot):
+class Smmla(Dot):
     """Arm's smmla does two steps of two rows for two tokens at once."""
 
     signed = True
@@ -145,7 +148,7 @@ class MatrixMultiply(Dot):
     def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]:
         tokens = len(operands.activations)
         if tokens == 1:
-            return operands.sweep(range(operands.steps), sdot, sums)
+            return operands.accumulate(range(operands.steps), sdot, sums)
         corners: dict[tuple[int, int, int], Value] = {}
         for i in range(0, operands.steps, 2):
             both = [join(a, b) for a, b in zip(operands.weights(i), operands.weights(i + 1))]

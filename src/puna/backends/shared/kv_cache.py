@@ -1,15 +1,15 @@
-"""How a group of keys or values is quantized. What is stored is always finite, so that a weight of zero cancels it."""
+"""Quantization of the KV cache. What is stored is always finite, so that an attention weight of zero cancels it."""
 
 from puna.graph.layout import KV_GROUP
 from puna.kernels.language import maximum, minimum, select
 from puna.kernels.maths import nearest
 from puna.kernels.values import Value
 
-HALF_GROUP = KV_GROUP // 2  # numbers that are so far apart share a byte of 4-bit codes
+HALF_GROUP = KV_GROUP // 2  # with 4-bit codes, elements this far apart share a byte
 
 
 def group_scale(high: Value, low: Value, bits: int) -> Value:
-    """It gives the lowest code to the number of the largest magnitude."""
+    """The scale that maps a group's element of the largest magnitude to the most negative code."""
     return select(high >= -low, high, low) / -(1 << bits - 1)
 
 

@@ -1,6 +1,17 @@
-"""The register tiles of a matrix product: one stripe of weights times a few tokens.
+"""The GEMM microkernels of the CPU: one panel of weights times a few tokens, accumulated in registers.
 
-Every path adds a row's products in the same order, whatever the number of tokens, so all give the same bits.
+A panel holds a few vectors of output rows, with one row in each lane. The register tile has an accumulator for each of
+those vectors and each token. Along the inner dimension, a microkernel loads the panel's vectors, broadcasts a token's
+activations and accumulates their products, so nothing is ever summed across lanes.
+
+With quantized weights, one step is an integer dot product of four codes in each lane. A group's integer sum is
+converted to float and multiplied by the weights' scale, and a block's sum by the scale of its 8-bit activations.
+
+- `float_microkernel` takes float weights, and uses FMA.
+- `packed_microkernel` unpacks quantized weights in registers. It serves decoding, which is bound by memory.
+- `unpacked_microkernel` reads what `unpack_panel` has left in the cache. It serves prefill, which is bound by compute.
+
+All add a row's products in the same order whatever the number of tokens, so results do not depend on the batch.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,9 +21,9 @@ from itertools import product
 from typing import NamedTuple
 
 from puna.backends.cpu.calls import routine
-from puna.backends.cpu.dots import Cell, Operands
+from puna.backends.cpu.dot_products import Cell, Operands
 from puna.backends.cpu.lookups import Lookups
-from puna.backends.cpu.packing import Activations, PackedBlock, stripe_rows
+from puna.backends.cpu.packing import ActivationLayout, PackedBlock, panel_rows
 from puna.backends.cpu.prefetching import Prefetcher, fetches
 from puna.backends.cpu.target import Target
 from puna.kernels.ir import ADDRESS, F32, I8, I32, U8, U32, Deferred
@@ -21,65 +32,65 @@ from puna.kernels.values import Index, Pointer, Value, Var
 from puna.quant.format import Format, Group
 
 # (weights, blocks, each token's activations, the totals to add to, where to prefetch, bytes between prefetches)
-tile_routine = routine(U8, None, ADDRESS, F32, U8, None)
+microkernel = routine(U8, None, ADDRESS, F32, U8, None)
 
 
 def prefetches(target: Target, format: Format) -> int:
-    """How many a tile issues for each block or, if blocks are small, for as many as one covers."""
-    return fetches(target, format.size * stripe_rows(target, format))
+    """How many prefetches a microkernel issues for every `blocks_together` blocks."""
+    return fetches(target, format.size * panel_rows(target, format))
 
 
 def blocks_together(target: Target, format: Format) -> int:
-    """That share a prefetch."""
-    return 1 if format.quantized else max(1, 64 * target.streams // (format.size * stripe_rows(target, format)))
+    """How many blocks share a prefetch, which is more than one only for the tiny blocks of float formats."""
+    return 1 if format.quantized else max(1, 64 * target.streams // (format.size * panel_rows(target, format)))
 
 
-def panel_tokens(target: Target, format: Format) -> int | None:
-    """From how many tokens it pays to unpack weights into a panel first, if ever."""
+def unpack_threshold(target: Target, format: Format) -> int | None:
+    """The number of tokens from which it pays to unpack weights into the cache first, or None if it never does."""
     if format.size > format.block:
         return None  # it has a byte for each weight already
     if target.lanes < 16:
         return target.integer_tile.tokens + 1
     if format.block >= 256:
         return 4
-    return 48 if format.top < 16 else 13  # these take little more than a mask, which wide registers hide
+    return 48 if format.top < 16 else 13  # these formats unpack with little more than a mask
 
 
-class Product(NamedTuple):
-    """All that an integer tile needs to know of a format once its weights are unpacked."""
+class BlockLayout(NamedTuple):
+    """All that an integer microkernel needs to know of a format once its weights are unpacked."""
 
-    activations: Activations
+    activations: ActivationLayout
     top: int
 
     @classmethod
-    def for_format(cls, target: Target, format: Format) -> "Product":
-        return cls(Activations.for_format(target, format), format.top)
+    def for_format(cls, target: Target, format: Format) -> "BlockLayout":
+        return cls(ActivationLayout.for_format(target, format), format.top)
 
     @property
     def steps(self) -> int:
         return self.activations.group // 4
 
     def prefetches(self, target: Target) -> int:
-        """How many a panel's tile issues for each group: enough for one pass to cover most of the next span."""
+        """The prefetches for each unpacked group: enough for one pass to cover most of the next span."""
         return fetches(target, 64 * self.steps)
 
     @property
-    def panel_words(self) -> int:
-        """A panel is some blocks of a stripe, unpacked. Each group of a row has its codes, scale and any offset."""
+    def unpacked_words(self) -> int:
+        """The words of one row's unpacked group: its codes, its scale and any offset."""
         return self.steps + 1 + self.activations.offsets
 
 
-# For a group, the function that gives one word of it for each vector: its codes, then its scale, then its offset.
+# Gives the ith word of a group, for each vector of rows. The codes come first, then the scale, then any offset.
 Words = Callable[[int], list[Value]]
 
 
-def _beside(prefetcher: Prefetcher, words: Words, g: int, shape: Product, count: int) -> Words:
-    """Issues a group's share of a block's prefetches as its words are read. A burst would fill the queue of misses."""
-    steps = shape.activations.groups * shape.steps
+def _with_prefetches(prefetcher: Prefetcher, words: Words, g: int, layout: BlockLayout, count: int) -> Words:
+    """Interleave a group's prefetches with its loads, since a burst of them would fill the miss queue."""
+    steps = layout.activations.groups * layout.steps
 
     def fetching(i: int) -> list[Value]:
-        if i < shape.steps:
-            done = g * shape.steps + i
+        if i < layout.steps:
+            done = g * layout.steps + i
             prefetcher.fetch((done + 1) * count // steps - done * count // steps)
         return words(i)
 
@@ -87,7 +98,7 @@ def _beside(prefetcher: Prefetcher, words: Words, g: int, shape: Product, count:
 
 
 class _Accumulator:
-    """The cells of a register tile. Their totals lie in memory, a stripe's height for each token."""
+    """A register tile, with a cell for each vector of rows and each token. Totals are stored as [token, row]."""
 
     def __init__(self, target: Target, vectors: int, tokens: int, inputs: Pointer, totals: Pointer) -> None:
         self.target = target
@@ -115,10 +126,10 @@ class _Accumulator:
             self.totals[cell][0] = total
 
 
-@tile_routine
-def float_tile(
+@microkernel
+def float_microkernel(
     target: Target,
-    stripe: Pointer,
+    panel: Pointer,
     depth: Value,
     xs: Pointer,
     totals: Pointer,
@@ -128,7 +139,7 @@ def float_tile(
     format: Format,
     tokens: int,
 ) -> None:
-    height = stripe_rows(target, format)
+    height = panel_rows(target, format)
     vectors = target.float_tile.vectors
     tile = _Accumulator(target, vectors, tokens, xs, totals)
     prefetcher = Prefetcher(target, ahead, step)
@@ -141,7 +152,7 @@ def float_tile(
 
     with tile.adding(in_registers=True) as add:
         for k in columns():
-            at = stripe + k * (format.size * height)
+            at = panel + k * (format.size * height)
             blocks = [PackedBlock(target, format, at, height, r * target.lanes, target.lanes) for r in range(vectors)]
             weights = [format.describe(block, 0).codes[0] for block in blocks]
             for t, inputs in enumerate(tile.inputs):
@@ -151,7 +162,7 @@ def float_tile(
 
 
 def _unpacker(target: Target, format: Format, at: Pointer) -> Callable[[int], Words]:
-    height = stripe_rows(target, format)
+    height = panel_rows(target, format)
     deferred = Deferred()
     lookups = Lookups(target)
 
@@ -175,61 +186,64 @@ def _unpacker(target: Target, format: Format, at: Pointer) -> Callable[[int], Wo
 
 
 def _add_group(
-    tile: _Accumulator, shape: Product, words: Words, blocks: list[Pointer], g: Index, sums: dict[Cell, Var]
+    tile: _Accumulator, layout: BlockLayout, words: Words, blocks: list[Pointer], g: Index, sums: dict[Cell, Var]
 ) -> None:
-    layout = shape.activations
+    """Add one group's scaled dot products to the sums of its block."""
+    activations = layout.activations
     lanes = tile.target.lanes
     early = tile.target.dot.accumulates
 
     def correction(t: int, now: bool) -> Value:
-        return layout.word(blocks[t], g)[0].repeat(lanes) if now and layout.corrects else zeros(I32 * lanes)
+        return activations.word(blocks[t], g)[0].repeat(lanes) if now and activations.corrects else zeros(I32 * lanes)
 
     starts = [correction(t, early) for t in range(len(blocks))]
-    operands = Operands(lanes, shape.steps, shape.top, words, [layout.codes(block, g).cast(U32) for block in blocks])
+    operands = Operands(
+        lanes, layout.steps, layout.top, words, [activations.codes(block, g).cast(U32) for block in blocks]
+    )
     dots = tile.target.dot.add(operands, {(r, t): starts[t] for r, t in tile.cells})
-    scales = [pin(word.view(F32)) for word in words(shape.steps)]
+    scales = [pin(word.view(F32)) for word in words(layout.steps)]
     for t in range(len(blocks)):
         rest = correction(t, not early)
         for r, scale in enumerate(scales):
             sums[r, t].set(pin(fma((dots[r, t] + rest).to(F32), scale, sums[r, t])))
-    if layout.offsets:
-        offsets = [pin(word.view(F32)) for word in words(shape.steps + 1)]
+    if activations.offsets:
+        offsets = [pin(word.view(F32)) for word in words(layout.steps + 1)]
         for t, block in enumerate(blocks):
-            weight = layout.word(block, g)[0]
+            weight = activations.word(block, g)[0]
             for r, offset in enumerate(offsets):
                 sums[r, t].set(pin(fma(offset, weight, sums[r, t])))
 
 
 def _add_blocks(
-    tile: _Accumulator, shape: Product, count: Value, groups: Callable[[Value], Iterator[tuple[Index, Words]]]
+    tile: _Accumulator, layout: BlockLayout, count: Value, groups: Callable[[Value], Iterator[tuple[Index, Words]]]
 ) -> None:
-    layout = shape.activations
-    roomy = layout.groups == 1 and 2 * len(tile.cells) < tile.target.registers
+    activations = layout.activations
+    roomy = activations.groups == 1 and 2 * len(tile.cells) < tile.target.registers
     with tile.adding(in_registers=roomy) as add:
         for b in loop(count):
-            blocks = [inputs + b * layout.size for inputs in tile.inputs]
+            blocks = [inputs + b * activations.size for inputs in tile.inputs]
             sums = tile.fresh()
             for g, words in groups(b):
-                _add_group(tile, shape, words, blocks, g, sums)
-            scales = [layout.scale(block)[0] for block in blocks]
+                _add_group(tile, layout, words, blocks, g, sums)
+            scales = [activations.scale(block)[0] for block in blocks]
             for r, t in tile.cells:
                 add((r, t), sums[r, t].get(), scales[t])
 
 
-def _stripe_groups(
-    target: Target, format: Format, stripe: Pointer, prefetcher: Prefetcher, b: Value
+def _panel_groups(
+    target: Target, format: Format, panel: Pointer, prefetcher: Prefetcher, b: Value
 ) -> Iterator[tuple[int, Words]]:
-    shape = Product.for_format(target, format)
+    layout = BlockLayout.for_format(target, format)
     count = prefetches(target, format)
-    unpack = _unpacker(target, format, stripe + b * (format.size * stripe_rows(target, format)))
-    for g in range(shape.activations.groups):
-        yield g, _beside(prefetcher, unpack(g), g, shape, count)
+    unpack = _unpacker(target, format, panel + b * (format.size * panel_rows(target, format)))
+    for g in range(layout.activations.groups):
+        yield g, _with_prefetches(prefetcher, unpack(g), g, layout, count)
 
 
-@tile_routine
-def packed_tile(
+@microkernel
+def packed_microkernel(
     target: Target,
-    stripe: Pointer,
+    panel: Pointer,
     count: Value,
     xs: Pointer,
     totals: Pointer,
@@ -241,51 +255,51 @@ def packed_tile(
 ) -> None:
     """Unpacks the weights in registers as they stream by."""
     tile = _Accumulator(target, target.integer_tile.vectors, tokens, xs, totals)
-    groups = partial(_stripe_groups, target, format, stripe, Prefetcher(target, ahead, step))
-    _add_blocks(tile, Product.for_format(target, format), count, groups)
+    groups = partial(_panel_groups, target, format, panel, Prefetcher(target, ahead, step))
+    _add_blocks(tile, BlockLayout.for_format(target, format), count, groups)
 
 
 @routine(U32, U8, None, U8, None)
 def unpack_panel(
-    target: Target, panel: Pointer, stripe: Pointer, count: Value, ahead: Pointer, step: Value, *, format: Format
+    target: Target, unpacked: Pointer, panel: Pointer, count: Value, ahead: Pointer, step: Value, *, format: Format
 ) -> None:
-    shape = Product.for_format(target, format)
-    height = stripe_rows(target, format)
+    layout = BlockLayout.for_format(target, format)
+    height = panel_rows(target, format)
     prefetcher = Prefetcher(target, ahead, step)
     for b in loop(count):
-        for g, words in _stripe_groups(target, format, stripe, prefetcher, b):
-            place = panel + (b * shape.activations.groups + g) * (shape.panel_words * height)
-            for i in range(shape.panel_words):
+        for g, words in _panel_groups(target, format, panel, prefetcher, b):
+            place = unpacked + (b * layout.activations.groups + g) * (layout.unpacked_words * height)
+            for i in range(layout.unpacked_words):
                 for r, vector in enumerate(words(i)):
                     place[i * height + r * target.lanes] = vector
 
 
-@tile_routine
-def panel_tile(
+@microkernel
+def unpacked_microkernel(
     target: Target,
-    panel: Pointer,
+    unpacked: Pointer,
     count: Value,
     xs: Pointer,
     totals: Pointer,
     ahead: Pointer,
     step: Value,
     *,
-    shape: Product,
+    layout: BlockLayout,
     tokens: int,
 ) -> None:
-    """For several tokens, the weights are unpacked once, into the cache."""
+    """Reads weights that `unpack_panel` has unpacked, so that many tokens share that work."""
     vectors = target.integer_tile.vectors
-    per_block = shape.activations.groups
+    per_block = layout.activations.groups
     height = vectors * target.lanes
     prefetcher = Prefetcher(target, ahead, step)
 
     def groups(b: Value) -> Iterator[tuple[Index, Words]]:
         for g in loop(per_block) if per_block > 1 else [0]:
-            place = panel.cast(U32) + (b * per_block + g) * (shape.panel_words * height)
+            place = unpacked.cast(U32) + (b * per_block + g) * (layout.unpacked_words * height)
 
             def words(i: int) -> list[Value]:
                 return [place.load(i * height + r * target.lanes, target.lanes) for r in range(vectors)]
 
-            yield g, _beside(prefetcher, words, 0, shape, per_block * shape.prefetches(target))
+            yield g, _with_prefetches(prefetcher, words, 0, layout, per_block * layout.prefetches(target))
 
-    _add_blocks(_Accumulator(target, vectors, tokens, xs, totals), shape, count, groups)
+    _add_blocks(_Accumulator(target, vectors, tokens, xs, totals), layout, count, groups)

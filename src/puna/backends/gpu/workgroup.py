@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from puna.backends.shared.simd import Combine, LaneGroup, Simd, Term
 from puna.kernels.ir import U32
 from puna.kernels.language import loop, minimum, select, when
-from puna.kernels.threads import WARP, agreed, barrier, shared, team_number, thread_number
+from puna.kernels.threads import WARP, barrier, shared, thread_id, uniform_load, workgroup_id
 from puna.kernels.values import Index, Value, Var
 
 SLICE = 512  # the columns that one workgroup takes, when a row is split among several
@@ -17,12 +17,12 @@ def power_of_two(least: int) -> int:
     return 1 << max(0, least - 1).bit_length()
 
 
-def tree(combine: Combine, values: Sequence[Value]) -> Value:
+def tree_reduce(combine: Combine, values: Sequence[Value]) -> Value:
     half = len(values) // 2
-    return combine(tree(combine, values[:half]), tree(combine, values[half:])) if half else values[0]
+    return combine(tree_reduce(combine, values[:half]), tree_reduce(combine, values[half:])) if half else values[0]
 
 
-def dealt(count: int, thread: Value, threads: int) -> Iterator[Value]:
+def strided_loop(count: int, thread: Value, threads: int) -> Iterator[Value]:
     """`range(thread, count, threads)`, as a loop of fixed length so that compilers can unroll it."""
     firsts: Sequence[Index] | Iterator[Index] = loop(0, count, threads) if count > threads else [0] if count else []
     for first in firsts:
@@ -31,16 +31,16 @@ def dealt(count: int, thread: Value, threads: int) -> Iterator[Value]:
             yield number
 
 
-class Team(Simd):
+class Workgroup(Simd):
     def __init__(self, threads: int, sliced: bool = False) -> None:
         self.threads = threads
-        self.thread = thread_number()
+        self.thread = thread_id()
         self._sliced = sliced
         self._scratch = shared(U32, threads)
 
     def strided(self, count: int) -> Iterator[Value]:
         """A loop over the numbers under `count`. Adjacent threads take adjacent numbers, so their loads coalesce."""
-        return dealt(count, self.thread, self.threads)
+        return strided_loop(count, self.thread, self.threads)
 
     def columns(self, width: int, step: int = 1) -> Iterator[Value]:
         """A strided loop over every `step`th column of the row, or of this workgroup's slice of it."""
@@ -48,7 +48,7 @@ class Team(Simd):
             yield from (at * step for at in self.strided(width // step))
             return
         for at in self.strided(SLICE // step):
-            with when((column := team_number(1) * SLICE + at * step) < width):
+            with when((column := workgroup_id(1) * SLICE + at * step) < width):
                 yield column
 
     def vector_lanes(self, unroll: int) -> int:
@@ -58,7 +58,7 @@ class Team(Simd):
         return ((column, 1) for column in self.columns(width))
 
     def reduce(self, combine: Combine, x: Value, size: int | None = None, stride: int = 1) -> Value:
-        """A tree reduction in shared memory over all threads, or within each set of `size` that are `stride` apart.
+        """A tree reduction in shared memory, over all threads or within each set of `size` that are `stride` apart.
 
         Every thread of the workgroup must call it, and `size` is a power of two.
         """
@@ -74,11 +74,12 @@ class Team(Simd):
             size = max(1, size // _FAN_IN)
             barrier()
             with when(lane < size):
-                scratch[self.thread] = tree(combine, [scratch[self.thread + i * size * stride] for i in range(fan_in)])
+                values = [scratch[self.thread + i * size * stride] for i in range(fan_in)]
+                scratch[self.thread] = tree_reduce(combine, values)
         if whole:
-            return agreed(scratch)
+            return uniform_load(scratch)
         barrier()
-        result = tree(combine, [scratch[self.thread - lane * stride + i * stride] for i in range(size)])
+        result = tree_reduce(combine, [scratch[self.thread - lane * stride + i * stride] for i in range(size)])
         barrier()
         return result
 
@@ -109,8 +110,8 @@ class Team(Simd):
 class _ThreadGroup(LaneGroup):
     """Adjacent threads of a workgroup. Those that are not `active` skip the loops, but still reach every barrier."""
 
-    def __init__(self, team: Team, size: int, active: Value) -> None:
-        self._team = team
+    def __init__(self, workgroup: Workgroup, size: int, active: Value) -> None:
+        self._workgroup = workgroup
         self._size = size
         self._active = active
 
@@ -119,7 +120,7 @@ class _ThreadGroup(LaneGroup):
 
     def vectors(self, width: int, unroll: int = 1) -> Iterator[tuple[Index, int]]:
         with when(self._active):
-            yield from ((column, 1) for column in dealt(width, self._team.thread % self._size, self._size))
+            yield from ((column, 1) for column in strided_loop(width, self._workgroup.thread % self._size, self._size))
 
     def reduce(self, combine: Combine, x: Value) -> Value:
-        return self._team.reduce(combine, x, self._size)
+        return self._workgroup.reduce(combine, x, self._size)

@@ -1,4 +1,7 @@
-"""Work that is too long for one step, such as encoding an image, done in slices between steps."""
+"""Work that is too long for one step, such as encoding an image or copying a saved state.
+
+Each task is a generator, which the scheduler advances for a time slice before each step, so that streams keep flowing.
+"""
 
 import queue
 import threading
@@ -15,25 +18,25 @@ from puna.backends import Backend, Concurrent, Pausable, Program
 
 T = TypeVar("T")
 # It yields None where it can be paused, and a future while it waits for another thread.
-Slices = Generator[Future[Any] | None, None, T]
+Resumable = Generator[Future[Any] | None, None, T]
 
 # A slice of attention among this many rows is short. Longer inputs have each phase of their program cut in parts.
 _ROWS_IN_A_SLICE = 1024
 _TURN_SECONDS = 0.08
 
 
-class Need(NamedTuple):
-    """A task that a job waits for. Jobs with the same `subject` share it, and a `resource` does one at a time."""
+class LongTask(NamedTuple):
+    """What a job waits for. Jobs that name the same `subject` share one task, and a `resource` runs one at a time."""
 
     resource: Hashable
     subject: Hashable
-    start: Callable[[], Slices[None]]
+    start: Callable[[], Resumable[None]]
 
 
 @dataclass(eq=False)
-class _Task:
+class _Started:
     subject: Hashable
-    slices: Slices[None]
+    generator: Resumable[None]
     awaited: Future[Any] | None = None
 
     @property
@@ -41,73 +44,70 @@ class _Task:
         return self.awaited is not None and not self.awaited.done()
 
 
-class Tasks(Generic[T]):
+class LongTaskQueue(Generic[T]):
     """The tasks that some jobs wait for. They take turns, and one that nobody waits for any more is dropped."""
 
     def __init__(self, wake: threading.Event) -> None:
         """`wake` is set when a task that waited for another thread can go on."""
         self._wake = wake
-        self._needs: dict[T, Need] = {}
-        self._begun: dict[Hashable, _Task] = {}  # by resource
+        self._wanted: dict[T, LongTask] = {}
+        self._started: dict[Hashable, _Started] = {}  # by resource
         self._seconds = _TURN_SECONDS
 
     @property
     def active(self) -> bool:
-        return bool(self._needs)
-
-    def holds(self, resource: Hashable) -> bool:
-        return resource in self._begun
+        return bool(self._wanted)
 
     def keep_pace(self, step_seconds: float) -> None:
         """A turn is as long as a step, so that tasks get their share of a slow model's time too."""
         self._seconds = max(_TURN_SECONDS, step_seconds)
 
-    def update(self, needs: dict[T, Need]) -> None:
-        """`needs` are in the order in which their jobs should be served."""
-        self._needs = needs
-        wanted = {need[:2] for need in needs.values()}
-        for resource, task in list(self._begun.items()):
-            if (resource, task.subject) not in wanted:
-                self._begun.pop(resource).slices.close()
+    def update(self, wanted: dict[T, LongTask]) -> None:
+        """The jobs are in the order in which they should be served."""
+        self._wanted = wanted
+        kept = {(task.resource, task.subject) for task in wanted.values()}
+        for resource, task in list(self._started.items()):
+            if (resource, task.subject) not in kept:
+                self._started.pop(resource).generator.close()
 
     def advance(self) -> tuple[list[T], Exception | None] | None:
         """Give the first task that can run a turn. Returns the jobs that wait for it, and the error that ended it."""
-        for need in self._needs.values():
-            if need.resource not in self._begun:
-                self._begun[need.resource] = _Task(need.subject, need.start())
-            task = self._begun[need.resource]
-            if task.subject == need.subject and not task.blocked:
-                jobs = [job for job, other in self._needs.items() if other[:2] == need[:2]]
+        for wanted in self._wanted.values():
+            if wanted.resource not in self._started:
+                self._started[wanted.resource] = _Started(wanted.subject, wanted.start())
+            task = self._started[wanted.resource]
+            if task.subject == wanted.subject and not task.blocked:
+                jobs = [job for job, other in self._wanted.items() if other[:2] == wanted[:2]]
                 try:
-                    self._give_turn(need.resource)
+                    self._give_turn(wanted.resource)
                 except Exception as error:
-                    del self._begun[need.resource]
+                    del self._started[wanted.resource]
                     return jobs, error
                 return jobs, None
         return None
 
     def _give_turn(self, resource: Hashable) -> None:
-        task = self._begun[resource]
+        task = self._started[resource]
         wake = self._wake
         end = time.perf_counter() + self._seconds
-        for awaited in task.slices:
+        for awaited in task.generator:
             task.awaited = awaited
             if awaited is not None:
                 awaited.add_done_callback(lambda _: wake.set())
                 return
             if time.perf_counter() >= end:
                 return
-        del self._begun[resource]
+        del self._started[resource]
 
 
-def run_in_slices(program: Program, rows: int) -> Slices[NDArray[np.float32]]:
+def run_in_slices(program: Program, rows: int) -> Resumable[NDArray[np.float32]]:
     """The same bits as `program.run()`. Until it ends, nothing may change the program's step."""
     if not isinstance(program, Pausable):
         return program.run()
     return (yield from program.slices(max(1, rows**2 // _ROWS_IN_A_SLICE**2)))
 
 
-def awaiting(future: Future[T]) -> Slices[T]:
+def awaiting(future: Future[T]) -> Resumable[T]:
     while not future.done():
         yield future
     return future.result()
@@ -131,7 +131,7 @@ def _fulfil(future: Future[T], make: Callable[[], T]) -> None:
         future.set_exception(error)
 
 
-def in_thread(function: Callable[[Callable[..., Any]], T], serve: Callable[..., Slices[Any]]) -> Slices[T]:
+def in_thread(function: Callable[[Callable[..., Any]], T], serve: Callable[..., Resumable[Any]]) -> Resumable[T]:
     """Run `function(call)` in another thread. Whenever it uses `call`, this one runs `serve` with those arguments."""
     replies = queue.SimpleQueue[Any]()
     result = Future[T]()

@@ -1,13 +1,13 @@
-"""Write keys and values to their pages, and read them back."""
+"""The paged KV cache on a GPU: write keys and values to their pages, and read them back."""
 
 from typing import Any, NamedTuple
 
 from puna.backends.gpu.descriptor import Descriptor
 from puna.backends.gpu.lowering import GpuLowering, lower
 from puna.backends.gpu.state import head_words, planes_of
-from puna.backends.gpu.team import Team, tree
-from puna.backends.shared.cache import HALF_GROUP, codes_of, group_scale
+from puna.backends.gpu.workgroup import Workgroup, tree_reduce
 from puna.backends.shared.calls import Buffer, Matrix, kernel
+from puna.backends.shared.kv_cache import HALF_GROUP, codes_of, group_scale
 from puna.graph import ops
 from puna.graph.layout import KV_GROUP, PAGE, Head, Region
 from puna.kernels.ir import F32, I32, U32
@@ -17,7 +17,7 @@ from puna.kernels.threads import QUAD, Words, four_bytes, half_of
 from puna.kernels.values import Index, Value
 
 
-class Paged:
+class DeviceKVPage:
     """One head of one page, inside a kernel."""
 
     def __init__(self, head: Head, start: Words) -> None:
@@ -29,12 +29,12 @@ class Paged:
         return self._start + self._planes[name].place(token, word)
 
     def write(self, name: str, token: Value, line: Value, numbers: list[Value]) -> None:
-        """Two numbers, or one group if the cache is quantized."""
+        """Write two elements, or one group if the cache is quantized."""
         numbers = [within_half(x) for x in numbers]
         if self._bits == 16:
             self._word(name, token, line // 2)[0] = half_bits(numbers[0]) | half_bits(numbers[1]) << 16
             return
-        stored = half_bits(group_scale(tree(maximum, numbers), tree(minimum, numbers), self._bits))
+        stored = half_bits(group_scale(tree_reduce(maximum, numbers), tree_reduce(minimum, numbers), self._bits))
         self._word(f"{name} scales", token, line // KV_GROUP)[0] = stored
         codes = [code.view(U32) for code in codes_of(numbers, half_of(stored), self._bits)]
         if self._bits == 4:
@@ -43,7 +43,7 @@ class Paged:
             self._word(name, token, line * self._bits // 32 + i // 4)[0] = four_bytes(codes[i : i + 4])
 
     def read(self, name: str, token: Index, line: Value, count: int) -> list[Value]:
-        """Two numbers or eight, from a line that is a multiple of that."""
+        """Read two or eight elements, from a `line` that is a multiple of that count."""
         if self._bits == 16:
             place = self._word(name, token, line // 2)
             return [half_of(word, i) for word in (place.quad(0) if count == 2 * QUAD else [place[0]]) for i in (0, 1)]
@@ -57,8 +57,8 @@ class Paged:
         return [code.to(F32) * scale for code in codes]
 
 
-class Cached(NamedTuple):
-    """One layer's region of a cache, as a kernel's argument."""
+class DeviceKVCacheLayer(NamedTuple):
+    """One layer's part of the KV cache, as a kernel's argument."""
 
     pages: Any
     cache: int
@@ -66,20 +66,22 @@ class Cached(NamedTuple):
     head: Head
 
     @classmethod
-    def of(cls, to: GpuLowering, region: Region) -> "Cached":
+    def of(cls, to: GpuLowering, region: Region) -> "DeviceKVCacheLayer":
         return cls(to.state.pages(region), region.cache, region.heads, region.head)
 
-    def page(self, step: Descriptor, run: Value, number: Value, head: Value) -> Paged:
-        return Paged(self.head, self.pages[step.pages(self.cache, run)[number]] + head * head_words(self.head))
+    def page(self, step: Descriptor, run: Value, number: Value, head: Value) -> DeviceKVPage:
+        return DeviceKVPage(self.head, self.pages[step.pages(self.cache, run)[number]] + head * head_words(self.head))
 
 
 @kernel
-def _store(team: Team, row: Value, cache: Cached, inputs: list[Matrix], step: Descriptor) -> None:
+def _write_kv_cache(
+    workgroup: Workgroup, row: Value, cache: DeviceKVCacheLayer, inputs: list[Matrix], step: Descriptor
+) -> None:
     token = step.token(row)
     together = 2 if cache.head.bits == 16 else KV_GROUP
     for name, x, width in zip(("keys", "values"), inputs, (cache.head.key_width, cache.head.value_width)):
         pieces = -(-width // together)
-        for at in team.strided(cache.heads * pieces):
+        for at in workgroup.strided(cache.heads * pieces):
             head = at // pieces
             line = at % pieces * together
             numbers = [x[row][head * width + minimum(line + i, width - 1)] for i in range(together)]
@@ -87,5 +89,7 @@ def _store(team: Team, row: Value, cache: Cached, inputs: list[Matrix], step: De
 
 
 @lower.register
-def _lower_store(op: ops.WriteKVCache, to: GpuLowering, *inputs: Buffer) -> None:
-    to.chain(_store(Cached.of(to, op.region), list(inputs), to.descriptor), to.value.inputs[0].width)
+def _lower_write_kv_cache(op: ops.WriteKVCache, to: GpuLowering, *inputs: Buffer) -> None:
+    to.chain(
+        _write_kv_cache(DeviceKVCacheLayer.of(to, op.region), list(inputs), to.descriptor), to.value.inputs[0].width
+    )

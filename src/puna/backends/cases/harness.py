@@ -1,4 +1,4 @@
-"""What a case is, and how one is run."""
+"""Defines a test case of an operation, and compiles and runs it on a back end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,17 +17,17 @@ from puna.quant import FORMATS, Format
 from puna.quant.random import random_weights
 
 DISTINCT_ROWS = 61
-_SPAN = 23  # tokens that see each other, unless their run ends sooner
+_SPAN = 23  # the length of a bidirectional span, unless its run ends sooner
 
 
-class Rig:
+class CaseBuilder:
     """Makes a case's random inputs. Sizes are awkward for testing, and those of a real model if `large`."""
 
     def __init__(self, large: bool = False) -> None:
         self.large = large
         self.rng = np.random.default_rng(0)
         self.layout = Layout()
-        self.multiplies = 0  # for each token
+        self.multiplies = 0  # multiply-adds for each token
         self.stores: list[Value] = []
 
     def size(self, awkward: int, real: int) -> int:
@@ -60,29 +60,29 @@ class Rig:
 class Case:
     operation: str
     variant: str
-    make: Callable[[Rig], Value]
+    make: Callable[[CaseBuilder], Value]
     tolerance: float = 2e-6  # of the relative error
 
     def __repr__(self) -> str:
         return f"{self.operation} {self.variant}".strip()
 
 
-class Trial:
+class CompiledCase:
     """A case compiled by a back end, with state for some sequences."""
 
     def __init__(
         self, case: Case, backend: Backend, sequences: int = 3, context: int = 640, large: bool = False
     ) -> None:
-        self.rig = Rig(large)
-        self.graph = build(case.make(self.rig), self.rig.stores)
-        layout = self.rig.layout
+        self.builder = CaseBuilder(large)
+        self.graph = build(case.make(self.builder), self.builder.stores)
+        layout = self.builder.layout
         self.step = Step(layout, 512, context, 0)
         pages = sequences * -(-context // PAGE)
         self.memory = Memory(
             [np.full((pages, cache.page_bytes), 0 if large else 255, np.uint8) for cache in layout.caches],
             np.full((sequences, layout.slot_floats), 0 if large else np.nan, np.float32),
         )
-        self._tables = self.rig.rng.permutation(pages).reshape(sequences, -1)
+        self._tables = self.builder.rng.permutation(pages).reshape(sequences, -1)
         self.program: Program = backend.compile(self.graph, self.step, self.memory)
 
     def prepare(self, spans: Sequence[range]) -> int:

@@ -2,42 +2,22 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-from puna.engine.jobs import Generation, RequestHandle, alternatives, picked
+from puna.engine.jobs.base import RequestHandle
+from puna.engine.jobs.generation import Generation
 from puna.engine.messages import Generate
-from puna.engine.runner import Run, Runner
-from puna.engine.sampler import Sampler, Tables
-from puna.errors import RequestError
+from puna.engine.runs import Run, StepOutput
+from puna.engine.sampler import Sampler
 from puna.nn.batch import Diffusion
-from puna.options.generation import Options
 from puna.results import Logprob
 from puna.text import Tokenizer
 
 _USUAL_LENGTH = 256
 _LAST_TIME = 1e-3  # Dream's time runs from 1 down to this
-# These depend on the tokens before the one that is picked, which a diffusion model has not written yet.
-_FEATURES = ("schema", "regex", "grammar", "tools", "reasoning_budget", "suffix", "min_indent", "line_deadline")
-_NEUTRAL = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "dry_multiplier": 0, "mirostat": 0}
-
-
-def check_options(diffusion: Diffusion | None, given: Mapping[str, Any], options: Options) -> None:
-    """Refuse what does not apply to this kind of model."""
-    if diffusion:
-        misfits = [name for name in _FEATURES if given.get(name) not in (None, [], ())]
-        misfits += [name for name, neutral in _NEUTRAL.items() if getattr(options, name) != neutral]
-        reason = "needs a model that writes from left to right, but this is a diffusion model"
-    else:
-        misfits = [name for name in ("steps", "block_length") if getattr(options, name)]
-        reason = "is for diffusion models, but this one writes from left to right"
-    if misfits:
-        raise RequestError(f"the option {misfits[0]} {reason}; leave it out")
 
 
 def schedule(length: int, steps: int, block: int, timed: bool) -> Iterator[tuple[int, int]]:
@@ -74,25 +54,25 @@ class Denoising(Generation):
         self,
         handle: RequestHandle,
         request: Generate,
-        tables: Tables,
         seed: int,
         choice: int,
         tokenizer: Tokenizer,
-        runner: Runner,
+        context: int,
+        model: Diffusion,
     ) -> None:
-        assert runner.model.diffusion
-        self._model = runner.model.diffusion
+        self._model = model
         options = request.options
         length = _USUAL_LENGTH if options.max_tokens is None else options.max_tokens
-        context = min(runner.context, options.max_context or runner.context)
+        context = min(context, options.max_context or context)
         length = min(length, context - len(request.prompt.tokens))
-        tables = tables.without(self._model.mask)
+        tables = request.tables.without(self._model.mask)
         options = msgspec.structs.replace(options, max_tokens=length, cache=False)
-        super().__init__(handle, replace(request, options=options), tables, seed, choice, tokenizer, context)
+        super().__init__(handle, replace(request, options=options, tables=tables), seed, choice, tokenizer, context)
         self._reports = options.logprobs is not None
         options = msgspec.structs.replace(options, logprobs=options.logprobs or 0)  # they say which picks are surest
         self.sampler = _Redrawing(options, tables, seed, choice, self.tokens, tokenizer)
         self.source = self.tokens + [self._model.mask] * length
+        self.source_length = len(self.source)
         block = options.block_length or self._model.block_length or max(1, length)
         self._steps = deque(schedule(length, options.steps or length, block, self._model.timed))
         self._filled: dict[int, Logprob] = {}  # by place, until all before it are filled too
@@ -101,27 +81,26 @@ class Denoising(Generation):
         end = self.prompt_length + (self._steps[0][0] if self._steps else 0)
         return [place for place in range(len(self.tokens), end) if place not in self._filled]
 
-    def source_run(self) -> Run:
-        run = super().source_run()
+    def _source_run(self) -> Run:
+        run = super()._source_run()
         if places := self._open_places():
             run.outputs = range(places[0] - self._model.shift, places[-1] - self._model.shift + 1)
             run.sampler = self.sampler
         return run
 
-    def take_source(self, run: Run, results: NDArray[np.float32], runner: Runner) -> None:
-        if not run.outputs:
-            return
+    def _take_outputs(self, run: Run, output: StepOutput) -> int:
         places = self._open_places()
         (_, count) = self._steps.popleft()
         rows = {place: run.first_output + place - places[0] for place in places}
-        picks = {place: picked(runner, row)[:2] for place, row in rows.items()}
+        picks = {place: output.sampled(row)[:2] for place, row in rows.items()}
         for place in sorted(places, key=lambda place: -picks[place][1])[:count]:
             token, logprob = picks[place]
             self.source[place] = token
-            top = alternatives(runner, rows[place], self.sampler.top_logprobs)
+            top = output.top_logprobs(rows[place], self.sampler.top_logprobs)
             self._filled[place] = Logprob(token, logprob, top)
         self.sampler.step += 1
         self._append_final()
+        return 0
 
     def _append_final(self) -> None:
         """`settle` then emits them."""
@@ -131,6 +110,8 @@ class Denoising(Generation):
             if self._reports:
                 self._unsent.logprobs.append(final)
 
-    def settle(self, runner: Runner) -> None:
-        super().settle(runner)
-        self.sequence.source_length = 0  # the text has changed, so all of it is read again
+    def settle(self) -> None:
+        """The text has changed, so the next step computes all of it again."""
+        super().settle()
+        self._source_computed = 0
+        self.sequence.source_length = 0

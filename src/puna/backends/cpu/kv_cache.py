@@ -1,4 +1,4 @@
-"""Write keys and values to their pages, and read them back as float32 vectors."""
+"""The page KV cache on the CPU: write keys and values to their pages, and read them back as float32 vectors."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,8 +7,8 @@ import numpy as np
 
 from puna.backends.cpu.lowering import CpuLowering, lower
 from puna.backends.cpu.target import Target
-from puna.backends.shared.cache import HALF_GROUP, codes_of, group_scale
 from puna.backends.shared.calls import Buffer, Matrix, kernel
+from puna.backends.shared.kv_cache import HALF_GROUP, codes_of, group_scale
 from puna.graph import ops
 from puna.graph.layout import KV_GROUP, PAGE, Head, Region
 from puna.kernels.ir import F32, I8, I32, I64, U8, U16
@@ -17,7 +17,7 @@ from puna.kernels.maths import within_half
 from puna.kernels.values import Index, Pointer, Records, Value
 
 
-class Paged:
+class KVPage:
     """One head of one page, inside a kernel."""
 
     def __init__(self, target: Target, head: Head, start: Pointer) -> None:
@@ -64,7 +64,7 @@ class Paged:
         return ((both >> (line.to(I32) & HALF_GROUP) // 4 & 15) - 8).to(F32)
 
     def keys(self, tokens: list[Index], lanes: int) -> Iterator[tuple[Value, list[Value]]]:
-        """A loop over the lines of the keys, with a vector for the tokens from each of `tokens` on."""
+        """A loop over the head dimension. It yields a vector of consecutive tokens' keys from each of `tokens` on."""
         if self.head.bits == 16:
             for line in loop(self.head.key_width):
                 yield line, [self._halves("keys", token, line, lanes) for token in tokens]
@@ -75,15 +75,15 @@ class Paged:
                 yield line, [self._codes("keys", token, line, lanes) * scale for token, scale in zip(tokens, scales)]
 
     def values(self, token: Value, line: Value, lanes: int) -> Value:
-        """A vector of lines or, for a latent head, whose values lie as its keys do, one of tokens."""
+        """A vector along the head dimension or, with MLA, whose values are part of the keys, along the tokens."""
         name, scales = ("keys", lanes) if self.head.latent else ("values", 1)
         if self.head.bits == 16:
             return self._halves(name, token, line, lanes)
         return self._codes(name, token, line, lanes) * self._halves(f"{name} scales", token, line // KV_GROUP, scales)
 
 
-class Cached(NamedTuple):
-    """One layer's region of a cache, as a kernel's argument."""
+class KVCacheLayer(NamedTuple):
+    """One layer's part of the KV cache, with the page tables, as a kernel's argument."""
 
     tables: Any
     table_width: Any
@@ -92,36 +92,38 @@ class Cached(NamedTuple):
     heads: Any
 
     @classmethod
-    def of(cls, to: CpuLowering, region: Region) -> "Cached":
+    def of(cls, to: CpuLowering, region: Region) -> "KVCacheLayer":
         tables = to.step.pages[region.cache]
         return cls(tables, tables.shape[1], to.memory.pages[region.cache], region.offset, region.heads)
 
     def start(self, run: Value, page: Value) -> Pointer:
-        """A page past the end of the run gives some address that is good for prefetching."""
+        """The address of the layer's part of a page. Past the end of a run, it is good only for prefetching."""
         return self.pages[self.tables[run][minimum(page, self.table_width - 1)]] + self.offset
 
 
 @kernel
-def _store(
+def _write_kv_cache(
     target: Target,
     row: Value,
     written: Matrix,
     keys: Matrix,
     values: Matrix | None,
     tokens: Records,
-    cache: Cached,
+    cache: KVCacheLayer,
     *,
     head: Head,
 ) -> None:
     index = tokens[row].index.to(I64)
     region = cache.start(tokens[row].run, index // PAGE)
     for h in loop(cache.heads):
-        paged = Paged(target, head, region + h * head.size)
-        paged.write("keys", index % PAGE, keys[row] + h * head.key_width, head.key_width)
+        page = KVPage(target, head, region + h * head.size)
+        page.write("keys", index % PAGE, keys[row] + h * head.key_width, head.key_width)
         if values:
-            paged.write("values", index % PAGE, values[row] + h * head.value_width, head.value_width)
+            page.write("values", index % PAGE, values[row] + h * head.value_width, head.value_width)
 
 
 @lower.register
-def _lower_store(op: ops.WriteKVCache, to: CpuLowering, keys: Buffer, values: Buffer | None = None) -> Buffer:
-    return to.each_row(_store, keys, values, to.step.tokens, Cached.of(to, op.region), head=op.region.head)
+def _lower_write_kv_cache(op: ops.WriteKVCache, to: CpuLowering, keys: Buffer, values: Buffer | None = None) -> Buffer:
+    return to.each_row(
+        _write_kv_cache, keys, values, to.step.tokens, KVCacheLayer.of(to, op.region), head=op.region.head
+    )

@@ -1,4 +1,0 @@
-from puna.options.loading import Settings
-from puna.validation import Positive
-
-__all__ = ["Positive", "Settings"]
