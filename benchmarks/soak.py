@@ -274,10 +274,10 @@ def _load(server, clients, traffic, seconds, share, hostile_every):
 )
 def soak(chat, embedder, reranker, minutes, cores, conversations, hostile_every):
     """Serves SmolLM2 135M, two MiniLM models, and tiny random hybrid, windowed and vision models."""
-    from support.sighted import sighted
     from support.tiny import long
+    from support.vision_models import vision_model
 
-    tiny = [str(model.gguf) for model in (long("qwen3next"), long("gemma2"), sighted("smolvlm"))]
+    tiny = [str(model.gguf) for model in (long("qwen3next"), long("gemma2"), vision_model("smolvlm"))]
     traffic = Traffic(chat, embedder, reranker, *tiny)
     with serving(*traffic.models, *_FLAGS, "--no-speculate") as server:
         runs = _solo_runs(server, traffic, conversations)

@@ -134,7 +134,7 @@ def test_environment_variables_are_listed():
 # How each row of the tables of sizes begins, and the constants that it states.
 LIMITS = {
     "Sequences": ["graph.step:MAX_RUNS"],
-    "`n`, `logprobs`": ["graph.step:MAX_TOP"],
+    "`n`, `logprobs`": ["options.generation:MAX_TOP"],
     "`tools`": ["chat.tools:MAX_TOOLS"],
     "A schema, ": ["text.grammar.lark:MAX_SOURCE"],
     "A regular expression's": ["text.grammar.lark:MAX_OPERATORS"],

@@ -24,7 +24,9 @@ from support.outputs import puna_output
 from support.tiny import FAMILIES, VARIANTS, tiny
 
 _FEW = 9  # tokens, which take the kernels that stream weights
-_TEXTS, _TEXT_TOKENS = 24, 17  # together they fit a step, and are too many to stream
+# Together these fit a step, and are too many rows for GEMV.
+_TEXTS = 24
+_TEXT_TOKENS = 17
 _MATRICES = r"(attn|ffn|ssm|time_mix)_(q|k|v|qkv|output|o|in|out|up|down|gate|key|value)(_exps)?\.w"
 
 
@@ -52,9 +54,9 @@ def family(setup, name):
 
 
 def vision(setup, name):
-    from support.sighted import sighted
+    from support.vision_models import vision_model
 
-    model = sighted(name)
+    model = vision_model(name)
 
     def logits(device):
         with puna.load(model.gguf, **_on(device)) as loaded:
@@ -115,6 +117,8 @@ def family_parts(setup):
 
 
 def vision_parts(setup):
-    from support.sighted import VARIANTS as SIGHTED  # it needs private modules of transformers, which others may lack
+    from support.vision_models import (
+        VARIANTS as VISION_MODELS,  # it needs private modules of transformers, which others may lack
+    )
 
-    return [Part(f"vision {name}", "families.vision", [name]) for name in SIGHTED]
+    return [Part(f"vision {name}", "families.vision", [name]) for name in VISION_MODELS]

@@ -59,12 +59,14 @@ def arm_features() -> dict[str, bool]:
     """Whether an Arm processor has each extension that kernels use, by LLVM's names. LLVM itself does not ask."""
     if sys.platform == "win32":
         present = ctypes.windll.kernel32.IsProcessorFeaturePresent
-        dotprod, i8mm = present(43), present(66)  # PF_ARM_V82_DP_ and PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE
+        dotprod = present(43)  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+        i8mm = present(66)  # PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE
     elif sys.platform == "darwin":
         dotprod, i8mm = (_sysctl(f"hw.optional.arm.FEAT_{name}") for name in ("DotProd", "I8MM"))
     else:
         auxiliary = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
-        dotprod, i8mm = auxiliary(16) >> 20 & 1, auxiliary(26) >> 13 & 1  # ASIMDDP in AT_HWCAP, I8MM in AT_HWCAP2
+        dotprod = auxiliary(16) >> 20 & 1  # ASIMDDP in AT_HWCAP
+        i8mm = auxiliary(26) >> 13 & 1  # I8MM in AT_HWCAP2
     return {"fp-armv8": True, "neon": True, "dotprod": bool(dotprod), "i8mm": bool(i8mm)}
 
 

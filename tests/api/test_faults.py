@@ -13,9 +13,9 @@ import pytest
 from support import faults
 from support.batches import chat, read, write
 from support.faults import DONE, KILLED, REFUSED, forked
-from support.sighted import picture, sighted
 from support.stepping import bits
 from support.tiny import long, tiny
+from support.vision_models import picture, vision_model
 
 import puna
 from puna import cli
@@ -183,7 +183,7 @@ def test_a_file_that_changes_gives_the_old_answer_or_an_error(path, tmp_path, mo
 
 
 def test_a_projector_that_is_cut_before_the_first_image(tmp_path):
-    seeing = sighted("smolvlm")
+    seeing = vision_model("smolvlm")
     file = shutil.copy(seeing.gguf, tmp_path)
     projector = shutil.copy(seeing.projector, tmp_path)
 

@@ -6,8 +6,8 @@ import psutil
 import pytest
 from support.command import COMMAND
 from support.serving import serving
-from support.sighted import picture, sighted
 from support.tiny import VARIANTS, build, tiny
+from support.vision_models import picture, vision_model
 
 from puna import store
 from puna.cli.editor import is_open, unquoted
@@ -133,7 +133,7 @@ def test_an_interrupt_stops_only_the_reply(start, model):
 def test_an_image_goes_with_the_next_message_and_stays(start, tmp_path):
     picture(40, 40).save(file := tmp_path / "My photo.png")
     (tmp_path / "empty.png").touch()
-    chat = start(sighted("smolvlm").gguf, "--max-tokens", 1, "--image", file)
+    chat = start(vision_model("smolvlm").gguf, "--max-tokens", 1, "--image", file)
     first = chat.tokens_of("What?")
     assert "no file" in chat.say("/image missing.png")
     chat.say(f"/image {tmp_path / 'empty.png'}")

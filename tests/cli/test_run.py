@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 from support.command import COMMAND, puna_command, refusal
-from support.sighted import picture, sighted
 from support.tiny import tiny
+from support.vision_models import picture, vision_model
 
 from puna.cli.terminal import harmless
 from puna.options.generation import Options
@@ -134,7 +134,7 @@ def test_an_embedding_model_prints_a_vector():
 
 def test_a_path_in_the_prompt_adds_its_image_and_one_in_piped_text_does_not(path, model, tmp_path):
     picture(40, 40).save(file := tmp_path / "My photo.png")
-    seeing = sighted("smolvlm").gguf
+    seeing = vision_model("smolvlm").gguf
     typed, flagged = (replies(seeing, "What is this?", *words, *SHORT)[0] for words in ([file], ["--image", file]))
     assert (typed["tokens"], typed["usage"]["prompt_tokens"]) == (flagged["tokens"], flagged["usage"]["prompt_tokens"])
     assert "cannot take images" in refusal("run", path, f"What is in '{file}'?")

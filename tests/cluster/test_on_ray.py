@@ -13,9 +13,9 @@ from support import batches
 from support.adapters import adapted
 from support.command import puna_command
 from support.serving import eventually, serving
-from support.sighted import sighted
 from support.stepping import bits, ids
 from support.tiny import long, tiny
+from support.vision_models import vision_model
 
 import puna
 from puna.store import ModelSource
@@ -138,7 +138,7 @@ def test_stages_give_the_bits_of_one_process_and_reuse_prefixes(cluster, name):
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3vl"])  # spans, and rows that join several layers
 def test_images_reach_the_stages(cluster, name):
-    model = sighted(name)
+    model = vision_model(name)
     with (
         puna.load(model.gguf, threads=1) as one,
         puna.load(model.gguf, cluster=cluster.address, stages=2) as two,

@@ -4,9 +4,9 @@ import threading
 from itertools import pairwise
 
 import pytest
-from support.sighted import VARIANTS, sighted
 from support.stepping import Stepper, assert_no_leak, bits, ids
 from support.tiny import long
+from support.vision_models import VARIANTS, vision_model
 
 from puna.engine import costs, long_tasks, priorities, scheduler
 from puna.engine.batching import LONE_BUDGET, SHARED_BUDGET
@@ -152,7 +152,7 @@ def test_scoring_keeps_to_its_readers_pace():
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_an_image_is_encoded_in_slices_with_the_same_bits(name, monkeypatch):
-    model = sighted(name)
+    model = vision_model(name)
     options = {"images": model.images[:1], "max_tokens": 3}
     engine = Stepper(model.gguf, projector=model.projector, threads=2)
     wanted = bits(engine.generate("What is it?", salt="other", **options))
@@ -169,7 +169,7 @@ def test_an_image_is_encoded_in_slices_with_the_same_bits(name, monkeypatch):
 
 
 def test_a_cancelled_image_ends_its_thread_and_can_be_encoded_again():
-    model = sighted(next(iter(VARIANTS)))
+    model = vision_model(next(iter(VARIANTS)))
     engine = Stepper(model.gguf, projector=model.projector)
     wanted = bits(engine.generate(model.prompt, images=model.images, salt="other"))
     engine.take_single_slices()

@@ -16,8 +16,10 @@ from puna.store import modelfile
 from puna.text.grammar.constraint import Constraint
 from puna.workshop.evaluate import questions
 
-_SMALL, _FACTOR = 8000, 10  # in characters
-_MOST_GROWTH, _NOISE = 3 * _FACTOR, 0.25  # the second is in seconds
+_SMALL = 8000  # characters
+_FACTOR = 10
+_MOST_GROWTH = 3 * _FACTOR
+_NOISE = 0.25  # seconds
 
 
 def _stretched(case, text):

@@ -3,7 +3,7 @@
 import shutil
 
 import numpy as np
-from support import sighted
+from support import vision_models
 from support.adapters import TEXT, adapted
 from support.tiny import DECODERS, GENERATORS, VARIANTS, long, tiny
 
@@ -13,7 +13,7 @@ from puna.gguf.imatrix_file import read as read_imatrix
 
 
 def make_all(folder):
-    make(folder, VARIANTS, sighted.VARIANTS)
+    make(folder, VARIANTS, vision_models.VARIANTS)
 
 
 def make(folder, families, seeing):
@@ -27,10 +27,10 @@ def make(folder, families, seeing):
             with puna.load(tiny(name).gguf, **SETTINGS) as model:
                 model.save_state(folder / "states" / name, list(range(5, 80)))
     for name in seeing:
-        _add_model(folder, f"seeing-{name}", sighted.sighted(name))
-        shutil.copy(sighted.sighted(name).projector, folder / "projectors" / f"seeing-{name}")
+        _add_model(folder, f"seeing-{name}", vision_models.vision_model(name))
+        shutil.copy(vision_models.vision_model(name).projector, folder / "projectors" / f"seeing-{name}")
     shutil.copy(long("llama").gguf, folder / "chat.gguf")
-    sighted.picture(21, 13).save(folder / "picture.png")
+    vision_models.picture(21, 13).save(folder / "picture.png")
     _add_measures(folder)
 
 

@@ -21,7 +21,8 @@ from fuzz import arguments, files, growth, models, requests, texts  # noqa: F401
 from fuzz.case import TARGETS, Case, check_refusal
 
 MEMORY = 6 << 30  # bytes of address space, for this process and each that it starts
-CPU_SECONDS, WAITING_SECONDS = 20, 240  # for a case, which may have to compile kernels on a busy machine
+CPU_SECONDS = 20  # for a case
+WAITING_SECONDS = 240  # since it may have to compile kernels on a busy machine
 
 
 def report(**fields):

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 from support.faults import DONE, REFUSED, forked
-from support.sighted import picture, sighted
 from support.stepping import ids
 from support.tiny import tiny
+from support.vision_models import picture, vision_model
 
 import puna
 from puna import gguf
@@ -49,7 +49,7 @@ def test_while_it_is_loaded_and_its_state_is_saved(name, tmp_path):
 
 
 def test_while_the_first_image_is_encoded(tmp_path):
-    model = sighted("smolvlm")
+    model = vision_model("smolvlm")
 
     def look(projector):
         puna.load(model.gguf, projector=projector, threads=1).chat("What?", images=picture(20, 20), max_tokens=1)

@@ -9,9 +9,9 @@ from support import relative_error
 from support.adapters import adapted, output
 from support.gpus import web
 from support.outputs import puna_output
-from support.sighted import sighted
 from support.stepping import Stepper, assert_no_leak, bits, ids
 from support.tiny import long, tiny
+from support.vision_models import vision_model
 
 import puna
 from puna.backends.gpu import state
@@ -33,7 +33,7 @@ def test_each_kind_of_state_agrees_with_the_oracle(name):
 
 
 def test_images():
-    model = sighted("smolvlm")
+    model = vision_model("smolvlm")
     with puna.load(model.gguf, device="webgpu") as loaded:
         ours = loaded.logits(model.prompt, images=model.images)
     assert relative_error(ours[-len(model.expected) :], model.expected) < 1e-3

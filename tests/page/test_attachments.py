@@ -20,7 +20,7 @@ from support.chat_page import (
     png,
     say,
 )
-from support.sighted import saved, sighted
+from support.vision_models import saved, vision_model
 
 SMALL = png()
 # Gives the page a file as a paste or a drop does.
@@ -42,8 +42,8 @@ SLOW_DECODING = """() => {
 @pytest.fixture(scope="module")
 def running(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("store")
-    (folder / "sighted").symlink_to(sighted("smolvlm").folder)
-    with page_server(folder, models["usual"], folder / "sighted") as running:
+    (folder / "multimodal").symlink_to(vision_model("smolvlm").folder)
+    with page_server(folder, models["usual"], folder / "multimodal") as running:
         yield running
 
 
@@ -54,9 +54,9 @@ def images_of(message):
 def test_images_are_chosen_pasted_dropped_and_kept(page, gate):
     configure(page, max_tokens="2")
     page.click("#model")
-    expect(page.locator("#choices button:has(.badge) .name")).to_have_text(["sighted"])
+    expect(page.locator("#choices button:has(.badge) .name")).to_have_text(["multimodal"])
     page.keyboard.press("Escape")
-    choose_model(page, "sighted")
+    choose_model(page, "multimodal")
     noise = np.random.default_rng(0).integers(0, 256, (300, 3000, 3), np.uint8)
     attach(page, {"large.png": saved(Image.fromarray(noise))})
     for kind in ("paste", "drop", "drop"):

@@ -90,7 +90,8 @@ def test_hand_edited_files_with_a_right_checksum_are_refused(name, path):
     with puna.load(long(name).gguf) as model:
         model.save_state(path, ids(200))
     with safe_open(path, "numpy") as file:
-        header, arrays = file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        header = file.metadata()
+        arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     edits = [{k: x for k, x in arrays.items() if k != key} for key in arrays] + [arrays | {"more": np.ones(1)}]
     for key, x in arrays.items():
         edits += [arrays | {key: y} for y in (x.astype(np.float32), x[None], np.pad(x, (0, 64)))]

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 from support.command import puna_here
-from support.sighted import sighted
 from support.stores import put
 from support.tiny import tiny
+from support.vision_models import vision_model
 
 from puna import store
 from puna.errors import ModelFileError
@@ -46,7 +46,7 @@ def test_a_conversion_stays_until_the_process_that_has_it_ends(folder, kept):
 
 
 def test_conversions_of_folders_that_have_moved_or_gone_are_removed(tmp_path, home, kept):
-    folder = shutil.copytree(sighted("smolvlm").folder, tmp_path / "0")
+    folder = shutil.copytree(vision_model("smolvlm").folder, tmp_path / "0")
     for number in range(1, 3):
         store.locate(folder)
         folder = folder.rename(tmp_path / str(number))

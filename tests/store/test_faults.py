@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from support import faults
 from support.faults import DONE, KILLED, REFUSED, forked
-from support.sighted import sighted
 from support.stores import files_of, put, weights
 from support.tiny import tiny
+from support.vision_models import vision_model
 
 import puna
 from puna import files, store
@@ -33,7 +33,7 @@ def job(request, registry, home, tmp_path):
     return {
         "pull": lambda: store.pull("model"),
         "create": lambda: store.create_from_modelfile("model", "FROM new.gguf", tmp_path),
-        "folder": lambda: store.locate(sighted("smolvlm").folder),
+        "folder": lambda: store.locate(vision_model("smolvlm").folder),
         "convert": lambda: puna.convert(tiny("llama").folder, out, "f32"),
         "quantize": lambda: puna.quantize(tiny("llama").gguf, out, "f16"),
         "split": lambda: puna.split(tiny("llama").gguf, out, max_tensors=12),

@@ -157,7 +157,9 @@ def test_an_owners_model_is_sought_on_the_hub_first(registry, hub):
 def test_credentials_stay_with_their_origin(registry, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "for the hub")
     with running(Registry()) as storage:
-        registry.token, registry.storage, storage.blobs = "secret", storage, registry.blobs
+        registry.token = "secret"
+        registry.storage = storage
+        storage.blobs = registry.blobs
         store.pull("tiny")
         assert storage.downloads and not any("Authorization" in headers for *_, headers in storage.requests)
         assert {headers["Authorization"] for *_, headers in registry.requests} == {None, "Bearer secret"}
@@ -191,7 +193,8 @@ def test_a_push_is_signed_and_sends_only_what_is_missing(registry, tmp_path, mon
 
 
 def test_a_sign_in_that_is_denied_names_the_key(registry, monkeypatch):
-    registry.token, respond = "secret", registry.respond
+    registry.token = "secret"
+    respond = registry.respond
     monkeypatch.setattr(
         registry,
         "respond",

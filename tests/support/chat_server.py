@@ -11,7 +11,8 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
-HOLD, DROP = object(), object()  # in a script: wait until the client leaves; end without a last event
+HOLD = object()  # in a script: wait until the client leaves
+DROP = object()  # in a script: end without a last event
 
 
 class ChatServer:

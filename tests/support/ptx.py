@@ -34,13 +34,15 @@ def _dtype(name):
     return np.dtype(bool if name == "pred" else f"{_KINDS[name[0]]}{int(name[1:]) // 8}")
 
 
-_THREAD, _TEAM = (1 << 12) - 1, -1 << 36  # masks of a use of a word; between them is the number of barriers before it
+# Masks of a use of a word. Between them is the number of barriers before it.
+_THREAD = (1 << 12) - 1
+_WORKGROUP = -1 << 36
 _ATOMIC = _THREAD - 1  # in the place of a thread, as is _THREAD for several
 
 
 def _unordered(earlier, later):
     apart = earlier ^ later
-    return (earlier != 0) & (apart != 0) & ((apart <= _THREAD) | (apart & _TEAM != 0))
+    return (earlier != 0) & (apart != 0) & ((apart <= _THREAD) | (apart & _WORKGROUP != 0))
 
 
 class _Uses:
@@ -55,7 +57,7 @@ class _Uses:
         self.reads[words] = uses
         for other in (self.reads[words], before):
             several = _unordered(other, uses)
-            self.reads[words[several]] = (uses | np.where((other ^ uses) & _TEAM, _TEAM, _THREAD))[several]
+            self.reads[words[several]] = (uses | np.where((other ^ uses) & _WORKGROUP, _WORKGROUP, _THREAD))[several]
 
     def write(self, words, uses):
         earlier = _unordered(self.writes[words], uses) | _unordered(self.reads[words], uses)
@@ -136,7 +138,8 @@ class _Machine:
                     break
 
     def choose(self, numbers):
-        self.numbers, self.active = numbers, slice(None) if len(numbers) == self.count else numbers
+        self.numbers = numbers
+        self.active = slice(None) if len(numbers) == self.count else numbers
 
     def step(self, at, guard, name, operands):
         """Whether any thread goes on to the next instruction."""

@@ -7,9 +7,9 @@ import pytest
 import torch
 from support import relative_error
 from support.blobs import Blob
-from support.sighted import picture, sighted
-from support.sighted.mllama import IMAGE
 from support.stepping import Stepper, assert_no_leak, bits, ids
+from support.vision_models import picture, vision_model
+from support.vision_models.mllama import IMAGE
 
 import puna
 
@@ -18,7 +18,7 @@ IMAGES = [picture(*size, seed) for seed, size in enumerate([(20, 20), (70, 45), 
 
 @pytest.fixture(scope="module")
 def model():
-    return sighted("mllama")
+    return vision_model("mllama")
 
 
 def test_text_sees_the_images_that_came_together_before_it(model):

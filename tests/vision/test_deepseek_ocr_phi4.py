@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 from support.blobs import Blob
 from support.edits import loaded_with
-from support.sighted import picture, sighted
+from support.vision_models import picture, vision_model
 from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_size_for_max_num_patches
 
 import puna
@@ -28,7 +28,7 @@ _OLLAMA = {
 
 
 def test_ollamas_deepseek_ocr(tmp_path):
-    model = sighted("deepseek-ocr")
+    model = vision_model("deepseek-ocr")
     blob = Blob.of(model.gguf)
     for name, values in safetensors.numpy.load_file(model.folder / "model.safetensors").items():
         for old, new in _OLLAMA.items():
@@ -44,7 +44,7 @@ def test_ollamas_deepseek_ocr(tmp_path):
 
 
 def test_llama_cpps_deepseek_ocr_says_that_nothing_turns():
-    model = sighted("deepseek-ocr")
+    model = vision_model("deepseek-ocr")
     unturned = loaded_with(model.gguf, {"deepseek2-ocr.rope.dimension_count": 0}, projector=model.projector)
     assert model.error(unturned) < 1e-3
     with pytest.raises(puna.UnsupportedError, match="Unlimited-OCR"):
@@ -53,7 +53,7 @@ def test_llama_cpps_deepseek_ocr_says_that_nothing_turns():
 
 @pytest.mark.parametrize(("name", "least"), [("deepseek-ocr", 13), ("phi4", 1)])
 def test_an_image_keeps_to_image_tokens(name, least):
-    model = sighted(name)
+    model = vision_model(name)
     for most in (1, 30):
         vision = find_projector(gguf.read(model.gguf), [model.projector], most).vision
         for size in [(1, 1), (900, 2), (50, 170), (300, 300)]:
@@ -61,7 +61,7 @@ def test_an_image_keeps_to_image_tokens(name, least):
 
 
 def test_phi4_sizes_images_as_siglip_2_does():
-    model = sighted("phi4")
+    model = vision_model("phi4")
     vision = find_projector(gguf.read(model.gguf), [model.projector], None).vision
     for size in np.random.default_rng(0).integers(1, 70, (300, 2)).tolist():
         allowed = min(max(16, math.prod(side // 4 for side in size)), 80)

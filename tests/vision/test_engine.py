@@ -3,8 +3,8 @@
 from functools import cache
 
 import pytest
-from support.sighted import VARIANTS, picture, sighted
 from support.stepping import Stepper, assert_no_leak, bits, ids
+from support.vision_models import VARIANTS, picture, vision_model
 
 import puna
 
@@ -18,7 +18,7 @@ class Watched(Stepper):
     views = 0
 
     def __init__(self, name, **settings):
-        super().__init__(sighted(name).gguf, projector=sighted(name).projector, threads=1, **settings)
+        super().__init__(vision_model(name).gguf, projector=vision_model(name).projector, threads=1, **settings)
         encode = self.runner.encoder_runner.encode_next_view
 
         def counted(*arguments):
@@ -38,7 +38,7 @@ def alone(name, prompt, **options):
 
 
 def test_threads_and_chunks(name):
-    model = sighted(name)
+    model = vision_model(name)
     results = set()
     for threads, chunk in [(1, 512), (3, 37), (2, 1)]:
         with puna.load(model.gguf, threads=threads) as loaded:
@@ -48,7 +48,7 @@ def test_threads_and_chunks(name):
 
 
 def test_among_texts_and_other_images(name):
-    model = sighted(name)
+    model = vision_model(name)
     engine = Watched(name)
     others = [picture(40, 40, seed) for seed in (7, 8)]
     requests = [(model.prompt, model.images), (ids(300), None), (model.prompt, others), (ids(3), None)] * 2
@@ -60,7 +60,7 @@ def test_among_texts_and_other_images(name):
 
 
 def test_a_follow_up_reads_no_image_again_and_another_image_never_hits(name):
-    model = sighted(name)
+    model = vision_model(name)
     engine = Watched(name)
     first = engine.generate(model.prompt, images=model.images)
     views = engine.views
@@ -73,15 +73,13 @@ def test_a_follow_up_reads_no_image_again_and_another_image_never_hits(name):
     changed = [model.images[0], model.images[1].copy()]
     changed[1].putpixel((5, 5), (255, 0, 255))
     other = engine.generate(model.prompt, images=changed)
-    second = next(
-        placeholder for placeholder in text.placeholders if placeholder.picture is not text.placeholders[0].picture
-    )
+    second = next(placeholder for placeholder in text.placeholders if placeholder.item is not text.placeholders[0].item)
     assert other.usage.cached_tokens <= second.start
     assert bits(other) == alone(name, model.prompt, images=changed) != bits(first)
 
 
 def test_an_image_after_other_text_is_not_encoded_again(name):
-    model = sighted(name)
+    model = vision_model(name)
     engine = Watched(name)
     engine.generate(model.prompt, images=model.images)
     views = engine.views
@@ -91,7 +89,7 @@ def test_an_image_after_other_text_is_not_encoded_again(name):
 
 
 def test_with_drafts(name):
-    model = sighted(name)
+    model = vision_model(name)
     engine = Watched(name, speculate=True)
     options = {"images": model.images, "max_tokens": 100, "logit_bias": FEW_TOKENS, "frequency_penalty": 0.1}
     reply = engine.generate(model.prompt, **options)
@@ -101,7 +99,7 @@ def test_with_drafts(name):
 
 def test_when_memory_is_short_and_prompts_are_read_again(name):
     context, length = (2000, 1600) if name == "llama4" else (900, 700)  # most of its layers keep only one chunk
-    model = sighted(name)
+    model = vision_model(name)
     engine = Watched(name, context=context, room=1.1)
     prompts = [f"{i} {model.prompt}" for i in range(3)]
     options = {"images": model.images, "max_tokens": length}
@@ -112,7 +110,7 @@ def test_when_memory_is_short_and_prompts_are_read_again(name):
 
 
 def test_a_saved_state_knows_its_images(name, tmp_path):
-    model = sighted(name)
+    model = vision_model(name)
     options = {"max_tokens": 4, "seed": 1, "logprobs": 2}
     messages = [{"role": "user", "content": "Why is the sky blue?", "images": model.images[:1]}]
     messages += [{"role": "assistant", "content": "Air scatters light."}]

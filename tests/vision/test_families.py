@@ -8,8 +8,8 @@ import pytest
 import torch
 from support import relative_error, worst_row_error
 from support.edits import arrays, disturbed, loaded_with
-from support.sighted import VARIANTS, picture, sighted
 from support.sweeps import sweep
+from support.vision_models import VARIANTS, picture, vision_model
 
 import puna
 from puna.gguf import read
@@ -22,12 +22,12 @@ IN_TRANSFORMERS = [name for name, variant in VARIANTS.items() if not variant.sha
 @pytest.mark.parametrize("device", sweep(["cpu", "reference"], quick=["cpu"]))
 @pytest.mark.parametrize("name", VARIANTS)
 def test_puna_agrees_with_the_oracle(name, device):
-    assert sighted(name).error(puna.load(sighted(name).gguf, device=device)) < 1e-3
+    assert vision_model(name).error(puna.load(vision_model(name).gguf, device=device)) < 1e-3
 
 
 @pytest.mark.parametrize("name", sweep(IN_TRANSFORMERS, quick=["smolvlm", "qwen3vl"]))
 def test_images_of_awkward_shapes(name):
-    model = sighted(name)
+    model = vision_model(name)
     with puna.load(model.gguf) as loaded:
         for size in [model.variant.least_size, (500, 9), (31, 257), (301, 299)]:
             text = f"{model.variant.placeholder}What is this?"
@@ -37,7 +37,7 @@ def test_images_of_awkward_shapes(name):
 
 @pytest.mark.parametrize("name", IN_TRANSFORMERS)
 def test_a_conversation_has_the_processors_tokens(name):
-    model = sighted(name)
+    model = vision_model(name)
     first, second = ({"type": "image", "image": image} for image in model.images)
     messages = [
         {"role": "user", "content": [first, {"type": "text", "text": "Why is the sky blue?"}]},
@@ -58,7 +58,7 @@ def test_a_conversation_has_the_processors_tokens(name):
 
 @pytest.mark.parametrize("name", [name for name in ENCODERS if not VARIANTS[name].departure])
 def test_llama_cpp_encodes_the_same_from_punas_files(name):
-    model = sighted(name)
+    model = vision_model(name)
     text = f"{model.variant.placeholder}Why?"
     image = picture(*model.variant.plain_size)
     theirs = model.from_llama_cpp(text, [image])["rows"]
@@ -76,7 +76,7 @@ def test_llama_cpp_encodes_the_same_from_punas_files(name):
 
 @each_encoder
 def test_disturbing_any_one_tensor_is_noticed(name):
-    model = sighted(name)
+    model = vision_model(name)
     random = np.random.default_rng(0)
     tensors = arrays(model.projector)
     for key in {re.sub(r"blk\.\d+", "", key): key for key in reversed(tensors)}.values():
@@ -105,7 +105,7 @@ def rounding(model):
 @pytest.mark.parametrize("name", sweep(IN_TRANSFORMERS, quick=["smolvlm"]))
 def test_eight_bits_cost_no_more_than_the_same_rounding_in_transformers(name, tmp_path):
     """Random models differ twofold in how they magnify rounding, and a few tokens far more, so no one bound suits."""
-    model = sighted(name)
+    model = vision_model(name)
     path, projector = puna.convert(model.folder, tmp_path / "small.gguf", "q8_0")
     assert "Q8_0" in {tensor.format.name for tensor in read(projector).tensors.values()}
     with puna.load(path, threads=1) as loaded, torch.no_grad():
@@ -117,7 +117,7 @@ def test_eight_bits_cost_no_more_than_the_same_rounding_in_transformers(name, tm
 
 @each_encoder
 def test_damaged_settings_are_refused_or_harmless(name):
-    model = sighted(name)
+    model = vision_model(name)
 
     def outcome(key, wrong):
         """The logits, or the message of a refusal."""

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.edits import arrays, loaded_with, reconverted
-from support.sighted import sighted
 from support.tiny import tiny
+from support.vision_models import vision_model
 
 import puna
 from puna import gguf, store
@@ -17,7 +17,7 @@ from puna.store.projectors import beside
 
 @pytest.fixture
 def model():
-    return sighted("smolvlm")
+    return vision_model("smolvlm")
 
 
 def logits(model, loaded):
@@ -59,7 +59,7 @@ def test_one_that_cannot_be_used_leaves_the_text_model(model, caplog):
 
 @pytest.mark.parametrize("name", ["qwen2.5vl", "qwen3vl", "gemma3", "mistral3", "llama4"])
 def test_a_folder_without_its_processor_gets_the_familys_colours(name, tmp_path):
-    model = sighted(name)
+    model = vision_model(name)
     folder = shutil.copytree(model.folder, tmp_path / "model", ignore=shutil.ignore_patterns("*processor*"))
     metadata = gguf.read(puna.convert(folder, tmp_path / "model.gguf")[1]).metadata
     for key in ("image_mean", "image_std"):
@@ -70,7 +70,7 @@ def test_a_folder_without_its_encoders_weights_gives_the_text_model(tmp_path, ca
     def text_only(tensors):
         return {name: x for name, x in tensors.items() if "visual" not in name}
 
-    path = reconverted(sighted("qwen3.5"), tmp_path, text_only)
+    path = reconverted(vision_model("qwen3.5"), tmp_path, text_only)
     assert list(tmp_path.glob("*.gguf")) == [path] and "only its text model" in caplog.text
 
 

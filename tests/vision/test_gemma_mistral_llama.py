@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 from support import relative_error
 from support.edits import arrays, loaded_with
-from support.sighted import Model, gemma, picture, sighted
+from support.vision_models import Model, gemma, picture, vision_model
 
 import puna
 from puna import gguf
@@ -58,7 +58,7 @@ def combine(monkeypatch, model, keys, encoder):
 
 @pytest.mark.parametrize("name", _OLLAMA)
 def test_ollamas_combined_files(name, monkeypatch, tmp_path):
-    model = sighted(name)
+    model = vision_model(name)
     (keys, replacements) = _OLLAMA[name]
     encoder = {}
     for tensor, values in safetensors.numpy.load_file(model.folder / "model.safetensors").items():
@@ -72,7 +72,7 @@ def test_ollamas_combined_files(name, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("name", ["gemma4-small", "gemma4-large"])
 def test_ollamas_gemma_4_does_not_say_whether_it_is_causal(name, monkeypatch, tmp_path):
-    model = sighted(name)
+    model = vision_model(name)
     encoder = {key.replace("v.std", "model.vision_tower.std"): x for key, x in arrays(model.projector).items()}
     keys = {"vision.feed_forward_length": 96, "vision.attention.layer_norm_epsilon": 1e-6}
     combine(monkeypatch, model, keys, encoder | {"v.clamp_data": np.zeros(60, np.float32)})
@@ -80,14 +80,14 @@ def test_ollamas_gemma_4_does_not_say_whether_it_is_causal(name, monkeypatch, tm
 
 
 def test_llama_4_as_llama_cpp_now_converts_it():
-    model = sighted("llama4")
+    model = vision_model("llama4")
     norms = {name: x for name, x in arrays(model.projector).items() if ".ln2." in name}
     renamed = dict.fromkeys(norms) | {name.replace("ln2", "attn_post_norm"): x for name, x in norms.items()}
     assert model.error(loaded_with(model.gguf, tensors=renamed, edited=model.projector)) < 1e-3
 
 
 def test_gemma_3s_states_may_pass_what_float16_holds():
-    model = sighted("gemma3")
+    model = vision_model("gemma3")
     added = r"^v\..*(_embd|attn_out|ffn_down)\."
     larger = {name: x * 2**20 for name, x in arrays(model.projector).items() if re.search(added, name)}
     assert model.error(loaded_with(model.gguf, tensors=larger, edited=model.projector)) < 1e-3
@@ -103,9 +103,9 @@ def test_gemma_4_without_an_encoder():
 
 @pytest.mark.parametrize(("name", "least"), [("gemma4-small", 1), ("mistral3", 1), ("llama4", 16)])
 def test_an_image_keeps_to_image_tokens(name, least):
-    model = sighted(name)
+    model = vision_model(name)
     for most in (1, 50):
         with puna.load(model.gguf, image_tokens=most) as loaded:
             for size in [(1, 1), (900, 2), (50, 170), (300, 300)]:
                 text = loaded._runtime.prompts.completion(model.variant.placeholder, [picture(*size)])
-                assert 0 < sum(placeholder.slots.length for placeholder in text.placeholders) <= max(most, least)
+                assert 0 < sum(placeholder.tokens.length for placeholder in text.placeholders) <= max(most, least)

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 from support.command import puna_command, refusal
 from support.serving import serving
-from support.sighted import picture, saved, sighted
 from support.tiny import tiny
+from support.vision_models import picture, saved, vision_model
 
 import puna
 
@@ -27,7 +27,7 @@ def said(content, **more):
 
 @pytest.fixture(scope="module")
 def path():
-    return str(sighted("smolvlm").gguf)
+    return str(vision_model("smolvlm").gguf)
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_limits(path, model):
 
 
 def test_the_command(path, expected, file):
-    apart = [shutil.copy(path, file.parent), "--projector", sighted("smolvlm").projector]
+    apart = [shutil.copy(path, file.parent), "--projector", vision_model("smolvlm").projector]
     out, _ = puna_command("run", *apart, QUESTION, "--image", file, "--max-tokens", 8, "--temperature", 0, "--json")
     assert str(expected.tokens).replace(" ", "") in out.replace(" ", "")
     file.write_bytes(DATA[:100])

@@ -13,7 +13,7 @@ from hypothesis import given as for_all
 from hypothesis import settings, strategies
 from PIL import Image
 from support import relative_error
-from support.sighted import picture, saved
+from support.vision_models import picture, saved
 
 from puna import RequestError
 from puna.media import images, shaping

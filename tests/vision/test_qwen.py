@@ -15,10 +15,10 @@ from support.blobs import Blob
 from support.command import puna_command
 from support.edits import loaded_with, reconverted
 from support.serving import serving
-from support.sighted import Model, picture, saved, sighted
-from support.sighted.qwen import RELATIVES, VARIANTS
 from support.stepping import Stepper, bits
 from support.tiny import tiny
+from support.vision_models import Model, picture, saved, vision_model
+from support.vision_models.qwen import RELATIVES, VARIANTS
 
 import puna
 from puna.api import encoding
@@ -57,7 +57,7 @@ def test_the_published_form_of_qwen25s_config(tmp_path):
         older = {"rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]}, "rope_theta": 100}
         return text | config | older
 
-    model = sighted("qwen2.5vl")
+    model = vision_model("qwen2.5vl")
     assert np.array_equal(logits(model, reconverted(model, tmp_path, config=flat)), logits(model, model.gguf))
 
 
@@ -80,15 +80,15 @@ def test_experts_saved_either_way_round(tmp_path):
 
 def test_another_generations_projector_is_refused():
     with pytest.raises(puna.ModelFileError, match="another model's"):
-        puna.load(sighted("qwen3.5").gguf, projector=sighted("qwen3vl").projector)
+        puna.load(vision_model("qwen3.5").gguf, projector=vision_model("qwen3vl").projector)
 
 
 @pytest.mark.parametrize("most", [1, 3, 20])
 def test_no_shape_passes_the_limit_of_tokens(most):
-    with puna.load(sighted("qwen3vl").gguf, image_tokens=most, threads=1) as loaded:
+    with puna.load(vision_model("qwen3vl").gguf, image_tokens=most, threads=1) as loaded:
         for size in [(1, 1), (1, 999), (3000, 4), (100, 35), (640, 480)]:
             (placeholder,) = loaded._runtime.prompts.completion("Why", [picture(*size)]).placeholders
-            assert 1 <= placeholder.slots.length <= most
+            assert 1 <= placeholder.tokens.length <= most
 
 
 def ollamas_tower(model):
@@ -122,7 +122,7 @@ def ollamas_tower(model):
     [("qwen2.5vl", "qwen25vl"), ("qwen3vl", "qwen3vl"), ("qwen3vlmoe", "qwen3vlmoe"), ("qwen3.5", "qwen35")],
 )
 def test_ollamas_combined_files(name, architecture, tmp_path):
-    model = relative(name) if name in RELATIVES else sighted(name)
+    model = relative(name) if name in RELATIVES else vision_model(name)
     blob = Blob.of(model.gguf)
     tower = ollamas_tower(model)
     sections = blob.keys.pop("rope.dimension_sections")[:3]
@@ -143,7 +143,7 @@ def test_qwen35s_drafting_head_changes_no_bit_beside_images(tmp_path):
         }
         return tensors | head | norms | {"mtp.fc.weight": torch.eye(64).repeat(1, 2)}
 
-    model = sighted("qwen3.5")
+    model = vision_model("qwen3.5")
     path = reconverted(model, tmp_path, with_head)
     options = {"images": model.images, "max_tokens": 60}
     options["logit_bias"] = {20: 30, 21: 29}
@@ -159,19 +159,19 @@ def test_qwen35s_drafting_head_changes_no_bit_beside_images(tmp_path):
 
 @cache
 def converted(name):
-    model = sighted("qwen3vl")
+    model = vision_model("qwen3vl")
     return puna.convert(model.folder, model.folder.with_name(f"{name}.gguf"), "f32", name=name)[0]
 
 
 def vector_of(text, images, instruction="Represent the user's input."):
-    model = sighted("qwen3vl")
+    model = vision_model("qwen3vl")
     prompt = f"<|im_start|>system\n{instruction}<|im_end|>\n<|im_start|>user\n{text}{ANSWER}"
     with torch.no_grad():
         return model.model.model(**model.inputs(prompt, images)).last_hidden_state[0, -1].numpy()
 
 
 def test_the_embedder_reads_its_makers_prompt():
-    first, second = images = sighted("qwen3vl").images
+    first, second = images = vision_model("qwen3vl").images
     items = ["Why?", {"image": first}, {"text": "Why?", "image": images}, {"text": "Sky", "instruction": "Find it."}]
     expected = [("Why?", []), (IMAGE, [first]), (f"{IMAGE}{IMAGE}Why?", images), ("Sky", [], "Find it.")]
     items.append({"text": "Is <__media__> like <__media__>?", "image": images})
@@ -190,7 +190,7 @@ def test_the_embedder_reads_its_makers_prompt():
 
 
 def test_the_reranker_reads_its_makers_prompt():
-    model = sighted("qwen3vl")
+    model = vision_model("qwen3vl")
     first, second = model.images
 
     def chance(query, document, images):
@@ -209,7 +209,7 @@ def test_the_reranker_reads_its_makers_prompt():
 
 
 def test_truncation_keeps_the_makers_prompt_and_every_image():
-    image = sighted("qwen3vl").images[0]
+    image = vision_model("qwen3vl").images[0]
     short = {"text": "Why?", "image": image}
     long = {"text": "Why? Air and sky." * 9, "image": image}
     with puna.load(converted("Qwen3-VL-Embedding-2B"), threads=1) as model:

@@ -1,4 +1,4 @@
-"""From the images that a caller gives to the parts of a prompt, and the pictures that the engine encodes."""
+"""From the images that a caller gives to the parts of a prompt, and the items that the engine encodes."""
 
 import logging
 import threading
@@ -45,20 +45,18 @@ def optional_projector(file: gguf.ModelFile, paths: Sequence[Path], most_tokens:
 
 @dataclass
 class Attached:
-    """The images of one prompt. Until it is placed, the nth run of slots is so many tokens with the id ~n."""
+    """The images of one prompt. Until it is placed, the nth placeholder is so many tokens with the id ~n."""
 
     parts: list[list[str | int]] = field(default_factory=list)  # for each image
-    runs: list[tuple[PlaceholderTokens, MultimodalItem, int]] = field(
-        default_factory=list
-    )  # each with its picture's first row
+    runs: list[tuple[PlaceholderTokens, MultimodalItem, int]] = field(default_factory=list)  # with the item's first row
 
-    def add(self, picture: MultimodalItem, parts: Sequence[str | int | PlaceholderTokens]) -> None:
+    def add(self, item: MultimodalItem, parts: Sequence[str | int | PlaceholderTokens]) -> None:
         self.parts.append([])
         row = 0
         for part in parts:
             if isinstance(part, PlaceholderTokens):
                 self.parts[-1] += [~len(self.runs)] * part.length
-                self.runs.append((part, picture, row))
+                self.runs.append((part, item, row))
                 row += part.rows
             else:
                 self.parts[-1].append(part)
@@ -72,7 +70,7 @@ class Attached:
         return parts
 
     def placed(self, ids: list[int], tokenizer: Tokenizer) -> tuple[list[int], tuple[MultimodalPlaceholder, ...]]:
-        own = [tokenizer.vocabulary.reserved.get(slots.token, 0) for slots, _, _ in self.runs]
+        own = [tokenizer.vocabulary.reserved.get(tokens.token, 0) for tokens, _, _ in self.runs]
         starts = [i for i, token in enumerate(ids) if token < 0 and (not i or ids[i - 1] != token)]
         return [own[~token] if token < 0 else token for token in ids], tuple(
             MultimodalPlaceholder(i, *self.runs[~ids[i]]) for i in starts

@@ -185,7 +185,8 @@ class Prompts:
 
     def close(self) -> None:
         with self._lock:
-            self._closed, self.unfused = True, None  # the sketch holds the files
+            self._closed = True
+            self.unfused = None  # it holds the files
         for each in self._formats.values():
             each.template.close()
 

@@ -10,7 +10,7 @@ from puna.models.sentence_settings import SentenceSettings, published_length
 from puna.models.trace import TracedModel
 from puna.nn import Config, Task
 from puna.options.generation import EngineKeywords, Options
-from puna.options.table import by_alias
+from puna.options.table import by_alias, renamed
 from puna.store import ModelSource, parameters
 from puna.validation import checked
 
@@ -80,8 +80,8 @@ def defaults(source: ModelSource, metadata: Metadata) -> dict[str, Any]:
 
 
 def _gguf_defaults(metadata: Metadata) -> dict[str, Any]:
-    keys = {f"general.sampling.{alias}": option for alias, option in by_alias(EngineKeywords, "gguf").items()}
-    stated = {option.name: option.from_alias(metadata[key]) for key, option in keys.items() if key in metadata}
+    values = {alias: metadata.get(f"general.sampling.{alias}") for alias in by_alias(EngineKeywords, "gguf")}
+    stated = renamed(EngineKeywords, "gguf", values)
     try:
         checked(stated, Options, "option")
     except RequestError as error:

@@ -16,7 +16,7 @@ class Memory(NamedTuple):
     """The KV caches and the recurrent state of all sequences."""
 
     pages: Sequence[NDArray[np.uint8]]  # [page, byte] for each cache
-    slots: NDArray[np.float32]  # [slot, number]
+    state_slots: NDArray[np.float32]  # [slot, number]
     # For each cache and then the slots. A back end that does not use the arrays above adds what it uses instead.
     storages: Sequence[list[PageStorage]] = ()
 

@@ -55,7 +55,7 @@ class PlacedBackend:
 
     def _compile(self, place: int, graph: Graph, step: Step, memory: Memory) -> Program:
         if place == HOST and memory.storages:
-            arrays: Sequence[NDArray[np.uint8]] = [*memory.pages, memory.slots.view(np.uint8)]
+            arrays: Sequence[NDArray[np.uint8]] = [*memory.pages, memory.state_slots.view(np.uint8)]
             for pool, span in filter(None, map(state_of, graph.values)):
                 if not any(isinstance(other, HostStorage) and other.span == span for other in memory.storages[pool]):
                     memory.storages[pool].append(HostStorage(arrays[pool], span))

@@ -40,10 +40,13 @@ def answers(model: StoredModel, settings: Json, requests: Iterable[Request]) -> 
     if "chat_template" in settings:
         settings["chat_template"] = template_source(settings["chat_template"])
     nodes = Nodes(paths, settings.get("threads"), settings.get("memory"))
-    seats = nodes.seats(settings.get("replicas", len(nodes.first)))
+    placements = nodes.placements(settings.get("replicas", len(nodes.first)))
     own = {name: settings[name] for name in settings.keys() - {"cluster", "replicas", "stages"}}
-    own |= {"threads": min(seat.threads for seat in seats), "memory": min(seat.memory for seat in seats)}
-    cores = min(seat.node.cores / sum(other.node == seat.node for other in seats) for seat in seats)
+    own |= {
+        "threads": min(each.threads for each in placements),
+        "memory": min(each.memory for each in placements),
+    }
+    cores = min(each.node.cores / sum(other.node == each.node for other in placements) for each in placements)
     _configure()
     items = [msgspec.msgpack.encode(request) for request in requests]
     results = ray.data.from_items(items, override_num_blocks=math.ceil(len(items) / _BLOCK)).map_batches(
@@ -51,7 +54,9 @@ def answers(model: StoredModel, settings: Json, requests: Iterable[Request]) -> 
         fn_constructor_args=(model, own),
         num_cpus=math.floor(cores) or cores,
         compute=ray.data.ActorPoolStrategy(
-            size=len(seats), max_concurrent_calls_per_actor=MAX_IN_FLIGHT // _BLOCK, enable_true_multi_threading=True
+            size=len(placements),
+            max_concurrent_calls_per_actor=MAX_IN_FLIGHT // _BLOCK,
+            enable_true_multi_threading=True,
         ),
     )
     for block in results.iter_batches(batch_size=None, prefetch_batches=0):

@@ -12,7 +12,7 @@ from puna.results import Piece
 
 
 class Resumable:
-    """The new engine reads the tokens so far as it would a prompt.
+    """The new engine prefills the prompt and the tokens that were written so far.
 
     Mirostat and diffusion have state that the tokens do not give. Those start again, and what they repeat is dropped.
     """

@@ -41,17 +41,16 @@ def prepare(
         if given["device"] not in ("auto", "cpu"):
             raise UnsupportedError("stages run on the CPU; leave out the device, or use replicas")
         preparing = partial(preparing, device="cpu")
-    _plan(
-        preparing, [checked(given["memory"] or _AMPLE, int, "memory")] * stages
-    )  # to fail before a cluster is started
+    # A model that cannot be planned fails here, before a cluster is started.
+    _plan(preparing, [checked(given["memory"] or _AMPLE, int, "memory")] * stages)
     join(spread.cluster)
     from puna.cluster.nodes import Nodes
     from puna.cluster.replicas import Replicas
 
     nodes = Nodes(paths, given["threads"], given["memory"])
-    seats = nodes.seats((spread.replicas or (1 if stages > 1 else len(nodes.first))) * stages)
-    groups = [seats[first : first + stages] for first in range(0, len(seats), stages)]
-    kinds = {tuple(seat.memory for seat in group) for group in groups}
+    placements = nodes.placements((spread.replicas or (1 if stages > 1 else len(nodes.first))) * stages)
+    groups = [placements[first : first + stages] for first in range(0, len(placements), stages)]
+    kinds = {tuple(placement.memory for placement in group) for group in groups}
     prepared = min((_plan(preparing, list(kind)) for kind in kinds), key=lambda each: each.plan.context)
     warn_of(prepared.plan)
     fixed = partial(preparing, context=prepared.plan.context)

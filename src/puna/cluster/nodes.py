@@ -1,4 +1,4 @@
-"""What each node of the cluster has to offer, and where a model's workers sit."""
+"""What each node of the cluster has to offer, and where a model's workers are placed."""
 
 import hashlib
 import logging
@@ -98,30 +98,30 @@ class Nodes:
         if len(kinds := {node.processor for node in self.first}) > 1:
             log.warning("the nodes run different kernels (%s), so results may differ by node", ", ".join(sorted(kinds)))
 
-    def seats(self, count: int) -> list[Placement]:
-        """The roomiest nodes first, and more than one seat on a node only when all have one."""
+    def placements(self, count: int) -> list[Placement]:
+        """The roomiest nodes first, and more than one worker on a node only when all have one."""
         nodes = sorted(self.first, key=lambda node: -node.memory)
         chosen = [nodes[i % len(nodes)] for i in range(count)]
         sharing = Counter(chosen)
         self._occupied |= {node.id for node in chosen}
-        return [self._seat(node, sharing[node]) for node in chosen]
+        return [self._place(node, sharing[node]) for node in chosen]
 
-    def renewed(self, seats: list[Placement]) -> list[Placement]:
-        """Seats on nodes that have gone move to nodes that this model does not use."""
+    def renewed(self, placements: list[Placement]) -> list[Placement]:
+        """Workers on nodes that have gone move to nodes that this model does not use."""
         with self._lock:
             alive = _alive()
-            if not (lost := [seat for seat in seats if seat.node.id not in alive]):
-                return seats
+            if not (lost := [each for each in placements if each.node.id not in alive]):
+                return placements
             spare = self._surveyed({id_: alive[id_] for id_ in alive.keys() - self._occupied})
-            gone = dict.fromkeys(seat.node for seat in lost)
+            gone = dict.fromkeys(placement.node for placement in lost)
             if len(spare) < len(gone):
                 raise ResourceError(f"the node {lost[0].node.name} has gone, and none is spare; add one with ray start")
             moves = dict(zip(gone, sorted(spare, key=lambda node: -node.memory)))
             self._occupied |= {node.id for node in moves.values()}
-        sharing = Counter(seat.node for seat in lost)
-        return [self._seat(moves[seat.node], sharing[seat.node]) if seat in lost else seat for seat in seats]
+        sharing = Counter(placement.node for placement in lost)
+        return [self._place(moves[old.node], sharing[old.node]) if old in lost else old for old in placements]
 
-    def _seat(self, node: Node, sharing: int) -> Placement:
+    def _place(self, node: Node, sharing: int) -> Placement:
         return Placement(node, self._threads or max(1, node.cores // sharing), self._memory or node.memory // sharing)
 
     def _surveyed(self, entries: dict[str, dict[str, Any]]) -> list[Node]:

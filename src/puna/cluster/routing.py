@@ -8,7 +8,7 @@ from puna.engine.messages import Generate, Request
 from puna.state.kv_cache import SHARED_BLOCK, prefix_key, salt_digest, scope_of
 from puna.state.prefix_tree import Key, PrefixTree
 
-_TOKENS_A_JOB = 64  # a replica with one job more must spare the reading of so many tokens
+_TOKENS_A_JOB = 64  # a replica with one job more must save the prefill of so many tokens
 _OVERLOAD = 8  # jobs more than the least busy replica has, beyond which no prefix counts
 _REMEMBERED_TOKENS = 1 << 20
 

@@ -69,7 +69,7 @@ class EncoderRunner:
 
     def task_for(self, inputs: MultimodalInputs, start: int, end: int, salt: bytes) -> LongTask | None:
         """Make a prompt hold just the items of these tokens. Returns the task for the first that is not yet encoded."""
-        items = {placeholder.picture.digest: placeholder.picture for placeholder in inputs.within(start, end)}
+        items = {placeholder.item.digest: placeholder.item for placeholder in inputs.within(start, end)}
         inputs.held = {digest: inputs.held.get(digest) or self._output(item, salt) for digest, item in items.items()}
         for digest, output in inputs.held.items():
             if not output.ready:

@@ -93,11 +93,11 @@ def scratch_bytes(models: list[TracedModel], context: int) -> int:
     return input_embeddings + sum(_scratch(*size) for size in sizes)
 
 
-def stage_bytes(stage: EncoderGraph) -> int:
-    """What a stage of an image encoder needs besides its weights."""
-    rows = stage.most_rows
-    inputs = 4 * rows * stage.layout.input_embedding_width
-    return inputs + _scratch(stage.graph, rows, rows) + bytes_for(stage.layout, rows, rows)
+def encoder_graph_bytes(encoder: EncoderGraph) -> int:
+    """What one graph of a multimodal encoder needs besides its weights."""
+    rows = encoder.most_rows
+    inputs = 4 * rows * encoder.layout.input_embedding_width
+    return inputs + _scratch(encoder.graph, rows, rows) + bytes_for(encoder.layout, rows, rows)
 
 
 def plan_memory(models: list[TracedModel], context: int | None, available: int, on_gpus: Container[Value] = ()) -> Plan:
@@ -106,9 +106,9 @@ def plan_memory(models: list[TracedModel], context: int | None, available: int, 
     if context is not None and context > trained:
         raise RequestError(f"a context of {context} tokens was asked for, but the model was trained on {trained}")
     wanted = context or trained
-    stages = models[0].vision.stages if models[0].vision else []
-    images = sum(map(stage_bytes, stages)) + ENCODED_BYTES + CUT_BYTES if stages else 0
-    graphs = [g for m in models for g in m.graphs] + [stage.graph for stage in stages]
+    encoders = models[0].vision.graphs if models[0].vision else []
+    images = sum(map(encoder_graph_bytes, encoders)) + ENCODED_BYTES + CUT_BYTES if encoders else 0
+    graphs = [g for m in models for g in m.graphs] + [encoder.graph for encoder in encoders]
     own = [value for graph in graphs for value in graph.values if value not in on_gpus]
     weights = sum({t.data.ctypes.data: t.data.size for value in own for t in tensors_of(value)}.values())
     # With any of the cache, all of it is counted: layers share pages, and those share the system's huge pages.

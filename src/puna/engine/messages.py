@@ -17,7 +17,7 @@ from puna.text.guide import Guidance
 
 @dataclass(frozen=True, eq=False)
 class MultimodalItem:
-    """An image as a model's family has cut it."""
+    """An input for a multimodal encoder, such as an image, as the model's family has preprocessed it."""
 
     digest: bytes  # SHA-256 of its content
     views: Sequence[NDArray[Any]]
@@ -26,16 +26,16 @@ class MultimodalItem:
 
 @dataclass(frozen=True)
 class MultimodalPlaceholder:
-    """The tokens from `start` on take a picture's rows from `first_row` on."""
+    """The tokens from `start` on take an item's rows from `first_row` on."""
 
     start: int
-    slots: PlaceholderTokens
-    picture: MultimodalItem
+    tokens: PlaceholderTokens
+    item: MultimodalItem
     first_row: int
 
     @property
     def end(self) -> int:
-        return self.start + self.slots.length
+        return self.start + self.tokens.length
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,7 @@ class TokenizedPrompt:
     """Tokens for the model, and for an encoder-decoder model the `source` that its encoder reads.
 
     `checkpoints` are lengths at which later prompts are likely to part from this one. `placeholders`, in order, are in
-    the
-    source if there is one.
+    the source if there is one.
     """
 
     tokens: list[int]
@@ -90,7 +89,7 @@ class Score(_Request):
 
 @dataclass(frozen=True)
 class Read(_Request):
-    """Asks for values of the model's sketch, side by side: at each token, or with none at each of the source's."""
+    """Asks for values of the model's unfused graph, side by side, at each token or else at each of the source's."""
 
     text: TokenizedPrompt
     numbers: tuple[int, ...]

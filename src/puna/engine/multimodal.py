@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from puna.engine.messages import MultimodalItem, MultimodalPlaceholder
 from puna.graph.step import TOKEN, Step
-from puna.nn.image_attention import MARKS, SEES
+from puna.nn.image_attention import ATTENDS, IS_MARKER
 from puna.state.kv_cache import content_keys
 
 
@@ -47,7 +47,7 @@ class MultimodalInputs:
         for before, placeholder in zip([None, *placeholders], placeholders):
             first, end = self._attended_ranges[-1]
             self._attended_ranges.append(
-                (first if before and before.end == placeholder.start else end, end + placeholder.slots.attended)
+                (first if before and before.end == placeholder.start else end, end + placeholder.tokens.attended)
             )
         self.attended = self._attended_ranges[-1][1]
 
@@ -56,9 +56,9 @@ class MultimodalInputs:
 
     def _describe(self, placeholder: MultimodalPlaceholder) -> None:
         own = self._tokens[placeholder.start : placeholder.end]
-        shape = placeholder.slots
+        shape = placeholder.tokens
         own["has_embeddings"] = 1
-        if shape.both_ways:
+        if shape.bidirectional:
             own["span_start"] = placeholder.start
             own["span_end"] = placeholder.end
         if shape.columns:
@@ -74,7 +74,7 @@ class MultimodalInputs:
         for placeholder in self.within(0, len(tokens)):
             end = min(placeholder.end, len(tokens))
             keys[placeholder.start : end] = content_keys(
-                placeholder.picture.digest, placeholder.first_row, end - placeholder.start
+                placeholder.item.digest, placeholder.first_row, end - placeholder.start
             )
         return keys
 
@@ -105,9 +105,9 @@ class MultimodalInputs:
         """The rest of the rows of that one, which must be held."""
         placeholder = self.next_attended(source_length)
         assert placeholder
-        return self.held[placeholder.picture.digest].rows[source_length - self.attended_before(placeholder.end) :]
+        return self.held[placeholder.item.digest].rows[source_length - self.attended_before(placeholder.end) :]
 
-    def stops_around(self, length: int) -> tuple[int, int]:
+    def chunk_ends_around(self, length: int) -> tuple[int, int]:
         """The nearest lengths on each side at which a run may end, since tokens that see each other go together."""
         if 0 < length < len(self._tokens) and (token := self._tokens[length - 1])["span_end"] > length:
             return int(token["span_start"]), int(token["span_end"])
@@ -128,7 +128,7 @@ class MultimodalInputs:
         for placeholder in self.within(start, end):
             low = max(start, placeholder.start)
             high = min(end, placeholder.end)
-            rows = self.held[placeholder.picture.digest].rows[placeholder.first_row + low - placeholder.start :]
+            rows = self.held[placeholder.item.digest].rows[placeholder.first_row + low - placeholder.start :]
             step.input_embeddings[first + low - start : first + high - start] = rows[: high - low]
 
     def _write_attended_ranges(self, step: Step, rows: slice, indices: NDArray[np.int64]) -> None:
@@ -137,5 +137,5 @@ class MultimodalInputs:
         seen = np.searchsorted(starts, indices, "right")
         tokens["span_start"], tokens["span_end"] = np.array(self._attended_ranges)[seen].T
         tokens["has_embeddings"] = seen > 0
-        step.input_embeddings[rows, SEES] = 1
-        step.input_embeddings[rows, MARKS] = np.isin(indices, starts)
+        step.input_embeddings[rows, ATTENDS] = 1
+        step.input_embeddings[rows, IS_MARKER] = np.isin(indices, starts)

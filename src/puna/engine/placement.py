@@ -20,9 +20,9 @@ from puna.engine.memory_plan import (
     Limits,
     Plan,
     capacity,
+    encoder_graph_bytes,
     plan_memory,
     scratch_bytes,
-    stage_bytes,
 )
 from puna.errors import ResourceError
 from puna.graph.build import Graph, tensors_of
@@ -37,7 +37,8 @@ from puna.state.kv_cache import pages_for
 
 log = logging.getLogger("puna")
 
-_SAFE_SHARE, _DRIVER = 0.9, 256 << 20  # of a GPU's free memory, and what kernels and constants take of that
+_SAFE_SHARE = 0.9  # of a GPU's free memory
+_DRIVER = 256 << 20  # that kernels and constants take
 _USEFUL_CONTEXT = 8192  # unless more is asked for, layers are not left on the CPU to make room for more
 _SPARE = 2  # temporary buffers are not packed as tightly as on the CPU, and some have a second form
 _EMBEDDINGS = -1  # as `layers` numbers them
@@ -86,7 +87,7 @@ class GpuPlacement:
             )
         elif any(isinstance(value.op, ExpertMatMul) for value in left):
             log.warning("experts run on the CPU, to fit in the GPU's memory")
-        if model.vision and any(self.places[stage.graph.values[-1]] == HOST for stage in model.vision.stages):
+        if model.vision and any(self.places[encoder.graph.values[-1]] == HOST for encoder in model.vision.graphs):
             log.warning("images are encoded on the CPU, to fit in the GPU's memory")
 
 
@@ -161,9 +162,9 @@ def _loads(models: list[TracedModel]) -> tuple[list[_Load], list[_Load], _Load]:
     return [loads[key][0] for key in sorted(loads)], [loads[key][1] for key in sorted(loads)], embeddings
 
 
-def _image_load(stage: EncoderGraph) -> _Load:
-    weights: dict[Hashable, int] = {t.data.ctypes.data: device_bytes(t) for t in stage.graph.tensors}
-    return _Load(list(stage.graph.values), weights | {id(stage): _SPARE * stage_bytes(stage)})
+def _image_load(encoder: EncoderGraph) -> _Load:
+    weights: dict[Hashable, int] = {t.data.ctypes.data: device_bytes(t) for t in encoder.graph.tensors}
+    return _Load(list(encoder.graph.values), weights | {id(encoder): _SPARE * encoder_graph_bytes(encoder)})
 
 
 def _fill(gpus: list[_Gpu], loads: list[_Load], tokens: int) -> list[_Load]:
@@ -186,9 +187,9 @@ def _share_out(gpus: list[_Gpu], models: list[TracedModel], tokens: int) -> list
         left += experts if left else _fill(gpus, experts, tokens)
     used = [gpu for gpu in gpus if gpu.load.values]
     left += [embeddings] if left else _fill(used[-1:], [embeddings], tokens)
-    for stage in models[0].vision.stages if models[0].vision else ():
-        able = [gpu for gpu in gpus if gpu.takes_rows(stage.most_rows, _widest([stage.graph]))]
-        left += _fill(able, [_image_load(stage)], tokens)
+    for encoder in models[0].vision.graphs if models[0].vision else ():
+        able = [gpu for gpu in gpus if gpu.takes_rows(encoder.most_rows, _widest([encoder.graph]))]
+        left += _fill(able, [_image_load(encoder)], tokens)
     return left
 
 

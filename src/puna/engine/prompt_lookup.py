@@ -1,4 +1,4 @@
-"""Guess that text which began as before will go on as before."""
+"""Prompt lookup (n-gram speculation): where the latest tokens have occurred before, draft what followed them then."""
 
 from bisect import bisect_right
 
@@ -52,11 +52,13 @@ class PromptLookup:
             right = self._tokens[self._source] == token
             kind = bisect_right(_LENGTHS, self._matched) - 1
             self._rates[kind] += _LEARNING * (right - self._rates[kind])
-            self._source, self._matched = self._source + 1, (self._matched + 1) * right
+            self._source += 1
+            self._matched = (self._matched + 1) * right
         for n in (n for n in _KEY_LENGTHS if n <= end):
             key = tuple(self._tokens[end - n : end])
             if self._matched < n and (place := self._following.get(key)):
-                self._source, self._matched = place, self._match_length(place, end)
+                self._source = place
+                self._matched = self._match_length(place, end)
             self._following[key] = end
 
     def _match_length(self, place: int, end: int) -> int:

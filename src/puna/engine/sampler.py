@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.graph.step import NONE, SAMPLING, Step
-from puna.options.generation import Options
+from puna.graph.step import NONE, SAMPLING, SAMPLING_OPTIONS, Step
+from puna.options.generation import Options, neutral_values
 from puna.text import Tokenizer
+from puna.validation import MAX_INT32
 
-_NO_CUTS = {"top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 1, "top_n_sigma": 0, "xtc_probability": 0}
 _GOLDEN = 0x9E3779B97F4A7C15
 _FEW_CANDIDATES = 1024
 _DRY_HISTORY_A_TOKEN = 4096  # so much history can cost DRY as much as a token costs to prefill
@@ -60,21 +60,16 @@ class Sampler:
         self._bias_ids, self._bias_values, self._breakers = tables
         self.top_logprobs = NONE if options.logprobs is None else min(options.logprobs, tokenizer.size)
 
-        fields = {name: getattr(options, name, 0) for name in SAMPLING.names or ()}
-        fields |= {name: 2**31 - 1 for name in ("repeat_last_n", "dry_last_n") if fields[name] < 0}
-        fields |= {"sample": 1, "biases": len(self._bias_ids), "reply_start": len(prompt)}
-        fields |= {"surprise_limit": 2 * options.mirostat_tau, **(_NO_CUTS if options.mirostat else {})}
-        fields["top_logprobs"] = self.top_logprobs
+        fields = {name: getattr(options, name) for name in SAMPLING_OPTIONS}
+        fields |= {name: MAX_INT32 for name in ("repeat_last_n", "dry_last_n") if fields[name] < 0}
+        fields |= neutral_values("truncation") if options.mirostat else {}
+        fields |= {"sample": 1, "masked": 0, "biases": len(self._bias_ids), "reply_start": len(prompt)}
+        fields |= {"surprise_limit": 2 * options.mirostat_tau, "top_logprobs": self.top_logprobs}
         fields["temperature"] *= options.temperature > 1e-6
-        self.settings = np.array(tuple(fields.values()), SAMPLING)
+        self.settings = np.array(tuple(fields[name] for name in SAMPLING.names or ()), SAMPLING)
 
-        penalties = (
-            options.repeat_penalty != 1,
-            options.presence_penalty,
-            options.frequency_penalty,
-            options.dry_multiplier,
-        )
-        self._history = np.zeros(0, np.int32) if any(penalties) else None
+        is_penalized = any(fields[name] != neutral for name, neutral in neutral_values("penalty").items())
+        self._history = np.zeros(0, np.int32) if is_penalized else None
         # What a pick costs, in tokens of prefill.
         self.cost = float(not 0 < options.top_k <= _FEW_CANDIDATES or bool(options.logprobs)) / 2
         self.cost += bool(options.dry_multiplier) * len(prompt) / _DRY_HISTORY_A_TOKEN
@@ -105,16 +100,14 @@ class Sampler:
 
 
 class DraftSampler:
-    """Shares a sampler's cuts and random numbers, so that a model like the main one tends to draw the same token."""
+    """Shares a sampler's truncations and random numbers, so that a similar model tends to draw the same token."""
 
     def __init__(self, sampler: Sampler, shift: int) -> None:
         self._sampler = sampler
         self._shift = shift
         self._settings = sampler.settings.copy()
-        for name in ("biases", "masked", "presence_penalty", "frequency_penalty", "dry_multiplier"):
-            self._settings[name] = 0
-        self._settings["repeat_penalty"] = 1
-        self._settings["top_logprobs"] = NONE
+        for name, value in {"biases": 0, "masked": 0, "top_logprobs": NONE, **neutral_values("penalty")}.items():
+            self._settings[name] = value
 
     def random(self, index: int) -> int:
         """The draft's tokens are `shift` places earlier than the main model's."""

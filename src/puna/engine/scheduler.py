@@ -38,7 +38,7 @@ _IDLE_SECONDS = 0.01  # between two looks at jobs that cannot run, unless someth
 class _Launched(NamedTuple):
     """A batch that is with the executor."""
 
-    ticket: Any
+    pending: Any  # what the executor's `wait` takes
     runs: dict[Job, Run]  # that wait for its results
     began: float
 
@@ -324,7 +324,7 @@ class Scheduler:
             self._complete(self._launched.popleft())
 
     def _complete(self, launched: _Launched) -> None:
-        output = self.executor.wait(launched.ticket)
+        output = self.executor.wait(launched.pending)
         if self._speculator:
             self._speculator.observe(launched.runs.values(), time.perf_counter() - launched.began)
         self._commit(launched.runs, output)

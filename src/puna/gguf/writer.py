@@ -149,18 +149,18 @@ class _Content:
 def _lay_out(
     out: Path, metadata: dict[str, packing.Packed], tensors: Mapping[str, LazyTensor], shards: Shards | None
 ) -> dict[Path, _Content]:
-    def marks(number: int, count: int) -> dict[str, packing.Packed]:
+    def split_keys(number: int, count: int) -> dict[str, packing.Packed]:
         keys = {"no": np.uint16(number), "count": np.uint16(count), "tensors.count": np.int32(len(tensors))}
         return _packed({f"split.{key}": value for key, value in keys.items()}) if shards else {}
 
     limits = shards or Shards()
     repeated = {key: metadata[key] for key in metadata.keys() & {_ALIGNMENT}}
-    contents = [_Content(metadata | marks(0, 0))]
+    contents = [_Content(metadata | split_keys(0, 0))]
     if contents[0].size > limits.size:
         raise RequestError(f"the metadata alone has {contents[0].size:,} bytes; allow larger shards")
     for name, tensor in tensors.items():
         if not contents[-1].add(name, tensor, limits):
-            contents.append(_Content(repeated | marks(0, 0)))
+            contents.append(_Content(repeated | split_keys(0, 0)))
             if not contents[-1].add(name, tensor, limits):
                 raise RequestError(f"the tensor {name} alone has {stored_size(tensor):,} bytes; allow larger shards")
     if not shards:
@@ -168,7 +168,7 @@ def _lay_out(
     if (count := len(contents)) > _MAX_SHARDS:
         raise RequestError(f"GGUF allows {_MAX_SHARDS} shards, not {count}; allow larger ones")
     for number, content in enumerate(contents):
-        content.metadata |= marks(number, count)
+        content.metadata |= split_keys(number, count)
     stem = out.stem if out.suffix.lower() == ".gguf" else out.name
     return {out.parent / f"{stem}-{n:05}-of-{count:05}.gguf": content for n, content in enumerate(contents, 1)}
 

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from puna.graph.layout import PAGE, Layout
+from puna.options.generation import MAX_TOP, SamplingKeywords, neutral_values
+from puna.options.table import rows
 
 MAX_RUNS = 64
-MAX_TOP = 128  # the most alternatives whose log-probabilities a token can report
 DRY_LONGEST = 64  # a longer repetition is penalized as one of this length
 MIROSTAT_SAMPLE = 100  # the likeliest tokens, from which the first Mirostat estimates the distribution
 NONE = -1
@@ -45,6 +46,12 @@ AS_TEXT = (0, 0, 0, 0, 0)
 RUN = _record(first="i4", length="i4", source_length="i4", slot="i4")
 # The sampler knows the first `seen` tokens of its run's history, and `random` keys its random numbers.
 OUTPUT = _record(token="i4", seen="i4", random="u8")
+# Every sampling option that is a number or a switch reaches the kernel under its own name.
+SAMPLING_OPTIONS = {
+    name: "f4" if option.plain_type is float else "i4"
+    for name, option in rows(SamplingKeywords).items()
+    if option.plain_type in (float, int, bool)
+}
 # One for each run. Where `sample` is 0 its outputs are left alone. `reply_start` is where the prompt ended.
 SAMPLING = _record(
     sample="i4",
@@ -52,25 +59,8 @@ SAMPLING = _record(
     masked="i4",
     top_logprobs="i4",
     reply_start="i4",
-    temperature="f4",
-    top_k="i4",
-    top_p="f4",
-    min_p="f4",
-    typical_p="f4",
-    top_n_sigma="f4",
-    xtc_probability="f4",
-    xtc_threshold="f4",
-    mirostat="i4",
     surprise_limit="f4",
-    repeat_penalty="f4",
-    repeat_last_n="i4",
-    presence_penalty="f4",
-    frequency_penalty="f4",
-    windowed_penalties="i4",
-    dry_multiplier="f4",
-    dry_base="f4",
-    dry_allowed_length="i4",
-    dry_last_n="i4",
+    **SAMPLING_OPTIONS,
 )
 # `token` is NONE if nothing could be picked. `logprob` is the model's own; `surprise`, in bits, is among the kept.
 PICK = _record(token="i4", logprob="f4", surprise="f4")
@@ -110,9 +100,7 @@ class Step:
         settings = self.sampling[: self.run_count[0]]
         outputs = self.outputs[: self.output_count[0]]
         sampled = settings["sample"] != 0
-        penalized = settings["repeat_penalty"] != 1
-        for name in ("presence_penalty", "frequency_penalty", "dry_multiplier"):
-            penalized |= settings[name] != 0
+        penalized = np.any([settings[name] != neutral for name, neutral in neutral_values("penalty").items()], axis=0)
         for run in np.flatnonzero(sampled & (settings["biases"] > 0)).tolist():
             yield from ((name, run, slice(int(settings["biases"][run]))) for name in ("bias_ids", "bias_values"))
         for run in np.flatnonzero(sampled & penalized).tolist():

@@ -9,19 +9,19 @@ from puna.nn.attention import attend, write_cross_kv_cache
 from puna.nn.batch import Batch
 from puna.nn.embeddings_and_heads import input_embeddings
 
-SEES, MARKS = range(2)  # flags in the input embeddings: the token attends to an image, or stands for one
+ATTENDS, IS_MARKER = range(2)  # flags in the input embeddings: the token attends to an image, or stands for one
 
 
 class ImageCrossAttention:
     def __init__(self, batch: Batch, width: int) -> None:
         self._batch = batch
-        self._sees = input_embeddings(batch, SEES, 1)
+        self._sees = input_embeddings(batch, ATTENDS, 1)
         self.rows = input_embeddings(batch.source(), 0, width)
 
     def marked(self, x: Value, marker: Value) -> Value:
         """x, with `marker` as the embedding of each token that stands for an image."""
-        marks = input_embeddings(self._batch, MARKS, 1)
-        return x - x * marks + marker * marks
+        is_marker = input_embeddings(self._batch, IS_MARKER, 1)
+        return x - x * is_marker + marker * is_marker
 
     def attend(self, q: Value, k: Value, v: Value, heads: int) -> Value:
         """Attend to the images. `k` and `v` must be computed from `rows`."""

@@ -1,7 +1,7 @@
 """The interface of a vision family: it cuts an image into views (tiles), and encodes each into token embeddings.
 
-The heavy work is in stages, which are ordinary graphs. Reordering of rows, such as a pixel shuffle, and whatever
-depends on the image's size, such as position embeddings, is done in NumPy before and between the stages.
+The heavy work is in a few ordinary graphs. Reordering of rows, such as a pixel shuffle, and whatever
+depends on the image's size, such as position embeddings, is done in NumPy before and between the graphs.
 """
 
 from abc import ABC, abstractmethod
@@ -33,7 +33,7 @@ class PlaceholderTokens(NamedTuple):
     length: int
     token: str  # the token that they count as, for penalties and for embedding tables other than the main one
     columns: int = 0  # if set, they form an M-RoPE grid, and advance the position by only its longer side
-    both_ways: bool = False  # they attend to each other in both directions, in layers that allow it
+    bidirectional: bool = False  # they attend to each other in both directions, in layers that allow it
     attended: int = 0  # if set, there is one token, and this many rows go to the source for cross-attention
 
     @property
@@ -45,9 +45,8 @@ class ProcessedImage(NamedTuple):
     """A preprocessed image. The embeddings of its views, in order, fill its placeholder tokens."""
 
     views: Sequence[NDArray[Any]]
-    parts: Sequence[
-        str | int | PlaceholderTokens
-    ]  # its part of the prompt: text (which may spell control tokens), ids and placeholders
+    # Its part of the prompt: text (which may spell control tokens), ids and placeholders.
+    parts: Sequence[str | int | PlaceholderTokens]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,15 +58,15 @@ class EncoderGraph:
 
 
 class Compute(Protocol):
-    def __call__(self, stage: EncoderGraph, *inputs: ArrayLike, windows: ArrayLike | None = None) -> Floats:
-        """Run a stage. The first input has a row for each token, and the others may be broadcast.
+    def __call__(self, graph: EncoderGraph, *inputs: ArrayLike, windows: ArrayLike | None = None) -> Floats:
+        """Run a graph. The first input has a row for each token, and the others may be broadcast.
 
         `windows` are the lengths of consecutive groups of rows. Attention with `spans` stays within a group.
         """
 
 
 class VisionEncoder(ABC):
-    """An image encoder, traced but not compiled. A family's `__init__` reads its settings and declares its stages."""
+    """An image encoder, traced but not compiled. A family's `__init__` reads its settings and declares its graphs."""
 
     placeholder: str  # what the family's chat templates write for an image
     longest_span = 0  # the most consecutive tokens that attend to each other in both directions
@@ -80,20 +79,20 @@ class VisionEncoder(ABC):
         self.deviation = c.metadata.numbers(c.key("image_std"), low=1e-6, high=1e3)
         require(len(self.mean) == len(self.deviation) == 3, "an image does not have three colours")
         self.width = text.width  # of its embeddings, including any DeepStack features
-        self.stages: list[EncoderGraph] = []
+        self.graphs: list[EncoderGraph] = []
 
     def patches_along(self, size: int, group: int) -> int:
         """The number of patches along a side of `size` pixels, which must be a multiple of `group`."""
         require(size % (self.patch * group) == 0, "an image's patches do not form whole groups")
         return size // self.patch
 
-    def stage(self, function: Callable[..., Value], most_rows: int, *widths: int) -> EncoderGraph:
+    def trace(self, function: Callable[..., Value], most_rows: int, *widths: int) -> EncoderGraph:
         """Trace a function of a bidirectional batch and of inputs of these widths."""
         require(most_rows <= _MOST_ROWS, f"an image has {most_rows} patches")
         batch = Batch(Layout(input_embedding_width=sum(widths)), Outcome(), False, "step")
         inputs = [input_embeddings(batch, first, width) for first, width in zip(accumulate(widths, initial=0), widths)]
-        self.stages.append(EncoderGraph(build(function(batch, *inputs)), batch.layout, most_rows, widths))
-        return self.stages[-1]
+        self.graphs.append(EncoderGraph(build(function(batch, *inputs)), batch.layout, most_rows, widths))
+        return self.graphs[-1]
 
     @abstractmethod
     def preprocess(self, image: Pixels) -> ProcessedImage:
@@ -104,4 +103,4 @@ class VisionEncoder(ABC):
 
     @abstractmethod
     def encode(self, view: NDArray[Any], compute: Compute) -> Floats:
-        """Runs in a thread of its own. The engine's thread runs each stage for it, in slices between steps."""
+        """Runs in a thread of its own. The engine's thread runs each graph for it, in slices between steps."""

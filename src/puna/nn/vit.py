@@ -57,7 +57,7 @@ def block(
 
 
 def siglip(v: Weights, batch: Batch, patches: Value, positions: Value, normed: bool = True) -> Value:
-    """The whole SigLIP encoder. With `v` bound, it can be passed to `VisionEncoder.stage`."""
+    """The whole SigLIP encoder. With `v` bound, it can be passed to `VisionEncoder.trace`."""
     x = convolution(v.patch_embd, patches, positions.width, math.isqrt(patches.width // 3)) + positions
     for layer in v.layers:
         x = block(layer, x, batch, gelu)

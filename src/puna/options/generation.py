@@ -5,6 +5,7 @@ To add a sampling option, give it a row in `SamplingKeywords`, and use it in the
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Annotated, Any, Literal, TypedDict
 
 from msgspec import Meta, structs
@@ -279,6 +280,7 @@ class Options(struct_of(EngineKeywords), frozen=True):  # type: ignore[misc, cal
     """The checked options of one generation, with the defaults filled in."""
 
 
+@cache
 def neutral_values(effect: str) -> dict[str, Any]:
     """The values that switch off every penalty, or every truncation."""
     return {name: option.neutral for name, option in rows(SamplingKeywords).items() if option.effect == effect}

@@ -53,6 +53,12 @@ class Option:
             return self.unset or "none"
         return repr(self.default) if isinstance(self.default, bool) else json.dumps(self.default)
 
+    @property
+    def help_with_choices(self) -> str:
+        """For places that do not show its type."""
+        choices = get_args(self.type) if get_origin(self.type) is Literal else ()
+        return f"{self.help} One of {', '.join(map(json.dumps, choices))}." if choices else self.help
+
     def from_alias(self, value: Any) -> Any:
         """The option's value, given the one that another program's name for it has."""
         return self.neutral if self.negative_is_neutral and isinstance(value, Real) and value < 0 else value
@@ -72,6 +78,12 @@ def rows(table: type) -> dict[str, Option]:
 def by_alias(table: type, api: Api) -> dict[str, Option]:
     """The rows that an API has, by its names for them."""
     return {option.aliases[api]: option for option in rows(table).values() if api in option.aliases}
+
+
+def renamed(table: type, api: Api, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that some of an API's values state. Its other values, and those that are None, are left out."""
+    stated = ((option, values.get(alias)) for alias, option in by_alias(table, api).items())
+    return {option.name: option.from_alias(value) for option, value in stated if value is not None}
 
 
 def struct_of(table: type) -> Any:
@@ -115,4 +127,6 @@ def documents(table: type) -> Callable[[F], F]:
 
 @cache
 def _described(table: type) -> str:
-    return "\n".join(f"    {row.name}: {row.help} Default: {row.shown_default}." for row in rows(table).values())
+    return "\n".join(
+        f"    {row.name}: {row.help_with_choices} Default: {row.shown_default}." for row in rows(table).values()
+    )

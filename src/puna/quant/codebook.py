@@ -93,12 +93,12 @@ def _deal_sevens(word: Word) -> Word:
     return deal(1)(spread)
 
 
-def _sevens(dealt: Word) -> tuple[Word, Word]:
+def _sevens(spread: Word) -> tuple[Word, Word]:
     """The 32 signs and the scale in a word that `_deal_sevens` arranged. Each eighth sign makes the parity even."""
-    signs = dealt & 0x55FFFFFF
+    signs = spread & 0x55FFFFFF
     parity = signs ^ signs << 16
     parity = parity ^ parity << 8
-    pairs = dealt >> 25 & 0x11 | dealt >> 26 & 0x22
+    pairs = spread >> 25 & 0x11 | spread >> 26 & 0x22
     return signs | (parity ^ parity << 1) & 0xAA000000, (pairs | pairs >> 2) & 15
 
 

@@ -175,9 +175,9 @@ def deal(width: int) -> Callable[[Word], Word]:
     """Distribute a word's bit fields round-robin over its four bytes, so that `each` finds four consecutive ones."""
 
     def arrange(word: Word) -> Word:
-        dealt = word & 0
+        spread = word & 0
         for i in range(32 // width):
-            dealt = dealt | bits(word, i * width, width) << i % 4 * 8 + i // 4 * width
-        return dealt
+            spread = spread | bits(word, i * width, width) << i % 4 * 8 + i // 4 * width
+        return spread
 
     return arrange

@@ -7,16 +7,13 @@ from typing import Any
 import msgspec
 
 from puna.errors import RequestError
-from puna.options.generation import Options
+from puna.options.generation import EngineKeywords, Options
+from puna.options.loading import LoadKeywords
+from puna.options.table import by_alias, renamed
 from puna.validation import checked
 
-_OPTIONS = {
-    **dict.fromkeys(("num_predict", "seed", "top_k", "repeat_last_n", "mirostat"), int),
-    **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "mirostat_tau", "mirostat_eta"), float),
-    **dict.fromkeys(("repeat_penalty", "presence_penalty", "frequency_penalty"), float),
-    "stop": list[str],
-}
-_SETTINGS = dict.fromkeys(("num_ctx", "num_thread", "num_gpu", "draft_num_predict"), int)
+_OPTIONS = {alias: option.plain_type for alias, option in by_alias(EngineKeywords, "ollama").items()}
+_SETTINGS = dict.fromkeys(by_alias(LoadKeywords, "ollama"), int)
 # They tune Ollama's own engine, or did once. They are kept, so that a model can go back to it.
 _INERT = {
     **dict.fromkeys(("num_keep", "num_batch", "main_gpu", "num_gqa"), int),
@@ -53,11 +50,10 @@ def checked_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def options(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults of a generation that they state."""
-    stated = {name: typed(name, value) for name, value in parameters.items() if name in _OPTIONS and value is not None}
-    if (limit := stated.pop("num_predict", -1)) > 0:
-        stated["max_tokens"] = limit
-    if "top_k" in stated:
-        stated["top_k"] = max(0, stated["top_k"])
+    given = {name: typed(name, parameters[name]) for name in _OPTIONS if parameters.get(name) is not None}
+    stated = renamed(EngineKeywords, "ollama", given)
+    if stated.get("max_tokens", 1) <= 0:
+        del stated["max_tokens"]
     if stated.get("presence_penalty") or stated.get("frequency_penalty"):
         stated["windowed_penalties"] = True  # they were chosen for Ollama's way of counting
     return stated
@@ -68,10 +64,10 @@ def settings(parameters: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := [name[:80] for name in parameters if name not in _TYPES]:
         log.warning("the model states parameters that puna does not know: %s", ", ".join(unknown[:10]))
     given = {name: typed(name, parameters[name]) for name in _SETTINGS if parameters.get(name) is not None}
-    stated = {ours: given[name] for name, ours in (("num_ctx", "context"), ("num_thread", "threads")) if name in given}
-    speculation = {"speculate": given["draft_num_predict"] > 0} if "draft_num_predict" in given else {}
-    device = {"device": "cpu"} if given.get("num_gpu") == 0 else {}
-    return {name: value for name, value in stated.items() if value > 0} | speculation | device
+    counts = renamed(LoadKeywords, "ollama", given)
+    speculation = {"speculate": counts.pop("speculate") > 0} if "speculate" in counts else {}
+    device = {"device": "cpu"} if counts.pop("device", None) == 0 else {}
+    return {name: count for name, count in counts.items() if count > 0} | speculation | device
 
 
 def listed(parameters: Mapping[str, Any]) -> list[tuple[str, Any]]:

@@ -88,7 +88,9 @@ class _Speller:
         ids = self._tokenizer.tokenize(_ANCHOR + text)[self._skip :]
         if b"".join(self.tokens[token] for token in ids) == data:
             return ids
-        ids, at = [], 0  # the tokenizer normalizes this text, so take the longest token each time
+        # The tokenizer normalizes this text, so take the longest token each time.
+        ids = []
+        at = 0
         while size := next((n for n in range(self._longest, 0, -1) if data[at : at + n] in self._ids), 0):
             ids.append(self._ids[data[at : at + size]])
             at += size

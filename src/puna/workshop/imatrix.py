@@ -58,19 +58,19 @@ def imatrix(
             ids = text_chunks.tokenized(loaded.tokenizer, text, limit * context if limit else math.inf)
         opening = loaded.tokenizer.opening
         rows = text_chunks.cut(ids, context, None, limit).tokens
-        tallies = _tallies(loaded, with_head)
+        accumulators = _accumulators(loaded, with_head)
         for done, row in enumerate(rows, 1):
-            for own, values in _readings(loaded, tallies, opening + row[len(opening) :].tolist()):
-                for tally in own:
-                    tally.add(values)
+            for own, values in _readings(loaded, accumulators, opening + row[len(opening) :].tolist()):
+                for each in own:
+                    each.add(values)
             if progress:
                 progress(done, len(rows))
-    result = Imatrix({tally.name: tally.entry() for tally in tallies}, [well_formed(dataset)], len(rows), context)
+    result = Imatrix({each.name: each.entry() for each in accumulators}, [well_formed(dataset)], len(rows), context)
     imatrix_file.write(out, result)
     return result
 
 
-class _Tally:
+class _Accumulator:
     """The sums for one matrix product."""
 
     def __init__(self, product: Value) -> None:
@@ -101,20 +101,21 @@ class _Tally:
         return Entry(self._sums.astype(np.float32), self._counts.astype(np.float32))
 
 
-def _tallies(model: Model, with_head: bool) -> list[_Tally]:
+def _accumulators(model: Model, with_head: bool) -> list[_Accumulator]:
     """An adapter's matrices are not the model's."""
-    tallies = [tally for tally in map(_Tally, runtime_of(model).unfused.products) if tally.name.endswith(".weight")]
-    return [tally for tally in tallies if with_head or tally.name not in (HEAD, EMBEDDINGS)]
+    products = runtime_of(model).unfused.products
+    accumulators = [each for each in map(_Accumulator, products) if each.name.endswith(".weight")]
+    return [each for each in accumulators if with_head or each.name not in (HEAD, EMBEDDINGS)]
 
 
 def _readings(
-    model: Model, tallies: list[_Tally], tokens: list[int]
-) -> Iterator[tuple[list[_Tally], dict[Value, Floats]]]:
+    model: Model, accumulators: list[_Accumulator], tokens: list[int]
+) -> Iterator[tuple[list[_Accumulator], dict[Value, Floats]]]:
     """An encoder-decoder model reads the chunk with its encoder, and then again with its decoder."""
-    encoder = [tally for tally in tallies if tally.product.rows is RowKind.SOURCE]
-    decoder = [tally for tally in tallies if tally.product.rows is not RowKind.SOURCE]
+    encoder = [each for each in accumulators if each.product.rows is RowKind.SOURCE]
+    decoder = [each for each in accumulators if each.product.rows is not RowKind.SOURCE]
     for own in filter(None, (encoder, decoder)):
-        inputs = [x for tally in own for x in tally.product.inputs if x.rows is not RowKind.CONSTANT]
+        inputs = [x for each in own for x in each.product.inputs if x.rows is not RowKind.CONSTANT]
         wanted = list(dict.fromkeys(inputs))
         for rows in runtime_of(model).activations(
             wanted, tokens, source=tokens if encoder and own is decoder else None

@@ -89,17 +89,17 @@ class _Passing(NamedTuple):
     """How an argument goes through a kernel's table."""
 
     kind: Any  # all that the kernel's code depends on
-    store: Callable[[Library], list[int]]  # gives its slots, once buffers have their addresses
+    store: Callable[[Library], list[int]]  # gives its words, once buffers have their addresses
     receive: Callable[[Iterator[Pointer], Value], Any]  # reads those in the kernel, given the thread's number
 
 
 def _passing(argument: Any) -> _Passing:
     match argument:
         case None:
-            return _Passing(None, lambda _: [], lambda slots, _: None)
+            return _Passing(None, lambda _: [], lambda words, _: None)
         case Routine():
             return _Passing(
-                "routine", lambda library: [library.address(argument)], lambda slots, _: _next(slots).address
+                "routine", lambda library: [library.address(argument)], lambda words, _: _next(words).address
             )
         case Buffer(rows, dtype, offset):
             start = offset * dtype.itemsize
@@ -109,32 +109,32 @@ def _passing(argument: Any) -> _Passing:
         case np.ndarray():
             return _as_array(argument)
         case _:
-            return _Passing("integer", lambda _: [int(argument)], lambda slots, _: next(slots)[0])
+            return _Passing("integer", lambda _: [int(argument)], lambda words, _: next(words)[0])
 
 
-def _next(slots: Iterator[Pointer]) -> Pointer:
-    return next(slots).follow(0, U8)
+def _next(words: Iterator[Pointer]) -> Pointer:
+    return next(words).follow(0, U8)
 
 
 def _as_matrix(dtype: np.dtype[Any], store: Callable[[Library], list[int]]) -> _Passing:
-    """The slots are an address, the bytes from one thread's rows to the next's, and those from row to row."""
+    """The words are an address, the bytes from one thread's rows to the next's, and those from row to row."""
 
-    def receive(slots: Iterator[Pointer], thread: Value) -> Matrix:
-        return Matrix(_next(slots) + next(slots)[0] * thread, next(slots)[0], dtype)
+    def receive(words: Iterator[Pointer], thread: Value) -> Matrix:
+        return Matrix(_next(words) + next(words)[0] * thread, next(words)[0], dtype)
 
     return _Passing(("matrix", dtype.descr), store, receive)
 
 
 def _as_array(array: NDArray[Any]) -> _Passing:
-    def receive(slots: Iterator[Pointer], thread: Value) -> Records | Pointer:
-        start = _next(slots)
+    def receive(words: Iterator[Pointer], thread: Value) -> Records | Pointer:
+        start = _next(words)
         return Records(start.op, array.dtype) if array.dtype.names else start.cast(element_of(array.dtype))
 
     return _Passing(("array", array.dtype.descr), lambda _: [array.ctypes.data], receive)
 
 
 class NativeCall:
-    """A kernel call as a routine and the slots of its argument table.
+    """A kernel call as a routine and the words of its argument table.
 
     In the kernel, buffers and two-dimensional arrays become `Matrix`, other arrays `Pointer` or `Records`, and integers
     and routines `Value`.
@@ -147,13 +147,13 @@ class NativeCall:
         key = _key(call.function, tree_map(call.arguments, lambda _: next(kinds)), call.constants)
         self.routine = Routine(key, self._trace)
 
-    def slots(self, library: Library) -> list[int]:
-        return [slot for argument in self._passed for slot in argument.store(library)]
+    def words(self, library: Library) -> list[int]:
+        return [word for argument in self._passed for word in argument.store(library)]
 
     def _trace(self, target: Target) -> Function:
         def body(table: Value, tile: Value, thread: Value) -> None:
-            slots = (Pointer(table.op, I64) + i for i in range(1 << 16))
-            received = tree_map(self._call.arguments, lambda leaf: _passing(leaf).receive(slots, thread))
+            words = (Pointer(table.op, I64) + i for i in range(1 << 16))
+            received = tree_map(self._call.arguments, lambda leaf: _passing(leaf).receive(words, thread))
             self._call.function(target, tile, *received, **self._call.constants)
 
         return trace(body, [ADDRESS, I64, I64])

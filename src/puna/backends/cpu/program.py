@@ -139,11 +139,11 @@ class CpuProgram:
 
     def _write_table(self, dispatches: list[Dispatch], library: Library) -> None:
         calls = [NativeCall(call) for dispatch in dispatches for call in dispatch.calls]
-        slots = [call.slots(library) for call in calls]
-        self._slots = np.array([slot for some in slots for slot in some], np.int64)
+        words = [call.words(library) for call in calls]
+        self._words = np.array([word for some in words for word in some], np.int64)
         self._calls = np.empty((len(calls), 2), np.int64)
         self._calls[:, 0] = [library.address(call.routine) for call in calls]
-        self._calls[:, 1] = _starts(self._slots, [len(some) for some in slots])
+        self._calls[:, 1] = _starts(self._words, [len(some) for some in words])
         starts = _starts(self._calls, [len(dispatch.calls) for dispatch in dispatches])
         rows = [(j.count.ctypes.data, j.grain, j.times, start, len(j.calls)) for j, start in zip(dispatches, starts)]
         self._dispatches = np.array(rows, DISPATCH)

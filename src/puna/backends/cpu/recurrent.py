@@ -63,7 +63,7 @@ def _causal_conv(
 
 
 def _state(to: CpuLowering, offset: int) -> tuple[Any, ...]:
-    return to.step.tokens, to.step.runs, to.memory.slots, offset
+    return to.step.tokens, to.step.runs, to.memory.state_slots, offset
 
 
 @lower.register

@@ -123,7 +123,9 @@ class DeviceState:
 
     def slots(self, span: slice) -> Buffer:
         if span.start not in self._parts[SLOTS]:
-            self._add(SLOTS, span.start, _LayerState(self._heap, span, span.stop - span.start, len(self._memory.slots)))
+            self._add(
+                SLOTS, span.start, _LayerState(self._heap, span, span.stop - span.start, len(self._memory.state_slots))
+            )
         return Buffer(self._parts[SLOTS][span.start].block, np.dtype(np.float32))
 
     def _add(self, pool: int, key: Any, part: _LayerState) -> None:

@@ -60,11 +60,11 @@ class OpContext:
         """Each row in turn, with the state that the caller is to update in place."""
         part = slice(offset, offset + math.prod(shape))
         for run in self.step.runs[: self.step.run_count[0]]:
-            state = np.zeros(shape) if run["slot"] == NONE else self.memory.slots[run["slot"], part].astype(float)
+            state = np.zeros(shape) if run["slot"] == NONE else self.memory.state_slots[run["slot"], part].astype(float)
             for row in self.rows_of(run):
                 yield row, state.reshape(shape)
                 if (save := self.tokens["save"][row]) != NONE:
-                    self.memory.slots[save, part] = state.ravel()
+                    self.memory.state_slots[save, part] = state.ravel()
 
 
 def softmax(x: Array) -> Array:

@@ -150,7 +150,7 @@ class Job:
 
     def chunk_ends_around(self, length: int) -> tuple[int, int]:
         """The nearest lengths on each side at which a chunk of its prefill may end."""
-        return self.placeholders.stops_around(length)
+        return self.placeholders.chunk_ends_around(length)
 
     def match_prefix(self, runner: Runner) -> None:
         """Take a new sequence, with as much as the prefix cache has of it."""

@@ -1,4 +1,4 @@
-"""Generation by diffusion. A reply starts as mask tokens; each step reads the whole text and fills in the surest."""
+"""Generation by diffusion. A reply starts as masks, and each step runs over all of it and fills in the surest."""
 
 import math
 from collections import deque

@@ -63,16 +63,16 @@ class DeepseekOcr(VisionEncoder):
     def _trace_convolutions(self, w: Weights, side: int) -> list[tuple[EncoderGraph, int]]:
         """Trace the convolutions between SAM and CLIP. Returns each graph with its stride."""
 
-        def stage(kernel: Weights, depth: int, side: int, norm: Weights | None = None) -> EncoderGraph:
+        def convolution(kernel: Weights, depth: int, side: int, norm: Weights | None = None) -> EncoderGraph:
             def convolve(batch: Batch, x: Value) -> Value:
                 y = vit.convolution(kernel, x, kernel.shape_of()[0], 3)
                 return nn.layer_norm(norm, y) if norm else y
 
-            return self.stage(convolve, side**2, 9 * depth)
+            return self.trace(convolve, side**2, 9 * depth)
 
         first, second, third = (kernel.shape_of()[0] for kernel in (w.neck["0"], w.neck["2"], w.net_2))
-        neck = stage(w.neck["2"], first, side, w.neck["3"])
-        return [(neck, 1), (stage(w.net_2, second, side // 2), 2), (stage(w.net_3, third, side // 4), 2)]
+        neck = convolution(w.neck["2"], first, side, w.neck["3"])
+        return [(neck, 1), (convolution(w.net_2, second, side // 2), 2), (convolution(w.net_3, third, side // 4), 2)]
 
     def _trace_clip(self, w: Weights, most_rows: int) -> None:
         c = w.config
@@ -87,7 +87,7 @@ class DeepseekOcr(VisionEncoder):
                 x = vit.block(layer, x, batch, nn.quick_gelu)
             return nn.linear(w.mm.model.fc, nn.concat([x, features]), self.width)
 
-        self._clip = self.stage(vit_forward, most_rows, c.width, c.width)
+        self._clip = self.trace(vit_forward, most_rows, c.width, c.width)
 
     def _tokens(self, rows: int, columns: int) -> int:
         """The token count for a grid of tiles. Each row of tokens ends in a newline, and the image in a separator."""
@@ -125,9 +125,9 @@ class DeepseekOcr(VisionEncoder):
 
     def _encode_square(self, square: Pixels, compute: Compute) -> Floats:
         grid = self._sams[len(square)](shaping.patches(square, self.patch, self.mean, self.deviation), compute)
-        for stage, stride in self._convolutions:
+        for graph, stride in self._convolutions:
             side = len(grid) // stride
-            grid = compute(stage, shaping.neighbourhoods(grid, stride)).reshape(side, side, -1)
+            grid = compute(graph, shaping.neighbourhoods(grid, stride)).reshape(side, side, -1)
         table = self._positions()
         trained = table[1:].reshape(self._clip_side, self._clip_side, -1)
         positions = shaping.interpolated(trained, side, side, "bicubic", antialias=True).reshape(side**2, -1)

@@ -36,12 +36,12 @@ class Gemma3(VisionEncoder):
             matrix = _transposed(w.mm.input_projection.matrix(x.width, text.width))
             return derive(MatMul(matrix), nn.rms_norm(w.mm.soft_emb_norm, x), width=text.width)
 
-        self._vit = self.stage(partial(vit.siglip, w.v), self._side**2, 3 * self.patch**2, c.width)
-        self._project = self.stage(project, self.longest_span, c.width)
+        self._vit = self.trace(partial(vit.siglip, w.v), self._side**2, 3 * self.patch**2, c.width)
+        self._project = self.trace(project, self.longest_span, c.width)
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
         view = shaping.resized(image, self._size, self._size, "bilinear")
-        placeholders = PlaceholderTokens(self.longest_span, "<image_soft_token>", both_ways=True)
+        placeholders = PlaceholderTokens(self.longest_span, "<image_soft_token>", bidirectional=True)
         return ProcessedImage([view], ["\n\n<start_of_image>", placeholders, "<end_of_image>\n\n"])
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:

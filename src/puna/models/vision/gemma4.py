@@ -14,7 +14,9 @@ from puna.models.vision.registry import converts_projector, from_ollama, project
 from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, Floats, Pixels, PlaceholderTokens, ProcessedImage, VisionEncoder
 
-_USUAL_TOKENS, _MOST_TOKENS = 280, 1120  # of the budgets that it was trained with
+# The usual and the largest of the budgets that it was trained with.
+_USUAL_TOKENS = 280
+_MOST_TOKENS = 1120
 
 
 class Gemma4Vision(VisionEncoder):
@@ -43,7 +45,7 @@ class Gemma4Vision(VisionEncoder):
         view = shaping.resized(image, rows * self.side, columns * self.side, "bicubic")
         return ProcessedImage(
             [view],
-            ["<|image>", PlaceholderTokens(rows * columns, "<pad>", both_ways=self.longest_span > 0), "<image|>"],
+            ["<|image>", PlaceholderTokens(rows * columns, "<pad>", bidirectional=self.longest_span > 0), "<image|>"],
         )
 
     def positions(self, rows: int, columns: int) -> Floats:
@@ -75,8 +77,8 @@ class Gemma4(Gemma4Vision):
                 x = (x - w.v.vector(x.width, name="std_bias")) * w.v.vector(x.width, name="std_scale")
             return nn.linear(w.mm.input_projection, nn.unweighted_rms_norm(c, x), text.width)
 
-        self._vit = self.stage(vit_forward, self.most_tokens * self.pool**2, 3 * self.patch**2, c.width, c.key_width)
-        self._project = self.stage(project, self.most_tokens, c.width)
+        self._vit = self.trace(vit_forward, self.most_tokens * self.pool**2, 3 * self.patch**2, c.width, c.key_width)
+        self._project = self.trace(project, self.most_tokens, c.width)
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         grid = view.shape[0] // self.patch, view.shape[1] // self.patch
@@ -127,7 +129,7 @@ def describe(model: Checkpoint, attention: str | None = None) -> None:
 
     `attention` is the default of `use_bidirectional_attention`.
     """
-    both_ways = model.config.section("text_config").values.get("use_bidirectional_attention", attention) == "vision"
+    bidirectional = model.config.section("text_config").values.get("use_bidirectional_attention", attention) == "vision"
     model.config = config = model.config.section("vision_config")
     config.assume(hidden_size=768, intermediate_size=3072, num_hidden_layers=16, num_attention_heads=12, patch_size=16)
     config.values |= {"layer_norm_eps": config.real("rms_norm_eps", 1e-6), "image_size": 224}  # llama.cpp wants a size
@@ -141,7 +143,7 @@ def describe(model: Checkpoint, attention: str | None = None) -> None:
         "use_gelu": True,
         "vision.projector.scale_factor": pool,
         "vision.image_max_pixels": processor.count("max_soft_tokens", _USUAL_TOKENS) * (patch * pool) ** 2,
-        "vision.bidirectional_tokens": both_ways,
+        "vision.bidirectional_tokens": bidirectional,
     }
 
 

@@ -24,7 +24,7 @@ class Gemma4Unified(gemma4.Gemma4Vision):
             x = nn.layer_norm(norms["3"], nn.layer_norm(norms["2"], x) + positions)
             return nn.linear(w.mm.input_projection, nn.unweighted_rms_norm(c, x), text.width)
 
-        self._vit = self.stage(vit_forward, self.most_tokens, 3 * self.side**2, c.width)
+        self._vit = self.trace(vit_forward, self.most_tokens, 3 * self.side**2, c.width)
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         positions = self.positions(view.shape[0] // self.side, view.shape[1] // self.side)

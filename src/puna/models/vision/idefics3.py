@@ -37,8 +37,8 @@ class Idefics3(VisionEncoder):
         def project(batch: Batch, x: Value) -> Value:
             return nn.linear(w.mm.model.fc, x, text.width)
 
-        self._vit = self.stage(partial(vit.siglip, w.v), self._side**2, 3 * self.patch**2, c.width)
-        self._project = self.stage(project, self._placeholders.length, c.width * self._shuffle**2)
+        self._vit = self.trace(partial(vit.siglip, w.v), self._side**2, 3 * self.patch**2, c.width)
+        self._project = self.trace(project, self._placeholders.length, c.width * self._shuffle**2)
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
         image = shaping.resized(image, *self._fitted(*image.shape[:2]), "lanczos")

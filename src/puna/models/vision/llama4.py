@@ -44,8 +44,8 @@ class Llama4(VisionEncoder):
                 x = nn.exact_gelu(nn.linear(layer, x, layer.shape_of()[0]))
             return nn.linear(w.mm.model.fc, x, text.width)
 
-        self._vit = self.stage(vit_forward, self._side**2 + 1, 3 * self.patch**2, c.width, c.key_width, 1)
-        self._project = self.stage(project, self._placeholders.length, c.width * self._shuffle**2)
+        self._vit = self.trace(vit_forward, self._side**2 + 1, 3 * self.patch**2, c.width, c.key_width, 1)
+        self._project = self.trace(project, self._placeholders.length, c.width * self._shuffle**2)
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
         canvas = tiling.on_canvas(image, self._tile, self._most_tiles)

@@ -77,7 +77,7 @@ class Mllama(VisionEncoder):
             earlier = nn.concat([states[i] for i in kept], groups=c.width)  # the inputs of these layers
             return nn.linear(w.mm["0"], nn.concat([x, earlier]), text.width)
 
-        self._vit = self.stage(
+        self._vit = self.trace(
             vit_forward, self._tiles * (self._rows + self._spare), 3 * self.patch**2, c.width, c.width, 1, 1
         )
 

@@ -35,7 +35,7 @@ class Phi4(VisionEncoder):
             x = vit.siglip(w.v, batch, patches, positions, normed=False)
             return nn.linear(w.mm["2"], nn.exact_gelu(nn.linear(w.mm["0"], x, text.width)), text.width)
 
-        self._vit = self.stage(vit_forward, self._most, 3 * area, c.width)
+        self._vit = self.trace(vit_forward, self._most, 3 * area, c.width)
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
         """Use the largest scale that gives no more patches than the image has whole ones, within the model's bounds."""

@@ -50,8 +50,8 @@ class Pixtral(VisionEncoder):
             x = nn.linear(w.mm.patch_merger, x, c.width) if w.mm.patch_merger else x
             return nn.linear(w.mm["2"], nn.exact_gelu(nn.linear(w.mm["1"], x, text.width)), text.width)
 
-        self._vit = self.stage(vit_forward, self._most_tokens * self._merge**2, 3 * self.patch**2, c.key_width)
-        self._project = self.stage(project, self._most_tokens, c.width * self._merge**2)
+        self._vit = self.trace(vit_forward, self._most_tokens * self._merge**2, 3 * self.patch**2, c.key_width)
+        self._project = self.trace(project, self._most_tokens, c.width * self._merge**2)
 
     def preprocess(self, image: Pixels) -> ProcessedImage:
         grids = (self._grid(image, longest) for longest in range(self._longest, 0, -self._side))

@@ -12,7 +12,8 @@ from puna.models.vision.registry import converts_projector, from_ollama, project
 from puna.nn import Batch, Config, Value, Weights, vit
 from puna.nn.vision import Compute, Floats, Pixels
 
-_WINDOW, _PERIOD = 112, 8  # a window's side in pixels, and the period of the layers with full attention
+_WINDOW = 112  # a window's side in pixels
+_PERIOD = 8  # of the layers with full attention
 _MERGER = {r"merger\.ln_q\.": "v.post_ln.", r"merger\.mlp\.": "mm."}
 
 
@@ -40,8 +41,8 @@ class Qwen2VL(qwen.QwenVision):
         def project(batch: Batch, x: Value) -> Value:
             return qwen.merger(w.mm["0"], w.mm["2"], x, text.width)
 
-        self._vit = self.stage(vit_forward, self.most_patches, 3 * self.patch**2, c.key_width)
-        self._project = self.stage(project, self.most_tokens, c.width * self.merge**2)
+        self._vit = self.trace(vit_forward, self.most_patches, 3 * self.patch**2, c.key_width)
+        self._project = self.trace(project, self.most_tokens, c.width * self.merge**2)
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         tokens = self.tokens(view)

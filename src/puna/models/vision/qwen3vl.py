@@ -51,8 +51,8 @@ class Qwen3VL(qwen.QwenVision):
             ]
             return nn.concat([qwen.merger(w.mm["0"], w.mm["2"], last, text.width), *deep])
 
-        self._vit = self.stage(vit_forward, self.most_patches, 3 * self.patch**2, c.key_width, c.width)
-        self._project = self.stage(project, self.most_tokens, c.width * self.merge**2 * (1 + len(taps)))
+        self._vit = self.trace(vit_forward, self.most_patches, 3 * self.patch**2, c.key_width, c.width)
+        self._project = self.trace(project, self.most_tokens, c.width * self.merge**2 * (1 + len(taps)))
 
     def encode(self, view: Pixels, compute: Compute) -> Floats:
         order = self.tokens(view).ravel()

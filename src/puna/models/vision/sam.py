@@ -76,7 +76,7 @@ class Sam:
             return layer_norm(w.neck["1"], vit.convolution(w.neck["0"], x, w.neck["0"].shape_of()[0], 1))
 
         widths = 3 * vision.patch**2, c.width, 1, 2 * window, 2 * window, 2 * side, 2 * side
-        self._vit = vision.stage(vit_forward, self._padded**2, *widths)
+        self._vit = vision.trace(vit_forward, self._padded**2, *widths)
 
     def __call__(self, patches: Floats, compute: Compute) -> Floats:
         """Encode the patches into a grid of [row, column, channel]."""

@@ -11,6 +11,7 @@ from puna.server.dialects import chats, common, tools
 from puna.server.dialects.anthropic_content import Message, Text, Tool, signature
 from puna.server.dialects.blocks import Block, Closed, Finished, Grew, Opened, steps
 from puna.server.dialects.common import stated
+from puna.server.dialects.sampling import stated_options, with_options
 from puna.server.dialects.tools import Toolbox
 from puna.server.fields import EMPTY, NEVER, AllBut, Count, Fields
 from puna.server.messages import Complete, Json, PromptInfo, Render
@@ -108,26 +109,17 @@ def _instructions_first(messages: list[Message]) -> list[Message]:
     return sorted(opening, key=lambda message: message.role != "system") + messages[len(opening) :]
 
 
+@with_options("anthropic")
 class Request(Conversation):
     max_tokens: Count | None = None
     stop_sequences: list[str] | None = None
     stream: bool = False
     cache_salt: str = ""
     output_format: Format | None = None  # the older place of output_config.format
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
 
     def options(self) -> Json:
         format = self.output_config.format or self.output_format
-        return stated(
-            max_tokens=self.max_tokens,
-            stop=self.stop_sequences and list(filter(None, self.stop_sequences)),
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            schema=format and format.schema,
-        )
+        return stated(**stated_options(self), schema=format and format.schema)
 
 
 async def create(ctx: RequestContext, body: Request) -> Json | Frames:

@@ -13,6 +13,8 @@ import puna
 from puna import store
 from puna.errors import RequestError
 from puna.files import home
+from puna.options.generation import GenerateKeywords
+from puna.options.table import by_alias
 from puna.server import messages as m
 from puna.server.dialects import chats, common
 from puna.server.dialects.openai import Chat
@@ -24,17 +26,7 @@ from puna.server.messages import SLOTS, Json, PromptInfo, ServedPiece
 from puna.server.request_context import Pieces, RequestContext, route
 from puna.server.streams import Frames, list_response
 
-# The options that llama-server calls something else.
-_NAMES = {
-    "max_tokens": "n_predict",
-    "n": "n_cmpl",
-    "min_indent": "n_indent",
-    "logprobs": "n_probs",
-    "reuse": "cache_prompt",
-    "schema": "json_schema",
-    "dry_last_n": "dry_penalty_last_n",
-    "dry_breakers": "dry_sequence_breakers",
-}
+_NAMES = {option.name: alias for alias, option in by_alias(GenerateKeywords, "llama-server").items()}
 _Path = Annotated[str, msgspec.Meta(max_length=256)]
 _REPEATED_BYTES = 4096  # the largest setting that is given back with every choice
 
@@ -163,7 +155,7 @@ def _content(piece: ServedPiece, with_tokens: bool) -> Json:
 def _settings(ctx: RequestContext, options: Json) -> Json:
     info = ctx.loaded.info
     settings = {_NAMES.get(name, name): value for name, value in (info.defaults | options).items() if value is not None}
-    return {"n_predict": -1, "seed": -1, "samplers": list(SAMPLERS), "n_ctx": info.context} | settings
+    return {"n_predict": -1, "seed": -1, "samplers": SAMPLERS, "n_ctx": info.context} | settings
 
 
 def _without_large_values(settings: Json) -> Json:

@@ -16,7 +16,7 @@ from puna.results import FinishReason, Usage
 from puna.server.dialects import chats, common
 from puna.server.dialects.chats import ToolCall
 from puna.server.dialects.common import stated
-from puna.server.dialects.sampling import Sampling, TopCount
+from puna.server.dialects.sampling import TopCount, stated_options, with_options
 from puna.server.dialects.tools import Tool, Toolbox
 from puna.server.durations import seconds
 from puna.server.fields import EMPTY, Count, Fields
@@ -27,7 +27,10 @@ from puna.server.streams import Frames
 from puna.tool_calls import ToolCallDelta, merged
 
 
-class Options(Sampling):
+@with_options("ollama")
+class Options(Fields):
+    repeat_penalty: float | None = None
+    stop: str | list[str] | None = None
     num_predict: Annotated[int, msgspec.Meta(ge=-2)] | None = None
     num_ctx: Count | None = None
     num_thread: Count = 0
@@ -91,9 +94,8 @@ class Request(ModelRequest):
         return [] if isinstance(self.think, bool) or self.think in chats.EFFORTS else ["think"]
 
     def writing_options(self) -> Json:
-        return self.options.sampling() | stated(
+        return stated_options(self.options) | stated(
             windowed_penalties=True,
-            max_tokens=None if self.options.unlimited else self.options.num_predict,
             max_context=self.options.num_ctx or None,
             schema=None if self.format == "" else self.format,
             logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,

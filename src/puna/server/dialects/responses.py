@@ -15,7 +15,7 @@ from puna.server.dialects.chats import Part
 from puna.server.dialects.common import stated
 from puna.server.dialects.custom_calls import with_text_input
 from puna.server.dialects.openai import CacheOptions, Format, StreamOptions
-from puna.server.dialects.sampling import TopCount
+from puna.server.dialects.sampling import TopCount, stated_options, with_options
 from puna.server.dialects.tools import HOSTED, SEARCH, Mode, OfferedTool, Tool, Toolbox, ToolChoice
 from puna.server.fields import EMPTY, NEVER, Fields, Positive
 from puna.server.messages import Complete, Json, PromptInfo, Render
@@ -104,14 +104,13 @@ class Text(Fields):
     hints = {"verbosity": ("medium",)}
 
 
+@with_options("responses")
 class Request(Fields, dict=True):
     model: str = ""
     input: str | list[Item] = []
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     cache_salt: str = ""
-    temperature: float | None = None
-    top_p: float | None = None
     top_logprobs: TopCount = 0
     include: list[str] = []
     stream: bool = False
@@ -155,12 +154,7 @@ class Request(Fields, dict=True):
 
     def options(self) -> Json:
         scored = self.top_logprobs or _LOGPROBS in self.include
-        sampling = stated(
-            max_tokens=self.max_output_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            logprobs=self.top_logprobs if scored else None,
-        )
+        sampling = stated_options(self) | stated(logprobs=self.top_logprobs if scored else None)
         return sampling | (self.text.format.options() if self.text.format else {})
 
 

@@ -1,59 +1,58 @@
-"""The sampling fields of Ollama and llama-server, as puna's options."""
+"""The fields of each API that stand for puna's options. They are made from the table of options."""
 
 import math
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any, cast
 
 import msgspec
 
 from puna.errors import RequestError, UnsupportedError
+from puna.options.generation import MAX_TOP, GenerateKeywords, SamplingKeywords
+from puna.options.table import Api, by_alias, renamed, rows
 from puna.server.dialects.common import stated
-from puna.server.fields import EMPTY, Count, Fields, Positive
+from puna.server.fields import EMPTY, Count, F, Fields
 from puna.server.messages import SLOTS, Json
 
-TopCount = Annotated[int, msgspec.Meta(ge=0, le=128)]
+TopCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP)]
 
-# llama.cpp's samplers in the one order that puna applies, each with the options that turn it off.
-SAMPLERS: dict[str, Json] = {
-    "penalties": {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-    "dry": {"dry_multiplier": 0},
-    "top_n_sigma": {"top_n_sigma": 0},
-    "top_k": {"top_k": 0},
-    "typ_p": {"typical_p": 1},
-    "top_p": {"top_p": 1},
-    "min_p": {"min_p": 0},
-    "xtc": {"xtc_probability": 0},
-    "temperature": {"temperature": 1},
-}
+# llama.cpp's samplers, in the one order that puna applies.
+SAMPLERS = list(dict.fromkeys(option.sampler for option in rows(SamplingKeywords).values() if option.sampler))
 # llama.cpp's sampler for code keeps only tokens of a high probability. This is the nearest that puna has.
 _INFILL = {"min_p": 0.5}
 _RANDOM_SEED = 2**32 - 1  # llama.cpp's -1, without its sign
 
 
-class Sampling(Fields):
-    """The fields that have the names of puna's options, which check their ranges."""
+def with_options(*apis: Api) -> Callable[[type[F]], type[F]]:
+    """A decorator that gives a struct a field for each option that these APIs have. The model checks their ranges.
 
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    temperature: float | None = None
-    top_k: Annotated[int, msgspec.Meta(ge=-1)] | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    repeat_penalty: float | None = None
-    repeat_last_n: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    mirostat: int | None = None
-    mirostat_tau: float | None = None
-    mirostat_eta: float | None = None
+    The struct declares a field itself where its API allows other values. Of two aliases, the later API's wins.
+    """
+    aliases = {alias: option for api in apis for alias, option in by_alias(GenerateKeywords, api).items()}
 
-    def sampling(self) -> Json:
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        named = {name: getattr(self, name) for name in Sampling.__struct_fields__}
-        named["seed"] = -1 if self.seed == _RANDOM_SEED else self.seed
-        named["top_k"] = self.top_k and max(self.top_k, 0)
-        named["stop"] = stops and [stop for stop in stops if stop]
-        return stated(**named)
+    def decorate(struct: type[F]) -> type[F]:
+        missing = [alias for alias in aliases if alias not in struct.__struct_fields__]
+        fields = [(alias, aliases[alias].plain_type | None, None) for alias in missing]
+        made = msgspec.defstruct(struct.__name__, fields, bases=(struct,), namespace={"apis": apis}, kw_only=True)
+        return cast(type[F], made)
+
+    return decorate
+
+
+def stated_options(request: Any) -> Json:
+    """The options that a struct made by `with_options` states, under puna's names."""
+    values = msgspec.structs.asdict(request)
+    return _normalized({name: x for api in request.apis for name, x in renamed(GenerateKeywords, api, values).items()})
+
+
+def _normalized(options: Json) -> Json:
+    """Takes the spellings that several APIs share: a lone or empty stop, and a negative number for no limit."""
+    if (stop := options.get("stop")) is not None:
+        options["stop"] = list(filter(None, [stop] if isinstance(stop, str) else stop))
+    if options.get("seed") == _RANDOM_SEED:
+        options["seed"] = -1
+    if options.get("max_tokens", 0) < 0:
+        del options["max_tokens"]
+    return options
 
 
 class Lora(Fields):
@@ -61,32 +60,20 @@ class Lora(Fields):
     scale: float = 0
 
 
-class LlamaSampling(Sampling):
+@with_options("openai", "llama-server")
+class LlamaSampling(Fields):
     """llama-server takes these on its own routes and on OpenAI's."""
 
     model: str = ""
     stream: bool = False
     max_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
     n_predict: Annotated[int, msgspec.Meta(ge=-2)] | None = None
-    n: Positive | None = None
-    n_cmpl: Positive | None = None
+    stop: str | list[str] | None = None
     n_probs: TopCount = 0
     post_sampling_probs: bool = False
-    n_indent: Count = 0
     t_max_predict_ms: float = 0
-    ignore_eos: bool | None = None
-    cache_prompt: bool | None = None
-    cache: bool | None = None  # puna's own
     cache_salt: str = ""
     logit_bias: dict[str, float | bool] | list[tuple[int | str, float | bool]] = []
-    top_n_sigma: Annotated[float, msgspec.Meta(ge=-1)] | None = None
-    xtc_probability: float | None = None
-    xtc_threshold: float | None = None
-    dry_multiplier: float | None = None
-    dry_base: float | None = None
-    dry_allowed_length: Count | None = None
-    dry_penalty_last_n: int | None = None
-    dry_sequence_breakers: list[str] | None = None
     samplers: list[str] | None = None
     grammar: str = ""
     json_schema: Json | None = None
@@ -103,30 +90,14 @@ class LlamaSampling(Sampling):
     def options(self) -> Json:
         if self.post_sampling_probs and self.n_probs:
             raise UnsupportedError("puna gives probabilities only before sampling; leave post_sampling_probs out")
-        limit = self.max_tokens if self.n_predict is None else self.n_predict
-        more = stated(
-            max_tokens=None if limit is None or limit < 0 else limit,
-            n=self.n_cmpl or self.n,
-            logprobs=self.n_probs or None,
-            min_indent=self.n_indent or None,
-            line_deadline=self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
-            ignore_eos=self.ignore_eos,
-            reuse=self.cache_prompt,
-            cache=self.cache,
-            logit_bias=self._biases() or None,
-            top_n_sigma=self.top_n_sigma and max(self.top_n_sigma, 0),
-            xtc_probability=self.xtc_probability,
-            xtc_threshold=self.xtc_threshold,
-            dry_multiplier=self.dry_multiplier,
-            dry_base=self.dry_base,
-            dry_allowed_length=self.dry_allowed_length,
-            dry_last_n=self.dry_penalty_last_n,
-            dry_breakers=self.dry_sequence_breakers,
-            grammar=self.grammar or None,
-            schema=self.json_schema,
-            lora=msgspec.to_builtins(self.lora) or None,
-        )
-        return self.sampling() | more | self._chosen_samplers()
+        translated = {
+            "logprobs": self.n_probs or None,
+            "line_deadline": self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
+            "logit_bias": self._biases() or None,
+            "grammar": self.grammar or None,
+            "lora": msgspec.to_builtins(self.lora) or None,
+        }
+        return stated(**stated_options(self) | translated) | self._chosen_samplers()
 
     def _biases(self) -> list[tuple[int | str, float]]:
         """Pairs of a token's id, or a text, and an amount. False is a ban."""
@@ -145,5 +116,5 @@ class LlamaSampling(Sampling):
         listed = self.samplers[:-1] if self.samplers[-1:] == ["infill"] else self.samplers
         if listed != [name for name in SAMPLERS if name in listed]:
             raise UnsupportedError(f"samplers can only be some of {', '.join(SAMPLERS)}, infill, in that order")
-        off = {option: value for name in SAMPLERS.keys() - listed for option, value in SAMPLERS[name].items()}
+        off = {name: row.neutral for name, row in rows(SamplingKeywords).items() if row.sampler not in ("", *listed)}
         return off if listed == self.samplers else off | _INFILL

@@ -119,7 +119,8 @@ class _Writer:
                 height = 1 + max((shape.height for shape in shapes), default=0)
                 if height > MAX_DEPTH:
                     raise _too_deep()
-                shape, counts = self._combine(node, shapes), [shape.optional for shape in shapes]
+                shape = self._combine(node, shapes)
+                counts = [part.optional for part in shapes]
                 optional = max(sum(counts) if isinstance(node, Series) else max(counts, default=0), shape.may_be_empty)
                 if optional <= _MAX_OPTIONAL:
                     self._shapes[node] = replace(shape, height=height, optional=optional)

@@ -1,6 +1,6 @@
 """Tiny random vision models. Each module here has a dict `VARIANTS`, whose entries join all of tests/vision.
 
-model = sighted("smolvlm")
+model = vision_model("smolvlm")
 model.folder, model.gguf, model.projector   # as transformers saved it, and as puna converted it to F32
 model.prompt, model.images                  # a text with two placeholders, and two images of different shapes
 model.expected                              # the oracle's logits for them
@@ -26,7 +26,7 @@ TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "nu
 
 
 @dataclass(frozen=True)
-class Sighted:
+class VisionVariant:
     model_class: str
     tokens: list[str]  # The control tokens that images add to the vocabulary.
     placeholder: str
@@ -134,5 +134,5 @@ VARIANTS = discover(__name__, __path__)
 
 
 @cache
-def sighted(name):
+def vision_model(name):
     return Model(VARIANTS[name])

@@ -4,8 +4,8 @@ import transformers
 from transformers.models.mllama import processing_mllama
 
 from support import tiny
-from support.sighted import Sighted, template, text_config
 from support.variants import LLAMA, LLAMA3
+from support.vision_models import VisionVariant, template, text_config
 
 IMAGE = "<|image|>"
 
@@ -53,7 +53,7 @@ def _inputs(tokenizer, image_processor, text, images):
 
 
 VARIANTS = {
-    "mllama": Sighted(
+    "mllama": VisionVariant(
         "MllamaForConditionalGeneration",
         [IMAGE],
         IMAGE,

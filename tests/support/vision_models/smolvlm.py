@@ -1,8 +1,8 @@
 import transformers
 
 from support import vocabularies
-from support.sighted import Sighted, template
 from support.variants import LLAMA, LONG
+from support.vision_models import VisionVariant, template
 
 
 def _config(tokenizer):
@@ -22,7 +22,7 @@ def _inputs(tokenizer, image_processor, text, images):
 
 
 VARIANTS = {
-    "smolvlm": Sighted(
+    "smolvlm": VisionVariant(
         "Idefics3ForConditionalGeneration",
         ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
         + [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)],

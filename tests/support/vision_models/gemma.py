@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from support import vocabularies
-from support.sighted import TOWER, Sighted, expanded, template, text_config
 from support.variants.dense import GEMMA3, GEMMA4
+from support.vision_models import TOWER, VisionVariant, expanded, template, text_config
 
 _LAYERS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 _LARGE = _LAYERS | {
@@ -58,7 +58,7 @@ def _gemma4_values(name, values):
     return GEMMA4.adjust(name, values)
 
 
-_GEMMA4 = Sighted(
+_GEMMA4 = VisionVariant(
     "Gemma4ForConditionalGeneration",
     ["<|image|>", "<|image>", "<image|>"],
     "<|image|>",
@@ -73,7 +73,7 @@ _GEMMA4 = Sighted(
 )
 
 VARIANTS = {
-    "gemma3": Sighted(
+    "gemma3": VisionVariant(
         "Gemma3ForConditionalGeneration",
         ["<start_of_image>", "<image_soft_token>", "<end_of_image>"],
         "<start_of_image>",

@@ -1,7 +1,7 @@
 import transformers
 
-from support.sighted import TOWER, Sighted, expanded, template, text_config
 from support.variants import LLAMA
+from support.vision_models import TOWER, VisionVariant, expanded, template, text_config
 
 
 def _config(tokenizer):
@@ -21,7 +21,7 @@ def _inputs(tokenizer, image_processor, text, images):
 
 
 VARIANTS = {
-    "mistral3": Sighted(
+    "mistral3": VisionVariant(
         "Mistral3ForConditionalGeneration",
         ["[IMG]", "[IMG_BREAK]", "[IMG_END]"],
         "[IMG]",

@@ -6,9 +6,9 @@ import transformers
 from transformers.models.deepseek_ocr2.image_processing_pil_deepseek_ocr2 import get_optimal_tiled_canvas
 
 from support import tiny
-from support.sighted import Sighted, expanded, template, text_config
 from support.variants import LLAMA
 from support.variants.experts import OCR_EXPERTS
+from support.vision_models import VisionVariant, expanded, template, text_config
 
 _WHOLE = 48
 _TILE = 32
@@ -59,7 +59,7 @@ def _inputs(tokenizer, image_processor, text, images):
 
 
 VARIANTS = {
-    "deepseek-ocr": Sighted(
+    "deepseek-ocr": VisionVariant(
         "UnlimitedOcrForConditionalGeneration",
         ["<image>"],
         "<image>\n",

@@ -10,8 +10,8 @@ import transformers
 from PIL import Image
 from transformers.image_utils import SizeDict
 
-from support.sighted import TOWER, Sighted, expanded, template, text_config
 from support.variants.experts import LLAMA4
+from support.vision_models import TOWER, VisionVariant, expanded, template, text_config
 
 _SIZE = {"height": 32, "width": 32}
 _TILES = 6
@@ -65,7 +65,7 @@ def _inputs(tokenizer, image_processor, text, images):
 
 
 VARIANTS = {
-    "llama4": Sighted(
+    "llama4": VisionVariant(
         "Llama4ForConditionalGeneration",
         [
             f"<|{name}|>"

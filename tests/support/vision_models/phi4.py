@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from support import tiny
-from support.sighted import TOWER, Sighted, expanded, template, text_config
 from support.variants import LLAMA
+from support.vision_models import TOWER, VisionVariant, expanded, template, text_config
 
 _PATCH = TOWER["patch_size"]
 _FEWEST = 16
@@ -57,7 +57,7 @@ def _inputs(tokenizer, image_processor, text, images):
 
 
 VARIANTS = {
-    "phi4": Sighted(
+    "phi4": VisionVariant(
         "Phi4ForCausalLMV",
         ["<image>"],
         "<image>",

@@ -4,9 +4,9 @@ import torch
 import transformers
 
 from support import vocabularies
-from support.sighted import Sighted
 from support.variants import LONG, recurrent
 from support.variants.qwen_vl import EXPERTS, TOWER, TOWER3, text_config
+from support.vision_models import VisionVariant
 
 _TOKENS = _START, _PAD, _END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 _TEMPLATE = (
@@ -36,9 +36,9 @@ def _inputs(tokenizer, image_processor, text, images):
     return {"input_ids": ids, "mm_token_type_ids": (ids == tokenizer.convert_tokens_to_ids(_PAD)).int(), **pixels}
 
 
-def _sighted(model_class, text, tower, patch, **colours):
+def _vision_model(model_class, text, tower, patch, **colours):
     side = 2 * patch
-    return Sighted(
+    return VisionVariant(
         model_class,
         list(_TOKENS),
         "".join(_TOKENS),
@@ -56,7 +56,7 @@ def _sighted(model_class, text, tower, patch, **colours):
 
 
 def _third(model_class, text, tower=TOWER3):
-    return _sighted(model_class, text, tower, 16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    return _vision_model(model_class, text, tower, 16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
 
 
 _QWEN2 = text_config([2, 3, 3])
@@ -69,13 +69,15 @@ def _hybrid(name):
 
 
 VARIANTS = {
-    "qwen2.5vl": _sighted("Qwen2_5_VLForConditionalGeneration", _QWEN2, TOWER | {"fullatt_block_indexes": [1]}, 14),
+    "qwen2.5vl": _vision_model(
+        "Qwen2_5_VLForConditionalGeneration", _QWEN2, TOWER | {"fullatt_block_indexes": [1]}, 14
+    ),
     "qwen3vl": _third("Qwen3VLForConditionalGeneration", _QWEN3),
     "qwen3.5": replace(_third("Qwen3_5ForConditionalGeneration", _hybrid("qwen35"), _UNTAPPED), own_encoder=False),
 }
 # These differ too little from the others to need all their tests.
 RELATIVES = {
-    "qwen2vl": _sighted(
+    "qwen2vl": _vision_model(
         "Qwen2VLForConditionalGeneration",
         _QWEN2,
         {"depth": 2, "embed_dim": 32, "hidden_size": 64, "mlp_ratio": 3, "num_heads": 2},
