@@ -4,6 +4,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from support import relative_error
+from support.sweeps import sweep
 
 from puna.backends.cases import CASES, CompiledCase
 from puna.backends.cpu import CpuBackend
@@ -26,16 +27,12 @@ BEST = next(iter(TARGETS))
 KINDS = ["F32", "F16", "BF16", "Q4_0", "Q5_1", "Q8_0", "Q2_K", "Q4_K", "Q6_K", "Q1_0", "IQ4_NL", "NVFP4", "IQ3_XXS"]
 
 
-def is_run(case, target):
-    """Compiling is slow, so the lesser targets skip formats' other uses, and only AVX2 multiplies by them all."""
-    if target == BEST or case.operation not in ("Embed", "MatMul", "ExpertMatMul"):
-        return True
-    if case.operation == "MatMul":
-        return target == "avx2" or case.variant in KINDS
-    return case.variant in ("F16", "IQ4_NL")
+def is_quick(pair):
+    case, target = pair
+    return target == BEST and (case.operation not in ("Embed", "MatMul", "ExpertMatMul") or case.variant in KINDS)
 
 
-PAIRS = [(case, name) for case in CASES for name in TARGETS if is_run(case, name)]
+PAIRS = sweep([(case, name) for case in CASES for name in TARGETS], quick=is_quick)
 
 
 @cache

@@ -51,9 +51,16 @@ def test_threads_and_chunks(name, kv_type):
 
 
 @each_family
-def test_a_quantized_cache_stays_close(name):
-    exact, fine, coarse = (logits(puna.load(long(name).gguf, kv_type=kind), name) for kind in ("f16", "q8_0", "q4_0"))
-    assert 0 < relative_error(fine, exact) < relative_error(coarse, exact) < 0.3
+def test_a_quantized_cache_loses_only_what_its_rounding_does_in_numpy(name):
+    """A value at the edge of two codes may round either way, so the two agree only to a part of that loss."""
+    exact = logits(puna.load(long(name).gguf), name)
+    losses = []
+    for kv_type in ("q8_0", "q4_0"):
+        ours = logits(puna.load(long(name).gguf, kv_type=kv_type), name)
+        reference = logits(puna.load(long(name).gguf, kv_type=kv_type, device="reference"), name)
+        losses.append(relative_error(reference, exact))
+        assert relative_error(ours, reference) < losses[-1] / 10
+    assert 0 < losses[0] < min(0.05, losses[1] / 3) and losses[1] < 0.3
 
 
 @each_family

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import llama_cpp
+from support.sweeps import sweep
 
 from puna.backends.cpu.target import supported
 from puna.errors import ModelFileError
@@ -22,7 +23,7 @@ RNG = np.random.default_rng(0)
 WEIGHTS = (RNG.standard_t(8, (37, 512)) * 0.1).astype(np.float16)
 IMPORTANCE = RNG.lognormal(0, 1.5, 512).astype(np.float32)
 ONE_OF_EACH_KIND = ["Q5_1", "Q3_K", "IQ4_XS", "TQ1_0", "NVFP4", "IQ2_XS"]
-UNCOMPARED = ["Q2_0", "IQ1_S", "IQ1_M", "IQ2_XS", "IQ2_S"]  # conda-forge's ggml lacks the first, and prepares slowly
+COMPARED = [name for name in METHODS if name != "Q2_0"]  # conda-forge's ggml lacks that one
 
 
 def tensor(weights, source="F16"):
@@ -72,12 +73,12 @@ def test_every_format_has_an_encoder():
     assert set(METHODS) == {name for name, format in FORMATS.items() if format.quantized}
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name not in UNCOMPARED])
+@pytest.mark.parametrize("name", sweep(COMPARED, quick=lambda name: name[:3] not in ("IQ1", "IQ2")))
 def test_the_error_is_less_than_that_of_ggml(name):
     ours = encode(WEIGHTS, name, IMPORTANCE)
     assert ggml().ggml_validate_row_data(FORMATS[name].id, ours.ctypes.data, ours.size)
     assert error(ours, name, IMPORTANCE) < error(theirs(name, IMPORTANCE), name, IMPORTANCE)
-    if name != "IQ2_XXS":  # ggml needs importance for it
+    if name not in ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS"):  # ggml needs importance for these
         plain = encode(WEIGHTS, name, guessed_importance=bool(METHODS[name].quick))
         assert error(plain, name) <= error(theirs(name, None), name) * (1 + 1e-6)  # Q1_0 has one best encoding
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import llama_cpp, relative_error
 from support.command import puna_command, refusal
-from support.edits import arrays
+from support.edits import arrays, dequantized, loaded_with
 from support.stores import write_gguf
 from support.tiny import tiny
 
@@ -72,7 +72,11 @@ def test_llama_cpp_applies_every_second_scale(name, out):
     written = puna.quantize(model.gguf, out, "NVFP4").tensors
     assert any(name.endswith(".scale") for name in written) == (name not in ("gemma2", "llama-biases"))
     theirs = llama_cpp.logits(out, model.tokens)
-    assert relative_error(theirs, logits(out, model.tokens)) < 0.15 and relative_error(theirs, model.expected) < 0.5
+    exact = loaded_with(model.gguf, tensors=dequantized(out), device="reference").logits(model.tokens)
+    assert relative_error(puna.load(out, device="reference").logits(model.tokens), exact) < 1e-3
+    # Both engines also round activations, which can change a choice of experts.
+    assert relative_error(theirs, exact) < (0.05 if "moe" in name or name == "mixtral" else 1e-3)
+    assert relative_error(theirs, logits(out, model.tokens)) < 0.15
 
 
 def test_a_second_scale_keeps_small_weights_precise(model, out):

@@ -168,7 +168,7 @@ def _apply_rope(op: ops.ApplyRope, context: OpContext, x: Array, angles: Array) 
     turned = angles.shape[1]
     first, second = (np.s_[0:turned:2], np.s_[1:turned:2]) if op.interleaved else np.split(np.arange(turned), 2)
     heads = x.reshape(len(x), x.shape[1] // op.head_width, op.head_width).copy()
-    a = heads[..., first]
+    a = heads[..., first].copy()  # a slice would be a view, which the first store changes
     b = heads[..., second]
     heads[..., first] = a * cosine - b * sine
     heads[..., second] = a * sine + b * cosine
