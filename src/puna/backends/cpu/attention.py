@@ -1,4 +1,4 @@
-"""Flash attention on the CPU, over the page KV cache.
+"""Flash attention on the CPU, over the paged KV cache.
 
 The score matrix is never stored. A tile of work is one KV head and one item of the plan, which is a few tokens and some
 256-key blocks. The tile's queries are all the query heads of those tokens that share the KV head (GQA), so a block is

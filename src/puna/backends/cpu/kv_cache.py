@@ -1,4 +1,4 @@
-"""The page KV cache on the CPU: write keys and values to their pages, and read them back as float32 vectors."""
+"""The paged KV cache on the CPU: write keys and values to their pages, and read them back as float32 vectors."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
