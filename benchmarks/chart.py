@@ -21,8 +21,6 @@ def draw(out, paths):
         places = [rows.index(figure["case"]) + shift for figure in own]
         bars = axes.barh(places, [figure["ratio"] for figure in own], 0.38, color=colour, label=phase)
         axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
-        marks = axes.scatter([figure["target_ratio"] for figure in own], places, marker="|", color="black", zorder=3)
-    marks.set_label("target")
     axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(rows)), rows)
     axes.set_xlabel("puna's tokens a second over llama.cpp's")
