@@ -1,7 +1,8 @@
 """Which jobs are in a step, and how many tokens each gets.
 
-Decodes go first. Long prompts are cut into chunks (chunked prefill) to keep each step within a budget, so that streams
-do not stall. Requests share a step equally, however many jobs each has.
+A request has a job for each sequence that it needs, such as each of its `n` choices. Decodes go first, and requests
+take turns at them, however many jobs each has. Long prompts are cut into chunks (chunked prefill) to keep each step
+within a budget, so that streams do not stall.
 """
 
 from bisect import bisect_right
@@ -13,9 +14,9 @@ from puna.engine.costs import Costs
 from puna.engine.jobs import Job
 from puna.graph.step import MAX_RUNS
 
-# The most that a step may cost while another request's stream waits for it, and while only a newcomer could.
-SHARED_BUDGET = 192
-LONE_BUDGET = 672
+# The most that a step may cost, in units of the prefill of one token at the start of a text.
+SHARED_BUDGET = 192  # while another request is streaming, and waits for each step to end
+LONE_BUDGET = 672  # otherwise, when a long step can delay only a request that arrives during it
 _TOKENS_BESIDE_DECODES = 128
 
 
@@ -38,7 +39,7 @@ def in_turns(jobs: Collection[Job]) -> list[list[Job]]:
 class ScheduledBatch:
     """`counts` has the tokens of each job.
 
-    Every request that decodes gets one. Its other choices, prefill and drafts share the step's budget.
+    Every request that decodes gets one token. Its further choices (n > 1), prefill and drafts share the step's budget.
     """
 
     def __init__(self, ready: list[Job], costs: Costs, budget: float, most_tokens: int) -> None:
@@ -61,9 +62,9 @@ class ScheduledBatch:
         return max(0, self._budget) / max(map(self._decode_cost, self.counts))
 
     def keep_spans_whole(self, capacity: int) -> None:
-        """Tokens that attend to each other must share a step, so a chunk takes all of such a span or none of it.
+        """Tokens that attend to each other, as an image's may, must share a step: a chunk takes all of them or none.
 
-        The step's `capacity` has room for the oldest job's.
+        `capacity` is the step's size in tokens. It always has room for the span of the oldest job.
         """
         spare = capacity - sum(self.counts.values())
         for job, count in list(self.counts.items()):

@@ -49,7 +49,7 @@ class ModelDrafter:
         self._contexts: dict[Job, _DraftContext] = {}
         runner.kv_cache.block = 1  # it reuses no more of a prompt than the main model did, so it leaks nothing more
 
-    def rate(self, job: Generation) -> float:
+    def acceptance_rate(self, job: Generation) -> float:
         return self._context(job).rate
 
     def cost(self, jobs: int) -> float:

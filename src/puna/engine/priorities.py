@@ -69,7 +69,7 @@ class Priorities:
         ahead = [promised for other, promised in self._promised.items() if other <= rank]
         return not ahead or self._kv_cache.could_hold(sum(ahead, need).tolist())
 
-    def is_first(self, job: Job) -> bool:
+    def leads_its_request(self, job: Job) -> bool:
         """Whether it is, or would be, the first running job of its request."""
         return not (self._ranks[job].place if job in self._ranks else self._counts[job.handle.group])
 

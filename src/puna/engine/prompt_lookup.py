@@ -1,6 +1,7 @@
 """Prompt lookup (n-gram speculation): where the latest tokens have occurred before, draft what followed them then."""
 
 from bisect import bisect_right
+from typing import NamedTuple
 
 _KEY_LENGTHS = (4, 2, 1)
 _LONGEST = 32  # a longer match says no more
@@ -8,6 +9,11 @@ _LONGEST = 32  # a longer match says no more
 _LENGTHS = (1, 2, 3, 4, 6, 9, 16)
 _PRIORS = (0.1, 0.2, 0.3, 0.45, 0.6, 0.7, 0.85)
 _LEARNING = 0.08
+
+
+class Guess(NamedTuple):
+    token: int
+    chance: float  # that it and all the guesses before it are right
 
 
 class PromptLookup:
@@ -24,17 +30,16 @@ class PromptLookup:
     def unindexed(self) -> int:
         return len(self._tokens) - self._seen
 
-    def guess(self, most: int) -> list[tuple[int, float]]:
-        """The next tokens, each with the chance that it and all before it are right."""
+    def guess(self, most: int) -> list[Guess]:
         self._catch_up()
-        guesses: list[tuple[int, float]] = []
+        guesses: list[Guess] = []
         chance = 1.0
         for i in range(most if self._matched else 0):
             chance *= self._rates[bisect_right(_LENGTHS, self._matched + i) - 1]
             if chance < 0.05:
                 break
             at = self._source + i  # a run that repeats can reach into its own guess
-            guesses.append((self._tokens[at] if at < self._seen else guesses[at - self._seen][0], chance))
+            guesses.append(Guess(self._tokens[at] if at < self._seen else guesses[at - self._seen].token, chance))
         return guesses
 
     def _catch_up(self) -> None:

@@ -6,8 +6,11 @@ prompts that are in prefill, as far as the step's budget goes. It reserves their
 run the batch, and commits the results. When the KV cache is full it preempts the job of lowest priority, which gives up
 its pages and waits to prefill again. Preemption costs time, but never changes a reply.
 
-It knows no kind of model or request: those are in `jobs`. `batching` divides a step's budget, `priorities` ranks the
-jobs, and `prefix_sharing` makes jobs with the same prompt prefill it only once.
+A model has named programs, such as its decoder and its encoder, and a batch runs one of them. A checkpoint is a length
+within a prompt at which its state goes into the prefix cache.
+
+The scheduler knows no kind of model or request: those are in `jobs`. `batching` divides a step's budget, `priorities`
+ranks the jobs, and `prefix_sharing` makes jobs with the same prompt prefill it only once.
 """
 
 import math
@@ -133,8 +136,8 @@ class Scheduler:
                 refused.add(handle.group)
             elif not priorities.has_memory(job):
                 refused.add(handle.group)
-                handle.delayed += priorities.is_first(job)
-                if handle.delayed > PATIENCE and priorities.is_first(job):
+                handle.delayed += priorities.leads_its_request(job)
+                if handle.delayed > PATIENCE and priorities.leads_its_request(job):
                     break
             elif prefix_sharing.match_or_wait(job, self.running, self.runner):
                 self.running.append(handle.waiting.popleft())
@@ -149,7 +152,7 @@ class Scheduler:
     # Scheduling
 
     def _wait_for_blocked(self) -> None:
-        """A job that is still blocked after a brief wait sits the step out."""
+        """A job is blocked while its grammar's mask is computed. If a brief wait is too short, it sits the step out."""
         for job in self.running[:]:
             if job.blocked and job in self.running:  # another job of its request may have failed
                 job.wait_briefly()
@@ -283,10 +286,11 @@ class Scheduler:
             if (victim := priorities.order()[-1]) is job:
                 has_all = len(self.running) == 1 and self.kv_cache.budget == self.kv_cache.full_budget
                 assert not has_all, "the memory plan leaves room for any one sequence"
-                job.handle.delayed += priorities.is_first(job)
+                job.handle.delayed += priorities.leads_its_request(job)
                 return False
+            # A request's only running job loses just its last page, if its state can be cut there.
             can_trim = self.kv_cache.layout.cuts_anywhere and victim.is_plain_text and victim.sequence.length > PAGE
-            if can_trim and priorities.is_first(victim):
+            if can_trim and priorities.leads_its_request(victim):
                 self._preempt_last_page(victim)
             else:
                 self._preempt(victim)

@@ -2,7 +2,8 @@
 
 A decode step spends most of its time fetching weights, so a few more tokens in it cost little. A job's draft follows
 its last token in the step, and the model samples after each. Drafted tokens are accepted for as long as they equal the
-sample before them, and the KV cache drops the rest. So a draft can change the speed, but never the output.
+sample before them (in `jobs.generation`), and the KV cache drops the rest. So a draft can change the speed, but never
+the output.
 
 Drafts come from `prompt_lookup`, and from a draft model or the model's own heads (see `drafters`). Each drafted token
 has a chance of being accepted. The speculator learns what a step costs for its number of rows, and takes as many of the
@@ -18,11 +19,12 @@ from puna.engine.costs import CostCurve
 from puna.engine.drafters import HeadDrafter, ModelDrafter
 from puna.engine.jobs import Job
 from puna.engine.jobs.generation import Generation
+from puna.engine.prompt_lookup import Guess
 from puna.engine.runner import Runner
 from puna.engine.runs import Run, StepOutput
 from puna.models.trace import LONGEST_MODEL_DRAFT
 
-_LONGEST_DRAFT = 23
+_LONGEST_DRAFT = 23  # with the job's own token, a whole number of GEMM tiles on most processors
 _MOST_INDEXED = 32768  # tokens that prompt lookup may index in one step
 _ALWAYS_INDEXED = 64  # tokens of one job
 
@@ -57,7 +59,7 @@ class Speculator:
                 taken = count
                 best = speed
         lengths = Counter(job for _, job in offers[:taken])
-        self._offered = {job: (lengths[job], job.drafted) for job in self._offered}
+        self._offered = {job: (lengths[job], job.accepted_drafts) for job in self._offered}
         return {job: [token for token, _ in guesses[job][:length]] for job, length in lengths.items()}
 
     def observe(self, runs: Collection[Run], seconds: float) -> None:
@@ -66,7 +68,10 @@ class Speculator:
             self.cost.observe(sum(len(run.outputs) for run in runs), seconds)
 
     def follow(self, job: Job, run: Run, output: StepOutput) -> None:
-        """Give a drafting head the model's hidden states for the tokens of a run that have just been committed."""
+        """Give a drafting head the model's hidden states for the tokens of a run that have just been committed.
+
+        A run over the source of an encoder-decoder model has none.
+        """
         if self._head and isinstance(job, Generation) and job.sampler.allows_drafts and not run.in_source:
             self._head.follow(job, output.step.states[run.first_token :][: job.sequence.length - run.start])
 
@@ -80,12 +85,12 @@ class Speculator:
             self._drafter.release(job)
 
     def _from_model(
-        self, drafter: ModelDrafter, guesses: dict[Generation, list[tuple[int, float]]], rows: int
-    ) -> dict[Generation, list[tuple[int, float]]]:
+        self, drafter: ModelDrafter, guesses: dict[Generation, list[Guess]], rows: int
+    ) -> dict[Generation, list[Guess]]:
         for job, (offered, before) in self._offered.items():
-            drafter.learn(job, offered, job.drafted - before)
-        jobs = [job for job, some in guesses.items() if not some or some[0][1] < drafter.rate(job)]
-        rates = {job: drafter.rate(job) for job in jobs}
+            drafter.learn(job, offered, job.accepted_drafts - before)
+        jobs = [job for job, some in guesses.items() if not some or some[0].chance < drafter.acceptance_rate(job)]
+        rates = {job: drafter.acceptance_rate(job) for job in jobs}
         self._offered = dict.fromkeys(jobs, (0, 0))
 
         def speed(length: int) -> float:
@@ -96,7 +101,8 @@ class Speculator:
         drafts = drafter.draft(jobs, length) if length else {}
         return {
             job: [
-                (min(token, self._size - 1), rates[job] ** i) for i, token in enumerate(drafts[job][: _room_of(job)], 1)
+                Guess(min(token, self._size - 1), rates[job] ** i)
+                for i, token in enumerate(drafts[job][: _room_of(job)], 1)
             ]
             for job in jobs
             if job in drafts

@@ -19,16 +19,16 @@ Holds = Literal["tokens", "source", "step"]
 
 
 class Plane(NamedTuple):
-    """One array of a head's data in a page (keys, values or their scales), with `lines` elements for each token."""
+    """One array of a head's data in a page (keys, values or their scales), with `dims` elements for each token."""
 
     offset: int
     dtype: type[np.generic]
-    lines: int
+    dims: int
     tokens_last: bool  # keys are stored transposed, so that one vector load spans many tokens
 
     @property
     def size(self) -> int:
-        return np.dtype(self.dtype).itemsize * self.lines * PAGE
+        return np.dtype(self.dtype).itemsize * self.dims * PAGE
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class Head:
             parts: list[tuple[str, type[np.generic], int]] = [(name, np.float16, width)]
             if self.bits < 16:
                 parts = [(name, np.uint8, width * self.bits // 8), (f"{name} scales", np.float16, width // KV_GROUP)]
-            for part, dtype, lines in parts:
-                planes[part] = Plane(sum(plane.size for plane in planes.values()), dtype, lines, name == "keys")
+            for part, dtype, dims in parts:
+                planes[part] = Plane(sum(plane.size for plane in planes.values()), dtype, dims, name == "keys")
         return planes
 
     @property
@@ -74,15 +74,15 @@ class Region:
         return self.offset + self.heads * self.head.size
 
     def view(self, page: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
-        """Each plane of a page as a writable [token, head, line] array."""
+        """Each plane of a page as a writable [token, head, dim] array."""
         heads = page[self.offset : self.end].reshape(self.heads, -1)
         views = {}
         for name, plane in self.head.planes.items():
             flat = heads[:, plane.offset : plane.offset + plane.size].view(plane.dtype)
             if plane.tokens_last:
-                views[name] = flat.reshape(self.heads, plane.lines, PAGE).transpose(2, 0, 1)
+                views[name] = flat.reshape(self.heads, plane.dims, PAGE).transpose(2, 0, 1)
             else:
-                views[name] = flat.reshape(self.heads, PAGE, plane.lines).transpose(1, 0, 2)
+                views[name] = flat.reshape(self.heads, PAGE, plane.dims).transpose(1, 0, 2)
         return views
 
 

@@ -13,18 +13,18 @@ _IQ4_LEVELS = [128 + n for n in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13
 _FP4_LEVELS = [12 + sign * n for sign in (1, -1) for n in (0, 1, 2, 3, 4, 6, 8, 12)]  # twice the values of E2M1
 
 
-@weight_format(20, 32, top=255, zero=128, d=HALF, qs=Field(4, 4))
+@weight_format(20, 32, max_code=255, zero=128, d=HALF, qs=Field(4, 4))
 def iq4_nl(b: Block, g: int) -> Group:
     return Group([b.translate(_IQ4_LEVELS, word) for word in nibbles(b, 0)], b.half(b.d[0]))
 
 
-@weight_format(23, 256, top=255, zero=128, d=HALF, high=Field(2), low=Field(4), qs=Field(4, 32))
+@weight_format(23, 256, max_code=255, zero=128, d=HALF, high=Field(2), low=Field(4), qs=Field(4, 32))
 def iq4_xs(b: Block, g: int) -> Group:
     scale = b.real(bits(b.low[0], 4 * g, 4) | bits(b.high[0], 2 * g, 2) << 4) - 32
     return Group([b.translate(_IQ4_LEVELS, word) for word in nibbles(b, 4 * g)], b.half(b.d[0]) * scale)
 
 
-@weight_format(39, 32, top=24, zero=12, e=Field(1), qs=Field(4, 4))
+@weight_format(39, 32, max_code=24, zero=12, e=Field(1), qs=Field(4, 4))
 def mxfp4(b: Block, g: int) -> Group:
     # 2 ** (e - 128) as a product, since its smallest values have no exponent of their own.
     low = b.e[0] >> 1
@@ -32,7 +32,7 @@ def mxfp4(b: Block, g: int) -> Group:
     return Group([b.translate(_FP4_LEVELS, word) for word in nibbles(b, 0)], scale)
 
 
-@weight_format(40, 64, group=16, top=24, zero=12, scales=Field(1, 4), qs=Field(4, 8))
+@weight_format(40, 64, group=16, max_code=24, zero=12, scales=Field(1, 4), qs=Field(4, 8))
 def nvfp4(b: Block, g: int) -> Group:
     # E4M3 is a float16 with a smaller bias. Its one code for "not a number", 127, counts as zero.
     code = (b.scales[g] + (b.scales[g] + 1 >> 7 & ~b.scales[g] >> 7 & 1)) & 127
@@ -108,7 +108,7 @@ _IQ2_XXS_FIELDS = {
 }
 
 
-@weight_format(16, 256, group=32, top=86, zero=43, offsets=False, d=HALF, **_IQ2_XXS_FIELDS)
+@weight_format(16, 256, group=32, max_code=86, zero=43, offsets=False, d=HALF, **_IQ2_XXS_FIELDS)
 def iq2_xxs(b: Block, g: int) -> Group:
     signs, scale = _sevens(getattr(b, f"signs{g}")[0])
     ranks = _eights(b, _IQ2_XXS, [getattr(b, f"qs{g}")[i] for i in range(4)])
@@ -121,7 +121,7 @@ def _seven_signs(seven: Word) -> Word:
     return spread | spread * 0x11111111 & 1 << 31
 
 
-@weight_format(17, 256, group=16, top=86, zero=43, d=HALF, qs=Field(2, 32), scales=Field(4, 2))
+@weight_format(17, 256, group=16, max_code=86, zero=43, d=HALF, qs=Field(2, 32), scales=Field(4, 2))
 def iq2_xs(b: Block, g: int) -> Group:
     codes = []
     for stored in (b.qs[2 * g], b.qs[2 * g + 1]):
@@ -133,7 +133,7 @@ _SIGNS = Field(4, 8, deal(1))
 
 
 @weight_format(
-    22, 256, group=16, top=86, zero=43, d=HALF, qs=Field(1, 32), signs=_SIGNS, qh=Field(4, 2), scales=Field(4, 2)
+    22, 256, group=16, max_code=86, zero=43, d=HALF, qs=Field(1, 32), signs=_SIGNS, qh=Field(4, 2), scales=Field(4, 2)
 )
 def iq2_s(b: Block, g: int) -> Group:
     indices = [b.qs[i] | bits(b.qh[i // 16], i % 16 * 2, 2) << 8 for i in (2 * g, 2 * g + 1)]
@@ -141,14 +141,14 @@ def iq2_s(b: Block, g: int) -> Group:
     return Group(codes, _odd(b, bits(b.scales[g // 8], g % 8 * 4, 4), 1 / 8))
 
 
-@weight_format(18, 256, top=124, zero=62, d=HALF, qs=Field(1, 64), signs=Field(4, 8, _deal_sevens))
+@weight_format(18, 256, max_code=124, zero=62, d=HALF, qs=Field(1, 64), signs=Field(4, 8, _deal_sevens))
 def iq3_xxs(b: Block, g: int) -> Group:
     signs, scale = _sevens(b.signs[g])
     ranks = [b.look_up(_IQ3_XXS, b.qs[8 * g + i]) for i in range(8)]
     return Group(_signed(b, (4, 12, 20, 28, 36, 44, 52, 62), ranks, signs), _odd(b, scale, 1 / 4))
 
 
-@weight_format(21, 256, top=30, zero=15, d=HALF, qs=Field(1, 64), qh=Field(1, 8), signs=_SIGNS, scales=Field(4))
+@weight_format(21, 256, max_code=30, zero=15, d=HALF, qs=Field(1, 64), qh=Field(1, 8), signs=_SIGNS, scales=Field(4))
 def iq3_s(b: Block, g: int) -> Group:
     ranks = [b.look_up(_IQ3_S, b.qs[8 * g + i] | bits(b.qh[g], i, 1) << 8) for i in range(8)]
     return Group(_signed(b, range(1, 16, 2), ranks, b.signs[g]), _odd(b, bits(b.scales[0], 4 * g, 4), 1))
@@ -159,14 +159,14 @@ def _iq1_codes(b: Block, index: Word, down: Word) -> list[Word]:
     return [ranks | down - 1 & 2 * ONES for ranks in _eights(b, _IQ1, [index], to=3)]
 
 
-@weight_format(19, 256, top=18, zero=9, d=HALF, qs=Field(1, 32), qh=Field(2, 8))
+@weight_format(19, 256, max_code=18, zero=9, d=HALF, qs=Field(1, 32), qh=Field(2, 8))
 def iq1_s(b: Block, g: int) -> Group:
     high = b.qh[g]
     codes = [word for i in range(4) for word in _iq1_codes(b, b.qs[4 * g + i] | bits(high, 3 * i, 3) << 8, high >> 15)]
     return Group(codes, _odd(b, bits(high, 12, 3), 1 / 8))
 
 
-@weight_format(29, 256, group=16, top=18, zero=9, qs=Field(1, 32), qh=Field(1, 16), scales=Field(2, 4))
+@weight_format(29, 256, group=16, max_code=18, zero=9, qs=Field(1, 32), qh=Field(1, 16), scales=Field(2, 4))
 def iq1_m(b: Block, g: int) -> Group:
     codes = []
     for i in range(2):

@@ -72,7 +72,7 @@ class Format:
     id: int  # in GGUF files
     block: int  # weights in a block
     group: int  # weights that share a scale
-    top: int  # the largest code, or 0 in a float format
+    max_code: int  # 0 in a float format
     zero: int  # the code that stands for zero
     offsets: bool  # whether groups have an offset; if so, `zero` is 0
     fields: dict[str, Field]  # in the order they are stored
@@ -88,7 +88,7 @@ class Format:
 
     @property
     def quantized(self) -> bool:
-        return self.top > 0
+        return self.max_code > 0
 
     def locate(self, name: str) -> int:
         """Where a field starts in a block, in bytes."""
@@ -144,12 +144,14 @@ BY_ID: dict[int, Format] = {}
 
 
 def weight_format(
-    id: int, block: int, *, group: int = 32, top: int = 0, zero: int = 0, offsets: bool = False, **fields: Field
+    id: int, block: int, *, group: int = 32, max_code: int = 0, zero: int = 0, offsets: bool = False, **fields: Field
 ) -> Callable[[Describe], Format]:
     """Register the format that the decorated function describes, under the function's name."""
 
     def register(describe: Describe) -> Format:
-        format = Format(describe.__name__.upper(), id, block, min(group, block), top, zero, offsets, fields, describe)
+        format = Format(
+            describe.__name__.upper(), id, block, min(group, block), max_code, zero, offsets, fields, describe
+        )
         FORMATS[format.name] = BY_ID[id] = format
         return format
 

@@ -170,7 +170,7 @@ class Inverse:
         digits = {}
         for place, codes in zip(empty, tried.reshape(len(empty), 256, self.format.block)):
             weights = np.flatnonzero(np.ptp(codes, axis=0))
-            numbers = codes[:, weights] @ (self.format.top + 1) ** np.arange(len(weights))
+            numbers = codes[:, weights] @ (self.format.max_code + 1) ** np.arange(len(weights))
             digits[place] = Digits(weights.tolist(), np.unique(numbers, return_index=True)[1].astype(np.uint8))
         return digits
 

@@ -31,7 +31,7 @@ from puna.state.prefix_tree import Key, PrefixTree
 # Cached prefixes that nobody runs may hold a quarter of the budget, up to 4 GiB.
 _PREFIX_SHARE = 4
 _PREFIX_MOST = 4 << 30
-SHARED_BLOCK = 16  # tokens
+SHARED_BLOCK = 16  # the granularity of prefix matching, in tokens; it is finer than a page
 
 
 @dataclass(eq=False)
@@ -41,7 +41,8 @@ class Sequence:
     source_length: int = 0
     state_slots: dict[int, int] = field(default_factory=dict)  # by the length whose recurrent state each holds
     start_slot: int = NONE  # the state slot that the reserved step starts from
-    ends: set[bytes] = field(default_factory=set)  # of a cached one: the digests of its prefixes that are ends
+    # In the prefix cache: the digests of its prefixes that end a message, a prompt or a reply.
+    ends: set[bytes] = field(default_factory=set)
 
 
 def prefix_key(scope: list[int], tokens: list[int] | Key) -> Key:
@@ -116,7 +117,7 @@ def bytes_for(layout: Layout, tokens: int, step: int) -> int:
 class KVCacheManager:
     """The pools share one budget. Those on a GPU also have `limits`, in pages.
 
-    A prefix is matched only up to a multiple of `block` tokens, or to an end that was cached with it.
+    A prefix is matched only up to a multiple of `block` tokens, or to the end of a cached message, prompt or reply.
     """
 
     def __init__(
@@ -179,7 +180,7 @@ class KVCacheManager:
                 best = node
                 longest = length
             if longest == shared - header and node.depth > shared:
-                break
+                break  # the remaining nodes also branch off where the key does, so none shares more
         if best is None:
             return self.empty()
         self.tree.values.move_to_end(best)
@@ -247,6 +248,7 @@ class KVCacheManager:
         """Keep what was written up to `length`, which no fork may have gone past, and give back all else."""
         sequence.length = length
         for cache, pool, table, filled in zip(self.layout.caches, self.page_pools, sequence.pages, self._filled):
+            # An encoder's self-attention holds its keys for one step only.
             while len(table) > {"tokens": _pages(length), "source": len(table), "step": 0}[cache.holds]:
                 pool.drop(table.pop())
             if table and cache.holds == "tokens":

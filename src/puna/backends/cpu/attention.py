@@ -121,9 +121,9 @@ class _KeyBlock:
         for start, page in self._pages():
             for at in loop(0, minimum(PAGE, self.end - start), width):
                 sums = [[Var(zeros(F32 * lanes)) for _ in range(0, width, lanes)] for _ in queries]
-                for line, keys in page.keys([at + i for i in range(0, width, lanes)], lanes):
+                for dim, keys in page.keys([at + i for i in range(0, width, lanes)], lanes):
                     ahead.fetch(width * self.head.bits // 8)
-                    _add_products(sums, [query[line] for query in queries], keys)
+                    _add_products(sums, [query[dim] for query in queries], keys)
                 for q, row in enumerate(sums):
                     for i, vector in enumerate(row):
                         scores[start + at + (q * BLOCK + i * lanes)] = vector
@@ -155,26 +155,26 @@ class _KeyBlock:
             for start, page in self._pages():
                 for token in loop(maximum(0, self.first - start), minimum(PAGE, self.end - start)):
                     ahead.fetch(width * self.head.bits // 8)
-                    values = [page.values(token, line, size) for line, size in pieces]
+                    values = [page.values(token, dim, size) for dim, size in pieces]
                     _add_products(sums, [weights[start + token + q * BLOCK] for q in range(len(results))], values)
             for result, row in zip(results, sums):
-                for (line, _), vector in zip(pieces, row):
-                    result[line] = vector
+                for (dim, _), vector in zip(pieces, row):
+                    result[dim] = vector
 
     def sum_latent_values(self, weights: Pointer, results: list[Pointer]) -> None:
         """For MLA. Keys are stored transposed, so each lane sums its own tokens and the lanes are added at the end."""
         lanes = self.target.lanes
-        for line, lines in vectors(self.head.value_width, self._width(len(results)) // lanes):
-            sums = [[Var(zeros(F32 * lanes)) for _ in range(lines)] for _ in results]
+        for dim, dims in vectors(self.head.value_width, self._width(len(results)) // lanes):
+            sums = [[Var(zeros(F32 * lanes)) for _ in range(dims)] for _ in results]
             for start, page in self._pages():
                 for token in loop(maximum(0, self.first - start) & -lanes, minimum(PAGE, self.end - start), lanes):
                     written = lane_numbers(I32 * lanes) < (self.end - start - token).to(I32)
-                    values = [select(written, page.values(token, Var(line).get() + i, lanes), 0) for i in range(lines)]
+                    values = [select(written, page.values(token, Var(dim).get() + i, lanes), 0) for i in range(dims)]
                     shares = [weights.load(start + token + q * BLOCK, lanes) for q in range(len(results))]
                     _add_products(sums, shares, values)
             for result, row in zip(results, sums):
                 for i, vector in enumerate(row):
-                    result[line + i] = total(vector)
+                    result[dim + i] = total(vector)
 
     def _next_keys(self) -> RoundRobinPrefetcher:
         return self.following.prefetcher(0, self.head.size if self.head.latent else self.head.planes["values"].offset)

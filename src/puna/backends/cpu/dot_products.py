@@ -24,7 +24,7 @@ class Operands:
 
     lanes: int
     steps: int
-    top: int  # the largest unsigned code
+    max_code: int  # the largest unsigned code
     weights: Callable[[int], list[Value]]  # the vectors of a step
     activations: Sequence[Pointer]  # each token's words
 
@@ -51,7 +51,7 @@ class Dot(Protocol):
         """Whether its products go straight into the sums. If not, sums that do not start at zero waste registers."""
         return True
 
-    def splits(self, top: int) -> bool:
+    def splits(self, max_code: int) -> bool:
         """Whether it takes activations as magnitudes and masks."""
         return False
 
@@ -93,11 +93,11 @@ class Maddubs(Dot):
 
     signed = accumulates = False
 
-    def splits(self, top: int) -> bool:
-        return self._safe_steps(top) == 0
+    def splits(self, max_code: int) -> bool:
+        return self._safe_steps(max_code) == 0
 
     def add(self, operands: Operands, sums: dict[Cell, Value]) -> dict[Cell, Value]:
-        safe = self._safe_steps(operands.top)
+        safe = self._safe_steps(operands.max_code)
         if safe == 0:
             return operands.accumulate(range(operands.steps), self._split_step, sums, parts=2)
         if safe <= 2:
@@ -120,8 +120,8 @@ class Maddubs(Dot):
                     sums[r, t] = pin(sums[r, t] + self._widen(reduce(add, map(self._pairs, vectors, x))))
         return sums
 
-    def _safe_steps(self, top: int) -> int:
-        return (2**15 - 1) // (2 * top * 127)
+    def _safe_steps(self, max_code: int) -> int:
+        return (2**15 - 1) // (2 * max_code * 127)
 
     def _pairs(self, w: Value, x: Value) -> Value:
         name = {32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}[w.type.size]

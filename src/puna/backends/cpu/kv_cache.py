@@ -25,13 +25,13 @@ class KVPage:
         self.head = head
         self.start = start
 
-    def _place(self, name: str, token: Index, line: Index) -> Pointer:
+    def _place(self, name: str, token: Index, dim: Index) -> Pointer:
         plane = self.head.planes[name]
         first = (self.start + plane.offset).cast(U16 if plane.dtype is np.float16 else U8)
-        return first + token + line * PAGE if plane.tokens_last else first + token * plane.lines + line
+        return first + token + dim * PAGE if plane.tokens_last else first + token * plane.dims + dim
 
-    def _put(self, name: str, token: Value, line: Index, x: Value) -> None:
-        place = self._place(name, token, line)
+    def _put(self, name: str, token: Value, dim: Index, x: Value) -> None:
+        place = self._place(name, token, dim)
         if self.head.planes[name].tokens_last:
             spilled = local(place.element, x.type.lanes)
             spilled[0] = x
@@ -54,32 +54,32 @@ class KVPage:
             self._put(name, token, at * bits // 8, codes.to(U8))
             self._put(f"{name} scales", token, at // KV_GROUP, stored)
 
-    def _halves(self, name: str, token: Index, line: Index, lanes: int) -> Value:
-        return self.target.widen_half(self._place(name, token, line).load(0, lanes))
+    def _halves(self, name: str, token: Index, dim: Index, lanes: int) -> Value:
+        return self.target.widen_half(self._place(name, token, dim).load(0, lanes))
 
-    def _codes(self, name: str, token: Index, line: Value, lanes: int) -> Value:
+    def _codes(self, name: str, token: Index, dim: Value, lanes: int) -> Value:
         if self.head.bits == 8:
-            return self._place(name, token, line).cast(I8).load(0, lanes).to(I32).to(F32)
-        both = self._place(name, token, (line >> 1 & -HALF_GROUP) + (line & HALF_GROUP - 1)).load(0, lanes).to(I32)
-        return ((both >> (line.to(I32) & HALF_GROUP) // 4 & 15) - 8).to(F32)
+            return self._place(name, token, dim).cast(I8).load(0, lanes).to(I32).to(F32)
+        both = self._place(name, token, (dim >> 1 & -HALF_GROUP) + (dim & HALF_GROUP - 1)).load(0, lanes).to(I32)
+        return ((both >> (dim.to(I32) & HALF_GROUP) // 4 & 15) - 8).to(F32)
 
     def keys(self, tokens: list[Index], lanes: int) -> Iterator[tuple[Value, list[Value]]]:
         """A loop over the head dimension. It yields a vector of consecutive tokens' keys from each of `tokens` on."""
         if self.head.bits == 16:
-            for line in loop(self.head.key_width):
-                yield line, [self._halves("keys", token, line, lanes) for token in tokens]
+            for dim in loop(self.head.key_width):
+                yield dim, [self._halves("keys", token, dim, lanes) for token in tokens]
             return
         for first in loop(0, self.head.key_width, KV_GROUP):
             scales = [self._halves("keys scales", token, first // KV_GROUP, lanes) for token in tokens]
-            for line in loop(first, first + KV_GROUP):
-                yield line, [self._codes("keys", token, line, lanes) * scale for token, scale in zip(tokens, scales)]
+            for dim in loop(first, first + KV_GROUP):
+                yield dim, [self._codes("keys", token, dim, lanes) * scale for token, scale in zip(tokens, scales)]
 
-    def values(self, token: Value, line: Value, lanes: int) -> Value:
+    def values(self, token: Value, dim: Value, lanes: int) -> Value:
         """A vector along the head dimension or, with MLA, whose values are part of the keys, along the tokens."""
         name, scales = ("keys", lanes) if self.head.latent else ("values", 1)
         if self.head.bits == 16:
-            return self._halves(name, token, line, lanes)
-        return self._codes(name, token, line, lanes) * self._halves(f"{name} scales", token, line // KV_GROUP, scales)
+            return self._halves(name, token, dim, lanes)
+        return self._codes(name, token, dim, lanes) * self._halves(f"{name} scales", token, dim // KV_GROUP, scales)
 
 
 class KVCacheLayer(NamedTuple):

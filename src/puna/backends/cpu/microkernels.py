@@ -12,6 +12,9 @@ converted to float and multiplied by the weights' scale, and a block's sum by th
 - `unpacked_microkernel` reads what `unpack_panel` has left in the cache. It serves prefill, which is bound by compute.
 
 All add a row's products in the same order whatever the number of tokens, so results do not depend on the batch.
+
+These functions run once, to generate code: a Python loop is unrolled, `loop` stays a loop, and `pin` stops LLVM from
+reordering a sum.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,7 +34,8 @@ from puna.kernels.language import fma, loop, minimum, pin, zeros
 from puna.kernels.values import Index, Pointer, Value, Var
 from puna.quant.format import Format, Group
 
-# (weights, blocks, each token's activations, the totals to add to, where to prefetch, bytes between prefetches)
+# The parameters: weights, the number of blocks, each token's activations, the totals to add to, where to prefetch, and
+# the bytes between prefetches. A type stands for a pointer to it, and None for an integer.
 microkernel = routine(U8, None, ADDRESS, F32, U8, None)
 
 
@@ -41,7 +45,10 @@ def prefetches(target: Target, format: Format) -> int:
 
 
 def blocks_together(target: Target, format: Format) -> int:
-    """How many blocks share a prefetch, which is more than one only for the tiny blocks of float formats."""
+    """How many blocks share a prefetch, which is more than one only for the tiny blocks of float formats.
+
+    A prefetch takes a cache line from each of `target.streams` places in the weights, since memory is faster that way.
+    """
     return 1 if format.quantized else max(1, 64 * target.streams // (format.size * panel_rows(target, format)))
 
 
@@ -53,25 +60,25 @@ def unpack_threshold(target: Target, format: Format) -> int | None:
         return target.integer_tile.tokens + 1
     if format.block >= 256:
         return 4
-    return 48 if format.top < 16 else 13  # these formats unpack with little more than a mask
+    return 48 if format.max_code < 16 else 13  # these formats unpack with little more than a mask
 
 
 class BlockLayout(NamedTuple):
     """All that an integer microkernel needs to know of a format once its weights are unpacked."""
 
     activations: ActivationLayout
-    top: int
+    max_code: int  # unsigned
 
     @classmethod
     def for_format(cls, target: Target, format: Format) -> "BlockLayout":
-        return cls(ActivationLayout.for_format(target, format), format.top)
+        return cls(ActivationLayout.for_format(target, format), format.max_code)
 
     @property
     def steps(self) -> int:
         return self.activations.group // 4
 
     def prefetches(self, target: Target) -> int:
-        """The prefetches for each unpacked group: enough for one pass to cover most of the next span."""
+        """The prefetches for each unpacked group: enough for one pass to cover most of the weights unpacked next."""
         return fetches(target, 64 * self.steps)
 
     @property
@@ -162,6 +169,11 @@ def float_microkernel(
 
 
 def _unpacker(target: Target, format: Format, at: Pointer) -> Callable[[int], Words]:
+    """Gives the words of each group of a packed block.
+
+    The code that unpacks a word is deferred until its first use, so that few registers are live at once. Only the table
+    lookups of the IQ formats are all done ahead.
+    """
     height = panel_rows(target, format)
     deferred = Deferred()
     lookups = Lookups(target)
@@ -188,7 +200,11 @@ def _unpacker(target: Target, format: Format, at: Pointer) -> Callable[[int], Wo
 def _add_group(
     tile: _Accumulator, layout: BlockLayout, words: Words, blocks: list[Pointer], g: Index, sums: dict[Cell, Var]
 ) -> None:
-    """Add one group's scaled dot products to the sums of its block."""
+    """Add one group's scaled dot products to the sums of its block.
+
+    Where the instruction takes unsigned codes, (code - zero) * x is summed as code * x, plus a correction of
+    -zero * sum(x) that is stored with the activations. It starts the sum if that is free, and is added last otherwise.
+    """
     activations = layout.activations
     lanes = tile.target.lanes
     early = tile.target.dot.accumulates
@@ -198,7 +214,7 @@ def _add_group(
 
     starts = [correction(t, early) for t in range(len(blocks))]
     operands = Operands(
-        lanes, layout.steps, layout.top, words, [activations.codes(block, g).cast(U32) for block in blocks]
+        lanes, layout.steps, layout.max_code, words, [activations.codes(block, g).cast(U32) for block in blocks]
     )
     dots = tile.target.dot.add(operands, {(r, t): starts[t] for r, t in tile.cells})
     scales = [pin(word.view(F32)) for word in words(layout.steps)]

@@ -154,7 +154,7 @@ class ActivationLayout(NamedTuple):
     @classmethod
     def for_format(cls, target: Target, format: Format) -> "ActivationLayout":
         zero = 0 if target.dot.signed else format.zero
-        return cls(format.block, format.group, format.offsets, zero, target.dot.splits(format.top))
+        return cls(format.block, format.group, format.offsets, zero, target.dot.splits(format.max_code))
 
     @property
     def corrects(self) -> bool:

@@ -119,7 +119,7 @@ def _linear_recurrence(
             strip = _Strip(old + at, key_width, value_width, lanes)
             decay = strip.decay(decays[row] + head * decay_width, decay_width, at, rates[head] if rates else None)
             update = values[row].load(head * value_width + at, lanes)
-            if delta and decay_width == 1:  # one factor for all lines can wait until they are summed
+            if delta and decay_width == 1:  # one factor for all rows can wait until they are summed
                 update = update - strip.weighted(key.__getitem__) * decay(0)
             elif delta:
                 update = update - strip.weighted(lambda i: key[i] * decay(i))
@@ -127,44 +127,44 @@ def _linear_recurrence(
             update = update * strength
             result = _SplitSum(lanes)
             for i, half in result.terms(key_width):
-                line = fma(update, key[i], strip[i] * decay(i))
+                updated = fma(update, key[i], strip[i] * decay(i))
                 if recalled is not None:
-                    line = fma(recalled, pair[1][i], line)
-                new[i * value_width + at] = line
-                half.set(fma(line, query[i], half))
+                    updated = fma(recalled, pair[1][i], updated)
+                new[i * value_width + at] = updated
+                half.set(fma(updated, query[i], half))
             out[row][head * value_width + at] = result.total()
         state.set(new.address)
 
 
 @dataclass
 class _Strip:
-    """As many columns of a head's state matrix as fit in a few registers. It has a line for each element of a key."""
+    """As many columns of a head's state matrix as fit in a few registers. It has a row for each dim of a key."""
 
     start: Pointer
-    lines: int
+    dims: int
     stride: int
     lanes: int
 
-    def __getitem__(self, line: Index) -> Value:
-        return self.start.load(line * self.stride, self.lanes)
+    def __getitem__(self, dim: Index) -> Value:
+        return self.start.load(dim * self.stride, self.lanes)
 
     def weighted(self, weight: Callable[[Index], Value]) -> Value:
-        """The sum of the lines, each times its weight."""
+        """The sum of the rows, each times its weight."""
         result = _SplitSum(self.lanes)
-        for i, half in result.terms(self.lines):
+        for i, half in result.terms(self.dims):
             half.set(fma(self[i], weight(i), half))
         return result.total()
 
     def decay(self, decays: Pointer, count: int, column: Value, rates: Pointer | None) -> Callable[[Index], Value]:
-        """The factor of each line, given the head's `count` decays and the strip's first column."""
+        """The factor of each row, given the head's `count` decays and the strip's first column."""
         if rates:
             steps = decays.load(column, self.lanes)
             own = replace(self, start=rates + column)
-            return lambda line: exp(steps * own[line])
+            return lambda dim: exp(steps * own[dim])
         if count > 1:
             return decays.__getitem__
         only = decays[0]
-        return lambda line: only
+        return lambda dim: only
 
 
 class _SplitSum:

@@ -10,6 +10,7 @@ flash decoding). Each writes a partial result, and `_merge` rescales those to a 
 normalizes.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ from puna.kernels.values import Pointer, Value, Var, constant
 _MAX_DECODE_TOKENS = 64  # in steps of up to this many tokens, each token has workgroups of its own
 _MAX_QUERIES = 32  # in a workgroup
 _QUERY_WORDS = 4096  # of shared memory for them
-_LINES = 8  # elements of a key in one load
+_DIMS_A_LOAD = 8  # of a key
 _STRIDE = PAGE + QUAD  # between the scores of two queries, so that they start in different banks
 _NO_SCORE = -1e30
 
@@ -44,7 +45,7 @@ class _Layer(NamedTuple):
     attention_mask: ops.AttentionMask
     softcap: float | None
     bias: Any
-    reach: int
+    reach: int  # the greatest distance that has a relative bias of its own
 
     def mask_range(self, row: Value) -> tuple[Value, Value]:
         token = self.step.token(row)
@@ -68,7 +69,8 @@ class _QueryTile(NamedTuple):
         head = layer.cache.head
         group = layer.heads // layer.cache.heads
         most = max(1, min(_MAX_QUERIES, _QUERY_WORDS // power_of_two(max(head.key_width, head.value_width))))
-        heads = -(-group // -(-group // most))
+        tiles = math.ceil(group / most)
+        heads = math.ceil(group / tiles)  # the group is split evenly
         tokens = most // heads if prefill else 1
         thread_rows = min(4, power_of_two(-(-tokens * heads // 2)))
         return cls(tokens, heads, thread_rows, -(-tokens * heads // thread_rows))
@@ -91,7 +93,7 @@ class _OnlineSoftmax:
         self.query = query
         self.head = layer.cache.head
         self.count = tile.thread_rows * tile.per_row
-        self.width = -(-self.head.key_width // _LINES) * _LINES
+        self.width = -(-self.head.key_width // _DIMS_A_LOAD) * _DIMS_A_LOAD
         self.lane = workgroup.thread % PAGE
         self.own = [workgroup.thread // PAGE * tile.per_row + i for i in range(tile.per_row)]
         self.ranges = [layer.mask_range(query(n).row) for n in self.own]
@@ -109,9 +111,9 @@ class _OnlineSoftmax:
         width = self.head.key_width
         for at in self.workgroup.strided(self.count * self.width):
             query = self.query(at // self.width)
-            line = at % self.width
-            number = x[query.row][query.head * width + minimum(line, width - 1)]
-            self.queries[at] = select(line < width, number * self.layer.scale, 0.0)
+            dim = at % self.width
+            number = x[query.row][query.head * width + minimum(dim, width - 1)]
+            self.queries[at] = select(dim < width, number * self.layer.scale, 0.0)
 
     def add(self, page: DeviceKVPage, first_key: Value) -> None:
         """Score a page's keys, update the maxima, and add its weights and values to the rescaled sums."""
@@ -136,10 +138,10 @@ class _OnlineSoftmax:
     def _scores(self, page: DeviceKVPage, key: Value) -> list[Value]:
         layer = self.layer
         dots = [Var(zeros(F32)) for _ in self.own]
-        for line in loop(0, self.width, _LINES):
-            keys = page.read("keys", self.lane, line, _LINES)
+        for dim in loop(0, self.width, _DIMS_A_LOAD):
+            keys = page.read("keys", self.lane, dim, _DIMS_A_LOAD)
             for n, dot in zip(self.own, dots):
-                query = self.queries + n * self.width + line
+                query = self.queries + n * self.width + dim
                 for a, b in zip(keys, query.quad(0) + query.quad(QUAD)):
                     dot.set(fma(a, b, dot))
         scores = []
@@ -245,6 +247,7 @@ def _merge(
 
 @lower.register
 def _lower_attention(op: ops.Attention, to: GpuLowering, x: Buffer, *stored: None) -> Buffer:
+    """`stored` stands for the writes to the KV cache, which must come first and have no value."""
     cache = DeviceKVCacheLayer.of(to, op.region)
     width = op.region.head.value_width
     bias = None if op.relative_bias is None else to.constant(op.relative_bias)

@@ -30,20 +30,20 @@ class TileShape(NamedTuple):
 
 
 class _SharedTile:
-    """A tile in shared memory, as [subblock, line, quad]. Quads are swizzled to avoid bank conflicts."""
+    """A tile in shared memory, as [subblock, row, quad]. Quads are swizzled to avoid bank conflicts."""
 
-    def __init__(self, subblocks: int, lines: int, quads: int) -> None:
-        self._words = shared(U32, subblocks * lines * quads * QUAD)
-        self._lines = lines
+    def __init__(self, subblocks: int, rows: int, quads: int) -> None:
+        self._words = shared(U32, subblocks * rows * quads * QUAD)
+        self._rows = rows
         self._quads = quads
 
-    def at(self, subblock: Index, line: Value, quad: Index) -> Words:
-        swizzled = line // (8 // self._quads) % self._quads ^ quad
-        return self._words + ((line + subblock * self._lines) * self._quads + swizzled) * QUAD
+    def at(self, subblock: Index, row: Value, quad: Index) -> Words:
+        swizzled = row // (8 // self._quads) % self._quads ^ quad
+        return self._words + ((row + subblock * self._rows) * self._quads + swizzled) * QUAD
 
-    def quads(self, subblock: Value, line: Value, quad: Value, offsets: range) -> Iterator[list[Value]]:
-        """One quad of each of several lines. The offsets are multiples of eight, so all have the same swizzle."""
-        start = self.at(subblock, line, quad)
+    def quads(self, subblock: Value, row: Value, quad: Value, offsets: range) -> Iterator[list[Value]]:
+        """One quad of each of several rows. The offsets are multiples of eight, so all have the same swizzle."""
+        start = self.at(subblock, row, quad)
         return (start.quad(offset * self._quads * QUAD) for offset in offsets)
 
 
@@ -54,7 +54,7 @@ class _Tile(ABC):
         self.workgroup = workgroup
         self.shape = shape
         self.weights, self.tokens = (
-            _SharedTile(shape.subblocks, lines, self.quads) for lines in (shape.rows, shape.tokens)
+            _SharedTile(shape.subblocks, rows, self.quads) for rows in (shape.rows, shape.tokens)
         )
 
     @abstractmethod

@@ -61,7 +61,7 @@ def _add_codes(
 
 def _subblock_dot(format: Format, groups: list[Group], codes: list[Value], both_sums: Value) -> Value:
     sums = [both_sums.view(I32) << 16 >> 16, both_sums.view(I32) >> 16]
-    shift = 128 if format.top > 127 else 0  # dp4a takes signed bytes
+    shift = 128 if format.max_code > 127 else 0  # dp4a takes signed bytes
     result = zeros(F32)
     remaining = iter(codes)
     for group, total in zip(groups, sums if len(groups) == 2 else [sums[0] + sums[1]]):

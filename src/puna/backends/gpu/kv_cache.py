@@ -28,32 +28,32 @@ class DeviceKVPage:
     def _word(self, name: str, token: Index, word: Index) -> Words:
         return self._start + self._planes[name].place(token, word)
 
-    def write(self, name: str, token: Value, line: Value, numbers: list[Value]) -> None:
+    def write(self, name: str, token: Value, dim: Value, numbers: list[Value]) -> None:
         """Write two elements, or one group if the cache is quantized."""
         numbers = [within_half(x) for x in numbers]
         if self._bits == 16:
-            self._word(name, token, line // 2)[0] = half_bits(numbers[0]) | half_bits(numbers[1]) << 16
+            self._word(name, token, dim // 2)[0] = half_bits(numbers[0]) | half_bits(numbers[1]) << 16
             return
         stored = half_bits(group_scale(tree_reduce(maximum, numbers), tree_reduce(minimum, numbers), self._bits))
-        self._word(f"{name} scales", token, line // KV_GROUP)[0] = stored
+        self._word(f"{name} scales", token, dim // KV_GROUP)[0] = stored
         codes = [code.view(U32) for code in codes_of(numbers, half_of(stored), self._bits)]
         if self._bits == 4:
             codes = [a + 8 | b + 8 << 4 for a, b in zip(codes, codes[HALF_GROUP:])]
         for i in range(0, len(codes), 4):
-            self._word(name, token, line * self._bits // 32 + i // 4)[0] = four_bytes(codes[i : i + 4])
+            self._word(name, token, dim * self._bits // 32 + i // 4)[0] = four_bytes(codes[i : i + 4])
 
-    def read(self, name: str, token: Index, line: Value, count: int) -> list[Value]:
-        """Read two or eight elements, from a `line` that is a multiple of that count."""
+    def read(self, name: str, token: Index, dim: Value, count: int) -> list[Value]:
+        """Read two or eight elements, from a `dim` that is a multiple of that count."""
         if self._bits == 16:
-            place = self._word(name, token, line // 2)
+            place = self._word(name, token, dim // 2)
             return [half_of(word, i) for word in (place.quad(0) if count == 2 * QUAD else [place[0]]) for i in (0, 1)]
-        byte = line if self._bits == 8 else line // KV_GROUP * HALF_GROUP + line % HALF_GROUP
+        byte = dim if self._bits == 8 else dim // KV_GROUP * HALF_GROUP + dim % HALF_GROUP
         words = [self._word(name, token, byte // 4 + i).cast(I32)[0] >> byte % 4 * 8 for i in range(-(-count // 4))]
         if self._bits == 8:
             codes = [words[i // 4] << 24 - i % 4 * 8 >> 24 for i in range(count)]
         else:
-            codes = [(words[i // 4] >> (line & HALF_GROUP) // 4 + i % 4 * 8 & 15) - 8 for i in range(count)]
-        scale = half_of(self._word(f"{name} scales", token, line // KV_GROUP)[0])
+            codes = [(words[i // 4] >> (dim & HALF_GROUP) // 4 + i % 4 * 8 & 15) - 8 for i in range(count)]
+        scale = half_of(self._word(f"{name} scales", token, dim // KV_GROUP)[0])
         return [code.to(F32) * scale for code in codes]
 
 
@@ -83,9 +83,9 @@ def _write_kv_cache(
         pieces = -(-width // together)
         for at in workgroup.strided(cache.heads * pieces):
             head = at // pieces
-            line = at % pieces * together
-            numbers = [x[row][head * width + minimum(line + i, width - 1)] for i in range(together)]
-            cache.page(step, token.run, token.index // PAGE, head).write(name, token.index % PAGE, line, numbers)
+            dim = at % pieces * together
+            numbers = [x[row][head * width + minimum(dim + i, width - 1)] for i in range(together)]
+            cache.page(step, token.run, token.index // PAGE, head).write(name, token.index % PAGE, dim, numbers)
 
 
 @lower.register

@@ -19,7 +19,7 @@ from puna.kernels.threads import workgroup_id
 from puna.kernels.values import Pointer, Value, Var
 
 _THREADS = 128
-_MAX_LINES = 32  # of a state's column, in one thread
+_MAX_DIMS = 32  # of a state's column, in one thread
 
 
 def _initial(slots: Matrix, slot: Value, cells: list[Value]) -> list[Var]:
@@ -64,7 +64,7 @@ class _Heads(NamedTuple):
 
     @property
     def threads_per_column(self) -> int:
-        return power_of_two(-(-self.key_width // _MAX_LINES))
+        return power_of_two(-(-self.key_width // _MAX_DIMS))
 
     @property
     def columns(self) -> int:
@@ -85,14 +85,14 @@ def _linear_recurrence(
     valid = column < value_width
     column = minimum(column, value_width - 1)
     wanted = [first_line + first for first in range(0, key_width, heads.threads_per_column)]
-    # Only a thread's last line can be past the end. It repeats another, and counts for nothing.
-    lines = [*wanted[:-1], minimum(wanted[-1], key_width - 1)]
+    # Only a thread's last dim can be past the end. It repeats another, and counts for nothing.
+    dims = [*wanted[:-1], minimum(wanted[-1], key_width - 1)]
     whole = wanted[-1] < key_width
-    cells = [(head * key_width + line) * value_width + column for line in lines]
+    cells = [(head * key_width + dim) * value_width + column for dim in dims]
     state = _initial(slots, select(valid, run.slot, NONE), cells)
 
     def weighted(weights: Pointer) -> Value:
-        terms = [number * weights[line] for number, line in zip(state, lines)]
+        terms = [number * weights[dim] for number, dim in zip(state, dims)]
         return workgroup.total(
             tree_reduce(Value.__add__, [*terms[:-1], select(whole, terms[-1], 0.0)]),
             heads.threads_per_column,
@@ -100,22 +100,22 @@ def _linear_recurrence(
         )
 
     def change(function: Callable[[Value, Value, Value], Value]) -> None:
-        for number, line, cell in zip(state, lines, cells):
-            number.set(function(number, line, cell))
+        for number, dim, cell in zip(state, dims, cells):
+            number.set(function(number, dim, cell))
 
     for row in rows_of(run):
         query, key, *pair = (x[row] + head // heads.sharing * key_width for x in (queries, keys, *erasing))
         recalled = weighted(pair[0]) if pair else None
         decay = decays[row] + head * decay_width
         if heads.rates:
-            change(lambda number, line, cell: number * exp(decay[column] * heads.rates[0][cell]))
+            change(lambda number, dim, cell: number * exp(decay[column] * heads.rates[0][cell]))
         else:
-            change(lambda number, line, cell: number * decay[line if decay_width > 1 else 0])
+            change(lambda number, dim, cell: number * decay[dim if decay_width > 1 else 0])
         update = values[row][head * value_width + column]
         update = (update - weighted(key) if heads.delta else update) * strengths[row][head]
-        change(lambda number, line, cell: fma(update, key[line], number))
+        change(lambda number, dim, cell: fma(update, key[dim], number))
         if recalled is not None:
-            change(lambda number, line, cell: fma(recalled, pair[1][line], number))
+            change(lambda number, dim, cell: fma(recalled, pair[1][dim], number))
         result = weighted(query)
         save = step.token(row).save
         with when(valid & (first_line == 0)):

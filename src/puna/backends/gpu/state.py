@@ -37,7 +37,7 @@ class DevicePlane(NamedTuple):
 def planes_of(head: Head) -> dict[str, DevicePlane]:
     planes: dict[str, DevicePlane] = {}
     for name, plane in head.planes.items():
-        size = plane.lines * (4 if name.endswith("scales") else np.dtype(plane.dtype).itemsize)
+        size = plane.dims * (4 if name.endswith("scales") else np.dtype(plane.dtype).itemsize)
         planes[name] = DevicePlane(
             PAGE * sum(p.words for p in planes.values()), -(-size // 16) * QUAD, plane.tokens_last
         )

@@ -59,7 +59,7 @@ class Generation(Job):
         self.sampler = Sampler(options, request.tables, seed, choice, self.tokens, tokenizer)
         self.output_cost = self.sampler.cost + len(options.stop) / _STOPS_A_TOKEN
         self.lookup = PromptLookup(self.tokens)
-        self.drafted = 0
+        self.accepted_drafts = 0
         self._piece = tokenizer.piece
         self._choice = choice
         self._ends = tokenizer.end_tokens
@@ -105,7 +105,7 @@ class Generation(Job):
             is_steered = self._guide and self._guide.intervenes
             if self._unsent.stopped or self._length_reason() or token != drafted or is_steered:
                 break
-            self.drafted += 1
+            self.accepted_drafts += 1
         computed = len(self.tokens) - 1
         self.settle()
         return computed
@@ -160,7 +160,7 @@ class Generation(Job):
         if reason:
             text = text + self._lines.cut(self._stream.finish())
             self.finished = True
-            counts = len(self._prompt), len(self.tokens) - self.prompt_length, self.cached or 0, self.drafted
+            counts = len(self._prompt), len(self.tokens) - self.prompt_length, self.cached or 0, self.accepted_drafts
             usage = Usage(*counts, self._answered - self._began, now - self._answered)
         stop = self._stream.stop
         self.handle.emit(Piece(text, tokens, logprobs, self._choice, reason, usage, stop_text=stop, prompt=prompt))

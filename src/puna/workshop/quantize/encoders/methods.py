@@ -53,15 +53,15 @@ def _between(first: float, last: float, count: int) -> list[float]:
     return np.linspace(first, last, count).tolist()
 
 
-def _ends(top: int, inward: list[float]) -> list[tuple[float, float]]:
-    return [(low, top - high) for low, high in product(inward, repeat=2)]
+def _ends(max_code: int, inward: list[float]) -> list[tuple[float, float]]:
+    return [(low, max_code - high) for low, high in product(inward, repeat=2)]
 
 
-def _affine(top: int, inward: list[float]) -> Method:
+def _affine(max_code: int, inward: list[float]) -> Method:
     return Method(
         _uniform,
-        BlockScaleSearch(MinMax(_ends(top, inward), refits=3)),
-        quick=BlockScaleSearch(MinMax([(0, top)], refits=1)),
+        BlockScaleSearch(MinMax(_ends(max_code, inward), refits=3)),
+        quick=BlockScaleSearch(MinMax([(0, max_code)], refits=1)),
     )
 
 

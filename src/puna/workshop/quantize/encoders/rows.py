@@ -120,7 +120,7 @@ def _packed(layout: Inverse, symbols: Symbols, lanes: int) -> LaneArray:
     for place, (weights, stored) in layout.digits().items():
         number = zeros(U32 * lanes)
         for weight in reversed(weights):
-            number = number * (layout.format.top + 1) + byte(symbols["codes"][weight // 4], weight % 4)
+            number = number * (layout.format.max_code + 1) + byte(symbols["codes"][weight // 4], weight % 4)
         packed[place // 4] |= gather(table(stored), number.view(I32)).to(U32) << place % 4 * 8
     return packed
 

@@ -117,7 +117,7 @@ class SuperBlockSearch:
         for g in loop(block.size // size):
             group = block.part(g, size)
             ideal = Affine(*(ideals + 2 * g).first(2))
-            multiples = self._multiples(group, ideal, unit, scales, offsets, format.format.top / 2)
+            multiples = self._multiples(group, ideal, unit, scales, offsets, format.format.max_code / 2)
             totals.add(group.round(_times(unit, multiples), _symbol_writer(symbols, group, g)).of_multiples(multiples))
             symbols["multiple"][g] = scales.symbol(multiples.scale)
             if block.offsets:
