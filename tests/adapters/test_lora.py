@@ -136,7 +136,7 @@ def test_different_adapters_in_one_batch_give_the_bits_that_they_give_alone(both
     prompt = ids(20) * 4
     expected = []
     for adapters in [*alone.values(), [replace(b, scale=-0.5)]]:
-        with puna.load(both.paths[0], adapters=adapters, threads=1, speculate=False) as model:
+        with puna.load(both._runtime.paths[0], adapters=adapters, threads=1, speculate=False) as model:
             expected.append(bits(model.generate(prompt, **OPTIONS)))
     assert len(set(map(repr, expected))) == len(expected)
     with ThreadPoolExecutor(len(choices)) as pool:
@@ -159,7 +159,7 @@ def test_a_saved_state_belongs_to_its_adapters(both, tmp_path):
     prompt = ids(70, seed=5)
     path = tmp_path / "state"
     both.with_adapters({"b": 0.5}).save_state(path, prompt)
-    with puna.load(both.paths[0], adapters=replace(both.adapters[1], scale=0.5), threads=1) as model:
+    with puna.load(both._runtime.paths[0], adapters=replace(both.adapters[1], scale=0.5), threads=1) as model:
         for other in ([], ["b"]):
             with pytest.raises(puna.RequestError, match="other adapters"):
                 model.with_adapters(other).load_state(path)

@@ -125,7 +125,7 @@ def test_closing_or_dropping_frees_threads_process_and_memory(closes):
             del model
         for thread in started:
             thread.join(10)
-        assert [x for x in held if x()] == [] and not any(thread.is_alive() for thread in started)
+        assert [x for x in held if x() is not None] == [] and not any(thread.is_alive() for thread in started)
         assert set(process.children()) <= children
     finally:
         gc.enable()

@@ -45,7 +45,8 @@ def test_products_of_every_size(case):
 
 
 def many_inputs(builder):
-    halves = [sum((builder.input(83) for _ in range(5)), constant(builder.normal(83))) for _ in range(2)]
+    count = web().traits.arrays // 2
+    halves = [sum((builder.input(83) for _ in range(count)), constant(builder.normal(83))) for _ in range(2)]
     return halves[0] * halves[1] + builder.input(1)
 
 

@@ -22,6 +22,7 @@ NOT_INTEGERS = [1.5, "4"]
 REALS = [0.0, -1.0, 1e-45, 1e-15, 1e15, 1e300, None]
 NOT_REALS = [np.nan, "4"]
 OPTIONAL_TENSORS = r"bias$|^output\."  # without which a file is a sound model of another variant
+ONLY_INTO_KV_CACHE = r"attn_(k|v|kv_a\w*|k_norm)\.|^enc\."  # which stores nothing but finite numbers
 OPTIONAL = {
     "attention.key_length": 1,
     "attention.causal": True,
@@ -95,9 +96,10 @@ def other_numbers(metadata):
                 yield key, other, others is meaningless
 
 
-def is_harmless(metadata, key, other):
-    stated = metadata.get(key)
-    longer = key == f"{metadata['general.architecture']}.context_length" and np.array_equal(other, 2 * stated)
+def is_harmless(file, key, other):
+    stated = file.metadata.get(key)
+    is_context = key == f"{file.metadata['general.architecture']}.context_length"
+    longer = is_context and "position_embd.weight" not in file.tensors and np.array_equal(other, 2 * stated)
     return longer or (type(other) is type(stated) and np.array_equal(other, stated))
 
 
@@ -110,12 +112,13 @@ def is_fatal(metadata, key, other):
 @pytest.mark.parametrize("name", sweep([*STATES, "llama-yarn-tuned"], quick=["bert-reranker"]))
 def test_any_value_of_any_number(name):
     path = tiny(name).gguf
-    metadata = read(path).metadata
+    file = read(path)
+    metadata = file.metadata
     sound = outcome(path)
     assert not refused(sound)
     for key, other, meaningless in other_numbers(metadata):
         result = outcome(path, metadata={key: other})
-        if is_harmless(metadata, key, other) or (meaningless and not refused(result)):  # then nothing may read it
+        if is_harmless(file, key, other) or (meaningless and not refused(result)):  # then nothing may read it
             assert result == sound
         elif meaningless or is_fatal(metadata, key, other):
             assert isinstance(result, puna.ModelFileError | puna.UnsupportedError)
@@ -140,7 +143,7 @@ def test_any_value_of_any_number_is_traced_or_refused(name):
         if key.startswith(("general.", "tokenizer.")):
             continue
         error = tracing_error(file, {key: other})
-        if is_harmless(file.metadata, key, other):
+        if is_harmless(file, key, other):
             assert not error
         elif is_fatal(file.metadata, key, other):
             assert error
@@ -168,7 +171,10 @@ def test_any_tensor_missing_misshapen_or_not_finite(name):
         assert refused(missing) or re.search(OPTIONAL_TENSORS, key)
 
         not_finite = outcome(path, tensors={key: np.full(tensor.shape, np.nan)})
-        assert refused(not_finite) and "damaged" in str(not_finite)
+        if refused(not_finite):
+            assert "damaged" in str(not_finite)
+        else:
+            assert re.search(ONLY_INTO_KV_CACHE, key) and not_finite != sound
 
 
 def test_a_tensor_that_nothing_reads_is_refused():

@@ -44,7 +44,7 @@ def model():
 @pytest.fixture(autouse=True)
 def workers(monkeypatch):
     """A pool and a cache that earlier tests have left nothing in."""
-    own = pool.PagePool()
+    own = pool.Pool()
     monkeypatch.setitem(pool._pools, os.getpid(), own)
     monkeypatch.setattr(isolation, "_results", isolation._Results())
     release = own.hold()

@@ -47,7 +47,7 @@ def test_a_conversation_has_the_processors_tokens(name):
     text = model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     text = text.removeprefix(model.tokenizer.bos_token or "")  # the processor adds it
     with puna.load(model.gguf) as loaded:
-        ours = loaded._prompts.history([*messages, {"role": "user", "content": "?"}])
+        ours = loaded._runtime.prompts.history([*messages, {"role": "user", "content": "?"}])
         tokens = np.array(loaded.chat_tokens(messages))
     theirs = model.inputs(text, model.images)["input_ids"][0].numpy()
     assert len(tokens) == len(theirs)

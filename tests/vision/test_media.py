@@ -101,8 +101,10 @@ def test_a_large_image_is_halved_in_strips_and_then_turned(kind, monkeypatch):
     odd = picture(47, 33)
     stored = Image.open(io.BytesIO(saved(odd, kind)))
     stored.draft("RGB", (23, 16))  # only a JPEG decoder can halve an image itself
-    halved = stored if kind == "JPEG" else stored.reduce(2)
-    assert distance(saved(odd, kind, exif=exif), np.rot90(halved, -1)) == 0
+    expected = np.rot90(stored if kind == "JPEG" else stored.reduce(2), -1)
+    if kind == "TIFF":  # Pillow turns it as it decodes, so the odd row and column are on other sides
+        expected = np.asarray(stored.transpose(Image.Transpose.ROTATE_270).reduce(2))
+    assert distance(saved(odd, kind, exif=exif), expected) == 0
 
 
 def claiming(width, height):

@@ -61,13 +61,13 @@ def test_scores_are_those_of_transformers(name):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "mamba2"])
 def test_a_question_is_read_once_and_gives_the_same_bits(name, monkeypatch):
     counts = []
-    decode = Runner.decode
+    run_batch = Runner.run
 
     def counted(runner, runs):
         counts.extend(run.end - run.start for run in runs)
-        return decode(runner, runs)
+        return run_batch(runner, runs)
 
-    monkeypatch.setattr(Runner, "decode", counted)
+    monkeypatch.setattr(Runner, "run", counted)
     with puna.load(long(name).gguf, threads=1) as model:
         ids = model.tokenize(ASKED[0]["question"])
         puna.evaluate(model, [ASKED[0] | {"answer": "A"}])

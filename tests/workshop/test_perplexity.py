@@ -40,7 +40,7 @@ def llama_perplexity(label, model, *arguments):
     """The figure and error after a label. On a busy machine the program may exit before its last lines are logged."""
     program = shutil.which("llama-perplexity") or pytest.skip("llama-perplexity is not on PATH")
     command = [program, "-m", model, "-c", "64", "-b", "64", "-t", "1", "--no-escape", *arguments]
-    for _ in range(5):
+    for _ in range(40):
         result = subprocess.run(command, check=True, capture_output=True, text=True)
         if found := re.search(label + r" *([\d.]+) \S+ +([\d.]+)", result.stdout + result.stderr):
             return [float(number) for number in found.groups()]

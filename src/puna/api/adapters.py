@@ -77,7 +77,7 @@ def _adapter(given: One) -> Adapter:
     if unknown := fields.keys() - Adapter.__dataclass_fields__.keys():
         raise RequestError(f"an adapter has no {min(map(str, unknown))[:80]!r}; it has a path, scale, name and layers")
     if not isinstance(path := fields.get("path"), str | os.PathLike):
-        raise RequestError(f"an adapter is given by its path, not by a {type(path).__name__}")
+        raise RequestError(f"an adapter is given by its path, not {type(path).__name__}")
     check_path(path, "an adapter's path")
     return checked({**fields, "path": os.fspath(path)}, Adapter, "adapter")
 

@@ -303,7 +303,7 @@ def embeddings(results: list[Rows], inputs: Inputs, pooling: str | None, options
             return x
         return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
 
-    rows = [x[..., : options.get("dimensions")] for x in _in_order(results)]
+    rows = [x[..., : options.get("dimensions")] for x in _finite_in_order(results)]
     counts = options.get("counts", False)
     if pooling == "none":
         return reported([normalized(x) for x in rows], inputs.truncation, counts)
@@ -312,12 +312,14 @@ def embeddings(results: list[Rows], inputs: Inputs, pooling: str | None, options
 
 def scores(results: list[Rows], inputs: Inputs, options: RerankKeywords) -> Floats:
     """What `Model.rerank` returns."""
-    rows = np.array(_in_order(results), np.float32)
+    rows = np.array(_finite_in_order(results), np.float32)
     counts = options.get("counts", False) or options.get("max_document_length") is not None
     return reported(rows[:, 0] if rows.shape[1:] == (1,) else rows, inputs.truncation, counts)
 
 
-def _in_order(results: list[Rows]) -> list[Floats]:
+def _finite_in_order(results: list[Rows]) -> list[Floats]:
+    if not all(np.isfinite(rows.values).all() for rows in results):
+        raise RequestError("the model gave numbers that are not finite; its weights, or an adapter's, are damaged")
     return [rows.values for rows in sorted(results, key=lambda rows: rows.index)]
 
 

@@ -56,7 +56,8 @@ def gather(pieces: Iterable[Piece]) -> Reply:
     choices = [_join(by_choice[choice]) for choice in sorted(by_choice)]
     written = sum(choice.usage.completion_tokens for choice in choices)
     drafted = sum(choice.usage.drafted_tokens for choice in choices)
-    usage = replace(choices[0].usage, completion_tokens=written, drafted_tokens=drafted)
+    reasoned = sum(choice.usage.reasoning_tokens for choice in choices)
+    usage = replace(choices[0].usage, completion_tokens=written, drafted_tokens=drafted, reasoning_tokens=reasoned)
     return replace(choices[0], usage=usage, choices=choices)
 
 

@@ -1,6 +1,6 @@
 """From a prompt and its options to a request for the engine, and from the engine's pieces to the caller's."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from puna.text.grammar.constraint import Constraint
 
 
-class Writing:
+class GenerationCall:
     """One generation. Its pieces are read in the caller's thread, so that the engine's is not slowed."""
 
     def __init__(
@@ -50,26 +50,39 @@ class Writing:
         self._constraint = constraint
         self._parsers = defaultdict[int, "Parser"](parser)
         self._texts = defaultdict[int, list[str]](list)
+        self._written = Counter[int]()  # each choice's tokens so far
+        self._reasoned = Counter[int]()  # and those up to its latest reasoning
 
     def read(self, piece: Piece) -> Piece:
-        reason = piece.finish_reason
         if piece.prompt and self._unenforced:
             piece = replace(piece, unenforced=self._unenforced)
         if self._parsers.default_factory:
-            parser = self._parsers[piece.choice]
-            delta = parser.feed(piece.text, ended=reason is not None)
-            reason = "tool_calls" if reason == "stop" and parser.called else reason
-            piece = replace(
-                piece, text=delta.text, reasoning=delta.reasoning, tool_calls=delta.calls, finish_reason=reason
-            )
+            piece = self._count_reasoning(self._split(piece))
         if self._constraint:
             self._texts[piece.choice].append(piece.text)
-            if reason == "stop":
+            if piece.finish_reason == "stop":
                 piece = replace(piece, parsed=self._constraint.parse("".join(self._texts[piece.choice])))
         return piece
 
+    def _split(self, piece: Piece) -> Piece:
+        """Move the reasoning and the tool calls out of a piece's text."""
+        parser = self._parsers[piece.choice]
+        delta = parser.feed(piece.text, ended=piece.finish_reason is not None)
+        reason = "tool_calls" if piece.finish_reason == "stop" and parser.called else piece.finish_reason
+        return replace(piece, text=delta.text, reasoning=delta.reasoning, tool_calls=delta.calls, finish_reason=reason)
 
-def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Writing:
+    def _count_reasoning(self, piece: Piece) -> Piece:
+        self._written[piece.choice] += len(piece.tokens)
+        if piece.reasoning:
+            self._reasoned[piece.choice] = self._written[piece.choice]
+        if piece.usage:
+            piece = replace(piece, usage=replace(piece.usage, reasoning_tokens=self._reasoned[piece.choice]))
+        return piece
+
+
+def completion(
+    prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> GenerationCall:
     refuse_unknown(given, rows(GenerateKeywords), "option")
     rest = dict(given)
     tokenizer = prompts.tokenizer
@@ -88,10 +101,12 @@ def completion(prompts: Prompts, prompt: Input, given: Mapping[str, Any], defaul
     continues = bool(constraint or suffix is not None or (not text.source and tokenizer.detokenize(text.tokens[-2:])))
     guidance = Guidance(constraint.lark.source(constraint.rule) if constraint else None)
     request = Generate(text, options, continues, guidance, tables=Tables.of(options, tokenizer), cache_salt=salt)
-    return Writing(request, constraint)
+    return GenerationCall(request, constraint)
 
 
-def answer(prompts: Prompts, messages: Messages, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Writing:
+def answer(
+    prompts: Prompts, messages: Messages, given: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> GenerationCall:
     refuse_unknown(given, rows(ChatKeywords), "option")
     rest = dict(given)
     prompts.format()  # This comes first, so that the template's process starts meanwhile.
@@ -106,7 +121,7 @@ def answer(prompts: Prompts, messages: Messages, given: Mapping[str, Any], defau
     continues = bool(constraint) or (exchange.syntax.place == "text" and not text.source)
     tables = Tables.of(options, prompts.tokenizer)
     request = Generate(text, options, continues, exchange.guidance, tables=tables, cache_salt=salt)
-    return Writing(request, constraint, exchange.parser, exchange.unused)
+    return GenerationCall(request, constraint, exchange.parser, exchange.unused)
 
 
 def checked_salt(salt: object) -> str:

@@ -19,7 +19,7 @@ from puna.api.adapters import AdapterSet, Choice
 from puna.api.encoding import Encoder, Floats, Inputs
 from puna.api.prompts import Input, Prompts
 from puna.api.replies import async_events, collect, events
-from puna.api.requests import Writing
+from puna.api.requests import GenerationCall
 from puna.engine.engine import Engine, EngineClient, refuse_closed
 from puna.engine.memory_plan import Plan
 from puna.engine.messages import Activity, Read, Request, ResizeCache, Rows, Score, TokenizedPrompt
@@ -95,22 +95,22 @@ class Runtime:
     def _of_this_view(self, request: Request) -> Request:
         return replace(request, adapter_scales=self.adapter_scales, group=self._group)
 
-    def pieces(self, writing: Writing) -> Generator[Piece, None, None]:
-        with closing(self.events(writing.request)) as pieces:
-            yield from map(writing.read, pieces)
+    def pieces(self, call: GenerationCall) -> Generator[Piece, None, None]:
+        with closing(self.events(call.request)) as pieces:
+            yield from map(call.read, pieces)
 
     async def async_pieces(
-        self, make: Callable[..., Writing], prompt: object, options: Mapping[str, Any], interval: float
+        self, make: Callable[..., GenerationCall], prompt: object, options: Mapping[str, Any], interval: float
     ) -> AsyncGenerator[Piece, None]:
         import asyncio
 
         # Rendering a template or tokenizing a long text would block the event loop.
         is_guided = any(options.get(name) is not None for name in ("schema", "regex", "grammar", "tools"))
         in_thread = in_own_thread if is_guided else asyncio.to_thread
-        writing = await in_thread(partial(make, self.prompts, prompt, options, self.defaults))
-        async with aclosing(self.async_events(writing.request, checked(interval, float, "interval"))) as pieces:
+        call = await in_thread(partial(make, self.prompts, prompt, options, self.defaults))
+        async with aclosing(self.async_events(call.request, checked(interval, float, "interval"))) as pieces:
             async for piece in pieces:
-                yield writing.read(piece)
+                yield call.read(piece)
 
     def encode(self, inputs: Inputs) -> list[Rows]:
         return [inputs.pooled(rows) for rows in self.events(inputs.request)]

@@ -52,6 +52,7 @@ from puna.nn.moe import (
     route_by,
     routed_experts,
     shared_expert,
+    ungated_experts,
 )
 from puna.nn.recurrent import SsmSizes, gated_delta_net, mamba2
 from puna.nn.rope import Rope, attention_temperature, local_rope, rope, yarn_growth
@@ -116,6 +117,7 @@ __all__ = [
     "softcap",
     "tanh",
     "total",
+    "ungated_experts",
     "unweighted_rms_norm",
     "weighted_sum",
     "write_kv_cache",

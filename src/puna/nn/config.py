@@ -77,10 +77,14 @@ class Config:
         return self.count("embedding_length")
 
     @property
+    def blocks(self) -> int:
+        """The number of layers and MTP heads. Unlike other counts, it cannot differ from layer to layer."""
+        return self.metadata.integer(self.key("block_count"), low=1, high=MOST)
+
+    @property
     def depth(self) -> int:
         """The number of layers, not counting multi-token prediction (MTP) heads."""
-        layers = self.count("block_count")
-        return layers - self.count("nextn_predict_layers", 0, low=0, high=layers - 1)
+        return self.blocks - self.count("nextn_predict_layers", 0, low=0, high=self.blocks - 1)
 
     @property
     def ffn_width(self) -> int:

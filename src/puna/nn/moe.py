@@ -103,6 +103,13 @@ def routed_experts(
     return weighted_sum(results, chosen.weights)
 
 
+def ungated_experts(layer: Weights, x: Value, activation: Activation, chosen: Route) -> Value:
+    """Routed experts that have only an up and a down projection."""
+    inner = _inner_width(layer)
+    hidden = activation(_project(layer.ffn_up_exps, x, chosen.choices, inner, x.width))
+    return weighted_sum(_project(layer.ffn_down_exps, hidden, chosen.choices, x.width, inner), chosen.weights)
+
+
 def expert_results(
     layer: Weights, x: Value, width: int, activation: Activation, choices: Value, adjust_up: Activation = identity
 ) -> Value:
@@ -112,13 +119,9 @@ def expert_results(
     if layer.ffn_gate_up_exps:
         both = _project(layer.ffn_gate_up_exps, x, choices, 2 * inner, width)
         gate, up = both.split(used * inner, used * inner, groups=used)
-        hidden = activation(gate) * adjust_up(up)
-    elif layer.ffn_gate_exps or layer.ffn_gate_exps["0"]:
-        gate, up = (_project(w, x, choices, inner, width) for w in (layer.ffn_gate_exps, layer.ffn_up_exps))
-        hidden = activation(gate) * adjust_up(up)
     else:
-        hidden = activation(_project(layer.ffn_up_exps, x, choices, inner, width))
-    return _project(layer.ffn_down_exps, hidden, choices, width, inner)
+        gate, up = (_project(w, x, choices, inner, width) for w in (layer.ffn_gate_exps, layer.ffn_up_exps))
+    return _project(layer.ffn_down_exps, activation(gate) * adjust_up(up), choices, width, inner)
 
 
 def _inner_width(layer: Weights) -> int:
@@ -145,7 +148,7 @@ def _matrices(w: Weights, count: int, width: int, depth: int) -> Tensor:
     return Tensor(first.name, (count, width, depth), first.format, np.concat([fetch(part.data) for part in parts]))
 
 
-def shared_expert(layer: Weights, x: Value, activation: Activation) -> Value:
+def shared_expert(layer: Weights, x: Value, activation: Activation, gated: bool = True) -> Value:
     width = layer.config.count("expert_shared_feed_forward_length", 0, low=0) or layer.ffn_up_shexp.height
-    y = (gated_mlp if layer.ffn_gate_shexp else mlp)(layer, x, activation, width, "_shexp")
+    y = (gated_mlp if gated else mlp)(layer, x, activation, width, "_shexp")
     return y * sigmoid(linear(layer.ffn_gate_inp_shexp, x, 1)) if layer.ffn_gate_inp_shexp else y

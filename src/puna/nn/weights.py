@@ -92,7 +92,7 @@ class Weights:
 
     def stacks(self) -> tuple[list["Weights"], list["Weights"]]:
         """The main layers and the MTP layers."""
-        stack = self.stack(self.config.count("block_count"))
+        stack = self.stack(self.config.blocks)
         return stack[: self.config.depth], stack[self.config.depth :]
 
     def stack(self, count: int) -> list["Weights"]:
@@ -144,4 +144,4 @@ class HeadWeights(Weights):
 
     @property
     def layers(self) -> list[Weights]:
-        return [self.stack(self.config.count("block_count"))[self.config.layer]]
+        return [self.stack(self.config.blocks)[self.config.layer]]

@@ -6,6 +6,7 @@ with a tile number, and whose other arguments are stored in a table. Both are sp
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,19 +142,19 @@ class NativeCall:
     """
 
     def __init__(self, call: Call) -> None:
-        self._call = call
         self._passed = [_passing(leaf) for leaf in leaves(call.arguments)]
         kinds = (argument.kind for argument in self._passed)
         key = _key(call.function, tree_map(call.arguments, lambda _: next(kinds)), call.constants)
-        self.routine = Routine(key, self._trace)
+        self.routine = Routine(key, partial(_trace_call, call))  # a bound method would keep weights in a cycle
 
     def words(self, library: Library) -> list[int]:
         return [word for argument in self._passed for word in argument.store(library)]
 
-    def _trace(self, target: Target) -> Function:
-        def body(table: Value, tile: Value, thread: Value) -> None:
-            words = (Pointer(table.op, I64) + i for i in range(1 << 16))
-            received = tree_map(self._call.arguments, lambda leaf: _passing(leaf).receive(words, thread))
-            self._call.function(target, tile, *received, **self._call.constants)
 
-        return trace(body, [ADDRESS, I64, I64])
+def _trace_call(call: Call, target: Target) -> Function:
+    def body(table: Value, tile: Value, thread: Value) -> None:
+        words = (Pointer(table.op, I64) + i for i in range(1 << 16))
+        received = tree_map(call.arguments, lambda leaf: _passing(leaf).receive(words, thread))
+        call.function(target, tile, *received, **call.constants)
+
+    return trace(body, [ADDRESS, I64, I64])

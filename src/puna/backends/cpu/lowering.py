@@ -62,7 +62,7 @@ class CpuLowering(Lowering):
 
 @singledispatch
 def lower(op: Op, to: CpuLowering, *inputs: Any) -> Any:
-    """PhaseSchedule an operation, and return the buffer or array that will hold its result."""
+    """Schedule an operation, and return the buffer or array that will hold its result."""
     raise NotImplementedError(type(op).__name__)
 
 

@@ -1,4 +1,4 @@
-"""PhaseSchedule kernel calls into phases, place their buffers, and write the command table."""
+"""Schedule kernel calls into phases, place their buffers, and write the command table."""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator

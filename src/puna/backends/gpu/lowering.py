@@ -117,7 +117,7 @@ class GpuLowering(Lowering):
 
 @singledispatch
 def lower(op: Op, to: GpuLowering, *inputs: Any) -> Any:
-    """LaunchSchedule an operation, and return the buffer that will hold its result."""
+    """Schedule an operation, and return the buffer that will hold its result."""
     raise UnsupportedError(f"the operation {type(op).__name__} has no GPU kernel; use the device 'cpu'")
 
 

@@ -37,8 +37,9 @@ def _experts(layer: Weights, x: Value) -> Value:
     """The routed experts may work on a shorter, latent vector."""
     latent = layer.config.count("moe_latent_size", 0, low=0)
     chosen = nn.route(layer, x, nn.SIGMOID, normalized=False)
-    y = nn.routed_experts(layer, nn.linear(layer.ffn_latent_down, x, latent) if latent else x, _squared_relu, chosen)
-    return (nn.linear(layer.ffn_latent_up, y, x.width) if latent else y) + nn.shared_expert(layer, x, _squared_relu)
+    y = nn.ungated_experts(layer, nn.linear(layer.ffn_latent_down, x, latent) if latent else x, _squared_relu, chosen)
+    routed = nn.linear(layer.ffn_latent_up, y, x.width) if latent else y
+    return routed + nn.shared_expert(layer, x, _squared_relu, gated=False)
 
 
 @converts("nemotron_h", "NemotronHForCausalLM")

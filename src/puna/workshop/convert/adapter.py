@@ -111,7 +111,7 @@ def _config_in(path: Path) -> JsonConfig | None:
     if c.architecture not in _SELF_DESCRIBING or c.key("expert_count") in metadata:
         return None
     sizes = {
-        "num_hidden_layers": c.count("block_count"),
+        "num_hidden_layers": c.blocks,
         "max_position_embeddings": c.context,
         "vocab_size": c.vocabulary,
         "hidden_size": c.width,
