@@ -1,4 +1,4 @@
-"""The kv_cache against a model in which each token's key, and each recurrent state, is a hash of all tokens so far."""
+"""The KV cache against a model in which each token's key, and each recurrent state, is a hash of all tokens so far."""
 
 import random
 from collections import Counter
@@ -60,19 +60,19 @@ def check(kv_cache, live):
 
 
 def advance(kv_cache, sequence, tokens, chance):
-    """Reserve, write, remember a mark, and keep only some of it."""
+    """Reserve, write, cache a checkpoint, and keep only some of it."""
     longer = (tokens + chance.choices([1, 2], k=chance.choice([1, 3, PAGE, STEP])))[:CONTEXT]
     if len(longer) == len(tokens):
         return tokens
-    mark, kept = sorted(chance.randint(len(tokens) + 1, len(longer)) for _ in range(2))
-    if not kv_cache.reserve(sequence, len(longer), [mark, kept]):
+    checkpoint, kept = sorted(chance.randint(len(tokens) + 1, len(longer)) for _ in range(2))
+    if not kv_cache.reserve(sequence, len(longer), [checkpoint, kept]):
         assert not kv_cache.tree.values
         return tokens
     write(kv_cache, sequence, longer)
     if chance.random() < 0.5:
-        kv_cache.cache_prefix(sequence, [], longer[:mark])
-        again = kv_cache.match([], longer[:mark])
-        assert again.length == mark
+        kv_cache.cache_prefix(sequence, [], longer[:checkpoint])
+        again = kv_cache.match([], longer[:checkpoint])
+        assert again.length == checkpoint
         kv_cache.release(again)
     kv_cache.commit(sequence, kept)
     return longer[:kept]
@@ -89,7 +89,7 @@ def test_random_use_keeps_contents_and_budget_and_leaks_nothing(windows, recurre
     live = {}
     seen = [[]]
     for _ in range(1000):
-        verb = chance.choice(["match", "fork", "release", "release", "evict", *["advance"] * 6])
+        verb = chance.choice(["match", "fork", "release", "release", "evict", "commit nothing", *["advance"] * 6])
         sequence = chance.choice(list(live)) if live else None
         if verb == "match" or not sequence:
             tokens = chance.choice(seen)
@@ -103,6 +103,8 @@ def test_random_use_keeps_contents_and_budget_and_leaks_nothing(windows, recurre
                 kv_cache.cache_prefix(sequence, [], live[sequence])
             kv_cache.release(sequence)
             del live[sequence]
+        elif verb == "commit nothing":
+            kv_cache.commit(sequence, sequence.length)
         elif verb == "evict":
             kv_cache._evict()
         else:

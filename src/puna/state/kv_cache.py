@@ -245,13 +245,14 @@ class KVCacheManager:
                 pool.drop(table.pop())
 
     def commit(self, sequence: Sequence, length: int) -> None:
-        """Keep what was written up to `length`, which no fork may have gone past, and give back all else."""
+        """Keep what was written up to `length`, and give back all else. No fork may hold a token that is dropped."""
+        appended = length > sequence.length  # otherwise the rest of its last page may be another sequence's
         sequence.length = length
         for cache, pool, table, filled in zip(self.layout.caches, self.page_pools, sequence.pages, self._filled):
             # An encoder's self-attention holds its keys for one step only.
             while len(table) > {"tokens": _pages(length), "source": len(table), "step": 0}[cache.holds]:
                 pool.drop(table.pop())
-            if table and cache.holds == "tokens":
+            if appended and cache.holds == "tokens":
                 filled[table[-1]] = length
             for i in range(_first_page(cache, length) - 1, -1, -1):
                 if table[i] == NONE:
