@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from puna.backends.cases import CASES, Trial
+from puna.backends.cases import CASES, CompiledCase
 from puna.backends.cpu.lowering import lower
 from puna.backends.gpu.lowering import lower as gpu_lower
 from puna.backends.reference import ReferenceBackend
@@ -23,7 +23,7 @@ Sampling has tests of its own.
 
 def runs(backend, case):
     missing = backend.dispatch(object)
-    graph = Trial(case, ReferenceBackend()).graph
+    graph = CompiledCase(case, ReferenceBackend()).graph
     return all(backend.dispatch(type(value.op)) is not missing for value in graph.values)
 
 

@@ -45,12 +45,12 @@ def test_products_of_every_size(case):
 
 
 def many_inputs(builder):
-    count = web().traits.arrays // 2
-    halves = [sum((builder.input(83) for _ in range(count)), constant(builder.normal(83))) for _ in range(2)]
+    halves = [sum((builder.input(83) for _ in range(5)), constant(builder.normal(83))) for _ in range(2)]
     return halves[0] * halves[1] + builder.input(1)
 
 
-def test_a_formula_may_have_more_inputs_than_a_kernel_has_arrays():
+def test_a_formula_may_have_more_inputs_than_a_kernel_has_arrays(monkeypatch):
+    monkeypatch.setattr(web(), "traits", web().traits._replace(arrays=7))  # the fewest that WebGPU promises
     case = Case("Elementwise", "many inputs", many_inputs)
     assert max(len(value.inputs) for value in CompiledCase(case, GpuBackend(web())).graph.values) > web().traits.arrays
     assert_matches(case, web(), [FEW])

@@ -21,8 +21,10 @@ INTEGERS = [0, 1, -1, 2**24, 2**63, np.array([4, 8, 4, 8]), np.array([], int), N
 NOT_INTEGERS = [1.5, "4"]
 REALS = [0.0, -1.0, 1e-45, 1e-15, 1e15, 1e300, None]
 NOT_REALS = [np.nan, "4"]
-OPTIONAL_TENSORS = r"bias$|^output\."  # without which a file is a sound model of another variant
-ONLY_INTO_KV_CACHE = r"attn_(k|v|kv_a\w*|k_norm)\.|^enc\."  # which stores nothing but finite numbers
+# Without these, a file is a sound model of another variant, such as T5 before version 1.1.
+OPTIONAL_TENSORS = r"bias$|^output\.|^(enc|dec)\..*ffn_gate|ffn_gate_inp_shexp|ssm_norm|^token_types"
+# These lead only into the KV cache, which stores finite numbers, or into the choice of experts.
+HIDING_NAN = r"attn_(k|v|kv_a\w*|k_norm)\.|^enc\.|exp_probs_b"
 OPTIONAL = {
     "attention.key_length": 1,
     "attention.causal": True,
@@ -67,6 +69,7 @@ def outcome(path, **edits):
             except puna.PunaError as error:
                 errors.append(error)
     assert all(np.isfinite(numbers).all() for numbers in results.values())
+    errors.sort(key=lambda error: "this needs a model that" in str(error))  # which a sound model says too
     return results or errors[0]
 
 
@@ -174,7 +177,7 @@ def test_any_tensor_missing_misshapen_or_not_finite(name):
         if refused(not_finite):
             assert "damaged" in str(not_finite)
         else:
-            assert re.search(ONLY_INTO_KV_CACHE, key) and not_finite != sound
+            assert re.search(HIDING_NAN, key) and not_finite != sound
 
 
 def test_a_tensor_that_nothing_reads_is_refused():

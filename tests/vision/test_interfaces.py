@@ -80,13 +80,13 @@ def test_a_template_that_knows_no_images_and_a_tools_result(path):
 
 
 def test_an_image_is_decoded_again_only_if_it_must_be_encoded(path, expected, monkeypatch):
-    monkeypatch.setattr("puna.api.images.CUT_BYTES", 0)
+    monkeypatch.setattr("puna.api.images.PREPROCESSED_BYTES", 0)
     with puna.load(path) as model:
         vision = model._runtime.prompts.images.vision
-        monkeypatch.setattr(vision, "cut", cut := mock.Mock(wraps=vision.cut))
+        monkeypatch.setattr(vision, "preprocess", preprocess := mock.Mock(wraps=vision.preprocess))
         model.chat_tokens(QUESTION, images=DATA)
         assert [model.chat(QUESTION, images=DATA, **GREEDY).tokens for _ in range(3)] == [expected.tokens] * 3
-    assert cut.call_count == 2
+    assert preprocess.call_count == 2
 
 
 def test_limits(path, model):
@@ -159,9 +159,10 @@ def test_refusals_over_http(server, path, file):
     def refused(route, **body):
         return server.refused(server.send(route, {"model": path, "max_tokens": 1} | body))
 
-    blind = str(tiny("llama").gguf)
-    assert "cannot take images" in refused("/v1/chat/completions", model=blind, messages=said([IMAGE_URL]))
+    text_only = str(tiny("llama").gguf)
+    assert "cannot take images" in refused("/v1/chat/completions", model=text_only, messages=said([IMAGE_URL]))
     assert "not an image" in refused("/api/chat", messages=said("?", images=["AA=="]))
     assert "base64" in refused("/api/generate", prompt="?", images=[str(file)])
     assert "inline" in refused("/v1/responses", input=said([{"type": "input_image", "image_url": file.as_uri()}]))
-    assert "'url'" in refused("/v1/messages", messages=said([{"type": "image", "source": {"type": "url", "url": "x"}}]))
+    linked = {"type": "image", "source": {"type": "url", "url": "x"}}
+    assert "base64 source" in refused("/v1/messages", messages=said([linked]))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from puna import gguf, quota
-from puna.engine.memory_plan import CUT_BYTES
+from puna.engine.memory_plan import PREPROCESSED_BYTES
 from puna.engine.messages import MultimodalItem, MultimodalPlaceholder
 from puna.engine.prepared_model import Projector
 from puna.errors import ContextError, PunaError, RequestError
@@ -151,7 +151,7 @@ class Images:
             self._views[digest] = list(cut.views)
             if len(self._outlines) > MOST_IMAGES:
                 self._outlines.popitem(last=False)
-            while sum(view.nbytes for views in self._views.values() for view in views) > CUT_BYTES:
+            while sum(view.nbytes for views in self._views.values() for view in views) > PREPROCESSED_BYTES:
                 self._views.popitem(last=False)
         return cut
 

@@ -73,7 +73,7 @@ class EncoderRunner:
         inputs.held = {digest: inputs.held.get(digest) or self._output(item, salt) for digest, item in items.items()}
         for digest, output in inputs.held.items():
             if not output.ready:
-                return LongTask("encoder_runner", output, partial(self.encode_next_view, items[digest], output))
+                return LongTask("multimodal encoder", output, partial(self.encode_next_view, items[digest], output))
         return None
 
     def encode_next_view(self, item: MultimodalItem, output: EncoderOutput) -> Resumable[None]:

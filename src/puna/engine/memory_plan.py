@@ -17,7 +17,7 @@ from puna.state.kv_cache import bytes_for
 
 STEP_TOKENS = 512
 ENCODED_BYTES = 128 << 20  # of the latest images' rows
-CUT_BYTES = 64 << 20  # of the latest images' views
+PREPROCESSED_BYTES = 64 << 20  # of the latest images' views
 _RUNTIME = 96 << 20  # the tokenizer, the kernels and the template's process
 _SAFE_SHARE = 0.9  # of the available memory
 _USEFUL_CONTEXT = 2048  # weights stay in their file rather than leave less than this
@@ -107,7 +107,7 @@ def plan_memory(models: list[TracedModel], context: int | None, available: int, 
         raise RequestError(f"a context of {context} tokens was asked for, but the model was trained on {trained}")
     wanted = context or trained
     encoders = models[0].vision.graphs if models[0].vision else []
-    images = sum(map(encoder_graph_bytes, encoders)) + ENCODED_BYTES + CUT_BYTES if encoders else 0
+    images = sum(map(encoder_graph_bytes, encoders)) + ENCODED_BYTES + PREPROCESSED_BYTES if encoders else 0
     graphs = [g for m in models for g in m.graphs] + [encoder.graph for encoder in encoders]
     own = [value for graph in graphs for value in graph.values if value not in on_gpus]
     weights = sum({t.data.ctypes.data: t.data.size for value in own for t in tensors_of(value)}.values())

@@ -77,10 +77,9 @@ def _sparse(c: Config, x: Value) -> Value:
 
     A cutoff of minus infinity marks a layer that keeps everything.
     """
-    cuts = c.metadata.get(c.key("activation_sparsity_scale"))
-    nn.require(
-        isinstance(cuts, np.ndarray) and c.layer < len(cuts), f"layer {c.layer} has no activation_sparsity_scale"
-    )
+    key = c.key("activation_sparsity_scale")
+    cuts = c.metadata.get(key)
+    nn.require(isinstance(cuts, np.ndarray) and c.layer < len(cuts), f"{key} has no number for layer {c.layer}")
     cut = float(np.asarray(cuts)[c.layer])
     if cut == -math.inf:
         return x

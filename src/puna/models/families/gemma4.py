@@ -59,6 +59,7 @@ class SharedAttention:
         self._keys: dict[bool, nn.CachedKeys] = {}
         # Early files state this count as a real number.
         shared = c.metadata.number(c.key("attention.shared_kv_layers"), 0, low=0, high=len(w.layers))
+        nn.require(shared % 1 == 0, f"{c.key('attention.shared_kv_layers')} is {shared:g}, not a whole number")
         nn.require(not shared or batch.holds == "tokens", "its layers share keys, yet it does not generate text")
         self._first_sharing = len(w.layers) - int(shared)
 
