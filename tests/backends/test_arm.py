@@ -19,7 +19,7 @@ from puna.backends.cpu import calls
 from puna.kernels.native import Processor
 
 ROOT = os.environ.get("PUNA_TEST_ARM")
-pytestmark = pytest.mark.skipif(not ROOT, reason="PUNA_TEST_ARM is not set")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not ROOT, reason="PUNA_TEST_ARM is not set")]
 
 # Each target runs on the least core that has it, where an instruction from a better one is illegal.
 CORES = {"neon-i8mm": "max,pauth=off,sve=off", "neon-dotprod": "neoverse-n1", "portable": "cortex-a53"}

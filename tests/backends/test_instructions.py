@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import relative_error
 from support.kernels import SAMPLER, results, routines, tolerance
+from support.sweeps import sweep
 
 from puna.backends.cpu import CpuBackend, dot_products, lookups
 from puna.backends.cpu.target import TARGETS, supported
@@ -43,16 +44,19 @@ def called(text):
 
 @pytest.mark.parametrize(
     ("name", "triple", "instruction"),
-    [
-        ("avx512-vnni", LINUX, r"vpdpbusd\s.*%zmm"),
-        ("avx512", LINUX, r"vpmaddubsw\s.*%zmm"),
-        ("avx-vnni", LINUX, r"\{vex\}\s+vpdpbusd\s.*%ymm"),
-        ("avx2", LINUX, r"vpmaddubsw\s.*%ymm"),
-        ("portable", LINUX, r"\spmullw\s"),
-        ("neon-i8mm", ARM_LINUX, r"\ssmmla\s"),
-        ("neon-dotprod", ARM_LINUX, r"\ssdot\s"),
-        ("portable", ARM_LINUX, r"\s(mul|mla)\s+v\d+\.8h"),
-    ],
+    sweep(
+        [
+            ("avx512-vnni", LINUX, r"vpdpbusd\s.*%zmm"),
+            ("avx512", LINUX, r"vpmaddubsw\s.*%zmm"),
+            ("avx-vnni", LINUX, r"\{vex\}\s+vpdpbusd\s.*%ymm"),
+            ("avx2", LINUX, r"vpmaddubsw\s.*%ymm"),
+            ("portable", LINUX, r"\spmullw\s"),
+            ("neon-i8mm", ARM_LINUX, r"\ssmmla\s"),
+            ("neon-dotprod", ARM_LINUX, r"\ssdot\s"),
+            ("portable", ARM_LINUX, r"\s(mul|mla)\s+v\d+\.8h"),
+        ],
+        every=3,
+    ),
 )
 def test_the_real_instruction_is_used_and_nothing_outside_is_called(name, triple, instruction):
     texts = [assembly(*kernel) for kernel in kernels(name, triple, SPREAD)]
@@ -60,6 +64,7 @@ def test_the_real_instruction_is_used_and_nothing_outside_is_called(name, triple
     assert set().union(*map(called, texts)) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "triple", "magic", "allowed"),
     [

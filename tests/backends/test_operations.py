@@ -65,7 +65,9 @@ def writable(compiled, rows):
 CAUSAL = [c for c in CASES if not any(word in c.variant for word in ("bidirectional", "source", "relative"))]
 
 
-@pytest.mark.parametrize("case", [case for case in CAUSAL if case.operation not in ("Embed", "SelectOutputs")], ids=str)
+@pytest.mark.parametrize(
+    "case", sweep([case for case in CAUSAL if case.operation not in ("Embed", "SelectOutputs")], every=3), ids=str
+)
 def test_bits_do_not_depend_on_threads_chunks_neighbours_or_mapping(case):
     whole = CompiledCase(case, CpuBackend(TARGETS[BEST], threads=1)).run([range(300)])
     compiled = CompiledCase(case, CpuBackend(TARGETS[BEST], threads=3, mapped=True))

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from support.gpus import web
+from support.sweeps import sweep
 
 from puna.backends import Memory
 from puna.backends.cases.harness import CaseBuilder
@@ -100,7 +101,7 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize("backend", list(BACKENDS)[1:])
+@pytest.mark.parametrize("backend", sweep(list(BACKENDS)[1:], quick=[BEST]))
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_native_draws_equal_the_reference(settings, backend):
     logits = np.arange(ROWS) % 4

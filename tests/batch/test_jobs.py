@@ -63,6 +63,7 @@ def test_each_line_gets_its_answer_or_its_error(path, tmp_path):
         assert replies == expected(model, good)
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_with_no_result_lost_or_repeated(path, tmp_path):
     lines = [chat(i, max_tokens=1 + i % 90) for i in range(600)]
     output = tmp_path / "out"

@@ -115,9 +115,9 @@ def test_every_notation_takes_them_all(notation):
 
 def test_a_notation_keeps_the_properties_beside_what_it_cannot_follow():
     parameters = taking({"type": "boolean"}, anyOf=[{"required": ["n"]}, {"required": ["v"]}])
-    exchange = offered("qwen3-coder", parameters)
+    exchange = offered("Qwen3-Coder", parameters)
     assert exchange.unused == ("tools.f.anyOf",)
-    for reply in filter(None, (babble(load("qwen3-coder")[1], exchange.guidance, seed) for seed in range(5))):
+    for reply in filter(None, (babble(load("Qwen3-Coder")[1], exchange.guidance, seed) for seed in range(5))):
         jsonschema.validate(read(exchange, [reply])[2][0][1], parameters)
 
 
@@ -142,7 +142,7 @@ KEYWORDS = [
 ]
 
 
-@pytest.mark.parametrize("notation", ["chatml", "qwen3-coder", "gemma4"])
+@pytest.mark.parametrize("notation", ["chatml", "Qwen3-Coder", "google-gemma-4-31B-it"])
 def test_no_mutation_fails_a_request(notation):
     for seed in range(60):
         exchange = offered(notation, mutated(random.Random(seed)))

@@ -6,7 +6,7 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
-from chat.test_replies import SOURCES, TOOLS, USER, assistant, load, read, written
+from chat.test_replies import SOURCES, TEMPLATES, TOOLS, USER, assistant, load, read, written
 from text import samples
 from text.guides import accepts, babble
 
@@ -20,7 +20,7 @@ CALL = '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call>'
 
 
 def exchange_for(name, messages=(USER,), **options):
-    if name not in SOURCES:
+    if name not in SOURCES and not TEMPLATES:
         pytest.skip("PUNA_TEST_DATA is not set")
     return load(name)[0].exchange(list(messages), ChatOptions(**options))
 

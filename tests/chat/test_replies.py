@@ -8,6 +8,7 @@ import pytest
 from chat.test_against_transformers import TEMPLATES, tokenizer_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.sweeps import sweep
 from text.guides import accepts, babble
 
 from puna.chat import ChatTemplate
@@ -134,7 +135,7 @@ def written(chat, exchange, message, options):
     return chat.probe.before_end(reply)
 
 
-@pytest.mark.parametrize("count", [0, 1, 2])
+@pytest.mark.parametrize("count", sweep([0, 1, 2], quick=[1]))
 def test_a_written_turn_reads_back(name, count):
     (chat, tokenizer) = load(name)
     options = ChatOptions(tools=TOOLS, reasoning=True)

@@ -79,6 +79,7 @@ def test_fit(path):
     assert "needs at least" in refusal("fit", path, "--memory", "1M")
 
 
+@pytest.mark.slow
 def test_doctor(monkeypatch):
     out, _ = puna_command("doctor")
     assert str(home()) in out and "agree with the reference" in out

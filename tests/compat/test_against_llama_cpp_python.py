@@ -16,7 +16,7 @@ from puna import compat, store
 from puna.compat import Llama, loading
 
 PEER = os.environ.get("PUNA_TEST_LLAMA_CPP_PYTHON")  # a Python that has that package
-pytestmark = [pytest.mark.real, pytest.mark.skipif(not PEER, reason="needs llama-cpp-python")]
+pytestmark = [pytest.mark.slow, pytest.mark.real, pytest.mark.skipif(not PEER, reason="needs llama-cpp-python")]
 
 
 def _run(python, module):

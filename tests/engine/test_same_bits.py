@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import relative_error
 from support.stepping import Stepper, assert_no_leak, bits, ids
+from support.sweeps import sweep
 from support.tiny import DECODERS, GENERATORS, long
 
 import puna
@@ -15,7 +16,7 @@ GREEDY = {"temperature": 0}
 SEEDED = {"temperature": 1.2, "repeat_penalty": 1.05, "frequency_penalty": 0.01, "dry_multiplier": 0.01}
 FEW_TOKENS = dict.fromkeys([20, 21], 30)  # so that the reply repeats itself, but not always
 
-each_family = pytest.mark.parametrize("name", GENERATORS)
+each_family = pytest.mark.parametrize("name", sweep(GENERATORS, quick=["gemma2", "granitehybrid"]))
 each_sampling = pytest.mark.parametrize("options", [GREEDY, SEEDED], ids=["greedy", "seeded"])
 
 

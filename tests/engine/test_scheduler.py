@@ -4,11 +4,12 @@ import random
 
 import pytest
 from support.stepping import Stepper, assert_no_leak, bits, ids
+from support.sweeps import sweep
 from support.tiny import DECODERS, GENERATORS, long
 
 from puna.graph.layout import PAGE
 
-each_family = pytest.mark.parametrize("name", GENERATORS)
+each_family = pytest.mark.parametrize("name", sweep(GENERATORS, quick=["gemma2", "granitehybrid"]))
 
 
 @each_family

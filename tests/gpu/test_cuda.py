@@ -12,6 +12,7 @@ import pytest
 from support import ptx
 from support.cuda import RESULT, stand_in
 from support.gpus import BY_NAME, EVERY_SIZE, FEW, HALF_ROUNDING, LARGE, MIDDLE, ONE, assert_matches
+from support.sweeps import sweep
 
 from puna.backends import devices
 from puna.backends.cases import CASES, CompiledCase, harness
@@ -66,12 +67,12 @@ def run_and_assemble(card, case, steps, folder):
         assert assemble(driver.texts[known:], folder) <= MOST_SPILLED
 
 
-@pytest.mark.parametrize("case", OPERATIONS, ids=str)
+@pytest.mark.parametrize("case", sweep(OPERATIONS, every=8), ids=str)
 def test_operations(card, case, tmp_path):
     run_and_assemble(card, case, EVERY_SIZE, tmp_path)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", sweep(FORMATS, every=8))
 def test_formats(card, name, tmp_path):
     run_and_assemble(card, BY_NAME[f"MatMul {name}"], [MIDDLE, ONE], tmp_path)
 
@@ -92,12 +93,14 @@ def test_the_interpreter_finds_races(workgroups, threads, wait):
         ptx.Kernel(compile_ptx(kernel)).launch((workgroups, 1, 1), threads, [1 << 32], {1: np.zeros(256, np.uint8)})
 
 
+@pytest.mark.slow
 def test_sampling(tmp_path):
     driver = stand_in()
     np.testing.assert_array_equal(check.draws(GpuBackend(cuda.devices()[0])), check.draws(ReferenceBackend()))
     assert assemble(driver.texts, tmp_path) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [*map(BY_NAME.get, ["MatMul Q4_0", "Attention causal", "LinearRecurrence delta rule"]), check.SAMPLE],

@@ -18,7 +18,7 @@ from puna.backends.gpu import state
 from puna.backends.gpu.matmul import MAX_GEMV_ROWS
 
 OPTIONS = {"max_tokens": 12, "logit_bias": dict.fromkeys([20, 21], 30), "frequency_penalty": 0.1, "temperature": 0.5}
-pytestmark = pytest.mark.usefixtures("webgpu")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("webgpu")]
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from support.gpus import BY_NAME, FEW, HALF_ROUNDING, MIDDLE, ONE, assert_matches, web
+from support.sweeps import sweep
 
 from puna.backends.cases import CASES, Case, CompiledCase
 from puna.backends.gpu import GpuBackend, gemm
@@ -25,12 +26,12 @@ def test_every_operation_has_a_kernel():
     assert set(compute.registry) <= set(lower.registry)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.operation not in WEIGHTS], ids=str)
+@pytest.mark.parametrize("case", sweep([case for case in CASES if case.operation not in WEIGHTS], every=8), ids=str)
 def test_operations_match_the_reference(case):
     assert_matches(case, web())
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name not in THOROUGH])
+@pytest.mark.parametrize("name", sweep([name for name in FORMATS if name not in THOROUGH], every=8))
 def test_each_format_streams_and_decodes(name):
     """Tiles decode as `Embed` does, and experts differ from plain products only in where they look."""
     assert_matches(BY_NAME[f"MatMul {name}"], web(), [ONE])
@@ -38,7 +39,9 @@ def test_each_format_streams_and_decodes(name):
 
 
 @pytest.mark.parametrize(
-    "case", [c for c in CASES if c.operation in WEIGHTS and c.variant not in set(FORMATS) - {*THOROUGH}], ids=str
+    "case",
+    sweep([c for c in CASES if c.operation in WEIGHTS and c.variant not in set(FORMATS) - {*THOROUGH}], every=8),
+    ids=str,
 )
 def test_products_of_every_size(case):
     assert_matches(case, web())
@@ -63,6 +66,7 @@ def joined(builder):
     return derive(ops.Concat(), *parts, width=165)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [Case("MatMul", "joined", joined), BY_NAME["ExpertMatMul Q4_0"]], ids=str)
 def test_a_weight_may_be_larger_than_a_binding(case):
     backend = GpuBackend(device := web())

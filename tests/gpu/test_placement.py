@@ -20,6 +20,8 @@ from puna.engine import placement
 from puna.errors import DeviceError, RequestError, ResourceError
 from puna.workshop.bench import machine
 
+pytestmark = pytest.mark.slow
+
 CONTEXT = 128
 
 

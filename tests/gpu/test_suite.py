@@ -14,6 +14,8 @@ from gpu_suite import launches, models, stages, variants
 from gpu_suite.runner import Part, Results, Setup, function_named, run_parts
 from support.gpus import web
 
+pytestmark = pytest.mark.slow
+
 PARTS = """
 import os, time
 

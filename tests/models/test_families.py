@@ -23,7 +23,7 @@ def llama_cpp_output(model, path=None):
     return llama_cpp.embedding(path or model.gguf, model.tokens)
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("device", sweep(["cpu", "reference"], quick=["cpu"]))
 @pytest.mark.parametrize("name", sweep(VARIANTS, quick=FAMILIES))
 def test_puna_agrees_with_the_oracle(name, device):
     model = tiny(name)

@@ -50,6 +50,7 @@ def test_minilm_reranker():
         assert relative_error(model.rerank(QUESTION, ANSWERS), output.logits[:, 0].numpy()) < 1e-3
 
 
+@pytest.mark.slow
 def test_flan_t5():
     name = "google/flan-t5-small"
     source = "Translate to German: The house is wonderful."
@@ -62,6 +63,7 @@ def test_flan_t5():
     assert reply.tokens == output.logits[0].argmax(1).tolist() and reply.text.startswith("Das Haus")
 
 
+@pytest.mark.slow
 def test_gpt2():
     name = "openai-community/gpt2"
     _, output = theirs(name, transformers.AutoModelForCausalLM, f"{QUESTION} {ANSWERS[0]}")
@@ -69,6 +71,7 @@ def test_gpt2():
         assert relative_error(model.logits(f"{QUESTION} {ANSWERS[0]}"), output.logits[0].numpy()) < 1e-3
 
 
+@pytest.mark.slow
 def test_xlm_roberta():
     name = "FacebookAI/xlm-roberta-base"
     text = "Warum ist der Himmel blau? 天空为什么是蓝色的"

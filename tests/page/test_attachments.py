@@ -22,6 +22,8 @@ from support.chat_page import (
 )
 from support.vision_models import saved, vision_model
 
+pytestmark = pytest.mark.slow
+
 SMALL = png()
 # Gives the page a file as a paste or a drop does.
 BRING = """([kind, bytes]) => {

@@ -19,6 +19,8 @@ from support.chat_page import (
     use_tool,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def second_tab(page):
     tab = page.context.new_page()

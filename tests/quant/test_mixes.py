@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import llama_cpp
+from support.sweeps import sweep
 
 import puna
 from puna.gguf import imatrix_file
@@ -32,14 +33,17 @@ def skeleton(path, layers=17, key_heads=8, experts=0, width=256, tied=False, att
 
 @pytest.mark.parametrize(
     ("model", "weighted"),
-    [
-        ({}, False),
-        ({"tied": True, "attention": ["attn_qkv", "attn_output"]}, True),
-        ({"layers": 80, "key_heads": 2}, False),
-        ({"experts": 8}, True),
-        ({"experts": 4}, False),
-        ({"width": 96, "key_heads": 1}, True),
-    ],
+    sweep(
+        [
+            ({}, False),
+            ({"tied": True, "attention": ["attn_qkv", "attn_output"]}, True),
+            ({"layers": 80, "key_heads": 2}, False),
+            ({"experts": 8}, True),
+            ({"experts": 4}, False),
+            ({"width": 96, "key_heads": 1}, True),
+        ],
+        every=3,
+    ),
     ids=str,
 )
 def test_formats_are_those_of_llama_cpp(model, weighted, tmp_path):

@@ -147,6 +147,7 @@ def test_loading_stops_when_nobody_waits_for_it(own, model):
     assert own.loaded() == []
 
 
+@pytest.mark.slow
 def test_a_model_makes_way_when_memory_is_needed(model, thinker):
     def enough(memory):
         try:

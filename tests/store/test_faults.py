@@ -74,6 +74,7 @@ class Rehearsal:
         return name in self.after or name not in self.before
 
 
+@pytest.mark.slow
 def test_a_job_killed_at_any_point_can_be_done_again(job, home):
     rehearsal = Rehearsal(job, home)
     for point in count():

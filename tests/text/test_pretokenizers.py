@@ -3,6 +3,7 @@ import unicodedata
 
 import pytest
 from support import llama_cpp
+from support.sweeps import sweep
 from text import samples
 
 from puna.errors import UnsupportedError
@@ -46,7 +47,7 @@ def is_letter_or_mark(character):
     return unicodedata.category(character)[0] in "LM"
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sweep(NAMES, every=6))
 def test_agrees_with_llama_cpp(pairs, tmp_path, name):
     keys = pairs | {"pre": name}
     text = comparable_text(name)
@@ -65,7 +66,7 @@ def test_a_vocabulary_of_words_drops_white_space(lowercase, expected):
     assert samples.build(keys | {"normalizer.lowercase": lowercase}).tokenize(" Ab \n ab\u3000a") == expected
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", sweep(ROWS, every=6))
 def test_long_runs_survive(name):
     tokenizer = samples.build(samples.byte_level(pre=name))
     for text in (" " * 150_000 + "x", "7" * 150_000 + "x", "A" * 150_000):

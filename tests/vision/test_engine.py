@@ -4,11 +4,12 @@ from functools import cache
 
 import pytest
 from support.stepping import Stepper, assert_no_leak, bits, ids
+from support.sweeps import sweep
 from support.vision_models import VARIANTS, picture, vision_model
 
 import puna
 
-pytestmark = pytest.mark.parametrize("name", VARIANTS)
+pytestmark = pytest.mark.parametrize("name", sweep(VARIANTS, quick=["gemma3", "qwen3vl"]))
 FEW_TOKENS = dict.fromkeys([20, 21], 30)  # so that the reply repeats itself, but not always
 
 
@@ -50,6 +51,8 @@ def test_threads_and_chunks(name):
 def test_among_texts_and_other_images(name):
     model = vision_model(name)
     engine = Watched(name)
+    # While the encoder was being compiled, the texts could finish before any image joined them.
+    engine.generate(model.prompt, images=[picture(40, 40, 9)] * 2, max_tokens=1)
     others = [picture(40, 40, seed) for seed in (7, 8)]
     requests = [(model.prompt, model.images), (ids(300), None), (model.prompt, others), (ids(3), None)] * 2
     calls = [engine.submit(prompt, images=images, max_tokens=300) for prompt, images in requests]

@@ -6,7 +6,7 @@ from support import relative_error
 
 import puna
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.slow, pytest.mark.real]
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -10,6 +10,7 @@ from support import llama_cpp, relative_error
 from support.command import puna_command, refusal
 from support.edits import arrays, dequantized, loaded_with
 from support.stores import write_gguf
+from support.sweeps import sweep
 from support.tiny import tiny
 
 import puna
@@ -66,7 +67,9 @@ def test_llama_cpp_runs_our_file_as_well_as_its_own(name, type, out):
     assert ours < 1.1 * peers
 
 
-@pytest.mark.parametrize("name", ["llama", "llama-biases", "mixtral", "qwen3", "qwen3moe", "qwen35moe", "gemma2"])
+@pytest.mark.parametrize(
+    "name", sweep(["llama", "llama-biases", "mixtral", "qwen3", "qwen3moe", "qwen35moe", "gemma2"], every=4)
+)
 def test_llama_cpp_applies_every_second_scale(name, out):
     model = tiny(name, wide=True)
     written = puna.quantize(model.gguf, out, "NVFP4").tensors
@@ -119,6 +122,7 @@ def test_overrides_pure_and_dry_run(model, out):
     assert calls == sorted(calls) and calls[-1][0] == calls[-1][1]
 
 
+@pytest.mark.slow
 def test_a_size_goes_where_it_matters(model, out, monkeypatch):
     """The first layer's MLP adds next to nothing here, so its precision is worth next to nothing."""
     source = changed(model.gguf, out.with_name("in.gguf"), **{DOWN: weights(model.gguf, DOWN) / 30})
