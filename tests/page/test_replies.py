@@ -112,6 +112,15 @@ def test_one_huge_paragraph_is_rendered_ever_more_rarely_but_shown_at_once(page,
     assert all(later >= earlier * 1.125 for earlier, later in pairwise(long))
 
 
+def test_a_space_stays_between_rendered_text_and_what_awaits_rendering(page, gate):
+    gate.hold_after("word9 ")
+    say(page, "Now ramble")
+    expect(page.locator(".markdown p")).to_contain_text("word9")
+    page.route("**/page/render", lambda route: route.abort())
+    gate.release()
+    expect_messages(page, "Now ramble", LONG_PARAGRAPH)
+
+
 def test_conversations_stay_readable_while_the_server_is_down(page, gate):
     expect(ask(page, "A quadratic").locator("blockquote")).to_be_visible()
     page.reload()

@@ -31,7 +31,7 @@ function copyCode({ target }) {
 
 export class MarkdownView {
   node = element("div", { className: "markdown", dir: "auto", onclick: copyCode });
-  #unrendered = element("span", { className: "verbatim" }, [""]);
+  #unrendered = element("span", { className: "verbatim" }, ["", ""]); // a gap, and the text after it
   #text = "";
   #finished = false;
   #tail = { text: "", path: [0], plain: false };
@@ -112,20 +112,23 @@ export class MarkdownView {
   #apply(nodes, path, length) {
     const wasShown = Boolean(this.#unrendered.parentNode);
     this.#unrendered.remove();
-    this.#unrendered.firstChild.data = "";
+    this.#unrendered.lastChild.data = "";
     patch(this.node, nodes, path);
     this.#renderedLength = length;
     if (wasShown) this.#showUnrendered();
   }
 
   #showUnrendered() {
-    const shown = this.#unrendered.firstChild;
+    const shown = this.#unrendered.lastChild;
     const added = this.#text.slice(this.#renderedLength + shown.length);
     if (!added) return;
     shown.appendData(added);
     if (this.#unrendered.parentNode) return;
     let parent = this.node;
     while (parent.lastElementChild?.matches(CONTAINERS)) parent = parent.lastElementChild;
+    // Except in code, rendering drops the spaces at the end, and the two parts would run together.
+    const rendered = this.#text.slice(0, this.#renderedLength);
+    this.#unrendered.firstChild.data = parent.closest("pre") ? "" : rendered.slice(rendered.trimEnd().length);
     parent.append(this.#unrendered);
   }
 }
