@@ -27,7 +27,7 @@ from support.serving import serving
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 _CONTEXT = 1024
 _FLAGS = ("--threads", 1, "--context", _CONTEXT, "--keep-alive", "15s", "--device", "cpu")
-_MEMORY = 900 << 20  # holds the server, the two lasting models and only some of the others
+_MEMORY = 1000 << 20  # holds the server, the two lasting models and any one of the others, but not all
 _CLIENTS = 8
 _PATIENCE = 900
 # Ids, times, counts of cached tokens, and what every frame repeats.

@@ -168,7 +168,7 @@ def test_a_gpu_that_gives_wrong_results_is_not_used(monkeypatch, caplog, tmp_pat
     monkeypatch.setattr(device, "imitated", False)
     monkeypatch.setattr(devices, "verify", check.verify)
     monkeypatch.setattr(check, "_CHECKS", ["MatMul MXFP4"])
-    monkeypatch.setattr(device, "_pipelines", {k: v for k, v in device._pipelines.items() if "_stream" not in k})
+    monkeypatch.setattr(device, "_pipelines", {k: v for k, v in device._pipelines.items() if "gemv" not in k})
     monkeypatch.setattr(check, "_STEPS", [[range(1)]])
     monkeypatch.setattr(gemv, "dp4a", lambda a, b, total: total)
     with pytest.raises(DeviceError, match=r"gives wrong results \(MatMul MXFP4\)"):
