@@ -59,6 +59,13 @@ CASES = [
         for type in ("q8_0", "q4_k_m", "q4_0")
     ),
     engine_case("kl-1.7b", _MAIN, engine_cases.divergence, float32="1.7b-f32"),
+    *(
+        engine_case(
+            f"kl-cache-{size}-{type}", f"{size}-f16", engine_cases.divergence, float32=f"{size}-f32", kv_type=type
+        )
+        for size in ("135m", "1.7b")
+        for type in ("q8_0", "q4_0")
+    ),
     *(_shape_case(name, shape) for name, shape in SHAPES.items() if name not in ("embedding", "diffusion")),
     engine_case("latent-depth", "random-latent", generation, prompt=3000, targets=(1.5, 1.5), sample=True),
     engine_case("embedding", "random-embedding", engine_cases.embedding, count=12, words=12, target=1.5),

@@ -74,15 +74,16 @@ def memory(bed, path):
     return against_peers("peak memory, MiB", peaks, "peak", lower_is_better=True, limit=limit / _MIB)
 
 
-def divergence(bed, path, float32):
+def divergence(bed, path, float32, **settings):
     """llama.cpp computes the logits of the model `float32`, so no error of puna's can cancel."""
     ids = puna.load_tokenizer(path).tokenize(f"{texts.PROSE}\n\n{texts.CODE}", add_special=True)
     exact_path = bed.float32 or bed.model(float32)
-    exact = _logprobs(bed.llama_cpp, _job(bed, "logits", exact_path, ids=ids, flash=False, float32_cache=True))
+    exact = _logprobs(bed.llama_cpp, _job(bed, "logits", exact_path, ids=ids, flash=False, kv_type="f32"))
+    job = _job(bed, "logits", path, ids=ids, **settings)
     results = {}
     for engine in bed.engines("engine"):
         with suppress(Unsupported):
-            found = (_logprobs(variant, _job(bed, "logits", path, ids=ids)) for variant in engine.variants("logits"))
+            found = (_logprobs(variant, job) for variant in engine.variants("logits"))
             results[engine.name] = [{"kl": float((np.exp(exact) * (exact - x)).sum(axis=1).mean())} for x in found]
     figures = against_peers("mean KL divergence", results, "kl", lower_is_better=True)
     return _limited(figures, lambda theirs: 1.1 * theirs + 0.0001)

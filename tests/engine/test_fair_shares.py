@@ -14,6 +14,7 @@ from puna.engine.jobs.saved_states import Restoring, Saving
 from puna.engine.jobs.scoring import Scoring
 from puna.engine.messages import Restore, Score, TokenizedPrompt
 from puna.graph.step import MAX_RUNS
+from puna.state import saved
 
 HOGS = {
     "n=64": lambda engine: [engine.submit(ids(20), n=64, max_tokens=30)],
@@ -226,7 +227,8 @@ def test_a_state_is_saved_and_restored_a_page_at_a_time():
     assert not saving.events
     engine.finish()
     assert_no_leak(engine.kv_cache)
-    restoring = engine.add(lambda handle: Restoring(handle, Restore("state", saving.events[0].arrays)))
+    state = saved.SavedState("state", saving.events[0].arrays, saved.VERSION)
+    restoring = engine.add(lambda handle: Restoring(handle, Restore(state)))
     assert_streams(engine, engine.submit(ids(5, seed=1)), 12)
     assert not restoring.events
     engine.finish()

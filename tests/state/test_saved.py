@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import save_file
+from support import relative_error
 from support.edits import loaded_with
 from support.stepping import assert_no_leak, bits, ids
 from support.tiny import DECODERS, GENERATORS, long
 
 import puna
+from puna.graph.layout import Head
 from puna.state import saved
 
 OPTIONS = {"max_tokens": 5, "seed": 1, "logprobs": 2}
@@ -33,6 +35,32 @@ def test_a_restored_prompt_is_not_read_again_and_gives_the_same_bits(name, lengt
         assert model.load_state(path).prompt_tokens == held >= length - 1
         warm = model.generate(ids(length), **OPTIONS)
     assert bits(warm) == bits(cold) and warm.usage.cached_tokens == held
+
+
+def _restored_logprobs(name, kv_type, path):
+    with puna.load(long(name).gguf, kv_type=kv_type) as model:
+        held = model.load_state(path).prompt_tokens
+        reply = model.generate(ids(150), max_tokens=1, logprobs=20, temperature=0)
+    assert reply.usage.cached_tokens == held >= 149
+    return list(reply.logprobs[0].top.values())
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "deepseek2", "qwen3next", "t5"])
+def test_a_state_of_version_1_is_rotated_as_it_loads(name, kv_type, path, monkeypatch):
+    """It must come far closer to the release that wrote it than a state that is taken as it is."""
+    monkeypatch.setattr(saved, "_rotate_region", lambda *_: None)
+    with monkeypatch.context() as released:
+        released.setattr(saved, "VERSION", "1")
+        released.setattr(Head, "key_rotation", 1)
+        released.setattr(Head, "value_rotation", 1)
+        with puna.load(long(name).gguf, kv_type=kv_type) as model:
+            model.save_state(path, ids(150))
+        expected = _restored_logprobs(name, kv_type, path)
+    unmigrated = relative_error(_restored_logprobs(name, kv_type, path), expected)
+    monkeypatch.undo()
+    assert relative_error(_restored_logprobs(name, kv_type, path), expected) <= unmigrated / 10
+    assert (unmigrated == 0) == (kv_type == "f16")
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -100,7 +128,7 @@ def test_hand_edited_files_with_a_right_checksum_are_refused(name, path):
             save_file(edited, path, header | {"sha256": saved._checksum(edited)})
             with pytest.raises(puna.ModelFileError, match="does not have the arrays"):
                 model.load_state(path)
-        save_file(arrays, path, header | {"version": "2"})
+        save_file(arrays, path, header | {"version": "3"})
         with pytest.raises(puna.ModelFileError, match="this version"):
             model.load_state(path)
         assert_no_leak(model._runtime.engine._scheduler.kv_cache)

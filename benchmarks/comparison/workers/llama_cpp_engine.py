@@ -128,9 +128,10 @@ def chat(path, threads, flash, messages, tokens):
     return {"finished": time.time()}
 
 
-def logits(path, threads, flash, ids, out, float32_cache=False):
-    cache = {"type_k": llama.GGML_TYPE_F32, "type_v": llama.GGML_TYPE_F32} if float32_cache else {}
-    peer = Context(path, threads, flash, len(ids), **cache)
+def logits(path, threads, flash, ids, out, kv_type="f16"):
+    cache = getattr(llama, f"GGML_TYPE_{kv_type.upper()}")
+    flash = flash or kv_type.startswith("q")  # it cannot quantize values otherwise
+    peer = Context(path, threads, flash, len(ids), type_k=cache, type_v=cache)
     list(peer.run([ids], all_outputs=True))
     peer.clear_kv_cache()
     start = time.perf_counter()

@@ -32,8 +32,8 @@ def chat(path, threads, messages, tokens):
     return {"finished": time.time(), "length": usage.prompt_tokens + usage.completion_tokens}
 
 
-def logits(path, threads, ids, out):
-    model = puna.load(path, threads=threads)
+def logits(path, threads, ids, out, kv_type="f16"):
+    model = puna.load(path, threads=threads, kv_type=kv_type)
     model.logits(ids)
     start = time.perf_counter()
     result = model.logits(ids)

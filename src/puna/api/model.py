@@ -201,9 +201,7 @@ class Model:
         """Restore a saved state into the cache, so that a prompt which begins the same way is not read again."""
         file = _file(path)
         salt = checked_salt(cache_salt)
-        (usage,) = self._runtime.events(
-            Restore(str(file), saved.read(file, self._runtime.state_origin()), cache_salt=salt)
-        )
+        (usage,) = self._runtime.events(Restore(saved.read(file, self._runtime.state_origin()), cache_salt=salt))
         return usage
 
     @documents(GenerateKeywords)

@@ -11,7 +11,7 @@ from puna.engine.sampler import Tables
 from puna.nn.vision import PlaceholderTokens
 from puna.options.generation import Options
 from puna.results import Piece, Usage
-from puna.state.saved import Arrays
+from puna.state.saved import Arrays, SavedState
 from puna.text.guide import Guidance
 
 
@@ -112,8 +112,7 @@ class Save(_Request):
 
 @dataclass(frozen=True)
 class Restore(_Request):
-    path: str  # from which the arrays were read
-    arrays: Arrays
+    state: SavedState
 
 
 @dataclass(frozen=True)

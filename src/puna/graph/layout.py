@@ -12,6 +12,8 @@ from puna.errors import UnsupportedError
 PAGE = 64  # tokens
 KV_GROUP = 32  # numbers that share a scale in a quantized cache
 KV_BITS = {"f16": 16, "q8_0": 8, "q4_0": 4}
+_WIDEST_KEY_ROTATION = 256
+_WIDEST_VALUE_ROTATION = 64  # values have milder outliers than keys
 
 # Whose keys a cache holds: the sequence's own, those of its source (the input of cross-attention), or those of one
 # layer during one step.
@@ -36,13 +38,25 @@ class Head:
     """One head's keys and values in a page.
 
     Quantized codes are signed 8-bit, or 4-bit with an offset of 8 and with elements i and i + 16 of a group in one
-    byte.
+    byte. What they encode has been through a Hadamard rotation, which spreads an outlier over a block of elements, so
+    that it does not set the scale of its group. Queries are rotated too, which leaves the scores as they were, and the
+    result of attention is rotated back.
     """
 
     key_width: int
     value_width: int
     bits: int
     latent: bool = False  # MLA: the values are the first elements of the keys, and are not stored separately
+
+    @property
+    def key_rotation(self) -> int:
+        """The size of the blocks in which keys and queries are rotated. It is 1 if they are not."""
+        return self.value_rotation if self.latent or self.bits == 16 else math.gcd(self.key_width, _WIDEST_KEY_ROTATION)
+
+    @property
+    def value_rotation(self) -> int:
+        widths = (self.value_width, self.key_width) if self.latent else (self.value_width,)
+        return 1 if self.bits == 16 else math.gcd(*widths, _WIDEST_VALUE_ROTATION)
 
     @property
     def planes(self) -> dict[str, Plane]:

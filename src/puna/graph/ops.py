@@ -51,6 +51,13 @@ class Norm(Op):
     centred: bool = False
 
 
+@dataclass(frozen=True)
+class Hadamard(Op):
+    """The orthonormal Walsh-Hadamard transform of each block of `size` columns, which is a power of two."""
+
+    size: int
+
+
 class Concat(Op):
     """The columns of the inputs, concatenated."""
 

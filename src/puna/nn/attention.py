@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.graph.layout import Holds, Region
-from puna.graph.ops import Attention, AttentionMask, WriteKVCache
+from puna.graph.ops import Attention, AttentionMask, Hadamard, WriteKVCache
 from puna.graph.value import Value, derive, require
 from puna.nn.batch import Batch
 from puna.nn.functions import sigmoid
@@ -114,7 +114,12 @@ def _write_cache(
     require(min(key_width, value_width) > 0 and not (latent and value_width > key_width), "a head has no room")
     require(max(key_width, value_width) <= _WIDEST_HEAD, f"a head is more than {_WIDEST_HEAD} wide")
     region = batch.layout.add_region(holds, attention_mask.window, heads, key_width, value_width, latent)
-    return CachedKeys(derive(WriteKVCache(region), *inputs, width=0), region, attention_mask)
+    rotated = map(_rotate, inputs, (region.head.key_rotation, region.head.value_rotation))
+    return CachedKeys(derive(WriteKVCache(region), *rotated, width=0), region, attention_mask)
+
+
+def _rotate(x: Value, size: int) -> Value:
+    return x if size == 1 else derive(Hadamard(size), x)
 
 
 def attend(
@@ -135,4 +140,5 @@ def attend(
     require(heads and not rest and heads % region.heads == 0, f"{heads} query heads cannot share {region.heads} keys")
     require(bias is None or len(bias) == heads, "layers that share a position bias differ in their heads")
     op = Attention(region, scale or head.key_width**-0.5, keys.attention_mask, softcap, bias, sinks)
-    return Value(op, (q, keys.stored), heads * head.value_width, q.rows)
+    attended = Value(op, (_rotate(q, head.key_rotation), keys.stored), heads * head.value_width, q.rows)
+    return _rotate(attended, head.value_rotation)

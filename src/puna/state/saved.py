@@ -1,9 +1,9 @@
 """A sequence's state as a file.
 
-Version 1 is a safetensors file. It holds the source and the tokens, with an image's as the prefix cache knows them,
+Version 2 is a safetensors file. It holds the source and the tokens, with an image's as the prefix cache knows them,
 each group's pages from the first that is still in its window, and the state slot. Its metadata names the format, the
 model and any adapters, and has a SHA-256 of the arrays. If the source is rows of images, `attended` has a zero for
-each.
+each. Version 1 differs only in that its quantized keys and values are not rotated.
 
 Only `copied` and `restore` touch the KV cache, and they do no I/O, so the engine's thread never waits for a disk. They
 pause after each page, so that other requests can have their steps.
@@ -19,14 +19,16 @@ from numpy.typing import NDArray
 
 from puna.errors import ModelFileError, RequestError, ResourceError
 from puna.files import replacing
-from puna.graph.layout import PAGE
+from puna.graph.kv_encoding import decode, encode, hadamard
+from puna.graph.layout import PAGE, Head, Layout
 from puna.graph.step import NONE
 from puna.state.kv_cache import KVCacheManager, Sequence, scope_of
 from puna.state.pool import PagePool
 from puna.system import available_memory
 
 FORMAT = "puna state"
-VERSION = "1"
+VERSION = "2"
+_UNROTATED_VERSION = "1"
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -37,6 +39,14 @@ class Origin(NamedTuple):
     model: str
     adapters: bytes
     kv_type: str
+
+
+class SavedState(NamedTuple):
+    """What was read from a file."""
+
+    path: str
+    arrays: Arrays
+    version: str
 
 
 def _checksum(arrays: Arrays) -> str:
@@ -90,7 +100,7 @@ def write(path: Path, arrays: Arrays, origin: Origin) -> None:
             raise OSError(str(error)) from error
 
 
-def read(path: Path, origin: Origin) -> Arrays:
+def read(path: Path, origin: Origin) -> SavedState:
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -98,7 +108,7 @@ def read(path: Path, origin: Origin) -> Arrays:
             raise RequestError(f"there is no file at {path}; check the path")
         with safe_open(path, "numpy", backend="pread") as file:
             header = file.metadata() or {}
-            if (header.get("format"), header.get("version")) != (FORMAT, VERSION):
+            if header.get("format") != FORMAT or header.get("version") not in (VERSION, _UNROTATED_VERSION):
                 raise ModelFileError(f"{path} is not a state that this version of puna can read")
             if header.get("model") != origin.model:
                 raise RequestError(f"{path} was saved from another model; load that model to restore it")
@@ -111,13 +121,15 @@ def read(path: Path, origin: Origin) -> Arrays:
         raise ModelFileError(f"cannot read the saved state {path}: {error}") from error
     if header.get("sha256") != _checksum(arrays):
         raise ModelFileError(f"the saved state {path} is damaged: its checksum does not match")
-    return arrays
+    return SavedState(str(path), arrays, header["version"])
 
 
 def restore(
-    path: str, arrays: Arrays, kv_cache: KVCacheManager, context: int, adapters: bytes, salt: bytes
+    state: SavedState, kv_cache: KVCacheManager, context: int, adapters: bytes, salt: bytes
 ) -> Generator[None, None, int]:
     """Put what was read from a file in the prefix cache, and return the length of its source, or else its own."""
+    path = state.path
+    arrays = dict(state.arrays)
     damaged = ModelFileError(f"the saved state {path} does not have the arrays that this model needs")
     texts = [arrays.pop(name, np.zeros(())) for name in ("source", "tokens")]
     if any(text.ndim != 1 or text.dtype != np.int64 for text in texts):
@@ -138,6 +150,8 @@ def restore(
         wanted = {name: ((pool.page_bytes,), np.dtype(np.uint8)) for name, (pool, _) in pages.items()}
         if {name: (array.shape, array.dtype) for name, array in arrays.items()} != wanted:
             raise damaged
+        if state.version == _UNROTATED_VERSION:
+            yield from _rotate_pages(arrays, kv_cache.layout)
         for name, (pool, page) in pages.items():
             pool.write(page, arrays[name])
             yield
@@ -145,6 +159,22 @@ def restore(
     finally:
         kv_cache.release(sequence)
     return len(source or tokens)
+
+
+def _rotate_pages(arrays: Arrays, layout: Layout) -> Generator[None, None, None]:
+    """Migrate the pages of version 1. Quantized ones are rounded a second time, and the others stay as they are."""
+    for c, cache in enumerate(layout.caches):
+        for name in [name for name in arrays if name.startswith(f"cache {c},") and layout.kv_type != "f16"]:
+            arrays[name] = arrays[name].copy()
+            for region in cache.regions:
+                _rotate_region(region.view(arrays[name]), region.head)
+                yield
+
+
+def _rotate_region(planes: Arrays, head: Head) -> None:
+    for name, size in (("keys", head.key_rotation), ("values", head.value_rotation)):
+        if name in planes:
+            encode(planes, name, slice(None), hadamard(np.nan_to_num(decode(planes, name, head.bits)), size), head.bits)
 
 
 def _reserve(kv_cache: KVCacheManager, sequence: Sequence, source_length: int, length: int) -> bool:

@@ -22,6 +22,10 @@ def _norm(builder: CaseBuilder, groups: int, centred: bool) -> Value:
     )
 
 
+def _hadamard(builder: CaseBuilder, size: int) -> Value:
+    return derive(ops.Hadamard(size), builder.input(builder.size(3 * size, 4096)))
+
+
 def _choices(builder: CaseBuilder) -> tuple[Value, Value]:
     scores = builder.rows(np.round(builder.normal(DISTINCT_ROWS, builder.size(21, 128)) * 2) + 0)  # with ties
     return scores, derive(ops.TopK(), scores, width=builder.size(5, 8))
@@ -53,6 +57,7 @@ CASES = [
     Case("Norm", "root mean square", partial(_norm, groups=1, centred=False)),
     Case("Norm", "in groups", partial(_norm, groups=4, centred=False)),
     Case("Norm", "centred", partial(_norm, groups=1, centred=True)),
+    *(Case("Hadamard", f"blocks of {size}", partial(_hadamard, size=size)) for size in (32, 256)),
     Case("Softmax", "", lambda builder: derive(ops.Softmax(), builder.input(builder.size(21, 128), 5))),
     Case("TopK", "", lambda builder: _choices(builder)[1], 0),
     Case("Gather", "", lambda builder: derive(ops.Gather(), *_choices(builder), width=builder.size(5, 8)), 0),

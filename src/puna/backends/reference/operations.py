@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from puna.backends import Memory
 from puna.gguf import Tensor
 from puna.graph import ops
+from puna.graph.kv_encoding import hadamard
 from puna.graph.layout import Region
 from puna.graph.step import NONE, Step
 from puna.graph.value import Columns, Constant, Elementwise, Op, RowKind, evaluate
@@ -120,6 +121,11 @@ def _norm(op: ops.Norm, context: OpContext, x: Array) -> Array:
     if op.centred:
         groups = groups - groups.mean(1, keepdims=True)
     return np.reshape(groups / np.sqrt(np.square(groups).mean(1, keepdims=True) + op.epsilon), x.shape)
+
+
+@compute.register
+def _hadamard(op: ops.Hadamard, context: OpContext, x: Array) -> Array:
+    return hadamard(x, op.size)
 
 
 @compute.register

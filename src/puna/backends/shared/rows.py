@@ -1,5 +1,5 @@
-"""Row kernels, written once for the CPU and the GPU: elementwise formulas, RMSNorm and LayerNorm, softmax, top-k, RoPE
-and copies.
+"""Row kernels, written once for the CPU and the GPU: elementwise formulas, RMSNorm and LayerNorm, softmax, top-k, RoPE,
+the Hadamard transform and copies.
 
 A row of the result needs only that row of the inputs, so a back end fuses consecutive ones. Each kernel is followed by
 its lowering. `Simd` and `Lowering` hide all that differs between back ends.
@@ -14,11 +14,12 @@ from puna.backends.shared.calls import Buffer, Matrix, columnwise, kernel
 from puna.backends.shared.lowering import Lowering
 from puna.backends.shared.simd import LaneGroup, Simd
 from puna.graph import ops
+from puna.graph.kv_encoding import hadamard_matrix
 from puna.graph.value import Columns, Constant, Elementwise, Formula, evaluate
 from puna.kernels import maths
 from puna.kernels.ir import F32, I32
 from puna.kernels.language import fma, interleave, loop, maximum, minimum, select, sqrt, when, zeros
-from puna.kernels.values import Index, Pointer, Records, Value, Var, to_index
+from puna.kernels.values import Index, Pointer, Records, Value, Var, constant, to_index
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -265,6 +266,32 @@ def _apply_rope(
 @_lowering
 def _lower_apply_rope(op: ops.ApplyRope, to: Lowering, x: Buffer, angles: Buffer) -> Buffer:
     return to.each_row(_apply_rope, x, angles, to.value.width, op=op, pairs=to.value.inputs[1].width // 2)
+
+
+def _butterflies(x: Value) -> Value:
+    """The Walsh-Hadamard transform of a vector's lanes, without its scale."""
+    lanes = range(x.type.lanes)
+    for distance in (1 << stage for stage in range(len(lanes).bit_length() - 1)):
+        signs = constant(x.type, [-1 if lane & distance else 1 for lane in lanes])
+        x = fma(x, signs, x.pick([lane ^ distance for lane in lanes]))
+    return x
+
+
+@kernel
+def _hadamard(simd: Simd, row: Value, out: Matrix, x: Matrix, matrix: Pointer, width: Index, *, size: int) -> None:
+    """The matrix is a Kronecker product: whole vectors are combined by its entries, and then the lanes of each."""
+    for start, group in simd.split(width, size, size):
+        for at, lanes in group.vectors(size, unroll=4):
+            combined = Var(zeros(F32 * lanes))
+            for other in loop(0, size, lanes):
+                combined.set(fma(x[row].load(start + other, lanes), matrix[other * size + at], combined))
+            out[row][start + at] = _butterflies(combined.get())
+
+
+@_lowering
+def _lower_hadamard(op: ops.Hadamard, to: Lowering, x: Buffer) -> Buffer:
+    matrix = to.once(op, lambda: to.table(hadamard_matrix(op.size).ravel()))
+    return to.each_row(_hadamard, x, matrix, to.value.width, size=op.size)
 
 
 @kernel

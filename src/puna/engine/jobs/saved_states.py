@@ -41,8 +41,7 @@ class Restoring(Job):
         return LongTask(self, self, lambda: self._copy(runner))
 
     def _copy(self, runner: Runner) -> Resumable[None]:
-        request = self._request
         scope = self.handle.adapter_scales.digest, self.handle.salt
-        length = yield from saved.restore(request.path, dict(request.arrays), runner.kv_cache, runner.context, *scope)
+        length = yield from saved.restore(self._request.state, runner.kv_cache, runner.context, *scope)
         self.handle.emit(Usage(length))
         self.finished = True
