@@ -94,7 +94,7 @@ def available_memory() -> int:
 class Reserved:
     """Zeroed memory at a fixed address, on huge pages where the system has them."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, huge_pages: bool = True) -> None:
         options = {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE} if hasattr(mmap, "MAP_PRIVATE") else {}
         try:
             self._map = mmap.mmap(-1, size + HUGE_PAGE, **options)
@@ -102,7 +102,7 @@ class Reserved:
             raise ResourceError(f"cannot reserve {size >> 20} MiB of memory: {error}") from error
         if hasattr(mmap, "MADV_HUGEPAGE"):
             with suppress(OSError):  # the OS kernel may lack huge pages
-                self._map.madvise(mmap.MADV_HUGEPAGE)
+                self._map.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
         whole = np.frombuffer(self._map, np.uint8)
         self._start = -whole.ctypes.data % HUGE_PAGE
         self.bytes: NDArray[np.uint8] = whole[self._start : self._start + size]
@@ -141,7 +141,7 @@ else:
     class Sparse:
         """Windows commits a whole mapping at once, so this reserves address space and commits ranges on demand."""
 
-        def __init__(self, size: int) -> None:
+        def __init__(self, size: int, huge_pages: bool = True) -> None:
             self._address = _allocate(None, max(1, size), _RESERVE, _READ_WRITE)
             if not self._address:
                 raise ResourceError(f"cannot reserve addresses for {size >> 20} MiB of memory")

@@ -9,6 +9,7 @@ from support.sweeps import sweep
 from puna.backends.cases import CASES, CompiledCase
 from puna.backends.cpu import CpuBackend
 from puna.backends.cpu.target import supported
+from puna.backends.cpu.weight_cache import WeightCache
 from puna.backends.reference import ReferenceBackend
 from puna.graph import ops
 from puna.graph.value import Op
@@ -70,7 +71,7 @@ CAUSAL = [c for c in CASES if not any(word in c.variant for word in ("bidirectio
 )
 def test_bits_do_not_depend_on_threads_chunks_neighbours_or_mapping(case):
     whole = CompiledCase(case, CpuBackend(TARGETS[BEST], threads=1)).run([range(300)])
-    compiled = CompiledCase(case, CpuBackend(TARGETS[BEST], threads=3, mapped=True))
+    compiled = CompiledCase(case, CpuBackend(TARGETS[BEST], threads=3, weight_cache=WeightCache()))
     cuts = [0, 1, 3, 6, 10, 15, 21, 28, 50, 250, 255, 256, 257, 270, 300]
     pieces = [compiled.run([range(a, b), range(i, i + 1)])[: b - a] for i, (a, b) in enumerate(pairwise(cuts))]
     np.testing.assert_array_equal(np.concatenate(pieces), whole)

@@ -93,7 +93,7 @@ def logits(model, backend):
 @pytest.mark.parametrize(("name", "device"), [*((name, "cpu") for name in DECODERS), ("llama", "reference")])
 def test_segments_give_the_bits_of_the_whole(name, device):
     model = traced(name)
-    backend = open_backend(Settings(device=device, threads=2), mapped=False)
+    backend = open_backend(Settings(device=device, threads=2))
     expected = logits(model, backend)
     assert np.isfinite(expected).all()
     for placing in PLACINGS.values():

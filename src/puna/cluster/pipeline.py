@@ -70,7 +70,7 @@ class PipelineExecutor:
 
         kv_cache = KVCacheManager(model.layout, plan.cache_budget, block=SHARED_BLOCK, make_pool=make_pool)
         # This runner has no programs of its own. It writes the steps, and encodes multimodal items.
-        backend = open_backend(prepared.settings, mapped=False)
+        backend = open_backend(prepared.settings)
         self.runner = Runner(replace(model, programs={}), backend, plan.context, kv_cache, _STEP_TOKENS)
         counts = [pool.count for pool in kv_cache.pools]
         ray.get(

@@ -9,7 +9,7 @@ from puna.backends import Memory
 from puna.cluster import patches
 from puna.cluster.patches import Patch
 from puna.cluster.stage_split import Preparing, Split, shares
-from puna.engine.loading import open_backend
+from puna.engine.loading import open_backend, weight_cache_for
 from puna.engine.memory_plan import capacity
 from puna.graph.step import Step
 from puna.models.trace import DECODER
@@ -31,7 +31,9 @@ class PipelineStage:
         self._pools = [PagePool(size, size * count) for size, count in zip(page_sizes(model.layout), counts)]
         *pages, slots = (pool.memory for pool in self._pools)
         self._step = Step(model.layout, capacity(model, context), context, model.config.vocabulary)
-        backend = open_backend(prepared.settings, split.stages[index].mapped)
+        self._plan = split.stages[index]
+        self._weight_cache = weight_cache_for(self._plan)
+        backend = open_backend(prepared.settings, self._weight_cache)
         self._program = backend.compile(model.programs[DECODER], self._step, Memory(pages, slots.view(np.float32)))
 
     def relay(self, changes: list[Change], *given: Patch) -> Patch:
@@ -51,4 +53,6 @@ class PipelineStage:
                 getattr(self._pools[number], method)(*arguments)
         for patch in given:
             patches.apply(self._step, patch)
+        if self._weight_cache:
+            self._weight_cache.update(self._plan.resident_weights)
         return self._program.run()

@@ -3,6 +3,7 @@
 import logging
 import math
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from puna.backends import Backend, devices
 from puna.engine.batching import LONE_BUDGET
@@ -21,10 +22,21 @@ from puna.state.kv_cache import SHARED_BLOCK, KVCacheManager, bytes_for, page_si
 from puna.system import usable_cores
 from puna.text import Tokenizer
 
+if TYPE_CHECKING:
+    from puna.backends.cpu.weight_cache import WeightCache
+
 log = logging.getLogger("puna")
 
 
-def open_backend(settings: Settings, mapped: bool) -> Backend:
+def weight_cache_for(plan: Plan) -> "WeightCache | None":
+    if not plan.mapped:
+        return None
+    from puna.backends.cpu.weight_cache import WeightCache
+
+    return WeightCache()
+
+
+def open_backend(settings: Settings, weight_cache: "WeightCache | None" = None) -> Backend:
     """One device, which is the CPU unless another is named."""
     if settings.device == "reference":
         from puna.backends.reference import ReferenceBackend
@@ -34,30 +46,30 @@ def open_backend(settings: Settings, mapped: bool) -> Backend:
         from puna.backends.gpu import GpuBackend
 
         return GpuBackend(devices.usable(settings.device, named=True)[0])
-    return _open_cpu(settings, mapped)
+    return _open_cpu(settings, weight_cache)
 
 
-def _open_cpu(settings: Settings, mapped: bool) -> Backend:
+def _open_cpu(settings: Settings, weight_cache: "WeightCache | None") -> Backend:
     from puna.backends.cpu import CpuBackend, checked_target
 
-    return CpuBackend(checked_target(), settings.threads or usable_cores(), mapped)
+    return CpuBackend(checked_target(), settings.threads or usable_cores(), weight_cache)
 
 
-def _planned_backend(prepared: PreparedModel) -> Backend:
+def _planned_backend(prepared: PreparedModel, weight_cache: "WeightCache | None") -> Backend:
     settings = prepared.settings
     plan = prepared.plan
     placement = prepared.placement
     if not placement:
-        return open_backend(settings, plan.mapped)
+        return open_backend(settings, weight_cache)
     placement.announce(plan, prepared.models[0])
-    return placement.backend(partial(_open_cpu, settings, plan.mapped))
+    return placement.backend(partial(_open_cpu, settings, weight_cache))
 
 
 def warn_of(plan: Plan) -> None:
     if plan.context < plan.wanted_context:
         log.warning("the context is %d tokens, not %d, to fit in memory", plan.context, plan.wanted_context)
     if plan.mapped:
-        log.warning("the weights do not fit in memory, so they are read from the file as needed, which is slow")
+        log.warning("the weights do not fit in memory, so some are read from the file as needed, which is slow")
 
 
 def _budget(model: TracedModel, plan: Plan, limits: Limits) -> int:
@@ -77,7 +89,8 @@ def load_scheduler(prepared: PreparedModel, backend: Backend | None = None) -> S
     plan = prepared.plan
     settings = prepared.settings
     warn_of(plan)
-    backend = backend or _planned_backend(prepared)
+    weight_cache = weight_cache_for(plan)
+    backend = backend or _planned_backend(prepared, weight_cache)
     limits = prepared.placement.limits if prepared.placement else [NO_LIMITS] * len(prepared.models)
     runner, *drafts = (_runner(model, backend, plan, own) for model, own in zip(prepared.models, limits))
     prepared.watch.check()  # a file that was overwritten meanwhile gave weights from two models
@@ -85,7 +98,15 @@ def load_scheduler(prepared: PreparedModel, backend: Backend | None = None) -> S
     speculator = Speculator(runner, drafter) if settings.speculate else None
     # A smaller step would leave a GPU idle, or read all the weights from their file for fewer tokens.
     lone_budget = math.inf if plan.gpus or plan.mapped else LONE_BUDGET
-    return Scheduler(LocalExecutor(runner), Costs(runner.model.programs.get(DECODER)), speculator, lone_budget)
+    costs = Costs(runner.model.programs.get(DECODER))
+    lend = partial(_lend, weight_cache, plan, runner.kv_cache)
+    return Scheduler(LocalExecutor(runner), costs, speculator, lone_budget, lend)
+
+
+def _lend(weight_cache: "WeightCache | None", plan: Plan, kv_cache: KVCacheManager) -> None:
+    """Weights borrow the memory that the KV cache is not using, unless that is on a GPU."""
+    if weight_cache:
+        weight_cache.update(plan.resident_weights + (kv_cache.spare_bytes if plan.cache else 0))
 
 
 def start(prepared: PreparedModel, scheduler: Scheduler, tokenizer: Tokenizer) -> Engine:

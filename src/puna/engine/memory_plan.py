@@ -60,7 +60,7 @@ class Plan:
     cache_budget: int  # for all sequences
     context: int
     wanted_context: int
-    mapped: bool  # the weights do not fit, and are read from their file as they are needed
+    mapped: bool  # the weights do not fit, and part of them is read from their file as it is needed
     gpus: tuple[GpuPlan, ...] = ()
     left_out: tuple[str, ...] = ()  # what came with the model but cannot be used, such as "draft"
 
@@ -68,6 +68,11 @@ class Plan:
     def fixed(self) -> int:
         """All that the model takes besides its KV cache: weights, scratch, the interpreter and the tokenizer."""
         return int(self.available * _SAFE_SHARE) - self.cache_budget
+
+    @property
+    def resident_weights(self) -> int:
+        """The weights that stay in memory even when the KV cache is full."""
+        return self.fixed - self.scratch - _RUNTIME
 
 
 def _scratch(graph: Graph, tokens: int, outputs: int) -> int:
@@ -127,7 +132,8 @@ def plan_memory(models: list[TracedModel], context: int | None, available: int, 
     least = min(wanted, _USEFUL_CONTEXT)
     full = need(wanted)
     mapped = weights + need(least) > room
-    room -= max(0, min(weights, (room - need(least)) // 2)) if mapped else weights  # the system caches what it can
+    # Weights that do not fit get half of the rest, and borrow the other half while the KV cache does not use it.
+    room -= max(0, min(weights, (room - need(least)) // 2)) if mapped else weights
     fitted = wanted if full <= room else bisect_right(range(1, wanted), room, key=need)
     if not fitted:
         raise ResourceError(

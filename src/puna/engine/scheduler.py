@@ -48,15 +48,25 @@ class _Launched(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, executor: Executor, costs: Costs, speculator: Speculator | None = None, lone_budget: float = LONE_BUDGET
+        self,
+        executor: Executor,
+        costs: Costs,
+        speculator: Speculator | None = None,
+        lone_budget: float = LONE_BUDGET,
+        lend_spare: Callable[[], None] = lambda: None,
     ) -> None:
-        """A step may cost `lone_budget` while no request's stream waits for another request."""
+        """A step may cost `lone_budget` while no request's stream waits for another request.
+
+        `lend_spare` is called before newly reserved pages are written, and when the KV cache is resized, so that
+        whatever borrows its spare memory gives that back in time.
+        """
         self.executor = executor
         self.runner = executor.runner
         self.kv_cache = executor.runner.kv_cache
         self.costs = costs
         self._speculator = speculator
         self._lone_budget = lone_budget
+        self._lend_spare = lend_spare
         self.waiting: deque[RequestHandle] = deque()
         self.running: list[Job] = []  # the oldest is first
         self.wake = threading.Event()  # any thread sets it when there may be something new to do
@@ -100,6 +110,7 @@ class Scheduler:
             self._preempt(Priorities(self.running, self.kv_cache).order()[-1])
         if self._speculator:
             self._speculator.resize_cache(share)
+        self._lend_spare()
 
     def cache_needs(self) -> list[float]:
         """The share of the planned budget that each running or next job needs.
@@ -245,6 +256,7 @@ class Scheduler:
         if not tasks and not self.tasks.active:
             return False
         self.tasks.update({job: tasks[job] for turn in in_turns(tasks) for job in turn})
+        self._lend_spare()
         if not (turn := self.tasks.advance()):
             return False
         jobs, error = turn
@@ -316,6 +328,7 @@ class Scheduler:
     # Running and committing
 
     def _launch(self, runs: dict[Job, Run]) -> None:
+        self._lend_spare()
         began = time.perf_counter()
         launched = _Launched(self.executor.launch(list(runs.values())), runs, began)
         self._launched.append(launched)

@@ -144,6 +144,11 @@ class KVCacheManager:
     def used_bytes(self) -> int:
         return sum(pool.used_bytes for pool in self.pools)
 
+    @property
+    def spare_bytes(self) -> int:
+        """The part of the budget that takes no memory just now."""
+        return max(0, self.budget - sum(pool.resident_bytes for pool in self.pools))
+
     def resize(self, share: float) -> bool:
         """Use only this share of the full budget from now on. False if live sequences still hold more."""
         self.budget = round(share * self.full_budget)

@@ -30,6 +30,11 @@ class PagePool:
     def used_bytes(self) -> int:
         return len(self.holders) * self.page_bytes
 
+    @property
+    def resident_bytes(self) -> int:
+        """With the free pages that stay in memory."""
+        return self.used_bytes + len(self._warm) * self.page_bytes
+
     def take(self) -> int:
         free = self._warm or self._cold
         page = free[-1] if free else len(self.holders)

@@ -11,6 +11,7 @@ from puna.backends.cpu.lowering import CpuLowering, lower
 from puna.backends.cpu.program import CpuProgram
 from puna.backends.cpu.target import Target, choose, supported
 from puna.backends.cpu.thread_pool import ThreadPool
+from puna.backends.cpu.weight_cache import WeightCache
 from puna.backends.cpu.weights import CpuWeights
 from puna.errors import UnsupportedError
 from puna.graph.build import Graph
@@ -40,10 +41,10 @@ def checked_target() -> Target:
 
 
 class CpuBackend:
-    def __init__(self, target: Target, threads: int, mapped: bool = False) -> None:
+    def __init__(self, target: Target, threads: int, weight_cache: WeightCache | None = None) -> None:
         self._library = Library(target)
         self._pool = ThreadPool(self._library, threads)
-        self._weights = CpuWeights(self._library, self._pool, mapped)
+        self._weights = CpuWeights(self._library, self._pool, weight_cache)
         self._shared_arena = functools.cache(Reserved)
         self.compiler_lock = threading.Lock()
 

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from puna.backends.cpu import microkernels
 from puna.backends.cpu.calls import Routine, buffer
 from puna.backends.cpu.lowering import CpuLowering
-from puna.backends.cpu.packing import ActivationLayout, FileWeight, tile_of
+from puna.backends.cpu.packing import ActivationLayout, tile_of
 from puna.backends.cpu.target import RegisterTile, Target
+from puna.backends.cpu.weight_cache import CachedPanels
 from puna.backends.cpu.weights import Weight
 from puna.kernels.ir import ADDRESS, F32, U8
 from puna.kernels.language import call, local, loop, minimum, select, when, zeros
@@ -78,7 +79,7 @@ class GemmWeight(NamedTuple):
     direct: _Microkernels
     unpacking: _Unpacking | None
     stored: Any  # every panel or, if the weight stays in its file, scratch for one
-    source: FileWeight | None  # set if each panel must be packed when it is used
+    cached: CachedPanels | None  # set if the weight stays in its file
 
     @classmethod
     def of(cls, to: CpuLowering, weight: Weight) -> "GemmWeight":
@@ -88,7 +89,7 @@ class GemmWeight(NamedTuple):
         unpacks_from = microkernels.unpack_threshold(target, format)
         tile = microkernels.packed_microkernel if format.quantized else microkernels.float_microkernel
         routines = _routines(to, tile, range(1, min(most + 1, unpacks_from or most + 1)), format=format)
-        in_file = weight.panels is None
+        cached = to.weights.cached(weight)
         return cls(
             rows=weight.rows,
             per_expert=weight.panel_count,
@@ -100,8 +101,8 @@ class GemmWeight(NamedTuple):
                 routines, microkernels.prefetches(target, format), microkernels.blocks_together(target, format)
             ),
             unpacking=_unpacking(to, weight, unpacks_from) if unpacks_from else None,
-            stored=buffer(0, weight.panel_bytes, "u1") if in_file else weight.panels,
-            source=weight.source if in_file else None,
+            stored=buffer(0, weight.panel_bytes, "u1") if cached else weight.panels,
+            cached=cached,
         )
 
 
@@ -170,8 +171,8 @@ def multiply_panel(
     unpacking = weight.unpacking
     passes = _Passes(target, tile, weight, tokens, token_rows, number % weight.per_expert * height)
     lead = _AHEAD // target.streams  # several streams already reach further ahead
-    if weight.source:
-        weight.source.pack_into(panel, number, height)
+    if weight.cached:
+        panel = weight.cached.fetch(number, weight.per_expert, tokens, panel, height)
 
     def spans(short: Value) -> Iterator[tuple[Value, Value, Pointer]]:
         span = select(short, weight.span, weight.blocks)

@@ -13,6 +13,7 @@ from puna.backends.cpu.calls import Library
 from puna.backends.cpu.packing import FileWeight, pack, pack_panel, panel_rows
 from puna.backends.cpu.program import ONCE, CpuProgram, PhaseSchedule
 from puna.backends.cpu.thread_pool import ThreadPool
+from puna.backends.cpu.weight_cache import CachedPanels, WeightCache
 from puna.gguf import Tensor
 from puna.gguf.mapping import Bytes, fetch
 from puna.system import Reserved
@@ -27,6 +28,7 @@ class Weight:
     tensor: Tensor
     height: int  # the rows in a panel
     panels: NDArray[np.uint8] | None = None  # None while it stays in the file
+    cached: CachedPanels | None = None
 
     @property
     def experts(self) -> int:
@@ -70,12 +72,12 @@ class _Piece(NamedTuple):
 
 
 class CpuWeights:
-    """With `mapped`, weights stay in their file, and each panel is repacked whenever it is used."""
+    """With a `cache`, weights stay in their file, and a panel that is not cached is repacked whenever it is used."""
 
-    def __init__(self, library: Library, pool: ThreadPool, mapped: bool) -> None:
+    def __init__(self, library: Library, pool: ThreadPool, cache: WeightCache | None) -> None:
         self.library = library
         self._pool = pool
-        self._mapped = mapped
+        self._cache = cache
         self._weights: dict[Tensor, Weight] = {}
 
     def __getitem__(self, tensor: Tensor) -> Weight:
@@ -83,9 +85,15 @@ class CpuWeights:
             self._weights[tensor] = Weight(tensor, panel_rows(self.library.target, tensor.format))
         return self._weights[tensor]
 
+    def cached(self, weight: Weight) -> CachedPanels | None:
+        """Only weights that are multiplied join the cache, since a lookup reads just a few rows of the file."""
+        if self._cache and not weight.cached:
+            weight.cached = self._cache.add(weight.source, weight.experts, weight.panel_count, weight.panel_bytes)
+        return weight.cached
+
     def load(self, tensors: list[Tensor]) -> None:
         waiting = [self[tensor] for tensor in dict.fromkeys(tensors) if self[tensor].panels is None]
-        if self._mapped or not waiting:
+        if self._cache or not waiting:
             return
         starts = np.cumsum([0] + [-(-weight.size // 64) * 64 for weight in waiting])
         memory = Reserved(int(starts[-1])).bytes

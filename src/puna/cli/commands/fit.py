@@ -24,7 +24,8 @@ def fit(name: str, as_json: bool, **values: Any) -> None:
     write_fields(
         {
             "Available": size(plan.available),
-            "Weights": size(plan.weights) + (", too much to hold: read from the file, slowly" if plan.mapped else ""),
+            "Weights": size(plan.weights)
+            + (", too much to hold: partly read from disk, slowly" if plan.mapped else ""),
             "Scratch": size(plan.scratch),
             "Cache": f"{size(plan.cache)} for a full context; it grows with use, to at most {size(plan.cache_budget)}",
             "Context": f"{plan.context} tokens{shrunk}",

@@ -127,7 +127,9 @@ class Supervisor:
         *workers, server = samples
         libraries = [sample.shared for sample, each in zip(workers, models) if not each.info.mapped]
         total = _PREWARMED_BYTES + sum(sample.private for sample in samples) + max([server.shared, *libraries])
-        excess = total - self._budget.planned - sum(each.account.used for each in models)
+        # Weights that do not fit borrow what their KV cache leaves of its limit.
+        caches = sum(each.account.limit if each.info.mapped else each.account.used for each in models)
+        excess = total - self._budget.planned - caches
         self._budget.unplanned = max(0, -(-excess // _ROUNDING) * _ROUNDING)
 
     def _resize(self, loaded: LoadedModel, size: int) -> None:

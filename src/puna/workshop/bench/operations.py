@@ -42,7 +42,7 @@ def sweep(
         raise RequestError(f"a step holds at most {STEP_TOKENS} tokens; ask for fewer")
     for case, cores in product(cases, threads or [usable_cores()]):
         # A back end keeps the weights that it has seen, so each case gets a new one.
-        backend = open_backend(Settings(**settings, threads=cores), mapped=False)
+        backend = open_backend(Settings(**settings, threads=cores))
         compiled = CompiledCase(case, backend, sequences=1, context=max(depths) + max(counts), large=True)
         for depth, tokens in product(depths, counts):
             compiled.prepare([range(depth, depth + tokens)])

@@ -21,6 +21,7 @@ import msgspec
 import numpy as np
 
 from puna import gguf
+from puna.backends.cpu.weight_cache import WeightCache
 from puna.engine.loading import load_scheduler, open_backend
 from puna.engine.prepared_model import prepare
 from puna.engine.runs import Run
@@ -128,7 +129,7 @@ class _Reader:
         """Log-probabilities, with some tensors replaced. The weights stay in their file."""
         prepared = prepare(replace(self._file, tensors={**self._file.tensors, **tensors}), None, self._settings)
         prepared = replace(prepared, plan=replace(prepared.plan, mapped=False))  # which would warn at each reading
-        runner = load_scheduler(prepared, open_backend(self._settings, mapped=True)).runner
+        runner = load_scheduler(prepared, open_backend(self._settings, WeightCache())).runner
         sequence = runner.kv_cache.empty()
         count = len(self._tokens)
         runner.kv_cache.reserve(sequence, count)
