@@ -20,27 +20,28 @@ def step_seconds(runner, rows, depth):
     for pool, pages in zip(runner.kv_cache.page_pools, sequence.pages):
         for page in pages:
             pool.memory[page] = 0
-    run = Run(sequence, [0] * (depth + rows), depth, depth + rows, range(depth, depth + rows))
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        runner.run([run])
-        times.append(time.perf_counter() - start)
+    run = Run(sequence, [i % 997 for i in range(depth + rows)], depth, depth + rows, range(depth, depth + rows))
+    start = time.perf_counter()
+    runner.run([run])
+    seconds = time.perf_counter() - start
     runner.kv_cache.release(sequence)
-    return median(times)
+    return seconds
 
 
 @click.command()
 @click.argument("model")
 @click.option("--rows", default=64, show_default=True, help="The most rows in a step.")
 @click.option("--depth", default=32768, show_default=True, help="The greatest depth, if the model has it.")
-def sweep(model, rows, depth):
+@click.option("--rounds", default=5, show_default=True, help="Each has every size once; the median counts.")
+def sweep(model, rows, depth, rounds):
     runner = load_scheduler(prepare(read_model(locate(model)), None, Settings(speculate=False))).runner
-    click.echo("rows\tdepth\tms a step\tms a token")
+    click.echo("rows\tdepth\tms a step\tms a token\tover the first")
     depths = [1 << power for power in range(8, 25) if 1 << power <= min(depth, runner.context)]
-    for count, before in [(n, 0) for n in range(1, rows + 1)] + [(1, length - 1) for length in depths]:
-        milliseconds = 1000 * step_seconds(runner, count, before)
-        click.echo(f"{count}\t{before}\t{milliseconds:.2f}\t{milliseconds / count:.3f}")
+    sizes = [(n, 0) for n in range(1, rows + 1)] + [(1, length - 1) for length in depths]
+    samples = [[1000 * step_seconds(runner, *size) for size in sizes] for _ in range(rounds)]
+    medians = list(map(median, zip(*samples)))
+    for (count, before), each in zip(sizes, medians):
+        click.echo(f"{count}\t{before}\t{each:.2f}\t{each / count:.3f}\t{each / medians[0]:.2f}")
 
 
 if __name__ == "__main__":

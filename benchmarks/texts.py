@@ -49,6 +49,14 @@ def free_intervals(items, opening, closing):
 REWRITE_TEXT = f'Copy this text exactly, but write "boat" wherever it says "ferry".\n\n{PROSE}'
 REWRITE_CODE = f"Rewrite this code with `items` renamed to `intervals`. Give only the code.\n\n```python\n{CODE}```"
 FREE_PROSE = "Write a long story about a lighthouse keeper who finds something on the beach."
+CHAT_REQUESTS = (
+    "How does a refrigerator keep food cold?",
+    "Write an email that asks my landlord to fix the heating.",
+    "What should I see on a three-day trip to Lisbon?",
+    "Write a Python function that counts the words in a file, and explain it.",
+    "Tell me a bedtime story about a fox who cannot sleep.",
+    "Compare renting a home with buying one.",
+)
 QUESTION = "Why is the sky blue?"
 LONG_QUESTION = f"Describe this text and this code.\n\n{PROSE}\n\n{CODE}"
 
@@ -61,5 +69,6 @@ def conversation(request):
 
 
 def random_texts(count, words):
-    """Each word is one token."""
-    return [" ".join(random.choices(_WORDS, k=words)) for _ in range(count)]
+    """Each word is one token. `words` is their number in a text, or the least and the most."""
+    least, most = (words, words) if isinstance(words, int) else words
+    return [" ".join(random.choices(_WORDS, k=random.randint(least, most))) for _ in range(count)]

@@ -26,7 +26,7 @@ def engine_case(name, model, measure, **arguments):
 def _shape_case(name, shape):
     """A model in one format, or in the shape of a real one."""
     if shape.format:
-        return engine_case(name, f"random-{name}", generation, prompt=100, targets=(1.3, 1.3))
+        return engine_case(name, f"random-{name}", generation, prompt=100, targets=_targets((1.3, 1.3), (1, 1)))
     return engine_case(name, f"random-{name}", generation, prompt=301, targets=(1.8, 1.5), sample=True)
 
 
@@ -35,23 +35,33 @@ def _feature_cases(name, job, unit, sizes, primed=False):
     return [ComparisonCase(name, via, partial(measure, interface=via)) for via in ("python", "cli", "http")]
 
 
+def _targets(llama_cpp, ik=(None, None)):
+    """For prefill and for decoding, by peer."""
+    return [{"llama.cpp": first, "ik_llama.cpp": second} for first, second in zip(llama_cpp, ik)]
+
+
 _MAIN = "1.7b-q4_k_m"
 _TARGETS = {
-    _MAIN: (2.2, 1.8),
-    "1.7b-q4_0": (2.2, 1.8),
-    "1.7b-iq4_xs": (1.5, 2.0),
-    "1.7b-q8_0": (1.8, 1.5),
-    "360m-q8_0": (1.8, 2.0),
-    "135m-q8_0": (1.7, 2.2),
-    "360m-f16": (1.2, 1.5),
+    _MAIN: _targets((2.2, 1.8), (1.75, 1.8)),
+    "1.7b-q4_0": _targets((2.2, 1.8), (2.0, 2.0)),
+    "1.7b-iq4_xs": _targets((1.5, 2.0), (1.4, 1.7)),
+    "1.7b-q8_0": _targets((1.8, 1.5), (1.4, 1.8)),
+    "1.7b-q3_k_m": _targets((None, None), (1.9, 1.8)),
+    "360m-q8_0": _targets((1.8, 2.0), (1.6, 2.0)),
+    "135m-q8_0": _targets((1.7, 2.2)),
+    "360m-f16": _targets((1.2, 1.5)),
 }
 _SMALL_AND_LARGE = ("135m-q8_0", _MAIN)
 
 CASES = [
     *(engine_case(model, model, generation, targets=targets) for model, targets in _TARGETS.items()),
-    engine_case("depth", "360m-q4_0", generation, prompt=4096, targets=(2.0, 2.8)),
-    engine_case("streams", _MAIN, generation, prompt=32, streams=8, targets=(2.2, 3.0)),
-    engine_case("embed", "minilm-f16", engine_cases.embedding),
+    engine_case("depth", "360m-q4_0", generation, prompt=4096, targets=_targets((2.0, 2.8), (2.0, 3.3))),
+    engine_case("streams", _MAIN, generation, prompt=32, streams=7, targets=(2.2, 3.0)),
+    engine_case("embed", "minilm-f16", engine_cases.embedding, target={"llama.cpp": 2}),
+    engine_case("embed-one", "minilm-q8_0", engine_cases.embedding, count=1, words=12, target=1.5),
+    engine_case("embed-short", "minilm-q8_0", engine_cases.embedding, count=400, words=(4, 40), target=1.5),
+    engine_case("embed-long", "minilm-q8_0", engine_cases.embedding, count=64, words=(150, 250), target=1.5),
+    engine_case("embed-many", "minilm-q8_0", engine_cases.embedding, count=10_000, words=(4, 40), target=1.5),
     engine_case("start", _MAIN, engine_cases.start),
     engine_case("memory", _MAIN, engine_cases.memory),
     *(
@@ -73,6 +83,8 @@ CASES = [
     engine_case("rewrite-text", _MAIN, engine_cases.speculation, request=texts.REWRITE_TEXT, target=1.8),
     engine_case("rewrite-code", _MAIN, engine_cases.speculation, request=texts.REWRITE_CODE, target=1.8),
     engine_case("free-prose", _MAIN, engine_cases.speculation, request=texts.FREE_PROSE, target=0.97),
+    engine_case("draft-greedy", _MAIN, engine_cases.drafting, draft="135m-q8_0", temperature=0, target=1.6),
+    engine_case("draft-sampled", _MAIN, engine_cases.drafting, draft="135m-q8_0", temperature=0.8, target=1.4),
     # Listing comes first of these, since the others add to the stores.
     *_feature_cases("list", feature_cases.list_models, "models", (2, 20, 200)),
     *_feature_cases("start", partial(feature_cases.first_token, "start"), "", _SMALL_AND_LARGE, primed=True),

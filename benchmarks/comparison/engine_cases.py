@@ -98,6 +98,13 @@ def _logprobs(engine, job):
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
 
+def drafting(bed, path, draft, temperature, target):
+    job = _job(bed, "chats", path, draft=bed.model(draft), requests=texts.CHAT_REQUESTS, temperature=temperature)
+    runs = _medians(bed, job, [PUNA])["puna"]
+    results = {"puna": runs, "puna without speculation": [{"drafted": run["plain"]} for run in runs]}
+    return against_peers("whole replies with a draft, tokens/s", results, "drafted", target_ratio=target)
+
+
 def speculation(bed, path, request, target):
     plain = replace(PUNA, name="puna without speculation", settings={"speculate": False})
     speculating = replace(PUNA, settings={"speculate": True})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -71,12 +72,43 @@ class LlamaCpp(OneShotWorker):
         super().__init__(**{"name": "llama.cpp", "script": "llama_cpp_engine.py", "python": python} | fields)
 
     def interpreter(self):
-        return self.python or _build_llama_cpp_python()
+        return self.python or _environment("peer", "llama-cpp-python")
 
     def variants(self, method):
         """Flash attention off and on, and for embeddings one text or eight in each batch."""
         batches = [{"together": 1}, {"together": 8}] if method == "embed" else [{}]
         return [replace(self, settings=batch | {"flash": flash}) for batch in batches for flash in (False, True)]
+
+
+class OnnxRuntime(OneShotWorker):
+    """ONNX Runtime on the published int8 export of all-MiniLM-L6-v2, with the texts sorted by length."""
+
+    def __init__(self, **fields):
+        super().__init__(**{"name": "onnxruntime", "script": "onnx_engine.py"} | fields)
+
+    def interpreter(self):
+        return _environment("onnxruntime", "onnxruntime", "tokenizers")
+
+    def variants(self, method):
+        return [replace(self, settings={"together": count}) for count in (8, 32)] if method == "embed" else []
+
+
+class IkLlamaBench(Engine):
+    """ik_llama.cpp's `llama-bench`, with run-time repacking and flash attention."""
+
+    name = "ik_llama.cpp"
+
+    def __init__(self, program):
+        self._program = program
+
+    def generate(self, path, threads, prompt, tokens, streams, sample):
+        if streams > 1:
+            raise Unsupported
+        settings = ["-rtr", 1, "-fa", 1, "-r", 1, "-o", "json", "-p", prompt, "-n", 0, "-gp", f"{prompt},{tokens}"]
+        command = [self._program, "-m", path, "-t", threads, *settings]
+        output = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+        prefill, decode = map(float, re.findall(r'"avg_ts": ([\d.]+)', output))  # it prints more than JSON
+        return {"prefill": prefill, "decode": decode}
 
 
 PUNA = OneShotWorker("puna", "puna_engine.py")
@@ -121,14 +153,14 @@ def _peak_memory(process):
 
 
 @cache
-def _build_llama_cpp_python():
-    """The Python of an environment that has it. It is built only once."""
-    folder = CACHE / "peer"
+def _environment(name, *packages):
+    """The Python of an environment that has these packages. It is made only once."""
+    folder = CACHE / name
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     ready = folder / "ready"
     if not ready.exists():
-        click.echo(f"Building llama-cpp-python in {folder}; this takes some minutes", err=True)
+        click.echo(f"Installing {packages[0]} in {folder}; this may take some minutes", err=True)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "llama-cpp-python"], stdout=sys.stderr, check=True)
+        subprocess.run([python, "-m", "pip", "install", *packages], stdout=sys.stderr, check=True)
         ready.touch()
     return python

@@ -51,14 +51,19 @@ class Figure:
         ]
 
 
-def against_peers(measure, results, key, *, lower_is_better=False, **fields):
-    """A figure for each peer in `results`, which are as `Testbed.medians` gives them, or else one of puna alone."""
+def against_peers(measure, results, key, *, lower_is_better=False, target_ratio=None, **fields):
+    """A figure for each peer in `results`, which are as `Testbed.medians` gives them, or else one of puna alone.
+
+    `target_ratio` is one for all, or a dict by the peers' names.
+    """
     best = min if lower_is_better else max
     values = {name: best(variant[key] for variant in variants) for name, variants in results.items()}
     if "puna" not in values:
         return []
     fields |= {"measure": measure, "puna": values.pop("puna"), "lower_is_better": lower_is_better}
-    return [Figure(peer=name, baseline=value, **fields) for name, value in values.items()] or [Figure(**fields)]
+    targets = target_ratio if isinstance(target_ratio, dict) else dict.fromkeys(values, target_ratio)
+    figures = [Figure(peer=name, baseline=x, target_ratio=targets.get(name), **fields) for name, x in values.items()]
+    return figures or [Figure(**fields)]
 
 
 def table_line(cells):

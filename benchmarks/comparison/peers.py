@@ -7,7 +7,7 @@ others. A Python library is a script in `workers`, and a program is a subclass o
 
 import sys
 
-from comparison.engines import PUNA, ResidentWorker
+from comparison.engines import PUNA, IkLlamaBench, OnnxRuntime, ResidentWorker
 from comparison.programs import OllamaCommand, OllamaServer, PunaCommand, PunaServer
 
 INTERFACES = ("engine", "python", "cli", "http")
@@ -41,6 +41,8 @@ ENGINES = {
         "http": lambda bed: PunaServer(bed.stack, _puna_environment(bed)),
     },
     "llama.cpp": {"engine": lambda bed: bed.llama_cpp},
+    "ik_llama.cpp": {"engine": lambda bed: IkLlamaBench(bed.program("ik_llama.cpp"))},
+    "onnxruntime": {"engine": lambda bed: OnnxRuntime()},
     "llama-cpp-python": {"python": _llama_cpp_library},
     "ollama": {"cli": lambda bed: OllamaCommand(bed.engine("ollama", "http")), "http": _ollama_server},
 }

@@ -28,6 +28,16 @@ def test_a_draft_that_cannot_run_is_left_out_unless_it_was_named(tmp_path, caplo
         puna.fit(path, draft=draft)
 
 
+def test_a_draft_that_would_cost_much_of_the_context_is_left_out(caplog):
+    path = tiny("llama").gguf
+    alone = puna.fit(path)
+    memory = int((puna.fit(path, draft=path).fixed + alone.cache) / 0.9)
+    plan = puna.fit(ModelSource(path=path, draft=path), memory=memory)
+    assert (plan.weights, plan.context, plan.left_out) == (alone.weights, alone.context, ("draft",))
+    assert "too little memory" in caplog.text
+    assert puna.fit(ModelSource(path=path, draft=path), memory=2 * memory).weights == 2 * alone.weights
+
+
 def test_the_models_own_fault_is_not_blamed_on_its_draft(caplog):
     stored = ModelSource(path=tiny("llama").gguf, draft=tiny("llama").gguf)
     with pytest.raises(puna.RequestError, match="trained on"):

@@ -76,7 +76,7 @@ def test_the_heads_logits_are_those_of_transformers_layers(name, device):
     for _ in range(2):
         stepper.scheduler.step()
     (job,) = stepper.scheduler.running
-    draft = drafter.draft([job], 3)[job]
+    draft = stepper.draft(job, 3)
 
     with torch.no_grad():
         states = model.model.model(torch.tensor([job.tokens[:-1]])).last_hidden_state[0]
@@ -96,7 +96,7 @@ def first_logits_of_head(path, draft=None):
     stepper.submit(ids(20), temperature=0)
     stepper.scheduler.step()
     (job,) = stepper.scheduler.running
-    drafter.draft([job], 1)
+    stepper.draft(job, 1)
     return job.tokens, seen[-1]
 
 
@@ -197,9 +197,9 @@ def test_each_head_drafts_a_token_and_the_last_drafts_the_rest():
     (job,) = stepper.scheduler.running
     drafter = stepper.scheduler._speculator._drafter
     seen = []
-    run = drafter._next._runner.run
-    drafter._next._runner.run = lambda runs: seen.append(run(runs).values[:1].copy())
-    draft = drafter.draft([job], 3)[job]
+    run = drafter._later[0]._runner.run
+    drafter._later[0]._runner.run = lambda runs: seen.append(run(runs).values[:1].copy())
+    draft = stepper.draft(job, 3)
 
     with torch.no_grad():
         states = with_head("deepseek2")[0].model.model(torch.tensor([job.tokens[:-1]])).last_hidden_state[0]
@@ -224,7 +224,7 @@ def test_a_head_changes_no_bit(name):
         assert [bits(call.reply) for call in calls] == expected
     assert busy.tokens_drafted
     drafter = busy.scheduler._speculator._drafter
-    for head in filter(None, [drafter, drafter._next]):
+    for head in [drafter, *drafter._later]:
         assert_no_leak(head._runner.kv_cache)
 
 

@@ -151,6 +151,29 @@ def test_a_gated_repository_of_gguf_files(hub, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        (["mtp-m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", "dflash-m-Q8_0.gguf"], "mtp-m-Q8_0.gguf"),
+        (["dflash-m-F16.gguf", "m-EAGLE3-BF16.gguf", "m-EAGLE3-Q8_0.gguf"], "m-EAGLE3-Q8_0.gguf"),
+        (["MTP/m-Q8_0-MTP.gguf"], "MTP/m-Q8_0-MTP.gguf"),
+        (["dflash-F16.gguf"], "dflash-F16.gguf"),
+        (["dflash-F16.gguf", "other-Q8_0.gguf"], None),
+        (["eagle3-other-Q8_0.gguf"], None),
+        (["dspark-m-Q8_0.gguf", "mmproj-mtp-m.txt"], None),
+    ],
+)
+def test_a_draft_comes_with_its_model(hub, tmp_path, monkeypatch, others, expected):
+    files = {"m-Q4_K_M.gguf": weights(1), **{name: name.encode() for name in others}}
+    hub.repositories["owner/gguf"] = files
+    put_in_cache(tmp_path / "hf", "owner/cached", files)
+    for name, data in files.items():
+        (tmp_path / "own" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "own" / name).write_bytes(data)
+    found = [store.pull("owner/gguf"), store.resolve("owner/cached"), store.resolve(tmp_path / "own/m-Q4_K_M.gguf")]
+    assert [each.draft and each.draft.read_text() for each in found] == [expected] * 3
+
+
+@pytest.mark.parametrize(
     "draft",
     [
         "eagle3-m-Q4_K_M.gguf",

@@ -64,7 +64,10 @@ class Stepper:
         if speculator := self.scheduler._speculator:  # drafts must not depend on the clock
             speculator.cost.observe = lambda rows, seconds: None
             if speculator._drafter:
+                speculator._drafter._cost.observe(1, 0.001)  # of a second, which the model's steps are taken to last
                 speculator._drafter._cost.observe = speculator.cost.observe
+                for head in getattr(speculator._drafter, "_later", []):
+                    head._cost = speculator._drafter._cost
 
     @property
     def tokens_read(self):
@@ -91,6 +94,12 @@ class Stepper:
         handle = RequestHandle(events.append, self.adapter_scales)
         self.scheduler.add(handle, [make(handle)])
         return Call(handle, events)
+
+    def draft(self, job, length):
+        """So many tokens from the draft model or head."""
+        drafter = self.scheduler._speculator._drafter
+        drafts = drafter.draft([job], lambda drafts: [job] * (len(drafts[job]) < length))
+        return [pick.token for pick in drafts[job]]
 
     def take_single_slices(self):
         """Give a task one slice a step, however little time that takes."""

@@ -12,7 +12,7 @@ from support.vision_models import vision_model
 import puna
 from puna import gguf, store
 from puna.models.vision import registry
-from puna.store.projectors import beside
+from puna.store import sidecars
 
 
 @pytest.fixture
@@ -40,13 +40,13 @@ def test_the_names_that_publishers_give(tmp_path, name, others, found):
     paths = [tmp_path / f"{stem}.gguf" for stem in (name, *others)]
     for path in paths:
         path.touch()
-    assert beside(paths[0]) == ([] if found is None else [paths[1 + found]])
+    assert sidecars.projectors(paths[0]) == ([] if found is None else [paths[1 + found]])
 
 
 def test_among_other_models_a_nameless_one_must_fit(model, tmp_path):
     sources = {"seeing": model.gguf, "wider": tiny("llama", wide=True).gguf, "mmproj-F16": model.projector}
     seeing, wider, projector = (shutil.copy(path, tmp_path / f"{name}.gguf") for name, path in sources.items())
-    assert (beside(seeing), beside(wider)) == ([projector], [])
+    assert (sidecars.projectors(seeing), sidecars.projectors(wider)) == ([projector], [])
     with pytest.raises(puna.ModelFileError, match="projector of another model"):
         puna.load(wider, projector=projector)
 

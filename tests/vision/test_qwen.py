@@ -154,7 +154,7 @@ def test_qwen35s_drafting_head_changes_no_bit_beside_images(tmp_path):
     drafter.draft = lambda *arguments: drafts.append(draft(*arguments)) or drafts[-1]
     plain = Stepper(model.gguf, projector=model.projector, threads=1).generate(model.prompt, **options)
     assert bits(engine.generate(model.prompt, **options)) == bits(plain)
-    assert any(drafts)
+    assert any(picks for some in drafts for picks in some.values())
 
 
 @cache

@@ -52,6 +52,22 @@ def answer(path, threads, request, tokens, speculate):
     return rates(start, [[(time.perf_counter(), piece) for piece in pieces]])._asdict()
 
 
+def chats(path, threads, draft, requests, temperature):
+    """The same replies with and without a draft, by turns in one process, since memory's speed differs by process."""
+    plain = puna.load(path, threads=threads, speculate=False)
+    models = {"plain": plain, "drafted": puna.load(path, threads=threads, draft=draft)}
+    seconds = dict.fromkeys(models, 0.0)
+    tokens = dict.fromkeys(models, 0)
+    for model in models.values():
+        model.chat("Hello.", max_tokens=4)
+    for seed, request in enumerate(requests):
+        for name, model in models.items():
+            start = time.perf_counter()
+            tokens[name] += len(model.chat(request, max_tokens=200, temperature=temperature, seed=seed).tokens)
+            seconds[name] += time.perf_counter() - start
+    return {name: tokens[name] / seconds[name] for name in models}
+
+
 def quantize(source, out, type, threads, imatrix):
     """The time leaves out importing, as llama.cpp's leaves out loading its library."""
     run = puna.quantize

@@ -30,6 +30,8 @@ from puna.options.table import documents, rows, struct_of
 from puna.store import ModelSource, resolve
 from puna.validation import check_optional_paths, checked, refuse_unknown
 
+_KEPT_CONTEXT = 0.75  # a draft that was not asked for must leave this much of the context that fits in memory
+
 log = logging.getLogger("puna")
 
 Name = str | os.PathLike[str]
@@ -85,10 +87,16 @@ def _with_optional_draft(
     if draft is None:
         return with_draft(None)
     try:
-        return with_draft(read_model(draft))
+        drafted = with_draft(read_model(draft))
+        if drafted.plan.context == drafted.plan.wanted_context and not drafted.plan.mapped:
+            return drafted
+        prepared = with_draft(None)
+        if not drafted.plan.mapped and drafted.plan.context >= _KEPT_CONTEXT * prepared.plan.context:
+            return drafted
+        reason = "there is too little memory for both"
     except PunaError as error:
         reason = str(error)
-    prepared = with_draft(None)  # If the fault was the model's own, this raises it.
+        prepared = with_draft(None)  # If the fault was the model's own, this raises it.
     log.warning("the model runs without the draft that came with it: %s", reason)
     return replace(prepared, plan=replace(prepared.plan, left_out=("draft",)))
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from puna.backends import Backend, devices
 from puna.engine.batching import LONE_BUDGET
 from puna.engine.costs import Costs
-from puna.engine.drafters import HeadDrafter, ModelDrafter
+from puna.engine.drafters import drafter_for
 from puna.engine.engine import Engine
 from puna.engine.executor import LocalExecutor
 from puna.engine.memory_plan import NO_LIMITS, STEP_TOKENS, Limits, Plan
@@ -79,8 +79,11 @@ def _budget(model: TracedModel, plan: Plan, limits: Limits) -> int:
     return bytes_for(model.layout, plan.context, STEP_TOKENS) * plan.cache_budget // max(1, plan.cache)
 
 
-def _runner(model: TracedModel, backend: Backend, plan: Plan, limits: Limits) -> Runner:
-    kv_cache = KVCacheManager(model.layout, _budget(model, plan, limits), limits.pages, SHARED_BLOCK)
+def _runner(model: TracedModel, backend: Backend, plan: Plan, limits: Limits, main: Runner | None = None) -> Runner:
+    if main and model.shares_cache:
+        kv_cache = main.kv_cache
+    else:
+        kv_cache = KVCacheManager(model.layout, _budget(model, plan, limits), limits.pages, SHARED_BLOCK)
     return Runner(model, backend, plan.context, kv_cache, limits.step_tokens)
 
 
@@ -92,9 +95,10 @@ def load_scheduler(prepared: PreparedModel, backend: Backend | None = None) -> S
     weight_cache = weight_cache_for(plan)
     backend = backend or _planned_backend(prepared, weight_cache)
     limits = prepared.placement.limits if prepared.placement else [NO_LIMITS] * len(prepared.models)
-    runner, *drafts = (_runner(model, backend, plan, own) for model, own in zip(prepared.models, limits))
+    runner = _runner(prepared.models[0], backend, plan, limits[0])
+    drafts = [_runner(model, backend, plan, own, runner) for model, own in zip(prepared.models[1:], limits[1:])]
     prepared.watch.check()  # a file that was overwritten meanwhile gave weights from two models
-    drafter = (HeadDrafter if runner.model.heads else ModelDrafter)(*drafts) if drafts else None
+    drafter = drafter_for(runner, *drafts) if drafts else None
     speculator = Speculator(runner, drafter) if settings.speculate else None
     # A smaller step would leave a GPU idle, or read all the weights from their file for fewer tokens.
     lone_budget = math.inf if plan.gpus or plan.mapped else LONE_BUDGET

@@ -123,7 +123,7 @@ def plan_memory(models: list[TracedModel], context: int | None, available: int, 
         return images + (scratch_bytes(models, tokens) if weights else 0)
 
     def cache(tokens: int) -> int:
-        return sum(bytes_for(model.layout, tokens, STEP_TOKENS) for model in models) if caches else 0
+        return sum(bytes_for(m.layout, tokens, STEP_TOKENS) for m in models if caches and not m.shares_cache)
 
     def need(tokens: int) -> int:
         return scratch(tokens) + cache(tokens)

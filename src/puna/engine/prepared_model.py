@@ -16,7 +16,7 @@ from puna.engine.memory_plan import Plan, plan_memory
 from puna.errors import DeviceError, RequestError, ResourceError, UnsupportedError
 from puna.gguf import Metadata, ModelFile, fetch
 from puna.gguf.adapters import AdapterFile
-from puna.models.trace import ENCODER, TracedModel, trace
+from puna.models.trace import ENCODER, TracedModel, check_same_vocabulary, is_head_file, trace
 from puna.nn import Config, Task
 from puna.nn.vision import VisionEncoder
 from puna.nn.weights import TensorBinder
@@ -84,14 +84,20 @@ def prepare(
     adapters: Sequence[AdapterFile] = (),
 ) -> PreparedModel:
     watch = FileWatch(path for each in (file, draft, projector and projector.file) if each for path in each.paths)
-    if draft and settings.speculate and _is_only_heads(draft):
+    if draft and not settings.speculate:
+        raise RequestError("a draft model has no use with speculation off; leave out one or the other")
+    head_file = draft if draft and is_head_file(draft) else None
+    if head_file:
+        draft = None
+    elif draft and _is_only_heads(draft):
         file = _joined(file, draft)
         draft = None
     vision = projector.vision if projector else None
 
     def traced(context: int | None) -> list[TracedModel]:
         with_head = settings.speculate and not draft
-        main = trace(file.metadata, TensorBinder(file.tensors), settings.kv_type, with_head, vision, context, adapters)
+        source = TensorBinder(file.tensors)
+        main = trace(file.metadata, source, settings.kv_type, with_head, vision, context, adapters, head_file)
         if draft:
             return [main, trace(draft.metadata, TensorBinder(draft.tensors), settings.kv_type, context=context)]
         return [main, *main.heads]
@@ -99,9 +105,11 @@ def prepare(
     models = traced(settings.context)
     if models[0].diffusion and settings.kv_type != "f16":
         raise RequestError("kv_type has no use with a diffusion model, which keeps no cache; leave it out")
-    if draft:
-        _check_draft(*models, settings=settings)
+    if draft or head_file:
+        _check_draft(models)
     plan, placement = _plan(models, settings)
+    if placement and models[-1].shares_cache:
+        raise UnsupportedError("a draft that reads the model's KV cache runs only on the CPU; leave it out")
     if plan.context <= models[0].config.original_context < plan.wanted_context:  # LongRoPE depends on which side it is
         models = traced(plan.context)
         if placement:
@@ -144,11 +152,7 @@ def _joined(file: ModelFile, heads: ModelFile) -> ModelFile:
     return replace(file, metadata=Metadata({**file.metadata, **counts}), tensors=file.tensors | layers)
 
 
-def _check_draft(*models: TracedModel, settings: Settings) -> None:
-    if not settings.speculate:
-        raise RequestError("a draft model has no use with speculation off; leave out one or the other")
+def _check_draft(models: list[TracedModel]) -> None:
     if any(model.task is not Task.GENERATE or ENCODER in model.programs for model in models):
         raise UnsupportedError("a model and its draft model must both be decoders that write from left to right")
-    main, draft = (model.config.metadata.texts("tokenizer.ggml.tokens") for model in models)
-    if main[: len(draft)] != draft[: len(main)]:
-        raise RequestError("the draft model has another vocabulary; choose a small model of the same family")
+    check_same_vocabulary(*(model.config.metadata for model in models))

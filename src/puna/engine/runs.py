@@ -35,6 +35,7 @@ class Run:
     embeddings: NDArray[np.float32] | None = None  # in place of those of all its tokens
     checkpoints: list[int] = field(default_factory=list)  # the lengths within it that will go into the prefix cache
     scales: tuple[float, ...] = ()  # of the adapters
+    position_shift: int = 0  # of its tokens' positions from their indices
     first_token: int = 0  # its first row among the step's tokens, once it is written
     first_output: int = 0  # its first row among the step's outputs, once it is written
 
@@ -69,10 +70,11 @@ def write_runs(step: Step, runs: list[Run]) -> None:
         sequence = run.sequence
         slots = sequence.state_slots
         sampler = run.sampler
+        shift = run.position_shift
         first = run.first_token = len(tokens)
         run.first_output = len(outputs)
         tokens += [
-            (token, i, i, run.segments[i] if run.segments else 0, r, slots.get(i + 1, NONE), *AS_TEXT)
+            (token, i, i + shift, run.segments[i] if run.segments else 0, r, slots.get(i + 1, NONE), *AS_TEXT)
             for i, token in enumerate(run.tokens[run.start : run.end] + run.draft, run.start)
         ]
         outputs += [(first + i - run.start, i + 1, sampler.random(i) if sampler else 0) for i in run.outputs]

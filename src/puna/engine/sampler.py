@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from puna.graph.random import uniform
 from puna.graph.step import NONE, SAMPLING, SAMPLING_OPTIONS, Step
 from puna.options.generation import Options, neutral_values
 from puna.text import Tokenizer
@@ -16,6 +17,7 @@ from puna.validation import MAX_INT32
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _FEW_CANDIDATES = 1024
+_RIVALS = 8  # the likeliest tokens, against which a drafted one's confidence is measured
 _DRY_HISTORY_A_TOKEN = 4096  # so much history can cost DRY as much as a token costs to prefill
 
 
@@ -106,7 +108,10 @@ class DraftSampler:
         self._sampler = sampler
         self._shift = shift
         self._settings = sampler.settings.copy()
-        for name, value in {"biases": 0, "masked": 0, "top_logprobs": NONE, **neutral_values("penalty")}.items():
+        self._temperature = float(self._settings["temperature"])
+        self._rivals = _RIVALS if self._temperature else 0
+        own = {"biases": 0, "masked": 0, "top_logprobs": self._rivals, **neutral_values("penalty")}
+        for name, value in own.items():
             self._settings[name] = value
 
     def random(self, index: int) -> int:
@@ -115,3 +120,15 @@ class DraftSampler:
 
     def write(self, step: Step, run: int, tokens: list[int], draft: list[int]) -> None:
         step.sampling[run] = self._settings
+
+    def confidence(self, step: Step, row: int, index: int) -> float:
+        """The probability of the picked token once the logits have the noise of its draw, which the model's get too."""
+        token, logprob, _ = step.picks[row].item()
+        if not self._rivals:
+            return math.exp(logprob)
+        count = min(self._rivals, step.bias_ids.shape[1])
+        ids = np.append(step.top_ids[row, :count], token).astype(np.uint32)
+        high, low = divmod(self.random(index), 2**32)
+        noise = -np.log(-np.log(uniform(ids, np.uint32(low), np.uint32(high)) / 2**24))
+        scores = np.append(step.top_logprobs[row, :count], logprob) + self._temperature * noise
+        return 1 / (1 + float(np.exp(np.minimum(scores[ids != token] - scores[-1], 50)).sum()))

@@ -14,10 +14,11 @@ from puna.errors import ModelFileError, ModelNotFoundError, ResourceError, Unsup
 from puna.gguf.header import Header, TensorEntry, damaged
 from puna.gguf.mapping import MappedFile
 from puna.gguf.metadata import Metadata
-from puna.quant import BY_ID, FORMATS, Format
+from puna.quant import BY_ID, FORMATS, INDICES, Format
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _OLLAMAS_FIRST_MXFP4 = 4
+_DRAFT_TOKENS = "d2t"  # the one tensor of integers, which lists an EAGLE-3 draft's vocabulary
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,12 +153,12 @@ def _tensor(header: Header, entry: TensorEntry, start: int, alignment: int) -> T
     path = header.path
     if entry.type_id == _OLLAMAS_FIRST_MXFP4 and header.metadata.get("general.architecture") == "gptoss":
         raise UnsupportedError(f"{path} is one of Ollama's first gpt-oss files; pull the model again")
-    if entry.type_id not in BY_ID:
+    format = INDICES if (name, entry.type_id) == (_DRAFT_TOKENS, INDICES.id) else BY_ID.get(entry.type_id)
+    if not format:
         raise UnsupportedError(
             f"the tensor {name} in {path} has weight type {entry.type_id}, which puna does not read;"
             " use another quantization of the model"
         )
-    format = BY_ID[entry.type_id]
     if 0 in shape or shape[-1] % format.block:
         raise damaged(path, f"the tensor {name} cannot have the shape {shape} in {format.name}")
     if entry.offset % alignment:

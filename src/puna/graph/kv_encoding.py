@@ -15,7 +15,7 @@ Planes = dict[str, Array]  # as `Region.view` gives them
 @cache
 def hadamard_matrix(size: int) -> NDArray[np.float32]:
     """The orthonormal Walsh-Hadamard matrix of a power of two, which is its own inverse."""
-    signs = np.ones((1, 1))
+    signs: Array = np.ones((1, 1))
     while len(signs) < size:
         signs = np.kron([[1, 1], [1, -1]], signs)
     return (signs * size**-0.5).astype(np.float32)

@@ -7,12 +7,14 @@ from types import ModuleType
 from typing import NamedTuple
 
 from puna.errors import UnsupportedError
-from puna.models import families
+from puna.models import drafts, families
 from puna.models.checkpoint import Checkpoint
 from puna.models.ollama import Translation
 from puna.nn import Batch, Config, Value, Weights
+from puna.nn.drafting import DraftOutputs, DraftTarget
 
 Forward = Callable[[Weights, Config, Batch], Value]
+DraftForward = Callable[[Weights, Config, Batch, DraftTarget], DraftOutputs]
 Rewrite = Callable[[Checkpoint], None]
 Translate = Callable[[Translation], None]
 
@@ -27,6 +29,7 @@ class Converter(NamedTuple):
 _REMEDY = "upgrade puna, or choose a family in its docs/families.md, such as llama"
 
 _families: dict[str, Forward] = {}
+_drafts: dict[str, DraftForward] = {}
 _converters: dict[str, Converter] = {}
 _translators: dict[str, Translate] = {}
 
@@ -36,6 +39,16 @@ def family(architecture: str) -> Callable[[Forward], Forward]:
 
     def register(forward: Forward) -> Forward:
         _families[architecture] = forward
+        return forward
+
+    return register
+
+
+def draft_family(architecture: str) -> Callable[[DraftForward], DraftForward]:
+    """Register the forward function of a draft that runs only beside the model that it was trained for."""
+
+    def register(forward: DraftForward) -> DraftForward:
+        _drafts[architecture] = forward
         return forward
 
     return register
@@ -72,9 +85,18 @@ def import_families(package: ModuleType = families) -> None:
 
 def forward(architecture: str) -> Forward:
     import_families()
+    if architecture not in _families and draft_forward(architecture):
+        raise UnsupportedError(
+            f"a model of the kind {architecture} only drafts for another; give it as that one's draft"
+        )
     if architecture not in _families:
         raise UnsupportedError(f"unknown architecture {architecture[:80]!r}; {_REMEDY}")
     return _families[architecture]
+
+
+def draft_forward(architecture: str) -> DraftForward | None:
+    import_families(drafts)
+    return _drafts.get(architecture)
 
 
 def translator(architecture: str) -> Translate | None:
@@ -85,6 +107,7 @@ def translator(architecture: str) -> Translate | None:
 def converter(model_class: str) -> Converter:
     """The converter of a class named under `architectures` in a config.json."""
     import_families()
+    import_families(drafts)
     if model_class not in _converters:
         raise UnsupportedError(f"cannot convert {model_class[:80]!r} models; {_REMEDY}")
     return _converters[model_class]

@@ -12,6 +12,7 @@ from puna.nn.embeddings_and_heads import (
     input_embeddings,
     lm_head,
     logits,
+    select_outputs,
 )
 from puna.nn.functions import (
     clip,
@@ -110,6 +111,7 @@ __all__ = [
     "route",
     "route_by",
     "routed_experts",
+    "select_outputs",
     "self_attention",
     "shared_expert",
     "sigmoid",

@@ -24,9 +24,15 @@ _WIDEST_HEAD = 4096
 class CachedKeys(NamedTuple):
     """A layer's keys and values in the KV cache, and the mask of those that a query attends to."""
 
-    stored: Value
+    stored: Value | None  # None if another graph writes them
     region: Region
     attention_mask: AttentionMask
+
+    def written(self, *keys_and_values: Value) -> "CachedKeys":
+        """The same part of the cache, once these have been written to it for the step's tokens."""
+        head = self.region.head
+        rotated = map(_rotate, keys_and_values, (head.key_rotation, head.value_rotation))
+        return self._replace(stored=derive(WriteKVCache(self.region), *rotated, width=0))
 
 
 def self_attention(
@@ -114,8 +120,7 @@ def _write_cache(
     require(min(key_width, value_width) > 0 and not (latent and value_width > key_width), "a head has no room")
     require(max(key_width, value_width) <= _WIDEST_HEAD, f"a head is more than {_WIDEST_HEAD} wide")
     region = batch.layout.add_region(holds, attention_mask.window, heads, key_width, value_width, latent)
-    rotated = map(_rotate, inputs, (region.head.key_rotation, region.head.value_rotation))
-    return CachedKeys(derive(WriteKVCache(region), *rotated, width=0), region, attention_mask)
+    return CachedKeys(None, region, attention_mask).written(*inputs)
 
 
 def _rotate(x: Value, size: int) -> Value:
@@ -140,5 +145,6 @@ def attend(
     require(heads and not rest and heads % region.heads == 0, f"{heads} query heads cannot share {region.heads} keys")
     require(bias is None or len(bias) == heads, "layers that share a position bias differ in their heads")
     op = Attention(region, scale or head.key_width**-0.5, keys.attention_mask, softcap, bias, sinks)
-    attended = Value(op, (_rotate(q, head.key_rotation), keys.stored), heads * head.value_width, q.rows)
+    inputs = filter(None, (_rotate(q, head.key_rotation), keys.stored))
+    attended = Value(op, tuple(inputs), heads * head.value_width, q.rows)
     return _rotate(attended, head.value_rotation)

@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import TYPE_CHECKING
 
 from puna.graph.layout import Holds, Layout
 from puna.graph.value import RowKind, Value
 from puna.nn.config import Config
 from puna.nn.weights import Weights
+
+if TYPE_CHECKING:
+    from puna.nn.attention import CachedKeys
 
 POOLINGS = ("none", "mean", "cls", "last", "rank")  # as GGUF numbers them
 
@@ -48,6 +52,7 @@ class Outcome:
     diffusion: Diffusion | None = None
     framing: Framing | None = None
     state: Value | None = None  # the final hidden state, which is the LM head's input
+    shared_keys: dict[bool, "CachedKeys"] = field(default_factory=dict)  # see `DraftTarget`
     # For each value that images change, the earlier value that it equals in a step without images.
     without_images: dict[Value, Value] = field(default_factory=dict)
 

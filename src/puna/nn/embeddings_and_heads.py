@@ -52,7 +52,7 @@ def embed_segments(w: Weights, batch: Batch) -> Value:
     return _look_up(w, batch, w.config.metadata.integer("tokenizer.ggml.token_type_count", low=1), "segment")
 
 
-def _select_outputs(x: Value) -> Value:
+def select_outputs(x: Value) -> Value:
     return Value(SelectOutputs(), (x,), x.width, RowKind.OUTPUTS)
 
 
@@ -60,8 +60,8 @@ def logits(w: Weights, x: Value) -> Value:
     """Project hidden states to logits. A file without `output.weight` has tied embeddings."""
     vocabulary = w.config.vocabulary
     if w.output:
-        return linear(w.output, _select_outputs(x), vocabulary)
-    return matmul(w.token_embd, _select_outputs(x), vocabulary)
+        return linear(w.output, select_outputs(x), vocabulary)
+    return matmul(w.token_embd, select_outputs(x), vocabulary)
 
 
 def lm_head(w: Weights, x: Value, batch: Batch, adjust: Activation = lambda logits: logits) -> Value:
@@ -71,9 +71,9 @@ def lm_head(w: Weights, x: Value, batch: Batch, adjust: Activation = lambda logi
     """
     if (nextn := batch.nextn) is not None:
         x = rms_norm(nextn.shared_head_norm or w.output_norm, x)
-        batch.outcome.state = _select_outputs(x)
+        batch.outcome.state = select_outputs(x)
         own = nextn.shared_head_head
-        return adjust(linear(own, _select_outputs(x), w.config.vocabulary) if own else logits(w, x))
+        return adjust(linear(own, select_outputs(x), w.config.vocabulary) if own else logits(w, x))
     batch.outcome.state = x = rms_norm(w.output_norm, x)
     if pooling(w.config) == "none":
         return adjust(logits(w, x))
@@ -83,7 +83,7 @@ def lm_head(w: Weights, x: Value, batch: Batch, adjust: Activation = lambda logi
 
 def encoder_head(w: Weights, x: Value, batch: Batch) -> Value:
     """The tokens' hidden states, which the caller pools, or their scores if the file has a classifier."""
-    x = _select_outputs(x)
+    x = select_outputs(x)
     outcome = batch.outcome
     stated = pooling(w.config)
     if w.cls or w.cls.output:

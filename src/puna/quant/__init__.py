@@ -1,6 +1,6 @@
 """Weight formats. Importing the modules that describe them fills the two tables."""
 
 from puna.quant import codebook, linear  # noqa: F401
-from puna.quant.format import BY_ID, FORMATS, Format
+from puna.quant.format import BY_ID, FORMATS, INDICES, Format
 
-__all__ = ["BY_ID", "FORMATS", "Format"]
+__all__ = ["BY_ID", "FORMATS", "INDICES", "Format"]

@@ -158,6 +158,14 @@ def weight_format(
     return register
 
 
+def _index(block: Block, g: int) -> Group:
+    return Group([block.real(block.low[0])])
+
+
+# A table of token ids. It is not a weight format, so no kernel is tested on it and nothing is quantized to it.
+INDICES = Format("I64", 27, 1, 1, 0, 0, False, {"low": Field(4), "high": Field(4)}, _index)
+
+
 def bits(word: Word, start: int, count: int) -> Word:
     """A bit field of a word."""
     return word >> start & (1 << count) - 1

@@ -70,21 +70,23 @@ def find(name: Name, offline: bool = False) -> StoredModel | None:
         return model
 
 
-def _models(repository: Path | None) -> dict[str, tuple[list[Path], list[Path]]]:
-    """Each model's shards and projectors."""
-    models: dict[str, tuple[list[Path], list[Path]]] = {}
+def _models(repository: Path | None) -> dict[str, tuple[list[Path], list[Path], Path | None]]:
+    """Each model's shards, projectors and draft."""
+    models: dict[str, tuple[list[Path], list[Path], Path | None]] = {}
     for snapshot in snapshots(repository):
-        present = files(snapshot)
+        present = {file: (snapshot / file).stat().st_size for file in files(snapshot)}
         projectors = [snapshot / file for file in tags.projector(present)]
         for model, shards in tags.gguf_models(present).items():
-            models.setdefault(model, ([snapshot / shard for shard in shards], projectors))
+            draft = tags.draft(present, shards)
+            paths = [snapshot / shard for shard in shards]
+            models.setdefault(model, (paths, projectors, snapshot / draft if draft else None))
     return models
 
 
-def model_of(name: str, shards: list[Path], projectors: list[Path]) -> StoredModel:
+def model_of(name: str, shards: list[Path], projectors: list[Path], draft: Path | None) -> StoredModel:
     from puna.store.weights import describe
 
-    stats = {path.resolve(): path.stat() for path in shards + projectors}
+    stats = {path.resolve(): path.stat() for path in filter(None, [*shards, *projectors, draft])}
     state = [(path, stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()]
     return StoredModel(
         name=name,
@@ -95,4 +97,5 @@ def model_of(name: str, shards: list[Path], projectors: list[Path]) -> StoredMod
         origin="huggingface",
         path=shards[0],
         projectors=projectors,
+        draft=draft,
     )

@@ -86,6 +86,8 @@ class _Repository:
             return self._convert()
         parts = [self._part(manifest.MODEL, file) for file in shards]
         parts += [self._part(manifest.PROJECTOR, file) for file in tags.projector(self._files)]
+        if draft := tags.draft({path: file.size for path, file in self._files.items()}, shards):
+            parts.append(self._part(manifest.DRAFT, draft))
         for part in parts:
             part.stored()
             self._report(download.pulling(part.layer, part.layer.size))
@@ -145,8 +147,9 @@ class _Repository:
         with blobs.scratch() as scratch:
             checkpoint = scratch / "checkpoint"
             self._gather(["config.json"], checkpoint)
-            folder.find_converter(JsonConfig.read(checkpoint / "config.json"))
-            self._gather(sorted({*folder.tokenizer_files(self._files), *descriptions} - {"config.json"}), checkpoint)
+            converter = folder.find_converter(JsonConfig.read(checkpoint / "config.json"))
+            tokenizer = folder.needed_tokenizer_files(self._files, converter)
+            self._gather(sorted({*tokenizer, *descriptions} - {"config.json"}), checkpoint)
             self._gather(self._weights(checkpoint), checkpoint)
             parts = builder.converted(checkpoint, scratch, self._tag, self._name.model, self._report)
             model = builder.assemble(self._name, parts, Directives(), self._report, converted_from=state)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from puna.errors import ModelNotFoundError, RequestError
-from puna.store import catalog, conversions, hf_cache, names, projectors, remote
+from puna.store import catalog, conversions, hf_cache, names, remote, sidecars
 from puna.store.model import ModelSource, StoredModel
 from puna.store.progress import ProgressEvent, Report
 from puna.validation import check_callback, check_path
@@ -24,13 +24,13 @@ def resolve(name: str | os.PathLike[str], progress: Progress | None = None) -> M
     check_callback(progress)
     name = os.fspath(name)
     if os.path.isfile(path := os.path.expanduser(name)):
-        return _with_projector(Path(path))
+        return _with_sidecars(Path(path))
     folder, tag = names.folder_and_tag(path)
     if tag == names.LATEST and os.path.isfile(folder):
-        return _with_projector(Path(folder))
+        return _with_sidecars(Path(folder))
     # A Modelfile is often kept in a folder that has its model's name.
     if os.path.isdir(folder) and (os.path.exists(os.path.join(folder, "config.json")) or not _is_stored(name)):
-        return _with_projector(_from_folder(Path(folder), tag, progress))
+        return _with_sidecars(_from_folder(Path(folder), tag, progress))
     if not is_name(name) and not _is_stored(name):
         raise ModelNotFoundError(f"there is no file or folder {name!r}; check the path, or give a model's name")
 
@@ -67,7 +67,8 @@ def as_stored(name: str) -> StoredModel:
     if isinstance(source, StoredModel):
         return source
     projectors = [path.absolute() for path in source.projectors]
-    return replace(hf_cache.model_of(name, [source.path.absolute()], projectors), origin="file")
+    draft = source.draft and source.draft.absolute()
+    return replace(hf_cache.model_of(name, [source.path.absolute()], projectors, draft), origin="file")
 
 
 def is_name(text: str) -> bool:
@@ -96,8 +97,8 @@ def obtain(text: str, report: Report) -> StoredModel:
         raise type(error)(f"{error}{catalog.nearest(text)}") from error
 
 
-def _with_projector(path: Path) -> ModelSource:
-    return ModelSource(path=path, projectors=projectors.beside(path))
+def _with_sidecars(path: Path) -> ModelSource:
+    return ModelSource(path=path, projectors=sidecars.projectors(path), draft=sidecars.draft(path))
 
 
 def _is_stored(text: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 DEFAULTS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
@@ -12,8 +12,20 @@ _NOT_A_MODEL = re.compile(
     r"mmproj|(^|/)mtp[-_.]|(^|[./_-])(eagle-?3|dflash\d?|dspark)[./_-]|(^|[./_-])imatrix\.gguf$", re.IGNORECASE
 )
 _PERHAPS_A_DRAFT = re.compile(r"(^|/)(mtp/|(drafts?|drafter|eagle\d?|medusa)[/_-])", re.IGNORECASE)
+# The kinds of draft that are published beside models, with those that draft most cheaply on a CPU first.
+_DRAFTS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (r"(^|/)mtp[-_./]", r"(^|[./_-])eagle-?3[./_-]", r"(^|[./_-])dflash[./_-]")
+]
+_DRAFT_TAGS = ("q4_k_m", "q4_0", "q8_0", "f16", "bf16")
+_LARGEST_DRAFT = 0.25  # of its model's size; a larger one cannot pay, or is a whole model
 _PROJECTOR = re.compile(r".*mmproj.*\.gguf", re.IGNORECASE)
 _PROJECTOR_TAGS = ("f16", "bf16", "f32", "q8_0")
+# What a file's name may hold besides the model's: its role, its shard and its precision.
+_NOT_THE_NAME = re.compile(
+    r"(?<![a-z0-9])(mmproj|mtp|eagle-?3|dflash|model|ggml|gguf|ud|\d{5}-of-\d{5}|b?fp?(16|32)|mxfp4"
+    r"|[it]?q\d(_[a-z0-9]{1,3})*)(?![a-z0-9])"
+)
 
 
 def gguf_models(files: Iterable[str]) -> dict[str, list[str]]:
@@ -58,6 +70,25 @@ def projector(files: Iterable[str]) -> list[str]:
 
 def projectors(files: Iterable[str]) -> list[str]:
     """The projectors among these files, with the usual precisions first."""
-    found = sorted(filter(_PROJECTOR.fullmatch, files))
-    preferred = [file for tag in _PROJECTOR_TAGS for file in found if re.search(rf"[._-]{tag}[._-]", file.lower())]
-    return list(dict.fromkeys(preferred + found))
+    return _by_precision(sorted(filter(_PROJECTOR.fullmatch, files)), _PROJECTOR_TAGS)
+
+
+def draft(sizes: Mapping[str, int], shards: list[str]) -> str | None:
+    """The best draft for a model, if there is one among some files of these sizes."""
+    most = _LARGEST_DRAFT * sum(sizes[shard] for shard in shards)
+    whole = [match for file in sorted(sizes) if (match := _GGUF.fullmatch(file)) and not match["shards"]]
+    small = [match.string for match in whole if sizes[match.string] <= most and not _PROJECTOR.fullmatch(match.string)]
+    model = bare_name(shards[0])
+    alone = {bare_name(other) for other in gguf_models(sizes)} <= {model}
+    own = [file for file in small if bare_name(file) == model or (alone and bare_name(file) in model)]
+    return next((file for kind in _DRAFTS for file in _by_precision(list(filter(kind.search, own)), _DRAFT_TAGS)), None)
+
+
+def bare_name(file: str) -> str:
+    """The letters and digits of a file's name that say which model it is of."""
+    return re.sub(r"[\W_]", "", _NOT_THE_NAME.sub("", file.rpartition("/")[2].lower()))
+
+
+def _by_precision(files: list[str], tags: Iterable[str]) -> list[str]:
+    preferred = [file for tag in tags for file in files if re.search(rf"[._-]{tag}[._-]", file.lower())]
+    return list(dict.fromkeys(preferred + files))

@@ -31,9 +31,9 @@ def media_type(file: gguf.ModelFile) -> str:
 
 def check_architecture(architecture: str) -> None:
     """Refuse a model that no family runs."""
-    from puna.models.registry import forward, translator
+    from puna.models.registry import draft_forward, forward, translator
 
-    if not translator(architecture):
+    if not translator(architecture) and not draft_forward(architecture):
         forward(architecture)
 
 

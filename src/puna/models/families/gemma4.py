@@ -23,13 +23,17 @@ def gemma4(w: Weights, c: Config, batch: Batch) -> Value:
     attention = SharedAttention(w, batch, period=6)
     extras = layer_inputs(w, x, batch) if c.count("embedding_length_per_layer_input", 0, low=0) else None
     for i, layer in enumerate(w.layers):
-        x += nn.rms_norm(layer.post_attention_norm, attention(layer, nn.rms_norm(layer.attn_norm, x)))
-        x += nn.rms_norm(layer.post_ffw_norm, _feed_forward(layer, x))
-        if extras:
-            x += gated_input(layer, x, extras[i])
-        if layer.layer_output_scale:
-            x *= layer.layer_output_scale.vector(1)
+        x = block(layer, x, attention, extras[i] if extras else None)
+    batch.outcome.shared_keys = attention.keys
     return gemma.lm_head(w, x, batch)
+
+
+def block(layer: Weights, x: Value, attention: "SharedAttention", extra: Value | None = None) -> Value:
+    x += nn.rms_norm(layer.post_attention_norm, attention(layer, nn.rms_norm(layer.attn_norm, x)))
+    x += nn.rms_norm(layer.post_ffw_norm, _feed_forward(layer, x))
+    if extra:
+        x += gated_input(layer, x, extra)
+    return x * layer.layer_output_scale.vector(1) if layer.layer_output_scale else x
 
 
 def _feed_forward(layer: Weights, x: Value) -> Value:
@@ -48,15 +52,15 @@ class SharedAttention:
     """Attention with KV sharing.
 
     The last layers compute no keys or values. Each reads the cache of the last layer of its kind (sliding or global)
-    that does.
+    that does. A draft starts with the `keys` of its model.
     """
 
-    def __init__(self, w: Weights, batch: Batch, period: int) -> None:
+    def __init__(self, w: Weights, batch: Batch, period: int, keys: dict[bool, nn.CachedKeys] | None = None) -> None:
         c = w.config
         self._batch = batch
         self._period = period
         self._ropes = {False: nn.rope(w, batch), True: nn.local_rope(c, batch)}
-        self._keys: dict[bool, nn.CachedKeys] = {}
+        self.keys = dict(keys or {})
         # Early files state this count as a real number.
         shared = c.metadata.number(c.key("attention.shared_kv_layers"), 0, low=0, high=len(w.layers))
         nn.require(shared % 1 == 0, f"{c.key('attention.shared_kv_layers')} is {shared:g}, not a whole number")
@@ -74,15 +78,15 @@ class SharedAttention:
             k = rope(nn.rms_norm(layer.attn_k_norm, k, width), width)
             v = nn.unweighted_rms_norm(c, v, width)
             spans = is_sliding and self._batch.layout.longest_span > 0  # the full layers are causal within an image too
-            self._keys[is_sliding] = nn.write_kv_cache(
+            self.keys[is_sliding] = nn.write_kv_cache(
                 k, v, c.kv_heads, self._batch, c.sliding_window(self._period), spans=spans
             )
         else:
-            nn.require(is_sliding in self._keys, f"layer {c.layer} has no earlier layer to take its keys from")
+            nn.require(is_sliding in self.keys, f"layer {c.layer} has no earlier layer to take its keys from")
             for unused in (layer.attn_k, layer.attn_v, layer.attn_k_norm):
                 unused.discard()
         q = nn.rms_norm(layer.attn_q_norm, nn.linear(layer.attn_q, x, c.heads * width), width)
-        return nn.linear(layer.attn_output, nn.attend(rope(q, width), self._keys[is_sliding], scale=1), x.width)
+        return nn.linear(layer.attn_output, nn.attend(rope(q, width), self.keys[is_sliding], scale=1), x.width)
 
 
 def layer_inputs(w: Weights, x: Value, batch: Batch) -> list[Value]:

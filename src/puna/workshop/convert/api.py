@@ -12,6 +12,7 @@ from puna.errors import ModelFileError, ModelNotFoundError, RequestError
 from puna.files import check_output
 from puna.gguf.writer import Progress
 from puna.models.checkpoint import Checkpoint
+from puna.models.registry import draft_forward
 from puna.models.sentence_settings import SentenceSettings
 from puna.models.settings import JsonConfig, Real, Whole
 from puna.models.vision import registry as vision
@@ -88,9 +89,17 @@ def _metadata(model: Checkpoint, architecture: str, config: JsonConfig) -> dict[
         "general.name": model.name,
         **_sampling_defaults(generation),
         **{key if key.startswith(_UNPREFIXED) else f"{architecture}.{key}": v for key, v in model.metadata.items()},
-        **describe_vocabulary(config, generation, _vocabulary_size(model), model.metadata.get("tokenizer.ggml.model")),
+        **_vocabulary(model, architecture, config, generation),
         **_four_bit_type(model),
     }
+
+
+def _vocabulary(model: Checkpoint, architecture: str, config: JsonConfig, generation: JsonConfig) -> dict[str, Any]:
+    """A draft that lacks embeddings or a tokenizer takes both from the model that it is trained for."""
+    is_whole = "token_embd.weight" in model.tensors and (model.folder / "tokenizer.json").exists()
+    if draft_forward(architecture) and not is_whole:
+        return {}
+    return describe_vocabulary(config, generation, _vocabulary_size(model), model.metadata.get("tokenizer.ggml.model"))
 
 
 def _projector(model: Checkpoint) -> Checkpoint | None:

@@ -14,7 +14,7 @@ import numpy as np
 from puna.errors import ModelFileError, UnsupportedError
 from puna.gguf.lazy_tensor import Array, LazyTensor
 from puna.models import sentence_settings
-from puna.models.registry import Converter, converter
+from puna.models.registry import Converter, converter, draft_forward
 from puna.models.settings import JsonConfig
 from puna.workshop.convert import scaled, scripted_vocabulary
 from puna.workshop.convert.schemes import QuantizationScheme, read_scheme
@@ -30,6 +30,7 @@ _DESCRIPTION = re.compile(
     r"rwkv_vocab_v\d+\.txt|tokenization_(dream|kimi|moonshot)\.py|" + re.escape(INDEX)
 )
 _FLOATS = ("F32", "F16", "BF16")
+_INDICES = ("I32", "I64")  # for the vocabulary of an EAGLE-3 draft
 _MXFP4_PART = re.compile(r"_proj_(blocks|scales)$")
 _SHARD = re.compile(r"\w[\w.-]*\.safetensors")
 # Weights under any other name, but not an adapter's, Mistral's own layout or the dot files that macOS leaves.
@@ -47,6 +48,12 @@ def descriptions(names: Iterable[str]) -> list[str]:
 def tokenizer_files(names: Container[str]) -> list[str]:
     """The tokenizer files that are needed to convert a folder or repository with these files."""
     return scripted_vocabulary.tables(names) or ["tokenizer.json"]
+
+
+def needed_tokenizer_files(names: Container[str], converter: Converter) -> list[str]:
+    """A draft that is trained for one model has that model's vocabulary, so it may come without a tokenizer."""
+    files = tokenizer_files(names)
+    return [file for file in files if file in names] if draft_forward(converter.architecture) else files
 
 
 def shards(folder: Path) -> list[str]:
@@ -88,6 +95,8 @@ def find_converter(config: JsonConfig) -> Converter:
     """The converter for the model that a config.json describes."""
     read_scheme(config)  # so that an unknown one is refused before any weights are downloaded
     classes = config.get("architectures", list[str])
+    if "draft_vocab_size" in config and classes == ["LlamaForCausalLM"]:  # the first EAGLE-3 drafts name no own class
+        return converter("LlamaForCausalLMEagle3")
     return converter(classes[0] if classes else "")
 
 
@@ -122,7 +131,7 @@ def _stored(path: Path) -> scaled.Stored:
     def load(name: str, type: str, shape: tuple[int, ...]) -> Array:
         if type in scaled.BYTES:  # the library cannot give FP8 to NumPy
             return np.fromfile(path, np.uint8, math.prod(shape), offset=starts()[name]).reshape(shape)
-        return file.get_tensor(name) if type in _FLOATS else _refuse(name, type)
+        return file.get_tensor(name) if type in (*_FLOATS, *_INDICES) else _refuse(name, type)
 
     for name in file.offset_keys():
         header = file.get_slice(name)
@@ -147,7 +156,7 @@ def _plain(name: str, tensor: LazyTensor, type: str) -> LazyTensor:
     """A type is refused only if the tensor is used: some checkpoints hold buffers of integers."""
     if not tensor.shape:  # GGUF has no scalars
         return _plain(name, LazyTensor((1,), lambda: tensor.load().reshape(1)), type)
-    usable = ("U8",) if _MXFP4_PART.search(name) else _FLOATS
+    usable = ("U8",) if _MXFP4_PART.search(name) else _INDICES if name == "d2t" else _FLOATS
     return tensor if type in usable else LazyTensor(tensor.shape, partial(_refuse, name, type))
 
 

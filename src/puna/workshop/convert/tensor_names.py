@@ -9,9 +9,20 @@ from puna.gguf.lazy_tensor import LazyTensor
 from puna.models.checkpoint import Checkpoint
 
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
-_ARCHITECTURES["mllama"] = gguf.MODEL_ARCH.LLAMA
+_ARCHITECTURES |= {
+    "mllama": gguf.MODEL_ARCH.LLAMA,
+    "eagle3": gguf.MODEL_ARCH.LLAMA,
+    "dflash": gguf.MODEL_ARCH.QWEN3,
+    "gemma4-assistant": gguf.MODEL_ARCH.GEMMA4,
+}
 # The prefixes of the names that these architectures have besides those in gguf's map.
-_OWN_NAMES = {"clip": r"v\.|mm\.", "mllama": r"blk\.\d+\.cross_attn_|image_embd\."}
+_OWN_NAMES = {
+    "clip": r"v\.|mm\.",
+    "mllama": r"blk\.\d+\.cross_attn_|image_embd\.",
+    "eagle3": r"fc\.|enc\.|d2t$",
+    "dflash": r"fc\.|enc\.",
+    "gemma4-assistant": r"nextn\.",
+}
 
 
 def with_gguf_names(model: Checkpoint, architecture: str) -> dict[str, LazyTensor]:
