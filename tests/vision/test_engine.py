@@ -51,11 +51,13 @@ def test_threads_and_chunks(name):
 def test_among_texts_and_other_images(name):
     model = vision_model(name)
     engine = Watched(name)
-    # While the encoder was being compiled, the texts could finish before any image joined them.
-    engine.generate(model.prompt, images=[picture(40, 40, 9)] * 2, max_tokens=1)
     others = [picture(40, 40, seed) for seed in (7, 8)]
     requests = [(model.prompt, model.images), (ids(300), None), (model.prompt, others), (ids(3), None)] * 2
-    calls = [engine.submit(prompt, images=images, max_tokens=300) for prompt, images in requests]
+    calls = [engine.submit(model.prompt, images=model.images, max_tokens=300)]
+    # Images are prepared in another thread, so the texts could otherwise finish before any joined them.
+    while not (engine.scheduler.idle or any(run.placeholders for runs in engine.steps for run in runs)):
+        engine.step()
+    calls += [engine.submit(prompt, images=images, max_tokens=300) for prompt, images in requests[1:]]
     engine.finish()
     assert any({bool(run.placeholders) for run in runs} == {True, False} for runs in engine.steps)
     assert [bits(call.reply) for call in calls] == [alone(name, p, images=x, max_tokens=300) for p, x in requests]
