@@ -62,6 +62,8 @@ CASES = [
     engine_case("embed-short", "minilm-q8_0", engine_cases.embedding, count=400, words=(4, 40), target=1.5),
     engine_case("embed-long", "minilm-q8_0", engine_cases.embedding, count=64, words=(150, 250), target=1.5),
     engine_case("embed-many", "minilm-q8_0", engine_cases.embedding, count=10_000, words=(4, 40), target=1.5),
+    engine_case("oversize", "1.7b-f16", engine_cases.oversize, share=0.9),
+    engine_case("oversize-experts", "random-experts", engine_cases.oversize, share=0.8),
     engine_case("start", _MAIN, engine_cases.start),
     engine_case("memory", _MAIN, engine_cases.memory),
     *(

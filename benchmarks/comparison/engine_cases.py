@@ -14,6 +14,7 @@ import puna
 from comparison.engines import PUNA
 from comparison.figures import against_peers
 from comparison.workers.protocol import Unsupported
+from puna.system import available_memory
 
 DECODED = 64
 _MIB = 1 << 20
@@ -41,6 +42,16 @@ def generation(bed, path, prompt=512, streams=1, targets=(None, None), sample=Fa
         for phase, target, ceiling in zip(("prefill", "decode"), targets, ceilings)
         for figure in against_peers(f"{phase}, tokens/s", results, phase, target_ratio=target, ceiling=ceiling)
     ]
+
+
+def oversize(bed, path, share):
+    """Ballast leaves memory for only this share of the file. llama.cpp would be killed if it repacked its weights."""
+    ballast = np.ones(available_memory() - int(share * path.stat().st_size), np.uint8)
+    job = _job(bed, "generate", path, prompt=101, tokens=16, streams=1, sample=True)
+    results = _medians(bed, job, [PUNA, replace(bed.llama_cpp, settings={"repack": False})])
+    del ballast
+    phases = ("prefill", "decode")
+    return [figure for each in phases for figure in against_peers(f"{each}, tokens/s", results, each, target_ratio=1)]
 
 
 def embedding(bed, path, count=128, words=62, target=2):

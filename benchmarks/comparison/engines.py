@@ -77,7 +77,8 @@ class LlamaCpp(OneShotWorker):
     def variants(self, method):
         """Flash attention off and on, and for embeddings one text or eight in each batch."""
         batches = [{"together": 1}, {"together": 8}] if method == "embed" else [{}]
-        return [replace(self, settings=batch | {"flash": flash}) for batch in batches for flash in (False, True)]
+        settings = [self.settings | batch | {"flash": flash} for batch in batches for flash in (False, True)]
+        return [replace(self, settings=each) for each in settings]
 
 
 class OnnxRuntime(OneShotWorker):

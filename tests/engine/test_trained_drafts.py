@@ -88,6 +88,19 @@ def test_eagle3_is_as_transformers_layers(name, device):
     assert len(guesses) == 3
 
 
+def test_dflash_applies_the_scales_that_its_file_states(tmp_path):
+    draft = trained_drafts.dflash()
+    plain = drafted(draft, "cpu", 1)[2]
+
+    def logits(**settings):
+        puna.edit(draft.gguf, tmp_path / "edited.gguf", set={f"dflash.{key}": x for key, x in settings.items()})
+        return drafted(draft, "cpu", 1, tmp_path / "edited.gguf")[2]
+
+    assert relative_error(logits(logit_scale=3.0, final_logit_softcapping=2.0), 2 * np.tanh(1.5 * plain)) < 1e-5
+    assert relative_error(logits(**{"attention.scale": 32**-0.5, "embedding_scale": 1.0}), plain) < 1e-5
+    assert min(relative_error(logits(**{key: 4.0}), plain) for key in ("attention.scale", "embedding_scale")) > 0.1
+
+
 def with_integer_vocabulary(source, out, shift=0):
     """llama.cpp's converter writes `d2t` as 64-bit integers."""
     file = puna.gguf.read(source)

@@ -19,9 +19,10 @@ def _flash_attention(flash):
 
 
 class Context:
-    def __init__(self, path, threads, flash, length, streams=1, **settings):
+    def __init__(self, path, threads, flash, length, streams=1, repack=True, **settings):
         model_settings = llama.llama_model_default_params()
         model_settings.n_gpu_layers = 0
+        model_settings.use_extra_bufts = repack
         self.model = llama.llama_model_load_from_file(path.encode(), model_settings) or sys.exit(f"cannot load {path}")
         self.vocabulary = llama.llama_model_get_vocab(self.model)
         self.size = llama.llama_vocab_n_tokens(self.vocabulary)
@@ -91,8 +92,8 @@ class Context:
         return first, time.perf_counter()
 
 
-def generate(path, threads, flash, prompt, tokens, streams, sample):
-    peer = Context(path, threads, flash, prompt + tokens + 1, streams)
+def generate(path, threads, flash, prompt, tokens, streams, sample, repack=True):
+    peer = Context(path, threads, flash, prompt + tokens + 1, streams, repack)
     if sample:
         peer.use_default_sampling()
     prompts = np.random.default_rng().integers(peer.size, size=(streams, prompt)).tolist()

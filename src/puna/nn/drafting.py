@@ -3,13 +3,19 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from puna.graph.ops import GraphInput
 from puna.graph.value import Value, require
 from puna.nn.attention import CachedKeys
 from puna.nn.batch import Batch
 from puna.nn.config import Config
-from puna.nn.functions import concat
+from puna.nn.embeddings_and_heads import logits, select_outputs
+from puna.nn.functions import Activation, concat, identity
+from puna.nn.layers import linear
 from puna.nn.weights import Weights
+
+_IMPOSSIBLE = -1e30  # the logit of a token that is not in a draft's vocabulary
 
 
 @dataclass(frozen=True)
@@ -54,3 +60,21 @@ def input_state(batch: Batch, width: int) -> Value:
     """The features or state that each of a draft's tokens comes with."""
     batch.layout.state_width = width
     return Value(GraphInput(), (), width, batch.rows)
+
+
+def draft_logits(w: Weights, x: Value, target: DraftTarget, adjust: Activation = identity) -> Value:
+    """From the draft's own LM head, or else the model's.
+
+    `d2t` lists the model's ids of a smaller vocabulary. Its logits are spread over the model's, so that a token gets
+    the same random number in both.
+    """
+    if "d2t" not in w:
+        return adjust(logits(w if w.output else target.weights, x))
+    vocabulary = w.config.vocabulary
+    size = w.output.height
+    ids = w.array(size, name="d2t")
+    require(((ids >= 0) & (ids < vocabulary)).all(), "the draft has tokens that the model lacks")
+    columns = np.full(vocabulary, size)
+    columns[ids.astype(int)] = np.arange(size)
+    own = adjust(linear(w.output, select_outputs(x), size))
+    return concat([own, own.columns([0]) + _IMPOSSIBLE]).columns(columns)

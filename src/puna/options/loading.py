@@ -63,7 +63,7 @@ class FitKeywords(MemoryKeywords, total=False):
     """The keywords of `puna.fit`."""
 
     draft: Annotated[Name | None, Option(
-        "A small model with the same vocabulary, for speculative decoding.",
+        "A small model with the same vocabulary, or a draft trained for this one, for speculative decoding.",
         opaque=True,
     )]
     adapters: Annotated["Adapters", Option(

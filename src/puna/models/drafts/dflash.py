@@ -5,6 +5,7 @@ model's hidden states.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, draft_family
 from puna.models.settings import Whole
 from puna.nn import Batch, Config, Rope, Value, Weights
-from puna.nn.drafting import DraftBlock, DraftOutputs, DraftTarget, input_state
+from puna.nn.drafting import DraftBlock, DraftOutputs, DraftTarget, draft_logits, input_state
 
 _MASK = "tokenizer.ggml.mask_token_id"
 
@@ -26,7 +27,7 @@ def dflash(w: Weights, c: Config, batch: Batch, target: DraftTarget) -> DraftOut
     batch = replace(batch, causal=False)
     context = input_state(batch, c.width)
     rope = nn.rope(w, batch)
-    x = nn.embed(target.weights.token_embd, batch)
+    x = nn.embed(w.token_embd or target.weights.token_embd, batch, scale=c.positive("embedding_scale", 1))
     writes = []
     for layer in w.layers:
         own = layer.config
@@ -34,11 +35,13 @@ def dflash(w: Weights, c: Config, batch: Batch, target: DraftTarget) -> DraftOut
         writes.append(keys.stored)
         normed = nn.rms_norm(layer.attn_norm, x)
         q = nn.rms_norm(layer.attn_q_norm, nn.linear(layer.attn_q, normed, own.heads * own.key_width), own.key_width)
-        attended = nn.attend(rope(q, own.key_width), keys.written(*_keys_and_values(layer, normed, rope)))
+        keys = keys.written(*_keys_and_values(layer, normed, rope))
+        attended = nn.attend(rope(q, own.key_width), keys, c.positive("attention.scale", None))
         x += nn.linear(layer.attn_output, attended, c.width)
         x += nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
     block = DraftBlock(c.count("block_size", 16, low=2), c.metadata.integer(_MASK, low=0, high=c.vocabulary - 1))
-    logits = nn.logits(target.weights, nn.rms_norm(w.output_norm, x))
+    x = nn.rms_norm(w.output_norm, x) * c.positive("logit_scale", 1)
+    logits = draft_logits(w, x, target, partial(nn.softcap, cap=c.positive("final_logit_softcapping", None)))
     return DraftOutputs(features, logits, block=block, context_writes=list(filter(None, writes)))
 
 

@@ -8,10 +8,8 @@ from puna.models import hugging_face
 from puna.models.checkpoint import Checkpoint
 from puna.models.registry import converts, draft_family
 from puna.models.settings import Whole
-from puna.nn import Batch, Config, Value, Weights
-from puna.nn.drafting import DraftOutputs, DraftTarget, input_state
-
-_IMPOSSIBLE = -1e30  # the logit of a token that is not in the draft's vocabulary
+from puna.nn import Batch, Config, Weights
+from puna.nn.drafting import DraftOutputs, DraftTarget, draft_logits, input_state
 
 
 @draft_family("eagle3")
@@ -30,22 +28,8 @@ def eagle3(w: Weights, c: Config, batch: Batch, target: DraftTarget) -> DraftOut
     attended = nn.attend(rope(q, c.key_width), nn.write_kv_cache(rope(k, c.key_width), v, c.kv_heads, batch))
     x = (normed if c.flag("norm_before_residual", False) else state) + nn.linear(layer.attn_output, attended, c.width)
     x += nn.gated_mlp(layer, nn.rms_norm(layer.ffn_norm, x), nn.silu)
-    logits = _logits(w, nn.rms_norm(w.output_norm, x), target)
+    logits = draft_logits(w, nn.rms_norm(w.output_norm, x), target)
     return DraftOutputs(nn.linear(w.fc, features, c.width), logits, nn.select_outputs(x))
-
-
-def _logits(w: Weights, x: Value, target: DraftTarget) -> Value:
-    """`d2t` lists the model's ids of a smaller vocabulary. Logits are spread over the model's, to sample as it does."""
-    if "d2t" not in w:
-        return nn.logits(w if w.output else target.weights, x)
-    vocabulary = w.config.vocabulary
-    size = w.output.height
-    ids = w.array(size, name="d2t")
-    nn.require(((ids >= 0) & (ids < vocabulary)).all(), "the draft has tokens that the model lacks")
-    columns = np.full(vocabulary, size)
-    columns[ids.astype(int)] = np.arange(size)
-    own = nn.linear(w.output, nn.select_outputs(x), size)
-    return nn.concat([own, own.columns([0]) + _IMPOSSIBLE]).columns(columns)
 
 
 @converts("eagle3", "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator", "Eagle3DraftModel")
