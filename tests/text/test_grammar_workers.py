@@ -27,6 +27,7 @@ from puna.text import guide as guides
 from puna.text.grammar import isolation, pool, repairs, schema
 from puna.text.grammar.callers import in_own_thread
 from puna.text.grammar.isolation import isolated
+from puna.text.grammar.matchers import look_ahead
 from puna.text.grammar.tasks import BudgetError
 from puna.text.guide import Guidance, Guides
 
@@ -251,6 +252,29 @@ def test_masks_that_are_each_a_little_slow_move_to_the_slow_worker(workers, monk
     (guide,) = Guides(TOKENIZER).make(guidance_for(TOKENIZER, regex="[ab]{5}[cd]"), 1)
     guide.replay(b"ababa")
     assert guide._grammar.workload.home.slow and allowed(guide, TOKENIZER) == list(b"cd")
+
+
+def test_a_grammar_whose_masks_are_quick_leaves_the_slow_worker(monkeypatch):
+    monkeypatch.setattr(guides, "_USUAL_SECONDS", 1)
+    (guide,) = Guides(TOKENIZER).make(guidance_for(TOKENIZER, regex="[ab]{9}[cd]"), 1)
+    workload = guide._grammar.workload
+    workload.slow = True
+    guide.replay(b"ab")
+    assert workload.home.slow
+    guide.replay(b"abababa")
+    assert not workload.home.slow and allowed(guide, TOKENIZER) == list(b"cd")
+
+
+def test_in_the_slow_worker_many_choices_hold_up_another_request_for_one_task(workers):
+    many, one = (Guides(TOKENIZER).make(guidance_for(TOKENIZER, regex="[ab]*"), n)[0]._grammar for n in (30, 1))
+    many.workload.slow = one.workload.slow = True
+    order = []
+    many._notify = partial(order.append, "many")
+    one._notify = partial(order.append, "one")
+    with workers.lock:
+        tasks = [many.submit(look_ahead, choice, []) for choice in range(30)] + [one.submit(look_ahead, 0, [])]
+    eventually(lambda: len(order) == len(tasks))
+    assert order.index("one") == 1
 
 
 def test_masks_that_stay_slow_end_the_reply(monkeypatch):

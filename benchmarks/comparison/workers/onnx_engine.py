@@ -11,7 +11,6 @@ from protocol import Unsupported, serve
 from tokenizers import Tokenizer
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-LONGEST = 256  # tokens, as sentence-transformers has it
 
 
 def embed(path, threads, texts, together):
@@ -21,8 +20,8 @@ def embed(path, threads, texts, together):
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(hf_hub_download(REPOSITORY, "onnx/model_quantized.onnx"), options)
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(LONGEST)
+    tokenizer.padding = None
+    tokenizer.truncation = None
 
     def embed_batch(rows):
         mask = np.arange(len(rows[-1])) < np.array([[len(ids)] for ids in rows])

@@ -29,6 +29,7 @@ _PATIENCE = 0.005  # seconds for which a step waits for one mask, before it goes
 _MOST_RECENT = 64  # tokens that are sent with a task; a worker asks for any more
 # A grammar is slow once its masks have taken this many seconds more than they usually do.
 _MAX_DEBT = 0.25
+_ACQUITTING_MASKS = 4  # quick ones in a row for each choice end that, and four times as many the next time
 _USUAL_SECONDS = 0.002
 _USUAL_SECONDS_A_TOKEN = 4e-8  # of the vocabulary
 # A reply is over its budget once its masks have taken so many seconds more than a multiple of the usual.
@@ -141,6 +142,8 @@ class _Grammar:
         self._vocabulary = speller.number
         self._notify = notify
         self._debt = 0.0
+        self._quick_masks = 0  # in a row, while it counts as slow
+        self._acquitting_masks = _ACQUITTING_MASKS * choices
         self.usual = _USUAL_SECONDS + _USUAL_SECONDS_A_TOKEN * len(speller.tokens)
         digest = hashlib.sha256(source.encode(errors="replace")).digest()
         self.workload = Workload(digest, partial(_answer, source, speller, self.histories), cancelled)
@@ -156,8 +159,15 @@ class _Grammar:
     def outlook(self, task: Task) -> Outlook:
         """A task's result. Masks that are each a little slow would add up for those who wait behind them."""
         outlook: Outlook = task.result()
-        self._debt = max(0, self._debt + outlook.seconds - self.usual * max(1, len(outlook.masks)))
-        if self._debt > _MAX_DEBT:
+        excess = outlook.seconds - self.usual * max(1, len(outlook.masks))
+        self._debt = max(0, self._debt + excess)
+        self._quick_masks = self._quick_masks + 1 if self.workload.slow and excess <= 0 else 0
+        if self._quick_masks >= self._acquitting_masks:  # it was slow only after a restart, or was wrongly suspected
+            self._debt = 0
+            self._quick_masks = 0
+            self._acquitting_masks *= 4
+            shared_pool().acquit(self.workload)
+        elif self._debt > _MAX_DEBT:
             self.workload.slow = True
         return outlook
 

@@ -7,7 +7,6 @@ llguidance cannot be interrupted, so a task that is cancelled or over its budget
 Budgets count processor time and memory, never the clock, so a busy machine can delay a grammar but not fail it.
 """
 
-import math
 import os
 import pickle
 import threading
@@ -16,6 +15,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import count
 
 from puna.errors import PunaError, RequestError, ResourceError
 from puna.text.grammar.matchers import KEPT_VOCABULARIES
@@ -43,6 +43,7 @@ class Pool:
         self._queue: list[Task] = []
         self._slow_keys: deque[bytes] = deque(maxlen=64)  # of work that was slow to compile
         self._users: set[object] = set()
+        self._turns = count()
         self._watching = False
         self._woken = threading.Event()
 
@@ -77,15 +78,22 @@ class Pool:
                 self._woken.set()
         return task
 
+    def acquit(self, workload: Workload) -> None:
+        """Let a workload whose tasks have proved quick leave the slow worker, unless it is slow to build."""
+        with self.lock:
+            if workload.key not in self._slow_keys and not workload.granted:
+                workload.slow = False
+
     def _dispatch(self) -> None:
         """Send each idle worker all that is waiting for it.
 
         Of new workloads the latest goes first, so that it does not wait for a whole burst of slow ones to be found out.
+        In the slow worker workloads take turns, so that one with many choices holds up another for only one task.
         """
         batches = defaultdict[Worker, list[Task]](list)
         queue = self._queue
         self._queue = []
-        for task in sorted(queue, key=lambda task: -task.workload.number if _is_new(task) else -math.inf):
+        for task in sorted(queue, key=_turn):
             try:
                 worker = None if task.done else self._worker_for(task, batches)
             except ResourceError as error:
@@ -93,6 +101,7 @@ class Pool:
                 continue
             if worker:
                 _move_in(task, worker)
+                task.workload.served = next(self._turns)
                 batches[worker].append(task)
             elif not task.done:
                 self._queue.append(task)
@@ -281,6 +290,10 @@ def _move_in(task: Task, worker: Worker) -> None:
         workload.home = worker
         worker.tenants.add(workload)
         worker.vocabulary_bytes = max(worker.vocabulary_bytes, workload.vocabulary_bytes)
+
+
+def _turn(task: Task) -> tuple[bool, int]:
+    return (True, -task.workload.number) if _is_new(task) else (False, task.workload.served)
 
 
 def _is_new(task: Task) -> bool:

@@ -40,6 +40,7 @@ class Workload:
         self.cancelled = cancelled
         self.home: Worker | None = None
         self.slow = False
+        self.served = -1  # counts up with each task that any workload is given a worker for
         self.quota = quota.current.get()
         self.granted = 0  # the bytes that its quota has given for a worker to grow by
         self.vocabulary_bytes = 0  # that a worker needs for it, beyond the grammar's own memory
