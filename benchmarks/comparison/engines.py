@@ -88,7 +88,7 @@ class OnnxRuntime(OneShotWorker):
         super().__init__(**{"name": "onnxruntime", "script": "onnx_engine.py"} | fields)
 
     def interpreter(self):
-        return _environment("onnxruntime", "onnxruntime", "tokenizers>=1", "huggingface_hub")
+        return _environment("onnxruntime", "onnxruntime", "tokenizers<1")
 
     def variants(self, method):
         return [replace(self, settings={"together": count}) for count in (8, 32)] if method == "embed" else []

@@ -9,6 +9,7 @@ from support.stepping import Stepper, assert_no_leak, bits, ids
 from support.tiny import long
 
 from puna.engine.acceptance import AcceptanceOdds
+from puna.engine.costs import CostCurve
 from puna.engine.drafters import small_model
 
 SAMPLED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}  # so that the text does not repeat itself
@@ -64,6 +65,14 @@ def test_a_draft_reads_only_the_end_of_a_long_text(monkeypatch):
     assert len(starts) > 2 and max(rows) <= 64
     assert bits(call.reply) == bits(Stepper(long("llama").gguf).generate(ids(600), max_tokens=200, **SAMPLED))
     assert_no_leak(drafter._runner.kv_cache)
+
+
+def test_more_rows_are_never_thought_to_take_less_time():
+    random = np.random.default_rng(0)
+    cost = CostCurve()
+    for rows in random.integers(2, 40, 300).tolist():
+        cost.observe(rows, random.lognormal())
+        assert min(np.diff([cost(n) for n in range(1, 70)])) > -1e-12
 
 
 @pytest.mark.parametrize("truth", [lambda c: c, lambda c: c**3, lambda c: 0.9, lambda c: 0.02])

@@ -20,8 +20,8 @@ def embed(path, threads, texts, together):
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(hf_hub_download(REPOSITORY, "onnx/model_quantized.onnx"), options)
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.padding = None
-    tokenizer.truncation = None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
 
     def embed_batch(rows):
         mask = np.arange(len(rows[-1])) < np.array([[len(ids)] for ids in rows])

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections import Counter
+from itertools import accumulate
 
 from puna.graph import ops
 from puna.graph.build import Graph
@@ -91,6 +92,10 @@ class CostCurve:
         self._level += 0.2 * error
         self._shape[knot] += 0.3 * error * (1 - share)
         self._shape[knot + 1] += 0.3 * error * share
+        # More rows never take less time, so sizes that have not run lately follow those that have.
+        nearest = knot + round(share)
+        self._shape[: nearest + 1] = reversed([*accumulate(self._shape[nearest::-1], min)])
+        self._shape[nearest:] = accumulate(self._shape[nearest:], max)
 
     def _place(self, rows: int) -> tuple[int, float]:
         knot = min(bisect_right(_KNOTS, rows), len(_KNOTS) - 1) - 1
