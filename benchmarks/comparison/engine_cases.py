@@ -47,7 +47,7 @@ def generation(bed, path, prompt=512, streams=1, targets=(None, None), sample=Fa
 def oversize(bed, path, share):
     """Ballast leaves memory for only this share of the file. llama.cpp would be killed if it repacked its weights."""
     ballast = np.ones(available_memory() - int(share * path.stat().st_size), np.uint8)
-    job = _job(bed, "generate", path, prompt=101, tokens=16, streams=1, sample=True)
+    job = _job(bed, "generate", path, prompt=33, tokens=6, streams=1, sample=True)
     results = _medians(bed, job, [PUNA, replace(bed.llama_cpp, settings={"repack": False})])
     del ballast
     phases = ("prefill", "decode")

@@ -7,7 +7,7 @@ from support.tiny import long
 
 import puna
 from puna.backends.cases import CASES, CompiledCase
-from puna.backends.cpu import CpuBackend, weight_cache
+from puna.backends.cpu import CpuBackend, weight_cache, weights
 from puna.backends.cpu.target import choose
 from puna.backends.cpu.weight_cache import WeightCache
 from puna.engine import loading
@@ -48,6 +48,19 @@ def test_a_cached_panel_is_not_read_from_the_file_again():
     np.testing.assert_array_equal(case.run([range(5)]), expected)
     cache.update(0)
     assert expected.any() and not case.run([range(5)]).any()
+
+
+@pytest.mark.parametrize("name", ["MatMul Q4_K", "ExpertMatMul F16"])
+@pytest.mark.parametrize("share", [0.6, 1])
+def test_preloading_fills_what_fits(name, share, monkeypatch):
+    monkeypatch.setattr(weights, "_PIECE_BYTES", 1)
+    cache = WeightCache()
+    case = compiled(name, cache)
+    (entry,) = cache._entries
+    cache.update(int(share * entry.size))
+    cache.preload()
+    assert (entry.cached.tags >= 0).sum() == entry.cached.capacity[0] > 0
+    np.testing.assert_array_equal(case.run([range(20)]), compiled(name, None).run([range(20)]))
 
 
 def test_the_experts_that_are_used_most_displace_the_others():

@@ -97,13 +97,16 @@ def load_scheduler(prepared: PreparedModel, backend: Backend | None = None) -> S
     limits = prepared.placement.limits if prepared.placement else [NO_LIMITS] * len(prepared.models)
     runner = _runner(prepared.models[0], backend, plan, limits[0])
     drafts = [_runner(model, backend, plan, own, runner) for model, own in zip(prepared.models[1:], limits[1:])]
+    lend = partial(_lend, weight_cache, plan, runner.kv_cache)
+    if weight_cache:
+        lend()
+        weight_cache.preload()
     prepared.watch.check()  # a file that was overwritten meanwhile gave weights from two models
     drafter = drafter_for(runner, *drafts) if drafts else None
     speculator = Speculator(runner, drafter) if settings.speculate else None
     # A smaller step would leave a GPU idle, or read all the weights from their file for fewer tokens.
     lone_budget = math.inf if plan.gpus or plan.mapped else LONE_BUDGET
     costs = Costs(runner.model.programs.get(DECODER))
-    lend = partial(_lend, weight_cache, plan, runner.kv_cache)
     return Scheduler(LocalExecutor(runner), costs, speculator, lone_budget, lend)
 
 

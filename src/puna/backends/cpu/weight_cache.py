@@ -5,11 +5,13 @@ just before it is needed. This cache keeps a fixed part instead: dense weights f
 each layer. Between steps Python chooses what to keep, and a kernel fills a place when it next needs that panel.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from puna.backends.cpu.packing import FileWeight
+from puna.gguf.mapping import Bytes
 from puna.kernels.ir import I64, U8
 from puna.kernels.language import atomic_load, compare_and_swap, select, when
 from puna.kernels.values import Pointer, Value, constant
@@ -22,6 +24,8 @@ _FILLING = -2
 _STEPS_A_CHOICE = 8  # between two choices of the experts to keep
 _ADVANTAGE = 1.25  # of an expert that is kept, since replacing it takes a read of the file
 _REMEMBERED_USES = 256  # for each expert on average, past which all counts are halved
+
+_Load = Callable[[Bytes, int], int]  # repacks up to so many of a weight's first panels, and says how many
 
 
 class CachedPanels(NamedTuple):
@@ -105,12 +109,21 @@ class WeightCache:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
         self._shared_out = (0, 0)  # the size, and the number of entries that it was divided among
+        self._unloaded: list[tuple[CachedPanels, _Load]] = []
         self._steps = 0
 
-    def add(self, source: FileWeight, experts: int, per_expert: int, panel_bytes: int) -> CachedPanels:
+    def add(self, source: FileWeight, experts: int, per_expert: int, panel_bytes: int, load: _Load) -> CachedPanels:
         entry = _Entry(source, experts, per_expert, panel_bytes)
         self._entries.append(entry)
+        self._unloaded.append((entry.cached, load))
         return entry.cached
+
+    def preload(self) -> None:
+        """Fill it before the first step, in long reads, so that the first prompt need not wait for the disk."""
+        for cached, load in self._unloaded:
+            count = load(cached.panels, int(cached.capacity[0]))
+            cached.tags[:count] = np.arange(count)
+        self._unloaded = []
 
     def update(self, size: int) -> None:
         """Hold up to so many bytes from now on. Call it before each step, while no kernel runs."""
@@ -119,7 +132,7 @@ class WeightCache:
             _share_out(entries, size)
             self._shared_out = (size, len(entries))
         self._steps += 1
-        if self._steps % _STEPS_A_CHOICE == 2:  # the first choice follows the first step
+        if self._steps % _STEPS_A_CHOICE == 3:  # the first choice comes soon after the first prompt
             for entry in entries:
                 if entry.has_experts:
                     entry.keep_most_used()

@@ -1,8 +1,10 @@
 """A model's matrices, repacked into memory or left in their file."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, groupby, product
 from typing import NamedTuple
 
@@ -88,7 +90,8 @@ class CpuWeights:
     def cached(self, weight: Weight) -> CachedPanels | None:
         """Only weights that are multiplied join the cache, since a lookup reads just a few rows of the file."""
         if self._cache and not weight.cached:
-            weight.cached = self._cache.add(weight.source, weight.experts, weight.panel_count, weight.panel_bytes)
+            sizes = weight.experts, weight.panel_count, weight.panel_bytes
+            weight.cached = self._cache.add(weight.source, *sizes, partial(self._load_first, weight))
         return weight.cached
 
     def load(self, tensors: list[Tensor]) -> None:
@@ -98,15 +101,26 @@ class CpuWeights:
         starts = np.cumsum([0] + [-(-weight.size // 64) * 64 for weight in waiting])
         memory = Reserved(int(starts[-1])).bytes
         panels = [memory[start : start + w.size].reshape(-1, w.panel_bytes) for w, start in zip(waiting, starts)]
-        pieces = [piece for weight, own in zip(waiting, panels) for piece in _pieces(weight, own)]
+        self._read([piece for weight, own in zip(waiting, panels) for piece in _pieces(weight, own)])
+        for weight, own in zip(waiting, panels):  # set last, so that a failed load leaves no weight half packed
+            weight.panels = own
+            weight.tensor.drop_pages()
+
+    def _load_first(self, weight: Weight, panels: Bytes, most: int) -> int:
+        """Repack about so many of a weight's first panels, and return how many."""
+        pieces = list(_pieces(weight, panels))
+        ends = list(accumulate((len(piece.panels) for piece in pieces), initial=0))
+        count = bisect_right(ends, most) - 1
+        if count:
+            self._read(pieces[:count])
+        return ends[count]
+
+    def _read(self, pieces: list[_Piece]) -> None:
         threads = min(self._pool.threads, _MAX_READERS)
         buffer = Reserved(threads * _GROUP_BYTES + max(piece.source.data.size for piece in pieces)).bytes
         with ThreadPoolExecutor(threads) as readers:
             for group in _groups(pieces, threads * _GROUP_BYTES):
                 self._repack(group, buffer, readers)
-        for weight, own in zip(waiting, panels):  # set last, so that a failed load leaves no weight half packed
-            weight.panels = own
-            weight.tensor.drop_pages()
 
     def _repack(self, pieces: list[_Piece], buffer: Bytes, readers: ThreadPoolExecutor) -> None:
         stored = [piece.source.data for piece in pieces]
