@@ -6,29 +6,32 @@ free, and no more than its share once others want some.
 
 from collections import Counter
 from collections.abc import Hashable
+from operator import add
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from puna.engine.jobs import Job
 from puna.engine.memory_plan import STEP_TOKENS
+from puna.graph.layout import PAGE
 from puna.graph.step import MAX_RUNS
 from puna.state.kv_cache import KVCacheManager, page_sizes, pages_for
 
 PATIENCE = 4096  # steps for which a request gives way to smaller ones that came later
 
 
-def pages_needed(job: Job, kv_cache: KVCacheManager) -> NDArray[np.int64]:
-    """From each pool, for the tokens that it has so far."""
-    longest = max(len(job.tokens), job.source_length)
-    return np.array(pages_for(kv_cache.layout, longest, STEP_TOKENS), np.int64)
+def _longest(job: Job) -> int:
+    return max(len(job.tokens), job.source_length)
 
 
 def cache_share(job: Job, kv_cache: KVCacheManager) -> float:
     """The share of the KV cache's planned budget that it needs, with a page to grow."""
-    size = int((pages_needed(job, kv_cache) + 1) @ page_sizes(kv_cache.layout))
+    pages = pages_for(kv_cache.layout, _longest(job), STEP_TOKENS)
+    size = sum((count + 1) * each for count, each in zip(pages, page_sizes(kv_cache.layout)))
     return min(1.0, size / max(1, kv_cache.full_budget))
+
+
+class _Need(NamedTuple):
+    pages: list[int]  # from each pool, for the tokens that a job has so far
+    over_half: bool  # of the KV cache
 
 
 class Rank(NamedTuple):
@@ -46,28 +49,33 @@ class Priorities:
         self._counts = Counter[Hashable]()
         self._ranks: dict[Job, Rank] = {}
         self._places = Counter[int]()  # how many jobs have each
-        self._promised: dict[Rank, NDArray[np.int64]] = {}
+        self._needs: dict[int, _Need] = {}  # by the length in pages, which is all that they depend on
+        self._promised = [0] * len(kv_cache.pools)  # the pages of all the jobs
         for job in running:
             self.add(job)
 
     def add(self, job: Job) -> None:
-        need = pages_needed(job, self._kv_cache)
+        need = self._need(job)
         rank = self._ranks[job] = self._rank(job, need)
         self._counts[job.handle.group] += 1
         self._places[rank.place] += 1
-        self._promised[rank] = self._promised.get(rank, 0) + need
+        self._promised = list(map(add, self._promised, need.pages))
 
     def has_place(self, job: Job) -> bool:
         """More jobs than a step holds may run, and then those of the requests with the most take turns."""
+        if len(self._ranks) < MAX_RUNS:
+            return True
         place = self._counts[job.handle.group]
         return sum(count for other, count in self._places.items() if other <= place) < MAX_RUNS
 
     def has_memory(self, job: Job) -> bool:
         """Whether it fits beside the jobs that it could not preempt."""
-        need = pages_needed(job, self._kv_cache)
+        need = self._need(job)
+        if self._kv_cache.could_hold(map(add, self._promised, need.pages)):
+            return True
         rank = self._rank(job, need)
-        ahead = [promised for other, promised in self._promised.items() if other <= rank]
-        return not ahead or self._kv_cache.could_hold(sum(ahead, need).tolist())
+        ahead = [self._need(other).pages for other, theirs in self._ranks.items() if theirs <= rank]
+        return not ahead or self._kv_cache.could_hold(map(sum, zip(need.pages, *ahead)))
 
     def leads_its_request(self, job: Job) -> bool:
         """Whether it is, or would be, the first running job of its request."""
@@ -77,6 +85,12 @@ class Priorities:
         """A job may preempt those after it."""
         return sorted(self._ranks, key=self._ranks.__getitem__)
 
-    def _rank(self, job: Job, need: NDArray[np.int64]) -> Rank:
-        large = job.handle.delayed < PATIENCE and not self._kv_cache.could_hold((2 * need).tolist())
-        return Rank(self._counts[job.handle.group], large)
+    def _need(self, job: Job) -> _Need:
+        length = -(-_longest(job) // PAGE)
+        if length not in self._needs:
+            pages = pages_for(self._kv_cache.layout, length * PAGE, STEP_TOKENS)
+            self._needs[length] = _Need(pages, not self._kv_cache.could_hold(2 * count for count in pages))
+        return self._needs[length]
+
+    def _rank(self, job: Job, need: _Need) -> Rank:
+        return Rank(self._counts[job.handle.group], need.over_half and job.handle.delayed < PATIENCE)

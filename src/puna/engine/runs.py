@@ -1,5 +1,6 @@
 """A run is one sequence's consecutive tokens in a step. This module writes a batch of them into the step descriptor."""
 
+import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,10 +10,14 @@ from numpy.typing import NDArray
 from puna.engine.multimodal import MultimodalInputs
 from puna.engine.sampler import DraftSampler, Sampler
 from puna.errors import RequestError
-from puna.graph.step import AS_TEXT, NONE, Step
+from puna.graph.step import NONE, OUTPUT, TOKEN, Step
 from puna.models.trace import DECODER
 from puna.state.kv_cache import Sequence
 from puna.text.guide import Guide
+
+# Packing records takes under half the time that NumPy takes to convert tuples. A text token's later fields are zero.
+_pack_token = struct.Struct(f"=6i{TOKEN.itemsize - 24}x").pack
+_pack_output = struct.Struct("=2iQ").pack
 
 
 @dataclass
@@ -64,8 +69,8 @@ class StepOutput(NamedTuple):
 
 
 def write_runs(step: Step, runs: list[Run]) -> None:
-    tokens: list[tuple[int, ...]] = []
-    outputs: list[tuple[int, ...]] = []
+    tokens: list[bytes] = []
+    outputs: list[bytes] = []
     for r, run in enumerate(runs):
         sequence = run.sequence
         slots = sequence.state_slots
@@ -74,10 +79,12 @@ def write_runs(step: Step, runs: list[Run]) -> None:
         first = run.first_token = len(tokens)
         run.first_output = len(outputs)
         tokens += [
-            (token, i, i + shift, run.segments[i] if run.segments else 0, r, slots.get(i + 1, NONE), *AS_TEXT)
+            _pack_token(token, i, i + shift, run.segments[i] if run.segments else 0, r, slots.get(i + 1, NONE))
             for i, token in enumerate(run.tokens[run.start : run.end] + run.draft, run.start)
         ]
-        outputs += [(first + i - run.start, i + 1, sampler.random(i) if sampler else 0) for i in run.outputs]
+        outputs += [
+            _pack_output(first + i - run.start, i + 1, sampler.random(i) if sampler else 0) for i in run.outputs
+        ]
         step.runs[r] = first, len(tokens) - first, sequence.source_length, sequence.start_slot
         if run.scales:
             step.scales[first : len(tokens)] = run.scales
@@ -89,7 +96,7 @@ def write_runs(step: Step, runs: list[Run]) -> None:
                 step.sampling[r]["masked"] = run.guide.write(step.masks[run.first_output :], run.draft)
         else:
             step.sampling[r]["sample"] = 0
-    step.tokens[: len(tokens)] = tokens
+    step.tokens[: len(tokens)] = np.frombuffer(b"".join(tokens), TOKEN)
     for run in runs:
         if run.placeholders:
             run.placeholders.write(step, run.first_token, run.start, run.end + len(run.draft))
@@ -97,8 +104,7 @@ def write_runs(step: Step, runs: list[Run]) -> None:
             rows = slice(run.first_token, run.first_token + len(run.embeddings))
             step.tokens["has_embeddings"][rows] = 1
             step.input_embeddings[rows] = run.embeddings
-    if outputs:
-        step.outputs[: len(outputs)] = outputs
+    step.outputs[: len(outputs)] = np.frombuffer(b"".join(outputs), OUTPUT)
     step.token_count[0] = len(tokens)
     step.run_count[0] = len(runs)
     step.output_count[0] = len(outputs)

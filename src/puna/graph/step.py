@@ -41,7 +41,6 @@ TOKEN = _record(
     span_start="i4",
     span_end="i4",
 )
-AS_TEXT = (0, 0, 0, 0, 0)
 # The run's tokens start at row `first`. Its recurrent state is read from `slot`, or is zero if that is NONE.
 RUN = _record(first="i4", length="i4", source_length="i4", slot="i4")
 # The sampler knows the first `seen` tokens of its run's history, and `random` keys its random numbers.

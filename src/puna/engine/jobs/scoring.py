@@ -1,7 +1,5 @@
 """Jobs that return rows of numbers: embeddings, logits or hidden states."""
 
-from dataclasses import replace
-
 from puna.engine.jobs.base import Job, RequestHandle
 from puna.engine.messages import Rows, Score, TokenizedPrompt
 from puna.engine.runner import HIDDEN_STATES
@@ -32,16 +30,21 @@ class Encoding(Job):
         self._index = index
         self._segments = segments
         self._pooling = pooling
+        self._run: Run | None = None
 
     def _source_run(self) -> Run:
-        every = range(len(self.source))
-        outputs = {"cls": every[:1], "last": every[-1:]}.get(self._pooling, every)
-        program = HIDDEN_STATES if self.values else ENCODER
-        return replace(super()._source_run(), outputs=outputs, segments=self._segments, program=program)
+        """The scheduler asks in every step in which it waits, so the run is made once for each sequence."""
+        if not self._run or self._run.sequence is not self.sequence:
+            every = range(len(self.source))
+            self._run = super()._source_run()
+            self._run.outputs = {"cls": every[:1], "last": every[-1:]}.get(self._pooling, every)
+            self._run.segments = self._segments
+            self._run.program = HIDDEN_STATES if self.values else ENCODER
+        return self._run
 
     def _take_outputs(self, run: Run, output: StepOutput) -> int:
         rows = output.rows(run)
-        self.handle.emit(Rows(self._index, rows.copy() if self._pooling == "none" else rows.mean(0)))
+        self.handle.emit(Rows(self._index, rows.copy() if self._pooling == "none" else rows.sum(0) / len(rows)))
         self.finished = True
         return 0
 
