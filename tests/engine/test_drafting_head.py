@@ -15,6 +15,7 @@ from support.tiny import VARIANTS, build, tiny
 
 import puna
 from puna.gguf import read
+from puna.state import saved as saved_states
 
 NAMES = ["deepseek2", "glm4moe", "qwen3next", "qwen35", "qwen35moe"]
 # Where each maker saves the head's layer, projection and three norms.
@@ -177,6 +178,25 @@ def test_a_head_in_a_file_of_its_own_drafts(tmp_path):
     np.testing.assert_array_equal(first_logits_of_head(tiny("qwen35").gguf, head)[1], first_logits_of_head(path)[1])
     with pytest.raises(puna.RequestError, match="head of another model"):
         puna.load(tiny("llama").gguf, draft=head)
+
+
+def test_a_saved_state_does_not_depend_on_a_head_in_a_file_of_its_own(tmp_path, monkeypatch):
+    blob = Blob.of(with_head("qwen35")[0].gguf)
+    for name in [name for name in blob.tensors if name.startswith(("blk.0.", "blk.1."))]:
+        del blob.tensors[name]
+    path = tiny("qwen35").gguf
+    with puna.load(path) as alone, puna.load(path, draft=blob.write(tmp_path, "qwen35")) as drafted:
+        for saving, loading in [(alone, drafted), (drafted, alone)]:
+            saving.save_state(tmp_path / "state", ids(20))
+            assert loading.load_state(tmp_path / "state").prompt_tokens == 19
+
+        origin = drafted._runtime.state_origin()
+        assert origin.model != origin.model_with_draft()
+        with monkeypatch.context() as released:
+            released.setattr(saved_states, "VERSION", "1")
+            released.setattr(drafted._runtime, "state_origin", lambda: origin._replace(model=origin.model_with_draft()))
+            drafted.save_state(tmp_path / "state", ids(20))
+        assert drafted.load_state(tmp_path / "state").prompt_tokens == 19
 
 
 @cache

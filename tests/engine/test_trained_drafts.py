@@ -1,11 +1,15 @@
 """Drafts that are trained for one model: Gemma 4's assistant, EAGLE-3 and DFlash."""
 
+from itertools import product
+
 import gguf
 import numpy as np
 import pytest
 import torch
 from support import relative_error, trained_drafts
+from support.edits import loaded_with
 from support.stepping import Stepper, assert_no_leak, bits, ids
+from support.sweeps import sweep
 from support.tiny import tiny
 from support.trained_drafts import ALL, BLOCK, MASK, TARGET_LAYERS
 
@@ -175,3 +179,22 @@ def test_a_checkpoints_folder_is_a_draft(name):
         assert model.plan.weights > alone.weights
         assert (model.plan.cache == alone.cache) == (name == "assistant")
         assert model.generate(ids(5), max_tokens=9, ignore_eos=True).finish_reason == "length"
+
+
+@pytest.mark.parametrize("name", sweep(list(ALL), every=5))
+def test_a_damaged_setting_is_refused_or_changes_no_reply(name):
+    draft = ALL[name]()
+    path = draft.target.gguf
+    options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    with puna.load(path, device="reference") as model:
+        expected = model.generate(ids(5), **options).tokens
+    metadata = puna.gguf.read(draft.gguf).metadata
+    keys = [key for key in metadata if not key.startswith(("general.", "tokenizer.")) or "mask" in key]
+    refused = 0
+    for key, value in product(keys, [None, 0, 1, 3, 2**31, "text", np.array([1, 99])]):
+        try:
+            with loaded_with(path, {key: value}, edited=draft.gguf, draft=draft.gguf, device="reference") as model:
+                assert model.generate(ids(5), **options).tokens == expected, (key, value)
+        except (puna.ModelFileError, puna.UnsupportedError):
+            refused += 1
+    assert refused > 2 * len(keys)

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import relative_error
+from support import relative_error, trained_drafts
 from support.adapters import adapted, output
 from support.gpus import web
 from support.outputs import puna_output
@@ -16,6 +16,7 @@ from support.vision_models import vision_model
 import puna
 from puna.backends.gpu import state
 from puna.backends.gpu.matmul import MAX_GEMV_ROWS
+from puna.store import ModelSource
 
 OPTIONS = {"max_tokens": 12, "logit_bias": dict.fromkeys([20, 21], 30), "frequency_penalty": 0.1, "temperature": 0.5}
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("webgpu")]
@@ -42,6 +43,24 @@ def test_images():
 def test_an_adapter_of_experts():
     adapter = adapted(tiny("mixtral"), target_modules=["w1", "w2", "w3", "gate"])
     assert relative_error(output(adapter.base, adapters=adapter.gguf, device="webgpu"), adapter.expected) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dflash"])
+def test_a_trained_draft_guesses_as_on_the_cpu(name):
+    draft = trained_drafts.ALL[name]()
+    guesses = []
+    for device in ("cpu", "webgpu"):
+        engine = Stepper(draft.target.gguf, draft.gguf, device=device)
+        engine.submit(ids(70), temperature=0)
+        engine.step(2)
+        guesses.append(engine.draft(engine.scheduler.running[0], 3))
+    assert guesses[0] == guesses[1] and len(guesses[0]) == 3
+
+
+def test_an_assistant_is_left_out(caplog):
+    draft = trained_drafts.assistant()
+    plan = puna.fit(ModelSource(path=draft.target.gguf, draft=draft.gguf), device="webgpu")
+    assert plan.left_out == ("draft",) and "only on the CPU" in caplog.text
 
 
 def in_small_steps(name, **settings):

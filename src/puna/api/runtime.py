@@ -160,7 +160,9 @@ class Runtime:
         """What a saved state must have been made with, for this model to load it."""
         if self.prompts.diffusion:
             raise RequestError("save_state and load_state need a cache, and a diffusion model keeps none")
-        return saved.Origin(self.engine.fingerprint(), self.adapter_scales.digest, self.prompts.kv_type)
+        fingerprint = self.engine.fingerprint
+        with_draft = partial(fingerprint, True)
+        return saved.Origin(fingerprint(False), self.adapter_scales.digest, self.prompts.kv_type, with_draft)
 
     def activity(self) -> Activity | None:
         """What the engine is doing, unless it is on a cluster."""

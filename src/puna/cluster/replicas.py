@@ -89,7 +89,7 @@ class Replicas:
             self._threads.append(thread)
             thread.start()
 
-    def fingerprint(self) -> NoReturn:
+    def fingerprint(self, with_draft: bool) -> NoReturn:
         raise UnsupportedError("a state cannot be saved or loaded on a cluster; load the model on one machine for that")
 
     def submit(self, request: Request, emit: Callable[[Event], None]) -> RequestHandle:

@@ -19,8 +19,10 @@ from puna.text.guide import Guide, Guides
 
 _JOBS_A_STEP = 128
 
+Fingerprint = Callable[[bool], str]  # see `PreparedModel.fingerprint`
 
-def refuse_closed() -> NoReturn:
+
+def refuse_closed(*_: object) -> NoReturn:
     raise RequestError("the model is closed; load it again")
 
 
@@ -28,7 +30,7 @@ class EngineClient(Protocol):
     """An engine, or several that act as one."""
 
     @property
-    def fingerprint(self) -> Callable[[], str]: ...
+    def fingerprint(self) -> Fingerprint: ...
 
     def submit(self, request: Request, emit: Callable[[Event], None]) -> RequestHandle: ...
 
@@ -39,7 +41,7 @@ class Engine:
     """Any thread may submit. Events are emitted from the engine's thread, and must be taken without blocking."""
 
     def __init__(
-        self, scheduler: Scheduler, tokenizer: Tokenizer, fingerprint: Callable[[], str], files: FileWatch, mapped: bool
+        self, scheduler: Scheduler, tokenizer: Tokenizer, fingerprint: Fingerprint, files: FileWatch, mapped: bool
     ) -> None:
         """With `mapped`, every step reads the model's files."""
         self._files = files

@@ -49,16 +49,20 @@ class PreparedModel:
     projector: Projector | None = None
     placement: "GpuPlacement | None" = None
     adapters: Sequence[AdapterFile] = ()
+    unjoined: ModelFile | None = None  # the model's own file, if `file` also has the MTP heads of a draft's
 
     @property
     def paths(self) -> list[Path]:
         return [*self.file.paths, *(adapter.path for adapter in self.adapters)]
 
-    def fingerprint(self) -> str:
-        """Covers every weight, since a fine-tuned model can differ from its base in nothing else."""
+    def fingerprint(self, with_draft: bool = False) -> str:
+        """Covers every weight, since a fine-tuned model can differ from its base in nothing else.
+
+        A draft changes no state, so its heads count only `with_draft`, as they did in states of version 1.
+        """
         self.watch.check()
         digest = hashlib.sha256()
-        files = {self.models[0].config.key(""): self.file}
+        files = {self.models[0].config.key(""): self.file if with_draft else self.unjoined or self.file}
         if "rope_factors_long.weight" in self.file.tensors:
             digest.update(bytes([self.models[0].config.stretched]))
         if self.projector:
@@ -86,6 +90,7 @@ def prepare(
     watch = FileWatch(path for each in (file, draft, projector and projector.file) if each for path in each.paths)
     if draft and not settings.speculate:
         raise RequestError("a draft model has no use with speculation off; leave out one or the other")
+    unjoined = file
     head_file = draft if draft and is_head_file(draft) else None
     if head_file:
         draft = None
@@ -115,7 +120,9 @@ def prepare(
         if placement:
             again, placement = _plan(models, msgspec.structs.replace(settings, context=plan.context))
             plan = replace(again, wanted_context=plan.wanted_context)
-    return PreparedModel(file, models, settings, plan, watch, projector, placement, adapters)
+    return PreparedModel(
+        file, models, settings, plan, watch, projector, placement, adapters, None if file is unjoined else unjoined
+    )
 
 
 def _plan(models: list[TracedModel], settings: Settings) -> tuple[Plan, "GpuPlacement | None"]:

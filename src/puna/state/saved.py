@@ -10,7 +10,7 @@ pause after each page, so that other requests can have their steps.
 """
 
 import hashlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +39,10 @@ class Origin(NamedTuple):
     model: str
     adapters: bytes
     kv_type: str
+    model_with_draft: Callable[[], str]  # version 1 counted the MTP heads of a draft's file as the model's
+
+    def has_model(self, digest: str | None, version: str) -> bool:
+        return digest == self.model or (version == _UNROTATED_VERSION and digest == self.model_with_draft())
 
 
 class SavedState(NamedTuple):
@@ -110,7 +114,7 @@ def read(path: Path, origin: Origin) -> SavedState:
             header = file.metadata() or {}
             if header.get("format") != FORMAT or header.get("version") not in (VERSION, _UNROTATED_VERSION):
                 raise ModelFileError(f"{path} is not a state that this version of puna can read")
-            if header.get("model") != origin.model:
+            if not origin.has_model(header.get("model"), header["version"]):
                 raise RequestError(f"{path} was saved from another model; load that model to restore it")
             if header.get("adapters", "") != origin.adapters.hex():
                 raise RequestError(f"{path} was saved with other adapters or scales; choose those to restore it")
