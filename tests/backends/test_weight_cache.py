@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.stepping import ids
+from support.sweeps import sweep
 from support.tiny import long
 
 import puna
@@ -22,7 +23,9 @@ def held(cache):
     return sum(int((entry.cached.tags >= 0).sum()) * entry.cached.panels.shape[1] for entry in cache._entries)
 
 
-@pytest.mark.parametrize("name", ["MatMul Q4_K", "MatMul F16", "ExpertMatMul Q3_K", "ExpertMatMul F16, an input each"])
+@pytest.mark.parametrize(
+    "name", sweep(["ExpertMatMul F16, an input each", "ExpertMatMul Q3_K", "MatMul F16", "MatMul Q4_K"], every=2)
+)
 def test_no_size_or_choice_of_experts_changes_a_bit(name):
     cache = WeightCache()
     whole = compiled(name, None)
@@ -88,7 +91,7 @@ def test_dense_weights_come_before_experts():
     assert (experts.cached.capacity[0], dense.cached.capacity[0]) == (0, len(dense.cached.tags))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3next"])
+@pytest.mark.parametrize("name", sweep(["llama", "qwen3next"], every=2))
 def test_weights_give_back_what_the_kv_cache_needs(name, monkeypatch):
     path = long(name).gguf
     plan = puna.fit(path, context=1024)

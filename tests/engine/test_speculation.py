@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.edits import reconverted
 from support.stepping import Stepper, assert_no_leak, bits, ids
+from support.sweeps import sweep
 from support.tiny import long
 
 from puna.engine.acceptance import AcceptanceOdds
@@ -33,7 +34,7 @@ def slowdown(stepper, draft_rows, reply):
     return (checking + sum(map(speculator._drafter._cost, draft_rows))) / len(reply.tokens)
 
 
-@pytest.mark.parametrize("share", [0.05, 0.3, 2])
+@pytest.mark.parametrize("share", sweep([0.3, 0.05, 2], every=3))
 @pytest.mark.parametrize("length", [5, 700])
 def test_a_draft_that_is_always_wrong_costs_under_three_percent(share, length, tmp_path):
     wrong = reconverted(

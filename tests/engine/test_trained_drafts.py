@@ -15,7 +15,7 @@ from support.trained_drafts import ALL, BLOCK, MASK, TARGET_LAYERS
 
 import puna
 
-devices = pytest.mark.parametrize("device", ["cpu", "reference"])
+devices = pytest.mark.parametrize("device", sweep(["cpu", "reference"], every=2))
 
 
 def drafted(draft, device, length, path=None, **settings):
@@ -133,7 +133,7 @@ def test_eagle3s_vocabulary_may_be_integers_and_is_checked(tmp_path):
             puna.fit(draft.target.gguf, draft=damaged)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", sweep(list(ALL), every=4))
 def test_a_draft_changes_no_bit(name):
     draft = ALL[name]()
     plain = Stepper(draft.target.gguf)
@@ -153,6 +153,7 @@ def test_a_draft_changes_no_bit(name):
     assert_no_leak(drafter._runner.kv_cache)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["assistant", "dflash"])
 def test_a_quantized_cache_gives_nearly_the_same_drafts(name):
     draft = ALL[name]()
@@ -161,6 +162,7 @@ def test_a_quantized_cache_gives_nearly_the_same_drafts(name):
     assert tokens == same_tokens and 0 < relative_error(rounded, exact) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["assistant", "eagle3", "dflash"])
 def test_it_runs_only_beside_its_own_model(name):
     draft = ALL[name]()
@@ -181,7 +183,8 @@ def test_a_checkpoints_folder_is_a_draft(name):
         assert model.generate(ids(5), max_tokens=9, ignore_eos=True).finish_reason == "length"
 
 
-@pytest.mark.parametrize("name", sweep(list(ALL), every=5))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALL)
 def test_a_damaged_setting_is_refused_or_changes_no_reply(name):
     draft = ALL[name]()
     path = draft.target.gguf

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from support import relative_error
 from support.edits import loaded_with
 from support.stepping import assert_no_leak, bits, ids
+from support.sweeps import sweep
 from support.tiny import DECODERS, GENERATORS, long
 
 import puna
@@ -46,7 +47,7 @@ def _restored_logprobs(name, kv_type, path):
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
-@pytest.mark.parametrize("name", ["llama", "gemma2", "deepseek2", "qwen3next", "t5"])
+@pytest.mark.parametrize("name", sweep(["llama", "gemma2", "deepseek2", "qwen3next", "t5"], every=5))
 def test_a_state_of_version_1_is_rotated_as_it_loads(name, kv_type, path, monkeypatch):
     """It must come far closer to the release that wrote it than a state that is taken as it is."""
     monkeypatch.setattr(saved, "_rotate_region", lambda *_: None)
