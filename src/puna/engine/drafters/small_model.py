@@ -21,6 +21,8 @@ class ModelDrafter(CachingDrafter):
 
     def prepare(self, job: Generation, seconds: float) -> bool:
         context = self._context(job)
+        if not context.behind:  # the job sat out the step that it was last drafted for
+            return False
         if self._cost.known and not self._has_time(min(context.behind, _LEAST_READ), seconds):
             return False
         length = len(context.tokens)

@@ -131,7 +131,7 @@ def _stored(path: Path) -> scaled.Stored:
     def load(name: str, type: str, shape: tuple[int, ...]) -> Array:
         if type in scaled.BYTES:  # the library cannot give FP8 to NumPy
             return np.fromfile(path, np.uint8, math.prod(shape), offset=starts()[name]).reshape(shape)
-        return file.get_tensor(name) if type in (*_FLOATS, *_INDICES) else _refuse(name, type)
+        return file.get_tensor(name) if type in _usable_types(name) else _refuse(name, type)
 
     for name in file.offset_keys():
         header = file.get_slice(name)
@@ -156,8 +156,11 @@ def _plain(name: str, tensor: LazyTensor, type: str) -> LazyTensor:
     """A type is refused only if the tensor is used: some checkpoints hold buffers of integers."""
     if not tensor.shape:  # GGUF has no scalars
         return _plain(name, LazyTensor((1,), lambda: tensor.load().reshape(1)), type)
-    usable = ("U8",) if _MXFP4_PART.search(name) else _INDICES if name == "d2t" else _FLOATS
-    return tensor if type in usable else LazyTensor(tensor.shape, partial(_refuse, name, type))
+    return tensor if type in _usable_types(name) else LazyTensor(tensor.shape, partial(_refuse, name, type))
+
+
+def _usable_types(name: str) -> tuple[str, ...]:
+    return ("U8",) if _MXFP4_PART.search(name) else _INDICES if name == "d2t" else _FLOATS
 
 
 def _refuse(name: str, type: str) -> NoReturn:
