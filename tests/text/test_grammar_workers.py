@@ -5,6 +5,7 @@ import ctypes
 import hashlib
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -28,7 +29,8 @@ from puna.text.grammar import isolation, pool, repairs, schema
 from puna.text.grammar.callers import in_own_thread
 from puna.text.grammar.isolation import isolated
 from puna.text.grammar.matchers import look_ahead
-from puna.text.grammar.tasks import BudgetError
+from puna.text.grammar.tasks import BudgetError, Task, Workload
+from puna.text.grammar.worker import run_call
 from puna.text.guide import Guidance, Guides
 
 STEADY = {"regex": "([a-f]{5}, forced ){20}", "seed": 1, "temperature": 5}
@@ -243,6 +245,19 @@ def test_leaving_stops_a_grammar_that_is_being_compiled(model, workers, monkeypa
         asking.cancel()
 
     asyncio.run(run())
+    eventually(lambda: not busy(workers))
+
+
+def test_a_cancelled_task_that_was_granted_memory_is_not_started_again(workers):
+    cancelled = []
+    workload = Workload(b"", lambda _: pickle.dumps((SPIN[0], SPIN[1:])), lambda: bool(cancelled))
+    workload.granted = 1
+    task = workers.submit(Task(workload, run_call))
+    eventually(lambda: task.worker)
+    cancelled.append(True)
+    eventually(lambda: task.done)
+    with pytest.raises(puna.RequestError, match="cancelled"):
+        task.result()
     eventually(lambda: not busy(workers))
 
 

@@ -94,6 +94,8 @@ class Pool:
         queue = self._queue
         self._queue = []
         for task in sorted(queue, key=_turn):
+            if task.workload.cancelled():
+                task.finish(cancellation())
             try:
                 worker = None if task.done else self._worker_for(task, batches)
             except ResourceError as error:
@@ -174,9 +176,6 @@ class Pool:
     def _tick(self) -> bool:
         """False once there is nothing to watch."""
         with self.lock:
-            for task in self._queue:
-                if task.workload.cancelled():
-                    task.finish(cancellation())
             for worker in list(self._workers):
                 if worker in self._workers:
                     self._inspect(worker)
