@@ -3,7 +3,7 @@
 Version 2 is a safetensors file. It holds the source and the tokens, with an image's as the prefix cache knows them,
 each group's pages from the first that is still in its window, and the state slot. Its metadata names the format, the
 model and any adapters, and has a SHA-256 of the arrays. If the source is rows of images, `attended` has a zero for
-each. Version 1 differs only in that its quantized keys and values are not rotated.
+each. In version 1, quantized keys and values are not rotated, and the model's digest includes a draft file's MTP heads.
 
 Only `copied` and `restore` touch the KV cache, and they do no I/O, so the engine's thread never waits for a disk. They
 pause after each page, so that other requests can have their steps.
@@ -154,7 +154,7 @@ def restore(
         wanted = {name: ((pool.page_bytes,), np.dtype(np.uint8)) for name, (pool, _) in pages.items()}
         if {name: (array.shape, array.dtype) for name, array in arrays.items()} != wanted:
             raise damaged
-        if state.version == _UNROTATED_VERSION:
+        if state.version == _UNROTATED_VERSION and kv_cache.layout.kv_type != "f16":
             yield from _rotate_pages(arrays, kv_cache.layout)
         for name, (pool, page) in pages.items():
             pool.write(page, arrays[name])
@@ -166,9 +166,9 @@ def restore(
 
 
 def _rotate_pages(arrays: Arrays, layout: Layout) -> Generator[None, None, None]:
-    """Migrate the pages of version 1. Quantized ones are rounded a second time, and the others stay as they are."""
+    """Migrate the quantized pages of version 1, which rounds them a second time."""
     for c, cache in enumerate(layout.caches):
-        for name in [name for name in arrays if name.startswith(f"cache {c},") and layout.kv_type != "f16"]:
+        for name in [name for name in arrays if name.startswith(f"cache {c},")]:
             arrays[name] = arrays[name].copy()
             for region in cache.regions:
                 _rotate_region(region.view(arrays[name]), region.head)

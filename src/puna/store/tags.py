@@ -75,8 +75,11 @@ def projectors(files: Iterable[str]) -> list[str]:
 
 def draft(sizes: Mapping[str, int], shards: list[str]) -> str | None:
     """The best draft for a model, if there is one among some files of these sizes."""
+    marked = sorted(file for file in sizes if any(kind.search(file) for kind in _DRAFTS))
+    if not marked:
+        return None
     most = _LARGEST_DRAFT * sum(sizes[shard] for shard in shards)
-    whole = [match for file in sorted(sizes) if (match := _GGUF.fullmatch(file)) and not match["shards"]]
+    whole = [match for file in marked if (match := _GGUF.fullmatch(file)) and not match["shards"]]
     small = [match.string for match in whole if sizes[match.string] <= most and not _PROJECTOR.fullmatch(match.string)]
     model = bare_name(shards[0])
     alone = {bare_name(other) for other in gguf_models(sizes)} <= {model}

@@ -29,7 +29,8 @@ _PATIENCE = 0.005  # seconds for which a step waits for one mask, before it goes
 _MOST_RECENT = 64  # tokens that are sent with a task; a worker asks for any more
 # A grammar is slow once its masks have taken this many seconds more than they usually do.
 _MAX_DEBT = 0.25
-_ACQUITTING_MASKS = 4  # quick ones in a row for each choice end that, and four times as many the next time
+# It stops being slow after this many quick masks in a row for each choice, and four times as many the next time.
+_MASKS_TO_PROMOTE = 4
 _USUAL_SECONDS = 0.002
 _USUAL_SECONDS_A_TOKEN = 4e-8  # of the vocabulary
 # A reply is over its budget once its masks have taken so many seconds more than a multiple of the usual.
@@ -143,7 +144,7 @@ class _Grammar:
         self._notify = notify
         self._debt = 0.0
         self._quick_masks = 0  # in a row, while it counts as slow
-        self._acquitting_masks = _ACQUITTING_MASKS * choices
+        self._masks_to_promote = _MASKS_TO_PROMOTE * choices
         self.usual = _USUAL_SECONDS + _USUAL_SECONDS_A_TOKEN * len(speller.tokens)
         digest = hashlib.sha256(source.encode(errors="replace")).digest()
         self.workload = Workload(digest, partial(_answer, source, speller, self.histories), cancelled)
@@ -162,11 +163,11 @@ class _Grammar:
         excess = outlook.seconds - self.usual * max(1, len(outlook.masks))
         self._debt = max(0, self._debt + excess)
         self._quick_masks = self._quick_masks + 1 if self.workload.slow and excess <= 0 else 0
-        if self._quick_masks >= self._acquitting_masks:  # it was slow only after a restart, or was wrongly suspected
+        if self._quick_masks >= self._masks_to_promote:  # it was slow only after a restart, or was wrongly suspected
             self._debt = 0
             self._quick_masks = 0
-            self._acquitting_masks *= 4
-            shared_pool().acquit(self.workload)
+            self._masks_to_promote *= 4
+            shared_pool().promote(self.workload)
         elif self._debt > _MAX_DEBT:
             self.workload.slow = True
         return outlook

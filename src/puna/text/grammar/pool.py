@@ -78,7 +78,7 @@ class Pool:
                 self._woken.set()
         return task
 
-    def acquit(self, workload: Workload) -> None:
+    def promote(self, workload: Workload) -> None:
         """Let a workload whose tasks have proved quick leave the slow worker, unless it is slow to build."""
         with self.lock:
             if workload.key not in self._slow_keys and not workload.granted:
